@@ -1,0 +1,1 @@
+//! Edge autonomy for Kubernetes.
