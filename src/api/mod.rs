@@ -1,0 +1,3 @@
+//! The Kubernetes wire. Pure.
+
+pub mod token;

@@ -1,0 +1,184 @@
+//! The body of a TokenRequest, which is the only protobuf that the agent reads.
+
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TokenRequest {
+    /// Empty for the API server's own audience.
+    pub audiences: Vec<String>,
+    /// `None` when the token is bound to nothing, or to another kind of object.
+    pub pod: Option<BoundPod>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BoundPod {
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Deserialize)]
+struct Body {
+    spec: Option<Spec>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    audiences: Option<Vec<String>>,
+    bound_object_ref: Option<Reference>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Reference {
+    kind: String,
+    name: String,
+    uid: String,
+}
+
+impl TokenRequest {
+    /// Reads JSON or Kubernetes protobuf. `None` if the body is neither.
+    pub fn parse(body: &[u8]) -> Option<TokenRequest> {
+        let spec = match body.strip_prefix(b"k8s\0") {
+            Some(envelope) => protobuf_spec(envelope)?,
+            None => {
+                let body: Body = serde_json::from_slice(body).ok()?;
+                body.spec.unwrap_or_default()
+            }
+        };
+        let pod = spec.bound_object_ref.filter(|bound| bound.kind == "Pod");
+        Some(TokenRequest {
+            audiences: spec.audiences.unwrap_or_default(),
+            pod: pod.map(|Reference { name, uid, .. }| BoundPod { name, uid }),
+        })
+    }
+}
+
+// Field numbers, from the generated.proto of runtime.Unknown and of authentication.k8s.io/v1.
+const ENVELOPE_RAW: u64 = 2;
+const REQUEST_SPEC: u64 = 2;
+const SPEC_AUDIENCES: u64 = 1;
+const SPEC_BOUND_OBJECT: u64 = 3;
+const REFERENCE_KIND: u64 = 1;
+const REFERENCE_NAME: u64 = 3;
+const REFERENCE_UID: u64 = 4;
+
+fn protobuf_spec(envelope: &[u8]) -> Option<Spec> {
+    let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).ok();
+    // To protobuf, the last string wins and the repeats of a message merge as if joined. Reading
+    // it the same way means that we and the API server agree on which token was asked for.
+    let request = values(envelope, ENVELOPE_RAW)?.pop()?;
+    let spec = values(request, REQUEST_SPEC)?.concat();
+    let bound = values(&spec, SPEC_BOUND_OBJECT)?.concat();
+    let bound_text = |number| text(values(&bound, number)?.pop().unwrap_or_default());
+    let audiences = values(&spec, SPEC_AUDIENCES)?.into_iter().map(text);
+    Some(Spec {
+        audiences: Some(audiences.collect::<Option<_>>()?),
+        bound_object_ref: Some(Reference {
+            kind: bound_text(REFERENCE_KIND)?,
+            name: bound_text(REFERENCE_NAME)?,
+            uid: bound_text(REFERENCE_UID)?,
+        }),
+    })
+}
+
+/// Every value of the length-delimited field `number`. `None` if the message is malformed.
+fn values(mut message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
+    const VARINT: u64 = 0;
+    const FIXED_64: u64 = 1;
+    const DELIMITED: u64 = 2;
+    const FIXED_32: u64 = 5;
+
+    let mut found = Vec::new();
+    while !message.is_empty() {
+        let tag = varint(&mut message)?;
+        let length = match tag & 7 {
+            VARINT => varint(&mut message).map(|_| 0)?,
+            FIXED_64 => 8,
+            DELIMITED => usize::try_from(varint(&mut message)?).ok()?,
+            FIXED_32 => 4,
+            _ => return None,
+        };
+        let value = message.split_off(..length)?;
+        if tag == number << 3 | DELIMITED {
+            found.push(value);
+        }
+    }
+    Some(found)
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = bytes.split_off_first()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte & 0x80 == 0 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As sent by `kubectl create token` 1.34.
+    const PROTOBUF: &[u8] = b"\
+        k8s\x00\x0a(\x0a\x18authentication.k8s.io/v1\x12\x0cTokenRequest\x127\x0a\x10\x0a\x00\
+        \x12\x00\x1a\x00\x22\x00*\x002\x008\x00B\x00\x12\x1d\x0a\x01a\x0a\x01b\x1a\x12\x0a\x03\
+        Pod\x12\x02v1\x1a\x03web\x22\x02u1\x20\x90\x1c\x1a\x04\x0a\x00\x12\x00\x1a\x00\x22\x00";
+    const JSON: &[u8] = br#"{"kind": "TokenRequest", "spec": {
+        "audiences": ["a", "b"], "expirationSeconds": 3600,
+        "boundObjectRef": {"kind": "Pod", "apiVersion": "v1", "name": "web", "uid": "u1"}}}"#;
+
+    #[test]
+    fn json_and_protobuf_say_the_same() {
+        let expected = Some(TokenRequest {
+            audiences: vec!["a".into(), "b".into()],
+            pod: Some(BoundPod {
+                name: "web".into(),
+                uid: "u1".into(),
+            }),
+        });
+        assert_eq!(TokenRequest::parse(JSON), expected);
+        assert_eq!(TokenRequest::parse(PROTOBUF), expected);
+    }
+
+    #[test]
+    fn a_token_need_not_be_bound_to_a_pod() {
+        for body in [
+            &br#"{"spec": {"audiences": null, "boundObjectRef": null}}"#[..],
+            br#"{"spec": {"boundObjectRef": {"kind": "Secret", "name": "s", "uid": "u"}}}"#,
+            b"k8s\0\x12\x02\x12\x00",
+        ] {
+            assert_eq!(TokenRequest::parse(body), Some(TokenRequest::default()));
+        }
+    }
+
+    #[test]
+    fn a_body_cut_short_is_never_read_as_another_request() {
+        for body in [JSON, PROTOBUF] {
+            let whole = TokenRequest::parse(body);
+            for length in 0..body.len() {
+                let read = TokenRequest::parse(&body[..length]);
+                assert!(read.is_none() || read == whole, "{length} bytes: {read:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn damaged_bodies_are_read_or_refused_without_a_panic() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let rounds = 20_000;
+        let refused = (0..rounds).filter(|round| {
+            let mut body = [JSON, PROTOBUF][round % 2].to_vec();
+            let start = random.usize(..body.len());
+            let end = body.len().min(start + random.usize(..4));
+            let noise = vec![random.u8(..); random.usize(..12)];
+            body.splice(start..end, noise);
+            TokenRequest::parse(&body).is_none()
+        });
+        assert!((1..rounds).contains(&refused.count()));
+    }
+}
