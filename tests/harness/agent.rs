@@ -1,0 +1,148 @@
+//! The built binary, on ports and a root directory of its own.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::http::Client;
+use super::ports::free_address;
+use super::process::{Daemon, command};
+use super::scratch;
+use super::wait::{eventually, within};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_holdfast");
+
+/// Changes to the public fields take effect at the next start.
+pub struct Agent {
+    pub node: String,
+    pub kubeconfig: PathBuf,
+    pub root: PathBuf,
+    pub flags: Vec<String>,
+    pub environment: Vec<(&'static str, String)>,
+    pub proxy: SocketAddr,
+    pub serve: SocketAddr,
+    daemon: Option<Daemon>,
+}
+
+impl Agent {
+    /// An agent that has not been started.
+    pub fn new(node: &str, kubeconfig: &Value) -> Self {
+        let directory = scratch::directory();
+        let agent = Self {
+            node: node.to_owned(),
+            kubeconfig: directory.join("kubeconfig"),
+            root: directory.join("root"),
+            flags: Vec::new(),
+            environment: Vec::new(),
+            proxy: free_address(),
+            serve: free_address(),
+            daemon: None,
+        };
+        agent.configure(kubeconfig);
+        agent
+    }
+
+    pub fn configure(&self, kubeconfig: &Value) {
+        fs::write(&self.kubeconfig, kubeconfig.to_string()).unwrap();
+    }
+
+    pub fn flag(&mut self, name: &str, value: &str) {
+        self.flags.push(format!("{name}={value}"));
+    }
+
+    fn command(&self) -> Command {
+        let mut command = command(BINARY);
+        command
+            .arg("--kubeconfig")
+            .arg(&self.kubeconfig)
+            .arg("--root-dir")
+            .arg(&self.root)
+            .args(["--node-name", &self.node])
+            .args(["--proxy-port", &self.proxy.port().to_string()])
+            .args(["--serve-port", &self.serve.port().to_string()])
+            .args(&self.flags)
+            .envs(self.environment.iter().cloned());
+        command
+    }
+
+    fn spawn(&self) -> Daemon {
+        Daemon::start(self.command(), scratch::directory().join("holdfast.log"))
+    }
+
+    /// Starts it, after SIGKILL if it is running, and returns once it is ready.
+    #[track_caller]
+    pub fn start(&mut self) {
+        self.kill();
+        let (health, daemon) = (self.health(), self.spawn());
+        let daemon = self.daemon.insert(daemon);
+        eventually("the agent is ready", || {
+            daemon.assert_running();
+            health.answers("/v1/readyz")
+        });
+    }
+
+    /// What it says when it refuses to start.
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        let mut daemon = self.spawn();
+        let (status, log) = (daemon.wait(), daemon.log());
+        assert!(matches!(status.code(), Some(1..100)), "{status}: {log}");
+        log
+    }
+
+    pub fn kill(&mut self) {
+        self.daemon = None;
+    }
+
+    pub fn terminate(&mut self) -> ExitStatus {
+        self.daemon.as_mut().unwrap().terminate()
+    }
+
+    /// Talks to it as kubelet does, with no credentials.
+    pub fn client(&self) -> Client {
+        Client::new(self.proxy, None)
+    }
+
+    pub fn health(&self) -> Client {
+        Client::new(self.serve, None)
+    }
+
+    /// The log since the last start.
+    pub fn log(&self) -> String {
+        self.daemon.as_ref().unwrap().log()
+    }
+
+    /// Waits until the last word of the log on the link is `state`: "up" or "down".
+    #[track_caller]
+    pub fn await_link(&self, state: &str, limit: Duration) {
+        within(limit, &format!("the link is {state}"), || {
+            self.log()
+                .rsplit_once("link is ")
+                .is_some_and(|(_, rest)| rest.starts_with(state))
+        });
+    }
+
+    /// A line of `/proc/PID/status` that counts memory, in KiB.
+    pub fn memory(&self, field: &str) -> u64 {
+        let pid = self.daemon.as_ref().unwrap().pid();
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    /// The root directory and everything below it.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mut found = vec![self.root.clone()];
+        let mut next = 0;
+        while let Some(path) = found.get(next) {
+            let entries = fs::read_dir(path).into_iter().flatten();
+            found.extend(entries.map(|entry| entry.unwrap().path()));
+            next += 1;
+        }
+        found
+    }
+}

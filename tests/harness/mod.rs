@@ -1,0 +1,19 @@
+//! Real servers on loopback, the built agent, and a link between them that can be broken.
+//!
+//! Nothing here needs root. Everything blocks, and panics when it cannot do its job.
+
+// Each test program that includes this module uses a different part of it.
+#![allow(dead_code, clippy::unwrap_used)]
+
+pub mod agent;
+pub mod cluster;
+pub mod http;
+pub mod link;
+pub mod objects;
+pub mod pki;
+pub mod ports;
+pub mod process;
+pub mod scratch;
+pub mod site;
+pub mod wait;
+pub mod watch;

@@ -1,0 +1,75 @@
+//! Small Kubernetes objects, and the fields of them that tests look at.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+pub fn name(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap_or_default()
+}
+
+#[track_caller]
+pub fn items(list: &Value) -> &[Value] {
+    list["items"].as_array().expect("a list")
+}
+
+#[track_caller]
+pub fn names(list: &Value) -> Vec<&str> {
+    items(list).iter().map(name).collect()
+}
+
+#[track_caller]
+pub fn version(object: &Value) -> u64 {
+    object["metadata"]["resourceVersion"]
+        .as_str()
+        .expect("a resourceVersion")
+        .parse()
+        .unwrap()
+}
+
+/// The parameter that resumes a watch after this list or object.
+#[track_caller]
+pub fn after(object: &Value) -> String {
+    format!("resourceVersion={}", version(object))
+}
+
+/// Text that lz4 cannot shrink, and gzip only by a quarter.
+pub fn noise(length: usize) -> String {
+    let mut bytes = vec![0; length * 3 / 4];
+    fastrand::fill(&mut bytes);
+    BASE64_STANDARD.encode(bytes)
+}
+
+pub fn named(name: &str) -> Value {
+    json!({"metadata": {"name": name}})
+}
+
+pub fn config_map(name: &str, value: &str) -> Value {
+    json!({"metadata": {"name": name}, "data": {"value": value}})
+}
+
+pub fn secret(name: &str, value: &str) -> Value {
+    json!({"metadata": {"name": name}, "stringData": {"value": value}})
+}
+
+pub fn lease(name: &str, holder: &str) -> Value {
+    json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": name},
+        "spec": {"holderIdentity": holder, "leaseDurationSeconds": 40},
+    })
+}
+
+/// Defines `widgets` in a group.
+pub fn widget_definition(group: &str, served: bool) -> Value {
+    let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    json!({
+        "metadata": {"name": format!("widgets.{group}")},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"plural": "widgets", "kind": "Widget"},
+            "versions": [{"name": "v1", "served": served, "storage": true, "schema": {"openAPIV3Schema": schema}}],
+        },
+    })
+}

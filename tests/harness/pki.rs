@@ -1,0 +1,119 @@
+//! A cluster's certificate authority, on top of the `openssl` command.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use rustls::crypto::ring::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use serde_json::{Value, json};
+
+use super::{process, scratch};
+
+pub const EC_KEY: &str = "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256";
+
+#[derive(Clone)]
+pub struct Credential {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub authority: PathBuf,
+}
+
+pub struct Authority(Credential);
+
+/// Runs `openssl` in a directory. The subject, which may hold spaces, comes apart.
+fn openssl(directory: &Path, words: &str, subject: Option<&str>) {
+    let mut command = Command::new("openssl");
+    command.current_dir(directory).args(words.split(' '));
+    process::output(command.args(subject.into_iter().flat_map(|name| ["-subj", name])));
+}
+
+impl Authority {
+    pub fn generate() -> Self {
+        let directory = scratch::directory();
+        openssl(&directory, &format!("{EC_KEY} -out key"), None);
+        openssl(
+            &directory,
+            "req -x509 -key key -days 2 -out crt",
+            Some("/CN=kubernetes"),
+        );
+        Self(Credential {
+            certificate: directory.join("crt"),
+            key: directory.join("key"),
+            authority: directory.join("crt"),
+        })
+    }
+
+    /// A certificate for a client, or for a server on loopback.
+    pub fn issue(&self, subject: &str) -> Credential {
+        self.issue_with(subject, EC_KEY, 1)
+    }
+
+    /// `keygen` is the `openssl` command that makes the key, less its `-out`.
+    pub fn issue_with(&self, subject: &str, keygen: &str, days: u32) -> Credential {
+        let directory = scratch::directory();
+        let (command, options) = keygen.split_once(' ').unwrap();
+        openssl(&directory, &format!("{command} -out key {options}"), None);
+        openssl(&directory, "req -new -key key -out csr", Some(subject));
+        fs::write(
+            directory.join("ext"),
+            "subjectAltName=IP:127.0.0.1,DNS:localhost",
+        )
+        .unwrap();
+        fs::copy(&self.0.certificate, directory.join("ca.crt")).unwrap();
+        fs::copy(&self.0.key, directory.join("ca.key")).unwrap();
+        let sign = "x509 -req -in csr -extfile ext -CA ca.crt -CAkey ca.key -CAcreateserial";
+        openssl(&directory, &format!("{sign} -days {days} -out crt"), None);
+        Credential {
+            certificate: directory.join("crt"),
+            key: directory.join("key"),
+            authority: directory.join("ca.crt"),
+        }
+    }
+}
+
+impl Credential {
+    pub fn kubeconfig(&self, server: &str) -> Value {
+        json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": self.authority}}],
+            "users": [{"name": "test", "user": {"client-certificate": self.certificate, "client-key": self.key}}],
+        })
+    }
+
+    pub fn client_tls(&self) -> Arc<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        roots
+            .add(CertificateDer::from_pem_file(&self.authority).unwrap())
+            .unwrap();
+        let (chain, key) = self.load();
+        let config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots);
+        Arc::new(config.with_client_auth_cert(chain, key).unwrap())
+    }
+
+    pub fn server_tls(&self) -> Arc<ServerConfig> {
+        let (chain, key) = self.load();
+        let config = ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
+        Arc::new(config.with_single_cert(chain, key).unwrap())
+    }
+
+    fn load(&self) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+        let certificate = CertificateDer::from_pem_file(&self.certificate).unwrap();
+        (
+            vec![certificate],
+            PrivateKeyDer::from_pem_file(&self.key).unwrap(),
+        )
+    }
+}
