@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use rustls::crypto::ring::default_provider;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -29,6 +29,14 @@ fn openssl(directory: &Path, words: &str, subject: Option<&str>) {
     let mut command = Command::new("openssl");
     command.current_dir(directory).args(words.split(' '));
     process::output(command.args(subject.into_iter().flat_map(|name| ["-subj", name])));
+}
+
+#[expect(
+    deprecated,
+    reason = "ring is the only provider that the package links"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
 }
 
 impl Authority {
@@ -93,7 +101,7 @@ impl Credential {
             .add(CertificateDer::from_pem_file(&self.authority).unwrap())
             .unwrap();
         let (chain, key) = self.load();
-        let config = ClientConfig::builder_with_provider(default_provider().into())
+        let config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots);
@@ -102,7 +110,7 @@ impl Credential {
 
     pub fn server_tls(&self) -> Arc<ServerConfig> {
         let (chain, key) = self.load();
-        let config = ServerConfig::builder_with_provider(default_provider().into())
+        let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth();

@@ -221,6 +221,12 @@ impl Site {
         eventually("the grant is gone", || !self.is_granted(user));
     }
 
+    /// The node authorizer learns of a new pod a moment after it is created.
+    #[track_caller]
+    pub fn await_right(&self, path: &str) {
+        eventually("the node may read it", || self.direct.answers(path));
+    }
+
     fn is_granted(&self, user: &str) -> bool {
         self.admin
             .with("impersonate-user", user)
