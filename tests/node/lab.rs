@@ -1,0 +1,259 @@
+//! A lab of the test's own (see `tests/lab/README.md`), with the agent on its node.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use nix::sched::{CloneFlags, setns};
+use serde_json::Value;
+
+use crate::harness::agent::BINARY;
+use crate::harness::http::Client;
+use crate::harness::process::{Daemon, command, output};
+use crate::harness::scratch;
+use crate::harness::wait::{eventually, within};
+use crate::teardown::Teardown;
+
+const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
+pub const AGENT_URL: &str = "http://127.0.0.1:10261";
+const SERVE_PORT: u16 = 10267;
+
+/// Labs take turns at what is heavy or timed, so that one's start is not on another's stopwatch.
+fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Lab {
+    pub dir: PathBuf,
+    name: String,
+    settings: Vec<(&'static str, &'static str)>,
+    agent: Option<Daemon>,
+    booted: SystemTime,
+    _teardown: Teardown,
+}
+
+impl Lab {
+    /// The cloud, and a Ready node whose kubelet goes through the agent. `settings` are `LAB_*`.
+    pub fn start(settings: &[(&'static str, &'static str)]) -> Self {
+        let name = format!("holdfast-{:08x}", fastrand::u32(..));
+        let dir = Path::new("/tmp").join(&name);
+        let script = Path::new(TESTS).join("lab/lab");
+        let mut lab = Self {
+            _teardown: Teardown::new(r#"LAB_DIR=$2 "$1" down"#, &[&script, &dir]),
+            dir,
+            name,
+            settings: settings.to_vec(),
+            agent: None,
+            booted: SystemTime::now(),
+        };
+        let turn = turn();
+        lab.run(&["up"]);
+        lab.start_agent("edge", &[]);
+        lab.run(&["node-up", AGENT_URL]);
+        drop(turn);
+        lab.await_condition("node/edge-1", "Ready", "True");
+        lab
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = command(format!("{TESTS}/lab/lab"));
+        command
+            .args(arguments)
+            .env("LAB_DIR", &self.dir)
+            .envs(self.settings.iter().copied());
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> String {
+        output(&mut self.command(arguments))
+    }
+
+    /// kubectl as administrator in the cloud. `arguments` are split at spaces.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        output(self.command(&["kubectl"]).args(arguments.split(' ')))
+    }
+
+    /// Applies a file under `tests/`.
+    #[track_caller]
+    pub fn apply(&self, manifest: &str) {
+        self.run(&["kubectl", "apply", "-f", &format!("{TESTS}/{manifest}")]);
+    }
+
+    /// Gives kubelet a file under `tests/` as a static pod.
+    pub fn add_static_pod(&self, manifest: &str) {
+        let target = self.dir.join("node/manifests/static.yaml");
+        fs::copy(Path::new(TESTS).join(manifest), target).unwrap();
+    }
+
+    /// Writes `/var/lib/PATH` on the node.
+    pub fn write_on_node(&self, path: &str, content: &str) {
+        let path = self.dir.join("node/lib").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    /// The status of a condition as the cloud has it; empty if it or the object is absent.
+    pub fn condition(&self, object: &str, kind: &str) -> String {
+        let path = format!("{{.status.conditions[?(@.type=='{kind}')].status}}");
+        self.kubectl(&format!(
+            "get {object} --ignore-not-found -o jsonpath={path}"
+        ))
+    }
+
+    #[track_caller]
+    pub fn await_condition(&self, object: &str, kind: &str, status: &str) {
+        eventually(
+            &format!("the cloud has {kind}={status} for {object}"),
+            || self.condition(object, kind) == status,
+        );
+    }
+
+    /// The log of `kubelet`, `kube-proxy` and so on.
+    pub fn log(&self, program: &str) -> String {
+        let log = fs::read(self.dir.join(format!("log/{program}.log"))).unwrap_or_default();
+        String::from_utf8_lossy(&log).into_owned()
+    }
+
+    /// Runs `lab ARGUMENTS` until the result is dropped.
+    pub fn spawn(&self, arguments: &[&str]) -> Daemon {
+        Daemon::start(self.command(arguments), scratch::directory().join("log"))
+    }
+
+    /// Starts the agent as the node, after SIGKILL to the last one. `place` is `edge` or `node`.
+    #[track_caller]
+    pub fn start_agent(&mut self, place: &str, flags: &[&str]) {
+        self.agent = None;
+        self.agent = Some(self.spawn_agent(place, "node", SERVE_PORT, flags));
+    }
+
+    /// Starts an agent with `IDENTITY.kubeconfig`, and waits until it is ready on `serve_port`.
+    #[track_caller]
+    pub fn spawn_agent(
+        &self,
+        place: &str,
+        identity: &str,
+        serve_port: u16,
+        flags: &[&str],
+    ) -> Daemon {
+        let dir = self.dir.display();
+        let own = [
+            format!("--kubeconfig={dir}/{identity}.kubeconfig"),
+            format!("--root-dir={dir}/holdfast-{identity}"),
+            format!("--serve-port={serve_port}"),
+        ];
+        let own = own.each_ref().map(String::as_str);
+        let mut agent =
+            self.spawn(&[&[place, BINARY, "--node-name=edge-1"], &own[..], flags].concat());
+        eventually("the agent is ready", || {
+            agent.assert_running();
+            self.fetch((Ipv4Addr::LOCALHOST, serve_port), "/v1/readyz")
+                .is_some()
+        });
+        agent
+    }
+
+    /// Waits until the agent's last word on the link is `state`: "up" or "down".
+    #[track_caller]
+    pub fn await_link(&self, state: &str, limit: Duration) {
+        within(limit, &format!("the link is {state}"), || {
+            let log = self.agent.as_ref().unwrap().log();
+            log.rsplit("link is ")
+                .next()
+                .is_some_and(|rest| rest.starts_with(state))
+        });
+    }
+
+    /// Kills the agent and everything on the node.
+    pub fn power_off(&mut self) {
+        self.agent = None;
+        self.run(&["node-off"]);
+    }
+
+    /// Starts the agent and the node, whose pods must serve exactly `pages` within `limit`.
+    #[track_caller]
+    pub fn power_on(&mut self, pages: &BTreeSet<String>, limit: Duration) {
+        let _turn = turn();
+        let start = Instant::now();
+        self.booted = SystemTime::now();
+        self.start_agent("edge", &[]);
+        let ready = start.elapsed();
+        self.run(&["node-up", AGENT_URL]);
+        self.await_pages(pages);
+        let serving = start.elapsed();
+        let test = thread::current().name().unwrap_or_default().to_owned();
+        println!(
+            "{test}: after power-on the agent was ready in {ready:.2?}, pods in {serving:.1?}"
+        );
+        assert!(ready < Duration::from_secs(1), "the agent took {ready:?}");
+        assert!(serving < limit, "the pods took {serving:?}");
+    }
+
+    #[track_caller]
+    pub fn await_pages(&self, pages: &BTreeSet<String>) {
+        eventually(&format!("the pods serve {pages:?}"), || {
+            self.pages() == *pages
+        });
+    }
+
+    /// What the pods that have an address serve on port 8080. It asks neither cloud nor agent.
+    pub fn pages(&self) -> BTreeSet<String> {
+        let leases = fs::read_dir(self.dir.join("node/lib/cni/networks/lab"));
+        let page = |lease: fs::DirEntry| {
+            // A lease from before the power cut leads nowhere, slowly.
+            (lease.metadata().ok()?.modified().ok()? >= self.booted).then_some(())?;
+            self.fetch((lease.file_name().to_str()?.parse().ok()?, 8080), "/")
+        };
+        leases
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(page)
+            .collect()
+    }
+
+    /// The body of a successful GET by root from the node's network.
+    pub fn fetch(&self, address: (Ipv4Addr, u16), path: &str) -> Option<String> {
+        let namespace = File::open(format!("/run/netns/{}-edge", self.name)).unwrap();
+        let address = SocketAddr::from(address);
+        let get = || {
+            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+            // The client would wait minutes for an address that nothing holds.
+            std::net::TcpStream::connect_timeout(&address, Duration::from_millis(200)).ok()?;
+            let client = Client::new(address, None).timeout(Duration::from_secs(5));
+            let reply = client.try_send("GET", path, &[]).ok()?;
+            (reply.status == 200).then(|| reply.text().trim().to_owned())
+        };
+        thread::scope(|scope| scope.spawn(get).join().unwrap())
+    }
+
+    /// What the agent answers to the node's own GET.
+    #[track_caller]
+    pub fn ask_agent(&self, path: &str) -> Value {
+        let body = self.fetch((Ipv4Addr::LOCALHOST, 10261), path).expect(path);
+        serde_json::from_str(&body).unwrap()
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            if self.dir.join("node/pid").exists() {
+                eprintln!("the pods serve {:?}", self.pages());
+            }
+            for program in ["node", "containerd", "kubelet"] {
+                let log = self.log(program);
+                eprintln!("---- end of {program}.log ----");
+                let lines: Vec<_> = log.lines().rev().take(30).collect();
+                lines.iter().rev().for_each(|line| eprintln!("{line:.400}"));
+            }
+        }
+    }
+}

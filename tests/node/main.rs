@@ -1,0 +1,16 @@
+//! The node tier: the built agent under a real kubelet, and on disks that fail. It needs root, so
+//! plain `cargo test` leaves it out; `tests/run node` runs it.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod disk;
+mod lab;
+mod teardown;
+
+mod bad_disk;
+mod identity;
+mod outage;
+mod streams;

@@ -1,0 +1,10 @@
+# Root, on the node's loopback: only its cgroup tells it from kubelet.
+apiVersion: v1
+kind: Pod
+metadata: {name: host-network}
+spec:
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: main
+      image: localhost/busybox:lab
+  hostNetwork: true
