@@ -1,10 +1,21 @@
-//! Edge autonomy for Kubernetes.
+//! Edge autonomy for Kubernetes. This library exists for the programs in `src/bin`; see
+//! `docs/architecture.md` for how its modules fit together.
 
-// Until the agent is wired up, only tests call these.
-#![allow(dead_code, unused_imports)]
-
+mod access;
+mod agent;
 mod api;
 mod certs;
+mod cli;
 mod config;
 mod host;
+mod housekeeping;
 mod needs;
+mod present;
+mod replica;
+mod server;
+mod store;
+mod telemetry;
+mod uplink;
+
+#[doc(hidden)]
+pub use cli::main as agent_main;

@@ -1,3 +1,19 @@
-//! The Kubernetes wire. Pure.
+//! The Kubernetes wire: requests, list and watch streams, `Status`. No I/O of its own.
 
+pub mod body;
+pub mod call;
+pub mod form;
+pub mod list;
+pub mod object;
+pub mod path;
+pub mod status;
 pub mod token;
+pub mod watch;
+
+/// A `resourceVersion`. Where a server gives none that is a number, it is 0.
+pub type Version = u64;
+
+/// Above what etcd stores (1.5 MiB) and the server accepts (3 MiB), with room for JSON's escapes.
+pub const MAX_OBJECT_BYTES: usize = 16 << 20;
+
+pub const JSON: &str = "application/json";

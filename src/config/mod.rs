@@ -3,5 +3,5 @@
 mod kubeconfig;
 mod units;
 
-pub use kubeconfig::{CredentialError, Kubeconfig, KubeconfigError};
+pub use kubeconfig::Kubeconfig;
 pub use units::parse_size;

@@ -1,0 +1,208 @@
+//! Which identity each bearer token has, according to the API server. Only digests are kept.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
+
+use super::{Identity, Residents, digest};
+use crate::store::{Register, Store, Tier};
+use crate::uplink::{Credential, Outgoing, Patience, Uplink};
+
+const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+const REVIEW: &[u8] = br#"{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1"}"#;
+/// Extras under this prefix describe the token, and differ from one rotation to the next.
+const TOKEN_FACTS: &str = "authentication.kubernetes.io/";
+
+/// How many tokens are remembered for one holder, and in all. The oldest go first.
+const PER_HOLDER: usize = 8;
+const IN_ALL: usize = 2048;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Bearer {
+    identity: Identity,
+    /// The pod that the token is bound to, and whether that runs on this node.
+    pod_uid: Option<String>,
+    local: bool,
+    order: u64,
+    #[serde(skip)]
+    learnt: Option<Instant>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct UserInfo {
+    username: String,
+    uid: String,
+    groups: Vec<String>,
+    extra: BTreeMap<String, Vec<String>>,
+}
+
+impl UserInfo {
+    fn of_review(review: &[u8]) -> Option<Self> {
+        let review: serde_json::Value = serde_json::from_slice(review).ok()?;
+        Self::deserialize(&review["status"]["userInfo"])
+            .ok()
+            .filter(|user| !user.username.is_empty())
+    }
+
+    fn fact(&self, name: &str) -> Option<&str> {
+        self.extra
+            .get(&format!("{TOKEN_FACTS}{name}"))?
+            .first()
+            .map(String::as_str)
+    }
+
+    fn into_identity(mut self) -> Identity {
+        self.groups.sort();
+        self.extra.retain(|name, _| !name.starts_with(TOKEN_FACTS));
+        let digest = digest(&serde_json::to_vec(&self).unwrap_or_default());
+        Identity::User {
+            name: self.username.into(),
+            digest: digest.into(),
+        }
+    }
+}
+
+pub fn token_of(authorization: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, token) = authorization.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme
+        .eq_ignore_ascii_case(b"Bearer ")
+        .then_some(token)
+        .filter(|token| !token.is_empty())
+}
+
+pub struct Bearers {
+    register: Arc<Register<Bearer>>,
+    uplink: Arc<Uplink>,
+    node: String,
+}
+
+impl Bearers {
+    pub fn start(store: &Store, uplink: Arc<Uplink>, node: &str) -> Self {
+        Self {
+            register: Register::start(store, Tier::Bulk, "bearers"),
+            uplink,
+            node: node.into(),
+        }
+    }
+
+    pub async fn known(&self, authorization: &HeaderValue) -> Option<Identity> {
+        let key = digest(token_of(authorization)?);
+        self.register.loaded().await;
+        self.register
+            .read(|entries| entries.get(&key).map(|bearer| bearer.identity.clone()))
+    }
+
+    pub async fn review(&self, authorization: &HeaderValue) -> Option<Identity> {
+        let key = digest(token_of(authorization)?);
+        let credential = Credential::Caller(authorization.clone());
+        self.uplink
+            .is_online(&credential, Patience::Full)
+            .await
+            .then_some(())?;
+        let reply = self
+            .uplink
+            .fetch(
+                &credential,
+                Outgoing::post(REVIEWS, Bytes::from_static(REVIEW)),
+            )
+            .await
+            .ok()?;
+        let user = UserInfo::of_review(reply.body()).filter(|_| reply.status().is_success())?;
+
+        let bearer = Bearer {
+            pod_uid: user.fact("pod-uid").map(String::from),
+            local: user.fact("node-name") == Some(&self.node),
+            identity: user.into_identity(),
+            order: self.register.read(|entries| {
+                entries
+                    .values()
+                    .map(|bearer| bearer.order + 1)
+                    .max()
+                    .unwrap_or(0)
+            }),
+            learnt: Some(Instant::now()),
+        };
+        self.register.insert(&key, bearer.clone());
+        self.keep_newest(PER_HOLDER, |other| {
+            other.identity == bearer.identity && other.pod_uid == bearer.pod_uid
+        });
+        self.keep_newest(IN_ALL, |other| !other.local);
+        self.register.commit().await;
+        Some(bearer.identity)
+    }
+
+    pub fn forget(&self, authorization: &HeaderValue) {
+        let refused = token_of(authorization).map(digest);
+        self.register
+            .retain(|key, _| refused.as_deref() != Some(key));
+    }
+
+    pub async fn retain(&self, residents: &Residents) {
+        self.register.loaded().await;
+        self.register.retain(|_, bearer| match &bearer.pod_uid {
+            Some(uid) if bearer.local => residents.may_hold(uid, bearer.learnt),
+            _ => true,
+        });
+        self.register.commit().await;
+    }
+
+    pub fn clear(&self) {
+        self.register.retain(|_, _| false);
+    }
+
+    fn keep_newest(&self, count: usize, among: impl Fn(&Bearer) -> bool) {
+        let mut orders: Vec<_> = self.register.read(|entries| {
+            entries
+                .values()
+                .filter(|bearer| among(bearer))
+                .map(|bearer| bearer.order)
+                .collect()
+        });
+        orders.sort_unstable();
+        if let Some(&too_old) = orders.iter().nth_back(count) {
+            self.register
+                .retain(|_, bearer| !among(bearer) || bearer.order > too_old);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn identity(user: serde_json::Value) -> Identity {
+        UserInfo::of_review(json!({"status": {"userInfo": user}}).to_string().as_bytes())
+            .unwrap()
+            .into_identity()
+    }
+
+    #[test]
+    fn an_identity_survives_rotation_and_nothing_that_changes_its_rights() {
+        let token = |id: &str| json!({"authentication.kubernetes.io/credential-id": [id]});
+        let first = identity(
+            json!({"username": "a", "uid": "1", "groups": ["x", "y"], "extra": token("1")}),
+        );
+        assert_eq!(
+            first,
+            identity(
+                json!({"username": "a", "uid": "1", "groups": ["y", "x"], "extra": token("2")})
+            )
+        );
+        for other in [
+            json!({"username": "b", "uid": "1", "groups": ["x", "y"]}),
+            json!({"username": "a", "uid": "2", "groups": ["x", "y"]}),
+            json!({"username": "a", "uid": "1", "groups": ["x"]}),
+            json!({"username": "a", "uid": "1", "groups": ["x", "y"], "extra": {"scopes": ["read"]}}),
+        ] {
+            assert_ne!(first, identity(other));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Who may act as the node by sending no credentials.
+
+use std::str::FromStr;
+
+use crate::host::Peer;
+
+/// One item of `--lend-node-identity`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Borrower {
+    User(u32),
+    /// The allowed users, inside pods too.
+    Pods,
+    /// Every process on this host.
+    Anyone,
+}
+
+impl FromStr for Borrower {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "pods" => Ok(Self::Pods),
+            "anyone" => Ok(Self::Anyone),
+            uid => uid
+                .parse()
+                .map(Self::User)
+                .map_err(|_| "expected a numeric uid, `pods` or `anyone`".into()),
+        }
+    }
+}
+
+pub struct Lending(Vec<Borrower>);
+
+impl Lending {
+    pub fn new(own_uid: u32, others: &[Borrower]) -> Self {
+        Self([&[Borrower::User(0), Borrower::User(own_uid)], others].concat())
+    }
+
+    /// Where the kernel cannot tell a pod's socket from the host's, the uid decides.
+    pub fn check(&self, peer: Option<&Peer>) -> Result<(), String> {
+        let allows = |borrower: Borrower| self.0.contains(&borrower);
+        let who = match peer {
+            None => return Err("this request has no credentials, and the node's identity is lent only to processes on its own host".into()),
+            Some(_) if allows(Borrower::Anyone) => return Ok(()),
+            Some(Peer { uid, .. }) if !allows(Borrower::User(*uid)) => format!("uid {uid}"),
+            Some(Peer { in_pod: Some(true), .. }) if !allows(Borrower::Pods) => "pods".into(),
+            Some(_) => return Ok(()),
+        };
+        Err(format!(
+            "this request has no credentials, and the node's identity is not lent to {who}; send a bearer token, or see --lend-node-identity"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_root_and_the_agents_user_outside_pods_unless_widened() {
+        for (flag, uid, in_pod, lent) in [
+            ("", 0, Some(false), true),
+            ("", 900, None, true),
+            ("", 1000, Some(false), false),
+            ("", 0, Some(true), false),
+            ("1000", 1000, Some(false), true),
+            ("1000", 1000, Some(true), false),
+            ("pods", 0, Some(true), true),
+            ("pods", 1000, Some(true), false),
+            ("anyone", 1000, Some(true), true),
+        ] {
+            let lending = Lending::new(900, &Vec::from_iter(flag.parse().ok()));
+            assert_eq!(
+                lending.check(Some(&Peer { uid, in_pod })).is_ok(),
+                lent,
+                "{flag} {uid} {in_pod:?}"
+            );
+            assert!(lending.check(None).is_err());
+        }
+    }
+}

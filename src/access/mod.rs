@@ -1,0 +1,129 @@
+//! Who is calling.
+
+mod bearers;
+mod lending;
+mod tokens;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
+
+pub use lending::{Borrower, Lending};
+pub use tokens::Tokens;
+
+use crate::store::Store;
+use crate::uplink::{Credential, Uplink};
+use bearers::Bearers;
+
+/// Whose answers are whose. Two requests share stored data only if this is equal.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Identity {
+    /// The kubeconfig's.
+    #[default]
+    Node,
+    /// A token's, as the API server reported it. The digest covers all that authorizers look at.
+    User { name: Arc<str>, digest: Arc<str> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub identity: Identity,
+    pub credential: Credential,
+    /// The agent itself supplied the credential, so a 401 for it means offline, not intruder.
+    pub vouched: bool,
+}
+
+impl Caller {
+    pub fn node() -> Self {
+        Self {
+            identity: Identity::Node,
+            credential: Credential::Node,
+            vouched: true,
+        }
+    }
+}
+
+/// The pods of this node, by UID.
+pub struct Residents {
+    pub present: BTreeSet<String>,
+    /// Those that were present at the last count and are no longer.
+    pub departed: BTreeSet<String>,
+}
+
+impl Residents {
+    /// A pod's token can arrive just before the pod does.
+    const ARRIVAL: Duration = Duration::from_secs(60);
+
+    fn may_hold(&self, pod_uid: &str, learnt: Option<Instant>) -> bool {
+        let arriving = learnt.is_some_and(|learnt| learnt.elapsed() < Self::ARRIVAL);
+        self.present.contains(pod_uid) || (arriving && !self.departed.contains(pod_uid))
+    }
+}
+
+pub struct Access {
+    pub tokens: Tokens,
+    bearers: Bearers,
+}
+
+impl Access {
+    pub fn start(store: &Store, uplink: Arc<Uplink>, node: &str) -> Self {
+        Self {
+            tokens: Tokens::start(store),
+            bearers: Bearers::start(store, uplink, node),
+        }
+    }
+
+    /// The caller behind a header that has been seen before.
+    pub async fn recognise(&self, authorization: &HeaderValue) -> Option<Caller> {
+        let identity = self.bearers.known(authorization).await?;
+        Some(self.caller(identity, authorization).await)
+    }
+
+    /// The caller behind a header, asking the API server if it is new.
+    pub async fn identify(&self, authorization: &HeaderValue) -> Option<Caller> {
+        if let Some(caller) = self.recognise(authorization).await {
+            return Some(caller);
+        }
+        let identity = self.bearers.review(authorization).await?;
+        Some(self.caller(identity, authorization).await)
+    }
+
+    /// The API server has refused this header, so it must not work offline either.
+    pub fn revoke(&self, authorization: &HeaderValue) {
+        self.bearers.forget(authorization);
+    }
+
+    /// Drops the tokens of pods that have left.
+    pub async fn retain(&self, residents: &Residents) {
+        self.tokens.retain(residents).await;
+        self.bearers.retain(residents).await;
+    }
+
+    pub fn clear(&self) {
+        self.tokens.clear();
+        self.bearers.clear();
+    }
+
+    async fn caller(&self, identity: Identity, authorization: &HeaderValue) -> Caller {
+        let vouched = match bearers::token_of(authorization) {
+            Some(token) => self.tokens.was_replayed(token).await,
+            None => false,
+        };
+        Caller {
+            identity,
+            credential: Credential::Caller(authorization.clone()),
+            vouched,
+        }
+    }
+}
+
+/// SHA-256, in base64.
+fn digest(bytes: &[u8]) -> String {
+    use base64::Engine;
+    base64::engine::general_purpose::STANDARD_NO_PAD
+        .encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}

@@ -1,0 +1,96 @@
+//! The last token that the API server issued for each pod and audience.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Residents, digest};
+use crate::store::{Register, Store, Tier};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Issued {
+    pod_uid: String,
+    token: String,
+    /// Handed out again offline, perhaps past its expiry.
+    replayed: bool,
+    #[serde(skip)]
+    learnt: Option<Instant>,
+}
+
+pub struct Tokens(Arc<Register<Issued>>);
+
+impl Tokens {
+    pub(super) fn start(store: &Store) -> Self {
+        Self(Register::start(store, Tier::Boot, "tokens"))
+    }
+
+    /// Names one token of one pod.
+    pub fn key(
+        namespace: &str,
+        service_account: &str,
+        pod_uid: &str,
+        audiences: &[String],
+    ) -> String {
+        serde_json::json!([pod_uid, namespace, service_account, audiences]).to_string()
+    }
+
+    /// Returns once the token is on flash, since a pod is about to mount it.
+    pub async fn record(&self, key: &str, pod_uid: &str, token: String) {
+        self.0.loaded().await;
+        self.0.insert(
+            key,
+            Issued {
+                pod_uid: pod_uid.into(),
+                token,
+                replayed: false,
+                learnt: Some(Instant::now()),
+            },
+        );
+        self.0.commit().await;
+    }
+
+    pub async fn has(&self, key: &str) -> bool {
+        self.0.loaded().await;
+        self.0.read(|entries| entries.contains_key(key))
+    }
+
+    pub async fn replay(&self, key: &str) -> Option<String> {
+        self.0.loaded().await;
+        let issued = self.0.read(|entries| entries.get(key).cloned())?;
+        if !issued.replayed {
+            self.0.insert(
+                key,
+                Issued {
+                    replayed: true,
+                    ..issued.clone()
+                },
+            );
+        }
+        Some(issued.token)
+    }
+
+    pub(super) async fn was_replayed(&self, token: &[u8]) -> bool {
+        self.0.loaded().await;
+        // Digests are compared, so that timing tells a caller nothing about another's token.
+        let wanted = digest(token);
+        let matches = |issued: &Issued| {
+            issued.replayed
+                && issued.token.len() == token.len()
+                && digest(issued.token.as_bytes()) == wanted
+        };
+        self.0.read(|entries| entries.values().any(matches))
+    }
+
+    pub(super) async fn retain(&self, residents: &Residents) {
+        self.0.loaded().await;
+        self.0
+            .retain(|_, issued| residents.may_hold(&issued.pod_uid, issued.learnt));
+        self.0.commit().await;
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.retain(|_, _| false);
+    }
+}

@@ -1,0 +1,145 @@
+//! HTTP bodies: streamed, gunzipped and buffered.
+
+use std::io::Write;
+
+use bytes::{Buf, Bytes};
+use flate2::write::GzDecoder;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::Response;
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+
+use super::MAX_OBJECT_BYTES;
+
+pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BodyError>;
+
+/// A response that is held whole.
+pub type Reply = Response<Bytes>;
+
+/// A little gzip can hold a lot, so it is let out in pieces of about this size.
+const INFLATED_PIECE: usize = 32 << 10;
+
+pub fn full(bytes: Bytes) -> Body {
+    Full::new(bytes)
+        .map_err(|never| match never {})
+        .boxed_unsync()
+}
+
+/// Keeps `guard` until the body is dropped.
+pub fn holding<B>(body: B, guard: impl Send + 'static) -> Body
+where
+    B: hyper::body::Body<Data = Bytes, Error: Into<BodyError>> + Send + 'static,
+{
+    let convert = move |cause: B::Error| {
+        let _held = &guard;
+        cause.into()
+    };
+    body.map_err(convert).boxed_unsync()
+}
+
+/// A response's content, without its gzip.
+pub struct Content {
+    body: Body,
+    gzip: Option<Box<GzDecoder<Vec<u8>>>>,
+    unread: Bytes,
+}
+
+impl Content {
+    /// Also returns the response's head, corrected to describe the content.
+    pub fn of(response: Response<Body>) -> (Response<()>, Self) {
+        let (mut head, body) = response.into_parts();
+        head.headers.remove(CONTENT_LENGTH);
+        let gzipped = head
+            .headers
+            .get(CONTENT_ENCODING)
+            .is_some_and(|encoding| encoding == "gzip");
+        if gzipped {
+            head.headers.remove(CONTENT_ENCODING);
+        }
+        let gzip = gzipped.then(|| Box::new(GzDecoder::new(Vec::new())));
+        (
+            Response::from_parts(head, ()),
+            Self {
+                body,
+                gzip,
+                unread: Bytes::new(),
+            },
+        )
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, BodyError> {
+        while self.unread.is_empty() {
+            match self.body.frame().await.transpose()? {
+                Some(frame) => self.unread = frame.into_data().unwrap_or_default(),
+                None => {
+                    return Ok(self
+                        .gzip
+                        .take()
+                        .map(|gzip| gzip.finish())
+                        .transpose()?
+                        .map(Bytes::from));
+                }
+            }
+        }
+        let Some(gzip) = &mut self.gzip else {
+            return Ok(Some(std::mem::take(&mut self.unread)));
+        };
+        while !self.unread.is_empty() && gzip.get_ref().len() < INFLATED_PIECE {
+            match gzip.write(&self.unread)? {
+                0 => return Err("data after the end of a gzip stream".into()),
+                taken => self.unread.advance(taken),
+            }
+        }
+        Ok(Some(std::mem::take(gzip.get_mut()).into()))
+    }
+}
+
+/// Reads a response that holds one object.
+pub async fn buffer(response: Response<Body>) -> Result<Reply, BodyError> {
+    let (head, mut content) = Content::of(response);
+    let mut whole = Vec::new();
+    while let Some(piece) = content.next().await? {
+        whole.extend_from_slice(&piece);
+        if whole.len() > MAX_OBJECT_BYTES {
+            return Err(format!("the reply is over {} MiB", MAX_OBJECT_BYTES >> 20).into());
+        }
+    }
+    Ok(head.map(|()| whole.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gzipped(content: &[u8], cut: usize) -> Response<Body> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(content).unwrap();
+        let mut packed = encoder.finish().unwrap();
+        packed.truncate(packed.len() - cut);
+        Response::builder()
+            .header(CONTENT_ENCODING, "gzip")
+            .body(full(packed.into()))
+            .unwrap()
+    }
+
+    #[tokio::test]
+    async fn gzip_comes_out_whole_and_in_small_pieces() {
+        let (head, mut content) = Content::of(gzipped(&vec![7; 3 << 20], 0));
+        assert!(head.headers().is_empty());
+        let mut total = 0;
+        while let Some(piece) = content.next().await.unwrap() {
+            assert!(piece.len() <= 4 * INFLATED_PIECE && piece.iter().all(|&byte| byte == 7));
+            total += piece.len();
+        }
+        assert_eq!(total, 3 << 20);
+    }
+
+    #[tokio::test]
+    async fn truncated_gzip_is_an_error() {
+        for cut in [1, 8, 20] {
+            assert!(buffer(gzipped(&[7; 10_000], cut)).await.is_err());
+        }
+    }
+}

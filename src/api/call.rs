@@ -1,0 +1,483 @@
+//! A request, parsed once. Whatever the server might read differently than we do is
+//! [`Call::Other`], and so gets the server's own answer.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hyper::Method;
+use hyper::header::{ACCEPT, UPGRADE};
+use hyper::http::request::Parts;
+use serde::{Deserialize, Serialize};
+
+use super::Version;
+use super::form::Form;
+use super::path::{Path, Resource, Target};
+
+#[derive(Debug, PartialEq)]
+pub enum Call {
+    Get(Get),
+    List(List),
+    Watch(Watch),
+    Write(Write),
+    /// Asks to switch protocols: exec, port-forward, a WebSocket.
+    Upgrade,
+    Other,
+}
+
+/// A read that has one answer: an object, or a discovery document.
+#[derive(Debug, PartialEq)]
+pub struct Get {
+    pub subject: Subject,
+    /// Never empty.
+    pub forms: Vec<Form>,
+    /// Query parameters that may change the answer, encoded.
+    pub extra: String,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Subject {
+    Object(Target),
+    Discovery(String),
+}
+
+/// Which objects of a resource are asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Selection {
+    /// Empty for all, and for a resource that has none.
+    pub namespace: String,
+    pub labels: String,
+    pub fields: String,
+}
+
+impl Selection {
+    pub fn by_field(namespace: &str, field: &str, value: &str) -> Self {
+        Self {
+            namespace: namespace.into(),
+            labels: String::new(),
+            fields: format!("{field}={value}"),
+        }
+    }
+
+    pub fn by_name(namespace: &str, name: &str) -> Self {
+        Self::by_field(namespace, "metadata.name", name)
+    }
+
+    /// The name, if nothing else selects.
+    pub fn name(&self) -> Option<&str> {
+        self.fields
+            .strip_prefix("metadata.name=")
+            .filter(|name| self.labels.is_empty() && !name.contains([',', '\\']))
+    }
+
+    pub fn has_selectors(&self) -> bool {
+        !self.labels.is_empty() || !self.fields.is_empty()
+    }
+}
+
+/// What lists and watches have in common.
+#[derive(Debug, PartialEq)]
+pub struct Collection {
+    pub resource: Resource,
+    pub selection: Selection,
+    /// Never empty.
+    pub forms: Vec<Form>,
+    pub extra: String,
+}
+
+/// Which state a client asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    Latest,
+    /// With 0, any.
+    NotOlderThan(Version),
+    Exactly(Version),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct List {
+    pub collection: Collection,
+    pub freshness: Freshness,
+    pub limit: Option<u64>,
+    pub continue_token: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// With the events after a version.
+    After(Version),
+    /// With an `ADDED` for each object. `sendInitialEvents` also asks for a bookmark at their end.
+    State {
+        freshness: Freshness,
+        end_marked: bool,
+    },
+    /// With the events after some state, which is not sent.
+    Now(Freshness),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Watch {
+    pub collection: Collection,
+    pub start: Start,
+    pub bookmarks: bool,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Write {
+    /// Has a name, unless the object is being created.
+    pub target: Target,
+    /// Whether the reply can be had as a whole object in JSON.
+    pub accepts_json: bool,
+}
+
+impl Call {
+    pub fn parse(request: &Parts) -> Self {
+        if request.headers.contains_key(UPGRADE) {
+            return Self::Upgrade;
+        }
+        // The answer belongs to an identity that we know nothing about.
+        if request
+            .headers
+            .keys()
+            .any(|name| name.as_str().starts_with("impersonate-"))
+        {
+            return Self::Other;
+        }
+        Self::parse_plain(request).unwrap_or(Self::Other)
+    }
+
+    fn parse_plain(request: &Parts) -> Option<Self> {
+        let mut query = Query::parse(request.uri.query().unwrap_or_default())?;
+        let accept = request
+            .headers
+            .get(ACCEPT)
+            .map_or(Some(""), |accept| accept.to_str().ok())?;
+        let forms =
+            |list: bool| Some(Form::accepted(accept, list)).filter(|forms| !forms.is_empty());
+        let path = Path::parse(request.uri.path());
+
+        if matches!(
+            request.method,
+            Method::POST | Method::PUT | Method::PATCH | Method::DELETE
+        ) {
+            let Path::Resource(target) = path else {
+                return None;
+            };
+            // Deleting a collection returns a list of any size.
+            if target.name.is_empty() && request.method != Method::POST {
+                return None;
+            }
+            let accepts_json = Form::accepted(accept, false).first() == Some(&Form::Full);
+            return query.take("dryRun").is_none().then_some(Self::Write(Write {
+                target,
+                accepts_json,
+            }));
+        }
+        if request.method != Method::GET {
+            return None;
+        }
+        let (target, watch) = match path {
+            Path::Other => return None,
+            Path::Discovery => {
+                let subject = Subject::Discovery(request.uri.path().trim_end_matches('/').into());
+                return Some(Self::Get(Get {
+                    subject,
+                    forms: forms(false)?,
+                    extra: query.rest(),
+                }));
+            }
+            Path::Resource(target) if !target.name.is_empty() => {
+                // The other subresources stream, or reach past the server.
+                if !matches!(&*target.subresource, "" | "status" | "scale")
+                    || query.take("watch").is_some()
+                {
+                    return None;
+                }
+                query.take("resourceVersion");
+                return Some(Self::Get(Get {
+                    subject: Subject::Object(target),
+                    forms: forms(false)?,
+                    extra: query.rest(),
+                }));
+            }
+            Path::Resource(target) => (target, query.flag("watch").unwrap_or(false)),
+            Path::Watch(target)
+                if target.subresource.is_empty() && query.take("watch").is_none() =>
+            {
+                (target, true)
+            }
+            Path::Watch(_) => return None,
+        };
+        parse_collection(target, watch, forms(!watch)?, query)
+    }
+}
+
+fn parse_collection(
+    target: Target,
+    watch: bool,
+    forms: Vec<Form>,
+    mut query: Query,
+) -> Option<Call> {
+    let mut selection = Selection {
+        namespace: target.namespace,
+        labels: query.take("labelSelector").unwrap_or_default(),
+        fields: canonical_fields(query.take("fieldSelector").unwrap_or_default()),
+    };
+    if !target.name.is_empty() {
+        if selection.has_selectors() || target.name.contains([',', '=', '\\']) {
+            return None;
+        }
+        selection = Selection::by_name(&selection.namespace, &target.name);
+    }
+    let version = query.number("resourceVersion")?;
+    let matching = query.take("resourceVersionMatch");
+    let limit = query.number("limit")?.filter(|&limit| limit > 0);
+    let continue_token = query.take("continue");
+    let timeout = query
+        .number("timeoutSeconds")?
+        .filter(|&seconds| seconds > 0);
+    let bookmarks = query.flag("allowWatchBookmarks").unwrap_or(false);
+    let initial_events = query.flag("sendInitialEvents");
+    if matches!(forms[0], Form::Other(_)) {
+        return None;
+    }
+    let collection = Collection {
+        resource: target.resource,
+        selection,
+        forms,
+        extra: query.rest(),
+    };
+    let at_least = version.map_or(Freshness::Latest, Freshness::NotOlderThan);
+
+    if watch {
+        let start = match (initial_events, matching.as_deref(), version) {
+            _ if continue_token.is_some() => return None,
+            (None, None, Some(version @ 1..))
+            | (Some(false), Some("NotOlderThan"), Some(version @ 1..)) => Start::After(version),
+            (None, None, _) => Start::State {
+                freshness: at_least,
+                end_marked: false,
+            },
+            (Some(true), Some("NotOlderThan"), _) => Start::State {
+                freshness: at_least,
+                end_marked: true,
+            },
+            (Some(false), Some("NotOlderThan"), _) => Start::Now(at_least),
+            _ => return None,
+        };
+        let timeout = timeout.map(|seconds| Duration::from_secs(seconds.min(u32::MAX.into())));
+        return Some(Call::Watch(Watch {
+            collection,
+            start,
+            bookmarks,
+            timeout,
+        }));
+    }
+    let freshness = match (matching.as_deref(), version) {
+        _ if initial_events.is_some() => return None,
+        (Some(_), _) | (_, Some(1..)) if continue_token.is_some() => return None,
+        (Some("Exact"), Some(version @ 1..)) => Freshness::Exactly(version),
+        (None, Some(version @ 1..)) if limit.is_some() => Freshness::Exactly(version),
+        (None, _) | (Some("NotOlderThan"), Some(_)) => at_least,
+        _ => return None,
+    };
+    // The server's cache answers version 0 whole.
+    let limit = limit.filter(|_| version != Some(0) || continue_token.is_some());
+    Some(Call::List(List {
+        collection,
+        freshness,
+        limit,
+        continue_token,
+    }))
+}
+
+/// Spellings of one field selector are one question.
+fn canonical_fields(fields: String) -> String {
+    if fields.contains('\\') || fields.contains("===") || fields.contains("!==") {
+        return fields;
+    }
+    let mut terms: Vec<_> = fields
+        .split(',')
+        .map(|term| term.replacen("==", "=", 1))
+        .collect();
+    terms.sort_unstable();
+    terms.join(",")
+}
+
+struct Query(BTreeMap<String, String>);
+
+impl Query {
+    /// `None` if a parameter is repeated, or Go would drop one.
+    fn parse(query: &str) -> Option<Self> {
+        let mut parameters = BTreeMap::new();
+        for (name, value) in form_urlencoded::parse(query.as_bytes()).into_owned() {
+            if parameters.insert(name, value).is_some() {
+                return None;
+            }
+        }
+        parameters.retain(|name, _| !matches!(&**name, "timeout" | "pretty"));
+        (!query.contains(';')).then_some(Self(parameters))
+    }
+
+    fn take(&mut self, name: &str) -> Option<String> {
+        self.0.remove(name).filter(|value| !value.is_empty())
+    }
+
+    /// To the server, all but `0` and `false` is true.
+    fn flag(&mut self, name: &str) -> Option<bool> {
+        self.0
+            .remove(name)
+            .map(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+    }
+
+    /// `None` if it is there and not a number.
+    fn number(&mut self, name: &str) -> Option<Option<u64>> {
+        let parse = |value: String| {
+            value
+                .parse::<u64>()
+                .ok()
+                .filter(|number| number.to_string() == value)
+        };
+        self.take(name)
+            .map_or(Some(None), |value| parse(value).map(Some))
+    }
+
+    fn rest(self) -> String {
+        form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(self.0)
+            .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Freshness::*;
+    use super::*;
+
+    fn call(method: &str, uri: &str, headers: &[(&str, &str)]) -> Call {
+        let request = headers
+            .iter()
+            .fold(hyper::Request::builder(), |request, (name, value)| {
+                request.header(*name, *value)
+            });
+        Call::parse(
+            &request
+                .method(method)
+                .uri(uri)
+                .body(())
+                .unwrap()
+                .into_parts()
+                .0,
+        )
+    }
+
+    fn pods(query: &str) -> Call {
+        call("GET", &format!("/api/v1/pods?{query}"), &[])
+    }
+
+    #[test]
+    fn list_options_mean_what_they_mean_to_the_server() {
+        for (query, freshness, limit) in [
+            ("", Latest, None),
+            ("limit=500&watch=false", Latest, Some(500)),
+            ("limit=500&resourceVersion=0", NotOlderThan(0), None),
+            ("resourceVersion=7", NotOlderThan(7), None),
+            ("resourceVersion=7&limit=5", Exactly(7), Some(5)),
+            (
+                "resourceVersion=7&limit=5&resourceVersionMatch=NotOlderThan",
+                NotOlderThan(7),
+                Some(5),
+            ),
+        ] {
+            let Call::List(list) = pods(query) else {
+                panic!("{query}")
+            };
+            assert_eq!((list.freshness, list.limit), (freshness, limit), "{query}");
+        }
+    }
+
+    #[test]
+    fn watch_options_mean_what_they_mean_to_the_server() {
+        let streaming = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
+        for (query, start) in [
+            (
+                "",
+                Start::State {
+                    freshness: Latest,
+                    end_marked: false,
+                },
+            ),
+            (
+                "resourceVersion=0",
+                Start::State {
+                    freshness: NotOlderThan(0),
+                    end_marked: false,
+                },
+            ),
+            ("resourceVersion=7", Start::After(7)),
+            (
+                streaming,
+                Start::State {
+                    freshness: Latest,
+                    end_marked: true,
+                },
+            ),
+            (
+                "sendInitialEvents=false&resourceVersionMatch=NotOlderThan",
+                Start::Now(Latest),
+            ),
+        ] {
+            let Call::Watch(watch) = pods(&format!("watch=1&{query}")) else {
+                panic!("{query}")
+            };
+            assert_eq!(watch.start, start, "{query}");
+        }
+    }
+
+    #[test]
+    fn what_is_wrong_or_unusual_is_left_to_the_server() {
+        for query in [
+            "limit=x",
+            "limit=1&limit=2",
+            "resourceVersion=-1",
+            "resourceVersionMatch=Exact",
+            "resourceVersion=7&continue=x",
+            "sendInitialEvents=true",
+            "watch=true&sendInitialEvents=true",
+            "watch=true&resourceVersionMatch=NotOlderThan&resourceVersion=7",
+        ] {
+            assert_eq!(pods(query), Call::Other, "{query}");
+        }
+        assert_eq!(
+            call("GET", "/api/v1/pods", &[("impersonate-user", "x")]),
+            Call::Other
+        );
+        assert_eq!(
+            call("GET", "/api/v1/pods", &[("accept", "application/yaml")]),
+            Call::Other
+        );
+        assert_eq!(
+            call("GET", "/api/v1/namespaces/a/pods/b/log", &[]),
+            Call::Other
+        );
+        assert_eq!(call("PUT", "/api/v1/nodes/a?dryRun=All", &[]), Call::Other);
+    }
+
+    #[test]
+    fn spellings_of_one_question_are_equal_and_different_questions_are_not() {
+        assert_eq!(
+            pods("fieldSelector=a%3D%3D1,b!%3D2&timeout=5s"),
+            pods("fieldSelector=b!=2,a=1")
+        );
+        assert_eq!(
+            call("GET", "/api/v1/watch/nodes/a", &[]),
+            call(
+                "GET",
+                "/api/v1/nodes?watch=1&fieldSelector=metadata.name=a",
+                &[]
+            )
+        );
+        assert_ne!(pods("includeObject=Object"), pods(""));
+    }
+}

@@ -1,0 +1,120 @@
+//! The little that the agent reads of an object.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+
+use super::Version;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata<'a> {
+    #[serde(borrow)]
+    pub name: Cow<'a, str>,
+    #[serde(borrow)]
+    pub namespace: Cow<'a, str>,
+    #[serde(borrow)]
+    pub uid: Cow<'a, str>,
+    #[serde(borrow)]
+    pub resource_version: Cow<'a, str>,
+}
+
+impl Metadata<'_> {
+    pub fn key(&self) -> String {
+        key(&self.namespace, &self.name)
+    }
+
+    pub fn version(&self) -> Version {
+        self.resource_version.parse().unwrap_or(0)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Object<'a> {
+    #[serde(borrow)]
+    pub kind: Cow<'a, str>,
+    #[serde(borrow)]
+    pub metadata: Metadata<'a>,
+}
+
+impl<'a> Object<'a> {
+    pub fn parse(json: &'a [u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice(json)
+    }
+
+    /// The object that a row of a Table describes; empty if the row does not say.
+    pub fn of_row(json: &'a [u8]) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Row<'a> {
+            #[serde(borrow)]
+            object: Option<Object<'a>>,
+        }
+        Ok(serde_json::from_slice::<Row>(json)?
+            .object
+            .unwrap_or_default())
+    }
+}
+
+/// Sorts as the server sorts its lists.
+pub fn key(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() {
+        name.into()
+    } else {
+        format!("{namespace}/{name}")
+    }
+}
+
+/// The namespace and name in a [`key`].
+pub fn split_key(key: &str) -> (&str, &str) {
+    key.split_once('/').unwrap_or(("", key))
+}
+
+/// Where a pod runs; empty if nowhere.
+pub fn node_name(pod: &[u8]) -> String {
+    #[derive(Deserialize)]
+    struct Pod {
+        spec: Spec,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Spec {
+        node_name: String,
+    }
+    serde_json::from_slice::<Pod>(pod)
+        .map(|pod| pod.spec.node_name)
+        .unwrap_or_default()
+}
+
+/// A Node's digest without what every status report changes.
+pub fn node_digest(json: &[u8]) -> Option<u32> {
+    let mut node: serde_json::Value = serde_json::from_slice(json).ok()?;
+    let metadata = node.get_mut("metadata")?.as_object_mut()?;
+    metadata.remove("resourceVersion");
+    metadata.remove("managedFields");
+    let conditions = node
+        .pointer_mut("/status/conditions")
+        .and_then(|conditions| conditions.as_array_mut());
+    for condition in conditions.into_iter().flatten() {
+        condition.as_object_mut()?.remove("lastHeartbeatTime");
+    }
+    Some(crc32fast::hash(node.to_string().as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_heartbeat_leaves_a_nodes_digest_alone() {
+        let node = |version: u32, ready: &str| {
+            let json = serde_json::json!({
+                "metadata": {"resourceVersion": version.to_string(), "managedFields": [{"time": version}]},
+                "status": {"conditions": [{"status": ready, "lastHeartbeatTime": version}]},
+            });
+            node_digest(json.to_string().as_bytes()).unwrap()
+        };
+        assert_eq!(node(1, "True"), node(2, "True"));
+        assert_ne!(node(1, "True"), node(1, "False"));
+    }
+}

@@ -1,0 +1,219 @@
+//! Resource paths.
+
+use std::fmt;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b':');
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Resource {
+    /// `v1`, or `group/version`.
+    pub api_version: String,
+    pub plural: String,
+}
+
+impl Resource {
+    pub fn new(api_version: &str, plural: &str) -> Self {
+        Self {
+            api_version: api_version.into(),
+            plural: plural.into(),
+        }
+    }
+
+    pub fn core(plural: &str) -> Self {
+        Self::new("v1", plural)
+    }
+
+    pub fn group(&self) -> &str {
+        self.api_version
+            .split_once('/')
+            .map_or("", |(group, _)| group)
+    }
+
+    /// Whether it is this resource, in any version.
+    pub fn is(&self, group: &str, plural: &str) -> bool {
+        self.plural == plural && self.group() == group
+    }
+
+    /// The path of the collection, or with a name, of one object.
+    pub fn path(&self, namespace: &str, name: &str) -> String {
+        let root = if self.group().is_empty() {
+            "api"
+        } else {
+            "apis"
+        };
+        let scope = if namespace.is_empty() {
+            ""
+        } else {
+            "namespaces"
+        };
+        let parts = [root]
+            .into_iter()
+            .chain(self.api_version.split('/'))
+            .chain([scope, namespace, &self.plural, name]);
+        parts
+            .filter(|part| !part.is_empty())
+            .map(|part| format!("/{}", utf8_percent_encode(part, ESCAPED)))
+            .collect()
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.group() {
+            "" => write!(f, "{}", self.plural.escape_debug()),
+            group => write!(f, "{}.{}", self.plural.escape_debug(), group.escape_debug()),
+        }
+    }
+}
+
+/// What a resource path points at. Parts that it does not have are empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub resource: Resource,
+    pub namespace: String,
+    pub name: String,
+    pub subresource: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Path {
+    /// `/version`, and the documents under `/api` and `/apis`.
+    Discovery,
+    Resource(Target),
+    /// The deprecated `/watch/` form.
+    Watch(Target),
+    Other,
+}
+
+impl Path {
+    /// Anything unusual is [`Path::Other`], and so left to the server.
+    pub fn parse(path: &str) -> Self {
+        let Some(inner) = path.strip_prefix('/') else {
+            return Self::Other;
+        };
+        let decoded = inner
+            .strip_suffix('/')
+            .unwrap_or(inner)
+            .split('/')
+            .map(|part| {
+                let part = percent_decode_str(part).decode_utf8().ok()?;
+                (!matches!(&*part, "" | "." | "..") && !part.contains(['/', '\0'])).then_some(part)
+            });
+        let Some(parts) = decoded.collect::<Option<Vec<_>>>() else {
+            return Self::Other;
+        };
+        let parts: Vec<&str> = parts.iter().map(AsRef::as_ref).collect();
+        let (api_version, rest) = match parts[..] {
+            ["version" | "api" | "apis"] | ["api" | "apis", _] | ["apis", _, _] => {
+                return Self::Discovery;
+            }
+            ["api", version, ref rest @ ..] => (version.to_owned(), rest),
+            ["apis", group, version, ref rest @ ..] => (format!("{group}/{version}"), rest),
+            _ => return Self::Other,
+        };
+        let (watch, rest) = rest
+            .strip_prefix(&["watch"])
+            .map_or((false, rest), |rest| (true, rest));
+        let (namespace, rest) = match *rest {
+            ["namespaces", _, "status" | "finalize"] => ("", rest),
+            ["namespaces", namespace, _, ..] => (namespace, &rest[2..]),
+            _ => ("", rest),
+        };
+        if rest.is_empty() || rest.len() > 3 {
+            return Self::Other;
+        }
+        let part = |at: usize| rest.get(at).copied().unwrap_or_default().to_owned();
+        let resource = Resource {
+            api_version,
+            plural: part(0),
+        };
+        let target = Target {
+            resource,
+            namespace: namespace.into(),
+            name: part(1),
+            subresource: part(2),
+        };
+        if watch {
+            Self::Watch(target)
+        } else {
+            Self::Resource(target)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_parse_as_the_server_reads_them() {
+        for (path, expected) in [
+            ("/api/v1/pods", ["v1", "pods", "", "", ""]),
+            ("/api/v1/namespaces/", ["v1", "namespaces", "", "", ""]),
+            ("/api/v1/namespaces/a", ["v1", "namespaces", "", "a", ""]),
+            (
+                "/api/v1/namespaces/a/status",
+                ["v1", "namespaces", "", "a", "status"],
+            ),
+            (
+                "/api/v1/namespaces/a/pods/b/status",
+                ["v1", "pods", "a", "b", "status"],
+            ),
+            (
+                "/apis/x.io/v2/things/system%3Aa%20b",
+                ["x.io/v2", "things", "", "system:a b", ""],
+            ),
+        ] {
+            let Path::Resource(t) = Path::parse(path) else {
+                panic!("{path}")
+            };
+            assert_eq!(
+                [
+                    &t.resource.api_version,
+                    &t.resource.plural,
+                    &t.namespace,
+                    &t.name,
+                    &t.subresource
+                ],
+                expected
+            );
+            let again = Path::parse(&t.resource.path(&t.namespace, &t.name));
+            assert_eq!(
+                again,
+                Path::Resource(Target {
+                    subresource: String::new(),
+                    ..t
+                })
+            );
+        }
+        for path in [
+            "/version",
+            "/api",
+            "/api/v1",
+            "/apis/",
+            "/apis/x.io",
+            "/apis/x.io/v2",
+        ] {
+            assert_eq!(Path::parse(path), Path::Discovery, "{path}");
+        }
+        for path in [
+            "/",
+            "*",
+            "/healthz",
+            "/api/v1//pods",
+            "/api/v1/pods/..",
+            "/api/v1/pods/a%2Fb",
+            "/api/v1/nodes/a/proxy/x",
+        ] {
+            assert_eq!(Path::parse(path), Path::Other, "{path}");
+        }
+    }
+}

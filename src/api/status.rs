@@ -1,0 +1,140 @@
+//! `Status` objects: ours, and what the server's mean.
+
+use bytes::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::{Response, StatusCode};
+use serde_json::{Value, json};
+
+use super::body::Reply;
+use super::{JSON, Version};
+
+pub fn json_reply(code: StatusCode, body: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(body.into());
+    *reply.status_mut() = code;
+    reply
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    reply
+}
+
+fn failure(code: StatusCode, reason: &str, message: &str, details: Option<Value>) -> Reply {
+    let mut status = json!({
+        "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+        "message": message, "reason": reason, "code": code.as_u16(),
+    });
+    if let Some(details) = details {
+        status["details"] = details;
+    }
+    json_reply(code, status.to_string())
+}
+
+/// Has no `Retry-After`, which would make client-go repeat the call ten times before it reports.
+pub fn unavailable(message: &str) -> Reply {
+    failure(
+        StatusCode::SERVICE_UNAVAILABLE,
+        "ServiceUnavailable",
+        &format!("holdfast: {message}"),
+        None,
+    )
+}
+
+pub fn unauthorized(message: &str) -> Reply {
+    failure(
+        StatusCode::UNAUTHORIZED,
+        "Unauthorized",
+        &format!("holdfast: {message}"),
+        None,
+    )
+}
+
+pub fn bad_request(message: &str) -> Reply {
+    failure(
+        StatusCode::BAD_REQUEST,
+        "BadRequest",
+        &format!("holdfast: {message}"),
+        None,
+    )
+}
+
+pub fn too_large(message: &str) -> Reply {
+    failure(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        "RequestEntityTooLarge",
+        &format!("holdfast: {message}"),
+        None,
+    )
+}
+
+pub fn not_found(plural: &str, name: &str) -> Reply {
+    let details = json!({"name": name, "kind": plural});
+    failure(
+        StatusCode::NOT_FOUND,
+        "NotFound",
+        &format!("{plural} {name:?} not found"),
+        Some(details),
+    )
+}
+
+pub fn already_exists(plural: &str, name: &str) -> Reply {
+    let details = json!({"name": name, "kind": plural});
+    failure(
+        StatusCode::CONFLICT,
+        "AlreadyExists",
+        &format!("{plural} {name:?} already exists"),
+        Some(details),
+    )
+}
+
+pub fn expired(message: &str) -> Reply {
+    failure(StatusCode::GONE, "Expired", message, None)
+}
+
+pub fn version_too_old(asked: Version, oldest: Version) -> Reply {
+    expired(&format!("too old resource version: {asked} ({oldest})"))
+}
+
+const VERSION_TOO_LARGE: &str = "ResourceVersionTooLarge";
+
+/// The cause is what makes client-go ask again without a version.
+pub fn version_too_large(asked: Version, current: Version) -> Reply {
+    let message = format!("Timeout: Too large resource version: {asked}, current: {current}");
+    let details =
+        json!({"causes": [{"reason": VERSION_TOO_LARGE, "message": "Too large resource version"}]});
+    failure(
+        StatusCode::GATEWAY_TIMEOUT,
+        "Timeout",
+        &message,
+        Some(details),
+    )
+}
+
+pub fn is_version_too_large(reply: &Reply) -> bool {
+    reply.status() == StatusCode::GATEWAY_TIMEOUT
+        && memchr::memmem::find(reply.body(), VERSION_TOO_LARGE.as_bytes()).is_some()
+}
+
+/// Whether a code says nothing about the question, only about the server.
+pub fn is_no_answer(code: StatusCode) -> bool {
+    code.is_server_error() || code == StatusCode::TOO_MANY_REQUESTS
+}
+
+pub fn retry_after(reply: &Reply) -> Option<std::time::Duration> {
+    let seconds = reply
+        .headers()
+        .get(RETRY_AFTER)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()?;
+    Some(std::time::Duration::from_secs(seconds))
+}
+
+/// The text of a `Status`, for the log.
+pub fn message(reply: &Reply) -> String {
+    let status: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+    format!(
+        "{} {:?}",
+        reply.status().as_u16(),
+        status["message"].as_str().unwrap_or_default()
+    )
+}

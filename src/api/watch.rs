@@ -1,0 +1,152 @@
+//! Watch streams: one JSON event on each line.
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::list::{Frame, ListError};
+use super::object::Object;
+use super::{MAX_OBJECT_BYTES, Version};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum EventType {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+pub struct Event {
+    pub kind: EventType,
+    pub key: String,
+    pub version: Version,
+    pub object: Bytes,
+    /// The event as the server wrote it, with its newline.
+    pub line: Bytes,
+}
+
+impl Event {
+    pub fn parse(line: Bytes) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Wire<'a> {
+            r#type: EventType,
+            #[serde(borrow)]
+            object: &'a RawValue,
+        }
+        let wire: Wire = serde_json::from_slice(&line)?;
+        let object = line.slice_ref(wire.object.get().as_bytes());
+        let metadata = Object::parse(&object)?.metadata;
+        let (kind, key, version) = (wire.r#type, metadata.key(), metadata.version());
+        Ok(Self {
+            kind,
+            key,
+            version,
+            object,
+            line,
+        })
+    }
+
+    /// The row that it leaves behind; `None` for an event that changes no object.
+    pub fn row(&self) -> Option<(&str, Option<&[u8]>)> {
+        match self.kind {
+            EventType::Added | EventType::Modified => Some((&self.key, Some(&self.object))),
+            EventType::Deleted => Some((&self.key, None)),
+            EventType::Bookmark | EventType::Error => None,
+        }
+    }
+
+    /// The code in an `ERROR` event's `Status`.
+    pub fn error_code(&self) -> Option<u64> {
+        serde_json::from_slice::<serde_json::Value>(&self.object).ok()?["code"].as_u64()
+    }
+}
+
+/// Cuts a stream into lines. It holds no buffer between them, since most watches are idle.
+#[derive(Default)]
+pub struct Lines {
+    partial: Vec<u8>,
+}
+
+impl Lines {
+    /// Consumes `input` up to the end of the next line, and returns that.
+    pub fn next_line(&mut self, input: &mut &[u8]) -> Result<Option<Bytes>, ListError> {
+        let end = memchr::memchr(b'\n', input);
+        let (taken, rest) = input.split_at(end.map_or(input.len(), |at| at + 1));
+        *input = rest;
+        self.partial.extend_from_slice(taken);
+        if self.partial.len() > MAX_OBJECT_BYTES {
+            return Err(ListError::TooLarge);
+        }
+        Ok(end.map(|_| std::mem::take(&mut self.partial).into_boxed_slice().into()))
+    }
+
+    pub fn is_mid_line(&self) -> bool {
+        !self.partial.is_empty()
+    }
+}
+
+pub fn write_event(out: &mut Vec<u8>, kind: &str, object: &[u8]) {
+    for part in [
+        br#"{"type":""#,
+        kind.as_bytes(),
+        br#"","object":"#,
+        object,
+        b"}\n",
+    ] {
+        out.extend_from_slice(part);
+    }
+}
+
+pub fn write_bookmark(
+    out: &mut Vec<u8>,
+    frame: &Frame,
+    version: Version,
+    ends_initial_events: bool,
+) {
+    let annotations = if ends_initial_events {
+        r#","annotations":{"k8s.io/initial-events-end":"true"}"#
+    } else {
+        ""
+    };
+    let object = format!(
+        r#"{}"metadata":{{"resourceVersion":"{version}"{annotations}}}}}"#,
+        frame.item_prefix()
+    );
+    write_event(out, "BOOKMARK", object.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_survive_being_cut_anywhere() {
+        let frame = Frame {
+            kind: "PodList".into(),
+            api_version: "v1".into(),
+            column_definitions: None,
+        };
+        let pod = br#"{"metadata":{"namespace":"a","name":"b","resourceVersion":"7"}}"#;
+        let mut stream = Vec::new();
+        write_event(&mut stream, "DELETED", pod);
+        write_bookmark(&mut stream, &frame, 9, true);
+
+        for size in 1..stream.len() {
+            let (mut lines, mut events) = (Lines::default(), Vec::new());
+            for mut piece in stream.chunks(size) {
+                while let Some(line) = lines.next_line(&mut piece).unwrap() {
+                    events.push(Event::parse(line).unwrap());
+                }
+            }
+            let seen: Vec<_> = events
+                .iter()
+                .map(|event| (event.version, event.row()))
+                .collect();
+            assert_eq!(seen, [(7, Some(("a/b", None))), (9, None)]);
+            assert_eq!(Object::parse(&events[1].object).unwrap().kind, "Pod");
+            assert!(!lines.is_mid_line());
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The agent's flags.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use crate::access::Borrower;
+use crate::agent::Settings;
+use crate::config::parse_size;
+use crate::store;
+use crate::uplink::Balancing;
+
+/// Below this the two empty files would use it up.
+const MIN_CACHE_SIZE: u64 = 1 << 20;
+
+const EXAMPLE: &str = "\
+Example:
+  holdfast --kubeconfig /etc/kubernetes/kubelet.conf --node-name edge-1
+
+Then give kubelet a kubeconfig whose server is http://127.0.0.1:10261, with no credentials.
+HTTPS_PROXY and NO_PROXY are honoured.";
+
+/// Keeps a Kubernetes node's pods running, and brings them back after a reboot, without the cloud.
+///
+/// holdfast stands between the node's clients and the API server. It keeps a crash-safe replica of
+/// what they read, and serves them from it when the server cannot be reached.
+#[derive(clap::Parser)]
+#[command(name = "holdfast", version, after_help = EXAMPLE)]
+pub struct Flags {
+    /// The node's own kubeconfig, which points at the real API server
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "/etc/kubernetes/kubelet.conf"
+    )]
+    kubeconfig: PathBuf,
+    /// Which of its contexts to use [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// This node's name in the cluster [default: the host name, as for kubelet]
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    node_name: Option<String>,
+    /// Where the replica is kept; it must survive a reboot
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/holdfast")]
+    root_dir: PathBuf,
+
+    /// API servers, separated by commas [default: the kubeconfig's]
+    #[arg(
+        long,
+        value_name = "URL",
+        value_delimiter = ',',
+        help_heading = "Uplink"
+    )]
+    server_addr: Vec<String>,
+    /// How to choose among several servers
+    #[arg(
+        long,
+        value_name = "MODE",
+        default_value = "rr",
+        help_heading = "Uplink"
+    )]
+    lb_mode: Balancing,
+
+    /// Address of the listener for kubelet and other clients
+    #[arg(
+        long,
+        value_name = "IP",
+        default_value = "127.0.0.1",
+        help_heading = "Listeners"
+    )]
+    bind_proxy_address: IpAddr,
+    /// Its port
+    #[arg(
+        long,
+        value_name = "PORT",
+        default_value_t = 10261,
+        help_heading = "Listeners"
+    )]
+    proxy_port: u16,
+    /// Address of the listener for /v1/healthz and /v1/readyz
+    #[arg(
+        long,
+        value_name = "IP",
+        default_value = "127.0.0.1",
+        help_heading = "Listeners"
+    )]
+    bind_address: IpAddr,
+    /// Its port
+    #[arg(
+        long,
+        value_name = "PORT",
+        default_value_t = 10267,
+        help_heading = "Listeners"
+    )]
+    serve_port: u16,
+    /// Who else acts as the node by sending no credentials, besides root and holdfast's own user
+    /// outside pods: uids, `pods` (those users inside pods too) or `anyone` (on this host)
+    #[arg(
+        long,
+        value_name = "WHO",
+        value_delimiter = ',',
+        help_heading = "Listeners"
+    )]
+    lend_node_identity: Vec<Borrower>,
+
+    /// Disk space for the replica, such as 200MB or 1GiB. What the node's pods need is kept even beyond it
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = cache_size, help_heading = "Storage")]
+    cache_size: u64,
+    /// Bytes that may be written to flash in a day. Past it, all but what a boot needs is stored later
+    #[arg(long, value_name = "SIZE", default_value = "1GB", value_parser = write_budget, help_heading = "Storage")]
+    write_budget: u64,
+    /// How long a change that no boot needs may wait to be written with others, such as 30s or 5min
+    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = flush_interval, help_heading = "Storage")]
+    flush_interval: Duration,
+
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: LevelFilter,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the host name will not do as the node's name ({0}); give --node-name")]
+pub struct HostNameError(String);
+
+impl Flags {
+    pub fn into_settings(self) -> Result<Settings, HostNameError> {
+        let host_name = || {
+            node_name(
+                &nix::unistd::gethostname()
+                    .map_err(|cause| cause.to_string())?
+                    .to_string_lossy(),
+            )
+        };
+        let node = self
+            .node_name
+            .map_or_else(host_name, Ok)
+            .map_err(HostNameError)?;
+        Ok(Settings {
+            kubeconfig: self.kubeconfig,
+            context: self.context,
+            servers: self
+                .server_addr
+                .into_iter()
+                .filter(|server| !server.trim().is_empty())
+                .collect(),
+            balancing: self.lb_mode,
+            proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
+            admin_address: SocketAddr::new(self.bind_address, self.serve_port),
+            borrowers: self.lend_node_identity,
+            store: store::Settings {
+                root_dir: self.root_dir,
+                node,
+                quota: self.cache_size,
+                write_budget: self.write_budget,
+                flush_interval: self.flush_interval,
+            },
+        })
+    }
+}
+
+/// kubelet trims and lower-cases its name too.
+fn node_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_ascii_lowercase();
+    let label = |label: &str| {
+        !label.is_empty()
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+            && label
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    if name.len() <= 253 && name.split('.').all(label) {
+        Ok(name)
+    } else {
+        Err("a node's name has only letters, digits, `-` and `.`, and begins and ends with a letter or digit".into())
+    }
+}
+
+fn cache_size(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|&size| size >= MIN_CACHE_SIZE)
+        .ok_or_else(|| "it must be at least 1MiB; a number without a unit is bytes".into())
+}
+
+fn write_budget(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|&size| size > 0)
+        .ok_or_else(|| "it must be more than nothing".into())
+}
+
+fn flush_interval(text: &str) -> Result<Duration, String> {
+    let interval = humantime::parse_duration(text.trim())
+        .map_err(|cause| format!("{cause}; write it like 30s, 5min or 1h 30m"))?;
+    Some(interval)
+        .filter(|interval| interval.as_secs() <= 86_400)
+        .ok_or_else(|| "it must be at most a day (`m` is minutes, `M` is months)".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn settings(arguments: &[&str]) -> Result<Settings, String> {
+        let flags = Flags::try_parse_from([&["holdfast"], arguments].concat())
+            .map_err(|error| error.to_string())?;
+        flags.into_settings().map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let arguments = [
+            "--node-name= Edge-1 ",
+            "--cache-size",
+            "1.5 GB",
+            "--flush-interval=1m 30s",
+            "--server-addr=a, b,",
+            "--lb-mode=round-robin",
+        ];
+        let Settings {
+            store,
+            servers,
+            balancing,
+            ..
+        } = settings(&arguments).unwrap();
+        assert_eq!(
+            (&*store.node, store.quota, store.flush_interval.as_secs()),
+            ("edge-1", 1_500_000_000, 90)
+        );
+        assert_eq!((servers.len(), balancing), (2, Balancing::RoundRobin));
+    }
+
+    #[test]
+    fn a_wrong_value_is_refused_with_its_flag() {
+        for argument in [
+            "--node-name=a,b",
+            "--node-name=",
+            "--cache-size=512",
+            "--write-budget=0",
+            "--flush-interval=5",
+            "--flush-interval=5M",
+            "--lend-node-identity=bob",
+        ] {
+            let error = settings(&[argument]).err().unwrap();
+            assert!(
+                error.contains(argument.split('=').next().unwrap()),
+                "{error}"
+            );
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! kubelet's own writes. Online they go to the server like any other. Offline these few are
+//! answered here, because refusing them would stop pods or fill the journal.
+
+mod chore;
+mod token;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use hyper::header::CONTENT_TYPE;
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+
+pub use chore::Chore;
+
+use crate::access::{Access, Caller};
+use crate::api::body::Reply;
+use crate::api::call::Call;
+use crate::api::form::Form;
+use crate::api::path::Resource;
+use crate::api::status;
+use crate::replica::{Replica, ask_for_json};
+use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
+
+pub struct Housekeeping {
+    node: String,
+    uplink: Arc<Uplink>,
+    replica: Arc<Replica>,
+    access: Arc<Access>,
+    /// The pods that were last given a placeholder, so that each is logged once.
+    placeholders: parking_lot::Mutex<std::collections::VecDeque<String>>,
+}
+
+impl Housekeeping {
+    pub fn new(
+        node: &str,
+        uplink: Arc<Uplink>,
+        replica: Arc<Replica>,
+        access: Arc<Access>,
+    ) -> Self {
+        Self {
+            node: node.into(),
+            uplink,
+            replica,
+            access,
+            placeholders: Default::default(),
+        }
+    }
+
+    pub fn chore(&self, method: &Method, call: &Call) -> Option<Chore> {
+        Chore::of(method, call, &self.node)
+    }
+
+    pub async fn handle(&self, chore: Chore, call: &Call, head: Parts, body: Bytes) -> Reply {
+        let mut request = Outgoing::new(head, Payload::Whole(body.clone()));
+        if let Chore::Token {
+            namespace,
+            service_account,
+        } = &chore
+        {
+            return self.token(namespace, service_account, request, &body).await;
+        }
+        request.heartbeat = chore.is_heartbeat();
+        let method = request.head.method.clone();
+        let content_type = request.head.headers.get(CONTENT_TYPE).cloned();
+        let write = match call {
+            Call::Write(write) if self.replica.records_write(&Caller::node(), write) => Some(write),
+            _ => None,
+        };
+        if write.is_some() {
+            ask_for_json(&mut request, &[Form::Full]);
+        }
+        let registered = || {
+            self.replica
+                .stored_object(Resource::core("nodes"), "", &self.node)
+        };
+        let patience = if chore == Chore::Register && registered().await.is_none() {
+            Patience::Full
+        } else {
+            Patience::Brief
+        };
+        let cause = match self.send(request, patience).await {
+            Ok(reply) => {
+                if let Some(write) = write {
+                    self.replica
+                        .written(&Caller::node(), write, &method, &reply)
+                        .await;
+                }
+                return reply;
+            }
+            Err(cause) => cause,
+        };
+
+        let echo = |code: StatusCode| {
+            let mut reply = status::json_reply(code, body.clone());
+            reply
+                .headers_mut()
+                .extend(content_type.clone().map(|value| (CONTENT_TYPE, value)));
+            reply
+        };
+        let answer = match chore {
+            Chore::Register if chore::names(&body, &self.node) => registered()
+                .await
+                .map(|_| status::already_exists("nodes", &self.node)),
+            Chore::ReadLease => Some(status::json_reply(StatusCode::OK, chore::lease(&self.node))),
+            Chore::CreateLease if chore::names(&body, &self.node) => {
+                Some(echo(StatusCode::CREATED))
+            }
+            Chore::RenewLease => Some(echo(StatusCode::OK)),
+            // With the cloud's copy kubelet keeps sending its whole difference, so the cloud
+            // catches up without any replay.
+            Chore::NodeStatus => registered().await,
+            Chore::PodStatus { namespace, name } => self.local_pod(&namespace, &name).await,
+            _ => None,
+        };
+        answer.unwrap_or_else(|| status::unavailable(&cause.to_string()))
+    }
+
+    async fn local_pod(&self, namespace: &str, name: &str) -> Option<Reply> {
+        let pod = self
+            .replica
+            .stored_object(Resource::core("pods"), namespace, name)
+            .await?;
+        (crate::api::object::node_name(pod.body()) == self.node).then_some(pod)
+    }
+
+    async fn send(&self, request: Outgoing, patience: Patience) -> Result<Reply, UplinkError> {
+        if !self.uplink.is_online(&Credential::Node, patience).await {
+            return Err(self.uplink.obstacle());
+        }
+        let reply = self.uplink.fetch(&Credential::Node, request).await?;
+        if reply.status() == StatusCode::UNAUTHORIZED {
+            Err(UplinkError::NodeRejected)
+        } else {
+            Ok(reply)
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! TokenRequests: recorded online, and answered from the record offline.
+
+use std::time::{Duration, SystemTime};
+
+use hyper::StatusCode;
+use serde_json::{Value, json};
+
+use super::Housekeeping;
+use crate::access::Tokens;
+use crate::api::body::Reply;
+use crate::api::form::Form;
+use crate::api::object::Object;
+use crate::api::status;
+use crate::api::token::{BoundPod, TokenRequest};
+use crate::replica::ask_for_json;
+use crate::uplink::{Outgoing, Patience};
+
+/// Grants nothing anywhere, and lets a pod start.
+const PLACEHOLDER: &str = "holdfast-offline-placeholder";
+const LOGGED_PLACEHOLDERS: usize = 256;
+
+/// kubelet asks again once 80% of a token's lifetime has passed, which these make 30 s from now.
+const CLAIMED_LIFETIME_SECONDS: u64 = 600;
+const CLAIMED_REMAINDER: Duration = Duration::from_secs(150);
+
+impl Housekeeping {
+    pub(super) async fn token(
+        &self,
+        namespace: &str,
+        service_account: &str,
+        mut request: Outgoing,
+        body: &[u8],
+    ) -> Reply {
+        let Some(TokenRequest {
+            audiences,
+            pod: Some(pod),
+        }) = TokenRequest::parse(body)
+        else {
+            let refusal = |cause: crate::uplink::UplinkError| {
+                status::unavailable(&format!(
+                    "{cause}, and only tokens that are bound to a pod are kept"
+                ))
+            };
+            return self
+                .send(request, Patience::Full)
+                .await
+                .unwrap_or_else(refusal);
+        };
+        let tokens = &self.access.tokens;
+        let key = Tokens::key(namespace, service_account, &pod.uid, &audiences);
+        let on_record = tokens.has(&key).await;
+        ask_for_json(&mut request, &[Form::Full]);
+
+        let refusal = match self
+            .send(
+                request,
+                if on_record {
+                    Patience::Brief
+                } else {
+                    Patience::Full
+                },
+            )
+            .await
+        {
+            Ok(reply) if reply.status().is_success() => {
+                let issued: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+                if let Some(token) = issued["status"]["token"].as_str() {
+                    tokens.record(&key, &pod.uid, token.into()).await;
+                }
+                return reply;
+            }
+            // A server that is recovering must not stop a boot.
+            Ok(reply)
+                if on_record
+                    && (reply.status() == StatusCode::FORBIDDEN
+                        || status::is_no_answer(reply.status())) =>
+            {
+                reply
+            }
+            Ok(reply) => return reply,
+            Err(cause) => {
+                status::unavailable(&format!("{cause}, and the pod is not one of this node's"))
+            }
+        };
+        let resident = self.local_pod(namespace, &pod.name).await;
+        if !resident.is_some_and(|stored| {
+            Object::parse(stored.body()).is_ok_and(|stored| stored.metadata.uid == pod.uid)
+        }) {
+            return refusal;
+        }
+        let token = tokens
+            .replay(&key)
+            .await
+            .unwrap_or_else(|| self.placeholder(namespace, &pod));
+        status::json_reply(
+            StatusCode::CREATED,
+            token_reply(namespace, service_account, &pod, &audiences, &token).to_string(),
+        )
+    }
+
+    fn placeholder(&self, namespace: &str, pod: &BoundPod) -> String {
+        let mut logged = self.placeholders.lock();
+        if !logged.contains(&pod.uid) {
+            tracing::warn!(
+                "no token is on record for pod {namespace:?}/{:?}; it gets a placeholder that grants nothing until the link is back",
+                pod.name
+            );
+            logged.truncate(LOGGED_PLACEHOLDERS);
+            logged.push_front(pod.uid.clone());
+        }
+        PLACEHOLDER.into()
+    }
+}
+
+fn token_reply(
+    namespace: &str,
+    service_account: &str,
+    pod: &BoundPod,
+    audiences: &[String],
+    token: &str,
+) -> Value {
+    let expiry = SystemTime::now().max(SystemTime::UNIX_EPOCH) + CLAIMED_REMAINDER;
+    json!({
+        "kind": "TokenRequest", "apiVersion": "authentication.k8s.io/v1",
+        "metadata": {"name": service_account, "namespace": namespace},
+        "spec": {
+            "audiences": audiences,
+            "expirationSeconds": CLAIMED_LIFETIME_SECONDS,
+            "boundObjectRef": {"kind": "Pod", "apiVersion": "v1", "name": pod.name, "uid": pod.uid},
+        },
+        "status": {"token": token, "expirationTimestamp": humantime::format_rfc3339_seconds(expiry).to_string()},
+    })
+}

@@ -1,0 +1,78 @@
+//! Answers "the latest state" from a followed view, which only its follower may write.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::Replica;
+use super::failure::Failure;
+use super::pager::{Paged, Pager};
+use super::view::{Content, Head, State, View};
+use crate::access::Caller;
+use crate::api::object::Object;
+use crate::store::StoreError;
+
+/// Covers a commit that is about to be given up on.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(6);
+
+impl Replica {
+    /// Lists on the server, and waits until the view has reached that version or holds the same
+    /// objects. A quiet view never reaches it, since versions count every change in the cluster.
+    /// `None` if neither happens.
+    pub(super) async fn catch_up(
+        &self,
+        view: &View,
+        caller: &Caller,
+    ) -> Result<Option<Content>, Failure> {
+        let hasher = RandomState::new();
+        let mut pager = Pager::new(self, view, caller, None);
+        // Sums of hashes do not depend on order. A page that comes twice spoils it, and costs a relist.
+        let mut listed: u64 = 0;
+        loop {
+            match pager.next().await? {
+                Paged::Item(item) => {
+                    listed = listed.wrapping_add(hasher.hash_one((&*item.key, item.version)))
+                }
+                Paged::Restart => listed = 0,
+                Paged::Pause => {}
+                Paged::End => break,
+            }
+        }
+        let (first, version) = pager.versions.unwrap_or_default();
+        let deadline = Instant::now() + CATCH_UP_TIMEOUT;
+        loop {
+            let content = view.read(State::content).ok_or(StoreError::Gone)?;
+            if content.head.version >= version {
+                return Ok(Some(content));
+            }
+            let mut held: u64 = 0;
+            let hash = |key: &str, json: &[u8]| {
+                hasher.hash_one((
+                    key,
+                    Object::parse(json).unwrap_or_default().metadata.version(),
+                ))
+            };
+            content
+                .rows
+                .for_each(|row| held = held.wrapping_add(hash(&row.key, &row.value)))
+                .await?;
+            if held == listed && first == version {
+                let head = Head {
+                    version,
+                    ..Head::clone(&content.head)
+                };
+                return Ok(Some(Content {
+                    head: Arc::new(head),
+                    ..content
+                }));
+            }
+            let moved =
+                view.until(|state| (state.version() != Some(content.head.version)).then_some(()));
+            if timeout_at(deadline, moved).await.is_err() {
+                return Ok(None);
+            }
+        }
+    }
+}

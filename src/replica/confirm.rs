@@ -1,0 +1,206 @@
+//! Has the server confirm a view before a client is served from it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::failure::Failure;
+use super::view::{Ask, Content, Phase, State, Verdict, View};
+use super::{Replica, follower};
+use crate::access::Caller;
+use crate::uplink::{ANSWER_TIMEOUT, Credential, UplinkError};
+
+/// How long a client waits on a server that sends nothing, if the replica can answer instead.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
+/// And on one that sends slowly. Clients give up after a minute.
+const LONGEST_WAIT: Duration = Duration::from_secs(55);
+
+/// What a request needs of a view.
+#[derive(Clone, Copy)]
+pub struct Want {
+    /// A state, rather than only the events from now on.
+    pub state: bool,
+    pub latest: bool,
+    pub watch: bool,
+}
+
+pub enum Confirmation {
+    /// With the state to serve, if that is not simply the view's current one.
+    Confirmed(Option<Content>),
+    NoAnswer(Failure),
+    Refused(Failure),
+    /// Only the server can answer this request.
+    Forward,
+}
+
+/// How far the follower has got for one request.
+enum Progress {
+    Watching,
+    Ended(Credential, Verdict),
+}
+
+impl Replica {
+    pub(super) async fn confirm(
+        self: &Arc<Self>,
+        view: &Arc<View>,
+        caller: &Caller,
+        want: Want,
+    ) -> Confirmation {
+        let began = Instant::now();
+        let mut confirming = Box::pin(self.confirm_slowly(view, caller, want));
+        let silence = if want.latest {
+            ANSWER_TIMEOUT
+        } else {
+            CONFIRM_TIMEOUT
+        };
+        let deadline =
+            || (began.max(self.pacing.last_progress()) + silence).min(began + LONGEST_WAIT);
+        loop {
+            let stored = view.read(|state| state.shown.is_some());
+            tokio::select! {
+                confirmation = &mut confirming => return confirmation,
+                () = sleep_until(deadline()), if stored => if Instant::now() >= deadline() {
+                    return Confirmation::NoAnswer(UplinkError::Timeout.into());
+                },
+            }
+        }
+    }
+
+    async fn confirm_slowly(
+        self: &Arc<Self>,
+        view: &Arc<View>,
+        caller: &Caller,
+        want: Want,
+    ) -> Confirmation {
+        let ask = if want.latest {
+            Ask::Latest
+        } else {
+            Ask::Confirm
+        };
+        let was_watching = view.read(|state| state.phase >= Phase::CatchingUp);
+        let (own, fresh) = match self.progress(view, caller, want, ask).await {
+            Progress::Watching => (
+                !was_watching && view.read(|state| state.caller == *caller),
+                false,
+            ),
+            Progress::Ended(credential, Verdict::Listed { latest }) => {
+                (credential == caller.credential, latest)
+            }
+            // Another token's 401 says nothing about this one.
+            Progress::Ended(credential, Verdict::Refused(_)) if credential != caller.credential => {
+                return Confirmation::Forward;
+            }
+            Progress::Ended(_, verdict) => return verdict.into(),
+        };
+
+        let mut caught_up = None;
+        let checked = if want.latest && !(fresh && own) {
+            self.catch_up(view, caller)
+                .await
+                .map(|content| caught_up = Some(content))
+        } else if !own && caller.credential != Credential::Node {
+            // The server checks the token and its rights at every request, and so must we.
+            self.probe(view, caller, 0).await.map(drop)
+        } else {
+            Ok(())
+        };
+        if let Err(failure) = checked {
+            // One dead token must not end the watches of the identity's others.
+            if failure.code() == Some(hyper::StatusCode::UNAUTHORIZED) && !caller.vouched {
+                return Confirmation::Refused(failure);
+            }
+            return self.judge(view, caller, failure, false).into();
+        }
+        view.update_quietly(|state| state.caller = caller.clone());
+        match caught_up {
+            None => Confirmation::Confirmed(None),
+            Some(Some(content)) => Confirmation::Confirmed(Some(content)),
+            Some(None) => match self.progress(view, caller, want, Ask::Relist).await {
+                Progress::Watching => Confirmation::Confirmed(None),
+                Progress::Ended(_, verdict) => verdict.into(),
+            },
+        }
+    }
+
+    /// Asks the follower, unless it is already doing what is wanted, and waits for the result.
+    async fn progress(
+        self: &Arc<Self>,
+        view: &Arc<View>,
+        caller: &Caller,
+        want: Want,
+        ask: Ask,
+    ) -> Progress {
+        let enough = if want.state {
+            Phase::Live
+        } else {
+            Phase::CatchingUp
+        };
+        loop {
+            let attempt = view.update(|state| {
+                let under_way = match ask {
+                    Ask::Confirm => state.phase >= Phase::Asking,
+                    Ask::Latest => state.phase >= Phase::CatchingUp,
+                    Ask::Relist => false,
+                };
+                let told_to_wait = state.phase < Phase::Asking
+                    && Instant::now() < state.quiet_until
+                    && state.report.is_some();
+                if under_way || told_to_wait {
+                    // The watchers need a follower all the same.
+                    follower::start(self, view, state);
+                    return state.attempts;
+                }
+                state.ask = state.ask.max(Some(ask));
+                if state.phase < Phase::Asking {
+                    state.caller = caller.clone();
+                }
+                follower::start(self, view, state);
+                state.attempts + 1
+            });
+            let progress = |state: &State| {
+                let report = state
+                    .report
+                    .as_ref()
+                    .filter(|report| report.attempt >= attempt);
+                match report {
+                    Some(report)
+                        if !(want.watch && matches!(report.verdict, Verdict::Listed { .. })) =>
+                    {
+                        Some(Some(Progress::Ended(
+                            report.credential.clone(),
+                            report.verdict.clone(),
+                        )))
+                    }
+                    _ if state.phase >= enough
+                        && (ask != Ask::Relist || state.attempts >= attempt) =>
+                    {
+                        Some(Some(match report {
+                            Some(report) => {
+                                Progress::Ended(report.credential.clone(), report.verdict.clone())
+                            }
+                            None => Progress::Watching,
+                        }))
+                    }
+                    // The attempt ended without a word, as when its watch was closed.
+                    _ => (state.phase <= Phase::Waiting && state.ask.is_none()).then_some(None),
+                }
+            };
+            if let Some(progress) = view.until(progress).await {
+                return progress;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+impl From<Verdict> for Confirmation {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Listed { .. } => Self::Confirmed(None),
+            Verdict::NoAnswer(failure) => Self::NoAnswer(failure),
+            Verdict::Refused(failure) => Self::Refused(failure),
+            Verdict::Unwatchable => Self::Forward,
+        }
+    }
+}

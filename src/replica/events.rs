@@ -1,0 +1,114 @@
+//! A watch on the server.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hyper::StatusCode;
+
+use super::Replica;
+use super::failure::Failure;
+use super::pacing::Request;
+use super::view::View;
+use crate::access::Caller;
+use crate::api::body::Content;
+use crate::api::watch::{Event, EventType, Lines};
+use crate::api::{Version, status};
+
+/// Events that have already arrived share a commit, up to this much.
+const BATCH_BYTES: usize = 128 << 10;
+
+pub struct Events {
+    content: Content,
+    lines: Lines,
+    /// How the stream ended, once the events before that have been handed out.
+    end: Option<Result<(), Failure>>,
+    /// How long the server took to accept it.
+    pub round_trip: Duration,
+}
+
+impl Events {
+    pub async fn open(
+        replica: &Replica,
+        view: &View,
+        caller: &Caller,
+        after: Version,
+        timeout: Duration,
+        bookmarks: bool,
+    ) -> Result<Self, Failure> {
+        let (after, timeout) = (after.to_string(), timeout.as_secs().to_string());
+        let bookmarks = if bookmarks { "true" } else { "" };
+        let parameters = [
+            ("watch", "true"),
+            ("resourceVersion", &after),
+            ("timeoutSeconds", &timeout),
+            ("allowWatchBookmarks", bookmarks),
+        ];
+        let begun = replica
+            .ask_server(view, caller, Request::Watch, &parameters)
+            .await?;
+        Ok(Self {
+            content: Content::of(begun.response).1,
+            lines: Lines::default(),
+            end: None,
+            round_trip: begun.sent.elapsed(),
+        })
+    }
+
+    /// The events that have arrived, which are none while a large one is arriving; `None` after a
+    /// clean end. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Vec<Event>>, Failure> {
+        if let Some(end) = self.end.take() {
+            return end.map(|()| None);
+        }
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        let mut piece = Some(self.content.next().await);
+        while let Some(arrived) = piece {
+            let taken = match arrived {
+                Ok(Some(arrived)) => {
+                    bytes += arrived.len();
+                    self.split(&arrived, &mut events).err().map(Err)
+                }
+                Ok(None) if self.lines.is_mid_line() => Some(Err(Failure::Link(
+                    "a watch ended in the middle of an event".into(),
+                ))),
+                Ok(None) => Some(Ok(())),
+                Err(cause) => Some(Err(cause.into())),
+            };
+            self.end = taken;
+            piece = if self.end.is_none() && bytes < BATCH_BYTES {
+                self.content.next().now_or_never()
+            } else {
+                None
+            };
+        }
+        Ok(Some(events))
+    }
+
+    /// Whether nothing is known to be on its way.
+    pub fn is_at_rest(&self) -> bool {
+        self.end.is_none() && !self.lines.is_mid_line()
+    }
+
+    fn split(&mut self, mut piece: &[u8], events: &mut Vec<Event>) -> Result<(), Failure> {
+        while let Some(line) = self.lines.next_line(&mut piece)? {
+            let event = Event::parse(line)?;
+            if event.kind == EventType::Error {
+                let code = event
+                    .error_code()
+                    .and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+                let reply = status::json_reply(
+                    code.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+                    event.object,
+                );
+                return Err(Failure::Refused(Box::new(reply)));
+            }
+            if event.version == 0 {
+                return Err(Failure::Garbled(
+                    "an event has no numeric resourceVersion".into(),
+                ));
+            }
+            events.push(event);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,215 @@
+//! What the server's refusals mean for what is stored.
+
+use std::time::Duration;
+
+use hyper::StatusCode;
+use hyper::header::CONTENT_TYPE;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::access::Caller;
+use crate::api::body::{BodyError, Reply};
+use crate::api::list::ListError;
+use crate::api::status;
+use crate::store::StoreError;
+use crate::uplink::UplinkError;
+
+/// A restarting server gives false 403s for minutes.
+const DENIAL_PERIOD: Duration = Duration::from_secs(600);
+
+/// Why a question got no usable answer.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    /// The reply is boxed because this type is in most of a follower's results.
+    #[error("the API server answered {}", status::message(.0))]
+    Refused(Box<Reply>),
+    #[error("{0}")]
+    Link(String),
+    #[error("{0}")]
+    Garbled(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl Failure {
+    pub fn reply(&self) -> Option<&Reply> {
+        if let Self::Refused(reply) = self {
+            Some(reply)
+        } else {
+            None
+        }
+    }
+
+    pub fn code(&self) -> Option<StatusCode> {
+        self.reply().map(Reply::status)
+    }
+}
+
+impl From<UplinkError> for Failure {
+    fn from(cause: UplinkError) -> Self {
+        Self::Link(cause.to_string())
+    }
+}
+
+impl From<BodyError> for Failure {
+    fn from(cause: BodyError) -> Self {
+        UplinkError::Broken(cause).into()
+    }
+}
+
+impl From<ListError> for Failure {
+    fn from(cause: ListError) -> Self {
+        Self::Garbled(cause.to_string())
+    }
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(cause: serde_json::Error) -> Self {
+        ListError::from(cause).into()
+    }
+}
+
+/// Whether a code leaves a stored answer standing. `needed` says that a boot depends on that answer.
+pub fn is_no_answer(code: StatusCode, caller: &Caller, needed: bool) -> bool {
+    match code {
+        StatusCode::UNAUTHORIZED => caller.vouched,
+        StatusCode::FORBIDDEN => needed,
+        code => status::is_no_answer(code),
+    }
+}
+
+/// What a client is told when the server gave no answer and none is stored.
+pub fn unanswered(reply: Option<Reply>, reason: &str) -> Reply {
+    match reply {
+        Some(reply) if reply.status() != StatusCode::UNAUTHORIZED => reply,
+        Some(_) => status::unavailable(
+            "the API server does not accept the credentials that this node holds, and this was never read through it",
+        ),
+        None => status::unavailable(&format!(
+            "{reason}, and this node holds no answer to this request"
+        )),
+    }
+}
+
+/// A 403 or 404 that is repeated offline.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Refusal {
+    pub code: u16,
+    content_type: String,
+    body: String,
+}
+
+impl Refusal {
+    const MAX_BYTES: usize = 4096;
+
+    pub fn of(reply: &Reply) -> Self {
+        let body = &reply.body()[..reply.body().len().min(Self::MAX_BYTES)];
+        Self {
+            code: reply.status().as_u16(),
+            content_type: content_type(reply),
+            body: String::from_utf8_lossy(body).into(),
+        }
+    }
+
+    pub fn reply(&self) -> Reply {
+        typed_reply(self.code, &self.content_type, self.body.clone().into())
+    }
+}
+
+pub fn content_type(reply: &Reply) -> String {
+    reply
+        .headers()
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
+        .into()
+}
+
+pub fn typed_reply(code: u16, content_type: &str, body: bytes::Bytes) -> Reply {
+    let mut reply = status::json_reply(
+        StatusCode::from_u16(code).unwrap_or(StatusCode::SERVICE_UNAVAILABLE),
+        body,
+    );
+    reply.headers_mut().extend(
+        content_type
+            .parse()
+            .ok()
+            .filter(|_| !content_type.is_empty())
+            .map(|value| (CONTENT_TYPE, value)),
+    );
+    reply
+}
+
+/// What views and records store about themselves.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Marks {
+    /// When it was last asked for, counted in uses.
+    pub used: u64,
+    /// A pod has needed it, so it leaves when none does.
+    pub for_pods: bool,
+    /// What the server last said in its place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Box<Refusal>>,
+    #[serde(skip)]
+    denied_since: Option<Instant>,
+}
+
+/// What a 403 calls for.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Denial {
+    Suspend,
+    AlreadySuspended,
+    Delete,
+}
+
+impl Marks {
+    /// `ready_for` is how long the server has been ready.
+    pub fn deny(&mut self, reply: &Reply, ready_for: Duration, now: Instant) -> Denial {
+        let denied_for = now - *self.denied_since.get_or_insert(now);
+        let before = self.refusal.replace(Box::new(Refusal::of(reply)));
+        if denied_for.min(ready_for) >= DENIAL_PERIOD {
+            Denial::Delete
+        } else if before.is_some_and(|before| before.code == reply.status()) {
+            Denial::AlreadySuspended
+        } else {
+            Denial::Suspend
+        }
+    }
+
+    /// Replaces the refusal, and returns whether that is a change.
+    pub fn answered(&mut self, refusal: Option<Refusal>) -> bool {
+        self.denied_since = None;
+        std::mem::replace(&mut self.refusal, refusal.map(Box::new)) != self.refusal
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_ready_server_that_denies_for_ten_minutes_deletes() {
+        let (mut marks, start, forbidden) = (
+            Marks::default(),
+            Instant::now(),
+            status::json_reply(StatusCode::FORBIDDEN, "no"),
+        );
+        let minutes = |count: u64| Duration::from_secs(60 * count);
+        let deny = |marks: &mut Marks, at: u64, ready_for: u64| {
+            marks.deny(&forbidden, minutes(ready_for), start + minutes(at))
+        };
+        assert_eq!(deny(&mut marks, 0, 100), Denial::Suspend);
+        assert_eq!(deny(&mut marks, 9, 109), Denial::AlreadySuspended);
+        assert_eq!(deny(&mut marks, 11, 1), Denial::AlreadySuspended);
+        assert_eq!(
+            marks.refusal.as_ref().unwrap().reply().body(),
+            forbidden.body()
+        );
+
+        assert!(marks.answered(None));
+        assert_eq!(deny(&mut marks, 30, 20), Denial::Suspend);
+        assert_eq!(deny(&mut marks, 40, 30), Denial::Delete);
+    }
+}

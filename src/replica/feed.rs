@@ -1,0 +1,150 @@
+//! A view's recent events. Bounded, so that a follower never waits for a client.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use crate::api::Version;
+
+/// What one feed holds, and what all do together. The newest batch stays whatever its size.
+const OWN_BYTES: usize = 1 << 20;
+const ALL_BYTES: usize = 3 << 20;
+/// What a feed may hold even when the others have taken it all.
+const FAIR_BYTES: usize = 16 << 10;
+/// Long enough for a client to get from its list to its watch.
+const MAX_AGE: Duration = Duration::from_secs(60);
+/// How much a watcher takes at a time.
+const READ_BYTES: usize = 32 << 10;
+
+/// What all feeds hold.
+pub type FeedBytes = Arc<AtomicUsize>;
+
+pub struct Feed {
+    events: VecDeque<(Version, Instant, Bytes)>,
+    bytes: usize,
+    all_bytes: FeedBytes,
+    /// Every event after this version is here.
+    pub floor: Version,
+    /// Where the history began; what came before was never seen.
+    pub origin: Version,
+    /// The newest bookmark from the server.
+    pub bookmark: Version,
+}
+
+impl Feed {
+    pub fn new(all_bytes: FeedBytes) -> Self {
+        Self {
+            events: VecDeque::new(),
+            bytes: 0,
+            all_bytes,
+            floor: 0,
+            origin: 0,
+            bookmark: 0,
+        }
+    }
+
+    pub fn restart(&mut self, version: Version) {
+        self.trim(|_| true);
+        (self.floor, self.origin, self.bookmark) = (version, version, 0);
+    }
+
+    pub fn extend(&mut self, events: impl IntoIterator<Item = (Version, Bytes)>, now: Instant) {
+        self.trim(|feed| {
+            feed.bytes > OWN_BYTES
+                || (feed.bytes > FAIR_BYTES && feed.all_bytes.load(Relaxed) > ALL_BYTES)
+        });
+        for (version, line) in events {
+            self.bytes += line.len();
+            self.all_bytes.fetch_add(line.len(), Relaxed);
+            self.events.push_back((version, now, line));
+        }
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        self.trim(|feed| {
+            feed.events
+                .front()
+                .is_some_and(|(_, at, _)| *at + MAX_AGE <= now)
+        });
+        self.events.shrink_to_fit();
+    }
+
+    /// Some of the events after `cursor`, and the version of the last of them.
+    pub fn after(&self, cursor: Version) -> Option<(Bytes, Version)> {
+        let mut events = self
+            .events
+            .range(
+                self.events
+                    .partition_point(|(version, ..)| *version <= cursor)..,
+            )
+            .peekable();
+        let (version, _, first) = events.next()?;
+        if events.peek().is_none() || first.len() >= READ_BYTES {
+            return Some((first.clone(), *version));
+        }
+        let (mut lines, mut last) = (first.to_vec(), *version);
+        while let Some((version, _, line)) =
+            events.next_if(|(.., line)| lines.len() + line.len() <= READ_BYTES)
+        {
+            lines.extend_from_slice(line);
+            last = *version;
+        }
+        Some((lines.into(), last))
+    }
+
+    fn trim(&mut self, too_much: impl Fn(&Self) -> bool) {
+        while too_much(self)
+            && let Some((version, _, line)) = self.events.pop_front()
+        {
+            self.floor = version;
+            self.bytes -= line.len();
+            self.all_bytes.fetch_sub(line.len(), Relaxed);
+        }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.restart(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_gets_every_event_once_or_finds_itself_below_the_floor() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let all = FeedBytes::default();
+        let mut feed = Feed::new(all.clone());
+        let (mut sent, mut cursor, mut offset, mut fell) =
+            (Vec::<(Version, Bytes)>::new(), 0, 0, 0);
+        for version in 1..3000 {
+            sent.push((version, vec![version as u8; rng.usize(1..20_000)].into()));
+            feed.extend(sent.last().cloned(), Instant::now());
+            assert!(all.load(Relaxed) <= OWN_BYTES + 20_000);
+            if cursor < feed.floor {
+                (cursor, offset, fell) = (version, sent.len(), fell + 1);
+            } else if rng.u8(0..4) == 0 {
+                let (lines, last) = feed.after(cursor).unwrap();
+                let expected: Vec<_> = sent[offset..last as usize]
+                    .iter()
+                    .map(|(_, line)| &line[..])
+                    .collect();
+                assert_eq!(lines, expected.concat());
+                (cursor, offset) = (last, last as usize);
+            }
+        }
+        assert!(fell > 0);
+        feed.expire(Instant::now() + MAX_AGE);
+        assert_eq!(
+            (all.load(Relaxed), feed.floor, feed.after(0)),
+            (0, 2999, None)
+        );
+    }
+}

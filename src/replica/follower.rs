@@ -1,0 +1,452 @@
+//! The one task that writes a view. It lists when a client asks, and keeps one watch on the server
+//! for as long as the view is followed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Replica;
+use super::events::Events;
+use super::failure::Failure;
+use super::key::Role;
+use super::relist::relist;
+use super::view::{Ask, Head, Phase, Report, State, Verdict, View};
+use crate::access::Caller;
+use crate::api::object::node_digest;
+use crate::api::watch::{Event, EventType};
+use crate::api::{Version, status};
+use crate::store::{StoreError, Tier, Urgency};
+use crate::uplink::Backoff;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(400);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// After a reconnect the Node and the pods go at once, and the rest within this time.
+const RESUME_SPREAD: Duration = Duration::from_millis(1000);
+/// After a server restart every node must relist, and should not in the same second.
+const RELIST_SPREAD: Duration = Duration::from_secs(3);
+/// How often the server must be found behind before it is believed, rather than lagging.
+const BEHIND_CHECKS: u32 = 2;
+
+/// The least that a watch asks to last; it asks for up to twice that. One-object views are many and
+/// get no bookmarks, so renewing them often ends in a list.
+const WATCH_TIME: Duration = Duration::from_secs(900);
+const ONE_OBJECT_WATCH_TIME: Duration = Duration::from_secs(6 * 3600);
+/// A watch that lasts this long has worked.
+const SETTLED: Duration = Duration::from_secs(10);
+/// The server does not say when a resumed watch has caught up. It has when it reaches the version
+/// of the probe, or pauses for a round trip and at least this long.
+const MIN_LULL: Duration = Duration::from_millis(50);
+
+/// Starts the view's task unless it is running.
+pub fn start(replica: &Arc<Replica>, view: &Arc<View>, state: &mut State) {
+    if state.phase == Phase::Idle {
+        state.phase = Phase::Waiting;
+        let follower = Follower {
+            replica: replica.clone(),
+            view: view.clone(),
+            backoff: Backoff::new(FIRST_PAUSE),
+            next: Next::Check { since: None },
+            behind: 0,
+            node_digest: None,
+            troubled: false,
+        };
+        tokio::spawn(follower.run());
+    }
+}
+
+/// What must happen before the next watch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    /// Nothing: the last one ran its time.
+    Watch,
+    /// Making sure that the server is not behind the view, as seen after the last break.
+    Check {
+        since: Option<Instant>,
+    },
+    List {
+        latest: bool,
+    },
+}
+
+struct Job {
+    attempt: u64,
+    caller: Caller,
+    ask: Option<Ask>,
+}
+
+struct Follower {
+    replica: Arc<Replica>,
+    view: Arc<View>,
+    backoff: Backoff,
+    next: Next,
+    behind: u32,
+    node_digest: Option<u32>,
+    /// A failure has been logged, and no success since.
+    troubled: bool,
+}
+
+impl Follower {
+    async fn run(mut self) {
+        while let Some(job) = self.view.update(take_job) {
+            let pause = self.attempt(&job).await;
+            self.view.update(|state| state.phase = Phase::Waiting);
+            self.rest(pause).await;
+        }
+    }
+
+    /// Waits for the pause and for the link, unless a client asks or nobody cares any more.
+    async fn rest(&self, pause: Duration) {
+        let view = &self.view;
+        let due = async {
+            let now = Instant::now();
+            sleep_until(
+                view.read(|state| {
+                    state
+                        .bypassed_until(now)
+                        .unwrap_or(now)
+                        .max(state.quiet_until)
+                })
+                .max(now + pause),
+            )
+            .await;
+        };
+        let credential = view.read(|state| state.caller.credential.clone());
+        let mut link = self.replica.uplink.changes();
+        let ready = async {
+            // A pause that began on a dead link must not outlast its healing.
+            tokio::select! {
+                () = due => {}
+                _ = link.wait_for(|link| !link.serves(&credential)) => {}
+            }
+            if !self.replica.uplink.link().serves(&credential) {
+                let _ = link.wait_for(|link| link.serves(&credential)).await;
+                if !view.role.goes_first() {
+                    sleep(RESUME_SPREAD.mul_f64(0.1 + 0.9 * fastrand::f64())).await;
+                }
+            }
+        };
+        tokio::select! {
+            () = ready => {}
+            () = view.until(|state| state.ask.map(drop)) => {}
+            () = view.until_unfollowed() => {}
+        }
+    }
+
+    /// Returns how long to pause before the next one.
+    async fn attempt(&mut self, job: &Job) -> Duration {
+        // Boxed, so that an idle watch does not carry the room that listing takes.
+        let opened = match Box::pin(self.open(job)).await {
+            Ok(Some(opened)) => opened,
+            Ok(None) => return Duration::ZERO,
+            Err((failure, watching)) => return self.failed(job, failure, watching),
+        };
+        let (began, timeout) = (Instant::now(), opened.timeout);
+        let result = self.follow(opened).await;
+        let lasted = began.elapsed();
+        if lasted >= SETTLED {
+            self.backoff.reset();
+        }
+        let ran_its_time = result.is_ok() && lasted + SETTLED >= timeout;
+        self.next = if ran_its_time {
+            Next::Watch
+        } else {
+            Next::Check {
+                since: Some(Instant::now()),
+            }
+        };
+        match result {
+            Ok(()) if lasted >= SETTLED => Duration::ZERO,
+            Ok(()) => self.backoff.pause(LONGEST_PAUSE),
+            Err(failure) => self.failed(job, failure, true),
+        }
+    }
+
+    /// Lists if need be, and opens the watch if the view is followed. An error says whether it
+    /// was the watch's.
+    async fn open(&mut self, job: &Job) -> Result<Option<Opened>, (Failure, bool)> {
+        let (replica, view) = (self.replica.clone(), self.view.clone());
+        let followed =
+            || view.key.can_be_followed() && view.read(|state| state.is_followed(Instant::now()));
+        let listing = |failure: Failure| (failure, false);
+        if !replica.uplink.link().serves(&job.caller.credential) {
+            return Err(listing(replica.uplink.obstacle().into()));
+        }
+        replica.cluster_checked().await;
+
+        let stored = view.read(|state| {
+            state
+                .version()
+                .filter(|&version| version > 0 && state.marks.refusal.is_none())
+        });
+        let must_list =
+            matches!(self.next, Next::List { .. }) || job.ask == Some(Ask::Relist) || !followed();
+        let mut reached = 0;
+        match (stored, self.next) {
+            (Some(version), Next::Check { since }) if !must_list => {
+                let version = version.max(view.read(|state| state.furthest));
+                reached = replica
+                    .check_reached(&view, &job.caller, version, since)
+                    .await
+                    .map_err(listing)?;
+            }
+            (Some(_), _) if !must_list => {}
+            _ => {
+                let ahead =
+                    view.read(|state| Some(state.furthest) > state.version() && state.furthest > 0);
+                let latest = job.ask >= Some(Ask::Latest)
+                    || self.next == (Next::List { latest: true })
+                    || ahead;
+                relist(&replica, &view, &job.caller, latest)
+                    .await
+                    .map_err(listing)?;
+                self.next = Next::Check { since: None };
+                self.node_digest = None;
+                self.report(job, Verdict::Listed { latest });
+            }
+        }
+        self.behind = 0;
+        if !followed() {
+            return Ok(None);
+        }
+
+        let version = view
+            .read(State::version)
+            .ok_or(listing(StoreError::Gone.into()))?;
+        if version == 0 {
+            return Err((
+                Failure::Garbled("its list has no numeric resourceVersion".into()),
+                true,
+            ));
+        }
+        let one_object = view.key.selection.name().is_some();
+        let timeout = if one_object {
+            ONE_OBJECT_WATCH_TIME
+        } else {
+            WATCH_TIME
+        }
+        .mul_f64(1.0 + fastrand::f64());
+        let events =
+            Events::open(&replica, &view, &job.caller, version, timeout, !one_object).await;
+        Ok(Some(Opened {
+            events: events.map_err(|failure| (failure, true))?,
+            timeout,
+            reached,
+        }))
+    }
+
+    async fn follow(
+        &mut self,
+        Opened {
+            mut events,
+            timeout,
+            reached,
+        }: Opened,
+    ) -> Result<(), Failure> {
+        let view = self.view.clone();
+        let deadline = Instant::now() + timeout + SETTLED;
+        let lull = events.round_trip.max(MIN_LULL);
+        view.update(|state| state.phase = Phase::CatchingUp);
+        let mut live = false;
+        let mut at_rest = false;
+        loop {
+            if !live && (at_rest || view.read(State::version) >= Some(reached)) {
+                live = true;
+                self.went_live();
+            }
+            let interrupted = |state: &State| {
+                (state.shown.is_none() || state.ask == Some(Ask::Relist)).then_some(())
+            };
+            let batch = tokio::select! {
+                biased;
+                () = view.until(interrupted) => return Ok(()),
+                () = view.until_unfollowed() => return Ok(()),
+                batch = events.next() => batch?,
+                () = sleep_until(if live { deadline } else { Instant::now() + lull }) => {
+                    at_rest = events.is_at_rest();
+                    (!live).then(Vec::new)
+                }
+            };
+            let Some(batch) = batch else { return Ok(()) };
+            if !batch.is_empty() {
+                Box::pin(self.apply(batch)).await?;
+                // The watchers get their turn before the feed moves on.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn went_live(&mut self) {
+        self.view.update(|state| {
+            state.phase = Phase::Live;
+            state.ask = state.ask.filter(|ask| *ask == Ask::Relist);
+            state.bypass = None;
+        });
+        if std::mem::take(&mut self.troubled) {
+            tracing::info!("following {} again", self.view.key);
+        }
+        if self.view.role == Role::Pods {
+            self.replica.store.caught_up();
+        }
+    }
+
+    async fn apply(&mut self, mut batch: Vec<Event>) -> Result<(), StoreError> {
+        let view = &*self.view;
+        let mut head = Head::clone(
+            &*view
+                .read(|state| state.shown.clone())
+                .ok_or(StoreError::Gone)?,
+        );
+        let mut bookmark: Version = 0;
+        batch.retain(|event| {
+            let news = event.version > head.version;
+            head.version = head.version.max(event.version);
+            if news && event.kind == EventType::Bookmark {
+                bookmark = event.version;
+            }
+            news && event.row().is_some()
+        });
+        let mut urgency = Urgency::Whenever;
+        for event in &batch {
+            head.changed = event.version;
+            let digest = (view.role == Role::Node && event.kind == EventType::Modified)
+                .then(|| node_digest(&event.object))
+                .flatten();
+            let heartbeat =
+                std::mem::replace(&mut self.node_digest, digest) == digest && digest.is_some();
+            if !heartbeat {
+                urgency = if view.role.tier() == Tier::Boot {
+                    Urgency::Now
+                } else {
+                    Urgency::Batch
+                };
+            }
+        }
+        if batch.iter().any(|event| event.kind != EventType::Deleted) {
+            self.replica.room_for(view)?;
+        }
+        let announce = |state: &mut State| {
+            state.feed.extend(
+                batch
+                    .iter()
+                    .map(|event| (event.version, event.line.clone())),
+                Instant::now(),
+            );
+            state.feed.bookmark = state.feed.bookmark.max(bookmark);
+        };
+        view.advance(
+            head,
+            urgency,
+            |set, stored| set.write(stored, batch.iter().filter_map(Event::row), urgency),
+            announce,
+        )
+        .await?;
+        for event in batch
+            .iter()
+            .filter(|event| event.kind == EventType::Deleted)
+        {
+            self.replica.forget_deleted(&view.key, &event.key);
+        }
+        Ok(())
+    }
+
+    fn report(&self, job: &Job, verdict: Verdict) {
+        let report = Report {
+            attempt: job.attempt,
+            credential: job.caller.credential.clone(),
+            verdict,
+        };
+        self.view.update(|state| state.report = Some(report));
+    }
+
+    /// Returns how long to pause before the next attempt.
+    fn failed(&mut self, job: &Job, failure: Failure, watching: bool) -> Duration {
+        let view = self.view.clone();
+        if self.next == Next::Watch {
+            self.next = Next::Check {
+                since: Some(Instant::now()),
+            };
+        }
+        // These two are steps on the way, so whoever asked keeps waiting.
+        let go_on = |pause: Duration| {
+            view.update(|state| state.ask = state.ask.max(job.ask));
+            pause
+        };
+        if failure.code() == Some(StatusCode::GONE) && watching {
+            self.next = Next::List { latest: false };
+            let spread = if view.role.goes_first() {
+                Duration::ZERO
+            } else {
+                RELIST_SPREAD.mul_f64(fastrand::f64())
+            };
+            let pause = spread + self.backoff.pause(LONGEST_PAUSE);
+            return if job.ask.is_some()
+                && view.read(|state| state.phase < Phase::Live)
+                && pause < SETTLED
+            {
+                go_on(pause)
+            } else {
+                pause
+            };
+        }
+        if failure.reply().is_some_and(status::is_version_too_large) && self.behind < BEHIND_CHECKS
+        {
+            self.behind += 1;
+            if self.behind == BEHIND_CHECKS {
+                self.next = Next::List { latest: true };
+            }
+            return go_on(FIRST_PAUSE);
+        }
+
+        // Clients see their own failures, and the link and the store log theirs.
+        let unseen =
+            matches!(failure, Failure::Refused(_) | Failure::Garbled(_)) && job.ask.is_none();
+        if unseen
+            && view.read(|state| state.shown.is_some())
+            && !std::mem::replace(&mut self.troubled, true)
+        {
+            tracing::warn!("cannot follow {}: {failure}", view.key);
+        } else {
+            tracing::debug!("cannot follow {}: {failure}", view.key);
+        }
+        if watching
+            && !matches!(failure, Failure::Link(_))
+            && !failure.code().is_some_and(status::is_no_answer)
+        {
+            // A list will tell whether the question itself has been refused.
+            self.next = Next::List { latest: false };
+        }
+        if let Some(wait) = failure.reply().and_then(status::retry_after) {
+            view.update_quietly(|state| {
+                state.quiet_until = Instant::now() + wait.min(2 * LONGEST_PAUSE)
+            });
+        }
+        let verdict = self.replica.judge(&view, &job.caller, failure, watching);
+        self.report(job, verdict);
+        self.backoff.pause(LONGEST_PAUSE)
+    }
+}
+
+struct Opened {
+    events: Events,
+    timeout: Duration,
+    /// The version that the server had when it was checked; 0 if there was nothing to catch up on.
+    reached: Version,
+}
+
+/// Begins an attempt, or ends the task.
+fn take_job(state: &mut State) -> Option<Job> {
+    let ask = state.ask.take();
+    if ask.is_none() && !state.is_followed(Instant::now()) {
+        state.phase = Phase::Idle;
+        return None;
+    }
+    state.phase = Phase::Asking;
+    state.attempts += 1;
+    Some(Job {
+        attempt: state.attempts,
+        caller: state.caller.clone(),
+        ask,
+    })
+}

@@ -1,0 +1,90 @@
+//! What a failed list or watch does to its view.
+
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use tokio::time::Instant;
+
+use super::Replica;
+use super::failure::{Denial, Failure, Refusal, is_no_answer};
+use super::key::is_secret;
+use super::view::{Head, KIND, State, Verdict, View};
+use crate::access::Caller;
+use crate::store::Urgency;
+
+impl Replica {
+    /// Does to a view what a failure calls for, and says what that means for its clients.
+    pub(super) fn judge(
+        &self,
+        view: &View,
+        caller: &Caller,
+        failure: Failure,
+        watching: bool,
+    ) -> Verdict {
+        let needed = view.is_needed() && view.read(|state| state.shown.is_some());
+        let reply = match &failure {
+            Failure::Link(_) => return Verdict::NoAnswer(failure),
+            Failure::Store(cause) => {
+                view.store_failed(*cause);
+                return Verdict::Refused(failure);
+            }
+            // A boot must not depend on whatever stands in for the server saying something sensible.
+            Failure::Garbled(_) if needed => return Verdict::NoAnswer(failure),
+            Failure::Refused(reply) if needed || is_no_answer(reply.status(), caller, false) => {
+                return Verdict::NoAnswer(failure);
+            }
+            Failure::Garbled(_) => None,
+            Failure::Refused(reply) => Some(reply),
+        };
+        view.update(State::dismiss);
+        match reply {
+            Some(reply) if reply.status() == StatusCode::UNAUTHORIZED => {}
+            _ if watching => return Verdict::Unwatchable,
+            Some(reply)
+                if reply.status() == StatusCode::FORBIDDEN
+                    && view.read(|state| state.shown.is_some()) =>
+            {
+                match view.update(|state| {
+                    state
+                        .marks
+                        .deny(reply, self.uplink.ready_for(), Instant::now())
+                }) {
+                    Denial::Suspend => view.save(Urgency::Now),
+                    Denial::AlreadySuspended => {}
+                    Denial::Delete => view.discard(),
+                }
+            }
+            Some(reply) if reply.status() == StatusCode::NOT_FOUND => {
+                self.record_missing(view, Refusal::of(reply))
+            }
+            _ => {}
+        }
+        Verdict::Refused(failure)
+    }
+
+    /// The resource does not exist, which is an answer like any other.
+    fn record_missing(&self, view: &View, refusal: Refusal) {
+        if view.read(|state| state.marks.refusal.as_deref() == Some(&refusal)) {
+            return;
+        }
+        view.discard();
+        if self.room_for(view).is_ok() {
+            let head = Arc::new(Head {
+                frame: Arc::default(),
+                version: 0,
+                changed: 0,
+                warnings: Vec::new(),
+            });
+            view.update(|state| {
+                state.set = Some(self.store.create(
+                    view.role.tier(),
+                    KIND,
+                    is_secret(&view.key.resource),
+                ));
+                (state.written, state.shown) = (Some(head.clone()), Some(head));
+                state.marks.answered(Some(refusal));
+            });
+            view.save(Urgency::Now);
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Keeps what the node's pods need: follows or fetches it whether or not kubelet asks, and removes
+//! it when its last pod has gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::key::{RecordKey, ViewKey, homes_of};
+use super::view::{Content, State, View};
+use super::{Replica, follower};
+use crate::access::Residents;
+use crate::api::JSON;
+use crate::api::path::Resource;
+use crate::needs::{self, Need};
+use crate::store::{StoreError, Tier, Urgency};
+use crate::uplink::{Backoff, Credential, Outgoing};
+
+/// A burst of pod updates is looked at once.
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
+/// While something is left to fetch or remove.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+/// The node may not read an attachment that does not exist, and for many drivers none ever will.
+const LONGEST_FETCH_PAUSE: Duration = Duration::from_secs(600);
+
+struct Keeper {
+    replica: Arc<Replica>,
+    /// What the pods name themselves, and the state that this was read from.
+    needs: BTreeSet<Need>,
+    read_from: Option<(u64, u64)>,
+    residents: Residents,
+    /// When each missing record may be asked for again.
+    fetches: BTreeMap<RecordKey, (Instant, Backoff)>,
+}
+
+pub async fn run(replica: Arc<Replica>) {
+    let pods = replica.view(ViewKey::pods(&replica.node)).await;
+    let node = replica
+        .view(ViewKey::one_object(
+            Resource::core("nodes"),
+            "",
+            &replica.node,
+        ))
+        .await;
+    for view in [&pods, &node] {
+        replica.set_needed(view);
+    }
+    let mut link = replica.uplink.changes();
+    let residents = Residents {
+        present: BTreeSet::new(),
+        departed: BTreeSet::new(),
+    };
+    let mut keeper = Keeper {
+        replica,
+        needs: BTreeSet::new(),
+        read_from: None,
+        residents,
+        fetches: BTreeMap::new(),
+    };
+    let changed = |state: &State| state.shown.as_ref().map(|head| head.changed);
+    loop {
+        let (seen, content) = pods.read(|state| (changed(state), state.content()));
+        // Without the pod list nothing is known to be unneeded.
+        let pause = match content {
+            Some(content) => Box::pin(keeper.pass(content))
+                .await
+                .unwrap_or_else(|cause| {
+                    pods.store_failed(cause);
+                    RETRY_INTERVAL
+                }),
+            None => IDLE_INTERVAL,
+        };
+        sleep(MIN_INTERVAL).await;
+        tokio::select! {
+            () = pods.until(|state| (changed(state) != seen).then_some(())) => {}
+            _ = link.changed() => keeper.fetches.clear(),
+            () = sleep(pause) => {}
+        }
+    }
+}
+
+impl Keeper {
+    /// Returns when the next pass is due.
+    async fn pass(&mut self, pods: Content) -> Result<Duration, StoreError> {
+        self.residents.departed.clear();
+        if self.read_from != Some(pods.rows.id()) {
+            self.read_pods(&pods).await?;
+        }
+        drop(pods);
+        self.replica.access.retain(&self.residents).await;
+
+        let (mut views, mut records) = (BTreeSet::new(), BTreeSet::new());
+        let mut queue: Vec<_> = self.needs.iter().cloned().collect();
+        while let Some(need) = queue.pop() {
+            let (view, record) = homes_of(&need);
+            if let Some(key) = &view {
+                self.replica.set_needed(&self.replica.view_now(key.clone()));
+            }
+            if let Some(key) = record.filter(|key| records.insert(key.clone()) && view.is_none()) {
+                queue.extend(self.follow_up(&need, key).await);
+            }
+            views.extend(view);
+        }
+        self.fetches.retain(|key, _| records.contains(key));
+        self.replica.keep_records(&records);
+        let all_removed = self.replica.keep_views(&views);
+
+        let next_fetch = self
+            .fetches
+            .values()
+            .map(|(due, _)| due.saturating_duration_since(Instant::now()))
+            .min();
+        Ok(if all_removed {
+            next_fetch.unwrap_or(IDLE_INTERVAL).min(IDLE_INTERVAL)
+        } else {
+            RETRY_INTERVAL
+        })
+    }
+
+    async fn read_pods(&mut self, pods: &Content) -> Result<(), StoreError> {
+        let (mut wanted, mut present) = (BTreeSet::new(), BTreeSet::new());
+        let visit = |row: &crate::store::Row| match needs::of_pod(&row.value) {
+            Ok(pod) => {
+                present.insert(pod.uid);
+                wanted.extend(pod.needs.into_iter().map(|needed| needed.need));
+            }
+            Err(cause) => tracing::warn!(
+                "cannot tell what pod {:?} needs: {:?} error",
+                row.key,
+                cause.classify()
+            ),
+        };
+        pods.rows.for_each(visit).await?;
+        self.residents = Residents {
+            departed: &self.residents.present - &present,
+            present,
+        };
+        (self.needs, self.read_from) = (wanted, Some(pods.rows.id()));
+        Ok(())
+    }
+
+    /// What a claim or a volume leads to. It is fetched while it is missing, or a claim is unbound.
+    async fn follow_up(&mut self, need: &Need, key: RecordKey) -> Vec<Need> {
+        let replica = self.replica.clone();
+        let stored = || async {
+            let reply = replica
+                .recall_key(&key)
+                .await
+                .filter(|reply| reply.status().is_success())?;
+            match need {
+                Need::Claim { .. } => needs::of_claim(reply.body())
+                    .ok()
+                    .filter(|volumes| !volumes.is_empty()),
+                Need::Volume { .. } => needs::of_volume(reply.body(), &replica.node).ok(),
+                _ => Some(Vec::new()),
+            }
+        };
+        let recorded = replica.records.lock().contains_key(&key);
+        if let Some(further) = stored().await.filter(|_| recorded) {
+            self.fetches.remove(&key);
+            return further;
+        }
+        let now = Instant::now();
+        let (due, backoff) = self
+            .fetches
+            .entry(key.clone())
+            .or_insert_with(|| (now, Backoff::new(RETRY_INTERVAL)));
+        if *due <= now {
+            *due = now + backoff.pause(LONGEST_FETCH_PAUSE);
+            replica.cluster_checked().await;
+            let request = Outgoing::get(&key.resource.path(&key.namespace, &key.name), JSON);
+            if let Ok(reply) = replica.uplink.fetch(&Credential::Node, request).await
+                && reply.status().is_success()
+            {
+                replica.note(key.clone(), &reply).await;
+            }
+        }
+        stored().await.unwrap_or_default()
+    }
+}
+
+impl Replica {
+    fn set_needed(self: &Arc<Self>, view: &Arc<View>) {
+        if view.read(|state| state.needed) {
+            return;
+        }
+        let newly = view.update(|state| {
+            state.needed = true;
+            follower::start(self, view, state);
+            !std::mem::replace(&mut state.marks.for_pods, true)
+        });
+        // A false 403 from before it was needed must not keep it from a boot.
+        if view.update(|state| {
+            state
+                .marks
+                .refusal
+                .take_if(|refusal| refusal.code == 403)
+                .is_some()
+        }) || newly
+        {
+            view.save(Urgency::Batch);
+        }
+    }
+
+    /// Lets go of the views that pods needed and no longer do. Returns whether none had to be left
+    /// for now, because kubelet is still watching it.
+    fn keep_views(&self, wanted: &BTreeSet<ViewKey>) -> bool {
+        let mut all_removed = true;
+        for view in self.all_views() {
+            if view.role.goes_first()
+                || wanted.contains(&view.key)
+                || !view.read(|state| state.marks.for_pods)
+            {
+                continue;
+            }
+            let watched = view.update(|state| {
+                state.needed = false;
+                state.watchers > 0
+            });
+            if watched && !view.role.is_always_needed() {
+                all_removed = false;
+                continue;
+            }
+            view.update(|state| state.marks.for_pods = false);
+            if !view.role.is_always_needed() {
+                view.update(State::dismiss);
+                view.discard();
+            }
+        }
+        all_removed
+    }
+
+    fn keep_records(&self, wanted: &BTreeSet<RecordKey>) {
+        self.records.lock().retain(|key, record| {
+            let needed = key.tier() == Tier::Boot && wanted.contains(key);
+            match (
+                std::mem::replace(&mut record.answer.marks.for_pods, needed),
+                needed,
+            ) {
+                (true, false) => {
+                    record.set.remove();
+                    return false;
+                }
+                (false, true) => {
+                    record
+                        .answer
+                        .marks
+                        .refusal
+                        .take_if(|refusal| refusal.code == 403);
+                    record.save(key, Urgency::Batch);
+                }
+                _ => {}
+            }
+            true
+        });
+    }
+}

@@ -1,0 +1,186 @@
+//! The cloud's truth, as far as this node's clients have asked for it.
+//!
+//! A [view](view) holds the answer to one list or watch, and a [record](record) the answer to one
+//! get. Clients are served from them online and offline alike; an outage only means that no new
+//! events arrive.
+
+mod catch_up;
+mod cluster;
+mod confirm;
+mod events;
+mod failure;
+mod feed;
+mod follower;
+mod get;
+mod judge;
+mod keeper;
+mod key;
+mod pacing;
+mod pager;
+mod quota;
+mod read;
+mod recall;
+mod record;
+mod relist;
+mod subscription;
+mod view;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub use get::ask_for_json;
+pub use read::{Listing, Outcome};
+pub use subscription::{Step, Subscription};
+pub use view::Content;
+
+use crate::access::{Access, Identity};
+use crate::api::path::Resource;
+use crate::store::{Loading, Store, Tier};
+use crate::uplink::Uplink;
+use cluster::Cluster;
+use feed::FeedBytes;
+use key::{RecordKey, ViewKey};
+use pacing::Pacing;
+use record::Record;
+use view::View;
+
+const TIDY_INTERVAL: Duration = Duration::from_secs(30);
+
+pub struct Replica {
+    node: String,
+    store: Store,
+    uplink: Arc<Uplink>,
+    access: Arc<Access>,
+    views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
+    records: Mutex<BTreeMap<RecordKey, Record>>,
+    loading: [Loading; 2],
+    cluster: Cluster,
+    pacing: Pacing,
+    feed_bytes: FeedBytes,
+    /// Orders uses, for eviction. The wall clock cannot be trusted with that.
+    uses: AtomicU64,
+}
+
+impl Replica {
+    pub fn start(node: &str, store: Store, uplink: Arc<Uplink>, access: Arc<Access>) -> Arc<Self> {
+        let replica = Arc::new(Self {
+            node: node.into(),
+            store,
+            uplink,
+            access,
+            views: Mutex::default(),
+            records: Mutex::default(),
+            loading: Default::default(),
+            cluster: Cluster::default(),
+            pacing: Pacing::default(),
+            feed_bytes: FeedBytes::default(),
+            uses: AtomicU64::new(0),
+        });
+        for tier in Tier::ALL {
+            replica.loading[tier as usize].start(&replica.store, tier, replica.clone().load(tier));
+        }
+        tokio::spawn(cluster::watch(replica.clone()));
+        tokio::spawn(keeper::run(replica.clone()));
+        tokio::spawn(replica.clone().tidy());
+        replica
+    }
+
+    /// Returns once everything stored can be served.
+    pub async fn loaded(&self) {
+        for loading in &self.loading {
+            loading.done().await;
+        }
+    }
+
+    async fn load(self: Arc<Self>, tier: Tier) {
+        for (set, stored) in self.store.found::<view::Stored>(tier, view::KIND).await {
+            self.uses.fetch_max(stored.marks.used, Relaxed);
+            self.view_now(stored.key.as_ref().clone())
+                .adopt(set, stored);
+        }
+        for (set, stored) in self.store.found::<record::Stored>(tier, record::KIND).await {
+            self.uses.fetch_max(stored.answer.marks.used, Relaxed);
+            self.adopt_record(set, stored);
+        }
+    }
+
+    async fn view(&self, key: ViewKey) -> Arc<View> {
+        self.loading[key.role(&self.node).tier() as usize]
+            .done()
+            .await;
+        self.view_now(key)
+    }
+
+    fn view_now(&self, key: ViewKey) -> Arc<View> {
+        let mut views = self.views.lock();
+        if let Some(view) = views.get(&key) {
+            return view.clone();
+        }
+        let view = Arc::new(View::new(
+            key.role(&self.node),
+            key,
+            self.feed_bytes.clone(),
+        ));
+        views.insert(view.key.clone(), view.clone());
+        view
+    }
+
+    /// One identity's views of one resource.
+    fn views_of(&self, identity: &Identity, resource: &Resource) -> Vec<Arc<View>> {
+        let first = ViewKey {
+            identity: identity.clone(),
+            resource: resource.clone(),
+            ..ViewKey::default()
+        };
+        let views = self.views.lock();
+        let following = views.range::<ViewKey, _>(&first..);
+        following
+            .take_while(|(key, _)| key.identity == *identity && key.resource == *resource)
+            .map(|(_, view)| view.clone())
+            .collect()
+    }
+
+    fn all_views(&self) -> Vec<Arc<View>> {
+        self.views.lock().values().cloned().collect()
+    }
+
+    fn next_use(&self) -> u64 {
+        self.uses.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Forgets what the store no longer holds.
+    fn drop_lost(&self) {
+        self.records
+            .lock()
+            .retain(|_, record| !record.set.is_gone());
+        for view in self.all_views() {
+            if view.read(|state| state.set.as_ref().is_some_and(|set| set.is_gone())) {
+                view.discard();
+            }
+        }
+    }
+
+    async fn tidy(self: Arc<Self>) {
+        let (mut losses, mut link) = (self.store.losses(), self.uplink.changes());
+        let mut ticks = tokio::time::interval(TIDY_INTERVAL);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                _ = losses.changed() => self.drop_lost(),
+                // The power often goes soon after the link.
+                _ = link.changed() => if !self.uplink.link().is_up() {
+                    self.store.flush();
+                },
+                now = ticks.tick() => {
+                    self.views.lock().retain(|_, view| view.tidy(now) || Arc::strong_count(view) > 1);
+                    self.pacing.tidy();
+                    self.make_room(None, false);
+                }
+            }
+        }
+    }
+}

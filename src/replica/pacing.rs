@@ -1,0 +1,200 @@
+//! Keeps the followers from crowding the link and the server, and shares what one has learnt.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep};
+
+use super::Replica;
+use super::failure::Failure;
+use super::view::View;
+use crate::access::Caller;
+use crate::api::Version;
+use crate::api::body::{self, Body};
+use crate::api::list::ListMeta;
+use crate::api::path::Resource;
+use crate::uplink::Outgoing;
+
+/// How many pages of lists, and how many small requests, are under way at once.
+const PAGES: usize = 2;
+const SMALL_REQUESTS: usize = 16;
+/// A request that gets no reply for this long gives up its turn, so that one broken API cannot
+/// hold up the rest.
+const TURN: Duration = Duration::from_secs(5);
+/// The server ends every request but a watch after 60 s.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
+/// How long a sighting of the server's version stands for others.
+const SIGHTING_AGE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Sighting {
+    seen: Mutex<Option<(Version, Instant)>>,
+    probing: tokio::sync::Mutex<()>,
+}
+
+pub struct Pacing {
+    pages: Semaphore,
+    small: Semaphore,
+    last_progress: Mutex<Instant>,
+    sightings: Mutex<BTreeMap<Resource, Arc<Sighting>>>,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self {
+            pages: Semaphore::new(PAGES),
+            small: Semaphore::new(SMALL_REQUESTS),
+            last_progress: Mutex::new(Instant::now()),
+            sightings: Mutex::default(),
+        }
+    }
+}
+
+impl Pacing {
+    /// Notes that some list is getting on, which is a reason for those queued behind it to wait.
+    pub fn progressed(&self) {
+        *self.last_progress.lock() = Instant::now();
+    }
+
+    pub fn last_progress(&self) -> Instant {
+        *self.last_progress.lock()
+    }
+
+    /// Notes the version in the reply to a request that was sent at `asked`.
+    pub fn saw(&self, resource: &Resource, version: Version, asked: Instant) {
+        *self.sighting(resource).seen.lock() = Some((version, asked));
+    }
+
+    pub fn tidy(&self) {
+        let recent = |sighting: &Sighting| {
+            sighting
+                .seen
+                .lock()
+                .is_some_and(|(_, at)| at.elapsed() < SIGHTING_AGE)
+        };
+        self.sightings
+            .lock()
+            .retain(|_, sighting| Arc::strong_count(sighting) > 1 || recent(sighting));
+    }
+
+    fn sighting(&self, resource: &Resource) -> Arc<Sighting> {
+        self.sightings
+            .lock()
+            .entry(resource.clone())
+            .or_default()
+            .clone()
+    }
+}
+
+/// A successful reply that has begun, and the turn that it holds until it is dropped.
+pub struct Begun<'a> {
+    pub response: hyper::Response<Body>,
+    pub sent: Instant,
+    pub turn: Option<SemaphorePermit<'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Page,
+    Probe,
+    Watch,
+}
+
+impl Replica {
+    /// Asks a view's question when its turn has come.
+    pub(super) async fn ask_server(
+        &self,
+        view: &View,
+        caller: &Caller,
+        request: Request,
+        parameters: &[(&str, &str)],
+    ) -> Result<Begun<'_>, Failure> {
+        let large = request == Request::Page && view.key.selection.name().is_none();
+        let gate = if large {
+            &self.pacing.pages
+        } else {
+            &self.pacing.small
+        };
+        let mut turn = if view.role.goes_first() {
+            None
+        } else {
+            gate.acquire().await.ok()
+        };
+        let sent = Instant::now();
+        let outgoing = Outgoing::get(
+            &view.key.uri(parameters),
+            &view.key.form.media_type(request != Request::Watch),
+        );
+        let mut sending = Box::pin(self.uplink.send_within(
+            REPLY_TIMEOUT,
+            &caller.credential,
+            outgoing,
+        ));
+        let response = tokio::select! {
+            response = &mut sending => response,
+            () = sleep(TURN) => {
+                turn = None;
+                sending.await
+            }
+        }?;
+        if response.status() != hyper::StatusCode::OK {
+            return Err(Failure::Refused(Box::new(body::buffer(response).await?)));
+        }
+        Ok(Begun {
+            response,
+            sent,
+            turn,
+        })
+    }
+
+    /// Asks for one object, to learn whether `caller` may, and whether the server has reached
+    /// `version`. Returns the version that it has.
+    pub(super) async fn probe(
+        &self,
+        view: &View,
+        caller: &Caller,
+        version: Version,
+    ) -> Result<Version, Failure> {
+        let version = version.max(1).to_string();
+        let parameters = [
+            ("limit", "1"),
+            ("resourceVersion", &version),
+            ("resourceVersionMatch", "NotOlderThan"),
+        ];
+        let Begun {
+            response,
+            sent,
+            turn: _turn,
+        } = self
+            .ask_server(view, caller, Request::Probe, &parameters)
+            .await?;
+        let reached = ListMeta::of(body::buffer(response).await?.body())?.version();
+        self.pacing.saw(&view.key.resource, reached, sent);
+        Ok(reached)
+    }
+
+    /// Like [`Replica::probe`], unless another view of the resource has found out since `since`.
+    /// A watch from a version that the server has not reached gets 200 and silently skips events.
+    pub(super) async fn check_reached(
+        &self,
+        view: &View,
+        caller: &Caller,
+        version: Version,
+        since: Option<Instant>,
+    ) -> Result<Version, Failure> {
+        let sighting = self.pacing.sighting(&view.key.resource);
+        let _alone = tokio::time::timeout(TURN, sighting.probing.lock()).await;
+        let seen = *sighting.seen.lock();
+        match seen {
+            Some((reached, at))
+                if reached >= version && Some(at) >= since && at.elapsed() < SIGHTING_AGE =>
+            {
+                Ok(reached)
+            }
+            _ => self.probe(view, caller, version).await,
+        }
+    }
+}

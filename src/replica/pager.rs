@@ -1,0 +1,266 @@
+//! A list from the server, object by object, in gzipped pages sized to the link.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use hyper::header::WARNING;
+use tokio::sync::SemaphorePermit;
+use tokio::time::Instant;
+
+use super::Replica;
+use super::failure::Failure;
+use super::pacing::Request;
+use super::view::View;
+use crate::access::Caller;
+use crate::api::Version;
+use crate::api::body::Content;
+use crate::api::form::Form;
+use crate::api::list::{Frame, ListMeta, Splitter};
+use crate::api::object::Object;
+
+const FIRST_LIMIT: u64 = 500;
+const MAX_LIMIT: u64 = 5000;
+/// Far under the 60 s at which the server cuts a list off.
+const PAGE_TIME: Duration = Duration::from_secs(10);
+/// The server compresses only replies over 128 KiB, so a smaller page would cost more bytes.
+const MIN_PAGE_BYTES: f64 = (192 << 10) as f64;
+/// A page that breaks off after this long was too large.
+const CUT_OFF: Duration = Duration::from_secs(30);
+
+pub struct Item {
+    pub key: String,
+    pub version: Version,
+    pub json: Vec<u8>,
+}
+
+pub enum Paged {
+    Item(Item),
+    /// Between two pages.
+    Pause,
+    /// The first page broke off and begins again, at another version.
+    Restart,
+    End,
+}
+
+struct Page<'a> {
+    content: Content,
+    unread: Bytes,
+    splitter: Splitter,
+    /// What items that do not name their kind begin with.
+    prefix: Option<String>,
+    sent: Instant,
+    items: u64,
+    bytes: usize,
+    _turn: Option<SemaphorePermit<'a>>,
+}
+
+pub struct Pager<'a> {
+    replica: &'a Replica,
+    view: &'a View,
+    caller: &'a Caller,
+    /// `None` for the latest state.
+    not_older_than: Option<Version>,
+    limit: u64,
+    page: Option<Page<'a>>,
+    continue_token: Option<String>,
+    done: bool,
+    items: u64,
+    pub frame: Frame,
+    pub warnings: Vec<String>,
+    /// The versions of the first page and the last. They differ if the list took so long that the
+    /// server dropped its state, and went on from a newer one.
+    pub versions: Option<(Version, Version)>,
+}
+
+impl<'a> Pager<'a> {
+    pub fn new(
+        replica: &'a Replica,
+        view: &'a View,
+        caller: &'a Caller,
+        not_older_than: Option<Version>,
+    ) -> Self {
+        Self {
+            replica,
+            view,
+            caller,
+            not_older_than,
+            limit: FIRST_LIMIT,
+            page: None,
+            continue_token: None,
+            done: false,
+            items: 0,
+            frame: Frame::default(),
+            warnings: Vec::new(),
+            versions: None,
+        }
+    }
+
+    /// After a page broke off, its items come again.
+    pub async fn next(&mut self) -> Result<Paged, Failure> {
+        if self.done {
+            return Ok(Paged::End);
+        }
+        let mut page = match self.page.take() {
+            Some(page) => page,
+            None => self.open().await?,
+        };
+        loop {
+            let mut unread = &page.unread[..];
+            let item = page.splitter.next_item(&mut unread)?;
+            page.unread = page.unread.slice(page.unread.len() - unread.len()..);
+            if let Some(json) = item {
+                let item = self.item(&mut page, json)?;
+                self.page = Some(page);
+                return Ok(Paged::Item(item));
+            }
+            match page.content.next().await {
+                Ok(Some(piece)) => {
+                    self.replica.pacing.progressed();
+                    page.bytes += piece.len();
+                    page.unread = piece;
+                }
+                Ok(None) => return self.close(page),
+                Err(_) if page.sent.elapsed() > CUT_OFF && self.limit > 1 => {
+                    self.limit = (page.items.min(self.limit) / 4).max(1);
+                    return Ok(if self.versions.is_some() {
+                        Paged::Pause
+                    } else {
+                        Paged::Restart
+                    });
+                }
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+    }
+
+    async fn open(&mut self) -> Result<Page<'a>, Failure> {
+        let begun = match self.request().await {
+            Err(Failure::Refused(reply))
+                if reply.status() == StatusCode::GONE && self.continue_token.is_some() =>
+            {
+                let onward = ListMeta::of(reply.body())
+                    .ok()
+                    .and_then(|metadata| metadata.continue_token);
+                self.continue_token = Some(onward.ok_or(Failure::Refused(reply))?);
+                self.request().await?
+            }
+            begun => begun?,
+        };
+        let (head, content) = Content::of(begun.response);
+        self.warnings = head
+            .headers()
+            .get_all(WARNING)
+            .iter()
+            .filter_map(|value| value.to_str().ok())
+            .map(String::from)
+            .take(4)
+            .collect();
+        Ok(Page {
+            content,
+            unread: Bytes::new(),
+            splitter: Splitter::default(),
+            prefix: None,
+            sent: begun.sent,
+            items: 0,
+            bytes: 0,
+            _turn: begun.turn,
+        })
+    }
+
+    async fn request(&mut self) -> Result<super::pacing::Begun<'a>, Failure> {
+        let (limit, version) = (
+            self.limit.to_string(),
+            self.not_older_than.map(|version| version.to_string()),
+        );
+        let mut parameters = vec![("limit", limit.as_str())];
+        match (&self.continue_token, &version) {
+            (Some(token), _) => parameters.push(("continue", token)),
+            (None, Some(version)) => parameters.extend([
+                ("resourceVersion", version.as_str()),
+                ("resourceVersionMatch", "NotOlderThan"),
+            ]),
+            (None, None) => {}
+        }
+        self.replica
+            .ask_server(self.view, self.caller, Request::Page, &parameters)
+            .await
+    }
+
+    fn item(&self, page: &mut Page<'_>, json: Vec<u8>) -> Result<Item, Failure> {
+        let table = matches!(self.view.key.form, Form::Table(_));
+        let object = if table {
+            Object::of_row(&json)?
+        } else {
+            Object::parse(&json)?
+        };
+        let (mut key, version) = (object.metadata.key(), object.metadata.version());
+        if object.metadata.name.is_empty() {
+            key = format!("{:012}", self.items + page.items);
+        }
+        page.items += 1;
+        if table || !object.kind.is_empty() || json == b"{}" {
+            return Ok(Item { key, version, json });
+        }
+        // Watches name each object's kind and lists do not, and a view is filled by both.
+        let prefix = match &mut page.prefix {
+            Some(prefix) => prefix,
+            unknown => unknown.insert(page.splitter.frame_so_far()?.item_prefix()),
+        };
+        Ok(Item {
+            key,
+            version,
+            json: [prefix.as_bytes(), &json[1..]].concat(),
+        })
+    }
+
+    fn close(&mut self, page: Page<'_>) -> Result<Paged, Failure> {
+        let (frame, metadata) = page.splitter.finish()?;
+        if frame.kind.is_empty() || frame.is_table() != matches!(self.view.key.form, Form::Table(_))
+        {
+            return Err(Failure::Garbled(
+                "the reply is not in the form that was asked for".into(),
+            ));
+        }
+        let version = metadata.version();
+        if self.versions.is_none() {
+            self.replica
+                .pacing
+                .saw(&self.view.key.resource, version, page.sent);
+            self.frame = frame;
+        }
+        self.versions = Some((self.versions.map_or(version, |(first, _)| first), version));
+        self.items += page.items;
+        self.limit = next_limit(self.limit, page.items, page.bytes, page.sent.elapsed());
+        self.continue_token = metadata.continue_token.filter(|token| !token.is_empty());
+        self.done = self.continue_token.is_none();
+        Ok(if self.done { Paged::End } else { Paged::Pause })
+    }
+}
+
+fn next_limit(limit: u64, items: u64, bytes: usize, took: Duration) -> u64 {
+    if items == 0 {
+        return limit;
+    }
+    let in_time = items as f64 * PAGE_TIME.as_secs_f64() / took.as_secs_f64().max(0.001);
+    let compressible = items as f64 * MIN_PAGE_BYTES / bytes.max(1) as f64;
+    (in_time.max(compressible) as u64).clamp(1, MAX_LIMIT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_fit_the_link_and_stay_large_enough_to_be_compressed() {
+        let seconds = Duration::from_secs;
+        assert_eq!(
+            next_limit(500, 500, 500 << 10, Duration::from_millis(20)),
+            MAX_LIMIT
+        );
+        assert_eq!(next_limit(500, 500, 5000 << 10, seconds(50)), 100);
+        assert_eq!(next_limit(500, 100, 100 << 10, seconds(13)), 192);
+        assert_eq!(next_limit(500, 1, 1 << 20, seconds(50)), 1);
+        assert_eq!(next_limit(500, 0, 100, seconds(1)), 500);
+    }
+}

@@ -1,0 +1,329 @@
+//! Decides how a list or a watch is answered.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::StatusCode;
+
+use super::confirm::{Confirmation, Want};
+use super::failure::{Failure, unanswered};
+use super::key::{ViewKey, is_replicated};
+use super::view::{Content, State, View};
+use super::{Replica, Subscription, follower};
+use crate::access::Caller;
+use crate::api::body::Reply;
+use crate::api::call::{Collection, Freshness, List, Start, Watch};
+use crate::api::{Version, status};
+use crate::store::{StoreError, Tier};
+use crate::uplink::Patience;
+
+/// Clients poll large collections with a tiny limit, just to see that they are there. Such a list
+/// refreshes its view only this often.
+const PEEK_LIMIT: u64 = 10;
+const PEEK_VIEW_BYTES: u64 = 256 << 10;
+const PEEK_REFRESH: Duration = Duration::from_secs(3600);
+
+pub enum Outcome<T> {
+    Serve(T),
+    Reply(Reply),
+    /// Only the server can answer. The view stays followed while the subscription is held.
+    Forward(Option<Subscription>),
+}
+
+impl<T> Outcome<T> {
+    /// What is to be served, or else the outcome as it stands.
+    pub fn served<U>(self) -> Result<T, Outcome<U>> {
+        match self {
+            Self::Serve(served) => Ok(served),
+            Self::Reply(reply) => Err(Outcome::Reply(reply)),
+            Self::Forward(subscription) => Err(Outcome::Forward(subscription)),
+        }
+    }
+}
+
+/// A state to be sent as a list.
+pub struct Listing {
+    view: Arc<View>,
+    pub content: Content,
+}
+
+impl Listing {
+    /// Holds this state for a list's next page.
+    pub fn keep_for_paging(&self) {
+        self.view.keep_for_paging(&self.content);
+    }
+
+    /// Reports that the rows could not be read.
+    pub fn store_failed(&self, cause: StoreError) {
+        self.view.store_failed(cause);
+    }
+}
+
+impl Replica {
+    pub async fn list(self: &Arc<Self>, caller: &Caller, list: &List) -> Outcome<Listing> {
+        if !is_replicated(&list.collection.resource) {
+            return Outcome::Forward(None);
+        }
+        let (view, online) = self
+            .choose_view(
+                caller,
+                &list.collection,
+                list.freshness == Freshness::Latest,
+            )
+            .await;
+        let peek = list.limit.is_some_and(|limit| limit <= PEEK_LIMIT)
+            && view.read(|state| {
+                state
+                    .set
+                    .as_ref()
+                    .is_some_and(|set| set.size() > PEEK_VIEW_BYTES)
+                    && state
+                        .listed_at
+                        .is_some_and(|at| at.elapsed() < PEEK_REFRESH)
+            });
+        let exact = matches!(list.freshness, Freshness::Exactly(_))
+            && view.read(|state| state.shown.is_some());
+        if online && (peek || exact) && view.role.tier() == Tier::Bulk {
+            return Outcome::Forward(None);
+        }
+        match self
+            .content(&view, caller, online, Some(list.freshness), false)
+            .await
+        {
+            Err(Outcome::Reply(reply))
+                if online
+                    && reply.status() == StatusCode::GONE
+                    && view.role.tier() == Tier::Bulk =>
+            {
+                Outcome::Forward(None)
+            }
+            Ok(content) => Outcome::Serve(Listing { view, content }),
+            Err(outcome) => outcome,
+        }
+    }
+
+    /// The state that an earlier page of this list came from.
+    pub async fn continue_list(
+        self: &Arc<Self>,
+        caller: &Caller,
+        collection: &Collection,
+        id: (u64, u64),
+        version: Version,
+    ) -> Outcome<Listing> {
+        for form in &collection.forms {
+            let view = self
+                .view(ViewKey::new(&caller.identity, collection, form))
+                .await;
+            if let Some(refusal) = view.read(|state| state.marks.refusal.clone()) {
+                return Outcome::Reply(refusal.reply());
+            }
+            if let Some(content) = view.paged(id, version)
+                && self.is_this_cluster().await
+            {
+                return Outcome::Serve(Listing { view, content });
+            }
+        }
+        Outcome::Reply(status::expired(
+            "the list that this continue token belongs to has changed; start it again without the token",
+        ))
+    }
+
+    /// The content is the state that the watch starts from, or for one that starts after a
+    /// version, just the view's current one.
+    pub async fn watch(
+        self: &Arc<Self>,
+        caller: &Caller,
+        watch: &Watch,
+    ) -> Outcome<(Subscription, Content)> {
+        if !is_replicated(&watch.collection.resource) {
+            return Outcome::Forward(None);
+        }
+        let (view, online) = self.choose_view(caller, &watch.collection, false).await;
+        let followable = view.key.can_be_followed();
+        let (freshness, after) = match watch.start {
+            Start::After(version) => (None, Some(version)),
+            // The stated exception to P1: informers start so, and could otherwise share nothing.
+            Start::State {
+                freshness: Freshness::Latest,
+                end_marked: true,
+            } if followable && view.read(|state| state.watchers > 0 || state.needed) => {
+                (Some(Freshness::NotOlderThan(0)), None)
+            }
+            Start::State { freshness, .. } | Start::Now(freshness) => (Some(freshness), None),
+        };
+        if online && !followable {
+            // The list is for an outage to come.
+            if after.is_none() || view.read(|state| state.shown.is_none()) {
+                let _ = self
+                    .content::<()>(&view, caller, online, freshness, false)
+                    .await;
+            }
+            return Outcome::Forward(None);
+        }
+
+        let mut subscription = Subscription::new(view.clone());
+        let content = match self.content(&view, caller, online, freshness, true).await {
+            Ok(content) if content.head.version > 0 => content,
+            Ok(_) => return Outcome::Forward(None),
+            Err(outcome) => return outcome,
+        };
+        let cursor = after.unwrap_or(content.head.version);
+        // The server may still have what came before the view. kubelet must relist instead, since
+        // what it is shown has to be on flash.
+        if online
+            && view.role.tier() == Tier::Bulk
+            && view.read(|state| cursor < state.feed.origin)
+            && self.uplink.link().serves(&caller.credential)
+        {
+            return Outcome::Forward(Some(subscription));
+        }
+        if online && cursor > content.head.version && view.read(|state| state.breaks > 0) {
+            let reached = self.check_reached(&view, caller, cursor, None).await;
+            if reached
+                .is_err_and(|failure| failure.reply().is_some_and(status::is_version_too_large))
+            {
+                return Outcome::Reply(status::expired(&format!(
+                    "resource version {cursor} is from a history that the API server no longer has"
+                )));
+            }
+        }
+        subscription.start_after(cursor);
+        if followable {
+            view.update(|state| {
+                if !online {
+                    state.caller = caller.clone();
+                }
+                follower::start(self, &view, state);
+            });
+        } else {
+            subscription.end_when_online(self.uplink.clone(), caller.credential.clone());
+        }
+        Outcome::Serve((subscription, content))
+    }
+
+    /// The view in the client's favourite form, or offline, in the first form that is stored.
+    async fn choose_view(
+        &self,
+        caller: &Caller,
+        collection: &Collection,
+        latest: bool,
+    ) -> (Arc<View>, bool) {
+        let favourite = self
+            .view(ViewKey::new(
+                &caller.identity,
+                collection,
+                &collection.forms[0],
+            ))
+            .await;
+        let mut stored = None;
+        for form in &collection.forms {
+            let view = self
+                .view(ViewKey::new(&caller.identity, collection, form))
+                .await;
+            if view.read(|state| state.shown.is_some()) {
+                stored = Some(view);
+                break;
+            }
+        }
+        let patience = match stored {
+            None => Patience::Full,
+            Some(_) if latest => Patience::Brief,
+            Some(_) => Patience::Boot,
+        };
+        let online = self
+            .uplink
+            .is_online(&caller.credential, self.cluster_patience(patience))
+            .await;
+        let view = stored.filter(|_| !online).unwrap_or(favourite);
+        view.update_quietly(|state| state.marks.used = self.next_use());
+        (view, online)
+    }
+
+    /// The state to serve; with no `freshness`, the client wants only events.
+    async fn content<T>(
+        self: &Arc<Self>,
+        view: &Arc<View>,
+        caller: &Caller,
+        online: bool,
+        freshness: Option<Freshness>,
+        watch: bool,
+    ) -> Result<Content, Outcome<T>> {
+        let (oldest, exact) = match freshness {
+            Some(Freshness::NotOlderThan(version)) => (version, false),
+            Some(Freshness::Exactly(version)) => (version, true),
+            Some(Freshness::Latest) | None => (0, false),
+        };
+        let latest =
+            freshness == Some(Freshness::Latest) || oldest > view.read(State::version).unwrap_or(0);
+        let confirmation = if !online {
+            Confirmation::NoAnswer(self.uplink.obstacle().into())
+        } else if view.read(|state| state.bypassed_until(tokio::time::Instant::now()).is_some()) {
+            Confirmation::Forward
+        } else {
+            self.confirm(
+                view,
+                caller,
+                Want {
+                    state: freshness.is_some(),
+                    latest,
+                    watch,
+                },
+            )
+            .await
+        };
+        let content = match confirmation {
+            Confirmation::Confirmed(content) => content
+                .or_else(|| view.read(State::content))
+                .ok_or(Outcome::Forward(None))?,
+            Confirmation::Forward => return Err(Outcome::Forward(None)),
+            Confirmation::Refused(failure) => return Err(refused(view, failure, watch)),
+            Confirmation::NoAnswer(failure) => self
+                .stored_content(view, failure)
+                .await
+                .map_err(Outcome::Reply)?,
+        };
+        let head = &content.head;
+        if oldest > head.version {
+            Err(Outcome::Reply(status::version_too_large(
+                oldest,
+                head.version,
+            )))
+        } else if exact && oldest < head.changed {
+            Err(Outcome::Reply(status::version_too_old(
+                oldest,
+                head.changed,
+            )))
+        } else if exact {
+            let head = Arc::new(super::view::Head {
+                version: oldest,
+                ..head.as_ref().clone()
+            });
+            Ok(Content { head, ..content })
+        } else {
+            Ok(content)
+        }
+    }
+
+    async fn stored_content(&self, view: &View, failure: Failure) -> Result<Content, Reply> {
+        if !self.is_this_cluster().await {
+            return Err(super::cluster::in_doubt());
+        }
+        if let Some(refusal) = view.read(|state| state.marks.refusal.clone()) {
+            return Err(refusal.reply());
+        }
+        view.read(State::content)
+            .ok_or_else(|| unanswered(failure.reply().cloned(), &failure.to_string()))
+    }
+}
+
+/// The follower asked in its own words. Where the server would word its refusal differently for the
+/// client's, it is asked again; but not for what kubelet may see only from flash.
+fn refused<T>(view: &View, failure: Failure, watch: bool) -> Outcome<T> {
+    match failure {
+        Failure::Refused(reply) if view.role.tier() == Tier::Boot => Outcome::Reply(*reply),
+        Failure::Refused(reply) if !watch && matches!(reply.status().as_u16(), 401 | 403 | 404) => {
+            Outcome::Reply(*reply)
+        }
+        _ => Outcome::Forward(None),
+    }
+}

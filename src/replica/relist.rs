@@ -1,0 +1,299 @@
+//! Fills a view from a list: staged beside what it holds, and swapped in whole. Objects that have
+//! not changed are not written again.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Replica;
+use super::events::Events;
+use super::failure::Failure;
+use super::key::{Role, is_secret};
+use super::pager::{Paged, Pager};
+use super::view::{self, Head, View};
+use crate::access::Caller;
+use crate::api::Version;
+use crate::store::{Set, Snapshot, Stage, StoreError, Tier, Urgency};
+
+/// The server keeps at least 75 s of events. A list that takes longer collects them as it goes, or
+/// the watch after it would get 410 and the view would be listed for ever.
+const REPLAY_INTERVAL: Duration = Duration::from_secs(30);
+/// The server sends a bookmark 2 s before a watch ends.
+const REPLAY_WATCH: Duration = Duration::from_secs(5);
+const LAST_REPLAYS: usize = 12;
+
+/// The rows that the view held before, as hashes.
+struct Before {
+    hasher: RandomState,
+    /// The key's hash, the row's, and whether the list has shown the key. Sorted.
+    rows: Vec<(u64, u64, bool)>,
+}
+
+impl Before {
+    async fn of(rows: &Snapshot) -> Result<Self, StoreError> {
+        let mut before = Self {
+            hasher: RandomState::new(),
+            rows: Vec::new(),
+        };
+        rows.for_each(|row| {
+            before.rows.push((
+                before.hasher.hash_one(&*row.key),
+                before.hasher.hash_one(&row.value[..]),
+                false,
+            ))
+        })
+        .await?;
+        before.rows.sort_unstable();
+        Ok(before)
+    }
+
+    fn entry(&mut self, key: &str) -> Option<&mut (u64, u64, bool)> {
+        let at = self
+            .rows
+            .binary_search_by_key(&self.hasher.hash_one(key), |row| row.0)
+            .ok()?;
+        self.rows.get_mut(at)
+    }
+
+    /// Notes that the key is accounted for, and returns whether its row stays as it is.
+    fn keeps(&mut self, key: &str, row: Option<&[u8]>) -> bool {
+        let hash = row.map(|row| self.hasher.hash_one(row));
+        self.entry(key)
+            .is_some_and(|entry| !std::mem::replace(&mut entry.2, true) && Some(entry.1) == hash)
+    }
+}
+
+struct Relist<'a> {
+    replica: &'a Replica,
+    view: &'a View,
+    caller: &'a Caller,
+    old_rows: Snapshot,
+    before: Before,
+    stage: Stage,
+    /// The version up to which events have been staged, and the keys that they settled.
+    replayed: Option<Version>,
+    settled: BTreeSet<String>,
+    deleted: Vec<String>,
+}
+
+/// `latest` asks for the server's latest state, whatever version that has.
+pub async fn relist(
+    replica: &Replica,
+    view: &View,
+    caller: &Caller,
+    latest: bool,
+) -> Result<(), Failure> {
+    let set = view.update_quietly(|state| {
+        let create = || {
+            replica
+                .store
+                .create(view.role.tier(), view::KIND, is_secret(&view.key.resource))
+        };
+        state.set.get_or_insert_with(create).clone()
+    });
+    let result = fill(replica, view, caller, &set, latest).await;
+    view.update_quietly(|state| {
+        if state.written.is_none() {
+            state.set.take().inspect(|set| set.remove());
+        }
+    });
+    result
+}
+
+async fn fill(
+    replica: &Replica,
+    view: &View,
+    caller: &Caller,
+    set: &Set,
+    latest: bool,
+) -> Result<(), Failure> {
+    let stored = view
+        .read(|state| state.version())
+        .filter(|&version| version > 0 && !latest);
+    let mut pager = Pager::new(replica, view, caller, stored);
+    let mut relist = Relist::begin(replica, view, caller, set).await?;
+    let mut next_replay = Instant::now() + REPLAY_INTERVAL;
+    loop {
+        match pager.next().await? {
+            Paged::Item(item) if relist.settled.contains(&item.key) => {}
+            Paged::Item(item) => relist.put(&item.key, Some(&item.json)).await?,
+            Paged::Restart => {
+                drop(relist);
+                relist = Relist::begin(replica, view, caller, set).await?;
+            }
+            Paged::Pause if Instant::now() < next_replay || !view.key.can_be_followed() => {}
+            Paged::Pause => {
+                // A failure matters only if the pages turn out to be of different versions.
+                let _ = relist.replay(pager.versions.unwrap_or_default().0).await;
+                next_replay = Instant::now() + REPLAY_INTERVAL;
+            }
+            Paged::End => break,
+        }
+    }
+    let (first, last) = pager.versions.unwrap_or_default();
+    for _ in 0..LAST_REPLAYS {
+        if relist.replayed.unwrap_or(first) >= last || !view.key.can_be_followed() {
+            break;
+        }
+        relist.replay(first).await?;
+    }
+    let version = relist.replayed.unwrap_or(first);
+    if version < last {
+        return Err(Failure::Link(
+            "the list took longer than the server keeps a state".into(),
+        ));
+    }
+    relist
+        .publish(Head {
+            frame: Arc::new(pager.frame),
+            version,
+            changed: version,
+            warnings: pager.warnings,
+        })
+        .await
+}
+
+impl<'a> Relist<'a> {
+    async fn begin(
+        replica: &'a Replica,
+        view: &'a View,
+        caller: &'a Caller,
+        set: &Set,
+    ) -> Result<Self, StoreError> {
+        let old_rows = set.snapshot()?;
+        let before = Before::of(&old_rows).await?;
+        Ok(Self {
+            replica,
+            view,
+            caller,
+            old_rows,
+            before,
+            stage: set.stage()?,
+            replayed: None,
+            settled: BTreeSet::new(),
+            deleted: Vec::new(),
+        })
+    }
+
+    async fn put(&mut self, key: &str, row: Option<&[u8]>) -> Result<(), StoreError> {
+        if !self.before.keeps(key, row) {
+            self.stage.put(key, row).await?;
+            if row.is_some() {
+                self.replica.room_for(self.view)?;
+            } else {
+                self.deleted.push(key.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Stages the events since the first page. They have the last word on their objects, whichever
+    /// version the page with that object has, as long as they reach as far as the last page.
+    async fn replay(&mut self, first: Version) -> Result<(), Failure> {
+        let mut events = Events::open(
+            self.replica,
+            self.view,
+            self.caller,
+            self.replayed.unwrap_or(first),
+            REPLAY_WATCH,
+            true,
+        )
+        .await?;
+        let too_long = |_| Failure::Link("a short watch did not end".into());
+        while let Some(batch) = tokio::time::timeout(REPLAY_INTERVAL, events.next())
+            .await
+            .map_err(too_long)??
+        {
+            for event in batch {
+                if let Some((key, row)) = event.row() {
+                    self.put(key, row).await?;
+                    self.settled.insert(key.into());
+                }
+                self.replayed = Some(event.version);
+            }
+            self.replica.pacing.progressed();
+        }
+        Ok(())
+    }
+
+    async fn publish(mut self, mut head: Head) -> Result<(), Failure> {
+        let mut vanished = Vec::new();
+        if self.before.rows.iter().any(|(.., listed)| !listed) {
+            let mut unlisted =
+                |key: &str| self.before.entry(key).is_some_and(|(.., listed)| !*listed);
+            self.old_rows
+                .for_each(|row| vanished.extend(unlisted(&row.key).then(|| row.key.clone())))
+                .await?;
+        }
+        for key in vanished {
+            self.put(&key, None).await?;
+        }
+        let Self {
+            replica,
+            view,
+            old_rows,
+            before,
+            stage,
+            deleted,
+            ..
+        } = self;
+        drop(old_rows);
+        replica.room_for(view)?;
+
+        let (old, unsuspended) =
+            view.update_quietly(|state| (state.shown.clone(), state.marks.answered(None)));
+        let unchanged = stage.is_empty() && old.as_ref().is_some_and(|old| old.frame == head.frame);
+        let went_back = old.as_ref().is_some_and(|old| head.version < old.version);
+        // An object may have come and gone between two equal lists, but not if they hold the only
+        // one that can be in them.
+        let only_object = matches!(view.role, Role::Mounted | Role::Node) && before.rows.len() == 1;
+        let seamless = old
+            .as_ref()
+            .filter(|old| unchanged && !went_back && (old.version == head.version || only_object));
+        if let Some(old) = seamless {
+            head.changed = old.changed;
+        }
+        let urgency = if unchanged && !went_back && !unsuspended {
+            Urgency::Whenever
+        } else if old.is_none() || view.role.tier() == Tier::Boot {
+            Urgency::Now
+        } else {
+            Urgency::Batch
+        };
+        if let Some(old) = old.as_ref().filter(|_| went_back) {
+            tracing::warn!(
+                "the API server went back from version {} to {}, as after a restore; replaced {}",
+                old.version,
+                head.version,
+                view.key
+            );
+        }
+
+        let (version, seamless) = (head.version, seamless.is_some());
+        let announce = |state: &mut view::State| {
+            if !seamless {
+                state.feed.restart(version);
+            }
+            // Watchers ahead of the server would silently skip events.
+            if went_back || std::mem::take(&mut state.furthest) > version {
+                state.breaks += 1;
+            }
+            state.listed_at = Some(Instant::now());
+            state.bypass = None;
+        };
+        view.advance(
+            head,
+            urgency,
+            |_, stored| stage.publish(stored, urgency),
+            announce,
+        )
+        .await?;
+        deleted
+            .iter()
+            .for_each(|key| replica.forget_deleted(&view.key, key));
+        Ok(())
+    }
+}

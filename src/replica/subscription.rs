@@ -1,0 +1,131 @@
+//! One client's hold on a view, and its place in the view's events.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::view::{State, View};
+use crate::api::Version;
+use crate::store::StoreError;
+use crate::uplink::{Credential, Uplink};
+
+/// How long a view stays followed after its last watcher, who usually comes straight back.
+const LINGER: Duration = Duration::from_secs(30);
+
+pub enum Step {
+    /// Lines of the server's stream.
+    Events(Bytes),
+    /// Everything up to [`Subscription::cursor`] has been sent.
+    Bookmark,
+    /// The events after the cursor cannot be had; the oldest that can come after this version.
+    Gone(Version),
+    /// The client should watch again.
+    Dismissed,
+}
+
+/// The view is followed while one of these exists.
+pub struct Subscription {
+    view: Arc<View>,
+    dismissals: u64,
+    breaks: u64,
+    cursor: Version,
+    /// For a view that is never followed: the watch is the server's again once that is back.
+    until_online: Option<(Arc<Uplink>, Credential)>,
+}
+
+impl Subscription {
+    pub(super) fn new(view: Arc<View>) -> Self {
+        let followed = usize::from(view.key.can_be_followed());
+        view.update(|state| state.watchers += followed);
+        let (dismissals, breaks) = view.read(|state| (state.dismissals, state.breaks));
+        Self {
+            view,
+            dismissals,
+            breaks,
+            cursor: 0,
+            until_online: None,
+        }
+    }
+
+    pub(super) fn start_after(&mut self, cursor: Version) {
+        self.cursor = cursor;
+        (self.dismissals, self.breaks) = self.view.update_quietly(|state| {
+            state.furthest = state.furthest.max(cursor);
+            (state.dismissals, state.breaks)
+        });
+    }
+
+    pub(super) fn end_when_online(&mut self, uplink: Arc<Uplink>, credential: Credential) {
+        self.until_online = Some((uplink, credential));
+    }
+
+    pub fn cursor(&self) -> Version {
+        self.cursor
+    }
+
+    /// Reports that the rows could not be read.
+    pub fn store_failed(&self, cause: StoreError) {
+        self.view.store_failed(cause);
+    }
+
+    /// Moves the cursor to the view's version, if no event lies between.
+    pub fn skip_quiet_versions(&mut self) {
+        let quiet = |state: &State| {
+            self.step(state)
+                .is_none_or(|(step, _)| matches!(step, Step::Bookmark))
+        };
+        self.cursor = self.cursor.max(
+            self.view
+                .read(|state| state.version().filter(|_| quiet(state)))
+                .unwrap_or(0),
+        );
+    }
+
+    /// A watcher that is ahead of the view waits, and skips what it has had. Safe to cancel.
+    pub async fn next(&mut self) -> Step {
+        let online = async {
+            let Some((uplink, credential)) = &self.until_online else {
+                return std::future::pending().await;
+            };
+            let _ = uplink
+                .changes()
+                .wait_for(|link| link.serves(credential))
+                .await;
+        };
+        let (step, cursor) = tokio::select! {
+            biased;
+            step = self.view.until(|state| self.step(state)) => step,
+            () = online => (Step::Dismissed, self.cursor),
+        };
+        self.cursor = cursor;
+        step
+    }
+
+    fn step(&self, state: &State) -> Option<(Step, Version)> {
+        let feed = &state.feed;
+        if state.breaks != self.breaks || self.cursor < feed.floor {
+            Some((Step::Gone(feed.floor), self.cursor))
+        } else if let Some((lines, last)) = feed.after(self.cursor) {
+            Some((Step::Events(lines), last))
+        } else if state.dismissals != self.dismissals {
+            Some((Step::Dismissed, self.cursor))
+        } else {
+            (feed.bookmark > self.cursor).then_some((Step::Bookmark, feed.bookmark))
+        }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if self.view.key.can_be_followed() {
+            self.view.update(|state| {
+                state.watchers -= 1;
+                if state.dismissals == self.dismissals {
+                    state.linger_until = Instant::now() + LINGER;
+                }
+            });
+        }
+    }
+}

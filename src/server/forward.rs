@@ -1,0 +1,101 @@
+//! Everything that is not replicated, streamed both ways.
+
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+use hyper::header::{
+    CONNECTION, EXPECT, HeaderMap, HeaderName, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
+    TRAILER, TRANSFER_ENCODING, UPGRADE,
+};
+use hyper::{Response, StatusCode};
+
+use super::connection::Answer;
+use crate::api::body::{self, Body, Reply};
+use crate::api::status;
+use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
+
+/// Removes what concerns only one hop. An upgrade's own headers concern the next too.
+pub fn strip_hop_headers(headers: &mut HeaderMap) {
+    let upgrade = headers.remove(UPGRADE);
+    let listed = headers
+        .get_all(CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|names| names.split(','));
+    let listed: Vec<HeaderName> = listed.filter_map(|name| name.trim().parse().ok()).collect();
+    let always = [
+        CONNECTION,
+        EXPECT,
+        PROXY_AUTHENTICATE,
+        PROXY_AUTHORIZATION,
+        TE,
+        TRAILER,
+        TRANSFER_ENCODING,
+    ];
+    for name in listed
+        .into_iter()
+        .chain(always)
+        .chain(["keep-alive", "proxy-connection"].map(HeaderName::from_static))
+    {
+        headers.remove(name);
+    }
+    // `h2c` asks for another way to talk to us, which may be declined.
+    if let Some(protocol) = upgrade.filter(|protocol| protocol != "h2c") {
+        headers.insert(UPGRADE, protocol);
+        headers.insert(
+            CONNECTION,
+            hyper::header::HeaderValue::from_static("Upgrade"),
+        );
+    }
+}
+
+pub fn payload(body: Incoming) -> Payload {
+    if body.is_end_stream() {
+        Payload::Whole(Default::default())
+    } else {
+        Payload::Stream(body.map_err(Into::into).boxed_unsync())
+    }
+}
+
+pub fn answer(reply: Reply) -> Answer {
+    let mut response = reply.map(body::full);
+    strip_hop_headers(response.headers_mut());
+    Answer::Response(response)
+}
+
+pub async fn send(
+    uplink: &Uplink,
+    credential: &Credential,
+    request: Outgoing,
+) -> Result<Response<Body>, Reply> {
+    let reads = request.head.method.is_safe();
+    let sent = match uplink.is_online(credential, Patience::Full).await {
+        true => uplink.send(credential, request).await,
+        false => Err(uplink.obstacle()),
+    };
+    let mut response = sent.map_err(|cause| {
+        let consequence = match cause {
+            _ if reads => "this request cannot be answered without it",
+            UplinkError::Down | UplinkError::NodeRejected => "nothing was written",
+            UplinkError::Timeout | UplinkError::Broken(_) => {
+                "the write may or may not have been made"
+            }
+        };
+        status::unavailable(&format!("{cause}; {consequence}"))
+    })?;
+    strip_hop_headers(response.headers_mut());
+    Ok(response)
+}
+
+pub async fn forward(uplink: &Uplink, credential: &Credential, request: Outgoing) -> Answer {
+    let mut response = match send(uplink, credential, request).await {
+        Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => response,
+        Ok(response) => return Answer::Response(response),
+        Err(refusal) => return answer(refusal),
+    };
+    match hyper::upgrade::on(&mut response).await {
+        Ok(upstream) => Answer::Upgrade(response.map(drop), upstream),
+        Err(cause) => answer(status::unavailable(
+            &UplinkError::Broken(cause.into()).to_string(),
+        )),
+    }
+}

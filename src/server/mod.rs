@@ -1,0 +1,77 @@
+//! The listeners.
+
+mod admin;
+mod connection;
+mod forward;
+mod route;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::watch;
+
+pub use admin::Admin;
+pub use route::Proxy;
+
+use connection::Handler;
+
+/// kubelet opens a connection for each of its watches, hundreds at once on a full node.
+const BACKLOG: u32 = 1024;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address} (see {flags}): {cause}")]
+pub struct ListenError {
+    address: SocketAddr,
+    flags: &'static str,
+    cause: io::Error,
+}
+
+/// `flags` names those that set the address.
+pub fn listen(address: SocketAddr, flags: &'static str) -> Result<TcpListener, ListenError> {
+    let listen = || {
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().map_err(|cause| ListenError {
+        address,
+        flags,
+        cause,
+    })
+}
+
+/// Serves until `stopping` is set. Each connection holds a copy of it until it has ended.
+pub async fn serve(
+    listener: TcpListener,
+    handler: Arc<impl Handler>,
+    mut stopping: watch::Receiver<bool>,
+) {
+    let mut failing = false;
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = stopping.changed() => return,
+        };
+        match accepted {
+            Ok((stream, _)) => {
+                failing = false;
+                tokio::spawn(connection::serve(stream, handler.clone(), stopping.clone()));
+            }
+            Err(cause) => {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::error!("cannot accept connections: {cause}");
+                }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The daily write budget, as a bucket that refills by the monotonic clock.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+const DAY: f64 = 86_400.0;
+/// The share that may be spent at once. The rest trickles in, so no day exceeds the whole.
+const BURST: f64 = 0.25;
+
+pub struct Budget {
+    capacity: f64,
+    per_second: f64,
+    level: Mutex<(f64, Instant)>,
+}
+
+impl Budget {
+    pub fn new(bytes_per_day: u64) -> Self {
+        let daily = bytes_per_day.max(1) as f64;
+        Self {
+            capacity: daily * BURST,
+            per_second: daily * (1.0 - BURST) / DAY,
+            level: Mutex::new((daily * BURST, Instant::now())),
+        }
+    }
+
+    /// Takes `bytes` out, into debt if need be, and returns what is left.
+    pub fn spend(&self, bytes: u64, now: Instant) -> f64 {
+        let mut level = self.level.lock();
+        let earned = now.saturating_duration_since(level.1).as_secs_f64() * self.per_second;
+        let left = (level.0 + earned).min(self.capacity) - bytes as f64;
+        *level = (left, now.max(level.1));
+        left
+    }
+
+    /// How long until the debt is paid, if there is one.
+    pub fn debt(&self, now: Instant) -> Option<Duration> {
+        let left = self.spend(0, now);
+        (left < 0.0).then(|| Duration::from_secs_f64((-left / self.per_second).min(DAY)))
+    }
+
+    /// Whether so much has come back that a shortage can be called over.
+    pub fn is_ample(&self, now: Instant) -> bool {
+        self.spend(0, now) > self.capacity / 2.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_greedy_writer_gets_the_budget_in_a_day_and_one_commit_more() {
+        let (daily, commit) = (100_000_000, 300_000);
+        let budget = Budget::new(daily);
+        let start = Instant::now();
+        let mut written = 0;
+        for second in 0..86_400 {
+            let now = start + Duration::from_secs(second);
+            if budget.debt(now).is_none() {
+                budget.spend(commit, now);
+                written += commit;
+            }
+        }
+        assert!(
+            (daily - commit..=daily + commit).contains(&written),
+            "{written}"
+        );
+    }
+}

@@ -1,0 +1,131 @@
+//! The bytes of a stored value: compressed, then checksummed or encrypted.
+//!
+//! redb verifies its pages only when a file is opened, so each value carries its own proof. The
+//! proof covers the value's place too: an intact value under the wrong key is damage.
+
+use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::rand::{SecureRandom, SystemRandom};
+
+use super::StoreError;
+
+/// Strings that most objects share; one object alone is too short to compress well.
+/// It is part of the format: a changed dictionary needs new tags.
+const DICTIONARY: &[u8] = include_bytes!("dictionary.txt");
+
+/// Followed by a CRC-32 and the compressed value.
+const CHECKED: u8 = 1;
+/// Followed by a nonce and the compressed value under ChaCha20-Poly1305.
+const SEALED: u8 = 2;
+
+pub type Key = [u8; 32];
+
+pub struct Codec {
+    key: LessSafeKey,
+    key_id: u32,
+}
+
+impl Codec {
+    pub fn new(key: &Key) -> Self {
+        let digest = ring::digest::digest(&ring::digest::SHA256, key);
+        let unbound =
+            UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the cipher's length");
+        Self {
+            key: LessSafeKey::new(unbound),
+            key_id: crc32fast::hash(digest.as_ref()),
+        }
+    }
+
+    /// Tells a set that was sealed under a lost key without reading its rows.
+    pub fn key_id(&self) -> u32 {
+        self.key_id
+    }
+
+    pub fn encode(&self, place: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
+        let mut packed = compress_prepend_size_with_dict(value, DICTIONARY);
+        if !secret {
+            return [&[CHECKED], &checksum(place, &packed)[..], &packed].concat();
+        }
+        let mut nonce = [0; NONCE_LEN];
+        SystemRandom::new()
+            .fill(&mut nonce)
+            .expect("the kernel gives random bytes");
+        self.key
+            .seal_in_place_append_tag(
+                Nonce::assume_unique_for_key(nonce),
+                Aad::from(place),
+                &mut packed,
+            )
+            .expect("values are far below the cipher's limit");
+        [&[SEALED], &nonce[..], &packed].concat()
+    }
+
+    pub fn decode(&self, place: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
+        let unpack = |packed: &[u8]| decompress_size_prepended_with_dict(packed, DICTIONARY).ok();
+        let value = match stored.split_first() {
+            Some((&CHECKED, rest)) => rest
+                .split_first_chunk()
+                .filter(|(sum, packed)| **sum == checksum(place, packed))
+                .and_then(|(_, packed)| unpack(packed)),
+            Some((&SEALED, rest)) => rest.split_first_chunk().and_then(|(nonce, sealed)| {
+                let nonce = Nonce::assume_unique_for_key(*nonce);
+                let mut sealed = sealed.to_vec();
+                unpack(
+                    self.key
+                        .open_in_place(nonce, Aad::from(place), &mut sealed)
+                        .ok()?,
+                )
+            }),
+            _ => None,
+        };
+        value.ok_or(StoreError::Damaged)
+    }
+}
+
+fn checksum(place: &[u8], packed: &[u8]) -> [u8; 4] {
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(place);
+    crc.update(packed);
+    crc.finalize().to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VALUE: &[u8] = br#"{"kind":"Secret","apiVersion":"v1","data":{"k":"bWFya2Vy"}}"#;
+
+    #[test]
+    fn every_flipped_bit_truncation_and_move_is_damage() {
+        let codec = Codec::new(&[7; 32]);
+        for secret in [false, true] {
+            let stored = codec.encode(b"here", VALUE, secret);
+            assert_eq!(codec.decode(b"here", &stored).unwrap(), VALUE);
+            assert_eq!(codec.decode(b"there", &stored), Err(StoreError::Damaged));
+            for bit in 0..stored.len() * 8 {
+                let mut flipped = stored.clone();
+                flipped[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(codec.decode(b"here", &flipped), Err(StoreError::Damaged));
+                assert_eq!(
+                    codec.decode(b"here", &stored[..bit / 8]),
+                    Err(StoreError::Damaged)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_sealed_value_shows_nothing_and_needs_its_key() {
+        let stored = Codec::new(&[7; 32]).encode(b"here", VALUE, true);
+        assert!(memchr::memmem::find(&stored, b"bWFya2Vy").is_none());
+        assert_eq!(
+            Codec::new(&[8; 32]).decode(b"here", &stored),
+            Err(StoreError::Damaged)
+        );
+    }
+
+    #[test]
+    fn the_dictionary_is_the_one_that_stored_values_were_written_with() {
+        assert_eq!(crc32fast::hash(DICTIONARY), 0xedc9ccdd);
+    }
+}

@@ -1,0 +1,273 @@
+//! One redb file: its tables, and the transactions on them.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use redb::{
+    CompactionMode, Database, Error, ReadableDatabase, ReadableTable, StorageBackend, Table,
+    TableDefinition, TableError,
+};
+
+use super::codec::Codec;
+use super::shelf::{Encoded, Header, RowId, row_cost};
+use super::versions::{Horizons, Version};
+
+type Raw = &'static [u8];
+/// A set's id to its encoded [`Header`].
+const HEADERS: TableDefinition<Raw, Raw> = TableDefinition::new("headers");
+/// A [`place`] to the encoded value, which is empty for a deletion.
+const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
+
+/// The kernel caches the file anyway.
+const CACHE_BYTES: usize = 128 << 10;
+
+/// Sorts by set, then key, then age.
+pub fn place(id: u64, key: &str, seq: u64) -> Vec<u8> {
+    [&id.to_be_bytes(), key.as_bytes(), &[0], &seq.to_be_bytes()].concat()
+}
+
+fn parse_place(place: &[u8]) -> Result<(&str, u64), Error> {
+    let parts = place
+        .get(8..)
+        .and_then(<[u8]>::split_last_chunk)
+        .and_then(|(key, seq)| {
+            Some((
+                str::from_utf8(key.strip_suffix(&[0])?).ok()?,
+                u64::from_be_bytes(*seq),
+            ))
+        });
+    parts.ok_or_else(|| Error::Corrupted("a row has a malformed key".into()))
+}
+
+/// The places of a set's rows, starting at a key.
+fn span(id: u64, from: Bound<&str>) -> (Vec<u8>, [u8; 8]) {
+    let start = match from {
+        Bound::Included(key) => place(id, key, 0),
+        Bound::Excluded(key) => place(id, key, u64::MAX),
+        Bound::Unbounded => id.to_be_bytes().into(),
+    };
+    (start, id.saturating_add(1).to_be_bytes())
+}
+
+/// What a snapshot asks for.
+pub struct Scan {
+    pub id: u64,
+    pub from: Bound<Arc<str>>,
+    pub seq: u64,
+    pub void: Vec<u64>,
+    pub max_rows: usize,
+    pub max_bytes: usize,
+}
+
+/// The visible version of some rows, deletions included.
+#[derive(Default)]
+pub struct Page {
+    pub rows: BTreeMap<Arc<str>, (u64, Encoded)>,
+    /// The last key that it speaks for, unless it reaches the end.
+    pub until: Option<Arc<str>>,
+    bytes: usize,
+}
+
+impl Page {
+    /// Takes versions in order, until it returns false.
+    pub fn offer(
+        &mut self,
+        scan: &Scan,
+        key: &str,
+        seq: u64,
+        value: impl FnOnce() -> Encoded,
+    ) -> bool {
+        if let Some((last, _)) = self.rows.last_key_value()
+            && **last != *key
+            && (self.rows.len() >= scan.max_rows || self.bytes >= scan.max_bytes)
+        {
+            self.until = Some(last.clone());
+            return false;
+        }
+        if seq <= scan.seq && !scan.void.contains(&seq) {
+            let value = value();
+            self.bytes += value.as_ref().map_or(0, |value| value.len());
+            self.rows.insert(key.into(), (seq, value));
+        }
+        true
+    }
+}
+
+/// One set's part in a commit.
+pub struct Change {
+    pub id: u64,
+    /// Brought up to date by the commit.
+    pub header: Header,
+    pub horizons: Horizons,
+    pub rows: Vec<(RowId, Encoded)>,
+    /// Whether to look at every row for versions that nobody sees any more.
+    pub sweep: bool,
+}
+
+pub struct DbFile {
+    db: Database,
+    pub writable: bool,
+}
+
+impl DbFile {
+    pub fn open(medium: impl StorageBackend, writable: bool) -> Result<Self, Error> {
+        // Without the check, a damaged page gives wrong reads or a panic.
+        let db = Database::builder()
+            .set_cache_size(CACHE_BYTES)
+            .set_check_integrity_on_open(true)
+            .create_with_backend(medium)?;
+        Ok(Self { db, writable })
+    }
+
+    /// Every set's header; `None` where it is damaged.
+    pub fn headers(&self, codec: &Codec) -> Result<Vec<(u64, Option<Header>)>, Error> {
+        let table = match self.db.begin_read()?.open_table(HEADERS) {
+            Err(TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
+            table => table?,
+        };
+        let mut headers = Vec::new();
+        for entry in table.iter()? {
+            let (id, stored) = entry?;
+            let header = codec.decode(id.value(), stored.value()).ok();
+            let header = header.and_then(|json| serde_json::from_slice(&json).ok());
+            headers.extend(
+                id.value()
+                    .try_into()
+                    .map(|id| (u64::from_be_bytes(id), header)),
+            );
+        }
+        Ok(headers)
+    }
+
+    pub fn scan(&self, scan: &Scan) -> Result<Page, Error> {
+        let table = self.db.begin_read()?.open_table(ROWS)?;
+        let (start, end) = span(scan.id, scan.from.as_ref().map(|key| &**key));
+        let mut page = Page::default();
+        for entry in table.range(&start[..]..&end[..])? {
+            let (place, value) = entry?;
+            let (key, seq) = parse_place(place.value())?;
+            if !page.offer(scan, key, seq, || {
+                Some(value.value()).filter(|v| !v.is_empty()).map(Arc::from)
+            }) {
+                break;
+            }
+        }
+        Ok(page)
+    }
+
+    pub fn commit(
+        &self,
+        codec: &Codec,
+        changes: &mut [Change],
+        removed: &[u64],
+    ) -> Result<(), Error> {
+        let transaction = self.db.begin_write()?;
+        {
+            let mut headers = transaction.open_table(HEADERS)?;
+            let mut rows = transaction.open_table(ROWS)?;
+            for &id in removed {
+                let (start, end) = span(id, Bound::Unbounded);
+                rows.retain_in(&start[..]..&end[..], |_, _| false)?;
+                headers.remove(&id.to_be_bytes()[..])?;
+            }
+            for change in changes {
+                apply(&mut rows, change)?;
+                let id = change.id.to_be_bytes();
+                let header = serde_json::to_vec(&change.header).map_err(std::io::Error::from)?;
+                headers.insert(&id[..], &codec.encode(&id, &header, false)[..])?;
+            }
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub fn compact(&mut self) -> Result<(), Error> {
+        self.db.compact(CompactionMode::Balanced)?;
+        Ok(())
+    }
+}
+
+fn apply(table: &mut Table<Raw, Raw>, change: &mut Change) -> Result<(), Error> {
+    let Change {
+        id,
+        header,
+        horizons,
+        rows,
+        sweep,
+    } = change;
+    if *sweep {
+        header.garbage = None;
+        header.void.retain(|seq| horizons.staging == Some(*seq));
+    }
+    for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
+        settle(table, *id, &versions[0].0.0, versions, horizons, header)?;
+    }
+    if !*sweep {
+        return Ok(());
+    }
+    let mut last: Option<String> = None;
+    loop {
+        let (start, end) = span(
+            *id,
+            last.as_deref().map_or(Bound::Unbounded, Bound::Excluded),
+        );
+        let Some(entry) = table.range(&start[..]..&end[..])?.next() else {
+            break;
+        };
+        let key = parse_place(entry?.0.value())?.0.to_owned();
+        settle(table, *id, &key, &[], horizons, header)?;
+        last = Some(key);
+    }
+    Ok(())
+}
+
+/// Adds `new` versions of one row, and leaves of all its versions those that can be seen.
+fn settle(
+    table: &mut Table<Raw, Raw>,
+    id: u64,
+    key: &str,
+    new: &[(RowId, Encoded)],
+    horizons: &Horizons,
+    header: &mut Header,
+) -> Result<(), Error> {
+    let mut all = BTreeMap::new();
+    let (first, last) = (place(id, key, 0), place(id, key, u64::MAX));
+    for entry in table.range(&first[..]..&last[..])? {
+        let (place, value) = entry?;
+        all.insert(
+            parse_place(place.value())?.1,
+            (value.value().is_empty(), None),
+        );
+    }
+    all.extend(new.iter().map(|((_, seq), value)| {
+        (
+            *seq,
+            (value.is_none(), Some(value.as_deref().unwrap_or_default())),
+        )
+    }));
+    let versions: Vec<_> = all
+        .iter()
+        .map(|(&seq, &(deleted, _))| Version { seq, deleted })
+        .collect();
+
+    let mut earlier_kept = false;
+    for ((&seq, &(deleted, new)), keep) in all.iter().zip(horizons.keep(&versions)) {
+        let place = place(id, key, seq);
+        let replaced = match (keep, new) {
+            (false, _) => table.remove(&place[..])?,
+            (true, Some(value)) => {
+                header.bytes += row_cost(key, Some(value));
+                table.insert(&place[..], value)?
+            }
+            (true, None) => None,
+        };
+        header.bytes = header
+            .bytes
+            .saturating_sub(replaced.map_or(0, |old| row_cost(key, Some(old.value()))));
+        if keep && (earlier_kept || deleted) {
+            header.garbage = header.garbage.max(Some(seq));
+        }
+        earlier_kept |= keep;
+    }
+    Ok(())
+}

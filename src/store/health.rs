@@ -1,0 +1,88 @@
+//! Whether flash lags behind what was delivered: said in the log, and left in a marker file for the
+//! next start to find.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Tier;
+use super::home::{Home, owner_only};
+
+const MARKER: &str = "behind";
+
+#[derive(Default)]
+struct Lag {
+    tiers: [bool; 2],
+    earlier_run: bool,
+}
+
+#[derive(Clone)]
+pub struct Health {
+    home: Arc<Home>,
+    lag: Arc<Mutex<Lag>>,
+    marking: Arc<Mutex<()>>,
+}
+
+impl Health {
+    pub fn new(home: Arc<Home>) -> Self {
+        let earlier_run = home.path(MARKER).exists();
+        if earlier_run {
+            tracing::warn!(
+                "the last run could not store all that it delivered; until the link is up, answers may be older than those"
+            );
+        }
+        let lag = Arc::new(Mutex::new(Lag {
+            earlier_run,
+            ..Lag::default()
+        }));
+        Self {
+            home,
+            lag,
+            marking: Arc::default(),
+        }
+    }
+
+    pub fn fell_behind(&self, tier: Tier, cause: &str) {
+        if !std::mem::replace(&mut self.lag.lock().tiers[tier as usize], true) {
+            tracing::error!(
+                file = tier.file_name(),
+                "the store is behind, so autonomy is lost until it heals: {cause}"
+            );
+            self.mark();
+        }
+    }
+
+    pub fn healed(&self, tier: Tier) {
+        if std::mem::take(&mut self.lag.lock().tiers[tier as usize]) {
+            tracing::info!(file = tier.file_name(), "the store has caught up");
+            self.mark();
+        }
+    }
+
+    pub fn forget_earlier_run(&self) {
+        if std::mem::take(&mut self.lag.lock().earlier_run) {
+            self.mark();
+        }
+    }
+
+    /// On a thread of its own, because the disk may be what hangs. An empty file fits on most full
+    /// disks; where it does not, the log is all that can be had.
+    fn mark(&self) {
+        let health = self.clone();
+        let _ = std::thread::Builder::new().spawn(move || {
+            let _turn = health.marking.lock();
+            let behind = {
+                let lag = health.lag.lock();
+                lag.earlier_run || lag.tiers.contains(&true)
+            };
+            let marker = health.home.path(MARKER);
+            health.home.admit()?;
+            if behind {
+                owner_only().open(marker)?;
+            } else {
+                std::fs::remove_file(marker)?;
+            }
+            health.home.sync()
+        });
+    }
+}

@@ -1,0 +1,219 @@
+//! Crash-safe storage, and the only code that knows redb.
+//!
+//! The store holds [`Set`]s: rows in key order under a small header. A write takes effect in memory
+//! at once and reaches flash later, as its [`Urgency`] asks, so a bad disk costs durability and
+//! nothing else. Each set reaches flash whole: after a power cut it is a state that it really had.
+
+mod budget;
+mod codec;
+mod file;
+mod health;
+mod home;
+mod loading;
+mod medium;
+mod register;
+mod set;
+mod shelf;
+mod snapshot;
+mod versions;
+mod writer;
+
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+
+pub use home::{ClusterMarks, OpenError};
+pub use loading::Loading;
+pub use register::Register;
+pub use set::{Set, Stage};
+pub use shelf::Urgency;
+pub use snapshot::{Row, Snapshot};
+
+use budget::Budget;
+use codec::Codec;
+use health::Health;
+use home::Home;
+use shelf::Shelf;
+
+/// redb rounds large values up to a power of two, leaves pages half full and grows a file by
+/// doubling, so the files take up to this many times their payload.
+const FILE_OVERHEAD: u64 = 4;
+
+/// Which of the two files a set lives in. Neither shares the other's damage or delays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// What a boot needs. Small, and exempt from the write budget.
+    Boot,
+    /// Everything else, flushed in batches.
+    Bulk,
+}
+
+impl Tier {
+    pub const ALL: [Self; 2] = [Self::Boot, Self::Bulk];
+
+    fn file_name(self) -> &'static str {
+        match self {
+            Self::Boot => "boot.redb",
+            Self::Bulk => "bulk.redb",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub root_dir: PathBuf,
+    pub node: String,
+    /// Bytes that the files may take.
+    pub quota: u64,
+    /// Bytes that may be written in a day.
+    pub write_budget: u64,
+    /// How long a change may wait for its batch.
+    pub flush_interval: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error("it was removed from the store")]
+    Gone,
+    #[error("the store has no room for it")]
+    NoRoom,
+    #[error("its stored copy is damaged")]
+    Damaged,
+    #[error("the disk does not answer")]
+    Unreadable,
+}
+
+/// What the two shelves have in common.
+struct Common {
+    home: Arc<Home>,
+    codec: Codec,
+    budget: Budget,
+    health: Health,
+    quota: u64,
+    /// Held by a boot commit. The bulk file's syncs wait for it.
+    boot_turn: parking_lot::Mutex<()>,
+    losses: watch::Sender<()>,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    common: Arc<Common>,
+    shelves: [Arc<Shelf>; 2],
+}
+
+impl Store {
+    /// Claims the directory and opens its files in the background; see [`Store::found`].
+    pub fn open(settings: &Settings) -> Result<Self, OpenError> {
+        let home = Arc::new(Home::claim(&settings.root_dir, &settings.node)?);
+        let common = Arc::new(Common {
+            codec: Codec::new(home.key()),
+            budget: Budget::new(settings.write_budget),
+            health: Health::new(home.clone()),
+            quota: settings.quota,
+            boot_turn: parking_lot::Mutex::new(()),
+            losses: watch::Sender::new(()),
+            home,
+        });
+        let shelves = Tier::ALL
+            .map(|tier| Arc::new(Shelf::new(tier, common.clone(), settings.flush_interval)));
+        for shelf in &shelves {
+            writer::spawn(shelf.clone()).map_err(OpenError::Thread)?;
+        }
+        Ok(Self { common, shelves })
+    }
+
+    fn shelf(&self, tier: Tier) -> &Arc<Shelf> {
+        &self.shelves[tier as usize]
+    }
+
+    /// Whether an earlier run left a store.
+    pub fn exists(settings: &Settings) -> bool {
+        home::dir_in(&settings.root_dir)
+            .join(home::MANIFEST)
+            .exists()
+    }
+
+    /// Starts a set, which exists on flash once something is published in it.
+    /// The rows of a `secret` set are encrypted.
+    pub fn create(&self, tier: Tier, kind: &str, secret: bool) -> Set {
+        Set::create(self.shelf(tier), kind, secret)
+    }
+
+    /// The sets of one kind that an earlier run left, with their headers. On a bad disk this may
+    /// take for ever; see [`Loading`].
+    pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Set, M)> {
+        let shelf = self.shelf(tier);
+        shelf.wait_until(|state| state.opened).await;
+        Set::take_found(shelf, kind)
+    }
+
+    /// How much payload the quota allows.
+    pub fn capacity(&self) -> u64 {
+        self.common.quota / FILE_OVERHEAD
+    }
+
+    pub fn over_quota(&self) -> bool {
+        self.shelves
+            .iter()
+            .map(|shelf| shelf.payload())
+            .sum::<u64>()
+            > self.capacity()
+    }
+
+    /// Fires when a damaged file took its sets with it.
+    pub fn losses(&self) -> watch::Receiver<()> {
+        self.common.losses.subscribe()
+    }
+
+    pub fn cluster(&self) -> ClusterMarks {
+        self.common.home.cluster()
+    }
+
+    /// Records which cluster the contents came from.
+    pub fn set_cluster(&self, marks: ClusterMarks) {
+        if self.common.home.set_cluster(marks) {
+            self.shelf(Tier::Boot).flush_now();
+        }
+    }
+
+    /// Removes every set. Returns once that is on flash, however long the disk takes, because only
+    /// then may the store be marked as another cluster's.
+    pub fn clear(&self) -> impl Future<Output = ()> + use<> {
+        self.shelves.iter().for_each(|shelf| shelf.clear());
+        let shelves = self.shelves.clone();
+        async move {
+            for shelf in shelves {
+                shelf.wait_until(|s| s.opened && s.removed.is_empty()).await;
+            }
+        }
+    }
+
+    /// Says that the contents are current again after a run that ended behind.
+    pub fn caught_up(&self) {
+        self.common.health.forget_earlier_run();
+    }
+
+    /// Starts writing what is waiting for its batch.
+    pub fn flush(&self) {
+        self.shelves.iter().for_each(|shelf| shelf.flush_now());
+    }
+
+    /// Writes everything and closes the files. Gives up on a disk that does not answer.
+    pub async fn close(&self) {
+        self.shelves.iter().for_each(|shelf| shelf.stop());
+        let closed = async {
+            for shelf in &self.shelves {
+                shelf.wait_until(|state| state.closed).await;
+            }
+        };
+        if tokio::time::timeout(shelf::STALL, closed).await.is_err() {
+            tracing::warn!("stopping without the last changes: the disk does not answer");
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A small secret map that is kept whole in memory, and in a set of the store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::{Loading, Set, Store, Tier, Urgency};
+
+struct Contents<V> {
+    entries: BTreeMap<String, V>,
+    set: Option<Set>,
+}
+
+pub struct Register<V> {
+    store: Store,
+    tier: Tier,
+    kind: &'static str,
+    contents: Mutex<Contents<V>>,
+    loading: Loading,
+}
+
+/// A register's set needs no description.
+#[derive(Serialize)]
+struct NoMeta {}
+
+impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
+    pub fn start(store: &Store, tier: Tier, kind: &'static str) -> Arc<Self> {
+        let contents = Mutex::new(Contents {
+            entries: BTreeMap::new(),
+            set: None,
+        });
+        let register = Arc::new(Self {
+            store: store.clone(),
+            tier,
+            kind,
+            contents,
+            loading: Loading::default(),
+        });
+        let loader = register.clone();
+        register
+            .loading
+            .start(store, tier, async move { loader.load().await });
+        register
+    }
+
+    pub async fn loaded(&self) {
+        self.loading.done().await;
+    }
+
+    /// Takes in what an earlier run stored, under what this one has learnt since.
+    async fn load(&self) {
+        for (set, IgnoredAny) in self.store.found(self.tier, self.kind).await {
+            let mut stored = BTreeMap::new();
+            let read = async {
+                let entry = |row: &super::Row| {
+                    stored.extend(
+                        serde_json::from_slice(&row.value)
+                            .map(|value| (row.key.to_string(), value)),
+                    )
+                };
+                set.snapshot()?.for_each(entry).await
+            };
+            let read = read.await;
+            if let Err(cause) = read {
+                tracing::error!("cannot read all stored {}: {cause}", self.kind);
+            }
+            let mut contents = self.contents.lock();
+            stored.append(&mut contents.entries);
+            contents.entries = stored;
+            if read.is_ok() && contents.set.is_none() {
+                contents.set = Some(set);
+            } else {
+                set.remove();
+                self.rewrite(&mut contents);
+            }
+        }
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&BTreeMap<String, V>) -> T) -> T {
+        look(&self.contents.lock().entries)
+    }
+
+    pub fn insert(&self, key: &str, value: V) {
+        let json = serde_json::to_vec(&value).ok();
+        let mut contents = self.contents.lock();
+        contents.entries.insert(key.into(), value);
+        self.write(&mut contents, key, json.as_deref());
+    }
+
+    pub fn retain(&self, mut keep: impl FnMut(&str, &V) -> bool) {
+        let mut contents = self.contents.lock();
+        let dropped: Vec<_> = contents
+            .entries
+            .extract_if(.., |key, value| !keep(key, value))
+            .collect();
+        for (key, _) in dropped {
+            self.write(&mut contents, &key, None);
+        }
+    }
+
+    /// Returns once the entries are on flash; see [`Set::commit`]. Writes them again if they were lost.
+    pub async fn commit(&self) {
+        let set = {
+            let mut contents = self.contents.lock();
+            if contents.set.as_ref().is_none_or(Set::is_gone) {
+                self.rewrite(&mut contents);
+            }
+            contents.set.clone()
+        };
+        if let Some(set) = set {
+            set.commit().await;
+        }
+    }
+
+    fn write(&self, contents: &mut Contents<V>, key: &str, value: Option<&[u8]>) {
+        let written = contents
+            .set
+            .as_ref()
+            .map(|set| set.write(&NoMeta {}, [(key, value)], Urgency::Batch));
+        if written != Some(Ok(())) {
+            self.rewrite(contents);
+        }
+    }
+
+    /// Moves every entry to a new set. If there is no room, the next commit tries again.
+    fn rewrite(&self, contents: &mut Contents<V>) {
+        let json =
+            |(key, value): (&String, &V)| Some((key.clone(), serde_json::to_vec(value).ok()?));
+        let rows: Vec<_> = contents.entries.iter().filter_map(json).collect();
+        let new = (!rows.is_empty()).then(|| self.store.create(self.tier, self.kind, true));
+        if let Some(set) = &new {
+            let rows = rows
+                .iter()
+                .map(|(key, value)| (key.as_str(), Some(value.as_slice())));
+            if set.write(&NoMeta {}, rows, Urgency::Batch).is_err() {
+                set.remove();
+            }
+        }
+        if let Some(old) = std::mem::replace(&mut contents.set, new) {
+            old.remove();
+        }
+    }
+}

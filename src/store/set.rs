@@ -1,0 +1,274 @@
+//! Changing a set. Each set has one writer at a time.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::file::place;
+use super::shelf::{Encoded, Header, STALL, SetState, Shelf, Urgency};
+use super::{Snapshot, StoreError};
+
+/// How much of a stage is held in memory before it is written out.
+const STAGE_BYTES: u64 = 512 << 10;
+
+/// A handle. The set stays in the store until it is [removed](Set::remove).
+#[derive(Clone)]
+pub struct Set {
+    pub(super) shelf: Arc<Shelf>,
+    pub(super) id: u64,
+    secret: bool,
+}
+
+impl Set {
+    pub(super) fn create(shelf: &Arc<Shelf>, kind: &str, secret: bool) -> Self {
+        // Random, since a set can be made before a slow file has shown which ids it holds.
+        let id = fastrand::u64(..u64::MAX);
+        let header = Header {
+            kind: kind.into(),
+            meta: None,
+            key_id: secret.then(|| shelf.common.codec.key_id()),
+            seq: 0,
+            void: Vec::new(),
+            garbage: None,
+            bytes: 0,
+        };
+        shelf.state.lock().insert(id, SetState::new(header));
+        Self {
+            shelf: shelf.clone(),
+            id,
+            secret,
+        }
+    }
+
+    /// Sets whose header this release cannot read are left for the one that can.
+    pub(super) fn take_found<M: DeserializeOwned>(
+        shelf: &Arc<Shelf>,
+        kind: &str,
+    ) -> Vec<(Self, M)> {
+        let mut state = shelf.state.lock();
+        let unclaimed = state
+            .sets
+            .iter_mut()
+            .filter(|(_, set)| set.unclaimed && *set.header.kind == *kind);
+        unclaimed
+            .filter_map(|(&id, set)| {
+                let meta = serde_json::from_str(set.header.meta.as_ref()?.get()).ok()?;
+                set.unclaimed = false;
+                Some((
+                    Self {
+                        shelf: shelf.clone(),
+                        id,
+                        secret: set.header.key_id.is_some(),
+                    },
+                    meta,
+                ))
+            })
+            .collect()
+    }
+
+    /// Whether it was removed, or lost with a damaged file.
+    pub fn is_gone(&self) -> bool {
+        !self.shelf.state.lock().sets.contains_key(&self.id)
+    }
+
+    /// About how many bytes it takes.
+    pub fn size(&self) -> u64 {
+        let state = self.shelf.state.lock();
+        state
+            .sets
+            .get(&self.id)
+            .map_or(0, |set| set.header.bytes + set.pending_bytes)
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
+        Snapshot::of(self)
+    }
+
+    /// Replaces the header and some rows in one step. A row without a value is deleted.
+    pub fn write<'a>(
+        &self,
+        meta: &impl Serialize,
+        rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
+        urgency: Urgency,
+    ) -> Result<(), StoreError> {
+        let seq = self.edit(Urgency::Whenever, |set| set.next_seq())?;
+        let rows: Vec<(Arc<str>, Encoded)> = rows
+            .into_iter()
+            .map(|(key, value)| (key.into(), self.encode(key, seq, value)))
+            .collect();
+        if rows.iter().any(|(_, value)| value.is_some()) {
+            self.check_room()?;
+        }
+        let meta = to_meta(meta);
+        self.edit(urgency, |set| {
+            if !rows.is_empty() {
+                set.header.seq = seq;
+            }
+            set.header.meta = Some(meta);
+            let horizons = set.horizons();
+            for (key, value) in rows {
+                let previous = set
+                    .pending
+                    .range((key.clone(), 0)..(key.clone(), seq))
+                    .next_back();
+                if let Some((previous, _)) = previous.filter(|(row, _)| !horizons.sees(row.1, seq))
+                {
+                    set.drop_pending(&previous.clone());
+                }
+                set.add_pending((key, seq), value);
+            }
+            set.touch(urgency);
+        })
+    }
+
+    /// Starts a change that is too large for memory. Nothing of it shows until it is published.
+    pub fn stage(&self) -> Result<Stage, StoreError> {
+        let seq = self.edit(Urgency::Whenever, |set| {
+            let seq = set.next_seq();
+            set.header.void.push(seq);
+            set.staging = Some(seq);
+            seq
+        })?;
+        Ok(Stage {
+            set: self.clone(),
+            seq,
+            rows: 0,
+        })
+    }
+
+    /// Returns once what was written is on flash, or once that is not worth waiting for: the disk
+    /// fails or stalls, or the budget is spent. The store then catches up by itself.
+    pub async fn commit(&self) {
+        let edits = self.edit(Urgency::Whenever, |set| {
+            (set.saved < set.edits).then_some(set.edits)
+        });
+        let Ok(Some(edits)) = edits else { return };
+        let _ = self.edit(Urgency::Now, |set| {
+            set.urgency = set.urgency.map(|_| Urgency::Now)
+        });
+        let saved = self.shelf.wait_until(|state| {
+            state.behind
+                || state
+                    .sets
+                    .get(&self.id)
+                    .is_none_or(|set| set.saved >= edits)
+                || self.shelf.budget_debt().is_some()
+        });
+        if tokio::time::timeout(STALL, saved).await.is_err() {
+            self.shelf.fell_behind("a commit is taking over 5 s");
+        }
+    }
+
+    pub fn remove(&self) {
+        // What is secret leaves at once.
+        let urgency = if self.secret {
+            Urgency::Now
+        } else {
+            Urgency::Batch
+        };
+        self.shelf.signal(|state| {
+            state.remove(self.id);
+            state.schedule(urgency);
+        });
+    }
+
+    fn encode(&self, key: &str, seq: u64, value: Option<&[u8]>) -> Encoded {
+        value.map(|value| {
+            self.shelf
+                .common
+                .codec
+                .encode(&place(self.id, key, seq), value, self.secret)
+                .into()
+        })
+    }
+
+    fn check_room(&self) -> Result<(), StoreError> {
+        if self.shelf.state.lock().is_full() {
+            Err(StoreError::NoRoom)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn edit<T>(
+        &self,
+        urgency: Urgency,
+        change: impl FnOnce(&mut SetState) -> T,
+    ) -> Result<T, StoreError> {
+        let mut state = self.shelf.state.lock();
+        let result = state.edit(self.id, change)?;
+        if state.schedule(urgency) {
+            self.shelf.wake_writer.notify_one();
+        }
+        Ok(result)
+    }
+}
+
+fn to_meta(meta: &impl Serialize) -> Arc<RawValue> {
+    to_raw_value(meta).expect("headers are plain data").into()
+}
+
+/// A change in the making. Dropping it leaves the set as it was.
+pub struct Stage {
+    set: Set,
+    seq: u64,
+    rows: usize,
+}
+
+impl Stage {
+    pub async fn put(&mut self, key: &str, value: Option<&[u8]>) -> Result<(), StoreError> {
+        self.set.check_room()?;
+        let value = self.set.encode(key, self.seq, value);
+        let held = self.set.edit(Urgency::Whenever, |set| {
+            set.add_pending((key.into(), self.seq), value);
+            set.touch(Urgency::Whenever);
+            set.pending_bytes
+        })?;
+        self.rows += 1;
+        if held > STAGE_BYTES {
+            self.set.commit().await;
+        }
+        Ok(())
+    }
+
+    /// Whether no row was put.
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
+    pub fn publish(self, meta: &impl Serialize, urgency: Urgency) -> Result<(), StoreError> {
+        let meta = to_meta(meta);
+        self.set.edit(urgency, |set| {
+            set.staging = None;
+            set.header.void.retain(|&seq| seq != self.seq);
+            set.header.meta = Some(meta);
+            if !self.is_empty() {
+                set.header.seq = self.seq;
+            }
+            set.touch(urgency);
+        })
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let _ = self.set.edit(Urgency::Whenever, |set| {
+            if set.staging.take_if(|seq| *seq == self.seq).is_none() {
+                return;
+            }
+            if self.rows == 0 {
+                set.header.void.retain(|&seq| seq != self.seq);
+                return;
+            }
+            let staged: Vec<_> = set
+                .pending
+                .keys()
+                .filter(|row| row.1 == self.seq)
+                .cloned()
+                .collect();
+            staged.iter().for_each(|row| set.drop_pending(row));
+        });
+    }
+}

@@ -1,0 +1,297 @@
+//! One file's sets as they stand in memory: their headers, and the rows that are not on flash yet.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tokio::sync::{Semaphore, watch};
+
+use super::file::DbFile;
+use super::versions::Horizons;
+use super::{Common, StoreError, Tier};
+
+/// A commit that takes longer has failed, as far as those waiting for it are concerned.
+pub const STALL: Duration = Duration::from_secs(5);
+/// With this much waiting, the batch is written early.
+const BATCH_BYTES: u64 = 1 << 20;
+/// With this much waiting, for a bad disk or for the budget, writes are refused.
+const MAX_PENDING_BYTES: u64 = 8 << 20;
+/// What a row costs besides its key and value, in memory and on flash alike.
+const ROW_OVERHEAD: usize = 64;
+
+/// When a change must reach flash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// With the next write that happens anyway.
+    Whenever,
+    /// Within the flush interval, budget permitting.
+    Batch,
+    Now,
+}
+
+/// A row's key, and the sequence number that wrote it.
+pub type RowId = (Arc<str>, u64);
+/// An encoded value, or `None` for a deletion.
+pub type Encoded = Option<Arc<[u8]>>;
+
+/// A set's stored header. Readers ignore fields that they do not know.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Header {
+    pub kind: Box<str>,
+    /// The owner's description of the published state; `None` until there is one.
+    pub meta: Option<Arc<RawValue>>,
+    /// Which key sealed the rows, if they are secret.
+    pub key_id: Option<u32>,
+    pub seq: u64,
+    pub void: Vec<u64>,
+    /// Versions linger on flash that nobody will see once no reader is before this number.
+    pub garbage: Option<u64>,
+    /// What the rows on flash take.
+    pub bytes: u64,
+}
+
+pub struct SetState {
+    pub header: Header,
+    pub pins: Vec<u64>,
+    pub staging: Option<u64>,
+    pub pending: BTreeMap<RowId, Encoded>,
+    pub pending_bytes: u64,
+    pub urgency: Option<Urgency>,
+    /// How many changes there were, and how many of them are on flash.
+    pub edits: u64,
+    pub saved: u64,
+    /// The sequence number on flash, once the set is there.
+    pub flash_seq: Option<u64>,
+    /// Left by an earlier run, and not handed to its owner yet.
+    pub unclaimed: bool,
+}
+
+pub fn row_cost(key: &str, value: Option<&[u8]>) -> u64 {
+    (key.len() + value.map_or(0, <[u8]>::len) + ROW_OVERHEAD) as u64
+}
+
+impl SetState {
+    pub fn new(header: Header) -> Self {
+        Self {
+            header,
+            pins: Vec::new(),
+            staging: None,
+            pending: BTreeMap::new(),
+            pending_bytes: 0,
+            urgency: None,
+            edits: 0,
+            saved: 0,
+            flash_seq: None,
+            unclaimed: false,
+        }
+    }
+
+    pub fn found(header: Header) -> Self {
+        Self {
+            flash_seq: Some(header.seq),
+            unclaimed: true,
+            ..Self::new(header)
+        }
+    }
+
+    pub fn horizons(&self) -> Horizons {
+        Horizons {
+            published: self.header.seq,
+            pins: self.pins.clone(),
+            void: self.header.void.clone(),
+            staging: self.staging,
+        }
+    }
+
+    pub fn next_seq(&self) -> u64 {
+        self.header
+            .void
+            .iter()
+            .copied()
+            .fold(self.header.seq, u64::max)
+            + 1
+    }
+
+    pub fn touch(&mut self, urgency: Urgency) {
+        self.edits += 1;
+        self.urgency = self.urgency.max(Some(urgency));
+    }
+
+    pub fn add_pending(&mut self, row: RowId, value: Encoded) {
+        self.drop_pending(&row);
+        self.pending_bytes += row_cost(&row.0, value.as_deref());
+        self.pending.insert(row, value);
+    }
+
+    pub fn drop_pending(&mut self, row: &RowId) {
+        if let Some(value) = self.pending.remove(row) {
+            self.pending_bytes -= row_cost(&row.0, value.as_deref());
+        }
+        if self.pending.is_empty() {
+            // An emptied map would keep its root node.
+            self.pending = BTreeMap::new();
+        }
+    }
+
+    fn payload(&self) -> u64 {
+        let meta = self.header.meta.as_ref().map_or(0, |meta| meta.get().len());
+        self.header.bytes + self.pending_bytes + meta as u64
+    }
+}
+
+#[derive(Default)]
+pub struct ShelfState {
+    pub sets: BTreeMap<u64, Box<SetState>>,
+    /// Sets that are gone from memory and may still be on flash.
+    pub removed: Vec<u64>,
+    flush_interval: Duration,
+    payload: u64,
+    pending_bytes: u64,
+    /// Some set is to be written now.
+    pub urgent: bool,
+    /// When all of them are.
+    pub batch_due: Option<Instant>,
+    /// The sets of an earlier run have been read.
+    pub opened: bool,
+    /// Those sets are not wanted.
+    pub cleared: bool,
+    /// A reader met an I/O error, after which redb must be reopened.
+    pub reopen: bool,
+    pub behind: bool,
+    pub stopping: bool,
+    pub closed: bool,
+}
+
+impl ShelfState {
+    pub fn insert(&mut self, id: u64, set: SetState) {
+        self.payload += set.payload();
+        self.sets.insert(id, Box::new(set));
+    }
+
+    pub fn remove(&mut self, id: u64) {
+        if let Some(set) = self.sets.remove(&id) {
+            self.payload -= set.payload();
+            self.pending_bytes -= set.pending_bytes;
+            self.removed.push(id);
+        }
+    }
+
+    /// Changes a set, and keeps the totals right.
+    pub fn edit<T>(
+        &mut self,
+        id: u64,
+        change: impl FnOnce(&mut SetState) -> T,
+    ) -> Result<T, StoreError> {
+        let set = self.sets.get_mut(&id).ok_or(StoreError::Gone)?;
+        let (payload, pending) = (set.payload(), set.pending_bytes);
+        let result = change(set);
+        self.payload = self.payload + set.payload() - payload;
+        self.pending_bytes = self.pending_bytes + set.pending_bytes - pending;
+        Ok(result)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.pending_bytes > MAX_PENDING_BYTES
+    }
+
+    /// Brings the next write forward as needed. Returns whether the writer must look again.
+    pub fn schedule(&mut self, urgency: Urgency) -> bool {
+        let before = (self.urgent, self.batch_due);
+        let now = Instant::now();
+        match urgency {
+            Urgency::Whenever => {}
+            Urgency::Now => self.urgent = true,
+            Urgency::Batch if self.pending_bytes > BATCH_BYTES => self.batch_due_by(now),
+            Urgency::Batch => self.batch_due_by(now + self.flush_interval),
+        }
+        before != (self.urgent, self.batch_due)
+    }
+
+    pub fn batch_due_by(&mut self, due: Instant) {
+        self.batch_due = Some(self.batch_due.map_or(due, |earlier| earlier.min(due)));
+    }
+}
+
+pub struct Shelf {
+    pub tier: Tier,
+    pub common: Arc<Common>,
+    /// Never held across disk I/O.
+    pub state: Mutex<ShelfState>,
+    pub wake_writer: Condvar,
+    /// Fires when the writer has got somewhere.
+    pub progress: watch::Sender<()>,
+    pub file: RwLock<Option<DbFile>>,
+    /// Bounds the threads that a hung disk can hold.
+    pub readers: Arc<Semaphore>,
+}
+
+impl Shelf {
+    pub fn new(tier: Tier, common: Arc<Common>, flush_interval: Duration) -> Self {
+        Self {
+            tier,
+            common,
+            state: Mutex::new(ShelfState {
+                flush_interval,
+                ..ShelfState::default()
+            }),
+            wake_writer: Condvar::new(),
+            progress: watch::Sender::new(()),
+            file: RwLock::new(None),
+            readers: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    pub fn payload(&self) -> u64 {
+        self.state.lock().payload
+    }
+
+    /// How long the write budget holds this file back.
+    pub fn budget_debt(&self) -> Option<Duration> {
+        self.common
+            .budget
+            .debt(Instant::now())
+            .filter(|_| self.tier == Tier::Bulk)
+    }
+
+    pub async fn wait_until(&self, done: impl Fn(&ShelfState) -> bool) {
+        let mut progress = self.progress.subscribe();
+        while !done(&self.state.lock()) {
+            // The sender lives as long as `self`.
+            let _ = progress.changed().await;
+        }
+    }
+
+    pub fn fell_behind(&self, cause: &str) {
+        self.state.lock().behind = true;
+        self.common.health.fell_behind(self.tier, cause);
+        self.progress.send_replace(());
+    }
+
+    /// Changes the state in a way that the writer must see.
+    pub fn signal(&self, change: impl FnOnce(&mut ShelfState)) {
+        change(&mut self.state.lock());
+        self.wake_writer.notify_one();
+    }
+
+    pub fn flush_now(&self) {
+        self.signal(|state| state.batch_due_by(Instant::now()));
+    }
+
+    pub fn clear(&self) {
+        self.signal(|state| {
+            while let Some(&id) = state.sets.keys().next() {
+                state.remove(id);
+            }
+            state.cleared = true;
+            state.urgent = true;
+        });
+    }
+
+    pub fn stop(&self) {
+        self.signal(|state| state.stopping = true);
+    }
+}

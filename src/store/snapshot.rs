@@ -1,0 +1,202 @@
+//! Reading one state of a set, a few rows at a time, for as long as the reader likes.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::file::{Page, Scan, place};
+use super::shelf::Encoded;
+use super::{Set, StoreError};
+
+/// A page ends after this many rows, or stored bytes.
+const PAGE_ROWS: usize = 64;
+const PAGE_BYTES: usize = 32 << 10;
+/// After this, an online client is better served by the cloud.
+const READ_TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Row {
+    pub key: Arc<str>,
+    pub value: Vec<u8>,
+}
+
+struct Pin {
+    set: Set,
+    seq: u64,
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let _ = self.set.shelf.state.lock().edit(self.set.id, |set| {
+            if let Some(at) = set.pins.iter().position(|&pin| pin == self.seq) {
+                set.pins.swap_remove(at);
+            }
+        });
+    }
+}
+
+#[derive(Clone)]
+pub struct Snapshot(Arc<Pin>);
+
+impl Snapshot {
+    pub(super) fn of(set: &Set) -> Result<Self, StoreError> {
+        let seq = set.shelf.state.lock().edit(set.id, |set| {
+            set.pins.push(set.header.seq);
+            set.header.seq
+        })?;
+        Ok(Self(Arc::new(Pin {
+            set: set.clone(),
+            seq,
+        })))
+    }
+
+    /// Equal for two snapshots that one run took of the same rows.
+    pub fn id(&self) -> (u64, u64) {
+        (self.0.set.id, self.0.seq)
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let page = self.page(Bound::Included(key.into()), 1).await?;
+        let value = page
+            .rows
+            .into_iter()
+            .find(|(found, _)| **found == *key)
+            .and_then(|(_, row)| row.1.map(|v| (row.0, v)));
+        value
+            .map(|(seq, value)| self.decode(key, seq, &value))
+            .transpose()
+    }
+
+    /// The next few rows in key order; none at the end.
+    pub async fn after(&self, key: Option<&str>) -> Result<Vec<Row>, StoreError> {
+        let mut from = key.map_or(Bound::Unbounded, |key| Bound::Excluded(key.into()));
+        loop {
+            let page = self.page(from, PAGE_ROWS).await?;
+            let mut rows = Vec::new();
+            let mut bytes = 0;
+            for (key, (seq, value)) in page.rows {
+                let Some(value) = value else { continue };
+                let value = self.decode(&key, seq, &value)?;
+                bytes += value.len();
+                rows.push(Row { key, value });
+                // Rows that compress very well would make a page of any size.
+                if bytes > 4 * PAGE_BYTES {
+                    break;
+                }
+            }
+            match page.until {
+                Some(until) if rows.is_empty() => from = Bound::Excluded(until),
+                _ => return Ok(rows),
+            }
+        }
+    }
+
+    pub async fn count(&self) -> Result<u64, StoreError> {
+        let (mut count, mut from) = (0, Bound::Unbounded);
+        loop {
+            let page = self.page(from, PAGE_ROWS).await?;
+            count += page
+                .rows
+                .values()
+                .filter(|(_, value)| value.is_some())
+                .count() as u64;
+            let Some(until) = page.until else {
+                return Ok(count);
+            };
+            from = Bound::Excluded(until);
+        }
+    }
+
+    /// Calls `visit` with every row.
+    pub async fn for_each(&self, mut visit: impl FnMut(&Row)) -> Result<(), StoreError> {
+        let mut last: Option<Arc<str>> = None;
+        loop {
+            let mut rows = self.after(last.as_deref()).await?;
+            rows.iter().for_each(&mut visit);
+            let Some(row) = rows.pop() else { return Ok(()) };
+            last = Some(row.key);
+        }
+    }
+
+    fn decode(&self, key: &str, seq: u64, value: &[u8]) -> Result<Vec<u8>, StoreError> {
+        let set = &self.0.set;
+        set.shelf
+            .common
+            .codec
+            .decode(&place(set.id, key, seq), value)
+    }
+
+    /// Memory is read before flash: a row leaves memory only after it has reached flash, so it
+    /// cannot slip between the two.
+    async fn page(&self, from: Bound<Arc<str>>, max_rows: usize) -> Result<Page, StoreError> {
+        let Pin { set, seq } = &*self.0;
+        let (pending, scan) = set.shelf.state.lock().edit(set.id, |state| {
+            let scan = Scan {
+                id: set.id,
+                from,
+                seq: *seq,
+                void: state.header.void.clone(),
+                max_rows,
+                max_bytes: PAGE_BYTES,
+            };
+            (
+                pending_page(&state.pending, &scan),
+                state.flash_seq.map(|_| scan),
+            )
+        })?;
+        let Some(scan) = scan else { return Ok(pending) };
+        let stored = tokio::time::timeout(READ_TIMEOUT, self.read_flash(scan)).await;
+        let mut page = stored.map_err(|_| StoreError::Unreadable)??;
+        // Rows may have gone with their set while they were being read.
+        if set.is_gone() {
+            return Err(StoreError::Gone);
+        }
+        page.rows.extend(pending.rows);
+        page.until = page.until.into_iter().chain(pending.until).min();
+        if let Some(until) = &page.until {
+            page.rows.retain(|key, _| key <= until);
+        }
+        Ok(page)
+    }
+
+    async fn read_flash(&self, scan: Scan) -> Result<Page, StoreError> {
+        let shelf = &self.0.set.shelf;
+        let scan = Arc::new(scan);
+        loop {
+            let turn = shelf.readers.clone().acquire_owned().await;
+            let mut progress = shelf.progress.subscribe();
+            let (reader, scan) = (shelf.clone(), scan.clone());
+            let read = tokio::task::spawn_blocking(move || {
+                let _turn = turn;
+                reader.file.read().as_ref().map(|file| file.scan(&scan))
+            });
+            match read.await {
+                Ok(Some(Ok(page))) => return Ok(page),
+                Ok(Some(Err(redb::Error::PreviousIo))) => {}
+                Ok(Some(Err(_))) => {
+                    shelf.signal(|state| state.reopen = true);
+                    return Err(StoreError::Unreadable);
+                }
+                _ => return Err(StoreError::Unreadable),
+            }
+            // A commit has just failed, and the writer is reopening the file.
+            let _ = progress.changed().await;
+        }
+    }
+}
+
+fn pending_page(pending: &BTreeMap<(Arc<str>, u64), Encoded>, scan: &Scan) -> Page {
+    let from = match scan.from.clone() {
+        Bound::Included(key) => Bound::Included((key, 0)),
+        Bound::Excluded(key) => Bound::Excluded((key, u64::MAX)),
+        Bound::Unbounded => Bound::Unbounded,
+    };
+    let mut page = Page::default();
+    for ((key, seq), value) in pending.range((from, Bound::Unbounded)) {
+        if !page.offer(scan, key, *seq, || value.clone()) {
+            break;
+        }
+    }
+    page
+}

@@ -1,0 +1,356 @@
+//! The thread that opens a shelf's file, writes to it, and keeps trying when the disk is bad.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redb::Error;
+
+use super::file::{Change, DbFile};
+use super::home::owner_only;
+use super::medium::{Metered, Shadowed};
+use super::shelf::{Header, SetState, Shelf, ShelfState, Urgency};
+use super::{FILE_OVERHEAD, Tier};
+
+/// Commits are at least this far apart, so that a burst of changes shares a few.
+const GROUPING: Duration = Duration::from_millis(20);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(10);
+
+pub fn spawn(shelf: Arc<Shelf>) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name(shelf.tier.file_name().into());
+    let mut writer = Writer {
+        shelf,
+        not_before: Instant::now(),
+        retry: FIRST_RETRY,
+        short_of_budget: false,
+        compacted_len: 0,
+    };
+    thread.spawn(move || writer.run()).map(drop)
+}
+
+struct Writer {
+    shelf: Arc<Shelf>,
+    not_before: Instant,
+    retry: Duration,
+    short_of_budget: bool,
+    compacted_len: u64,
+}
+
+/// What one commit writes.
+struct Batch {
+    changes: Vec<Change>,
+    /// For each change, the set's count of edits and its header at the time.
+    before: Vec<(u64, Header)>,
+    removed: Vec<u64>,
+}
+
+impl Writer {
+    fn run(&mut self) {
+        if let Err(cause) = self.open() {
+            self.failed(&cause);
+        }
+        loop {
+            let (everything, stopping) = self.wait();
+            match self.write(everything, stopping) {
+                Ok(()) => self.succeeded(),
+                Err(cause) => self.failed(&cause),
+            }
+            if stopping {
+                break;
+            }
+        }
+        *self.shelf.file.write() = None;
+        self.shelf.state.lock().closed = true;
+        self.shelf.progress.send_replace(());
+    }
+
+    /// Sleeps until a write is due. Returns whether it is a whole batch, and whether it is the last.
+    fn wait(&mut self) -> (bool, bool) {
+        let shelf = &*self.shelf;
+        let mut state = shelf.state.lock();
+        while !state.stopping {
+            let now = Instant::now();
+            let mut due = if state.urgent || state.reopen {
+                Some(now)
+            } else {
+                state.batch_due
+            };
+            if due.is_some_and(|due| due <= now)
+                && !state.reopen
+                && let Some(debt) = shelf.budget_debt()
+            {
+                if !std::mem::replace(&mut self.short_of_budget, true) {
+                    tracing::warn!(
+                        "the write budget is spent; all but what a boot needs is now stored later (see --write-budget)"
+                    );
+                }
+                due = Some(now + debt + GROUPING);
+            }
+            match due.map(|due| due.max(self.not_before)) {
+                Some(due) if due <= now => {
+                    state.urgent = false;
+                    let batch = state.batch_due.take_if(|due| *due <= now).is_some();
+                    return (batch || shelf.tier == Tier::Boot, false);
+                }
+                Some(due) => drop(shelf.wake_writer.wait_until(&mut state, due)),
+                None => shelf.wake_writer.wait(&mut state),
+            }
+        }
+        (true, true)
+    }
+
+    fn write(&mut self, everything: bool, stopping: bool) -> Result<(), Error> {
+        let shelf = self.shelf.clone();
+        let reopen = std::mem::take(&mut shelf.state.lock().reopen);
+        if reopen || !shelf.file.read().as_ref().is_some_and(|file| file.writable) {
+            self.open()?;
+        }
+        shelf.common.home.prepare()?;
+        let Some(mut batch) = collect(&mut shelf.state.lock(), everything, stopping) else {
+            return Ok(());
+        };
+        let result = {
+            let _turn = (shelf.tier == Tier::Boot).then(|| shelf.common.boot_turn.lock());
+            let file = shelf.file.read();
+            let file = file.as_ref().ok_or(Error::DatabaseClosed);
+            file.and_then(|file| {
+                file.commit(&shelf.common.codec, &mut batch.changes, &batch.removed)
+            })
+        };
+        if let Err(cause) = result {
+            let mut state = shelf.state.lock();
+            for change in &batch.changes {
+                let _ = state.edit(change.id, |set| set.urgency = Some(Urgency::Now));
+            }
+            drop(state);
+            // redb refuses even reads after an I/O error.
+            let _ = self.open();
+            return Err(cause);
+        }
+        record(&mut shelf.state.lock(), batch);
+        shelf.progress.send_replace(());
+        self.compact_if_oversized()
+    }
+
+    fn succeeded(&mut self) {
+        let now = Instant::now();
+        self.retry = FIRST_RETRY;
+        self.not_before = now + GROUPING;
+        self.shelf.state.lock().behind = false;
+        self.shelf.common.health.healed(self.shelf.tier);
+        if self.short_of_budget && self.shelf.common.budget.is_ample(now) {
+            self.short_of_budget = false;
+            tracing::info!("writes are within the budget again");
+        }
+    }
+
+    fn failed(&mut self, cause: &Error) {
+        self.not_before = Instant::now() + self.retry;
+        self.retry = (self.retry * 2).min(LAST_RETRY);
+        self.shelf.flush_now();
+        self.shelf.fell_behind(&cause.to_string());
+    }
+
+    /// A file grows by doubling and keeps its high-water mark, which the quota must not pay for.
+    fn compact_if_oversized(&mut self) -> Result<(), Error> {
+        let common = &self.shelf.common;
+        let len = |tier: Tier| {
+            fs::metadata(common.home.path(tier.file_name())).map_or(0, |meta| meta.len())
+        };
+        let own = len(self.shelf.tier);
+        let worthwhile = own > self.compacted_len.saturating_mul(3) / 2
+            || own > 2 * FILE_OVERHEAD * self.shelf.payload();
+        if Tier::ALL.map(len).iter().sum::<u64>() > common.quota
+            && own > common.quota / 2
+            && own != self.compacted_len
+            && worthwhile
+        {
+            let result = self
+                .shelf
+                .file
+                .write()
+                .as_mut()
+                .map_or(Ok(()), DbFile::compact);
+            self.compacted_len = len(self.shelf.tier);
+            if result.is_err() {
+                self.open()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the file for writing. Failing that, leaves it open for reading if it can.
+    fn open(&self) -> Result<(), Error> {
+        let shelf = &*self.shelf;
+        let home = &shelf.common.home;
+        home.admit()?;
+        let path = home.path(shelf.tier.file_name());
+        let for_writing = || {
+            let created = !path.exists();
+            let file = owner_only().open(&path)?;
+            if created {
+                home.sync()?;
+            }
+            Ok::<_, Error>(Metered::new(file, shelf.tier, shelf.common.clone()))
+        };
+
+        let medium = for_writing();
+        let mut slot = shelf.file.write();
+        if slot.as_ref().is_some_and(|file| !file.writable) && medium.is_err() {
+            return medium.map(drop);
+        }
+        *slot = None;
+        let mut opened = medium.and_then(|medium| DbFile::open(medium, true));
+        if let Some(damage) = opened.as_ref().err().filter(|cause| is_damage(cause)) {
+            let aside = path.with_extension("damaged");
+            fs::rename(&path, &aside)?;
+            tracing::error!(
+                "{} is damaged and will be refilled; moved it to {}: {damage}",
+                path.display(),
+                aside.display()
+            );
+            opened = for_writing().and_then(|medium| DbFile::open(medium, true));
+        }
+        let (file, result) = match opened {
+            Ok(file) => (file, Ok(())),
+            Err(cause) => match File::open(&path)
+                .and_then(Shadowed::new)
+                .map(|medium| DbFile::open(medium, false))
+            {
+                Ok(Ok(file)) => (file, Err(cause)),
+                _ => return Err(cause),
+            },
+        };
+        self.reconcile(file.headers(&shelf.common.codec)?);
+        *slot = Some(file);
+        drop(slot);
+        shelf.progress.send_replace(());
+        result
+    }
+
+    /// Takes in the sets of an earlier run, or on a later opening, finds those that were lost.
+    fn reconcile(&self, headers: Vec<(u64, Option<Header>)>) {
+        let shelf = &*self.shelf;
+        let mut state = shelf.state.lock();
+        if std::mem::replace(&mut state.opened, true) {
+            let intact = |id: u64, set: &SetState| {
+                let stored = headers
+                    .binary_search_by_key(&id, |entry| entry.0)
+                    .ok()
+                    .and_then(|at| headers[at].1.as_ref());
+                stored.is_some_and(|stored| Some(stored.seq) >= set.flash_seq)
+            };
+            let lost: Vec<u64> = state
+                .sets
+                .iter()
+                .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
+                .map(|(id, _)| *id)
+                .collect();
+            lost.iter().for_each(|&id| state.remove(id));
+            if !lost.is_empty() {
+                shelf.common.losses.send_replace(());
+            }
+            return;
+        }
+        let key_id = shelf.common.codec.key_id();
+        let mut unreadable = 0;
+        for (id, header) in headers {
+            match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
+                Some(header) if header.meta.is_some() && !state.cleared => {
+                    state.insert(id, SetState::found(header))
+                }
+                header => {
+                    unreadable += usize::from(header.is_none());
+                    state.removed.push(id);
+                    state.schedule(Urgency::Batch);
+                }
+            }
+        }
+        if unreadable > 0 {
+            tracing::error!(
+                file = shelf.tier.file_name(),
+                "{unreadable} stored entries are damaged or their key is lost; they will be refilled"
+            );
+        }
+    }
+}
+
+fn is_damage(cause: &Error) -> bool {
+    match cause {
+        Error::Corrupted(_) | Error::UpgradeRequired(_) => true,
+        Error::Io(cause) => matches!(
+            cause.kind(),
+            ErrorKind::InvalidData | ErrorKind::UnexpectedEof
+        ),
+        _ => false,
+    }
+}
+
+/// Gathers a commit, unless nothing calls for one.
+fn collect(state: &mut ShelfState, everything: bool, stopping: bool) -> Option<Batch> {
+    let riders = if everything {
+        Urgency::Whenever
+    } else {
+        Urgency::Now
+    };
+    let reason = if everything && !stopping {
+        Urgency::Batch
+    } else {
+        riders
+    };
+    if state.removed.is_empty() && !state.sets.values().any(|set| set.urgency >= Some(reason)) {
+        return None;
+    }
+    let mut batch = Batch {
+        changes: Vec::new(),
+        before: Vec::new(),
+        removed: state.removed.clone(),
+    };
+    for (&id, set) in &mut state.sets {
+        let sweep = set.staging.is_none()
+            && (!set.header.void.is_empty()
+                || set
+                    .header
+                    .garbage
+                    .is_some_and(|seq| set.pins.iter().all(|&pin| pin >= seq)));
+        if set.urgency < Some(riders) && !(sweep && everything) {
+            continue;
+        }
+        set.urgency = None;
+        batch.before.push((set.edits, set.header.clone()));
+        batch.changes.push(Change {
+            id,
+            header: set.header.clone(),
+            horizons: set.horizons(),
+            rows: set
+                .pending
+                .iter()
+                .map(|(row, value)| (row.clone(), value.clone()))
+                .collect(),
+            sweep,
+        });
+    }
+    Some(batch)
+}
+
+/// Forgets what a commit has put on flash. The sets may have changed again meanwhile.
+fn record(state: &mut ShelfState, batch: Batch) {
+    state.removed.drain(..batch.removed.len());
+    for (change, (edits, before)) in batch.changes.into_iter().zip(batch.before) {
+        let _ = state.edit(change.id, |set| {
+            for (row, written) in &change.rows {
+                if set.pending.get(row) == Some(written) {
+                    set.drop_pending(row);
+                }
+            }
+            let swept = |seq: &u64| before.void.contains(seq) && !change.header.void.contains(seq);
+            set.header.void.retain(|seq| !swept(seq));
+            set.header.garbage = change.header.garbage;
+            set.header.bytes = change.header.bytes;
+            set.saved = edits;
+            set.flash_seq = Some(change.header.seq);
+        });
+    }
+}

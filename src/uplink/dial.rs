@@ -1,0 +1,275 @@
+//! From an endpoint to a TLS stream.
+
+use std::io;
+use std::net::Shutdown;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use parking_lot::Mutex;
+use rustls::ClientConfig;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::endpoint::{Address, Endpoint, Proxy};
+
+/// A dial ends after this long without a byte. It also bounds how late a healed link is noticed.
+const SILENCE: Duration = Duration::from_secs(6);
+/// How long one address of several is tried.
+const PER_ADDRESS: Duration = Duration::from_millis(2500);
+const MAX_PROXY_REPLY: usize = 16 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("cannot resolve {0}: {1}")]
+    Resolve(String, io::Error),
+    #[error("cannot connect to {0}: {1}")]
+    Connect(Address, io::Error),
+    #[error("the proxy {0} refused the tunnel: {1:?}")]
+    Proxy(Address, String),
+    #[error("TLS with {0} failed: {1}")]
+    Tls(Address, io::Error),
+    #[error("{0} does not answer")]
+    Silent(Address),
+    #[error("{0} broke the connection: {1}")]
+    Http(Address, crate::api::body::BodyError),
+}
+
+impl DialError {
+    /// Whether the server was reached and refused by us or we by it. That costs bytes at every
+    /// attempt, and seldom mends in seconds.
+    pub fn is_disagreement(&self) -> bool {
+        matches!(self, Self::Tls(_, cause) if cause.kind() == io::ErrorKind::InvalidData)
+    }
+}
+
+/// When a byte last arrived.
+#[derive(Default)]
+pub struct Heard(Mutex<Option<Instant>>);
+
+impl Heard {
+    pub fn last(&self) -> Option<Instant> {
+        *self.0.lock()
+    }
+}
+
+/// What outlives a socket's handing over to hyper.
+pub struct Line {
+    pub heard: Heard,
+    pub server_heard: Arc<Heard>,
+    pub closed: watch::Sender<bool>,
+    socket: Mutex<Option<std::net::TcpStream>>,
+}
+
+impl Line {
+    /// Fails everything on the socket. It is reset, so that a request that was reported as failed
+    /// is not delivered from the send buffer when the link returns.
+    pub fn cut(&self) {
+        if let Some(socket) = self.socket.lock().take() {
+            let _ = setsockopt(
+                &socket,
+                sockopt::Linger,
+                &nix::libc::linger {
+                    l_onoff: 1,
+                    l_linger: 0,
+                },
+            );
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        self.closed.send_replace(true);
+    }
+
+    /// For HTTP/1.1, which has no ping.
+    pub fn keep_alive(&self) -> nix::Result<()> {
+        let Some(socket) = &*self.socket.lock() else {
+            return Ok(());
+        };
+        setsockopt(socket, sockopt::KeepAlive, &true)?;
+        setsockopt(socket, sockopt::TcpKeepIdle, &15)?;
+        setsockopt(socket, sockopt::TcpKeepInterval, &4)?;
+        setsockopt(socket, sockopt::TcpKeepCount, &3)
+    }
+}
+
+/// A TCP stream that reports to its [`Line`].
+pub struct Tapped {
+    stream: TcpStream,
+    line: Arc<Line>,
+}
+
+impl Drop for Tapped {
+    fn drop(&mut self) {
+        self.line.socket.lock().take();
+        self.line.closed.send_replace(true);
+    }
+}
+
+impl AsyncRead for Tapped {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        let poll = Pin::new(&mut self.stream).poll_read(cx, buf);
+        if buf.filled().len() > before {
+            let now = Some(Instant::now());
+            *self.line.heard.0.lock() = now;
+            *self.line.server_heard.0.lock() = now;
+        }
+        poll
+    }
+}
+
+impl AsyncWrite for Tapped {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+pub async fn dial(
+    endpoint: &Endpoint,
+    config: Arc<ClientConfig>,
+    server_heard: Arc<Heard>,
+) -> Result<(TlsStream<Tapped>, Arc<Line>), DialError> {
+    let address = &endpoint.address;
+    let silent = || DialError::Silent(address.clone());
+    let stream = timeout(SILENCE, reach(endpoint))
+        .await
+        .map_err(|_| silent())??;
+    let duplicate = || {
+        stream.set_nodelay(true)?;
+        std::os::fd::AsFd::as_fd(&stream).try_clone_to_owned()
+    };
+    let socket = duplicate().map_err(|cause| DialError::Connect(address.clone(), cause))?;
+    let line = Arc::new(Line {
+        heard: Heard::default(),
+        server_heard,
+        closed: watch::Sender::new(false),
+        socket: Mutex::new(Some(socket.into())),
+    });
+
+    let mut handshake = TlsConnector::from(config).connect(
+        endpoint.server_name.clone(),
+        Tapped {
+            stream,
+            line: line.clone(),
+        },
+    );
+    let mut deadline = Instant::now() + SILENCE;
+    loop {
+        match timeout_at(deadline, &mut handshake).await {
+            Ok(stream) => {
+                return Ok((
+                    stream.map_err(|cause| DialError::Tls(address.clone(), cause))?,
+                    line,
+                ));
+            }
+            Err(_) => {
+                deadline = line
+                    .heard
+                    .last()
+                    .map(|heard| heard + SILENCE)
+                    .filter(|later| *later > deadline)
+                    .ok_or_else(silent)?
+            }
+        }
+    }
+}
+
+async fn reach(endpoint: &Endpoint) -> Result<TcpStream, DialError> {
+    let Some(proxy) = &endpoint.proxy else {
+        return connect(&endpoint.address).await;
+    };
+    let mut stream = connect(&proxy.address).await?;
+    let status = tunnel(&mut stream, proxy, &endpoint.address)
+        .await
+        .map_err(|cause| DialError::Connect(proxy.address.clone(), cause))?;
+    match status.split(' ').nth(1) {
+        Some(code) if code.starts_with('2') => Ok(stream),
+        _ => Err(DialError::Proxy(proxy.address.clone(), status)),
+    }
+}
+
+async fn connect(address: &Address) -> Result<TcpStream, DialError> {
+    let found = lookup_host((address.host.as_str(), address.port)).await;
+    let mut found: Vec<_> = found
+        .map_err(|cause| DialError::Resolve(address.host.clone(), cause))?
+        .collect();
+    // Only a few fit into one attempt, so dead addresses must not always come first.
+    if found.len() > 2 {
+        fastrand::shuffle(&mut found[1..]);
+    }
+    let limit = if found.len() > 1 {
+        PER_ADDRESS
+    } else {
+        SILENCE
+    };
+    let mut failure = DialError::Silent(address.clone());
+    for candidate in found {
+        match timeout(limit, TcpStream::connect(candidate)).await {
+            Ok(Ok(stream)) => return Ok(stream),
+            Ok(Err(cause)) => failure = DialError::Connect(address.clone(), cause),
+            Err(_) => {}
+        }
+    }
+    Err(failure)
+}
+
+/// Returns the proxy's status line. Nothing can follow its reply, since in TLS we speak first.
+async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Address) -> io::Result<String> {
+    let authorization = proxy
+        .authorization
+        .as_ref()
+        .and_then(|value| value.to_str().ok());
+    let authorization = authorization
+        .map(|value| format!("Proxy-Authorization: {value}\r\n"))
+        .unwrap_or_default();
+    stream
+        .write_all(
+            format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n")
+                .as_bytes(),
+        )
+        .await?;
+    let mut reply = Vec::with_capacity(512);
+    while memchr::memmem::find(&reply, b"\r\n\r\n").is_none() {
+        if reply.len() > MAX_PROXY_REPLY || stream.read_buf(&mut reply).await? == 0 {
+            return Err(io::Error::other("no HTTP reply to CONNECT"));
+        }
+    }
+    Ok(String::from_utf8_lossy(&reply)
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .into())
+}

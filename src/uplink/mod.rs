@@ -1,0 +1,426 @@
+//! The way to the API servers: connections, health and failover. The only code that dials.
+
+mod backoff;
+mod connection;
+mod dial;
+mod endpoint;
+mod monitor;
+mod server;
+mod tls;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::header::{
+    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderValue, USER_AGENT,
+};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+pub use backoff::Backoff;
+pub use endpoint::{Endpoint, Proxies};
+pub use tls::TlsError;
+
+use crate::api::JSON;
+use crate::api::body::{self, Body, BodyError, Reply};
+use crate::certs::Credentials;
+use connection::SendError;
+use server::{Health, Lane, Server};
+use tls::Tls;
+
+/// How long a reply that holds one object may take. Under kubelet's own 10 s, and well over what a
+/// slow, busy link needs.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
+
+/// Whom a request is sent as.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Credential {
+    /// The kubeconfig's identity.
+    Node,
+    /// A caller's own `Authorization` header, sent on connections that show no client certificate.
+    Caller(HeaderValue),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Balancing {
+    /// Take turns among the servers that answer
+    #[value(name = "rr", alias = "round-robin")]
+    RoundRobin,
+    /// Use the first server that answers
+    Priority,
+}
+
+/// How long after its start the agent waits for a first sign of the server before it calls itself
+/// offline. Once a server has sent anything, every request waits for the outcome.
+#[derive(Clone, Copy)]
+pub enum Patience {
+    /// For a request that a stored answer satisfies.
+    Boot,
+    /// For one that asks for the latest state, and has a stored answer to fall back on.
+    Brief,
+    /// For one that can otherwise only be refused.
+    Full,
+}
+
+impl Patience {
+    fn duration(self) -> Duration {
+        Duration::from_millis(match self {
+            Self::Boot => 50,
+            Self::Brief => 500,
+            Self::Full => 2500,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    /// No server has answered yet, and not all have failed.
+    starting: bool,
+    up: bool,
+    /// Some server that is up takes the node's credentials.
+    node_accepted: bool,
+    /// Changes whenever a server may have been replaced by another.
+    pub epoch: u64,
+}
+
+impl Link {
+    pub fn is_up(&self) -> bool {
+        self.up
+    }
+
+    pub fn serves(&self, credential: &Credential) -> bool {
+        if *credential == Credential::Node {
+            self.node_accepted
+        } else {
+            self.up
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum UplinkError {
+    #[error("the API server cannot be reached")]
+    Down,
+    #[error("the API server does not accept this node's credentials")]
+    NodeRejected,
+    #[error("the API server did not answer in time")]
+    Timeout,
+    #[error("the connection to the API server broke ({0})")]
+    Broken(BodyError),
+}
+
+/// A request's body. One that is held whole can be sent again.
+pub enum Payload {
+    Whole(Bytes),
+    Stream(Body),
+}
+
+pub struct Outgoing {
+    pub head: Parts,
+    pub payload: Payload,
+    /// Kept apart from other traffic, so that nothing queues before it.
+    pub heartbeat: bool,
+}
+
+impl Outgoing {
+    pub fn new(head: Parts, payload: Payload) -> Self {
+        Self {
+            head,
+            payload,
+            heartbeat: false,
+        }
+    }
+
+    /// A read of the agent's own.
+    pub fn get(path_and_query: &str, accept: &str) -> Self {
+        let mut head = Request::new(()).into_parts().0;
+        // Both come from parts that were parsed or escaped. The defaults get a refusal.
+        head.uri = path_and_query.parse().unwrap_or_default();
+        head.headers
+            .extend(HeaderValue::from_str(accept).map(|accept| (ACCEPT, accept)));
+        head.headers
+            .insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        head.headers.insert(
+            USER_AGENT,
+            HeaderValue::from_static(concat!("holdfast/", env!("CARGO_PKG_VERSION"))),
+        );
+        Self::new(head, Payload::Whole(Bytes::new()))
+    }
+
+    /// A write of the agent's own.
+    pub fn post(path: &str, json: Bytes) -> Self {
+        let mut request = Self::get(path, JSON);
+        request.head.method = Method::POST;
+        request
+            .head
+            .headers
+            .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+        request.payload = Payload::Whole(json);
+        request
+    }
+}
+
+pub struct Uplink {
+    servers: Vec<Arc<Server>>,
+    balancing: Balancing,
+    turn: AtomicUsize,
+    tls: watch::Sender<Option<Arc<Tls>>>,
+    link: watch::Sender<Link>,
+    started: Instant,
+}
+
+impl Uplink {
+    /// Starts watching the servers. Nothing is dialled before [`Uplink::set_credentials`].
+    pub fn start(endpoints: Vec<Endpoint>, balancing: Balancing) -> Arc<Self> {
+        let uplink = Arc::new(Self {
+            servers: endpoints
+                .into_iter()
+                .map(|endpoint| Arc::new(Server::new(endpoint)))
+                .collect(),
+            balancing,
+            turn: AtomicUsize::new(0),
+            tls: watch::Sender::new(None),
+            link: watch::Sender::new(Link {
+                starting: true,
+                ..Link::default()
+            }),
+            started: Instant::now(),
+        });
+        for server in &uplink.servers {
+            tokio::spawn(monitor::run(uplink.clone(), server.clone()));
+        }
+        uplink
+    }
+
+    /// New requests use these. Those under way finish on the connections they have.
+    pub fn set_credentials(&self, credentials: &Credentials) -> Result<(), TlsError> {
+        self.tls
+            .send_replace(Some(Arc::new(Tls::new(credentials)?)));
+        self.servers
+            .iter()
+            .for_each(|server| server.retire_connections());
+        Ok(())
+    }
+
+    pub fn link(&self) -> Link {
+        *self.link.borrow()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Link> {
+        self.link.subscribe()
+    }
+
+    pub fn servers(&self) -> Vec<String> {
+        self.servers
+            .iter()
+            .map(|server| server.endpoint.to_string())
+            .collect()
+    }
+
+    /// Fingerprints of the trusted CA certificates.
+    pub fn authorities(&self) -> Vec<String> {
+        self.tls
+            .borrow()
+            .as_ref()
+            .map(|tls| tls.authorities.clone())
+            .unwrap_or_default()
+    }
+
+    /// How long every server that is up has been ready without a break.
+    pub fn ready_for(&self) -> Duration {
+        let ready_for = |server: &Arc<Server>| match server.health() {
+            Health::Up { ready_since, .. } => {
+                Some(ready_since.map(|since| since.elapsed()).unwrap_or_default())
+            }
+            Health::Unknown | Health::Down => None,
+        };
+        self.servers
+            .iter()
+            .filter_map(ready_for)
+            .min()
+            .unwrap_or_default()
+    }
+
+    /// Whether a request can be sent. Waits only in the first moments of a run.
+    pub async fn is_online(&self, credential: &Credential, patience: Patience) -> bool {
+        if self.link().starting {
+            let mut changes = self.changes();
+            let _ = timeout_at(
+                self.started + patience.duration(),
+                changes.wait_for(|link| !link.starting),
+            )
+            .await;
+            if self
+                .servers
+                .iter()
+                .any(|server| server.heard.last().is_some())
+            {
+                let _ = timeout_at(
+                    self.started + ANSWER_TIMEOUT,
+                    changes.wait_for(|link| !link.starting),
+                )
+                .await;
+            }
+        }
+        self.link().serves(credential)
+    }
+
+    /// Why a request cannot be sent now.
+    pub fn obstacle(&self) -> UplinkError {
+        let link = self.link();
+        if link.up && !link.node_accepted {
+            UplinkError::NodeRejected
+        } else {
+            UplinkError::Down
+        }
+    }
+
+    /// Sends a request, to another server too if that is safe, and returns once its reply has begun.
+    pub async fn send(
+        &self,
+        credential: &Credential,
+        request: Outgoing,
+    ) -> Result<Response<Body>, UplinkError> {
+        let Outgoing {
+            mut head,
+            payload,
+            heartbeat,
+        } = request;
+        let tls = self.tls.borrow().clone().ok_or(UplinkError::Down)?;
+        let (lane, authorization) = match credential {
+            Credential::Node if heartbeat => (Lane::Heartbeat, tls.token.as_ref()),
+            Credential::Node => (Lane::Node, tls.token.as_ref()),
+            Credential::Caller(authorization) => (Lane::Callers, Some(authorization)),
+        };
+        head.headers.remove(AUTHORIZATION);
+        head.headers
+            .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
+        let (mut body, repeat) = match payload {
+            Payload::Whole(bytes) => (
+                body::full(bytes.clone()),
+                head.method.is_safe().then_some(bytes),
+            ),
+            Payload::Stream(body) => (body, None),
+        };
+
+        let mut failure = self.obstacle();
+        for server in self.candidates(credential) {
+            // Twice, because a server may close a connection just as it is picked.
+            for _ in 0..2 {
+                let Some(slot) = server.slot(lane, &head, &tls).await else {
+                    break;
+                };
+                let (cause, unsent) = match slot.send(head.clone(), body).await {
+                    Ok(response) => {
+                        if response.status() == hyper::StatusCode::UNAUTHORIZED
+                            && lane != Lane::Callers
+                        {
+                            server.suspect.notify_one();
+                        }
+                        return Ok(response);
+                    }
+                    Err(SendError { cause, unsent }) => (cause, unsent),
+                };
+                failure = UplinkError::Broken(cause);
+                match unsent.or_else(|| repeat.clone().map(body::full)) {
+                    Some(again) => body = again,
+                    None => return Err(failure),
+                }
+            }
+        }
+        Err(failure)
+    }
+
+    /// Sends a request whose reply holds one object. Only the wait for its start is limited, since
+    /// a large object on a slow link takes its time.
+    pub async fn fetch(
+        &self,
+        credential: &Credential,
+        request: Outgoing,
+    ) -> Result<Reply, UplinkError> {
+        let response = self
+            .send_within(ANSWER_TIMEOUT, credential, request)
+            .await?;
+        body::buffer(response).await.map_err(UplinkError::Broken)
+    }
+
+    pub async fn send_within(
+        &self,
+        limit: Duration,
+        credential: &Credential,
+        request: Outgoing,
+    ) -> Result<Response<Body>, UplinkError> {
+        tokio::time::timeout(limit, self.send(credential, request))
+            .await
+            .map_err(|_| UplinkError::Timeout)?
+    }
+
+    /// The servers to try, in order: ready ones before those that merely answer.
+    fn candidates(&self, credential: &Credential) -> Vec<&Arc<Server>> {
+        let (mut ready, mut others) = (Vec::new(), Vec::new());
+        for server in &self.servers {
+            match server.health() {
+                Health::Up {
+                    node_accepted: false,
+                    ..
+                } if *credential == Credential::Node => {}
+                Health::Up {
+                    ready_since: Some(_),
+                    ..
+                } => ready.push(server),
+                Health::Up {
+                    ready_since: None, ..
+                } => others.push(server),
+                Health::Unknown | Health::Down => {}
+            }
+        }
+        if self.balancing == Balancing::RoundRobin && !ready.is_empty() {
+            let turn = self.turn.fetch_add(1, Relaxed) % ready.len();
+            ready.rotate_left(turn);
+        }
+        ready.append(&mut others);
+        ready
+    }
+
+    /// Works the link out from the servers' health, and says so if it changed.
+    fn refresh_link(&self, reconnected: bool, cause: &str) {
+        let healths: Vec<_> = self.servers.iter().map(|server| server.health()).collect();
+        let before = self.link();
+        let up = healths
+            .iter()
+            .any(|health| matches!(health, Health::Up { .. }));
+        let link = Link {
+            starting: before.starting && !up && healths.contains(&Health::Unknown),
+            up,
+            node_accepted: healths.iter().any(|health| {
+                matches!(
+                    health,
+                    Health::Up {
+                        node_accepted: true,
+                        ..
+                    }
+                )
+            }),
+            epoch: before.epoch + u64::from(reconnected),
+        };
+        if link.up && !before.up {
+            tracing::info!("link is up");
+        } else if !link.up && !link.starting && (before.up || before.starting) {
+            tracing::warn!("link is down, serving from the replica: {cause}");
+        }
+        let rejected = |link: &Link| link.up && !link.node_accepted;
+        if rejected(&link) && !rejected(&before) {
+            tracing::error!(
+                "the API server answers 401 to this node's credentials, so the node counts as offline; check whether its certificate has expired"
+            );
+        } else if link.node_accepted && rejected(&before) {
+            tracing::info!("the API server accepts this node's credentials again");
+        }
+        self.link
+            .send_if_modified(|current| std::mem::replace(current, link) != link);
+    }
+}
