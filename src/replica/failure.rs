@@ -131,13 +131,11 @@ pub fn typed_reply(code: u16, content_type: &str, body: bytes::Bytes) -> Reply {
         StatusCode::from_u16(code).unwrap_or(StatusCode::SERVICE_UNAVAILABLE),
         body,
     );
-    reply.headers_mut().extend(
-        content_type
-            .parse()
-            .ok()
-            .filter(|_| !content_type.is_empty())
-            .map(|value| (CONTENT_TYPE, value)),
-    );
+    if let Ok(value) = content_type.parse()
+        && !content_type.is_empty()
+    {
+        reply.headers_mut().insert(CONTENT_TYPE, value);
+    }
     reply
 }
 

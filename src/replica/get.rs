@@ -25,6 +25,8 @@ const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Has a request answered whole, and in JSON.
 pub fn ask_for_json(request: &mut Outgoing, forms: &[Form]) {
     let headers = &mut request.head.headers;
+    // `extend` appends, and the server reads only the first.
+    headers.remove(ACCEPT);
     headers.extend(HeaderValue::from_str(&accept_header(forms)).map(|accept| (ACCEPT, accept)));
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
     headers.remove(IF_NONE_MATCH);
