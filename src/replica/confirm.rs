@@ -137,6 +137,9 @@ impl Replica {
             Phase::CatchingUp
         };
         loop {
+            // The list before a watch that is already open says nothing about this request.
+            let stale =
+                view.read(|state| (state.phase >= Phase::CatchingUp).then_some(state.attempts));
             let attempt = view.update(|state| {
                 let under_way = match ask {
                     Ask::Confirm => state.phase >= Phase::Asking,
@@ -162,7 +165,11 @@ impl Replica {
                 let report = state
                     .report
                     .as_ref()
-                    .filter(|report| report.attempt >= attempt);
+                    .filter(|report| report.attempt >= attempt)
+                    .filter(|report| {
+                        Some(report.attempt) != stale
+                            || !matches!(report.verdict, Verdict::Listed { .. })
+                    });
                 match report {
                     Some(report)
                         if !(want.watch && matches!(report.verdict, Verdict::Listed { .. })) =>
