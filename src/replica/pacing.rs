@@ -12,10 +12,11 @@ use super::Replica;
 use super::failure::Failure;
 use super::view::View;
 use crate::access::Caller;
-use crate::api::Version;
 use crate::api::body::{self, Body};
+use crate::api::form::Form;
 use crate::api::list::ListMeta;
 use crate::api::path::Resource;
+use crate::api::{JSON, Version};
 use crate::uplink::Outgoing;
 
 /// How many pages of lists, and how many small requests, are under way at once.
@@ -124,10 +125,12 @@ impl Replica {
             gate.acquire().await.ok()
         };
         let sent = Instant::now();
-        let outgoing = Outgoing::get(
-            &view.key.uri(parameters),
-            &view.key.form.media_type(request != Request::Watch),
-        );
+        let accept = match request {
+            // Its one object is thrown away, and may be a megabyte.
+            Request::Probe => format!("{},{JSON}", Form::Metadata.media_type(true)),
+            Request::Page | Request::Watch => view.key.form.media_type(request == Request::Page),
+        };
+        let outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
         let mut sending = Box::pin(self.uplink.send_within(
             REPLY_TIMEOUT,
             &caller.credential,
