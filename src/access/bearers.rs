@@ -98,6 +98,13 @@ impl Bearers {
             .read(|entries| entries.get(&key).map(|bearer| bearer.identity.clone()))
     }
 
+    /// Whether any token of this user has been presented.
+    pub async fn has_user(&self, user: &str) -> bool {
+        let is_users = |bearer: &Bearer| matches!(&bearer.identity, Identity::User { name, .. } if **name == *user);
+        self.register.loaded().await;
+        self.register.read(|entries| entries.values().any(is_users))
+    }
+
     pub async fn review(&self, authorization: &HeaderValue) -> Option<Identity> {
         let key = digest(token_of(authorization)?);
         let credential = Credential::Caller(authorization.clone());

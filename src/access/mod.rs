@@ -92,6 +92,18 @@ impl Access {
         Some(self.caller(identity, authorization).await)
     }
 
+    /// Learns whose a newly issued token is, since the link may go before its pod first presents
+    /// it. Most service accounts never call, and are not worth the request.
+    pub async fn introduce(&self, namespace: &str, service_account: &str, token: &str) {
+        let user = format!("system:serviceaccount:{namespace}:{service_account}");
+        if self.bearers.has_user(&user).await
+            && let Ok(mut authorization) = HeaderValue::try_from(format!("Bearer {token}"))
+        {
+            authorization.set_sensitive(true);
+            self.identify(&authorization).await;
+        }
+    }
+
     /// The API server has refused this header, so it must not work offline either.
     pub fn revoke(&self, authorization: &HeaderValue) {
         self.bearers.forget(authorization);

@@ -65,6 +65,12 @@ impl Housekeeping {
             Ok(reply) if reply.status().is_success() => {
                 let issued: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
                 if let Some(token) = issued["status"]["token"].as_str() {
+                    // A token for another audience is no good to the API server.
+                    if audiences.is_empty() {
+                        self.access
+                            .introduce(namespace, service_account, token)
+                            .await;
+                    }
                     tokens.record(&key, &pod.uid, token.into()).await;
                 }
                 return reply;
