@@ -4,7 +4,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
@@ -132,6 +132,11 @@ impl Agent {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn last_write(&self) -> SystemTime {
+        let modified = |file: PathBuf| file.metadata().ok()?.modified().ok();
+        self.files().into_iter().filter_map(modified).max().unwrap()
     }
 
     /// The root directory and everything below it.

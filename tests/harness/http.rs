@@ -18,7 +18,7 @@ pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 pub trait Socket: Read + Write + Send {}
 impl<T: Read + Write + Send> Socket for T {}
 
-/// Header names are in lower case.
+/// Header names are in lower case. The values of a repeated header are joined by commas.
 pub type Headers = BTreeMap<String, String>;
 
 /// The first line and the headers of a request or a response.
@@ -27,10 +27,14 @@ pub fn read_head(reader: &mut impl BufRead) -> io::Result<(String, Headers)> {
     let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
     let mut headers = Headers::new();
     for line in lines {
-        match line?.split_once(':') {
-            Some((name, value)) => headers.insert(name.to_lowercase(), value.trim().to_owned()),
-            None => break,
+        let line = line?;
+        let Some((name, value)) = line.split_once(':') else {
+            break;
         };
+        headers
+            .entry(name.to_lowercase())
+            .and_modify(|earlier| *earlier += &format!(",{value}"))
+            .or_insert_with(|| value.trim().to_owned());
     }
     Ok((first, headers))
 }

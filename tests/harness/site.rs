@@ -1,7 +1,9 @@
 //! One edge site: a Node, a namespace of the same name, an agent and its link.
 
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -11,7 +13,8 @@ use super::http::Client;
 use super::link::Link;
 use super::objects::{config_map, lease, name, named, widget_definition};
 use super::pki::Credential;
-use super::wait::{PATIENCE, eventually};
+use super::ports::free_address;
+use super::wait::{PATIENCE, eventually, within};
 
 pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 pub const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -109,6 +112,31 @@ impl Site {
     pub fn restart_offline(&mut self) {
         assert!(self.agent.terminate().success());
         self.reboot_offline();
+    }
+
+    /// Waits until a power cut would leave a store that passes a check. A second agent, cut off,
+    /// serves a copy after each write, so the site's own is neither asked nor disturbed.
+    #[track_caller]
+    pub fn await_stored(&self, limit: Duration, check: impl Fn(&Client) -> bool) {
+        let kubeconfig = self
+            .credential
+            .kubeconfig(&format!("https://{}", free_address()));
+        let mut copied = None;
+        within(limit, "it is stored", || {
+            let written = self.agent.last_write();
+            if copied.replace(written) == Some(written) {
+                return false;
+            }
+            let mut twin = Agent::new(&self.name, &kubeconfig);
+            let copy = Command::new("cp")
+                .arg("-a")
+                .args([&self.agent.root, &twin.root])
+                .output();
+            copy.unwrap().status.success() && {
+                twin.start();
+                check(&twin.client())
+            }
+        });
     }
 
     pub fn user(&self) -> String {

@@ -1,0 +1,27 @@
+//! The built agent against a real API server, as its clients see it. Needs no root.
+//!
+//! The tests mostly wait: `cargo test --test api -- --test-threads=6`.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod connect_proxy;
+mod fake_kubelet;
+mod pod_tokens;
+
+mod access;
+mod boot;
+mod discovery;
+mod forms;
+mod forwarding;
+mod history;
+mod housekeeping;
+mod kubeconfig;
+mod lists;
+mod needs;
+mod running;
+mod store;
+mod uplink;
+mod watches;
