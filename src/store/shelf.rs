@@ -265,10 +265,25 @@ impl Shelf {
         }
     }
 
+    /// From now until a write succeeds, nobody waits for a commit.
     pub fn fell_behind(&self, cause: &str) {
-        self.state.lock().behind = true;
-        self.common.health.fell_behind(self.tier, cause);
+        self.signal(|state| {
+            state.behind = true;
+            state.batch_due_by(Instant::now());
+            self.common.health.fell_behind(self.tier, cause);
+        });
         self.progress.send_replace(());
+    }
+
+    /// A write has succeeded. The first after falling behind lacks whatever was delivered while it
+    /// ran, so only the next one has caught up.
+    pub fn wrote(&self) {
+        let mut state = self.state.lock();
+        if std::mem::take(&mut state.behind) {
+            state.batch_due_by(Instant::now());
+        } else {
+            self.common.health.healed(self.tier);
+        }
     }
 
     /// Changes the state in a way that the writer must see.

@@ -138,8 +138,7 @@ impl Writer {
         let now = Instant::now();
         self.retry = FIRST_RETRY;
         self.not_before = now + GROUPING;
-        self.shelf.state.lock().behind = false;
-        self.shelf.common.health.healed(self.shelf.tier);
+        self.shelf.wrote();
         if self.short_of_budget && self.shelf.common.budget.is_ample(now) {
             self.short_of_budget = false;
             tracing::info!("writes are within the budget again");
@@ -149,7 +148,6 @@ impl Writer {
     fn failed(&mut self, cause: &Error) {
         self.not_before = Instant::now() + self.retry;
         self.retry = (self.retry * 2).min(LAST_RETRY);
-        self.shelf.flush_now();
         self.shelf.fell_behind(&cause.to_string());
     }
 
