@@ -93,9 +93,9 @@ impl Housekeeping {
 
         let echo = |code: StatusCode| {
             let mut reply = status::json_reply(code, body.clone());
-            reply
-                .headers_mut()
-                .extend(content_type.clone().map(|value| (CONTENT_TYPE, value)));
+            if let Some(value) = &content_type {
+                reply.headers_mut().insert(CONTENT_TYPE, value.clone());
+            }
             reply
         };
         let answer = match chore {
