@@ -20,6 +20,7 @@ mod history;
 mod housekeeping;
 mod kubeconfig;
 mod lists;
+mod long_list;
 mod needs;
 mod running;
 mod store;
