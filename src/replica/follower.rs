@@ -149,6 +149,9 @@ impl Follower {
             self.backoff.reset();
         }
         let ran_its_time = result.is_ok() && lasted + SETTLED >= timeout;
+        if ran_its_time {
+            self.view.update_quietly(|state| state.bypass = None);
+        }
         self.next = if ran_its_time {
             Next::Watch
         } else {
@@ -281,7 +284,6 @@ impl Follower {
         self.view.update(|state| {
             state.phase = Phase::Live;
             state.ask = state.ask.filter(|ask| *ask == Ask::Relist);
-            state.bypass = None;
         });
         if std::mem::take(&mut self.troubled) {
             tracing::info!("following {} again", self.view.key);

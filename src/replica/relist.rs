@@ -278,7 +278,7 @@ impl<'a> Relist<'a> {
                 state.feed.restart(version);
             }
             // Watchers ahead of the server would silently skip events.
-            if went_back || std::mem::take(&mut state.furthest) > version {
+            if std::mem::take(&mut state.furthest) > version || went_back {
                 state.breaks += 1;
             }
             state.listed_at = Some(Instant::now());
