@@ -119,13 +119,13 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
         let written = contents
             .set
             .as_ref()
-            .map(|set| set.write(&NoMeta {}, [(key, value)], Urgency::Batch));
+            .map(|set| set.write_regardless(&NoMeta {}, [(key, value)], Urgency::Batch));
         if written != Some(Ok(())) {
             self.rewrite(contents);
         }
     }
 
-    /// Moves every entry to a new set. If there is no room, the next commit tries again.
+    /// Moves every entry to a new set. If that is lost too, the next commit tries again.
     fn rewrite(&self, contents: &mut Contents<V>) {
         let json =
             |(key, value): (&String, &V)| Some((key.clone(), serde_json::to_vec(value).ok()?));
@@ -135,9 +135,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
             let rows = rows
                 .iter()
                 .map(|(key, value)| (key.as_str(), Some(value.as_slice())));
-            if set.write(&NoMeta {}, rows, Urgency::Batch).is_err() {
-                set.remove();
-            }
+            let _ = set.write_regardless(&NoMeta {}, rows, Urgency::Batch);
         }
         if let Some(old) = std::mem::replace(&mut contents.set, new) {
             old.remove();

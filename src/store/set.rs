@@ -8,7 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::file::place;
 use super::shelf::{Encoded, Header, STALL, SetState, Shelf, Urgency};
-use super::{Snapshot, StoreError};
+use super::{Snapshot, StoreError, Tier};
 
 /// How much of a stage is held in memory before it is written out.
 const STAGE_BYTES: u64 = 512 << 10;
@@ -93,18 +93,32 @@ impl Set {
         rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
         urgency: Urgency,
     ) -> Result<(), StoreError> {
+        let rows: Vec<_> = rows.into_iter().collect();
+        if rows.iter().any(|(_, value)| value.is_some()) {
+            self.check_room()?;
+        }
+        self.write_regardless(meta, rows, urgency)
+    }
+
+    /// [`Set::write`] for an owner that bounds its rows itself, so that they are never refused.
+    pub(super) fn write_regardless<'a>(
+        &self,
+        meta: &impl Serialize,
+        rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
+        urgency: Urgency,
+    ) -> Result<(), StoreError> {
         let seq = self.edit(Urgency::Whenever, |set| set.next_seq())?;
         let rows: Vec<(Arc<str>, Encoded)> = rows
             .into_iter()
             .map(|(key, value)| (key.into(), self.encode(key, seq, value)))
             .collect();
-        if rows.iter().any(|(_, value)| value.is_some()) {
-            self.check_room()?;
-        }
         let meta = to_meta(meta);
         self.edit(urgency, |set| {
-            if !rows.is_empty() {
+            if rows.is_empty() {
+                set.touch(urgency);
+            } else {
                 set.header.seq = seq;
+                set.advance(urgency);
             }
             set.header.meta = Some(meta);
             let horizons = set.horizons();
@@ -119,7 +133,6 @@ impl Set {
                 }
                 set.add_pending((key, seq), value);
             }
-            set.touch(urgency);
         })
     }
 
@@ -185,11 +198,15 @@ impl Set {
     }
 
     fn check_room(&self) -> Result<(), StoreError> {
-        if self.shelf.state.lock().is_full() {
-            Err(StoreError::NoRoom)
-        } else {
-            Ok(())
+        if !self.shelf.state.lock().is_full() {
+            return Ok(());
         }
+        // The change will be delivered unstored. The bulk file may lag; what a boot needs may not.
+        if self.shelf.tier == Tier::Boot {
+            self.edit(Urgency::Whenever, |set| set.owed = u64::MAX)?;
+            self.shelf.fell_behind("too much is waiting to be written");
+        }
+        Err(StoreError::NoRoom)
     }
 
     fn edit<T>(
@@ -247,7 +264,7 @@ impl Stage {
             if !self.is_empty() {
                 set.header.seq = self.seq;
             }
-            set.touch(urgency);
+            set.advance(urgency);
         })
     }
 }

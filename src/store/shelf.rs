@@ -64,6 +64,9 @@ pub struct SetState {
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
     pub saved: u64,
+    /// After a refused change, flash lags until this many are saved: `u64::MAX` until the owner
+    /// has written again.
+    pub owed: u64,
     /// The sequence number on flash, once the set is there.
     pub flash_seq: Option<u64>,
     /// Left by an earlier run, and not handed to its owner yet.
@@ -85,6 +88,7 @@ impl SetState {
             urgency: None,
             edits: 0,
             saved: 0,
+            owed: 0,
             flash_seq: None,
             unclaimed: false,
         }
@@ -119,6 +123,12 @@ impl SetState {
     pub fn touch(&mut self, urgency: Urgency) {
         self.edits += 1;
         self.urgency = self.urgency.max(Some(urgency));
+    }
+
+    /// Like [`Self::touch`], for a change that brings the rows up to date.
+    pub fn advance(&mut self, urgency: Urgency) {
+        self.touch(urgency);
+        self.owed = self.owed.min(self.edits);
     }
 
     pub fn add_pending(&mut self, row: RowId, value: Encoded) {
@@ -276,12 +286,12 @@ impl Shelf {
     }
 
     /// A write has succeeded. The first after falling behind lacks whatever was delivered while it
-    /// ran, so only the next one has caught up.
+    /// ran, so only a later one has caught up.
     pub fn wrote(&self) {
         let mut state = self.state.lock();
         if std::mem::take(&mut state.behind) {
             state.batch_due_by(Instant::now());
-        } else {
+        } else if state.sets.values().all(|set| set.saved >= set.owed) {
             self.common.health.healed(self.tier);
         }
     }

@@ -348,3 +348,66 @@ async fn a_register_survives_a_restart_and_the_loss_of_its_set() {
         BTreeMap::from([("two".into(), 2)])
     );
 }
+
+/// Returns a boot set whose last change was refused. The caller keeps commits from running.
+fn overfill(store: &Store) -> Set {
+    let mut noise = vec![0; 9 << 20];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    let set = store.create(Tier::Boot, "test", false);
+    let write = || set.write(&1, [("key", Some(&*noise))], Urgency::Whenever);
+    assert_eq!((write(), write()), (Ok(()), Err(StoreError::NoRoom)));
+    set
+}
+
+#[tokio::test]
+async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(&settings(dir.path())).unwrap();
+    let marker_becomes = async |present: bool| {
+        let becomes = async {
+            while dir.path().join("store/behind").exists() != present {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let outcome = tokio::time::timeout(Duration::from_secs(30), becomes).await;
+        assert!(outcome.is_ok(), "marker present: {}", !present);
+    };
+    let save = async |set: &Set| {
+        let row = [("key", Some(&b"plain"[..]))];
+        set.write_regardless(&2, row, Urgency::Now).unwrap();
+        let saved = |state: &shelf::ShelfState| state.sets.values().all(|s| s.saved == s.edits);
+        store.shelf(Tier::Boot).wait_until(saved).await;
+    };
+    let refused = {
+        let _no_commit = store.common.boot_turn.lock();
+        overfill(&store)
+    };
+    let other = store.create(Tier::Boot, "test", false);
+    for _ in 0..4 {
+        save(&other).await;
+    }
+    marker_becomes(true).await;
+    save(&refused).await;
+    marker_becomes(false).await;
+}
+
+#[tokio::test]
+async fn a_register_keeps_its_entries_when_other_writes_are_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(&settings(dir.path())).unwrap();
+    let register = Register::start(&store, Tier::Boot, "numbers");
+    register.insert("one", 1);
+    register.commit().await;
+    {
+        let _no_commit = store.common.boot_turn.lock();
+        overfill(&store);
+        register.insert("two", 2);
+    }
+    drop(register);
+    close(store).await;
+
+    let store = Store::open(&settings(dir.path())).unwrap();
+    let register = Register::<u32>::start(&store, Tier::Boot, "numbers");
+    register.loaded().await;
+    assert_eq!(register.read(BTreeMap::len), 2);
+}
