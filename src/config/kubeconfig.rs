@@ -344,10 +344,15 @@ impl File {
         // The parser's own messages quote the input, so only their place is passed on.
         let fault = |error: Error| {
             let place = error.location();
+            // Text copied from a web page looks right, so no other message would lead to this.
+            let line = place.and_then(|at| text.lines().nth((at.line() as usize).checked_sub(1)?));
             Fault::Parse {
                 line: place.map_or(1, |at| at.line()),
                 column: place.map_or(1, |at| at.column()),
                 what: match error.without_snippet() {
+                    _ if line.is_some_and(|line| line.contains('\u{a0}')) => {
+                        "this line has a no-break space; replace it with a plain one"
+                    }
                     Error::DuplicateMappingKey { .. } => "this field is given twice",
                     Error::MultipleDocuments { .. } => "a second YAML document starts here",
                     Error::ExternalMessage { .. } => {
@@ -688,6 +693,7 @@ users:
             (user(&["hunter2"]), "line 18"),
             (user(&["token: [hunter2]"]), "another kind of value"),
             (user(&[TOKEN, TOKEN]), "given twice"),
+            (user(&["token:\u{a0}hunter2"]), "no-break space"),
             (format!("{good}---\n{good}"), "second YAML document"),
         ] {
             let message = directory.refusal(&content);
