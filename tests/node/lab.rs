@@ -248,7 +248,7 @@ impl Drop for Lab {
             if self.dir.join("node/pid").exists() {
                 eprintln!("the pods serve {:?}", self.pages());
             }
-            for program in ["node", "containerd", "kubelet"] {
+            for program in ["node", "kubelet"] {
                 let log = self.log(program);
                 eprintln!("---- end of {program}.log ----");
                 let lines: Vec<_> = log.lines().rev().take(30).collect();

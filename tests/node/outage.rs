@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use serde_json::Value;
+
 use crate::harness::objects::names;
 use crate::harness::wait::eventually;
 use crate::lab::{AGENT_URL, Lab};
@@ -130,13 +132,18 @@ fn a_pod_that_turned_ready_offline_turns_ready_in_the_cloud() {
     lab.await_link("down", CUT_IS_NOTICED);
     lab.write_on_node("gate/open", "");
     eventually("kubelet's patch to Ready is accepted", || {
-        lab.log("kubelet").lines().any(|line| {
-            line.contains("Status for pod updated successfully")
-                && line.contains(r#""type":"Ready","status":"True""#)
-        })
+        lab.log("kubelet").lines().any(is_accepted_ready_status)
     });
     assert_eq!(lab.condition("pod/gated", "Ready"), "False");
 
     lab.run(&["heal"]);
     lab.await_condition("pod/gated", "Ready", "True");
+}
+
+/// kubelet logs each status that was accepted, as JSON, at level 3.
+fn is_accepted_ready_status(line: &str) -> bool {
+    let accepted = line.split_once("Status for pod updated successfully");
+    let json = accepted.and_then(|(_, rest)| rest.split_once(" status="));
+    let status = json.and_then(|(_, json)| serde_json::from_str::<Value>(json).ok());
+    status.is_some_and(|status| status["containerStatuses"][0]["ready"] == true)
 }
