@@ -7,9 +7,12 @@ mod api;
 mod certs;
 mod cli;
 mod config;
+#[cfg(feature = "controller")]
+mod controller;
 mod host;
 mod housekeeping;
 mod needs;
+mod policy;
 mod present;
 mod replica;
 mod server;
@@ -19,3 +22,6 @@ mod uplink;
 
 #[doc(hidden)]
 pub use cli::main as agent_main;
+#[cfg(feature = "controller")]
+#[doc(hidden)]
+pub use controller::main as controller_main;

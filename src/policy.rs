@@ -1,0 +1,192 @@
+//! What a Node's annotations ask for, and the names that the agent and the controller share. Pure.
+
+use std::time::Duration;
+
+/// How long the node may be silent, in Go's grammar. Zero or less is for ever.
+pub const DURATION: &str = "node.openyurt.io/autonomy-duration";
+/// Either, set to `true`, means for ever and beats a duration.
+pub const DEPRECATED: [&str; 2] = ["node.beta.openyurt.io/autonomy", "apps.openyurt.io/binding"];
+/// A node with this label set to `false` is never autonomous.
+pub const EDGE_WORKER: &str = "openyurt.io/is-edge-worker";
+
+/// The Node condition that the agent keeps, and its reasons. They are yurthub's.
+pub const CONDITION: &str = "Autonomy";
+pub const REASON_ENABLED: &str = "autonomy enabled successfully";
+pub const REASON_DISABLED: &str = "autonomy disabled";
+pub const REASON_CACHE_FAILED: &str = "cache failed";
+
+/// Node annotations by which an agent behind NAT reports to the controller's metrics.
+pub const AGENT_VERSION: &str = "holdfast/version";
+/// RFC 3339; absent if the node has no client certificate.
+pub const CERTIFICATE_EXPIRY: &str = "holdfast/certificate-expiry";
+/// What `holdfast check` says: [`CHECK_PASS`] or [`CHECK_FAIL`].
+pub const CHECK: &str = "holdfast/check";
+pub const CHECK_PASS: &str = "pass";
+pub const CHECK_FAIL: &str = "fail";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Autonomy {
+    #[default]
+    No,
+    /// In whole seconds, and at least one: a toleration of 0 would evict at once.
+    For(Duration),
+    Forever,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{DURATION} is {0:?}, which is not a duration; write it like 30s, 90m or 1h30m, a day as 24h, and for ever as 0"
+)]
+pub struct BadDuration(String);
+
+/// Reads a Node's request, given its annotations and the value of its [`EDGE_WORKER`] label.
+/// A node whose duration is bad is not autonomous.
+pub fn autonomy<'a>(
+    annotation: impl Fn(&str) -> Option<&'a str>,
+    edge_worker: Option<&str>,
+) -> Result<Autonomy, BadDuration> {
+    if edge_worker == Some("false") {
+        return Ok(Autonomy::No);
+    }
+    if DEPRECATED.iter().any(|key| annotation(key) == Some("true")) {
+        return Ok(Autonomy::Forever);
+    }
+    let Some(text) = annotation(DURATION).filter(|text| !text.is_empty()) else {
+        return Ok(Autonomy::No);
+    };
+    let nanoseconds =
+        go_duration(text).ok_or_else(|| BadDuration(text.chars().take(40).collect()))?;
+    Ok(match u64::try_from(nanoseconds) {
+        Ok(0) | Err(_) => Autonomy::Forever,
+        Ok(positive) => Autonomy::For(Duration::from_secs((positive / 1_000_000_000).max(1))),
+    })
+}
+
+/// Go's `time.ParseDuration`, in nanoseconds. humantime takes `1d` and `1h 30m`, and not `.5h`.
+fn go_duration(text: &str) -> Option<i64> {
+    let negative = text.starts_with('-');
+    let mut rest = text.strip_prefix(['-', '+']).unwrap_or(text);
+    if rest == "0" {
+        return Some(0);
+    }
+    let mut total: i128 = 0;
+    loop {
+        let numeric = |c: char| c.is_ascii_digit() || c == '.';
+        let (number, after) = rest.split_at(rest.find(|c| !numeric(c))?);
+        let (unit, after) = after.split_at(after.find(numeric).unwrap_or(after.len()));
+        let unit: i128 = match unit {
+            "ns" => 1,
+            "us" | "\u{b5}s" | "\u{3bc}s" => 1_000,
+            "ms" => 1_000_000,
+            "s" => 1_000_000_000,
+            "m" => 60_000_000_000,
+            "h" => 3_600_000_000_000,
+            _ => return None,
+        };
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        if fraction.contains('.') || (whole.is_empty() && fraction.is_empty()) {
+            return None;
+        }
+        let value = |digits: &str| {
+            if digits.is_empty() {
+                Some(0)
+            } else {
+                digits.parse::<u64>().ok().map(i128::from)
+            }
+        };
+        let fraction = &fraction[..fraction.len().min(18)];
+        total = total.checked_add(
+            value(whole)? * unit + value(fraction)? * unit / 10_i128.pow(fraction.len() as u32),
+        )?;
+        rest = after;
+        if rest.is_empty() {
+            return i64::try_from(if negative { -total } else { total }).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(
+        annotations: &[(&str, &'static str)],
+        edge_worker: Option<&str>,
+    ) -> Result<Autonomy, BadDuration> {
+        autonomy(
+            |key| {
+                annotations
+                    .iter()
+                    .find(|(name, _)| *name == key)
+                    .map(|(_, value)| *value)
+            },
+            edge_worker,
+        )
+    }
+
+    #[test]
+    fn durations_follow_gos_grammar() {
+        for (text, seconds) in [
+            ("30s", 30),
+            ("30m1h", 5400),
+            ("1.5h", 5400),
+            (".5h", 1800),
+            ("1.h", 3600),
+            ("+5s", 5),
+            ("1.9s", 1),
+            ("500ms", 1),
+            ("1µs", 1),
+            ("2562047h", 9_223_369_200),
+        ] {
+            assert_eq!(
+                read(&[(DURATION, text)], None),
+                Ok(Autonomy::For(Duration::from_secs(seconds))),
+                "{text}"
+            );
+        }
+        for text in [
+            "0",
+            "-0",
+            "+0",
+            "0s",
+            "-5s",
+            "0.1ns",
+            "-9223372036854775808ns",
+        ] {
+            assert_eq!(
+                read(&[(DURATION, text)], None),
+                Ok(Autonomy::Forever),
+                "{text}"
+            );
+        }
+        for text in [
+            "1d", "1w", "1M", "1h 30m", "30 s", " 30s", "5min", "30", "00", "1H", "true", "-",
+            ".s", "h", "1..s", "1.2.3s", "1h-5m", "1h0", "2562048h",
+        ] {
+            assert!(
+                read(&[(DURATION, text)], None)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("24h"),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_label_beats_the_deprecated_annotations_and_they_beat_the_duration() {
+        assert_eq!(read(&[(DURATION, "")], Some("true")), Ok(Autonomy::No));
+        for key in DEPRECATED {
+            assert_eq!(
+                read(&[(key, "true"), (DURATION, "1d")], None),
+                Ok(Autonomy::Forever)
+            );
+            assert_eq!(
+                read(&[(key, "false"), (DURATION, "1s")], None),
+                Ok(Autonomy::For(Duration::from_secs(1)))
+            );
+            assert_eq!(read(&[(key, "True")], None), Ok(Autonomy::No));
+            assert_eq!(read(&[(key, "true")], Some("false")), Ok(Autonomy::No));
+        }
+    }
+}
