@@ -6,7 +6,12 @@
 #![allow(dead_code, clippy::unwrap_used)]
 
 pub mod agent;
+pub mod chart;
 pub mod cluster;
+#[cfg(feature = "controller")]
+pub mod controller;
+pub mod fake_node;
+pub mod fake_pod;
 pub mod http;
 pub mod link;
 pub mod objects;

@@ -1,5 +1,7 @@
 //! Small Kubernetes objects, and the fields of them that tests look at.
 
+use std::time::SystemTime;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
@@ -30,6 +32,54 @@ pub fn version(object: &Value) -> u64 {
 #[track_caller]
 pub fn after(object: &Value) -> String {
     format!("resourceVersion={}", version(object))
+}
+
+/// The elements of a field that may be absent.
+fn each(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+/// A Node's or a pod's condition, or null.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    each(&object["status"]["conditions"])
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
+}
+
+/// Each as `key:effect`, sorted.
+pub fn taints(node: &Value) -> Vec<String> {
+    let mut taints: Vec<_> = each(&node["spec"]["taints"])
+        .map(|taint| {
+            ["key", "effect"]
+                .map(|field| taint[field].as_str().unwrap())
+                .join(":")
+        })
+        .collect();
+    taints.sort();
+    taints
+}
+
+/// `None` is for ever. The pod must have the toleration.
+#[track_caller]
+pub fn toleration_seconds(pod: &Value, key: &str) -> Option<i64> {
+    let toleration = each(&pod["spec"]["tolerations"])
+        .find(|toleration| toleration["key"] == key && toleration["effect"] == "NoExecute");
+    toleration.expect(key)["tolerationSeconds"].as_i64()
+}
+
+/// The names of the pods that a list of EndpointSlices sends traffic to.
+pub fn ready_endpoints(slices: &Value) -> Vec<&str> {
+    items(slices)
+        .iter()
+        .flat_map(|slice| each(&slice["endpoints"]))
+        .filter(|endpoint| endpoint["conditions"]["ready"] == true)
+        .filter_map(|endpoint| endpoint["targetRef"]["name"].as_str())
+        .collect()
+}
+
+/// As a condition's times are written.
+pub fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
 /// Text that lz4 cannot shrink, and gzip only by a quarter.

@@ -1,0 +1,30 @@
+{{/* Objects have fixed names: the controller finds its own by name, and a cluster has one release. */}}
+
+{{- define "holdfast.selector" -}}
+app.kubernetes.io/name: holdfast-controller
+{{- end }}
+
+{{- define "holdfast.labels" -}}
+{{ include "holdfast.selector" . }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "holdfast.clusterMetadata" -}}
+name: holdfast-controller
+labels:
+  {{- include "holdfast.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "holdfast.metadata" -}}
+namespace: {{ .Release.Namespace | quote }}
+{{ include "holdfast.clusterMetadata" . }}
+{{- end }}
+
+{{- define "holdfast.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: holdfast-controller
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,74 @@
+//! The Helm chart, installed by helm itself.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use super::cluster::Cluster;
+use super::http::Client;
+use super::process::{output, tool};
+use super::scratch;
+
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/helm/holdfast");
+/// Not kube-system, so that anything tied to that namespace shows.
+pub const NAMESPACE: &str = "holdfast-system";
+/// The controller, as the API server knows it.
+pub const ACCOUNT: &str = "system:serviceaccount:holdfast-system:holdfast-controller";
+
+pub struct Release {
+    admin: Client,
+    kubeconfig: Value,
+    home: PathBuf,
+}
+
+impl Release {
+    /// A release that has not been installed.
+    pub fn on(cluster: &Cluster) -> Self {
+        let credential = cluster.authority.issue("/O=system:masters/CN=helm");
+        let (kubeconfig, home) = (credential.kubeconfig(&cluster.url()), scratch::directory());
+        fs::write(home.join("kubeconfig"), kubeconfig.to_string()).unwrap();
+        Self {
+            admin: cluster.admin.clone(),
+            kubeconfig,
+            home,
+        }
+    }
+
+    pub fn helm(&self) -> Command {
+        let mut helm = tool("helm");
+        helm.current_dir(&self.home).env("HOME", &self.home).args([
+            "--kubeconfig=kubeconfig",
+            "--namespace",
+            NAMESPACE,
+        ]);
+        helm
+    }
+
+    /// Installs or upgrades it, with values such as `requireGrant=true`.
+    pub fn install(&self, values: &[&str]) {
+        output(
+            self.helm()
+                .args([
+                    "upgrade",
+                    "--install",
+                    "--create-namespace",
+                    "holdfast",
+                    CHART,
+                ])
+                .args(values.iter().flat_map(|value| ["--set", value])),
+        );
+    }
+
+    /// A kubeconfig with a token of the chart's service account.
+    pub fn account_kubeconfig(&self) -> Value {
+        let path =
+            format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts/holdfast-controller/token");
+        let request = json!({"spec": {"expirationSeconds": 86_400}});
+        let reply = self.admin.post(&path, &request).ok();
+        let mut kubeconfig = self.kubeconfig.clone();
+        kubeconfig["users"][0]["user"] = json!({"token": reply["status"]["token"]});
+        kubeconfig
+    }
+}
