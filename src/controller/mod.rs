@@ -1,5 +1,136 @@
-//! The cloud side.
+//! The cloud side: wiring and shutdown.
 
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod api;
+mod cache;
+mod events;
+mod flags;
+mod follow;
+mod health;
+mod leader;
+mod lifecycle;
+mod listener;
+mod node;
+mod pod;
+mod standing;
+
+use std::convert::Infallible;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Parser;
+use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::info;
+
+use crate::telemetry;
+use api::Api;
+use cache::Cache;
+use events::Events;
+use flags::Flags;
+use leader::Election;
+
+/// Of the program, and of its Lease, Service and webhook configuration.
+const NAME: &str = "holdfast-controller";
+
+/// What every part of the controller works with.
+#[derive(Clone)]
+struct Context {
+    api: Api,
+    cache: Arc<Cache>,
+    events: Events,
+    /// Served as /metrics. It escapes nothing in label values.
+    registry: Arc<Mutex<Registry>>,
+    require_grant: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("cannot start: {0}")]
+    Runtime(#[from] std::io::Error),
+    #[error(transparent)]
+    Connect(#[from] api::ConnectError),
+    #[error(transparent)]
+    Bind(#[from] listener::BindError),
+    #[error(transparent)]
+    Deposed(#[from] leader::Lost),
+}
+
+/// Runs `holdfast-controller` with the process's arguments.
+pub fn main() -> ExitCode {
+    let flags = Flags::parse();
+    telemetry::start(flags.log_level);
+    let outcome = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Error::from)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(run(flags));
+            // A name lookup that hangs must not keep the process.
+            runtime.shutdown_background();
+            outcome
+        });
+    if let Err(cause) = &outcome {
+        eprintln!("{NAME}: {cause}");
+    }
+    ExitCode::from(u8::from(outcome.is_err()))
+}
+
+async fn run(flags: Flags) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let api = Api::connect(flags.kubeconfig.as_deref()).await?;
+    let namespace = flags.namespace();
+    let context = Context {
+        events: Events::start(api.clone()),
+        api,
+        cache: Arc::default(),
+        registry: Arc::default(),
+        require_grant: flags.require_grant,
+    };
+    let health = listener::bind(flags.health_addr, "--health-addr").await?;
+    let mut election = (flags.leader_elect).then(|| Election::new(context.api.clone(), &namespace));
+
+    tokio::select! {
+        never = context.cache.run(&context.api) => match never {},
+        never = health::serve(health, &context) => match never {},
+        lost = lead(&context, election.as_mut(), flags) => return Err(lost.into()),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping");
+    if let Some(election) = election {
+        election.resign().await;
+    }
+    Ok(())
+}
+
+/// Waits for its turn, then does the work that only one replica may do.
+async fn lead(context: &Context, election: Option<&mut Election>, flags: Flags) -> leader::Lost {
+    let leading = Gauge::<i64>::default();
+    context.registry.lock().register(
+        "holdfast_controller_leader",
+        "Whether this replica is the one that acts",
+        leading.clone(),
+    );
+    context.cache.filled().await;
+    let work = async {
+        info!("leading");
+        leading.set(1);
+        if flags.node_lifecycle {
+            lifecycle::run(context.clone(), flags.lifecycle).await;
+        }
+        std::future::pending::<Infallible>().await
+    };
+    let Some(election) = election else {
+        match work.await {}
+    };
+    let elected = election.win().await;
+    tokio::select! {
+        // After a pause of the whole process, the term is checked before anything is written.
+        biased;
+        lost = election.keep(elected) => lost,
+        never = work => match never {},
+    }
 }

@@ -1,0 +1,154 @@
+//! The little of a Node that the controllers read.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::{self, Autonomy, BadDuration};
+
+pub const NOT_READY: &str = "node.kubernetes.io/not-ready";
+pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
+pub const NO_EXECUTE: &str = "NoExecute";
+
+/// Labels and annotations under other prefixes are dropped: some add-ons write hundreds.
+const KEPT: [&str; 11] = [
+    "kubernetes.io/",
+    "beta.kubernetes.io/",
+    "node.kubernetes.io/",
+    "topology.kubernetes.io/",
+    "failure-domain.beta.kubernetes.io/",
+    "openyurt.io/",
+    "apps.openyurt.io/",
+    "node.openyurt.io/",
+    "node.beta.openyurt.io/",
+    "node.autonomy.openyurt.io/",
+    "holdfast/",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Wire")]
+pub struct Node {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub created: Timestamp,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub unschedulable: bool,
+    pub conditions: Vec<Condition>,
+}
+
+/// Whole, so that a list of them can be written back.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Taint {
+    pub key: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub value: String,
+    pub effect: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    pub r#type: String,
+    pub status: Truth,
+    pub reason: String,
+    pub last_heartbeat_time: Option<Time>,
+    pub last_transition_time: Option<Time>,
+}
+
+/// A condition's status.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub enum Truth {
+    True,
+    False,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Node {
+    pub fn path(&self) -> String {
+        format!("/api/v1/nodes/{}", self.name)
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.get(key).map(String::as_str)
+    }
+
+    pub fn condition(&self, r#type: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|c| c.r#type == r#type)
+    }
+
+    pub fn ready(&self) -> Option<Truth> {
+        self.condition("Ready").map(|ready| ready.status)
+    }
+
+    /// What its annotations ask for.
+    pub fn request(&self) -> Result<Autonomy, BadDuration> {
+        policy::autonomy(|key| self.annotation(key), self.label(policy::EDGE_WORKER))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Wire {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: String,
+    uid: String,
+    resource_version: String,
+    creation_timestamp: Option<Time>,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    taints: Vec<Taint>,
+    unschedulable: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Condition>,
+}
+
+impl From<Wire> for Node {
+    fn from(wire: Wire) -> Self {
+        let kept = |mut map: BTreeMap<String, String>| {
+            map.retain(|key, _| KEPT.iter().any(|prefix| key.starts_with(prefix)));
+            map
+        };
+        let metadata = wire.metadata;
+        Self {
+            name: metadata.name,
+            uid: metadata.uid,
+            resource_version: metadata.resource_version,
+            created: metadata.creation_timestamp.map(|t| t.0).unwrap_or_default(),
+            labels: kept(metadata.labels),
+            annotations: kept(metadata.annotations),
+            taints: wire.spec.taints,
+            unschedulable: wire.spec.unschedulable,
+            conditions: wire.status.conditions,
+        }
+    }
+}
