@@ -12,6 +12,7 @@ mod fake_kubelet;
 mod pod_tokens;
 
 mod access;
+mod bandwidth;
 mod boot;
 mod discovery;
 mod forms;
