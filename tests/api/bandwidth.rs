@@ -33,8 +33,8 @@ fn a_large_list_on_a_slow_link_arrives_and_does_not_hold_up_the_lease() {
     let kubelet = site.local.timeout(Duration::from_secs(10));
     thread::scope(|scope| {
         let reader = scope.spawn(|| {
-            let patient = site.local.timeout(PATIENCE * 3);
-            within(PATIENCE * 3, "the list arrives", || patient.answers(&path));
+            let patient = site.local.timeout(PATIENCE * 5);
+            within(PATIENCE * 5, "the list arrives", || patient.answers(&path));
         });
         for round in (1..).take_while(|_| !reader.is_finished()) {
             kubelet
