@@ -222,6 +222,44 @@ fn a_full_disk_does_not_affect_online_clients_and_heals_when_space_returns() {
 }
 
 #[test]
+fn changes_keep_coming_when_more_is_unwritten_than_memory_may_hold() {
+    let disk = Disk::new();
+    let mut site = site_on(&disk).started();
+    follow(&site, &site.pods());
+
+    disk.fill();
+    let bulky: Vec<_> = (0..12).map(|n| format!("bulky-{n}")).collect();
+    for name in &bulky {
+        site.set(name, &large_value());
+        let volumes = json!([{"name": "bulky", "configMap": {"name": name}}]);
+        site.add_pod(name, json!({"volumes": volumes}));
+        let path = site.only("configmaps", name);
+        eventually("the node may read it", || site.direct.answers(&path));
+        assert_eq!(
+            names(&site.local.get(&query(&path, "resourceVersion=0")).ok()),
+            [name]
+        );
+    }
+    await_behind(&site);
+    // The watch may end when the agent stops storing its view. Then kubelet starts another.
+    let first = follow_config(&site);
+    site.set("config", "second");
+    let outcome = first.recv_timeout(PROMPT).err();
+    assert_ne!(outcome, Some(mpsc::RecvTimeoutError::Timeout));
+    deliver(&site, &follow_config(&site), "third");
+    assert_eq!(items(&site.local.get(&site.pods()).ok()).len(), 13);
+
+    disk.make_room();
+    await_caught_up(&site);
+    site.reboot_offline();
+    assert_eq!(items(&site.local.get(&site.pods()).ok()).len(), 13);
+    for name in &bulky {
+        let stored = site.local.get(&site.only("configmaps", name)).ok();
+        assert_eq!(names(&stored), [name]);
+    }
+}
+
+#[test]
 fn what_was_stored_before_the_disk_filled_survives_a_power_cut() {
     let disk = Disk::new();
     let mut site = site_on(&disk).started();

@@ -23,7 +23,7 @@ impl Disk {
         let (image, path) = (directory.join("image"), directory.join("mount"));
         let _teardown = Teardown::new(r#"umount --lazy "$1""#, &[&path]);
         fs::create_dir(&path).unwrap();
-        File::create(&image).unwrap().set_len(48 << 20).unwrap();
+        File::create(&image).unwrap().set_len(128 << 20).unwrap();
         output(
             Command::new("mkfs.ext4")
                 .args(["-q", "-b4096", "-m0"])
