@@ -100,17 +100,14 @@ impl Follower {
     async fn rest(&self, pause: Duration) {
         let view = &self.view;
         let due = async {
-            let now = Instant::now();
-            sleep_until(
-                view.read(|state| {
-                    state
-                        .bypassed_until(now)
-                        .unwrap_or(now)
-                        .max(state.quiet_until)
-                })
-                .max(now + pause),
-            )
-            .await;
+            match view.read(|state| state.bypassed_until(Instant::now())) {
+                Some(until) => {
+                    let lifted = view.until(|state| state.bypass.is_none().then_some(()));
+                    let _ = tokio::time::timeout_at(until, lifted).await;
+                }
+                None => sleep(pause).await,
+            }
+            sleep_until(view.read(|state| state.quiet_until)).await;
         };
         let credential = view.read(|state| state.caller.credential.clone());
         let mut link = self.replica.uplink.changes();

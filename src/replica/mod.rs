@@ -31,6 +31,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::task::JoinHandle;
 
 pub use get::ask_for_json;
 pub use read::{Listing, Outcome};
@@ -46,7 +47,7 @@ use feed::FeedBytes;
 use key::{RecordKey, ViewKey};
 use pacing::Pacing;
 use record::Record;
-use view::View;
+use view::{Phase, View};
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -164,13 +165,33 @@ impl Replica {
         }
     }
 
+    /// Gives the views that a bad disk had no room for their turn, now that it is well.
+    fn refill(&self, earlier: Option<JoinHandle<()>>) -> JoinHandle<()> {
+        let mut views = self.all_views();
+        views.retain(|view| {
+            view.update(|state| state.bypass.take()).is_some() && view.role.tier() == Tier::Boot
+        });
+        tokio::spawn(self.store.make_up(async move {
+            if let Some(earlier) = earlier {
+                let _ = earlier.await;
+            }
+            for view in views {
+                view.until(|state| matches!(state.phase, Phase::Live | Phase::Idle).then_some(()))
+                    .await;
+            }
+        }))
+    }
+
     async fn tidy(self: Arc<Self>) {
         let (mut losses, mut link) = (self.store.losses(), self.uplink.changes());
+        let mut recoveries = self.store.recoveries();
+        let mut refilling = None;
         let mut ticks = tokio::time::interval(TIDY_INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 _ = losses.changed() => self.drop_lost(),
+                _ = recoveries.changed() => refilling = Some(self.refill(refilling)),
                 // The power often goes soon after the link.
                 _ = link.changed() => if !self.uplink.link().is_up() {
                     self.store.flush();

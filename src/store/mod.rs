@@ -99,6 +99,7 @@ struct Common {
     /// Held by a boot commit. The bulk file's syncs wait for it.
     boot_turn: parking_lot::Mutex<()>,
     losses: watch::Sender<()>,
+    recoveries: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -118,6 +119,7 @@ impl Store {
             quota: settings.quota,
             boot_turn: parking_lot::Mutex::new(()),
             losses: watch::Sender::new(()),
+            recoveries: watch::Sender::new(()),
             home,
         });
         let shelves = Tier::ALL
@@ -169,6 +171,23 @@ impl Store {
     /// Fires when a damaged file took its sets with it.
     pub fn losses(&self) -> watch::Receiver<()> {
         self.common.losses.subscribe()
+    }
+
+    /// Fires when a file that was behind takes writes again.
+    pub fn recoveries(&self) -> watch::Receiver<()> {
+        self.common.recoveries.subscribe()
+    }
+
+    /// The store stays behind after refusing a change that a boot needs, until `rewrite` has
+    /// written all that was refused up to this call.
+    pub fn make_up<F: Future>(&self, rewrite: F) -> impl Future<Output = ()> + use<F> {
+        let shelf = self.shelf(Tier::Boot).clone();
+        let refused = shelf.state.lock().refused;
+        async move {
+            rewrite.await;
+            shelf.signal(|state| state.made_up = state.made_up.max(refused));
+            shelf.flush_now();
+        }
     }
 
     pub fn cluster(&self) -> ClusterMarks {

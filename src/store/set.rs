@@ -114,12 +114,10 @@ impl Set {
             .collect();
         let meta = to_meta(meta);
         self.edit(urgency, |set| {
-            if rows.is_empty() {
-                set.touch(urgency);
-            } else {
+            if !rows.is_empty() {
                 set.header.seq = seq;
-                set.advance(urgency);
             }
+            set.touch(urgency);
             set.header.meta = Some(meta);
             let horizons = set.horizons();
             for (key, value) in rows {
@@ -203,7 +201,7 @@ impl Set {
         }
         // The change will be delivered unstored. The bulk file may lag; what a boot needs may not.
         if self.shelf.tier == Tier::Boot {
-            self.edit(Urgency::Whenever, |set| set.owed = u64::MAX)?;
+            self.shelf.state.lock().refused += 1;
             self.shelf.fell_behind("too much is waiting to be written");
         }
         Err(StoreError::NoRoom)
@@ -264,7 +262,7 @@ impl Stage {
             if !self.is_empty() {
                 set.header.seq = self.seq;
             }
-            set.advance(urgency);
+            set.touch(urgency);
         })
     }
 }

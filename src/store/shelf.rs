@@ -64,9 +64,6 @@ pub struct SetState {
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
     pub saved: u64,
-    /// After a refused change, flash lags until this many are saved: `u64::MAX` until the owner
-    /// has written again.
-    pub owed: u64,
     /// The sequence number on flash, once the set is there.
     pub flash_seq: Option<u64>,
     /// Left by an earlier run, and not handed to its owner yet.
@@ -88,7 +85,6 @@ impl SetState {
             urgency: None,
             edits: 0,
             saved: 0,
-            owed: 0,
             flash_seq: None,
             unclaimed: false,
         }
@@ -123,12 +119,6 @@ impl SetState {
     pub fn touch(&mut self, urgency: Urgency) {
         self.edits += 1;
         self.urgency = self.urgency.max(Some(urgency));
-    }
-
-    /// Like [`Self::touch`], for a change that brings the rows up to date.
-    pub fn advance(&mut self, urgency: Urgency) {
-        self.touch(urgency);
-        self.owed = self.owed.min(self.edits);
     }
 
     pub fn add_pending(&mut self, row: RowId, value: Encoded) {
@@ -172,6 +162,9 @@ pub struct ShelfState {
     /// A reader met an I/O error, after which redb must be reopened.
     pub reopen: bool,
     pub behind: bool,
+    /// How many changes that a boot needs were refused, and how many of them have been made up for.
+    pub refused: u64,
+    pub made_up: u64,
     pub stopping: bool,
     pub closed: bool,
 }
@@ -291,7 +284,8 @@ impl Shelf {
         let mut state = self.state.lock();
         if std::mem::take(&mut state.behind) {
             state.batch_due_by(Instant::now());
-        } else if state.sets.values().all(|set| set.saved >= set.owed) {
+            self.common.recoveries.send_replace(());
+        } else if state.made_up == state.refused {
             self.common.health.healed(self.tier);
         }
     }

@@ -387,7 +387,7 @@ async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
         save(&other).await;
     }
     marker_becomes(true).await;
-    save(&refused).await;
+    store.make_up(save(&refused)).await;
     marker_becomes(false).await;
 }
 
