@@ -346,6 +346,9 @@ impl Follower {
             .filter(|event| event.kind == EventType::Deleted)
         {
             self.replica.forget_deleted(&view.key, &event.key);
+            if view.role == Role::Pods {
+                self.replica.pod_left(&event.object);
+            }
         }
         Ok(())
     }

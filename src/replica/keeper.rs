@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::failure::Failure;
 use super::key::{RecordKey, ViewKey, homes_of};
-use super::view::{Content, State, View};
+use super::view::{Content, Phase, State, Verdict, View};
 use super::{Replica, follower};
 use crate::access::Residents;
-use crate::api::JSON;
 use crate::api::path::Resource;
+use crate::api::{JSON, Version};
 use crate::needs::{self, Need};
 use crate::store::{StoreError, Tier, Urgency};
 use crate::uplink::{Backoff, Credential, Outgoing};
@@ -59,7 +60,6 @@ pub async fn run(replica: Arc<Replica>) {
         residents,
         fetches: BTreeMap::new(),
     };
-    let changed = |state: &State| state.shown.as_ref().map(|head| head.changed);
     loop {
         let (seen, content) = pods.read(|state| (changed(state), state.content()));
         // Without the pod list nothing is known to be unneeded.
@@ -72,12 +72,40 @@ pub async fn run(replica: Arc<Replica>) {
                 }),
             None => IDLE_INTERVAL,
         };
+        keeper.replica.kept.send_replace(seen);
         sleep(MIN_INTERVAL).await;
         tokio::select! {
             () = pods.until(|state| (changed(state) != seen).then_some(())) => {}
             _ = link.changed() => keeper.fetches.clear(),
             () = sleep(pause) => {}
         }
+    }
+}
+
+fn changed(state: &State) -> Option<Version> {
+    state.shown.as_ref().map(|head| head.changed)
+}
+
+/// Returns once the pods are current, and all that they need is too or is refused by the server.
+pub async fn settled(replica: Arc<Replica>) {
+    let is_settled = |state: &State| {
+        let verdict = state.report.as_ref().map(|report| &report.verdict);
+        let refused = matches!(
+            verdict,
+            Some(Verdict::Refused(Failure::Refused(_)) | Verdict::NoAnswer(Failure::Refused(_)))
+        );
+        (!state.needed || state.phase == Phase::Live || refused).then_some(())
+    };
+    let pods = replica.view_now(ViewKey::pods(&replica.node));
+    pods.until(is_settled).await;
+    let mut kept = replica.kept.subscribe();
+    let _ = kept.wait_for(|kept| *kept == pods.read(changed)).await;
+    for view in replica
+        .all_views()
+        .iter()
+        .filter(|view| view.role.tier() == Tier::Boot)
+    {
+        view.until(is_settled).await;
     }
 }
 
@@ -182,6 +210,16 @@ impl Keeper {
 }
 
 impl Replica {
+    /// A pod can come and go between two passes, and what kubelet read for it must leave too.
+    pub(super) fn pod_left(&self, pod: &[u8]) {
+        let needs = needs::of_pod(pod).map(|pod| pod.needs).unwrap_or_default();
+        for key in needs.iter().filter_map(|needed| homes_of(&needed.need).0) {
+            if let Some(view) = self.views.lock().get(&key) {
+                view.update_quietly(|state| state.marks.for_pods = true);
+            }
+        }
+    }
+
     fn set_needed(self: &Arc<Self>, view: &Arc<View>) {
         if view.read(|state| state.needed) {
             return;

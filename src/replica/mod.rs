@@ -31,6 +31,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 pub use get::ask_for_json;
@@ -39,6 +40,7 @@ pub use subscription::{Step, Subscription};
 pub use view::Content;
 
 use crate::access::{Access, Identity};
+use crate::api::Version;
 use crate::api::path::Resource;
 use crate::store::{Loading, Store, Tier};
 use crate::uplink::Uplink;
@@ -47,7 +49,7 @@ use feed::FeedBytes;
 use key::{RecordKey, ViewKey};
 use pacing::Pacing;
 use record::Record;
-use view::{Phase, View};
+use view::View;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -59,6 +61,8 @@ pub struct Replica {
     views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
     records: Mutex<BTreeMap<RecordKey, Record>>,
     loading: [Loading; 2],
+    /// The last change of the node's pods that the keeper has acted on.
+    kept: watch::Sender<Option<Version>>,
     cluster: Cluster,
     pacing: Pacing,
     feed_bytes: FeedBytes,
@@ -76,6 +80,7 @@ impl Replica {
             views: Mutex::default(),
             records: Mutex::default(),
             loading: Default::default(),
+            kept: watch::Sender::new(None),
             cluster: Cluster::default(),
             pacing: Pacing::default(),
             feed_bytes: FeedBytes::default(),
@@ -166,20 +171,11 @@ impl Replica {
     }
 
     /// Gives the views that a bad disk had no room for their turn, now that it is well.
-    fn refill(&self, earlier: Option<JoinHandle<()>>) -> JoinHandle<()> {
-        let mut views = self.all_views();
-        views.retain(|view| {
-            view.update(|state| state.bypass.take()).is_some() && view.role.tier() == Tier::Boot
-        });
-        tokio::spawn(self.store.make_up(async move {
-            if let Some(earlier) = earlier {
-                let _ = earlier.await;
-            }
-            for view in views {
-                view.until(|state| matches!(state.phase, Phase::Live | Phase::Idle).then_some(()))
-                    .await;
-            }
-        }))
+    fn refill(self: &Arc<Self>) -> JoinHandle<()> {
+        for view in self.all_views() {
+            view.update(|state| state.bypass = None);
+        }
+        tokio::spawn(self.store.make_up(keeper::settled(self.clone())))
     }
 
     async fn tidy(self: Arc<Self>) {
@@ -191,7 +187,9 @@ impl Replica {
         loop {
             tokio::select! {
                 _ = losses.changed() => self.drop_lost(),
-                _ = recoveries.changed() => refilling = Some(self.refill(refilling)),
+                _ = recoveries.changed() => if let Some(earlier) = refilling.replace(self.refill()) {
+                    earlier.abort();
+                },
                 // The power often goes soon after the link.
                 _ = link.changed() => if !self.uplink.link().is_up() {
                     self.store.flush();

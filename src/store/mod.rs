@@ -184,6 +184,9 @@ impl Store {
         let shelf = self.shelf(Tier::Boot).clone();
         let refused = shelf.state.lock().refused;
         async move {
+            if shelf.state.lock().made_up == refused {
+                return;
+            }
             rewrite.await;
             shelf.signal(|state| state.made_up = state.made_up.max(refused));
             shelf.flush_now();

@@ -178,6 +178,22 @@ fn a_secret_leaves_with_its_last_pod() {
 }
 
 #[test]
+fn a_secret_leaves_with_a_pod_that_lived_only_a_moment() {
+    let site = Site::privileged();
+    site.create("secrets", &secret("password", "x"));
+    let path = site.only("secrets", "password");
+    site.local.get(&path).ok();
+    site.local.get(&site.pods()).ok();
+
+    site.add_pod("first", json!({}));
+    site.add_pod("brief", mounting("password"));
+    site.remove_pod("brief");
+    assert_eq!(names(&site.local.get(&site.pods()).ok()), ["first"]);
+    site.cut();
+    eventually("the Secret is gone", || !site.local.answers(&path));
+}
+
+#[test]
 fn a_token_leaves_with_its_pod() {
     let mut site = Site::stock();
     let pod = add_pod_with_tokens(&site, "web");
