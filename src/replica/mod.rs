@@ -31,6 +31,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
 
 pub use get::ask_for_json;
 pub use read::{Listing, Outcome};
@@ -38,6 +40,7 @@ pub use subscription::{Step, Subscription};
 pub use view::Content;
 
 use crate::access::{Access, Identity};
+use crate::api::Version;
 use crate::api::path::Resource;
 use crate::store::{Loading, Store, Tier};
 use crate::uplink::Uplink;
@@ -58,6 +61,8 @@ pub struct Replica {
     views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
     records: Mutex<BTreeMap<RecordKey, Record>>,
     loading: [Loading; 2],
+    /// The last change of the node's pods that the keeper has acted on.
+    kept: watch::Sender<Option<Version>>,
     cluster: Cluster,
     pacing: Pacing,
     feed_bytes: FeedBytes,
@@ -75,6 +80,7 @@ impl Replica {
             views: Mutex::default(),
             records: Mutex::default(),
             loading: Default::default(),
+            kept: watch::Sender::new(None),
             cluster: Cluster::default(),
             pacing: Pacing::default(),
             feed_bytes: FeedBytes::default(),
@@ -164,13 +170,26 @@ impl Replica {
         }
     }
 
+    /// Gives the views that a bad disk had no room for their turn, now that it is well.
+    fn refill(self: &Arc<Self>) -> JoinHandle<()> {
+        for view in self.all_views() {
+            view.update(|state| state.bypass = None);
+        }
+        tokio::spawn(self.store.make_up(keeper::settled(self.clone())))
+    }
+
     async fn tidy(self: Arc<Self>) {
         let (mut losses, mut link) = (self.store.losses(), self.uplink.changes());
+        let mut recoveries = self.store.recoveries();
+        let mut refilling = None;
         let mut ticks = tokio::time::interval(TIDY_INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 _ = losses.changed() => self.drop_lost(),
+                _ = recoveries.changed() => if let Some(earlier) = refilling.replace(self.refill()) {
+                    earlier.abort();
+                },
                 // The power often goes soon after the link.
                 _ = link.changed() => if !self.uplink.link().is_up() {
                     self.store.flush();
