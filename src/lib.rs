@@ -12,7 +12,8 @@ mod controller;
 mod host;
 mod housekeeping;
 mod needs;
-mod policy;
+#[doc(hidden)]
+pub mod policy;
 mod present;
 mod replica;
 mod server;

@@ -9,4 +9,5 @@ mod harness;
 
 mod plane;
 
+mod admission;
 mod stock;
