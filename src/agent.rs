@@ -10,12 +10,11 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::access::{Access, Borrower, Lending};
+use crate::access::{Borrower, Lending};
 use crate::certs::Credentials;
 use crate::config::Kubeconfig;
-use crate::housekeeping::Housekeeping;
-use crate::replica::Replica;
-use crate::server::{self, Admin, Proxy};
+use crate::server::control::Control;
+use crate::server::{self, Admin, Edge, Proxy};
 use crate::store::{self, Store};
 use crate::uplink::{Balancing, Endpoint, Proxies, Uplink};
 
@@ -27,7 +26,16 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Every error here ends the process, so none needs telling from another.
 type Fatal = Box<dyn Error + Send + Sync>;
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum WorkingMode {
+    /// Keep a replica, and report whether the node could reboot without the cloud
+    Edge,
+    /// Only forward: no store, and no autonomy
+    Cloud,
+}
+
 pub struct Settings {
+    pub working_mode: WorkingMode,
     pub kubeconfig: PathBuf,
     pub context: Option<String>,
     /// If there are none, the kubeconfig's.
@@ -76,15 +84,16 @@ async fn serve(settings: Settings) -> Result<(), Fatal> {
         current: None,
         failing: false,
     };
+    let stores = settings.working_mode == WorkingMode::Edge;
     // With nothing stored, the agent is no use without them. With a store it is what brings the pods
     // back, so a certificate that a power cut has torn must not stop it.
     if let Err(cause) = credentials.refresh()
-        && !Store::exists(&settings.store)
+        && !(stores && Store::exists(&settings.store))
     {
         return Err(cause);
     }
 
-    let store = Store::open(&settings.store)?;
+    let store = stores.then(|| Store::open(&settings.store)).transpose()?;
     let proxy_listener = server::listen(
         settings.proxy_address,
         "--bind-proxy-address and --proxy-port",
@@ -98,14 +107,18 @@ async fn serve(settings: Settings) -> Result<(), Fatal> {
         admin_listener.local_addr()?
     );
 
-    let access = Arc::new(Access::start(&store, uplink.clone(), node));
-    let replica = Replica::start(node, store.clone(), uplink.clone(), access.clone());
+    let edge = store.map(|store| Edge::start(node, store, uplink.clone()));
+    let control = Control {
+        node: node.clone(),
+        uplink: uplink.clone(),
+        edge: edge.clone(),
+    };
+    control.start(settings.store.root_dir.clone()).await;
+    let lending = Lending::new(nix::unistd::geteuid().as_raw(), &settings.borrowers);
     let proxy = Proxy {
-        housekeeping: Housekeeping::new(node, uplink.clone(), replica.clone(), access.clone()),
-        lending: Lending::new(nix::unistd::geteuid().as_raw(), &settings.borrowers),
-        replica: replica.clone(),
         uplink,
-        access,
+        lending,
+        edge: edge.clone(),
     };
     let stopping = watch::Sender::new(false);
     tokio::spawn(server::serve(
@@ -115,7 +128,7 @@ async fn serve(settings: Settings) -> Result<(), Fatal> {
     ));
     tokio::spawn(server::serve(
         admin_listener,
-        Arc::new(Admin { replica }),
+        Arc::new(Admin { edge: edge.clone() }),
         stopping.subscribe(),
     ));
     tokio::spawn(credentials.follow());
@@ -126,7 +139,9 @@ async fn serve(settings: Settings) -> Result<(), Fatal> {
     }
     stopping.send_replace(true);
     let _ = tokio::time::timeout(DRAIN_TIMEOUT, stopping.closed()).await;
-    store.close().await;
+    if let Some(edge) = edge {
+        edge.store.close().await;
+    }
     tracing::info!("stopped");
     Ok(())
 }

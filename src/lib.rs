@@ -4,6 +4,7 @@
 mod access;
 mod agent;
 mod api;
+mod autonomy;
 mod certs;
 mod cli;
 mod config;

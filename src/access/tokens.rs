@@ -6,6 +6,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::{Residents, digest};
+use crate::needs::Need;
 use crate::store::{Register, Store, Tier};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +35,22 @@ impl Tokens {
         audiences: &[String],
     ) -> String {
         serde_json::json!([pod_uid, namespace, service_account, audiences]).to_string()
+    }
+
+    /// The key under which kubelet's request for a projected token is kept.
+    pub fn key_of(need: &Need) -> Option<String> {
+        let Need::Token {
+            namespace,
+            service_account,
+            pod_uid,
+            audience,
+        } = need
+        else {
+            return None;
+        };
+        let audiences =
+            Vec::from_iter(Some(audience.clone()).filter(|audience| !audience.is_empty()));
+        Some(Self::key(namespace, service_account, pod_uid, &audiences))
     }
 
     /// Returns once the token is on flash, since a pod is about to mount it.

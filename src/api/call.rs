@@ -21,6 +21,8 @@ pub enum Call {
     Write(Write),
     /// Asks to switch protocols: exec, port-forward, a WebSocket.
     Upgrade,
+    /// A read that cannot be stored, and why.
+    Uncovered(&'static str),
     Other,
 }
 
@@ -137,22 +139,33 @@ impl Call {
             return Self::Upgrade;
         }
         // The answer belongs to an identity that we know nothing about.
-        if request
+        let impersonates = request
             .headers
             .keys()
-            .any(|name| name.as_str().starts_with("impersonate-"))
-        {
-            return Self::Other;
-        }
-        Self::parse_plain(request).unwrap_or(Self::Other)
-    }
-
-    fn parse_plain(request: &Parts) -> Option<Self> {
-        let mut query = Query::parse(request.uri.query().unwrap_or_default())?;
+            .any(|name| name.as_str().starts_with("impersonate-"));
         let accept = request
             .headers
             .get(ACCEPT)
-            .map_or(Some(""), |accept| accept.to_str().ok())?;
+            .map_or(Some(""), |accept| accept.to_str().ok());
+        let is_read = |call: &Self| matches!(call, Self::Get(_) | Self::List(_) | Self::Watch(_));
+        match accept.and_then(|accept| Self::parse_plain(request, accept)) {
+            Some(call) if !impersonates => call,
+            _ if !Self::parse_plain(request, "").is_some_and(|call| is_read(&call)) => Self::Other,
+            _ if impersonates => Self::Uncovered("it impersonates another user"),
+            _ => Self::Uncovered("it accepts no JSON"),
+        }
+    }
+
+    pub fn uncovered(&self) -> Option<&'static str> {
+        if let Self::Uncovered(reason) = self {
+            Some(reason)
+        } else {
+            None
+        }
+    }
+
+    fn parse_plain(request: &Parts, accept: &str) -> Option<Self> {
+        let mut query = Query::parse(request.uri.query().unwrap_or_default())?;
         let forms =
             |list: bool| Some(Form::accepted(accept, list)).filter(|forms| !forms.is_empty());
         let path = Path::parse(request.uri.path());
@@ -451,11 +464,11 @@ mod tests {
         }
         assert_eq!(
             call("GET", "/api/v1/pods", &[("impersonate-user", "x")]),
-            Call::Other
+            Call::Uncovered("it impersonates another user")
         );
         assert_eq!(
             call("GET", "/api/v1/pods", &[("accept", "application/yaml")]),
-            Call::Other
+            Call::Uncovered("it accepts no JSON")
         );
         assert_eq!(
             call("GET", "/api/v1/namespaces/a/pods/b/log", &[]),

@@ -94,6 +94,14 @@ pub enum Path {
 }
 
 impl Path {
+    /// What a path is about, in a word.
+    pub fn subject(path: &str) -> String {
+        match Self::parse(path) {
+            Self::Resource(target) | Self::Watch(target) => target.resource.to_string(),
+            Self::Discovery | Self::Other => path.into(),
+        }
+    }
+
     /// Anything unusual is [`Path::Other`], and so left to the server.
     pub fn parse(path: &str) -> Self {
         let Some(inner) = path.strip_prefix('/') else {

@@ -119,6 +119,12 @@ fn varint(bytes: &mut &[u8]) -> Option<u64> {
     None
 }
 
+/// The token in the server's JSON reply to a request.
+pub fn issued(reply: &super::body::Reply) -> Option<String> {
+    let reply: serde_json::Value = serde_json::from_slice(reply.body()).ok()?;
+    reply["status"]["token"].as_str().map(String::from)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,5 +1,7 @@
 //! Credentials for the API server, and the PEM that they come in.
 
+mod expiry;
+
 use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -64,6 +66,10 @@ pub enum PemError {
 }
 
 impl ClientCertificate {
+    pub fn expiry(&self) -> Option<std::time::SystemTime> {
+        expiry::not_after(self.chain.first()?)
+    }
+
     /// Pairs a chain with its key, so that a wrong key is named here and not by a failed handshake.
     pub fn new(
         chain: Vec<CertificateDer<'static>>,

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+use super::commands::Command;
 use crate::access::Borrower;
-use crate::agent::Settings;
+use crate::agent::{Settings, WorkingMode};
 use crate::config::parse_size;
 use crate::store;
 use crate::uplink::Balancing;
@@ -29,6 +30,10 @@ HTTPS_PROXY and NO_PROXY are honoured.";
 #[derive(clap::Parser)]
 #[command(name = "holdfast", version, after_help = EXAMPLE)]
 pub struct Flags {
+    /// Without one, runs the agent
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
     /// The node's own kubeconfig, which points at the real API server
     #[arg(
         long,
@@ -43,8 +48,16 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     node_name: Option<String>,
     /// Where the replica is kept; it must survive a reboot
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/holdfast")]
-    root_dir: PathBuf,
+    #[arg(
+        long,
+        value_name = "DIR",
+        default_value = "/var/lib/holdfast",
+        global = true
+    )]
+    pub root_dir: PathBuf,
+    /// What kind of node this is
+    #[arg(long, value_name = "MODE", default_value = "edge")]
+    working_mode: WorkingMode,
 
     /// API servers, separated by commas [default: the kubeconfig's]
     #[arg(
@@ -146,6 +159,7 @@ impl Flags {
                 .filter(|server| !server.trim().is_empty())
                 .collect(),
             balancing: self.lb_mode,
+            working_mode: self.working_mode,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
             admin_address: SocketAddr::new(self.bind_address, self.serve_port),
             borrowers: self.lend_node_identity,

@@ -11,7 +11,7 @@ use crate::api::body::Reply;
 use crate::api::form::Form;
 use crate::api::object::Object;
 use crate::api::status;
-use crate::api::token::{BoundPod, TokenRequest};
+use crate::api::token::{BoundPod, TokenRequest, issued};
 use crate::replica::ask_for_json;
 use crate::uplink::{Outgoing, Patience};
 
@@ -63,15 +63,14 @@ impl Housekeeping {
             .await
         {
             Ok(reply) if reply.status().is_success() => {
-                let issued: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
-                if let Some(token) = issued["status"]["token"].as_str() {
+                if let Some(token) = issued(&reply) {
                     // A token for another audience is no good to the API server.
                     if audiences.is_empty() {
                         self.access
-                            .introduce(namespace, service_account, token)
+                            .introduce(namespace, service_account, &token)
                             .await;
                     }
-                    tokens.record(&key, &pod.uid, token.into()).await;
+                    tokens.record(&key, &pod.uid, token).await;
                 }
                 return reply;
             }

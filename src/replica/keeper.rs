@@ -12,7 +12,6 @@ use super::key::{RecordKey, ViewKey, homes_of};
 use super::view::{Content, Phase, State, Verdict, View};
 use super::{Replica, follower};
 use crate::access::Residents;
-use crate::api::path::Resource;
 use crate::api::{JSON, Version};
 use crate::needs::{self, Need};
 use crate::store::{StoreError, Tier, Urgency};
@@ -23,8 +22,9 @@ const MIN_INTERVAL: Duration = Duration::from_millis(500);
 /// While something is left to fetch or remove.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+const LONGEST_FETCH_PAUSE: Duration = Duration::from_secs(30);
 /// The node may not read an attachment that does not exist, and for many drivers none ever will.
-const LONGEST_FETCH_PAUSE: Duration = Duration::from_secs(600);
+const LONGEST_ATTACHMENT_PAUSE: Duration = Duration::from_secs(600);
 
 struct Keeper {
     replica: Arc<Replica>,
@@ -38,13 +38,7 @@ struct Keeper {
 
 pub async fn run(replica: Arc<Replica>) {
     let pods = replica.view(ViewKey::pods(&replica.node)).await;
-    let node = replica
-        .view(ViewKey::one_object(
-            Resource::core("nodes"),
-            "",
-            &replica.node,
-        ))
-        .await;
+    let node = replica.node_view();
     for view in [&pods, &node] {
         replica.set_needed(view);
     }
@@ -131,7 +125,15 @@ impl Keeper {
             }
             views.extend(view);
         }
+        let services = self.replica.services_key();
+        self.replica
+            .set_needed(&self.replica.view(services.clone()).await);
+        views.insert(services);
         self.fetches.retain(|key, _| records.contains(key));
+        self.replica
+            .fetch_refusals
+            .lock()
+            .retain(|key, _| self.fetches.contains_key(key));
         self.replica.keep_records(&records);
         let all_removed = self.replica.keep_views(&views);
 
@@ -196,13 +198,20 @@ impl Keeper {
             .entry(key.clone())
             .or_insert_with(|| (now, Backoff::new(RETRY_INTERVAL)));
         if *due <= now {
-            *due = now + backoff.pause(LONGEST_FETCH_PAUSE);
+            *due = now
+                + backoff.pause(if matches!(need, Need::Attachment { .. }) {
+                    LONGEST_ATTACHMENT_PAUSE
+                } else {
+                    LONGEST_FETCH_PAUSE
+                });
             replica.cluster_checked().await;
             let request = Outgoing::get(&key.resource.path(&key.namespace, &key.name), JSON);
-            if let Ok(reply) = replica.uplink.fetch(&Credential::Node, request).await
-                && reply.status().is_success()
-            {
-                replica.note(key.clone(), &reply).await;
+            match replica.uplink.fetch(&Credential::Node, request).await {
+                Ok(reply) if matches!(reply.status().as_u16(), 200 | 404) => {
+                    replica.note(key.clone(), &reply).await
+                }
+                Ok(reply) => replica.fetch_refused(key.clone(), reply),
+                Err(_) => {}
             }
         }
         stored().await.unwrap_or_default()

@@ -91,6 +91,14 @@ impl ViewKey {
         )
     }
 
+    /// As kubelet asks for them.
+    pub fn services() -> Self {
+        Self::of_node(
+            Resource::core("services"),
+            Selection::by_field("", "spec.clusterIP!", "None"),
+        )
+    }
+
     pub fn one_object(resource: Resource, namespace: &str, name: &str) -> Self {
         Self::of_node(resource, Selection::by_name(namespace, name))
     }

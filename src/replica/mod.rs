@@ -12,6 +12,8 @@ mod failure;
 mod feed;
 mod follower;
 mod get;
+mod holding;
+mod inspect;
 mod judge;
 mod keeper;
 mod key;
@@ -35,7 +37,9 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 pub use get::ask_for_json;
-pub use read::{Listing, Outcome};
+pub use holding::Lack;
+pub use inspect::{Entry, Query, inspect};
+pub use read::{Listing, NEVER_STORED, Outcome};
 pub use subscription::{Step, Subscription};
 pub use view::Content;
 
@@ -60,6 +64,8 @@ pub struct Replica {
     access: Arc<Access>,
     views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
     records: Mutex<BTreeMap<RecordKey, Record>>,
+    /// Why needed records could not be fetched.
+    fetch_refusals: Mutex<BTreeMap<RecordKey, String>>,
     loading: [Loading; 2],
     /// The last change of the node's pods that the keeper has acted on.
     kept: watch::Sender<Option<Version>>,
@@ -79,6 +85,7 @@ impl Replica {
             access,
             views: Mutex::default(),
             records: Mutex::default(),
+            fetch_refusals: Mutex::default(),
             loading: Default::default(),
             kept: watch::Sender::new(None),
             cluster: Cluster::default(),

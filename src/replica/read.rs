@@ -23,11 +23,16 @@ const PEEK_LIMIT: u64 = 10;
 const PEEK_VIEW_BYTES: u64 = 256 << 10;
 const PEEK_REFRESH: Duration = Duration::from_secs(3600);
 
+pub const NEVER_STORED: &str = "Leases are never stored";
+const NO_ROOM: &str = "the store has no room for it";
+
 pub enum Outcome<T> {
     Serve(T),
     Reply(Reply),
     /// Only the server can answer. The view stays followed while the subscription is held.
     Forward(Option<Subscription>),
+    /// Only the server can answer, so offline nobody can; and why.
+    Uncovered(&'static str),
 }
 
 impl<T> Outcome<T> {
@@ -35,6 +40,7 @@ impl<T> Outcome<T> {
     pub fn served<U>(self) -> Result<T, Outcome<U>> {
         match self {
             Self::Serve(served) => Ok(served),
+            Self::Uncovered(reason) => Err(Outcome::Uncovered(reason)),
             Self::Reply(reply) => Err(Outcome::Reply(reply)),
             Self::Forward(subscription) => Err(Outcome::Forward(subscription)),
         }
@@ -62,7 +68,7 @@ impl Listing {
 impl Replica {
     pub async fn list(self: &Arc<Self>, caller: &Caller, list: &List) -> Outcome<Listing> {
         if !is_replicated(&list.collection.resource) {
-            return Outcome::Forward(None);
+            return Outcome::Uncovered(NEVER_STORED);
         }
         let (view, online) = self
             .choose_view(
@@ -136,7 +142,7 @@ impl Replica {
         watch: &Watch,
     ) -> Outcome<(Subscription, Content)> {
         if !is_replicated(&watch.collection.resource) {
-            return Outcome::Forward(None);
+            return Outcome::Uncovered(NEVER_STORED);
         }
         let (view, online) = self.choose_view(caller, &watch.collection, false).await;
         let followable = view.key.can_be_followed();
@@ -164,7 +170,7 @@ impl Replica {
         let mut subscription = Subscription::new(view.clone());
         let content = match self.content(&view, caller, online, freshness, true).await {
             Ok(content) if content.head.version > 0 => content,
-            Ok(_) => return Outcome::Forward(None),
+            Ok(_) => return Outcome::Uncovered("its resource has no numeric versions"),
             Err(outcome) => return outcome,
         };
         let cursor = after.unwrap_or(content.head.version);
@@ -258,7 +264,7 @@ impl Replica {
         let confirmation = if !online {
             Confirmation::NoAnswer(self.uplink.obstacle().into())
         } else if view.read(|state| state.bypassed_until(tokio::time::Instant::now()).is_some()) {
-            Confirmation::Forward
+            return Err(Outcome::Uncovered(NO_ROOM));
         } else {
             self.confirm(
                 view,
@@ -324,6 +330,11 @@ fn refused<T>(view: &View, failure: Failure, watch: bool) -> Outcome<T> {
         Failure::Refused(reply) if !watch && matches!(reply.status().as_u16(), 401 | 403 | 404) => {
             Outcome::Reply(*reply)
         }
+        Failure::Store(StoreError::NoRoom) => Outcome::Uncovered(NO_ROOM),
+        Failure::Refused(reply) if reply.status() == StatusCode::FORBIDDEN => {
+            Outcome::Uncovered("it may watch but not list")
+        }
+        Failure::Garbled(_) => Outcome::Uncovered("the server's answer is not a list"),
         _ => Outcome::Forward(None),
     }
 }

@@ -28,7 +28,7 @@ pub struct Answer {
 
 #[derive(Serialize, Deserialize)]
 pub struct Stored {
-    key: RecordKey,
+    pub key: RecordKey,
     pub answer: Answer,
 }
 

@@ -7,12 +7,12 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
+use super::Edge;
 use super::connection::{Answer, Client, Handler};
 use crate::api::body;
-use crate::replica::Replica;
 
 pub struct Admin {
-    pub replica: Arc<Replica>,
+    pub edge: Option<Arc<Edge>>,
 }
 
 impl Handler for Admin {
@@ -24,10 +24,17 @@ impl Handler for Admin {
                 (StatusCode::METHOD_NOT_ALLOWED, "use GET")
             }
             // Neither depends on the link: an agent that is cut off is doing its job.
-            "/v1/readyz" if self.replica.loaded().now_or_never().is_none() => (
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "the store is being opened",
-            ),
+            "/v1/readyz"
+                if self
+                    .edge
+                    .as_ref()
+                    .is_some_and(|edge| edge.replica.loaded().now_or_never().is_none()) =>
+            {
+                (
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    "the store is being opened",
+                )
+            }
             "/v1/healthz" | "/v1/readyz" => (StatusCode::OK, "OK"),
             _ => (StatusCode::NOT_FOUND, "no such route"),
         };

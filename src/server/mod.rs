@@ -2,6 +2,8 @@
 
 mod admin;
 mod connection;
+pub mod control;
+mod edge;
 mod forward;
 mod route;
 
@@ -14,6 +16,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 
 pub use admin::Admin;
+pub use edge::Edge;
 pub use route::Proxy;
 
 use connection::Handler;

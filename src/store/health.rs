@@ -12,7 +12,8 @@ const MARKER: &str = "behind";
 
 #[derive(Default)]
 struct Lag {
-    tiers: [bool; 2],
+    /// For each file that is behind, why.
+    tiers: [Option<String>; 2],
     earlier_run: bool,
 }
 
@@ -43,7 +44,8 @@ impl Health {
     }
 
     pub fn fell_behind(&self, tier: Tier, cause: &str) {
-        if !std::mem::replace(&mut self.lag.lock().tiers[tier as usize], true) {
+        let earlier = self.lag.lock().tiers[tier as usize].replace(cause.into());
+        if earlier.is_none() {
             tracing::error!(
                 file = tier.file_name(),
                 "the store is behind, so autonomy is lost until it heals: {cause}"
@@ -53,10 +55,19 @@ impl Health {
     }
 
     pub fn healed(&self, tier: Tier) {
-        if std::mem::take(&mut self.lag.lock().tiers[tier as usize]) {
+        let earlier = self.lag.lock().tiers[tier as usize].take();
+        if earlier.is_some() {
             tracing::info!(file = tier.file_name(), "the store has caught up");
             self.mark();
         }
+    }
+
+    pub fn cause(&self) -> Option<String> {
+        let lag = self.lag.lock();
+        let earlier = lag
+            .earlier_run
+            .then(|| "the last run could not store all that it delivered".into());
+        lag.tiers.iter().flatten().next().cloned().or(earlier)
     }
 
     pub fn forget_earlier_run(&self) {
@@ -73,7 +84,7 @@ impl Health {
             let _turn = health.marking.lock();
             let behind = {
                 let lag = health.lag.lock();
-                lag.earlier_run || lag.tiers.contains(&true)
+                lag.earlier_run || lag.tiers.iter().any(Option::is_some)
             };
             let marker = health.home.path(MARKER);
             health.home.admit()?;

@@ -40,7 +40,7 @@ pub struct ClusterMarks {
     pub servers: Vec<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Manifest {
     format: u32,
@@ -101,9 +101,7 @@ impl Home {
         if off_limits.is_some() || stored.as_ref().is_some_and(|stored| stored.node != node) {
             stored = None;
         }
-        let stored_key = fs::read(dir.join(KEY))
-            .ok()
-            .and_then(|bytes| Key::try_from(bytes).ok());
+        let stored_key = read_key(&dir);
         let mut key = stored_key.unwrap_or_default();
         if stored_key.is_none() {
             SystemRandom::new()
@@ -128,6 +126,28 @@ impl Home {
                 manifest: !existed,
             }),
             lock: Mutex::new(lock),
+        })
+    }
+
+    /// For reading only: it takes no lock, and [`Home::admit`] refuses every write.
+    pub fn visit(root: &Path) -> io::Result<Self> {
+        let dir = dir_in(root);
+        fs::read_dir(&dir)?;
+        let stored = read_manifest(&dir)?;
+        if let Some(reason) = stored
+            .as_ref()
+            .and_then(|stored| objection(stored, &stored.node, &dir))
+        {
+            return Err(io::Error::other(reason));
+        }
+        Ok(Self {
+            root: root.into(),
+            key: read_key(&dir).unwrap_or_default(),
+            dir,
+            off_limits: Some("it was opened for reading".into()),
+            manifest: Mutex::new((stored.unwrap_or_default(), false)),
+            unsaved: Mutex::default(),
+            lock: Mutex::default(),
         })
     }
 
@@ -232,6 +252,10 @@ fn lock(root: &Path) -> io::Result<File> {
         Err(TryLockError::WouldBlock) => Err(ErrorKind::WouldBlock.into()),
         Err(TryLockError::Error(cause)) => Err(cause),
     }
+}
+
+fn read_key(dir: &Path) -> Option<Key> {
+    fs::read(dir.join(KEY)).ok()?.try_into().ok()
 }
 
 /// A damaged manifest counts as none: the rows prove themselves.

@@ -16,6 +16,7 @@ mod set;
 mod shelf;
 mod snapshot;
 mod versions;
+mod vitals;
 mod writer;
 
 #[cfg(test)]
@@ -65,7 +66,7 @@ impl Tier {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub root_dir: PathBuf,
     pub node: String,
@@ -98,6 +99,8 @@ struct Common {
     quota: u64,
     /// Held by a boot commit. The bulk file's syncs wait for it.
     boot_turn: parking_lot::Mutex<()>,
+    /// Held while the disk's vitals are read.
+    inspector: Arc<tokio::sync::Mutex<()>>,
     losses: watch::Sender<()>,
     recoveries: watch::Sender<()>,
 }
@@ -111,23 +114,39 @@ pub struct Store {
 impl Store {
     /// Claims the directory and opens its files in the background; see [`Store::found`].
     pub fn open(settings: &Settings) -> Result<Self, OpenError> {
-        let home = Arc::new(Home::claim(&settings.root_dir, &settings.node)?);
+        let store = Self::new(Home::claim(&settings.root_dir, &settings.node)?, settings);
+        for shelf in &store.shelves {
+            writer::spawn(shelf.clone()).map_err(OpenError::Thread)?;
+        }
+        Ok(store)
+    }
+
+    /// Opens the store of an agent that is stopped, and leaves its files as they are.
+    pub fn open_read_only(root_dir: &std::path::Path) -> std::io::Result<Self> {
+        let store = Self::new(Home::visit(root_dir)?, &Settings::default());
+        store
+            .shelves
+            .iter()
+            .try_for_each(|shelf| writer::open_read_only(shelf))?;
+        Ok(store)
+    }
+
+    fn new(home: Home, settings: &Settings) -> Self {
+        let home = Arc::new(home);
         let common = Arc::new(Common {
             codec: Codec::new(home.key()),
             budget: Budget::new(settings.write_budget),
             health: Health::new(home.clone()),
             quota: settings.quota,
             boot_turn: parking_lot::Mutex::new(()),
+            inspector: Arc::default(),
             losses: watch::Sender::new(()),
             recoveries: watch::Sender::new(()),
             home,
         });
         let shelves = Tier::ALL
             .map(|tier| Arc::new(Shelf::new(tier, common.clone(), settings.flush_interval)));
-        for shelf in &shelves {
-            writer::spawn(shelf.clone()).map_err(OpenError::Thread)?;
-        }
-        Ok(Self { common, shelves })
+        Self { common, shelves }
     }
 
     fn shelf(&self, tier: Tier) -> &Arc<Shelf> {
@@ -152,7 +171,15 @@ impl Store {
     pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Set, M)> {
         let shelf = self.shelf(tier);
         shelf.wait_until(|state| state.opened).await;
-        Set::take_found(shelf, kind)
+        Set::of_kind(shelf, kind, |set| std::mem::take(&mut set.unclaimed))
+    }
+
+    /// Every set of one kind as it stands now, whoever owns it.
+    pub fn sets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Set, M)> {
+        self.shelves
+            .iter()
+            .flat_map(|shelf| Set::of_kind(shelf, kind, |_| true))
+            .collect()
     }
 
     /// How much payload the quota allows.

@@ -84,10 +84,14 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
     }
 
     pub fn insert(&self, key: &str, value: V) {
+        self.insert_with(key, value, Urgency::Batch);
+    }
+
+    pub fn insert_with(&self, key: &str, value: V, urgency: Urgency) {
         let json = serde_json::to_vec(&value).ok();
         let mut contents = self.contents.lock();
         contents.entries.insert(key.into(), value);
-        self.write(&mut contents, key, json.as_deref());
+        self.write(&mut contents, key, json.as_deref(), urgency);
     }
 
     pub fn retain(&self, mut keep: impl FnMut(&str, &V) -> bool) {
@@ -97,7 +101,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
             .extract_if(.., |key, value| !keep(key, value))
             .collect();
         for (key, _) in dropped {
-            self.write(&mut contents, &key, None);
+            self.write(&mut contents, &key, None, Urgency::Batch);
         }
     }
 
@@ -115,11 +119,11 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
         }
     }
 
-    fn write(&self, contents: &mut Contents<V>, key: &str, value: Option<&[u8]>) {
+    fn write(&self, contents: &mut Contents<V>, key: &str, value: Option<&[u8]>, urgency: Urgency) {
         let written = contents
             .set
             .as_ref()
-            .map(|set| set.write_regardless(&NoMeta {}, [(key, value)], Urgency::Batch));
+            .map(|set| set.write_regardless(&NoMeta {}, [(key, value)], urgency));
         if written != Some(Ok(())) {
             self.rewrite(contents);
         }

@@ -43,29 +43,41 @@ impl Set {
     }
 
     /// Sets whose header this release cannot read are left for the one that can.
-    pub(super) fn take_found<M: DeserializeOwned>(
+    pub(super) fn of_kind<M: DeserializeOwned>(
         shelf: &Arc<Shelf>,
         kind: &str,
+        take: impl Fn(&mut SetState) -> bool,
     ) -> Vec<(Self, M)> {
         let mut state = shelf.state.lock();
-        let unclaimed = state
+        let of_kind = state
             .sets
             .iter_mut()
-            .filter(|(_, set)| set.unclaimed && *set.header.kind == *kind);
-        unclaimed
+            .filter(|(_, set)| *set.header.kind == *kind);
+        of_kind
             .filter_map(|(&id, set)| {
                 let meta = serde_json::from_str(set.header.meta.as_ref()?.get()).ok()?;
-                set.unclaimed = false;
-                Some((
-                    Self {
-                        shelf: shelf.clone(),
-                        id,
-                        secret: set.header.key_id.is_some(),
-                    },
-                    meta,
-                ))
+                take(set).then(|| {
+                    (
+                        Self {
+                            shelf: shelf.clone(),
+                            id,
+                            secret: set.header.key_id.is_some(),
+                        },
+                        meta,
+                    )
+                })
             })
             .collect()
+    }
+
+    /// Whether a reboot would find some state of it.
+    pub fn is_on_flash(&self) -> bool {
+        self.shelf
+            .state
+            .lock()
+            .sets
+            .get(&self.id)
+            .is_some_and(|set| set.published_on_flash)
     }
 
     /// Whether it was removed, or lost with a damaged file.

@@ -66,6 +66,8 @@ pub struct SetState {
     pub saved: u64,
     /// The sequence number on flash, once the set is there.
     pub flash_seq: Option<u64>,
+    /// Not only a stage of it is there.
+    pub published_on_flash: bool,
     /// Left by an earlier run, and not handed to its owner yet.
     pub unclaimed: bool,
 }
@@ -86,6 +88,7 @@ impl SetState {
             edits: 0,
             saved: 0,
             flash_seq: None,
+            published_on_flash: false,
             unclaimed: false,
         }
     }
@@ -93,6 +96,7 @@ impl SetState {
     pub fn found(header: Header) -> Self {
         Self {
             flash_seq: Some(header.seq),
+            published_on_flash: true,
             unclaimed: true,
             ..Self::new(header)
         }
@@ -162,6 +166,8 @@ pub struct ShelfState {
     /// A reader met an I/O error, after which redb must be reopened.
     pub reopen: bool,
     pub behind: bool,
+    /// Counts commits and removals.
+    pub revision: u64,
     /// How many changes that a boot needs were refused, and how many of them have been made up for.
     pub refused: u64,
     pub made_up: u64,
@@ -180,6 +186,7 @@ impl ShelfState {
             self.payload -= set.payload();
             self.pending_bytes -= set.pending_bytes;
             self.removed.push(id);
+            self.revision += 1;
         }
     }
 

@@ -30,6 +30,23 @@ pub fn spawn(shelf: Arc<Shelf>) -> io::Result<()> {
     thread.spawn(move || writer.run()).map(drop)
 }
 
+/// Opens the file with no thread, and never writes to it.
+pub fn open_read_only(shelf: &Shelf) -> io::Result<()> {
+    let name = shelf.tier.file_name();
+    let medium = match File::open(shelf.common.home.path(name)) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        file => Shadowed::new(file?)?,
+    };
+    let unreadable = |cause: Error| io::Error::other(format!("{name}: {cause}"));
+    let file = DbFile::open(medium, false).map_err(unreadable)?;
+    reconcile(
+        shelf,
+        file.headers(&shelf.common.codec).map_err(unreadable)?,
+    );
+    *shelf.file.write() = Some(file);
+    Ok(())
+}
+
 struct Writer {
     shelf: Arc<Shelf>,
     not_before: Instant,
@@ -221,57 +238,56 @@ impl Writer {
                 _ => return Err(cause),
             },
         };
-        self.reconcile(file.headers(&shelf.common.codec)?);
+        reconcile(shelf, file.headers(&shelf.common.codec)?);
         *slot = Some(file);
         drop(slot);
         shelf.progress.send_replace(());
         result
     }
+}
 
-    /// Takes in the sets of an earlier run, or on a later opening, finds those that were lost.
-    fn reconcile(&self, headers: Vec<(u64, Option<Header>)>) {
-        let shelf = &*self.shelf;
-        let mut state = shelf.state.lock();
-        if std::mem::replace(&mut state.opened, true) {
-            let intact = |id: u64, set: &SetState| {
-                let stored = headers
-                    .binary_search_by_key(&id, |entry| entry.0)
-                    .ok()
-                    .and_then(|at| headers[at].1.as_ref());
-                stored.is_some_and(|stored| Some(stored.seq) >= set.flash_seq)
-            };
-            let lost: Vec<u64> = state
-                .sets
-                .iter()
-                .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
-                .map(|(id, _)| *id)
-                .collect();
-            lost.iter().for_each(|&id| state.remove(id));
-            if !lost.is_empty() {
-                shelf.common.losses.send_replace(());
-            }
-            return;
+/// Takes in the sets of an earlier run, or on a later opening, finds those that were lost.
+fn reconcile(shelf: &Shelf, headers: Vec<(u64, Option<Header>)>) {
+    let mut state = shelf.state.lock();
+    if std::mem::replace(&mut state.opened, true) {
+        let intact = |id: u64, set: &SetState| {
+            let stored = headers
+                .binary_search_by_key(&id, |entry| entry.0)
+                .ok()
+                .and_then(|at| headers[at].1.as_ref());
+            stored.is_some_and(|stored| Some(stored.seq) >= set.flash_seq)
+        };
+        let lost: Vec<u64> = state
+            .sets
+            .iter()
+            .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
+            .map(|(id, _)| *id)
+            .collect();
+        lost.iter().for_each(|&id| state.remove(id));
+        if !lost.is_empty() {
+            shelf.common.losses.send_replace(());
         }
-        let key_id = shelf.common.codec.key_id();
-        let mut unreadable = 0;
-        for (id, header) in headers {
-            match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
-                Some(header) if header.meta.is_some() && !state.cleared => {
-                    state.insert(id, SetState::found(header))
-                }
-                header => {
-                    unreadable += usize::from(header.is_none());
-                    state.removed.push(id);
-                    state.schedule(Urgency::Batch);
-                }
+        return;
+    }
+    let key_id = shelf.common.codec.key_id();
+    let mut unreadable = 0;
+    for (id, header) in headers {
+        match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
+            Some(header) if header.meta.is_some() && !state.cleared => {
+                state.insert(id, SetState::found(header))
+            }
+            header => {
+                unreadable += usize::from(header.is_none());
+                state.removed.push(id);
+                state.schedule(Urgency::Batch);
             }
         }
-        if unreadable > 0 {
-            tracing::error!(
-                file = shelf.tier.file_name(),
-                "{unreadable} stored entries are damaged or their key is lost; they will be refilled"
-            );
-        }
+    }
+    if unreadable > 0 {
+        tracing::error!(
+            file = shelf.tier.file_name(),
+            "{unreadable} stored entries are damaged or their key is lost; they will be refilled"
+        );
     }
 }
 
@@ -335,6 +351,7 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool) -> Option<B
 
 /// Forgets what a commit has put on flash. The sets may have changed again meanwhile.
 fn record(state: &mut ShelfState, batch: Batch) {
+    state.revision += 1;
     state.removed.drain(..batch.removed.len());
     for (change, (edits, before)) in batch.changes.into_iter().zip(batch.before) {
         let _ = state.edit(change.id, |set| {
@@ -348,6 +365,7 @@ fn record(state: &mut ShelfState, batch: Batch) {
             set.header.garbage = change.header.garbage;
             set.header.bytes = change.header.bytes;
             set.saved = edits;
+            set.published_on_flash = change.header.meta.is_some();
             set.flash_seq = Some(change.header.seq);
         });
     }

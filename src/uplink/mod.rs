@@ -171,6 +171,8 @@ pub struct Uplink {
     tls: watch::Sender<Option<Arc<Tls>>>,
     link: watch::Sender<Link>,
     started: Instant,
+    /// When the node last gained or lost the use of the link, and why it has none.
+    last_change: parking_lot::Mutex<(Instant, String)>,
 }
 
 impl Uplink {
@@ -189,6 +191,7 @@ impl Uplink {
                 ..Link::default()
             }),
             started: Instant::now(),
+            last_change: (Instant::now(), "no server has answered yet".into()).into(),
         });
         for server in &uplink.servers {
             tokio::spawn(monitor::run(uplink.clone(), server.clone()));
@@ -228,6 +231,22 @@ impl Uplink {
             .as_ref()
             .map(|tls| tls.authorities.clone())
             .unwrap_or_default()
+    }
+
+    pub fn certificate_expiry(&self) -> Option<std::time::SystemTime> {
+        self.tls.borrow().as_ref()?.expiry
+    }
+
+    pub fn last_change(&self) -> (Instant, String) {
+        self.last_change.lock().clone()
+    }
+
+    /// When a byte last came from any server.
+    pub fn last_heard(&self) -> Option<Instant> {
+        self.servers
+            .iter()
+            .filter_map(|server| server.heard.last())
+            .max()
     }
 
     /// How long every server that is up has been ready without a break.
@@ -411,6 +430,17 @@ impl Uplink {
             tracing::info!("link is up");
         } else if !link.up && !link.starting && (before.up || before.starting) {
             tracing::warn!("link is down, serving from the replica: {cause}");
+        }
+        {
+            let mut last_change = self.last_change.lock();
+            if link.node_accepted != before.node_accepted {
+                last_change.0 = Instant::now();
+            }
+            last_change.1 = if link.up {
+                UplinkError::NodeRejected.to_string()
+            } else {
+                cause.into()
+            };
         }
         let rejected = |link: &Link| link.up && !link.node_accepted;
         if rejected(&link) && !rejected(&before) {

@@ -22,6 +22,7 @@ pub struct Tls {
     anonymous: ClientConfig,
     pub token: Option<HeaderValue>,
     pub authorities: Vec<String>,
+    pub expiry: Option<std::time::SystemTime>,
 }
 
 impl Tls {
@@ -61,6 +62,10 @@ impl Tls {
             anonymous: builder.with_no_client_auth(),
             token: credentials.token.clone(),
             authorities,
+            expiry: credentials
+                .client
+                .as_ref()
+                .and_then(|client| client.expiry()),
         })
     }
 

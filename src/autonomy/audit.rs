@@ -1,0 +1,265 @@
+//! Compares what a reboot would need with what is on flash.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::pod::Pod;
+use super::{Manager, Note};
+use crate::access::Tokens;
+use crate::needs::{self, Need, Needed};
+use crate::replica::Lack;
+use crate::store::Urgency;
+
+/// While nothing changes, everything is read back this often, since flash also rots at rest.
+const REREAD_INTERVAL: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The cluster has no such object.
+    Absent,
+    /// The claim has no volume.
+    Unbound,
+    /// It could not be fetched or stored.
+    Failed(String),
+    /// Nothing has gone wrong yet but the link.
+    NotFetched,
+    /// The store itself is in trouble.
+    Disk(String),
+}
+
+/// Something that a reboot would need and not find.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub what: String,
+    pub need: Option<Need>,
+    /// The pods that need it; none if all do.
+    pub pods: BTreeSet<String>,
+    pub cause: Cause,
+}
+
+impl Gap {
+    pub fn describe(&self) -> String {
+        let what = &self.what;
+        match &self.cause {
+            Cause::Absent => format!("{what} does not exist in the cluster"),
+            Cause::Unbound => format!("{what} is not bound to a volume"),
+            Cause::Failed(reason) => format!("{what} is not stored: {reason}"),
+            Cause::NotFetched => format!("{what} has not been fetched"),
+            Cause::Disk(reason) => format!("{what} is behind: {reason}"),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Audit {
+    pub gaps: Vec<Gap>,
+    pub pods: Arc<Vec<Pod>>,
+}
+
+/// Lets an idle node's audits cost next to nothing.
+#[derive(Default)]
+pub struct Auditor {
+    pods: Arc<Vec<Pod>>,
+    pods_from: Option<(u64, u64)>,
+    /// The store's revision when everything was last found, and when that was.
+    complete: Option<(u64, Instant)>,
+}
+
+impl Manager {
+    /// With `thorough`, nothing is taken from an earlier audit.
+    pub(super) async fn audit(&self, thorough: bool) -> Audit {
+        self.replica.loaded().await;
+        self.notes.loaded().await;
+        let mut auditor = self.auditor.lock().await;
+        let revision = self.store.revision();
+        let mut gaps = Vec::new();
+        let mut gap = |what: &str, cause: Cause| {
+            gaps.push(Gap {
+                what: what.into(),
+                need: None,
+                pods: BTreeSet::new(),
+                cause,
+            })
+        };
+
+        if let Some(trouble) = self.store.trouble().await {
+            gap("the store", Cause::Disk(trouble));
+        } else if !self.replica.is_this_cluster().await {
+            gap(
+                "the store",
+                Cause::Disk("it may belong to another cluster".into()),
+            );
+        }
+        let pods_before = auditor.pods_from;
+        let pods = self
+            .read_pods(&mut auditor)
+            .await
+            .and(self.replica.held_pods());
+        for (what, held) in [
+            ("the list of this node's pods", pods),
+            ("the list of Services", self.replica.held_services()),
+        ] {
+            if let Err(lack) = held {
+                gap(what, self.cause(what, lack));
+            }
+        }
+        let unchanged = auditor
+            .complete
+            .is_some_and(|(at, when)| at == revision && when.elapsed() < REREAD_INTERVAL);
+        if thorough || !unchanged || auditor.pods_from != pods_before {
+            let what = format!("Node {}", self.node);
+            match self.replica.held_node().await {
+                Ok(Some(_)) => {}
+                Ok(None) => gap(&what, Cause::Absent),
+                Err(lack) => gap(&what, self.cause(&what, lack)),
+            }
+            gaps.extend(self.audit_needs(&auditor.pods).await);
+            auditor.complete = gaps.is_empty().then(|| (revision, Instant::now()));
+        }
+        Audit {
+            gaps,
+            pods: auditor.pods.clone(),
+        }
+    }
+
+    /// Keeps the reasons, which could not be had again after a restart without the cloud.
+    pub(super) async fn remember(&self, gaps: &[Gap]) {
+        let reasons = gaps.iter().filter_map(|gap| match &gap.cause {
+            Cause::Failed(reason) => Some((&gap.what, Note::Missing(reason.clone()))),
+            _ => None,
+        });
+        let reasons: BTreeMap<_, _> = reasons.collect();
+        let known = self.notes.read(|notes| {
+            notes
+                .iter()
+                .filter(|(_, note)| matches!(note, Note::Missing(_)))
+                .eq(reasons.iter().map(|(what, note)| (*what, note)))
+        });
+        if !known {
+            self.notes.retain(|what, note| {
+                !matches!(note, Note::Missing(_)) || reasons.keys().any(|kept| *kept == what)
+            });
+            reasons
+                .into_iter()
+                .for_each(|(what, note)| self.notes.insert_with(what, note, Urgency::Now));
+            self.notes.commit().await;
+        }
+    }
+
+    fn cause(&self, what: &str, lack: Lack) -> Cause {
+        let remembered = || match self.notes.read(|notes| notes.get(what).cloned()) {
+            Some(Note::Missing(reason)) => Some(reason),
+            _ => None,
+        };
+        lack.or_else(remembered)
+            .map_or(Cause::NotFetched, Cause::Failed)
+    }
+
+    async fn read_pods(&self, auditor: &mut Auditor) -> Result<(), Lack> {
+        let content = self.replica.current_pods();
+        let id = content.as_ref().map(|content| content.rows.id());
+        if id == auditor.pods_from {
+            return Ok(());
+        }
+        let mut pods = Vec::new();
+        if let Some(content) = content {
+            content
+                .rows
+                .for_each(|row| pods.push(Pod::parse(&row.value)))
+                .await
+                .map_err(|cause| Some(cause.to_string()))?;
+        }
+        let pods: Result<Vec<_>, _> = pods.into_iter().filter_map(Result::transpose).collect();
+        auditor.pods = Arc::new(pods.map_err(|_| Some("a pod in it cannot be read".to_owned()))?);
+        auditor.pods_from = id;
+        Ok(())
+    }
+
+    async fn audit_needs(&self, pods: &[Pod]) -> Vec<Gap> {
+        let mut found: BTreeMap<Need, Result<Vec<Need>, Cause>> = BTreeMap::new();
+        let mut gaps: BTreeMap<Need, Gap> = BTreeMap::new();
+        for pod in pods {
+            let mut queue = pod.needs.clone();
+            while let Some(Needed { need, optional }) = queue.pop() {
+                if !found.contains_key(&need) {
+                    found.insert(need.clone(), self.look_for(&need, pod).await);
+                }
+                match &found[&need] {
+                    Ok(further) => queue.extend(further.iter().map(|need| Needed {
+                        need: need.clone(),
+                        optional: false,
+                    })),
+                    // That it does not exist is itself stored, which is all that kubelet needs.
+                    Err(Cause::Absent) if optional => {}
+                    Err(cause) => {
+                        let gap = || Gap {
+                            what: name(&need, pod),
+                            need: Some(need.clone()),
+                            pods: BTreeSet::new(),
+                            cause: cause.clone(),
+                        };
+                        gaps.entry(need.clone())
+                            .or_insert_with(gap)
+                            .pods
+                            .insert(pod.key.clone());
+                    }
+                }
+            }
+        }
+        gaps.into_values().collect()
+    }
+
+    /// What a need that is met leads to.
+    async fn look_for(&self, need: &Need, pod: &Pod) -> Result<Vec<Need>, Cause> {
+        let lacking = |lack: Lack| self.cause(&name(need, pod), lack);
+        if let Some(key) = Tokens::key_of(need) {
+            return if self.access.tokens.has(&key).await {
+                Ok(Vec::new())
+            } else {
+                Err(lacking(None))
+            };
+        }
+        let unreadable = |_| Cause::Failed("it cannot be read".into());
+        match (need, self.replica.held_object(need).await.map_err(lacking)?) {
+            // A driver works without its object.
+            (Need::CsiDriver { .. }, _) => Ok(Vec::new()),
+            (_, None) => Err(Cause::Absent),
+            (Need::Claim { .. }, Some(claim)) => Some(needs::of_claim(&claim).map_err(unreadable)?)
+                .filter(|volume| !volume.is_empty())
+                .ok_or(Cause::Unbound),
+            (Need::Volume { .. }, Some(volume)) => {
+                let mut further = needs::of_volume(&volume, &self.node).map_err(unreadable)?;
+                if let Some(driver) = further
+                    .iter()
+                    .find(|need| matches!(need, Need::CsiDriver { .. }))
+                    && let Ok(Some(driver)) = self.replica.held_object(driver).await
+                    && serde_json::from_slice::<serde_json::Value>(&driver)
+                        .is_ok_and(|driver| driver["spec"]["attachRequired"] == false)
+                {
+                    further.retain(|need| !matches!(need, Need::Attachment { .. }));
+                }
+                Ok(further)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+}
+
+fn name(need: &Need, pod: &Pod) -> String {
+    match need {
+        Need::ConfigMap { namespace, name } => format!("ConfigMap {namespace}/{name}"),
+        Need::Secret { namespace, name } => format!("Secret {namespace}/{name}"),
+        Need::Claim { namespace, name } => format!("PersistentVolumeClaim {namespace}/{name}"),
+        Need::Volume { name } => format!("PersistentVolume {name}"),
+        Need::Attachment { name } => format!("VolumeAttachment {name}"),
+        Need::CsiDriver { name } => format!("CSIDriver {name}"),
+        Need::RuntimeClass { name } => format!("RuntimeClass {name}"),
+        Need::Token { audience, .. } if audience.is_empty() => {
+            format!("the token of pod {}", pod.key)
+        }
+        Need::Token { audience, .. } => format!("the token of pod {} for {audience:?}", pod.key),
+    }
+}

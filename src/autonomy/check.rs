@@ -1,0 +1,185 @@
+//! Could this node reboot offline now? Also covers what is not the cache's fault.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::Manager;
+use super::audit::{Audit, Cause, Gap};
+use super::pod::Pod;
+use super::publish::{Node, timestamp};
+use crate::policy::Autonomy;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finding {
+    /// For programs: `missing`, `store`, `imagePullPolicy`, `kubelet`, `agent`, `devices`,
+    /// `certificate` or `duration`.
+    pub kind: String,
+    /// As `namespace/name`; none if it concerns the whole node.
+    pub pods: Vec<String>,
+    pub problem: String,
+    pub fix: String,
+}
+
+impl Finding {
+    pub fn new(kind: &str, problem: impl Into<String>, fix: &str) -> Self {
+        Self {
+            kind: kind.into(),
+            pods: Vec::new(),
+            problem: problem.into(),
+            fix: fix.into(),
+        }
+    }
+
+    fn of_pod(self, pod: &Pod) -> Self {
+        Self {
+            pods: vec![pod.key.clone()],
+            ..self
+        }
+    }
+
+    fn of_gap(gap: &Gap) -> Self {
+        let (kind, fix) = match gap.cause {
+            Cause::Absent if gap.pods.is_empty() => {
+                ("missing", "let kubelet register it, and check --node-name")
+            }
+            Cause::Absent => ("missing", "create it, or remove the pod's reference to it"),
+            Cause::Unbound => ("missing", "provide a volume for it"),
+            Cause::Failed(_) => ("missing", "remove that cause; the agent keeps trying"),
+            Cause::NotFetched => ("missing", "bring the link up; the agent then fetches it"),
+            Cause::Disk(_) => (
+                "store",
+                "free or repair the disk under --root-dir, and bring the link up; the agent then catches up",
+            ),
+        };
+        Self {
+            pods: gap.pods.iter().cloned().collect(),
+            ..Self::new(kind, gap.describe(), fix)
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verdict {
+    /// There is no obstacle.
+    pub ready: bool,
+    pub obstacles: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+}
+
+impl Verdict {
+    /// For a node on which no manager runs.
+    pub fn without_manager(problem: impl Into<String>, fix: &str) -> Self {
+        Self {
+            ready: false,
+            obstacles: vec![Finding::new("agent", problem, fix)],
+            warnings: Vec::new(),
+        }
+    }
+}
+
+impl Manager {
+    pub(super) fn serves_kubelet(&self) -> bool {
+        self.replica.pods_are_watched() || self.clients.kubelet_called_lately()
+    }
+
+    pub(super) fn verdict(&self, audit: &Audit, node: Option<&Node>) -> Verdict {
+        let mut obstacles: Vec<_> = audit.gaps.iter().map(Finding::of_gap).collect();
+        let mut warnings = Vec::new();
+        if !self.serves_kubelet() {
+            let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
+            obstacles.push(Finding::new(
+                "kubelet",
+                "kubelet does not go through the agent",
+                fix,
+            ));
+        }
+        for pod in audit.pods.iter() {
+            for container in &pod.always_pulled {
+                let problem = format!(
+                    "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
+                );
+                obstacles.push(Finding::new("imagePullPolicy", problem, "set imagePullPolicy: IfNotPresent; an image tagged latest, or not at all, defaults to Always").of_pod(pod));
+            }
+            if !pod.devices.is_empty() {
+                let problem = format!(
+                    "it uses a device plugin ({}), and kubelet rejects such a pod for good if it comes up before the plugin",
+                    pod.devices.join(", ")
+                );
+                warnings.push(
+                    Finding::new(
+                        "devices",
+                        problem,
+                        "try an offline reboot, or mount the device with hostPath",
+                    )
+                    .of_pod(pod),
+                );
+            }
+        }
+        match node.map(|node| node.autonomy.clone()) {
+            Some(Err(bad)) => warnings.push(Finding::new(
+                "duration",
+                bad.to_string(),
+                "correct the annotation; until then the node is not autonomous",
+            )),
+            autonomy => warnings.extend(certificate_warning(
+                self.uplink.certificate_expiry(),
+                autonomy.and_then(Result::ok).unwrap_or_default(),
+                SystemTime::now(),
+            )),
+        }
+        Verdict {
+            ready: obstacles.is_empty(),
+            obstacles,
+            warnings,
+        }
+    }
+}
+
+fn certificate_warning(
+    expiry: Option<SystemTime>,
+    autonomy: Autonomy,
+    now: SystemTime,
+) -> Option<Finding> {
+    let when = timestamp(expiry?);
+    let problem = match (expiry?.duration_since(now), autonomy) {
+        (Err(_), _) => format!("the node's certificate expired at {when}"),
+        (Ok(left), Autonomy::For(duration)) if left >= duration => return None,
+        (Ok(_), Autonomy::No) => return None,
+        (Ok(_), _) => format!(
+            "the node's certificate expires at {when}, before the autonomy duration would end; after that its pods run on, but it cannot reconnect"
+        ),
+    };
+    Some(Finding::new(
+        "certificate",
+        problem,
+        "renew it, or have the cluster issue longer ones (--cluster-signing-duration)",
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_certificate_is_warned_of_when_an_outage_could_outlast_it() {
+        let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        let lasting = |seconds| Autonomy::For(Duration::from_secs(seconds));
+        for (expiry, autonomy, warned) in [
+            (Some(200), lasting(100), false),
+            (Some(200), lasting(101), true),
+            (Some(200), Autonomy::Forever, true),
+            (Some(200), Autonomy::No, false),
+            (Some(99), Autonomy::No, true),
+            (None, Autonomy::Forever, false),
+        ] {
+            assert_eq!(
+                certificate_warning(expiry.map(at), autonomy, at(100)).is_some(),
+                warned,
+                "{expiry:?} {autonomy:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Who comes through the agent: whether kubelet does, and who would get no answer offline.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use hyper::header::USER_AGENT;
+use hyper::http::request::Parts;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+/// kubelet renews its Lease every 10 s.
+const KUBELET_SILENCE: Duration = Duration::from_secs(30);
+/// The most recent are kept, and for this long.
+const MAX_UNCOVERED: usize = 32;
+const UNCOVERED_AGE: Duration = Duration::from_secs(24 * 3600);
+const MAX_NAME_CHARS: usize = 80;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Uncovered {
+    /// Its User-Agent, up to the version.
+    pub client: String,
+    pub resource: String,
+    pub reason: String,
+}
+
+#[derive(Default)]
+pub struct Clients {
+    kubelet_called: Mutex<Option<Instant>>,
+    uncovered: Mutex<VecDeque<(Uncovered, Instant)>>,
+}
+
+impl Clients {
+    /// The name is only ever shown, and decides nothing about access.
+    pub fn name(head: &Parts) -> String {
+        let agent = head
+            .headers
+            .get(USER_AGENT)
+            .and_then(|agent| agent.to_str().ok())
+            .unwrap_or("unnamed");
+        agent
+            .chars()
+            .take_while(|&c| c != '/')
+            .take(MAX_NAME_CHARS)
+            .collect()
+    }
+
+    pub fn kubelet_called(&self) {
+        *self.kubelet_called.lock() = Some(Instant::now());
+    }
+
+    pub(super) fn kubelet_called_lately(&self) -> bool {
+        self.kubelet_called
+            .lock()
+            .is_some_and(|called| called.elapsed() < KUBELET_SILENCE)
+    }
+
+    pub fn not_covered(&self, client: &str, resource: &str, reason: &str) {
+        let entry = Uncovered {
+            client: client.into(),
+            resource: resource.chars().take(MAX_NAME_CHARS).collect(),
+            reason: reason.into(),
+        };
+        let mut uncovered = self.uncovered.lock();
+        uncovered.retain(|(other, _)| *other != entry);
+        uncovered.truncate(MAX_UNCOVERED - 1);
+        uncovered.push_front((entry, Instant::now()));
+    }
+
+    pub(super) fn uncovered(&self) -> Vec<Uncovered> {
+        self.uncovered
+            .lock()
+            .iter()
+            .filter(|(_, seen)| seen.elapsed() < UNCOVERED_AGE)
+            .map(|(entry, _)| entry.clone())
+            .collect()
+    }
+}

@@ -1,0 +1,136 @@
+//! The Node condition `Autonomy`, with yurthub's statuses, reasons and good-weather messages. Pure.
+
+use serde::{Deserialize, Serialize};
+
+use super::audit::Gap;
+use crate::policy::{REASON_CACHE_FAILED, REASON_DISABLED, REASON_ENABLED};
+
+/// How many audits in a row must fail. A new pod, or one slow commit, fails one.
+pub const STRIKES: u32 = 3;
+const MAX_MESSAGE_BYTES: usize = 1000;
+const MAX_LINE_BYTES: usize = 300;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Condition {
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Condition {
+    fn new(status: &str, reason: &str, message: &str) -> Self {
+        Self {
+            status: status.into(),
+            reason: reason.into(),
+            message: message.into(),
+        }
+    }
+
+    pub fn is_bad(&self) -> bool {
+        self.reason == REASON_CACHE_FAILED
+    }
+
+    /// What the condition should be after `strikes` failed audits, the last of which found `gaps`.
+    /// Until they are enough, it claims nothing that it did not claim before.
+    pub fn next(
+        current: Option<&Self>,
+        requested: bool,
+        strikes: u32,
+        gaps: &[Gap],
+    ) -> Option<Self> {
+        let bad = strikes >= STRIKES || (strikes > 0 && current.is_some_and(Self::is_bad));
+        match (bad, requested) {
+            (true, true) => Some(Self::new("Unknown", REASON_CACHE_FAILED, &message(gaps))),
+            (true, false) => Some(Self::new("False", REASON_CACHE_FAILED, &message(gaps))),
+            (false, false) => Some(Self::new(
+                "False",
+                REASON_DISABLED,
+                "The autonomy is disabled or this node is not edge node",
+            )),
+            (false, true) if strikes > 0 => current.cloned(),
+            (false, true) => Some(Self::new(
+                "True",
+                REASON_ENABLED,
+                "The autonomy is enabled and it works fine",
+            )),
+        }
+    }
+}
+
+fn message(gaps: &[Gap]) -> String {
+    let mut lines = Vec::new();
+    let mut bytes = 0;
+    for gap in gaps {
+        let mut line = gap.describe();
+        if let Some(pod) = gap.pods.first().filter(|pod| !line.contains(*pod)) {
+            line = format!("pod {pod}: {line}");
+        }
+        line.truncate(line.floor_char_boundary(MAX_LINE_BYTES));
+        bytes += line.len() + 1;
+        if bytes > MAX_MESSAGE_BYTES - 50 {
+            lines.push(format!(
+                "and {} more; see `holdfast check`",
+                gaps.len() - lines.len()
+            ));
+            break;
+        }
+        lines.push(line);
+    }
+    lines.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::audit::Cause;
+    use super::*;
+
+    fn gaps(count: usize) -> Vec<Gap> {
+        let gap = |n| Gap {
+            what: format!("Secret a/{n}"),
+            need: None,
+            pods: ["a/web".into()].into(),
+            cause: Cause::Failed("é".repeat(400)),
+        };
+        (0..count).map(gap).collect()
+    }
+
+    #[test]
+    fn it_turns_bad_on_the_third_strike_and_good_only_on_a_clean_audit() {
+        let mut current = None;
+        for (requested, strikes, expected) in [
+            (true, 1, None),
+            (false, 2, Some(("False", REASON_DISABLED))),
+            (true, 2, Some(("False", REASON_DISABLED))),
+            (true, 0, Some(("True", REASON_ENABLED))),
+            (true, 2, Some(("True", REASON_ENABLED))),
+            (true, 3, Some(("Unknown", REASON_CACHE_FAILED))),
+            // The agent has restarted.
+            (true, 1, Some(("Unknown", REASON_CACHE_FAILED))),
+            (false, 2, Some(("False", REASON_CACHE_FAILED))),
+            (false, 0, Some(("False", REASON_DISABLED))),
+        ] {
+            current = Condition::next(
+                current.as_ref(),
+                requested,
+                strikes,
+                &gaps(strikes.min(1) as usize),
+            );
+            assert_eq!(
+                current.as_ref().map(|now| (&*now.status, &*now.reason)),
+                expected,
+                "{requested} {strikes}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_message_is_bounded_and_counts_what_it_leaves_out() {
+        let message = message(&gaps(500));
+        assert!(
+            message.len() <= MAX_MESSAGE_BYTES
+                && message.starts_with("pod a/web: Secret a/0 is not stored")
+        );
+        assert!(message.contains(&format!("and {} more", 501 - message.lines().count())));
+    }
+}

@@ -1,0 +1,205 @@
+//! The manager's loop: audit, repair, report.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use super::Manager;
+use super::audit::Audit;
+use super::condition::{Condition, STRIKES};
+use super::publish::{Annotations, Node, timestamp};
+use super::repair::Repairs;
+use crate::policy;
+use crate::uplink::Backoff;
+
+/// Three strikes take 20 s, and the first comes at most 10 s after the fault.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
+/// After a first failure, which usually means that something is still arriving.
+const QUICK_INTERVAL: Duration = Duration::from_secs(1);
+/// Bounds the writes if something else keeps undoing ours.
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST_WRITE_PAUSE: Duration = Duration::from_secs(300);
+/// How long after the agent's start kubelet is not missed.
+const KUBELET_GRACE: Duration = Duration::from_secs(60);
+const MAX_UNSENT_EVENTS: usize = 4;
+
+/// Failed audits in a row. Those that come sooner than the interval can only end the row.
+#[derive(Default)]
+struct Strikes {
+    count: u32,
+    last: Option<Instant>,
+}
+
+impl Strikes {
+    fn note(&mut self, failed: bool, now: Instant) {
+        if !failed {
+            *self = Self::default();
+        } else if self.last.is_none_or(|last| now >= last + AUDIT_INTERVAL) {
+            *self = Self {
+                count: self.count.saturating_add(1),
+                last: Some(now),
+            };
+        }
+    }
+
+    fn pause(&self, now: Instant) -> Duration {
+        match self.last {
+            Some(_) if self.count == 1 => QUICK_INTERVAL,
+            Some(last) => (last + AUDIT_INTERVAL).saturating_duration_since(now),
+            None => AUDIT_INTERVAL,
+        }
+    }
+}
+
+struct Reporter {
+    started: Instant,
+    events: VecDeque<Value>,
+    backoff: Backoff,
+    /// Set while writes fail.
+    not_before: Option<Instant>,
+}
+
+pub async fn run(manager: Arc<Manager>) {
+    let (mut strikes, mut repairs) = (Strikes::default(), Repairs::default());
+    let mut reporter = Reporter {
+        started: Instant::now(),
+        events: VecDeque::new(),
+        backoff: Backoff::new(Duration::from_secs(2)),
+        not_before: None,
+    };
+    let (mut node, mut node_from) = (None, None);
+    loop {
+        let mut audit = Box::pin(manager.audit(false)).await;
+        Box::pin(repairs.mend(&manager, &mut audit.gaps)).await;
+        let was_bad = strikes.count >= STRIKES;
+        strikes.note(!audit.gaps.is_empty(), Instant::now());
+        match (was_bad, audit.gaps.first()) {
+            (false, Some(gap)) if strikes.count >= STRIKES => tracing::warn!(
+                "this node could not reboot offline: {}; see `holdfast check`",
+                gap.describe().escape_debug()
+            ),
+            (true, None) => tracing::info!("everything that a reboot needs is stored again"),
+            _ => {}
+        }
+        // What a first strike finds is mostly gone a moment later, and not worth a write.
+        if strikes.count != 1 {
+            manager.remember(&audit.gaps).await;
+        }
+
+        let seen @ (changed, confirmed) = manager.replica.node_state();
+        if node.is_none() || node_from != changed {
+            (node, node_from) = (manager.read_node().await, changed);
+        }
+        if let Some(node) = node.as_ref().filter(|_| confirmed) {
+            Box::pin(reporter.report(&manager, node, &audit, strikes.count)).await;
+        }
+        sleep(MIN_INTERVAL).await;
+        tokio::select! {
+            () = manager.replica.node_state_leaves(seen) => {}
+            () = sleep(strikes.pause(Instant::now()).min(AUDIT_INTERVAL - MIN_INTERVAL)) => {}
+        }
+    }
+}
+
+impl Reporter {
+    async fn report(&mut self, manager: &Manager, node: &Node, audit: &Audit, strikes: u32) {
+        if self.not_before.is_some_and(|due| Instant::now() < due) {
+            return;
+        }
+        match self.write(manager, node, audit, strikes).await {
+            Ok(()) => {
+                self.not_before = None;
+                self.backoff.reset();
+            }
+            Err(cause) => {
+                if self
+                    .not_before
+                    .replace(Instant::now() + self.backoff.pause(LONGEST_WRITE_PAUSE))
+                    .is_none()
+                {
+                    tracing::warn!("cannot report autonomy on the Node: {cause}");
+                }
+            }
+        }
+    }
+
+    async fn write(
+        &mut self,
+        manager: &Manager,
+        node: &Node,
+        audit: &Audit,
+        strikes: u32,
+    ) -> Result<(), String> {
+        let now = timestamp(SystemTime::now());
+        let condition = Condition::next(
+            node.condition.as_ref(),
+            node.requests_autonomy(),
+            strikes,
+            &audit.gaps,
+        );
+        let mut annotations = Annotations::from([
+            (
+                policy::AGENT_VERSION,
+                Some(env!("CARGO_PKG_VERSION").into()),
+            ),
+            (
+                policy::CERTIFICATE_EXPIRY,
+                manager.uplink.certificate_expiry().map(timestamp),
+            ),
+        ]);
+        // Like the condition, the verdict waits out what passes by itself.
+        let verdict = manager.verdict(audit, Some(node));
+        let passing =
+            if strikes < STRIKES {
+                audit.gaps.len()
+            } else {
+                0
+            } + usize::from(!manager.serves_kubelet() && self.started.elapsed() < KUBELET_GRACE);
+        if verdict.ready || verdict.obstacles.len() > passing {
+            let word = if verdict.ready {
+                policy::CHECK_PASS
+            } else {
+                policy::CHECK_FAIL
+            };
+            annotations.insert(policy::CHECK, Some(word.into()));
+        }
+
+        if let Some(patch) = node.patch(condition.as_ref(), annotations, &now) {
+            manager.patch_node(&patch).await?;
+            self.events
+                .extend(node.event(&manager.node, condition.as_ref(), &now));
+            if self.events.len() > MAX_UNSENT_EVENTS {
+                self.events.pop_front();
+            }
+        }
+        while let Some(event) = self.events.front() {
+            // An event that cannot be sent must not hold up the condition.
+            if let Err(cause) = manager.post_event(event).await {
+                tracing::debug!("cannot send an event: {cause}");
+                break;
+            }
+            self.events.pop_front();
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extra_audits_do_not_hasten_the_third_strike() {
+        let (mut strikes, start) = (Strikes::default(), Instant::now());
+        let third = (0..60).find(|&second| {
+            strikes.note(true, start + Duration::from_secs(second));
+            strikes.count == STRIKES
+        });
+        assert_eq!(third, Some(20));
+        strikes.note(false, start + Duration::from_secs(21));
+        assert_eq!(strikes.count, 0);
+    }
+}

@@ -1,0 +1,75 @@
+//! The autonomy manager: finds out whether this node could reboot without the cloud, repairs what it
+//! can, and says so on the Node and to the operator. No request ever waits for it.
+
+mod audit;
+mod check;
+mod clients;
+mod condition;
+mod manager;
+mod pod;
+mod publish;
+mod repair;
+mod silence;
+mod status;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use check::{Finding, Verdict};
+pub use clients::Clients;
+pub use status::Status;
+
+use crate::access::Access;
+use crate::replica::Replica;
+use crate::store::{Register, Store, Tier};
+use crate::uplink::Uplink;
+use audit::Auditor;
+use silence::Silence;
+
+/// What the manager keeps across restarts.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Note {
+    /// Why the thing that the key names is missing.
+    Missing(String),
+    /// Seconds since 1970.
+    LastOnline(u64),
+}
+
+pub struct Manager {
+    node: String,
+    store: Store,
+    uplink: Arc<Uplink>,
+    replica: Arc<Replica>,
+    access: Arc<Access>,
+    notes: Arc<Register<Note>>,
+    auditor: tokio::sync::Mutex<Auditor>,
+    silence: parking_lot::Mutex<Silence>,
+    pub clients: Clients,
+}
+
+impl Manager {
+    pub fn start(
+        node: &str,
+        store: Store,
+        uplink: Arc<Uplink>,
+        replica: Arc<Replica>,
+        access: Arc<Access>,
+    ) -> Arc<Self> {
+        let manager = Arc::new(Self {
+            node: node.into(),
+            notes: Register::start(&store, Tier::Boot, "autonomy"),
+            store,
+            uplink,
+            replica,
+            access,
+            auditor: Default::default(),
+            silence: parking_lot::Mutex::new(Silence::new()),
+            clients: Clients::default(),
+        });
+        tokio::spawn(manager::run(manager.clone()));
+        tokio::spawn(silence::run(manager.clone()));
+        manager
+    }
+}

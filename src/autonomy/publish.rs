@@ -1,0 +1,192 @@
+//! Reads the Node, and writes to it what differs.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use hyper::Method;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Manager;
+use super::condition::Condition;
+use crate::access::Caller;
+use crate::api::call::Write;
+use crate::api::path::{Resource, Target};
+use crate::api::status;
+use crate::policy::{self, Autonomy, BadDuration};
+use crate::uplink::{Credential, Outgoing};
+
+/// What the agent reports besides the condition. `None` removes an annotation.
+pub type Annotations = BTreeMap<&'static str, Option<String>>;
+
+pub struct Node {
+    uid: String,
+    pub autonomy: Result<Autonomy, BadDuration>,
+    pub condition: Option<Condition>,
+    last_transition: Value,
+    reported: Annotations,
+}
+
+impl Node {
+    fn parse(json: &[u8]) -> Option<Self> {
+        let node: Value = serde_json::from_slice(json).ok()?;
+        let metadata = &node["metadata"];
+        let annotation = |key: &str| metadata["annotations"][key].as_str();
+        let condition = node["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|condition| condition["type"] == policy::CONDITION);
+        let reported = [
+            policy::AGENT_VERSION,
+            policy::CERTIFICATE_EXPIRY,
+            policy::CHECK,
+        ];
+        Some(Self {
+            uid: metadata["uid"].as_str()?.into(),
+            autonomy: policy::autonomy(
+                annotation,
+                metadata["labels"][policy::EDGE_WORKER].as_str(),
+            ),
+            condition: condition.and_then(|condition| Condition::deserialize(condition).ok()),
+            last_transition: condition.map_or(Value::Null, |condition| {
+                condition["lastTransitionTime"].clone()
+            }),
+            reported: reported
+                .into_iter()
+                .map(|key| (key, annotation(key).map(String::from)))
+                .collect(),
+        })
+    }
+
+    pub fn requests_autonomy(&self) -> bool {
+        self.autonomy
+            .as_ref()
+            .is_ok_and(|autonomy| *autonomy != Autonomy::No)
+    }
+
+    /// A strategic merge patch, which leaves kubelet's conditions alone; `None` if nothing differs.
+    pub fn patch(
+        &self,
+        condition: Option<&Condition>,
+        mut annotations: Annotations,
+        now: &str,
+    ) -> Option<Value> {
+        annotations.retain(|key, value| self.reported.get(key) != Some(value));
+        let mut patch = json!({});
+        if !annotations.is_empty() {
+            patch["metadata"] = json!({"annotations": annotations});
+        }
+        if let Some(next) = condition.filter(|next| Some(*next) != self.condition.as_ref()) {
+            let same_status = self
+                .condition
+                .as_ref()
+                .is_some_and(|current| current.status == next.status);
+            patch["status"] = json!({"conditions": [{
+                "type": policy::CONDITION, "status": next.status, "reason": next.reason, "message": next.message,
+                "lastHeartbeatTime": now,
+                "lastTransitionTime": if same_status { self.last_transition.clone() } else { now.into() },
+            }]});
+        }
+        (patch != json!({})).then_some(patch)
+    }
+
+    /// The event for a turn to bad or back.
+    pub fn event(&self, name: &str, next: Option<&Condition>, now: &str) -> Option<Value> {
+        let next = next.filter(|next| {
+            next.is_bad() != self.condition.as_ref().is_some_and(Condition::is_bad)
+        })?;
+        let (kind, reason, message) = match next.is_bad() {
+            true => ("Warning", "AutonomyLost", next.message.as_str()),
+            false => (
+                "Normal",
+                "AutonomyRestored",
+                "Everything that a reboot needs is stored again",
+            ),
+        };
+        Some(json!({
+            "kind": "Event", "apiVersion": "v1",
+            "metadata": {"name": format!("{name:.200}{}{:016x}", if name.len() > 200 { "0." } else { "." }, fastrand::u64(..))},
+            "involvedObject": {"kind": "Node", "apiVersion": "v1", "name": name, "uid": self.uid},
+            "type": kind, "reason": reason, "message": message,
+            "source": {"component": "holdfast", "host": name},
+            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        }))
+    }
+}
+
+/// RFC 3339, for any clock.
+pub fn timestamp(time: SystemTime) -> String {
+    let year_9999 = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, year_9999)).to_string()
+}
+
+impl Manager {
+    pub(super) async fn read_node(&self) -> Option<Node> {
+        Node::parse(
+            self.replica
+                .stored_object(Resource::core("nodes"), "", &self.node)
+                .await?
+                .body(),
+        )
+    }
+
+    /// Returns once the replica has the result, so that the next look does not write it again.
+    pub(super) async fn patch_node(&self, patch: &Value) -> Result<(), String> {
+        let target = Target {
+            resource: Resource::core("nodes"),
+            name: self.node.clone(),
+            subresource: "status".into(),
+            ..Target::default()
+        };
+        let mut request = Outgoing::post(
+            &format!("{}/status", target.resource.path("", &self.node)),
+            patch.to_string().into(),
+        );
+        request.head.method = Method::PATCH;
+        request.head.headers.insert(
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/strategic-merge-patch+json"),
+        );
+        let reply = self.send(request).await?;
+        self.replica
+            .written(
+                &Caller::node(),
+                &Write {
+                    target,
+                    accepts_json: true,
+                },
+                &Method::PATCH,
+                &reply,
+            )
+            .await;
+        Ok(())
+    }
+
+    pub(super) async fn post_event(&self, event: &Value) -> Result<(), String> {
+        let path = Resource::core("events").path("default", "");
+        self.send(Outgoing::post(&path, event.to_string().into()))
+            .await
+            .map(drop)
+    }
+
+    async fn send(&self, request: Outgoing) -> Result<crate::api::body::Reply, String> {
+        let reply = self
+            .uplink
+            .fetch(&Credential::Node, request)
+            .await
+            .map_err(|cause| cause.to_string())?;
+        // An event that exists is one whose first reply was lost.
+        let done = reply.status().is_success()
+            || memchr::memmem::find(reply.body(), b"\"AlreadyExists\"").is_some();
+        if done {
+            Ok(reply)
+        } else {
+            Err(format!(
+                "the API server answered {}",
+                status::message(&reply)
+            ))
+        }
+    }
+}

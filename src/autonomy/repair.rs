@@ -1,0 +1,108 @@
+//! Obtains the tokens that kubelet got without the agent, or that were lost. The replica refetches
+//! everything else by itself.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::Manager;
+use super::audit::{Cause, Gap};
+use crate::access::Tokens;
+use crate::api::path::Resource;
+use crate::api::status;
+use crate::needs::Need;
+use crate::uplink::{Backoff, Credential, Outgoing};
+
+/// A new pod's token is left to kubelet for at least half of this.
+const FIRST_PAUSE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+/// What kubelet asks for, and the server takes as leave to issue a token that outlives an outage.
+const LIFETIME_SECONDS: u64 = 3607;
+
+struct Attempts {
+    due: Instant,
+    backoff: Backoff,
+    refusal: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Repairs(BTreeMap<String, Attempts>);
+
+impl Repairs {
+    /// Removes the gaps that it closes, and says in the others why not.
+    pub async fn mend(&mut self, manager: &Manager, gaps: &mut Vec<Gap>) {
+        let mut earlier = std::mem::take(&mut self.0);
+        for mut gap in std::mem::take(gaps) {
+            if let Some(key) = gap.need.as_ref().and_then(Tokens::key_of) {
+                let mut attempts = earlier.remove(&key).unwrap_or_else(|| {
+                    let mut backoff = Backoff::new(FIRST_PAUSE);
+                    Attempts {
+                        due: Instant::now() + backoff.pause(LONGEST_PAUSE),
+                        backoff,
+                        refusal: None,
+                    }
+                });
+                if attempts.due <= Instant::now() && manager.uplink.link().serves(&Credential::Node)
+                {
+                    attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
+                    match request_token(manager, &key, &gap).await {
+                        Ok(()) => continue,
+                        Err(refusal) => attempts.refusal = refusal.or(attempts.refusal),
+                    }
+                }
+                gap.cause = attempts.refusal.clone().map_or(gap.cause, Cause::Failed);
+                self.0.insert(key, attempts);
+            }
+            gaps.push(gap);
+        }
+    }
+}
+
+/// An error holds the server's refusal, if it gave one.
+async fn request_token(manager: &Manager, key: &str, gap: &Gap) -> Result<(), Option<String>> {
+    let (
+        Some(Need::Token {
+            namespace,
+            service_account,
+            pod_uid,
+            audience,
+        }),
+        Some(pod),
+    ) = (&gap.need, gap.pods.first())
+    else {
+        return Err(None);
+    };
+    let request = json!({
+        "kind": "TokenRequest", "apiVersion": "authentication.k8s.io/v1",
+        "spec": {
+            "audiences": Vec::from_iter(Some(audience).filter(|audience| !audience.is_empty())),
+            "expirationSeconds": LIFETIME_SECONDS,
+            "boundObjectRef": {"kind": "Pod", "apiVersion": "v1", "name": crate::api::object::split_key(pod).1, "uid": pod_uid},
+        },
+    });
+    let path = Resource::core("serviceaccounts").path(namespace, service_account) + "/token";
+    let reply = manager
+        .uplink
+        .fetch(
+            &Credential::Node,
+            Outgoing::post(&path, request.to_string().into()),
+        )
+        .await
+        .map_err(|_| None)?;
+    let token = crate::api::token::issued(&reply).ok_or_else(|| {
+        Some(format!(
+            "the API server answered {}",
+            status::message(&reply)
+        ))
+    })?;
+    if audience.is_empty() {
+        manager
+            .access
+            .introduce(namespace, service_account, &token)
+            .await;
+    }
+    manager.access.tokens.record(key, pod_uid, token).await;
+    Ok(())
+}

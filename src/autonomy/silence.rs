@@ -1,0 +1,91 @@
+//! How long the cloud has not heard from this node, across reboots. It is only ever shown.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::{Instant, sleep};
+
+use super::{Manager, Note};
+use crate::store::Urgency;
+use crate::uplink::Credential;
+
+const KEY: &str = "last online";
+/// While the link is up the time rides with other writes, and causes one of its own only hourly.
+const NOTE_INTERVAL: Duration = Duration::from_secs(60);
+const WRITE_INTERVAL: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy)]
+pub enum Silence {
+    /// The node has not been online since the agent started, which was then.
+    SinceBefore(Instant),
+    Since(Instant),
+    None,
+}
+
+impl Silence {
+    pub fn new() -> Self {
+        Self::SinceBefore(Instant::now())
+    }
+}
+
+pub async fn run(manager: Arc<Manager>) {
+    manager.notes.loaded().await;
+    let mut link = manager.uplink.changes();
+    let mut written: Option<Instant> = None;
+    loop {
+        let online = link.borrow_and_update().serves(&Credential::Node);
+        let was_online = matches!(*manager.silence.lock(), Silence::None);
+        if online || was_online {
+            // A black hole is noticed late.
+            let heard = manager.uplink.last_heard().unwrap_or_else(Instant::now);
+            *manager.silence.lock() = if online {
+                Silence::None
+            } else {
+                Silence::Since(heard)
+            };
+            let seconds = SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .saturating_sub(heard.elapsed())
+                .as_secs();
+            manager
+                .notes
+                .insert_with(KEY, Note::LastOnline(seconds), Urgency::Whenever);
+            // A link that flaps is not worth a write each time.
+            let interval = if online {
+                WRITE_INTERVAL
+            } else {
+                NOTE_INTERVAL
+            };
+            if written.is_none_or(|written| written.elapsed() >= interval) {
+                written = Some(Instant::now());
+                manager.notes.commit().await;
+            }
+        }
+        tokio::select! {
+            _ = link.changed() => {}
+            () = sleep(NOTE_INTERVAL) => {}
+        }
+    }
+}
+
+impl Manager {
+    /// `None` if it was never online, or the clock has since gone back.
+    pub(super) fn silent_for(&self) -> Option<Duration> {
+        let started = match *self.silence.lock() {
+            _ if self.uplink.link().serves(&Credential::Node) => return Some(Duration::ZERO),
+            Silence::None => return Some(Duration::ZERO),
+            Silence::Since(heard) => return Some(heard.elapsed()),
+            Silence::SinceBefore(started) => started,
+        };
+        let Some(Note::LastOnline(seconds)) = self.notes.read(|notes| notes.get(KEY).cloned())
+        else {
+            return None;
+        };
+        let since = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .ok()?
+            .checked_sub(Duration::from_secs(seconds))?;
+        Some(since.max(started.elapsed()))
+    }
+}

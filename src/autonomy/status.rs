@@ -1,0 +1,143 @@
+//! What `holdfast status` shows. Its JSON is an interface: fields may be added, never changed.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::clients::Uncovered;
+use super::condition::Condition;
+use super::publish::timestamp;
+use super::{Manager, Verdict};
+use crate::policy::Autonomy;
+use crate::uplink::{Credential, Uplink};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub version: String,
+    pub node: String,
+    /// `edge` or `cloud`. In the cloud there is no autonomy and no store.
+    pub working_mode: String,
+    pub link: Link,
+    pub autonomy: Option<AutonomyStatus>,
+    pub store: Option<StoreStatus>,
+    pub certificate_expiry: Option<String>,
+    pub check: Verdict,
+    pub not_covered: Vec<Uncovered>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Link {
+    /// Whether the node can use the API server.
+    pub up: bool,
+    pub since: String,
+    pub seconds: u64,
+    pub cause: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AutonomyStatus {
+    pub requested: bool,
+    /// `None` for ever, or if not requested.
+    pub duration_seconds: Option<u64>,
+    /// The cloud starts counting later, so its pods have at least this long. `None` if it has no
+    /// end, or the length of the outage is unknown.
+    pub seconds_left: Option<u64>,
+    /// As the cloud last had it.
+    pub condition: Option<Condition>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StoreStatus {
+    pub bytes: Option<u64>,
+    pub quota_bytes: u64,
+    /// Views and records.
+    pub entries: usize,
+    /// How long ago the server last vouched for it; `None` if that is unknown.
+    pub age_seconds: Option<u64>,
+}
+
+impl Status {
+    pub fn of_cloud_node(node: &str, uplink: &Uplink) -> Self {
+        let check = Verdict::without_manager(
+            "the agent runs with --working-mode=cloud, and stores nothing",
+            "run it with --working-mode=edge",
+        );
+        Self::new(node, "cloud", uplink, None, check)
+    }
+
+    fn new(
+        node: &str,
+        working_mode: &str,
+        uplink: &Uplink,
+        silent_for: Option<Duration>,
+        check: Verdict,
+    ) -> Self {
+        let up = uplink.link().serves(&Credential::Node);
+        let (changed, cause) = uplink.last_change();
+        let lasted = silent_for
+            .filter(|_| !up)
+            .unwrap_or_else(|| changed.elapsed());
+        let since = timestamp(
+            SystemTime::now()
+                .checked_sub(lasted)
+                .unwrap_or(SystemTime::UNIX_EPOCH),
+        );
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            node: node.into(),
+            working_mode: working_mode.into(),
+            link: Link {
+                up,
+                since,
+                seconds: lasted.as_secs(),
+                cause: (!up).then_some(cause),
+            },
+            autonomy: None,
+            store: None,
+            certificate_expiry: uplink.certificate_expiry().map(timestamp),
+            check,
+            not_covered: Vec::new(),
+        }
+    }
+}
+
+impl Manager {
+    pub async fn status(&self) -> Status {
+        let audit = self.audit(true).await;
+        let node = self.read_node().await;
+        let silent_for = self.silent_for();
+        let duration = match node.as_ref().map(|node| &node.autonomy) {
+            Some(Ok(Autonomy::For(duration))) => Some(*duration),
+            _ => None,
+        };
+        let status = Status::new(
+            &self.node,
+            "edge",
+            &self.uplink,
+            silent_for,
+            self.verdict(&audit, node.as_ref()),
+        );
+        Status {
+            autonomy: Some(AutonomyStatus {
+                requested: node.as_ref().is_some_and(|node| node.requests_autonomy()),
+                duration_seconds: duration.map(|duration| duration.as_secs()),
+                seconds_left: duration
+                    .zip(silent_for)
+                    .map(|(duration, silent)| duration.saturating_sub(silent).as_secs()),
+                condition: node.and_then(|node| node.condition),
+            }),
+            store: Some(StoreStatus {
+                bytes: self.store.disk_bytes().await,
+                quota_bytes: self.store.quota(),
+                entries: self.replica.entries(),
+                age_seconds: silent_for.map(|silent| silent.as_secs()),
+            }),
+            not_covered: self.clients.uncovered(),
+            ..status
+        }
+    }
+}

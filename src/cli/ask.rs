@@ -1,0 +1,73 @@
+//! Puts a command to the running agent.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::autonomy::Status;
+use crate::server::control::{self, Command, Line};
+
+/// Longer than the agent waits for a hung disk.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AskError {
+    #[error("no agent is running with --root-dir {}", .0.display())]
+    NotRunning(PathBuf),
+    #[error("permission denied: only root and the agent's own user may look into {}", .0.display())]
+    Denied(PathBuf),
+    #[error("the agent does not answer: {0}")]
+    Broken(io::Error),
+    #[error("{0}")]
+    Failed(String),
+    #[error("cannot write the output: {0}")]
+    Output(io::Error),
+}
+
+/// Calls `each` with every item of the answer.
+pub fn ask(
+    root: &Path,
+    command: &Command,
+    each: &mut dyn FnMut(Value) -> io::Result<()>,
+) -> Result<(), AskError> {
+    let mut stream = match control::connect(root) {
+        Ok(Some(stream)) => stream,
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+            return Err(AskError::Denied(root.into()));
+        }
+        Err(cause) if cause.kind() != ErrorKind::NotFound => {
+            return Err(AskError::Failed(format!(
+                "cannot use {} as --root-dir: {cause}",
+                root.display()
+            )));
+        }
+        _ => return Err(AskError::NotRunning(root.into())),
+    };
+    stream
+        .set_read_timeout(Some(TIMEOUT))
+        .map_err(AskError::Broken)?;
+    // An agent that refuses the caller closes at once, and its reason is there to be read.
+    let _ = serde_json::to_string(command).map(|json| stream.write_all((json + "\n").as_bytes()));
+    for line in BufReader::new(stream).lines() {
+        match line
+            .and_then(|line| Ok(serde_json::from_str(&line)?))
+            .map_err(AskError::Broken)?
+        {
+            Line::Item(item) => each(item).map_err(AskError::Output)?,
+            Line::Failed(reason) => return Err(AskError::Failed(reason)),
+            Line::End => return Ok(()),
+        }
+    }
+    Err(AskError::Broken(ErrorKind::UnexpectedEof.into()))
+}
+
+pub fn status(root: &Path) -> Result<Status, AskError> {
+    let mut answer = Value::Null;
+    ask(root, &Command::Status, &mut |item| {
+        answer = item;
+        Ok(())
+    })?;
+    serde_json::from_value(answer).map_err(|cause| AskError::Broken(cause.into()))
+}

@@ -1,0 +1,86 @@
+//! The commands that look at an agent, and their flags.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::ask::AskError;
+use crate::replica::Query;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the link, autonomy, the store and the certificate on one screen
+    Status(Output),
+    /// Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not
+    Check(Output),
+    /// List what is stored, or print stored objects. Also works while the agent is stopped
+    Cache(Cache),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Output {
+    /// How to print the answer
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+impl Output {
+    pub fn is_json(self) -> bool {
+        self.output == Format::Json
+    }
+
+    pub fn print<T: Serialize>(
+        self,
+        answer: &T,
+        as_text: impl FnOnce(&T) -> String,
+    ) -> Result<(), AskError> {
+        let text = if self.is_json() {
+            serde_json::to_string_pretty(answer).unwrap_or_default() + "\n"
+        } else {
+            as_text(answer)
+        };
+        io::stdout()
+            .write_all(text.as_bytes())
+            .map_err(AskError::Output)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Cache {
+    /// Print the stored objects of this resource, such as pods, secrets/db or deployments.apps
+    resource: Option<String>,
+    /// Only the one with this name
+    name: Option<String>,
+    /// Only those in this namespace
+    #[arg(long, short)]
+    namespace: Option<String>,
+    /// Print the values and annotations of Secrets too
+    #[arg(long)]
+    show_secrets: bool,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+impl Cache {
+    pub fn query(&self) -> Query {
+        let joined = self
+            .resource
+            .as_ref()
+            .and_then(|resource| resource.split_once('/'))
+            .filter(|_| self.name.is_none());
+        Query {
+            resource: joined
+                .map(|(resource, _)| resource.into())
+                .or(self.resource.clone()),
+            name: joined.map(|(_, name)| name.into()).or(self.name.clone()),
+            namespace: self.namespace.clone(),
+            show_secrets: self.show_secrets,
+        }
+    }
+}

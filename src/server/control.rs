@@ -1,0 +1,207 @@
+//! The socket through which `holdfast status`, `check` and `cache` ask a running agent.
+//!
+//! A client sends one [`Command`] as a line of JSON, and reads [`Line`]s.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::{self, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use super::Edge;
+use crate::autonomy::Status;
+use crate::replica::{Query, inspect};
+use crate::uplink::Uplink;
+
+const FILE: &str = "control.sock";
+const MAX_COMMAND_BYTES: u64 = 4096;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Command {
+    Status,
+    Cache(Query),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Line {
+    Item(Value),
+    Failed(String),
+    End,
+}
+
+/// Where the agent of one root directory listens.
+struct Addresses {
+    /// A socket's path may have only 107 bytes, so it goes through this directory's descriptor.
+    _root: File,
+    file: PathBuf,
+    /// For a disk that is full or read-only, which is when an operator most wants to ask. Second
+    /// choice, since it does not reach into other network namespaces.
+    nameless: SocketAddr,
+    owner: u32,
+}
+
+impl Addresses {
+    fn of(root: &Path) -> io::Result<Self> {
+        let root = File::open(root)?;
+        let facts = root.metadata()?;
+        Ok(Self {
+            file: format!("/proc/self/fd/{}/{FILE}", root.as_raw_fd()).into(),
+            nameless: SocketAddr::from_abstract_name(format!(
+                "holdfast/{}/{}",
+                facts.dev(),
+                facts.ino()
+            ))?,
+            owner: facts.uid(),
+            _root: root,
+        })
+    }
+}
+
+/// `None` if no agent is running there.
+pub fn connect(root: &Path) -> io::Result<Option<net::UnixStream>> {
+    let addresses = Addresses::of(root)?;
+    let absent = |cause: &io::Error| {
+        matches!(
+            cause.kind(),
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+        )
+    };
+    match net::UnixStream::connect(&addresses.file) {
+        Err(cause) if absent(&cause) => {}
+        connected => return connected.map(Some),
+    }
+    let Ok(stream) = net::UnixStream::connect_addr(&addresses.nameless) else {
+        return Ok(None);
+    };
+    // Anyone can take such a name.
+    let peer = nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials)?;
+    Ok([0, addresses.owner].contains(&peer.uid()).then_some(stream))
+}
+
+fn bind(root: &Path) -> io::Result<net::UnixListener> {
+    if !root.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o700).create(root)?;
+    }
+    if connect(root)?.is_some() {
+        return Err(io::ErrorKind::AddrInUse.into());
+    }
+    let addresses = Addresses::of(root)?;
+    let on_disk = || {
+        let _ = fs::remove_file(&addresses.file);
+        let listener = net::UnixListener::bind(&addresses.file)?;
+        fs::set_permissions(&addresses.file, Permissions::from_mode(0o600))?;
+        Ok::<_, io::Error>(listener)
+    };
+    let listener = on_disk().or_else(|_| net::UnixListener::bind_addr(&addresses.nameless))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub struct Control {
+    pub node: String,
+    pub uplink: Arc<Uplink>,
+    /// `None` in the cloud.
+    pub edge: Option<Arc<Edge>>,
+}
+
+impl Control {
+    /// Returns once the socket is there, or after a moment if the disk hangs or refuses it.
+    pub async fn start(self, root: PathBuf) {
+        let (bound, is_bound) = tokio::sync::oneshot::channel::<()>();
+        tokio::spawn(async move {
+            let listener = tokio::task::spawn_blocking(move || bind(&root))
+                .await
+                .map_err(io::Error::other)
+                .flatten();
+            drop(bound);
+            match listener.and_then(UnixListener::from_std) {
+                Ok(listener) => Arc::new(self).accept(listener).await,
+                Err(cause) => tracing::warn!(
+                    "`holdfast status` and `check` will not reach this agent: {cause}"
+                ),
+            }
+        });
+        let _ = tokio::time::timeout(Duration::from_millis(50), is_bound).await;
+    }
+
+    async fn accept(self: Arc<Self>, listener: UnixListener) {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().answer(stream))),
+                Err(_) => tokio::time::sleep(super::ACCEPT_PAUSE).await,
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
+        if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
+            return send(
+                &mut stream,
+                &Line::Failed("only root and the agent's own user may ask it".into()),
+            )
+            .await;
+        }
+        let mut command = String::new();
+        BufReader::new((&mut stream).take(MAX_COMMAND_BYTES))
+            .read_line(&mut command)
+            .await?;
+        let (results, mut produced) = mpsc::channel(1);
+        let producing = async { self.run(&command, results).await };
+        let sending = async {
+            while let Some(item) = produced.recv().await {
+                send(&mut stream, &Line::Item(item))
+                    .await
+                    .inspect_err(|_| produced.close())?;
+            }
+            Ok::<_, io::Error>(())
+        };
+        let (outcome, sent) = tokio::join!(Box::pin(producing), sending);
+        sent?;
+        send(
+            &mut stream,
+            &outcome.map_or_else(Line::Failed, |()| Line::End),
+        )
+        .await
+    }
+
+    async fn run(&self, command: &str, results: mpsc::Sender<Value>) -> Result<(), String> {
+        let command = serde_json::from_str(command).map_err(
+            |_| "the running agent is of another version, and does not know this command",
+        )?;
+        let status = match (command, &self.edge) {
+            (Command::Cache(query), Some(edge)) => {
+                edge.replica.loaded().await;
+                return inspect(&edge.store, &query, &results)
+                    .await
+                    .map_err(|cause| format!("cannot read the store: {cause}"));
+            }
+            (Command::Cache(_), None) => {
+                return Err("the agent runs with --working-mode=cloud, and stores nothing".into());
+            }
+            (Command::Status, Some(edge)) => edge.manager.status().await,
+            (Command::Status, None) => Status::of_cloud_node(&self.node, &self.uplink),
+        };
+        let _ = results
+            .send(serde_json::to_value(status).map_err(|cause| cause.to_string())?)
+            .await;
+        Ok(())
+    }
+}
+
+async fn send(stream: &mut UnixStream, line: &Line) -> io::Result<()> {
+    let mut json = serde_json::to_vec(line)?;
+    json.push(b'\n');
+    stream.write_all(&json).await
+}

@@ -1,0 +1,200 @@
+//! An edge node's requests: each goes to the part that can also answer it offline.
+
+use std::sync::Arc;
+
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::StatusCode;
+use hyper::body::Incoming;
+use hyper::header::HeaderValue;
+use hyper::http::request::Parts;
+
+use super::connection::Answer;
+use super::forward::{self, answer, forward, payload};
+use crate::access::{Access, Caller};
+use crate::api::call::{Call, Write};
+use crate::api::form::Form;
+use crate::api::path::Path;
+use crate::api::{body, status};
+use crate::autonomy::{Clients, Manager};
+use crate::housekeeping::{Chore, Housekeeping};
+use crate::present;
+use crate::replica::{NEVER_STORED, Outcome, Replica, ask_for_json};
+use crate::store::Store;
+use crate::uplink::{Credential, Outgoing, Uplink, UplinkError};
+
+/// The API server's own limit.
+const MAX_BODY_BYTES: usize = 3 << 20;
+
+/// All that `--working-mode=cloud` leaves out.
+pub struct Edge {
+    pub store: Store,
+    pub(super) replica: Arc<Replica>,
+    pub(super) manager: Arc<Manager>,
+    uplink: Arc<Uplink>,
+    access: Arc<Access>,
+    housekeeping: Housekeeping,
+}
+
+impl Edge {
+    pub fn start(node: &str, store: Store, uplink: Arc<Uplink>) -> Arc<Self> {
+        let access = Arc::new(Access::start(&store, uplink.clone(), node));
+        let replica = Replica::start(node, store.clone(), uplink.clone(), access.clone());
+        Arc::new(Self {
+            housekeeping: Housekeeping::new(node, uplink.clone(), replica.clone(), access.clone()),
+            manager: Manager::start(
+                node,
+                store.clone(),
+                uplink.clone(),
+                replica.clone(),
+                access.clone(),
+            ),
+            store,
+            uplink,
+            replica,
+            access,
+        })
+    }
+
+    pub(super) async fn for_node(&self, call: Call, head: Parts, body: Incoming) -> Answer {
+        let chore = self.housekeeping.chore(&head.method, &call);
+        if chore == Some(Chore::RenewLease) || Clients::name(&head) == "kubelet" {
+            self.manager.clients.kubelet_called();
+        }
+        let Some(chore) = chore else {
+            return self
+                .dispatch(&Caller::node(), call, Outgoing::new(head, payload(body)))
+                .await;
+        };
+        answer(match Limited::new(body, MAX_BODY_BYTES).collect().await {
+            Ok(body) => {
+                self.housekeeping
+                    .handle(chore, &call, head, body.to_bytes())
+                    .await
+            }
+            Err(cause) if cause.is::<LengthLimitError>() => {
+                status::too_large("the request's body is over 3 MiB")
+            }
+            Err(cause) => status::bad_request(&format!("cannot read the request's body: {cause}")),
+        })
+    }
+
+    pub(super) async fn for_bearer(
+        &self,
+        authorization: HeaderValue,
+        call: Call,
+        head: Parts,
+        body: Incoming,
+    ) -> Answer {
+        let reads = matches!(call, Call::Get(_) | Call::List(_) | Call::Watch(_));
+        let caller = if reads {
+            self.access.identify(&authorization).await
+        } else {
+            self.access.recognise(&authorization).await
+        };
+        let request = Outgoing::new(head, payload(body));
+        let Some(caller) = caller else {
+            if reads && !self.uplink.link().is_up() {
+                return answer(status::unauthorized(
+                    "the API server cannot be reached, and has never vouched for this token on this node",
+                ));
+            }
+            let reason = if reads {
+                Some("the API server does not say whose its token is")
+            } else {
+                call.uncovered()
+            };
+            return self
+                .pass_on(&Credential::Caller(authorization), request, reason)
+                .await;
+        };
+        // What is only passed through may come from a pod or an extension, whose 401 means nothing.
+        let from_server = reads
+            || matches!(call, Call::Write(Write { ref target, .. }) if target.subresource != "proxy");
+        let answer = self.dispatch(&caller, call, request).await;
+        if let Answer::Response(response) | Answer::Watch(response) = &answer
+            && response.status() == StatusCode::UNAUTHORIZED
+            && from_server
+            && !caller.vouched
+        {
+            self.access.revoke(&authorization);
+        }
+        answer
+    }
+
+    async fn dispatch(&self, caller: &Caller, call: Call, request: Outgoing) -> Answer {
+        let outcome = match &call {
+            Call::Get(get) if Replica::records_get(get) => {
+                return answer(self.replica.get(caller, get, request).await);
+            }
+            Call::Write(write) if self.replica.records_write(caller, write) => {
+                return self.write(caller, write, request).await;
+            }
+            Call::List(list) => present::list(&self.replica, caller, list).await,
+            Call::Watch(watch) => present::watch(&self.replica, caller, watch).await,
+            Call::Get(_) => Outcome::Uncovered(NEVER_STORED),
+            _ => call
+                .uncovered()
+                .map_or(Outcome::Forward(None), Outcome::Uncovered),
+        };
+        let credential = &caller.credential;
+        let (forwarded, subscription) = match outcome {
+            Outcome::Serve(response) => (Answer::Response(response), None),
+            Outcome::Reply(reply) => return answer(reply),
+            Outcome::Forward(subscription) => {
+                (self.pass_on(credential, request, None).await, subscription)
+            }
+            Outcome::Uncovered(reason) => {
+                (self.pass_on(credential, request, Some(reason)).await, None)
+            }
+        };
+        match forwarded {
+            Answer::Response(response) if matches!(call, Call::Watch(_)) => {
+                Answer::Watch(response.map(|body| body::holding(body, subscription)))
+            }
+            other => other,
+        }
+    }
+
+    /// Forwards a request. If it works, and for some `reason` will not offline, the operator is told.
+    async fn pass_on(
+        &self,
+        credential: &Credential,
+        request: Outgoing,
+        reason: Option<&str>,
+    ) -> Answer {
+        let uncovered = reason.map(|reason| {
+            (
+                Clients::name(&request.head),
+                Path::subject(request.head.uri.path()),
+                reason,
+            )
+        });
+        let answer = forward(&self.uplink, credential, request).await;
+        if let (Some((client, subject, reason)), Answer::Response(response)) = (uncovered, &answer)
+            && response.status().is_success()
+        {
+            self.manager.clients.not_covered(&client, &subject, reason);
+        }
+        answer
+    }
+
+    /// Forwards a write whose result replaces something stored.
+    async fn write(&self, caller: &Caller, write: &Write, mut request: Outgoing) -> Answer {
+        ask_for_json(&mut request, &[Form::Full]);
+        let method = request.head.method.clone();
+        let response = match forward::send(&self.uplink, &caller.credential, request).await {
+            Ok(response) => response,
+            Err(refusal) => return answer(refusal),
+        };
+        answer(match body::buffer(response).await {
+            Ok(reply) => {
+                self.replica.written(caller, write, &method, &reply).await;
+                reply
+            }
+            Err(cause) => status::unavailable(&format!(
+                "{}; the write may or may not have been made",
+                UplinkError::Broken(cause)
+            )),
+        })
+    }
+}

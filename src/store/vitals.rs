@@ -1,0 +1,85 @@
+//! How the store and its disk are doing, for the autonomy manager.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use nix::fcntl::posix_fallocate;
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use super::home::{Home, owner_only};
+use super::shelf::STALL;
+use super::{Store, Tier};
+
+/// What a commit may need. With less free than this, the disk is tried.
+const HEADROOM: u64 = 1 << 20;
+
+impl Store {
+    /// Changes whenever what a boot would find may have.
+    pub fn revision(&self) -> u64 {
+        self.shelf(Tier::Boot).state.lock().revision
+    }
+
+    /// Why flash lags behind what was delivered, or the next commit would fail. An idle node writes
+    /// so seldom that it would otherwise learn of a full disk hours late.
+    pub async fn trouble(&self) -> Option<String> {
+        if let Some(cause) = self.common.health.cause() {
+            return Some(cause);
+        }
+        self.on_disk(|home| check_disk(home).err())
+            .await
+            .unwrap_or_else(|| Some("the disk does not answer".into()))
+    }
+
+    /// What the files take.
+    pub async fn disk_bytes(&self) -> Option<u64> {
+        let size = |home: &Home, tier: Tier| {
+            fs::metadata(home.path(tier.file_name())).map_or(0, |file| file.blocks() * 512)
+        };
+        self.on_disk(move |home| Tier::ALL.into_iter().map(|tier| size(home, tier)).sum())
+            .await
+    }
+
+    pub fn quota(&self) -> u64 {
+        self.common.quota
+    }
+
+    /// A disk that hangs holds one thread, however often it is asked.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Home) -> T + Send + 'static,
+    ) -> Option<T> {
+        let home = self.common.home.clone();
+        let asked = async {
+            let turn = self.common.inspector.clone().lock_owned().await;
+            tokio::task::spawn_blocking(move || {
+                let _turn = turn;
+                work(&home)
+            })
+            .await
+        };
+        tokio::time::timeout(STALL, asked).await.ok()?.ok()
+    }
+}
+
+fn check_disk(home: &Home) -> Result<(), String> {
+    let disk = statvfs(&home.path(""))
+        .map_err(|cause| format!("its directory cannot be used: {}", cause.desc()))?;
+    if disk.flags().contains(FsFlags::ST_RDONLY) {
+        return Err("the disk is read-only".into());
+    }
+    if u128::from(disk.blocks_available()) * u128::from(disk.fragment_size())
+        >= u128::from(HEADROOM)
+    {
+        return Ok(());
+    }
+    // Root may still have the file system's reserve.
+    let path = home.path("headroom");
+    let fits = owner_only().open(&path).is_ok_and(|file| {
+        fs::remove_file(&path).is_ok() && posix_fallocate(&file, 0, HEADROOM as _).is_ok()
+    });
+    if fits {
+        Ok(())
+    } else {
+        Err("the disk is full".into())
+    }
+}
