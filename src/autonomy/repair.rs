@@ -15,8 +15,8 @@ use crate::api::status;
 use crate::needs::Need;
 use crate::uplink::{Backoff, Credential, Outgoing};
 
-/// A new pod's token is left to kubelet for at least half of this.
-const FIRST_PAUSE: Duration = Duration::from_secs(10);
+/// A new pod's token is left to kubelet for at least half of this, and until the third audit at most.
+const FIRST_PAUSE: Duration = Duration::from_secs(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 /// What kubelet asks for, and the server takes as leave to issue a token that outlives an outage.
 const LIFETIME_SECONDS: u64 = 3607;

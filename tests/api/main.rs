@@ -9,11 +9,14 @@ mod harness;
 
 mod connect_proxy;
 mod fake_kubelet;
+mod operator;
 mod pod_tokens;
 
 mod access;
+mod autonomy;
 mod bandwidth;
 mod boot;
+mod commands;
 mod discovery;
 mod forms;
 mod forwarding;

@@ -22,7 +22,7 @@ fn lone_agent() -> Agent {
 fn help_names_every_flag_and_version_the_release() {
     let help = output(command(BINARY).arg("--help"));
     let flags = "kubeconfig context node-name root-dir server-addr lb-mode bind-address serve-port \
-                 bind-proxy-address proxy-port cache-size write-budget lend-node-identity log-level";
+                 bind-proxy-address proxy-port cache-size write-budget lend-node-identity log-level working-mode";
     for flag in flags.split(' ') {
         assert!(help.contains(&format!("--{flag} ")), "{flag}: {help}");
     }

@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::harness::cluster::Cluster;
 use crate::harness::objects::{after, items, names, noise, secret};
 use crate::harness::site::Site;
+use crate::operator::await_condition;
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 
 #[test]
@@ -141,6 +142,7 @@ fn heartbeats_and_unchanged_answers_write_nothing() {
             site.local.get(path).ok();
         }
     };
+    await_condition(&site, "False", "autonomy disabled");
     idle(&site, 0);
     assert!(site.agent.terminate().success());
     site = site.started();

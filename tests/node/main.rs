@@ -11,6 +11,7 @@ mod lab;
 mod teardown;
 
 mod bad_disk;
+mod commands;
 mod identity;
 mod outage;
 mod streams;

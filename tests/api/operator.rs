@@ -1,0 +1,81 @@
+//! What an operator does and sees: the commands on the node, and the Node in the cloud.
+
+use std::process::Output;
+
+use serde_json::{Value, json};
+
+use crate::harness::agent::BINARY;
+use crate::harness::objects::after;
+use crate::harness::process::command;
+use crate::harness::site::Site;
+use crate::harness::wait::eventually;
+use crate::harness::watch::Watch;
+
+pub const DURATION: &str = "node.openyurt.io/autonomy-duration";
+
+/// `arguments` are split at spaces.
+pub fn run(site: &Site, arguments: &str) -> Output {
+    let mut holdfast = command(BINARY);
+    holdfast
+        .args(arguments.split(' '))
+        .arg("--root-dir")
+        .arg(&site.agent.root);
+    holdfast.output().unwrap()
+}
+
+/// The exit code, and all that was printed.
+pub fn text(site: &Site, arguments: &str) -> (i32, String) {
+    let output = run(site, arguments);
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+#[track_caller]
+pub fn json(site: &Site, arguments: &str) -> Value {
+    let output = run(site, &format!("{arguments} --output json"));
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+}
+
+#[track_caller]
+pub fn await_check_passes(site: &Site) {
+    eventually("the check passes", || run(site, "check").status.success());
+}
+
+/// kubelet goes through the agent for as long as this is held.
+pub fn watch_pods(site: &Site) -> Watch {
+    site.local
+        .watch(&site.pods(), &after(&site.local.get(&site.pods()).ok()))
+}
+
+pub fn annotate(site: &Site, key: &str, value: Option<&str>) {
+    site.admin
+        .patch(
+            &site.node(),
+            &json!({"metadata": {"annotations": {key: value}}}),
+        )
+        .ok();
+}
+
+pub fn condition(site: &Site) -> Value {
+    let node = site.admin.get(&site.node()).ok();
+    let mut conditions = node["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    conditions
+        .find(|condition| condition["type"] == "Autonomy")
+        .cloned()
+        .unwrap_or_default()
+}
+
+#[track_caller]
+pub fn await_condition(site: &Site, status: &str, reason: &str) -> Value {
+    let mut found = Value::Null;
+    eventually(&format!("the condition is {status}, {reason}"), || {
+        found = condition(site);
+        found["status"] == status && found["reason"] == reason
+    });
+    found
+}
