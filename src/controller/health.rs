@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::ready;
+use std::sync::Arc;
 
 use hyper::StatusCode;
 use prometheus_client::encoding::text::encode;
@@ -9,24 +10,33 @@ use tokio::net::TcpListener;
 
 use super::Context;
 use super::listener::{Reply, accept, converse, reply, text};
+use super::webhook::Webhook;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub async fn serve(listener: TcpListener, context: &Context) -> Infallible {
+pub async fn serve(
+    listener: &TcpListener,
+    context: &Context,
+    webhook: Option<&Arc<Webhook>>,
+) -> Infallible {
     accept(listener, |stream| {
-        let context = context.clone();
+        let (context, webhook) = (context.clone(), webhook.cloned());
         converse(stream, move |request| {
-            ready(answer(&context, request.uri().path()))
+            ready(answer(&context, webhook.as_deref(), request.uri().path()))
         })
     })
     .await
 }
 
-fn answer(context: &Context, path: &str) -> Reply {
+fn answer(context: &Context, webhook: Option<&Webhook>, path: &str) -> Reply {
     match path {
         "/readyz" if !context.cache.is_filled() => text(
             StatusCode::SERVICE_UNAVAILABLE,
             "nodes and pods have not been listed yet\n",
+        ),
+        "/readyz" if webhook.is_some_and(|webhook| !webhook.has_certificate()) => text(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the webhook has no certificate yet; the log says why\n",
         ),
         "/healthz" | "/readyz" => text(StatusCode::OK, "ok\n"),
         "/metrics" => {

@@ -41,7 +41,7 @@ pub async fn bind(address: SocketAddr, flag: &'static str) -> Result<TcpListener
 }
 
 /// Runs `serve` for each connection, in a task of its own.
-pub async fn accept<F>(listener: TcpListener, serve: impl Fn(TcpStream) -> F) -> Infallible
+pub async fn accept<F>(listener: &TcpListener, serve: impl Fn(TcpStream) -> F) -> Infallible
 where
     F: Future<Output = ()> + Send + 'static,
 {

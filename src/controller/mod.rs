@@ -4,6 +4,7 @@ mod api;
 mod cache;
 mod events;
 mod flags;
+mod fleet;
 mod follow;
 mod health;
 mod leader;
@@ -11,9 +12,11 @@ mod lifecycle;
 mod listener;
 mod node;
 mod pod;
+mod protect;
 mod standing;
+mod webhook;
 
-use std::convert::Infallible;
+use std::future::pending;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -29,7 +32,9 @@ use api::Api;
 use cache::Cache;
 use events::Events;
 use flags::Flags;
+use fleet::Fleet;
 use leader::Election;
+use webhook::Webhook;
 
 /// Of the program, and of its Lease, Service and webhook configuration.
 const NAME: &str = "holdfast-controller";
@@ -90,12 +95,31 @@ async fn run(flags: Flags) -> Result<(), Error> {
         require_grant: flags.require_grant,
     };
     let health = listener::bind(flags.health_addr, "--health-addr").await?;
+    let webhook = if flags.node_lifecycle {
+        None
+    } else {
+        let address = (flags.webhook_bind_address, flags.webhook_port).into();
+        let listener = listener::bind(address, "--webhook-port").await?;
+        let url = flags.webhook_url.clone();
+        Some(Arc::new(Webhook::new(listener, namespace.clone(), url)))
+    };
+    let reviewing = async {
+        match &webhook {
+            Some(webhook) => webhook.serve(&context).await,
+            None => pending().await,
+        }
+    };
+    context.registry.lock().register_collector(Box::new(Fleet {
+        cache: context.cache.clone(),
+        require_grant: context.require_grant,
+    }));
     let mut election = (flags.leader_elect).then(|| Election::new(context.api.clone(), &namespace));
 
     tokio::select! {
         never = context.cache.run(&context.api) => match never {},
-        never = health::serve(health, &context) => match never {},
-        lost = lead(&context, election.as_mut(), flags) => return Err(lost.into()),
+        never = health::serve(&health, &context, webhook.as_ref()) => match never {},
+        never = reviewing => match never {},
+        lost = lead(&context, election.as_mut(), webhook.as_deref(), flags) => return Err(lost.into()),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -107,7 +131,12 @@ async fn run(flags: Flags) -> Result<(), Error> {
 }
 
 /// Waits for its turn, then does the work that only one replica may do.
-async fn lead(context: &Context, election: Option<&mut Election>, flags: Flags) -> leader::Lost {
+async fn lead(
+    context: &Context,
+    election: Option<&mut Election>,
+    webhook: Option<&Webhook>,
+    flags: Flags,
+) -> leader::Lost {
     let leading = Gauge::<i64>::default();
     context.registry.lock().register(
         "holdfast_controller_leader",
@@ -115,13 +144,20 @@ async fn lead(context: &Context, election: Option<&mut Election>, flags: Flags) 
         leading.clone(),
     );
     context.cache.filled().await;
-    let work = async {
-        info!("leading");
-        leading.set(1);
+    let monitoring = async {
         if flags.node_lifecycle {
             lifecycle::run(context.clone(), flags.lifecycle).await;
         }
-        std::future::pending::<Infallible>().await
+        pending().await
+    };
+    let work = async {
+        info!("leading");
+        leading.set(1);
+        tokio::select! {
+            never = protect::run(context) => never,
+            never = webhook::registration::keep(&context.api, webhook) => never,
+            never = monitoring => never,
+        }
     };
     let Some(election) = election else {
         match work.await {}

@@ -1,0 +1,138 @@
+//! Metrics for each node, from what its agent wrote on the Node: a box behind NAT cannot be scraped.
+//!
+//! They are read from the cache at each scrape, so a deleted node leaves no series behind.
+
+use std::fmt;
+use std::sync::Arc;
+
+use k8s_openapi::jiff::Timestamp;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::MetricType;
+
+use super::cache::Cache;
+use super::node::Node;
+use super::standing::{Standing, standing};
+use crate::policy::{self, Autonomy};
+
+const MAX_VERSION: usize = 48;
+
+pub struct Fleet {
+    pub cache: Arc<Cache>,
+    pub require_grant: bool,
+}
+
+/// A node's value of one metric, and its labels besides `node`.
+type Sample = Option<(i64, Vec<(&'static str, String)>)>;
+
+impl fmt::Debug for Fleet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Fleet")
+    }
+}
+
+impl Collector for Fleet {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let nodes = self.cache.nodes();
+        let mut gauge = |name: &str, help: &str, sample: &dyn Fn(&Node) -> Sample| {
+            let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for node in &nodes {
+                if let Some((value, mut labels)) = sample(node) {
+                    labels.insert(0, ("node", node.name.clone()));
+                    metric.encode_family(&labels)?.encode_gauge(&value)?;
+                }
+            }
+            Ok(())
+        };
+        gauge("holdfast_node_agent_info", "The agent's version.", &version)?;
+        gauge(
+            "holdfast_node_certificate_expiry_timestamp_seconds",
+            "When the node's client certificate ends.",
+            &certificate_expiry,
+        )?;
+        gauge(
+            "holdfast_node_check_passing",
+            "Whether the node could reboot offline.",
+            &check,
+        )?;
+        gauge(
+            "holdfast_node_autonomy_condition",
+            "The Node's Autonomy condition.",
+            &condition,
+        )?;
+        gauge(
+            "holdfast_node_autonomy_duration_seconds",
+            "How long the node may be silent; 0 is for ever.",
+            &duration,
+        )?;
+        gauge(
+            "holdfast_node_autonomy_state",
+            "Where a node that asks for autonomy stands.",
+            &|node| state(node, self.require_grant),
+        )
+    }
+}
+
+fn version(node: &Node) -> Sample {
+    // A node writes this as it likes, and the encoder escapes nothing.
+    let harmless = |c: char| c.is_ascii_alphanumeric() || ".+-".contains(c);
+    let version = (node
+        .annotation(policy::AGENT_VERSION)?
+        .chars()
+        .take(MAX_VERSION))
+    .map(|c| if harmless(c) { c } else { '_' })
+    .collect();
+    Some((1, vec![("version", version)]))
+}
+
+fn certificate_expiry(node: &Node) -> Sample {
+    let expiry: Timestamp = node.annotation(policy::CERTIFICATE_EXPIRY)?.parse().ok()?;
+    Some((expiry.as_second(), vec![]))
+}
+
+fn check(node: &Node) -> Sample {
+    match node.annotation(policy::CHECK)? {
+        policy::CHECK_PASS => Some((1, vec![])),
+        policy::CHECK_FAIL => Some((0, vec![])),
+        _ => None,
+    }
+}
+
+fn condition(node: &Node) -> Sample {
+    let condition = node.condition(policy::CONDITION)?;
+    let known = [
+        policy::REASON_ENABLED,
+        policy::REASON_DISABLED,
+        policy::REASON_CACHE_FAILED,
+    ];
+    let reason = known.into_iter().find(|known| *known == condition.reason);
+    let labels = vec![
+        ("status", format!("{:?}", condition.status)),
+        ("reason", reason.unwrap_or("other").into()),
+    ];
+    Some((1, labels))
+}
+
+fn duration(node: &Node) -> Sample {
+    match node.request().ok()? {
+        Autonomy::No => None,
+        Autonomy::Forever => Some((0, vec![])),
+        Autonomy::For(duration) => Some((duration.as_secs().try_into().ok()?, vec![])),
+    }
+}
+
+fn state(node: &Node, require_grant: bool) -> Sample {
+    let state = match (
+        node.request(),
+        standing(node, require_grant, Timestamp::now()),
+    ) {
+        (Ok(Autonomy::No), _) => return None,
+        (Err(_), _) => "invalid",
+        (_, Standing::Ordinary) => "refused",
+        (_, Standing::Healthy) => "healthy",
+        (_, Standing::Held { .. }) => "held",
+        (_, Standing::Lapsed) => "ended",
+        (_, Standing::Faulty) => "faulty",
+    };
+    Some((1, vec![("state", state.into())]))
+}

@@ -1,0 +1,110 @@
+//! Whether a pod's Ready condition must be turned, given its node's standing. Pure.
+
+use crate::controller::node::Truth;
+use crate::controller::pod::Pod;
+use crate::controller::standing::Standing;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Turn {
+    /// Back to Ready: the webhook missed a call, or the hold began or was lengthened late.
+    Restore,
+    HoldEnded,
+    NodeFaulty,
+}
+
+impl Turn {
+    /// For the condition, and for the Node's event.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Restore => "AutonomyHolding",
+            Self::HoldEnded => "AutonomyEnded",
+            Self::NodeFaulty => "NodeFaulty",
+        }
+    }
+
+    pub fn message(self) -> &'static str {
+        match self {
+            Self::Restore => "The node is silent, and within its autonomy duration",
+            Self::HoldEnded => "The node is silent, and its autonomy has ended",
+            Self::NodeFaulty => {
+                "The node reports that it is not Ready, which autonomy does not cover"
+            }
+        }
+    }
+}
+
+pub fn turn(pod: &Pod, standing: Standing) -> Option<Turn> {
+    match (standing, pod.ready?) {
+        (Standing::Lapsed, Truth::True) => Some(Turn::HoldEnded),
+        (Standing::Faulty, Truth::True) => Some(Turn::NodeFaulty),
+        (Standing::Held { .. }, Truth::False) => {
+            // kubelet always gives a reason, and a lifecycle controller never does. A pod that
+            // was taken out because its node was faulty stays out when the node then falls silent.
+            let for_silence = ["", Turn::HoldEnded.reason()].contains(&&*pod.ready_reason);
+            (for_silence && pod.fit && pod.running && !pod.terminating).then_some(Turn::Restore)
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const HELD: Standing = Standing::Held { until: None };
+
+    fn pod(ready: &str, reason: &str, containers: &str, gate: &str) -> Pod {
+        serde_json::from_value(json!({
+            "spec": {"readinessGates": [{"conditionType": "example.com/gate"}]},
+            "status": {"phase": "Running", "conditions": [
+                {"type": "Ready", "status": ready, "reason": reason},
+                {"type": "ContainersReady", "status": containers},
+                {"type": "example.com/gate", "status": gate},
+            ]},
+        }))
+        .unwrap()
+    }
+
+    #[test]
+    fn only_a_pod_that_was_marked_for_its_nodes_silence_is_restored() {
+        for reason in ["", "AutonomyEnded"] {
+            let marked = pod("False", reason, "True", "True");
+            assert_eq!(turn(&marked, HELD), Some(Turn::Restore));
+            for standing in [Standing::Healthy, Standing::Ordinary, Standing::Lapsed] {
+                assert_eq!(turn(&marked, standing), None);
+            }
+            let terminating = Pod {
+                terminating: true,
+                ..marked.clone()
+            };
+            let finished = Pod {
+                running: false,
+                ..marked
+            };
+            assert_eq!(
+                (turn(&terminating, HELD), turn(&finished, HELD)),
+                (None, None)
+            );
+        }
+        for unfit in [
+            pod("False", "", "False", "True"),
+            pod("False", "", "True", "False"),
+            pod("False", "ReadinessGatesNotReady", "True", "True"),
+            pod("False", "NodeFaulty", "True", "True"),
+        ] {
+            assert_eq!(turn(&unfit, HELD), None, "{unfit:?}");
+        }
+    }
+
+    #[test]
+    fn a_ready_pod_is_taken_out_only_when_time_is_up_or_its_node_is_faulty() {
+        let ready = pod("True", "", "True", "True");
+        assert_eq!(turn(&ready, Standing::Lapsed), Some(Turn::HoldEnded));
+        assert_eq!(turn(&ready, Standing::Faulty), Some(Turn::NodeFaulty));
+        for standing in [Standing::Healthy, Standing::Ordinary, HELD] {
+            assert_eq!(turn(&ready, standing), None);
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Answers the API server when the node controller marks a pod NotReady. No write is ever denied.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::{Method, Request, StatusCode};
+use k8s_openapi::jiff::Timestamp;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::PATH;
+use crate::controller::Context;
+use crate::controller::listener::{Reply, reply, text};
+use crate::controller::node::Node;
+use crate::controller::standing::{Standing, standing};
+
+/// Two of the largest object that etcd takes, as JSON.
+const MAX_BODY: usize = 6 << 20;
+/// The API server has long given up by then.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Reviewer {
+    context: Context,
+    reviews: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+#[derive(Deserialize)]
+struct Review {
+    request: Update,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Update {
+    uid: String,
+    object: Reviewed,
+    old_object: Reviewed,
+}
+
+/// A pod, with its conditions whole so that one can be put back as it was.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Reviewed {
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    node_name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Value>,
+}
+
+impl Reviewer {
+    pub fn new(context: &Context) -> Self {
+        let reviews = Family::default();
+        context.registry.lock().register(
+            "holdfast_controller_webhook_reviews",
+            "NotReady marks that the webhook undid or let pass",
+            reviews.clone(),
+        );
+        Self {
+            context: context.clone(),
+            reviews,
+        }
+    }
+
+    pub async fn answer(self, request: Request<Incoming>) -> Reply {
+        if request.method() != Method::POST || request.uri().path() != PATH {
+            return text(StatusCode::NOT_FOUND, "this port is for the API server\n");
+        }
+        let body = timeout(
+            PATIENCE,
+            Limited::new(request.into_body(), MAX_BODY).collect(),
+        )
+        .await;
+        let review = (body.ok().and_then(Result::ok))
+            .and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
+        let Some(Review { request: update }) = review else {
+            return text(
+                StatusCode::BAD_REQUEST,
+                "expected an AdmissionReview of a pod's update\n",
+            );
+        };
+        let mut response = json!({"uid": update.uid, "allowed": true});
+        let mut verdict = "passed";
+        if let Some(patch) = undo(&update)
+            && self.is_held(&update.old_object.spec.node_name).await
+        {
+            response["patchType"] = json!("JSONPatch");
+            response["patch"] = json!(BASE64_STANDARD.encode(patch.to_string()));
+            verdict = "held";
+        }
+        self.reviews.get_or_create(&[("verdict", verdict)]).inc();
+        let review = json!({
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": response,
+        });
+        reply(StatusCode::OK, "application/json", review.to_string())
+    }
+
+    async fn is_held(&self, name: &str) -> bool {
+        let Context {
+            api,
+            cache,
+            require_grant,
+            ..
+        } = &self.context;
+        let judge = |node: &Node| standing(node, *require_grant, Timestamp::now());
+        let Some(cached) = cache.node(name) else {
+            return false;
+        };
+        let mut standing = judge(&cached);
+        // The mark comes a moment after the node is written as Unknown, and may outrun our watch.
+        if standing == Standing::Healthy
+            && let Ok(Ok(node)) = timeout(PATIENCE, api.get(&cached.path())).await
+        {
+            standing = judge(&node);
+        }
+        matches!(standing, Standing::Held { .. })
+    }
+}
+
+/// A JSON patch that puts Ready back, if this update does no more than mark the pod.
+fn undo(update: &Update) -> Option<Value> {
+    let is_ready = |condition: &Value| condition["type"] == "Ready";
+    let before = update
+        .old_object
+        .status
+        .conditions
+        .iter()
+        .find(|c| is_ready(c))?;
+    let conditions = &update.object.status.conditions;
+    let index = conditions.iter().position(is_ready)?;
+    let after = &conditions[index];
+    let marked = before["status"] == "True"
+        && after["status"] == "False"
+        && after["reason"] == before["reason"];
+    marked.then(|| {
+        json!([{"op": "replace", "path": format!("/status/conditions/{index}"), "value": before}])
+    })
+}
