@@ -128,10 +128,7 @@ impl Agent {
 
     /// A line of `/proc/PID/status` that counts memory, in KiB.
     pub fn memory(&self, field: &str) -> u64 {
-        let pid = self.daemon.as_ref().unwrap().pid();
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+        self.daemon.as_ref().unwrap().memory(field)
     }
 
     pub fn last_write(&self) -> SystemTime {

@@ -1,6 +1,7 @@
 //! The Helm chart, installed by helm itself.
 
 use std::fs;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -8,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::cluster::Cluster;
 use super::http::Client;
+use super::pki::Authority;
 use super::process::{output, tool};
 use super::scratch;
 
@@ -18,7 +20,7 @@ pub const NAMESPACE: &str = "holdfast-system";
 pub const ACCOUNT: &str = "system:serviceaccount:holdfast-system:holdfast-controller";
 
 pub struct Release {
-    admin: Client,
+    pub admin: Client,
     kubeconfig: Value,
     home: PathBuf,
 }
@@ -26,11 +28,17 @@ pub struct Release {
 impl Release {
     /// A release that has not been installed.
     pub fn on(cluster: &Cluster) -> Self {
-        let credential = cluster.authority.issue("/O=system:masters/CN=helm");
-        let (kubeconfig, home) = (credential.kubeconfig(&cluster.url()), scratch::directory());
+        Self::at(cluster.address, &cluster.authority)
+    }
+
+    /// The same, for any API server that trusts `authority`.
+    pub fn at(server: SocketAddr, authority: &Authority) -> Self {
+        let credential = authority.issue("/O=system:masters/CN=helm");
+        let kubeconfig = credential.kubeconfig(&format!("https://{server}"));
+        let home = scratch::directory();
         fs::write(home.join("kubeconfig"), kubeconfig.to_string()).unwrap();
         Self {
-            admin: cluster.admin.clone(),
+            admin: Client::new(server, Some(credential.client_tls())),
             kubeconfig,
             home,
         }

@@ -24,6 +24,8 @@ pub struct Controller {
     pub webhook: SocketAddr,
     /// Where the API server is told to call: `webhook`, unless replicas are to share an address.
     pub webhook_url: String,
+    /// A network namespace to run in, other than the test process's.
+    pub network: Option<PathBuf>,
     daemon: Option<Daemon>,
 }
 
@@ -38,6 +40,7 @@ impl Controller {
             health: free_address(),
             webhook,
             webhook_url: format!("https://{webhook}"),
+            network: None,
             daemon: None,
         }
     }
@@ -45,7 +48,12 @@ impl Controller {
     /// Starts it, after SIGKILL if it is running, and does not wait.
     pub fn spawn(&mut self) -> &mut Daemon {
         self.kill();
-        let mut command = command(BINARY);
+        let mut command = command(self.network.as_ref().map_or(BINARY, |_| "nsenter"));
+        if let Some(network) = &self.network {
+            command
+                .arg(format!("--net={}", network.display()))
+                .arg(BINARY);
+        }
         command
             .arg(format!("--kubeconfig={}", self.kubeconfig.display()))
             .arg(format!("--namespace={NAMESPACE}"))

@@ -55,6 +55,15 @@ impl Authority {
         })
     }
 
+    /// One that exists already.
+    pub fn at(certificate: PathBuf, key: PathBuf) -> Self {
+        Self(Credential {
+            authority: certificate.clone(),
+            certificate,
+            key,
+        })
+    }
+
     /// A certificate for a client, or for a server on loopback.
     pub fn issue(&self, subject: &str) -> Credential {
         self.issue_with(subject, EC_KEY, 1)

@@ -19,3 +19,13 @@ pub fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
         sleep((start.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)));
     }
 }
+
+/// For what must not happen: looks again and again until the time is up.
+#[track_caller]
+pub fn throughout(span: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    within(Duration::MAX, what, || {
+        assert!(holds(), "no longer, after {:?}: {what}", start.elapsed());
+        start.elapsed() >= span
+    });
+}
