@@ -10,4 +10,5 @@ mod harness;
 mod plane;
 
 mod admission;
+mod protection;
 mod stock;

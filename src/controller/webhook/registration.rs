@@ -120,7 +120,7 @@ fn entry(webhook: &Webhook, ca_bundle: &str) -> Value {
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
         // The node controller marks pods one by one, and waits this long for each if we hang.
-        "timeoutSeconds": 2,
+        "timeoutSeconds": 3,
         "failurePolicy": "Ignore",
     })
 }
