@@ -25,8 +25,9 @@ const MAX_LIMIT: u64 = 5000;
 const PAGE_TIME: Duration = Duration::from_secs(10);
 /// The server compresses only replies over 128 KiB, so a smaller page would cost more bytes.
 const MIN_PAGE_BYTES: f64 = (192 << 10) as f64;
-/// A page that breaks off after this long was too large.
-const CUT_OFF: Duration = Duration::from_secs(30);
+/// After this long a page's pace is known, and one that breaks off was too large.
+const CUT_OFF: Duration = Duration::from_secs(15);
+const LONGEST_PAGE: Duration = Duration::from_secs(50);
 
 pub struct Item {
     pub key: String,
@@ -50,6 +51,8 @@ struct Page<'a> {
     /// What items that do not name their kind begin with.
     prefix: Option<String>,
     sent: Instant,
+    /// When its reply began. A server that is slow to start says nothing about the link.
+    began: Instant,
     items: u64,
     bytes: usize,
     _turn: Option<SemaphorePermit<'a>>,
@@ -115,21 +118,24 @@ impl<'a> Pager<'a> {
                 return Ok(Paged::Item(item));
             }
             match page.content.next().await {
-                Ok(Some(piece)) => {
+                Ok(Some(piece)) if !is_hopeless(self.limit, page.items, page.began.elapsed()) => {
                     self.replica.pacing.progressed();
                     page.bytes += piece.len();
                     page.unread = piece;
                 }
                 Ok(None) => return self.close(page),
-                Err(_) if page.sent.elapsed() > CUT_OFF && self.limit > 1 => {
-                    self.limit = (page.items.min(self.limit) / 4).max(1);
+                Err(cause) if page.began.elapsed() < CUT_OFF || self.limit == 1 => {
+                    return Err(cause.into());
+                }
+                Ok(Some(_)) | Err(_) => {
+                    let fits = next_limit(1, page.items, page.bytes, page.began.elapsed());
+                    self.limit = fits.min(self.limit / 2).max(1);
                     return Ok(if self.versions.is_some() {
                         Paged::Pause
                     } else {
                         Paged::Restart
                     });
                 }
-                Err(cause) => return Err(cause.into()),
             }
         }
     }
@@ -162,6 +168,7 @@ impl<'a> Pager<'a> {
             splitter: Splitter::default(),
             prefix: None,
             sent: begun.sent,
+            began: Instant::now(),
             items: 0,
             bytes: 0,
             _turn: begun.turn,
@@ -231,11 +238,19 @@ impl<'a> Pager<'a> {
         }
         self.versions = Some((self.versions.map_or(version, |(first, _)| first), version));
         self.items += page.items;
-        self.limit = next_limit(self.limit, page.items, page.bytes, page.sent.elapsed());
+        self.limit = next_limit(self.limit, page.items, page.bytes, page.began.elapsed());
         self.continue_token = metadata.continue_token.filter(|token| !token.is_empty());
         self.done = self.continue_token.is_none();
         Ok(if self.done { Paged::End } else { Paged::Pause })
     }
+}
+
+/// Whether the server would cut the page off if it turned out to be full.
+fn is_hopeless(limit: u64, items: u64, took: Duration) -> bool {
+    took >= CUT_OFF
+        && items > 0
+        && took.as_secs_f64() * limit as f64 > LONGEST_PAGE.as_secs_f64() * items as f64
+        && items < limit / 2
 }
 
 fn next_limit(limit: u64, items: u64, bytes: usize, took: Duration) -> u64 {
@@ -244,12 +259,25 @@ fn next_limit(limit: u64, items: u64, bytes: usize, took: Duration) -> u64 {
     }
     let in_time = items as f64 * PAGE_TIME.as_secs_f64() / took.as_secs_f64().max(0.001);
     let compressible = items as f64 * MIN_PAGE_BYTES / bytes.max(1) as f64;
-    (in_time.max(compressible) as u64).clamp(1, MAX_LIMIT)
+    (compressible.clamp(in_time, 3.0 * in_time) as u64).clamp(1, MAX_LIMIT)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_page_is_given_up_early_only_if_it_could_not_end_in_time() {
+        let hopeless =
+            |limit, items, seconds| is_hopeless(limit, items, Duration::from_secs(seconds));
+        assert!(hopeless(500, 40, 15));
+        assert!(
+            !hopeless(500, 40, 14)
+                && !hopeless(500, 200, 15)
+                && !hopeless(500, 0, 40)
+                && !hopeless(2, 1, 40)
+        );
+    }
 
     #[test]
     fn pages_fit_the_link_and_stay_large_enough_to_be_compressed() {
