@@ -17,7 +17,7 @@ use crate::uplink::Backoff;
 
 /// Three strikes take 20 s, and the first comes at most 10 s after the fault.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
-/// After a first failure, which usually means that something is still arriving.
+/// Before the last strike, since a failure usually means that something is still arriving.
 const QUICK_INTERVAL: Duration = Duration::from_secs(1);
 /// Bounds the writes if something else keeps undoing ours.
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
@@ -39,7 +39,7 @@ impl Strikes {
             *self = Self::default();
         } else if self.last.is_none_or(|last| now >= last + AUDIT_INTERVAL) {
             *self = Self {
-                count: self.count.saturating_add(1),
+                count: (self.count + 1).min(STRIKES),
                 last: Some(now),
             };
         }
@@ -47,7 +47,7 @@ impl Strikes {
 
     fn pause(&self, now: Instant) -> Duration {
         match self.last {
-            Some(_) if self.count == 1 => QUICK_INTERVAL,
+            Some(_) if self.count < STRIKES => QUICK_INTERVAL,
             Some(last) => (last + AUDIT_INTERVAL).saturating_duration_since(now),
             None => AUDIT_INTERVAL,
         }
@@ -73,7 +73,8 @@ pub async fn run(manager: Arc<Manager>) {
     let (mut node, mut node_from) = (None, None);
     loop {
         let mut audit = Box::pin(manager.audit(false)).await;
-        Box::pin(repairs.mend(&manager, &mut audit.gaps)).await;
+        let last_chance = strikes.count + 1 >= STRIKES;
+        Box::pin(repairs.mend(&manager, &mut audit.gaps, last_chance)).await;
         let was_bad = strikes.count >= STRIKES;
         strikes.note(!audit.gaps.is_empty(), Instant::now());
         match (was_bad, audit.gaps.first()) {

@@ -15,7 +15,7 @@ use crate::api::status;
 use crate::needs::Need;
 use crate::uplink::{Backoff, Credential, Outgoing};
 
-/// A new pod's token is left to kubelet for at least half of this, and until the third audit at most.
+/// A new pod's token is left to kubelet for at least half of this.
 const FIRST_PAUSE: Duration = Duration::from_secs(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 /// What kubelet asks for, and the server takes as leave to issue a token that outlives an outage.
@@ -24,6 +24,7 @@ const LIFETIME_SECONDS: u64 = 3607;
 struct Attempts {
     due: Instant,
     backoff: Backoff,
+    tried: bool,
     refusal: Option<String>,
 }
 
@@ -31,8 +32,9 @@ struct Attempts {
 pub struct Repairs(BTreeMap<String, Attempts>);
 
 impl Repairs {
-    /// Removes the gaps that it closes, and says in the others why not.
-    pub async fn mend(&mut self, manager: &Manager, gaps: &mut Vec<Gap>) {
+    /// Removes the gaps that it closes, and says in the others why not. With `last_chance`, no token
+    /// is left to kubelet any longer.
+    pub async fn mend(&mut self, manager: &Manager, gaps: &mut Vec<Gap>, last_chance: bool) {
         let mut earlier = std::mem::take(&mut self.0);
         for mut gap in std::mem::take(gaps) {
             if let Some(key) = gap.need.as_ref().and_then(Tokens::key_of) {
@@ -41,12 +43,14 @@ impl Repairs {
                     Attempts {
                         due: Instant::now() + backoff.pause(LONGEST_PAUSE),
                         backoff,
+                        tried: false,
                         refusal: None,
                     }
                 });
-                if attempts.due <= Instant::now() && manager.uplink.link().serves(&Credential::Node)
-                {
+                let due = attempts.due <= Instant::now() || (last_chance && !attempts.tried);
+                if due && manager.uplink.link().serves(&Credential::Node) {
                     attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
+                    attempts.tried = true;
                     match request_token(manager, &key, &gap).await {
                         Ok(()) => continue,
                         Err(refusal) => attempts.refusal = refusal.or(attempts.refusal),
