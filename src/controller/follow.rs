@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use tracing::{info, warn};
 
@@ -77,7 +77,7 @@ pub async fn follow<T: DeserializeOwned>(
                 pause = FIRST_RETRY;
             }
             Err(cause) => {
-                // 504 is for a version from the future, as after etcd is restored.
+                // The version is too old, or too new.
                 if matches!(cause.code(), Some(410 | 504)) || matches!(cause, Error::Unreadable(_))
                 {
                     version = None;
@@ -139,6 +139,14 @@ impl Collection<'_> {
         version: &mut String,
         sink: &mut impl FnMut(Seen<T>),
     ) -> Result<(), Error> {
+        // After etcd is restored our version is in the future. A watch from there would succeed
+        // and skip events, but a list fails.
+        let probe = self.url(&[
+            ("limit", "1"),
+            ("resourceVersion", version),
+            ("resourceVersionMatch", "NotOlderThan"),
+        ]);
+        self.api.get::<IgnoredAny>(&probe).await?;
         let url = self.url(&[
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),

@@ -19,6 +19,7 @@ use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
 const MAX_CONNECTIONS: usize = 256;
+const MAX_BUFFER: usize = 32 << 10;
 /// Longer than Go's clients keep an idle connection, so that they are the ones to close it.
 const IDLE: Duration = Duration::from_secs(100);
 
@@ -75,6 +76,7 @@ pub async fn converse<F: Future<Output = Reply>>(
     });
     let served = http1::Builder::new()
         .timer(TokioTimer::new())
+        .max_buf_size(MAX_BUFFER)
         .header_read_timeout(IDLE)
         .serve_connection(TokioIo::new(stream), service);
     if let Err(cause) = served.await {

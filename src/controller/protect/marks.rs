@@ -27,7 +27,7 @@ pub fn tainted_since(node: &Node) -> Option<Timestamp> {
         .min()
 }
 
-fn is_requested(node: &Node) -> bool {
+pub fn is_requested(node: &Node) -> bool {
     node.request().unwrap_or_default() != Autonomy::No
 }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use super::marks;
-use super::readiness::{Turn, turn};
+use super::readiness::{Turn, released_at, turn};
 use super::tolerations::{Step, Terms};
 use super::writes::Writer;
 use crate::controller::Context;
@@ -16,7 +16,7 @@ use crate::controller::api::Error;
 use crate::controller::events::Severity;
 use crate::controller::node::Node;
 use crate::controller::pod::Pod;
-use crate::controller::standing::{Standing, silent_since, standing};
+use crate::controller::standing::{Standing, standing};
 
 /// How long the evictor is given to notice that a pod's seconds were cleared.
 const CANCELLATION: Duration = Duration::from_secs(3);
@@ -77,13 +77,12 @@ pub async fn pass(context: &Context, writer: &Writer, name: &str, memory: Memory
         },
         failure: None,
     };
-    let (behind, current): (Vec<_>, Vec<_>) = (cached.iter())
+    let (behind, mut pods): (Vec<_>, Vec<_>) = (cached.iter())
         .map(|pod| Pod::clone(pod))
         .partition(|pod| pass.memory.superseded.contains(&pod.resource_version));
     if behind.is_empty() {
         pass.memory.superseded = HashSet::new();
     }
-    let mut pods = current;
 
     pass.warn_of_bad_duration();
     let turned = pass.readiness(&mut pods).await && behind.is_empty();
@@ -121,13 +120,15 @@ impl Pass<'_> {
 
     /// Whether every pod is now as it should be.
     async fn readiness(&mut self, pods: &mut [Pod]) -> bool {
-        let standing = match standing(self.node, self.context.require_grant, Timestamp::now()) {
-            // The lifecycle controller marks pods once, and that time has passed.
-            _ if marks::is_being_withdrawn(self.node) && silent_since(self.node).is_some() => {
-                Standing::Lapsed
+        let now = Timestamp::now();
+        let mut standing = standing(self.node, self.context.require_grant, now);
+        if standing == Standing::Ordinary {
+            match released_at(self.node) {
+                Some(end) if end <= now => standing = Standing::Lapsed,
+                Some(end) => self.wake_at(end),
+                None => {}
             }
-            standing => standing,
-        };
+        }
         match standing {
             Standing::Held { until: Some(end) } => self.wake_at(end),
             Standing::Healthy | Standing::Ordinary => self.memory.announced = None,

@@ -1,8 +1,16 @@
 //! Whether a pod's Ready condition must be turned, given its node's standing. Pure.
 
-use crate::controller::node::Truth;
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::marks::{is_being_withdrawn, is_requested};
+use crate::controller::node::{Node, Truth};
 use crate::controller::pod::Pod;
-use crate::controller::standing::Standing;
+use crate::controller::standing::{Standing, after, silent_since};
+
+/// How long a lifecycle controller has to mark the pods of a node that was refused, before we do.
+const HEAD_START: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Turn {
@@ -31,6 +39,16 @@ impl Turn {
             }
         }
     }
+}
+
+/// For an ordinary node that may have been held earlier in its silence: when its pods must be out.
+/// A lifecycle controller marks pods only as a silence begins, so nobody else will.
+pub fn released_at(node: &Node) -> Option<Timestamp> {
+    let silent = silent_since(node)?;
+    if is_being_withdrawn(node) {
+        return Some(Timestamp::MIN);
+    }
+    is_requested(node).then(|| after(silent, HEAD_START))
 }
 
 pub fn turn(pod: &Pod, standing: Standing) -> Option<Turn> {

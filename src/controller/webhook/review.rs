@@ -1,5 +1,6 @@
 //! Answers the API server when the node controller marks a pod NotReady. No write is ever denied.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,6 +12,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::PATH;
@@ -19,14 +21,16 @@ use crate::controller::listener::{Reply, reply, text};
 use crate::controller::node::Node;
 use crate::controller::standing::{Standing, standing};
 
-/// Two of the largest object that etcd takes, as JSON.
-const MAX_BODY: usize = 6 << 20;
+/// Callers are not authenticated, so these bound memory. A larger pod is left to the reconciler.
+const MAX_BODY: usize = 1 << 20;
+const MAX_READING: usize = 16;
 /// The API server has long given up by then.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Reviewer {
     context: Context,
+    reading: Arc<Semaphore>,
     reviews: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
@@ -73,6 +77,7 @@ impl Reviewer {
         );
         Self {
             context: context.clone(),
+            reading: Arc::new(Semaphore::new(MAX_READING)),
             reviews,
         }
     }
@@ -81,14 +86,12 @@ impl Reviewer {
         if request.method() != Method::POST || request.uri().path() != PATH {
             return text(StatusCode::NOT_FOUND, "this port is for the API server\n");
         }
-        let body = timeout(
-            PATIENCE,
-            Limited::new(request.into_body(), MAX_BODY).collect(),
-        )
-        .await;
-        let review = (body.ok().and_then(Result::ok))
-            .and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
-        let Some(Review { request: update }) = review else {
+        let read = async {
+            let _turn = self.reading.acquire().await;
+            let body = Limited::new(request.into_body(), MAX_BODY).collect().await;
+            serde_json::from_slice(&body.ok()?.to_bytes()).ok()
+        };
+        let Ok(Some(Review { request: update })) = timeout(PATIENCE, read).await else {
             return text(
                 StatusCode::BAD_REQUEST,
                 "expected an AdmissionReview of a pod's update\n",

@@ -2,12 +2,14 @@
 
 use std::fs;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use super::cloud::{CONFIGURATION, Cloud, DURATION, HELD, await_seconds, cut, serving};
-use crate::harness::chart::NAMESPACE;
+use crate::harness::chart::{NAMESPACE, Release};
+use crate::harness::cluster::Cluster;
 use crate::harness::controller::{BINARY, Controller};
-use crate::harness::process::command;
+use crate::harness::process::{Daemon, command, output};
 use crate::harness::scratch;
 use crate::harness::wait::eventually;
 
@@ -59,7 +61,7 @@ fn any_replica_serves_the_webhook_and_takes_over_when_the_leader_goes() {
 }
 
 #[test]
-fn it_mends_its_webhook_and_outlives_the_api_server_unless_it_holds_the_lease() {
+fn it_mends_its_webhook_and_outlives_a_restore_of_etcd_unless_it_holds_the_lease() {
     let cloud = Cloud::start();
     let admin = &cloud.plane.admin;
     let mut controller = cloud
@@ -80,6 +82,12 @@ fn it_mends_its_webhook_and_outlives_the_api_server_unless_it_holds_the_lease() 
 
     let edge = cloud.edge("1h");
     let pod = edge.pod("web");
+    cloud.plane.cluster.back_up();
+    // Versions that the restored server will take a while to reach again.
+    for minutes in (1..=300).rev() {
+        edge.annotate(DURATION, Some(&format!("{minutes}m")));
+    }
+    await_seconds(&pod, Some(60));
     let mut leader = cloud.plane.replica();
     leader.webhook_url = controller.webhook_url.clone();
     leader.start();
@@ -87,7 +95,7 @@ fn it_mends_its_webhook_and_outlives_the_api_server_unless_it_holds_the_lease() 
     cloud.plane.cluster.stop();
     assert!(!leader.daemon().wait().success());
     assert!(leader.log().contains("could not be renewed"));
-    cloud.plane.cluster.resume();
+    cloud.plane.cluster.restore();
     edge.annotate(DURATION, Some("0"));
     await_seconds(&pod, None);
 
@@ -96,6 +104,50 @@ fn it_mends_its_webhook_and_outlives_the_api_server_unless_it_holds_the_lease() 
     let token = account["users"][0]["user"]["token"].as_str().unwrap();
     let log = controller.log();
     assert!(!log.contains(&token[..20]) && !log.contains("PRIVATE KEY"));
+}
+
+#[test]
+fn without_a_url_it_registers_its_service_and_has_a_certificate_for_that_name() {
+    let cluster = Cluster::start(&[]);
+    let release = Release::on(&cluster);
+    release.install(&[]);
+    let replica = Controller::new(&release.account_kubeconfig());
+    let mut controller = command(BINARY);
+    controller
+        .arg(format!("--kubeconfig={}", replica.kubeconfig.display()))
+        .args([
+            "--namespace",
+            NAMESPACE,
+            "--health-addr",
+            &replica.health.to_string(),
+        ])
+        .args(["--webhook-bind-address", &replica.webhook.ip().to_string()])
+        .args(["--webhook-port", &replica.webhook.port().to_string()]);
+    let directory = scratch::directory();
+    let _daemon = Daemon::start(controller, directory.join("holdfast-controller.log"));
+    let client = || cluster.admin.get(CONFIGURATION).ok()["webhooks"][0]["clientConfig"].clone();
+    eventually("the webhook is registered", || client().is_object());
+
+    let client = client();
+    let name = client["service"]["name"].as_str().unwrap();
+    let service = cluster
+        .admin
+        .get(&format!("/api/v1/namespaces/{NAMESPACE}/services/{name}"))
+        .ok();
+    assert_eq!(client["service"]["namespace"], NAMESPACE);
+    assert_eq!(
+        client["service"]["port"],
+        service["spec"]["ports"][0]["port"]
+    );
+    let authority = BASE64_STANDARD.decode(client["caBundle"].as_str().unwrap());
+    fs::write(directory.join("ca.crt"), authority.unwrap()).unwrap();
+    output(
+        command("openssl")
+            .current_dir(&directory)
+            .args(["s_client", "-verify_return_error", "-CAfile", "ca.crt"])
+            .args(["-verify_hostname", &format!("{name}.{NAMESPACE}.svc")])
+            .args(["-connect", &replica.webhook.to_string()]),
+    );
 }
 
 #[test]

@@ -24,6 +24,7 @@ fn a_controller_that_was_down_catches_up_with_all_that_it_missed() {
     for pod in [&half_done, &unprotected, &marked] {
         await_seconds(pod, Some(3600));
     }
+    let pinned = serving(&missed, &of_daemon_set());
     let gated = serving(
         &missed,
         &json!({"spec": {"readinessGates": [{"conditionType": "a/b"}]}}),
@@ -44,11 +45,13 @@ fn a_controller_that_was_down_catches_up_with_all_that_it_missed() {
     withdrawn.annotate(DURATION, None);
     cut(&missed);
     eventually("the webhook fails open", || {
-        !marked.in_service() && !gated.ready()
+        !marked.in_service() && !gated.ready() && !pinned.ready()
     });
 
     controller.start();
-    eventually("the missed call is repaired", || marked.in_service());
+    eventually("the missed calls are repaired", || {
+        marked.in_service() && pinned.in_service()
+    });
     eventually("the withdrawn hold ends", || {
         !daemon.in_service() && grant(&withdrawn).is_none()
     });
@@ -66,8 +69,9 @@ fn a_controller_that_was_down_catches_up_with_all_that_it_missed() {
     eventually("the webhook is unregistered", || {
         cloud.plane.admin.get(CONFIGURATION).ok()["webhooks"].is_null()
     });
-    missed.annotate(DURATION, Some("1s"));
-    eventually("the hold ends", || !marked.ready());
+    assert!(marked.ready() && pinned.ready());
+    missed.report("Autonomy", "Unknown", "cache failed");
+    eventually("a late refusal ends the hold", || !pinned.ready());
 }
 
 #[test]
