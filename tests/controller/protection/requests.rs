@@ -169,3 +169,16 @@ fn metrics_show_what_an_agent_reports_within_bounds_until_its_node_is_deleted() 
     cloud.plane.admin.delete(&node.path).ok();
     eventually("its series are gone", || series().is_empty());
 }
+
+#[test]
+fn pods_are_listed_once_and_then_watched() {
+    let cloud = Cloud::shared();
+    let node = cloud.edge("1h");
+    await_seconds(&node.pod(&unique("web")), Some(3600));
+    let requests = cloud.plane.cluster.requests_by(ACCOUNT);
+    let lists = (requests
+        .iter()
+        .filter_map(|request| request["requestURI"].as_str()))
+    .filter(|uri| uri.starts_with("/api/v1/pods?") && uri.ends_with("continue="));
+    assert_eq!(lists.count(), 1);
+}
