@@ -82,6 +82,8 @@ fn it_mends_its_webhook_and_outlives_a_restore_of_etcd_unless_it_holds_the_lease
 
     let edge = cloud.edge("1h");
     let pod = edge.pod("web");
+    // Or the node is Unknown if the API server takes longer than the grace period to restart.
+    cloud.plane.stop_manager();
     cloud.plane.cluster.back_up();
     // Versions that the restored server will take a while to reach again.
     for minutes in (1..=300).rev() {
