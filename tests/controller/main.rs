@@ -10,5 +10,7 @@ mod harness;
 mod plane;
 
 mod admission;
+mod chart;
+mod dead_box;
 mod protection;
 mod stock;

@@ -9,22 +9,25 @@ metadata:
   {{- include "holdfast.clusterMetadata" . | nindent 2 }}
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes]
     verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, patch]
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [holdfast-controller]
-    verbs: [get, list, watch, update, patch]
+    verbs: [list, watch, patch]
   {{- if .Values.nodeLifecycle }}
   - apiGroups: [""]
     resources: [nodes/status]
-    verbs: [patch, update]
+    verbs: [patch]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -53,7 +56,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [holdfast-controller-webhook]
-    verbs: [get, update, patch]
+    verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -76,7 +79,7 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
