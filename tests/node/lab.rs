@@ -32,6 +32,7 @@ fn turn() -> MutexGuard<'static, ()> {
 pub struct Lab {
     pub dir: PathBuf,
     name: String,
+    stores: PathBuf,
     settings: Vec<(&'static str, &'static str)>,
     agent: Option<Daemon>,
     booted: SystemTime,
@@ -41,11 +42,20 @@ pub struct Lab {
 impl Lab {
     /// The cloud, and a Ready node whose kubelet goes through the agent. `settings` are `LAB_*`.
     pub fn start(settings: &[(&'static str, &'static str)]) -> Self {
+        Self::start_with_store_in(None, settings)
+    }
+
+    /// The same, with the agent's root directory somewhere other than in the lab's.
+    pub fn start_with_store_in(
+        parent: Option<&Path>,
+        settings: &[(&'static str, &'static str)],
+    ) -> Self {
         let name = format!("holdfast-{:08x}", fastrand::u32(..));
         let dir = Path::new("/tmp").join(&name);
         let script = Path::new(TESTS).join("lab/lab");
         let mut lab = Self {
             _teardown: Teardown::new(r#"LAB_DIR=$2 "$1" down"#, &[&script, &dir]),
+            stores: parent.unwrap_or(&dir).to_owned(),
             dir,
             name,
             settings: settings.to_vec(),
@@ -146,7 +156,7 @@ impl Lab {
         let dir = self.dir.display();
         let own = [
             format!("--kubeconfig={dir}/{identity}.kubeconfig"),
-            format!("--root-dir={dir}/holdfast-{identity}"),
+            format!("--root-dir={}/holdfast-{identity}", self.stores.display()),
             format!("--serve-port={serve_port}"),
         ];
         let own = own.each_ref().map(String::as_str);
@@ -221,17 +231,29 @@ impl Lab {
 
     /// The body of a successful GET by root from the node's network.
     pub fn fetch(&self, address: (Ipv4Addr, u16), path: &str) -> Option<String> {
-        let namespace = File::open(format!("/run/netns/{}-edge", self.name)).unwrap();
         let address = SocketAddr::from(address);
-        let get = || {
-            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+        self.inside("edge", || {
             // The client would wait minutes for an address that nothing holds.
             std::net::TcpStream::connect_timeout(&address, Duration::from_millis(200)).ok()?;
             let client = Client::new(address, None).timeout(Duration::from_secs(5));
             let reply = client.try_send("GET", path, &[]).ok()?;
             (reply.status == 200).then(|| reply.text().trim().to_owned())
+        })
+    }
+
+    /// The network namespace of `cloud` or `edge`.
+    pub fn network(&self, side: &str) -> PathBuf {
+        format!("/run/netns/{}-{side}", self.name).into()
+    }
+
+    /// Does `work` on a thread in that namespace. Threads that it starts are there too.
+    pub fn inside<T: Send>(&self, side: &str, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(self.network(side)).unwrap();
+        let enter = || {
+            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+            work()
         };
-        thread::scope(|scope| scope.spawn(get).join().unwrap())
+        thread::scope(|scope| scope.spawn(enter).join().unwrap())
     }
 
     /// What the agent answers to the node's own GET.

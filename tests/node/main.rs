@@ -6,12 +6,15 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod cloud;
 mod disk;
 mod lab;
 mod teardown;
 
+mod autonomy;
 mod bad_disk;
 mod commands;
 mod identity;
+mod installed;
 mod outage;
 mod streams;

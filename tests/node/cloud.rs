@@ -1,0 +1,72 @@
+//! A lab's cloud with the chart installed, the controller running, and a second node that stays Ready.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde_json::{Value, json};
+
+use crate::harness::chart::Release;
+use crate::harness::controller::Controller;
+use crate::harness::fake_node::FakeNode;
+use crate::harness::http::Client;
+use crate::harness::pki::Authority;
+use crate::lab::Lab;
+
+/// Lab settings under which a silent node is soon Unknown.
+pub const QUICK_CLOUD: [(&str, &str); 3] = [
+    ("LAB_HEARTBEAT", "2"),
+    ("LAB_GRACE", "15s"),
+    ("LAB_MONITOR", "1s"),
+];
+const NODE: &str = "/api/v1/nodes/edge-1";
+
+/// For use inside the cloud's network.
+pub fn release(lab: &Lab) -> Release {
+    let pki = lab.dir.join("pki");
+    let authority = Authority::at(pki.join("ca.crt"), pki.join("ca.key"));
+    Release::at(
+        SocketAddr::from((Ipv4Addr::new(10, 77, 0, 1), 6443)),
+        &authority,
+    )
+}
+
+pub struct Cloud {
+    pub admin: Client,
+    pub controller: Controller,
+    /// Kubernetes evicts nothing while every node is silent. This one has no room for pods.
+    _steady: FakeNode,
+}
+
+impl Cloud {
+    /// Runs `test` in the cloud's network. `value` is for the chart, and `flags` for the controller.
+    pub fn run(lab: &Lab, value: &str, flags: &[&str], test: impl FnOnce(&Self) + Send) {
+        lab.inside("cloud", || {
+            let release = release(lab);
+            // The only real node is to be cut off, so the controller runs beside the API server.
+            release.install(&["replicas=0", value]);
+            let mut controller = Controller::new(&release.account_kubeconfig());
+            controller.network = Some(lab.network("cloud"));
+            controller.flags = flags.iter().map(|&flag| flag.to_owned()).collect();
+            controller.start();
+            let cloud = Self {
+                _steady: FakeNode::register(&release.admin, "steady", &json!({})),
+                admin: release.admin,
+                controller,
+            };
+            test(&cloud);
+            let log = cloud.controller.log();
+            assert!(!log.to_lowercase().contains("forbidden"), "{log}");
+        });
+    }
+
+    /// The real node.
+    pub fn node(&self) -> Value {
+        self.admin.get(NODE).ok()
+    }
+
+    pub fn request_autonomy(&self, duration: Option<&str>) {
+        let annotations = json!({holdfast::policy::DURATION: duration});
+        self.admin
+            .patch(NODE, &json!({"metadata": {"annotations": annotations}}))
+            .ok();
+    }
+}
