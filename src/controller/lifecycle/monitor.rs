@@ -115,7 +115,9 @@ impl Record {
         if node.ready() != Some(Truth::Unknown) {
             self.faulty = node.ready() == Some(Truth::False);
         }
-        self.down_since = is_down(node).then(|| self.down_since.unwrap_or(watched));
+        // A silent node queues at once, and has its turn when its status says Unknown.
+        self.down_since =
+            (self.silent || is_down(node)).then(|| self.down_since.unwrap_or(watched));
         self.node = node.clone();
     }
 }
