@@ -12,5 +12,6 @@ mod plane;
 mod admission;
 mod chart;
 mod dead_box;
+mod lifecycle;
 mod protection;
 mod stock;
