@@ -11,7 +11,6 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use holdfast::policy::DURATION;
 use serde_json::{Value, json};
 
 use harness::chart::Release;
@@ -19,6 +18,7 @@ use harness::cluster::Cluster;
 use harness::controller::Controller;
 use harness::fake_pod::UNREACHABLE;
 use harness::http::Client;
+use harness::objects::DURATION;
 use harness::objects::{after, name, named, noise, now, toleration_seconds};
 use harness::wait::within;
 

@@ -13,8 +13,7 @@ mod controller;
 mod host;
 mod housekeeping;
 mod needs;
-#[doc(hidden)]
-pub mod policy;
+mod policy;
 mod present;
 mod replica;
 mod server;

@@ -5,13 +5,12 @@ use std::process::Output;
 use serde_json::{Value, json};
 
 use crate::harness::agent::BINARY;
+pub use crate::harness::objects::DURATION;
 use crate::harness::objects::after;
 use crate::harness::process::command;
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
 use crate::harness::watch::Watch;
-
-pub const DURATION: &str = "node.openyurt.io/autonomy-duration";
 
 /// `arguments` are split at spaces.
 pub fn run(site: &Site, arguments: &str) -> Output {

@@ -2,13 +2,13 @@
 
 use std::sync::LazyLock;
 
-use holdfast::policy::{self, CONDITION, DEPRECATED, DURATION, EDGE_WORKER};
 use serde_json::{Value, json};
 
 use crate::harness::fake_node::FakeNode;
 use crate::harness::http::{Client, Reply};
 use crate::harness::wait::eventually;
 use crate::plane::{Options, Plane, unique};
+use crate::policy::{self, CONDITION, DEPRECATED, DURATION, EDGE_WORKER};
 
 const DRY_RUN: &str = "/api/v1/nodes?dryRun=All";
 

@@ -1,8 +1,8 @@
 //! The manual's way to move the pods of a node that will not come back.
 
-use holdfast::policy::DURATION;
 use serde_json::json;
 
+use crate::harness::objects::DURATION;
 use crate::harness::wait::eventually;
 use crate::plane::{Options, Plane};
 

@@ -6,6 +6,10 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
+// The chart's admission policy must read durations exactly as this does.
+#[allow(dead_code)]
+#[path = "../../src/policy.rs"]
+mod policy;
 
 mod plane;
 

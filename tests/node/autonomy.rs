@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use holdfast::policy::{CONDITION, REASON_CACHE_FAILED, REASON_ENABLED};
 use serde_json::{Value, json};
 
 use crate::cloud::{Cloud, QUICK_CLOUD};
@@ -187,8 +186,8 @@ fn a_full_disk_shows_in_the_condition_the_label_and_an_event_until_space_returns
     let lab = Lab::start_with_store_in(Some(&disk.path), &[]);
     Cloud::run(&lab, "nodeLifecycle=false", &[], |cloud| {
         let await_report = |status: &str, reason: &str, label: &str| {
-            eventually(&format!("{CONDITION} is {status}: {reason}"), || {
-                let autonomy = condition(&cloud.node(), CONDITION).clone();
+            eventually(&format!("Autonomy is {status}: {reason}"), || {
+                let autonomy = condition(&cloud.node(), "Autonomy").clone();
                 autonomy["status"] == status && autonomy["reason"] == reason
             });
             eventually(&format!("the label is {label}"), || {
@@ -203,7 +202,7 @@ fn a_full_disk_shows_in_the_condition_the_label_and_an_event_until_space_returns
         cloud.request_autonomy(Some("1h"));
         lab.apply("lab/pod.yaml");
         lab.await_condition("pod/demo", "Ready", "True");
-        await_report("True", REASON_ENABLED, "true");
+        await_report("True", "autonomy enabled successfully", "true");
         assert_eq!(events("Warning", "AutonomyLost"), 0);
 
         disk.fill();
@@ -213,14 +212,14 @@ fn a_full_disk_shows_in_the_condition_the_label_and_an_event_until_space_returns
             .admin
             .patch("/api/v1/namespaces/default/configmaps/demo-config", &change)
             .ok();
-        await_report("Unknown", REASON_CACHE_FAILED, "false");
+        await_report("Unknown", "cache failed", "false");
         eventually("an event says so", || {
             events("Warning", "AutonomyLost") == 1
         });
         assert_eq!(condition(&cloud.node(), "Ready")["status"], "True");
 
         disk.make_room();
-        await_report("True", REASON_ENABLED, "true");
+        await_report("True", "autonomy enabled successfully", "true");
         eventually("an event says so", || {
             events("Normal", "AutonomyRestored") == 1
         });

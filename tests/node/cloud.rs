@@ -64,7 +64,7 @@ impl Cloud {
     }
 
     pub fn request_autonomy(&self, duration: Option<&str>) {
-        let annotations = json!({holdfast::policy::DURATION: duration});
+        let annotations = json!({crate::harness::objects::DURATION: duration});
         self.admin
             .patch(NODE, &json!({"metadata": {"annotations": annotations}}))
             .ok();

@@ -1,12 +1,12 @@
 //! The chart's own Deployment, running: unprivileged, with in-cluster credentials, behind its Service.
 
-use holdfast::policy::DURATION;
 use serde_json::json;
 
 use crate::cloud::{QUICK_CLOUD, release};
 use crate::harness::chart::NAMESPACE;
 use crate::harness::controller::BINARY;
 use crate::harness::fake_node::FakeNode;
+use crate::harness::objects::DURATION;
 use crate::harness::objects::{condition, items, ready_endpoints};
 use crate::harness::wait::eventually;
 use crate::lab::Lab;

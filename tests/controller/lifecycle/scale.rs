@@ -9,7 +9,6 @@ use crate::harness::wait::within;
 use crate::plane::{Options, Plane};
 
 #[test]
-#[ignore = "keeps two cores busy for a minute"]
 fn a_thousand_silent_nodes_are_all_marked_and_a_live_one_is_not() {
     let plane = Plane::start(Options::node_lifecycle());
     let live = plane.node("live");
