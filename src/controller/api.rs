@@ -57,9 +57,8 @@ fn innermost<'a>(
 pub enum ConnectError {
     #[error("this is not a pod with a service account ({0}); outside a cluster, pass --kubeconfig")]
     NotInCluster(#[from] kube::config::InClusterError),
-    /// The parser's own message quotes the file, keys and all.
-    #[error("--kubeconfig is not a valid kubeconfig; `kubectl config view` will say why")]
-    Malformed,
+    #[error("--kubeconfig is not a valid kubeconfig: {0}")]
+    Malformed(String),
     #[error("cannot use --kubeconfig: {0}")]
     Kubeconfig(#[from] KubeconfigError),
     #[error("cannot use the credentials: {0}")]
@@ -84,7 +83,14 @@ impl Api {
             None => kube::Config::incluster()?,
             Some(path) => {
                 let file = Kubeconfig::read_from(path).map_err(|cause| match cause {
-                    KubeconfigError::Parse(_) => ConnectError::Malformed,
+                    // kube's own message quotes the file, keys and all; the agent's names the line.
+                    KubeconfigError::Parse(_) => {
+                        let fault = crate::config::Kubeconfig::load(path, None).err();
+                        ConnectError::Malformed(fault.map_or_else(
+                            || "`kubectl config view` will say why".into(),
+                            |fault| fault.to_string(),
+                        ))
+                    }
                     other => other.into(),
                 })?;
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?

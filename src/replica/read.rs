@@ -148,7 +148,7 @@ impl Replica {
         let followable = view.key.can_be_followed();
         let (freshness, after) = match watch.start {
             Start::After(version) => (None, Some(version)),
-            // The stated exception to P1: informers start so, and could otherwise share nothing.
+            // Not quite the latest state, but informers start so, and could otherwise share nothing.
             Start::State {
                 freshness: Freshness::Latest,
                 end_marked: true,

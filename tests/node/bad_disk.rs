@@ -1,5 +1,5 @@
-//! What kubelet is shown is on flash first (P4), unless the disk is bad: that must not take an
-//! online node down (P9). These need root only for the disk, so the test plays kubelet.
+//! What kubelet is shown is on flash first, unless the disk is bad: that must not take an
+//! online node down. These need root only for the disk, so the test plays kubelet.
 
 use std::fs;
 use std::io::{BufRead, BufReader};

@@ -160,7 +160,7 @@ fn mistakes_at_the_start_are_named_without_quoting_the_kubeconfig() {
         ("--log-level=info", "pass --kubeconfig"),
         (
             &format!("--kubeconfig={}", broken.display()),
-            "not a valid kubeconfig",
+            "kubeconfig: line ",
         ),
         ("--webhook-url=http://127.0.0.1:1", "https://HOST:PORT"),
         ("--namespace=a/b", "lower-case"),
