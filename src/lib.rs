@@ -10,6 +10,7 @@ mod cli;
 mod config;
 #[cfg(feature = "controller")]
 mod controller;
+mod enroll;
 mod host;
 mod housekeeping;
 mod needs;

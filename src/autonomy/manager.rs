@@ -79,10 +79,14 @@ pub async fn run(manager: Arc<Manager>) {
         strikes.note(!audit.gaps.is_empty(), Instant::now());
         match (was_bad, audit.gaps.first()) {
             (false, Some(gap)) if strikes.count >= STRIKES => tracing::warn!(
+                event = "autonomy-lost",
                 "this node could not reboot offline: {}; see `holdfast check`",
                 gap.describe().escape_debug()
             ),
-            (true, None) => tracing::info!("everything that a reboot needs is stored again"),
+            (true, None) => tracing::info!(
+                event = "autonomy-restored",
+                "everything that a reboot needs is stored again"
+            ),
             _ => {}
         }
         // What a first strike finds is mostly gone a moment later, and not worth a write.
@@ -94,6 +98,7 @@ pub async fn run(manager: Arc<Manager>) {
         if node.is_none() || node_from != changed {
             (node, node_from) = (manager.read_node().await, changed);
         }
+        reporter.settle_verdict(&manager, node.as_ref(), &audit, strikes.count);
         if let Some(node) = node.as_ref().filter(|_| confirmed) {
             Box::pin(reporter.report(&manager, node, &audit, strikes.count)).await;
         }
@@ -106,6 +111,21 @@ pub async fn run(manager: Arc<Manager>) {
 }
 
 impl Reporter {
+    /// Like the condition, the verdict waits out what passes by itself.
+    fn settle_verdict(&self, manager: &Manager, node: Option<&Node>, audit: &Audit, strikes: u32) {
+        let verdict = manager.verdict(audit, node);
+        let passing_gaps = if strikes < STRIKES {
+            audit.gaps.len()
+        } else {
+            0
+        };
+        let kubelet_is_due = !manager.serves_kubelet() && self.started.elapsed() < KUBELET_GRACE;
+        if verdict.ready || verdict.obstacles.len() > passing_gaps + usize::from(kubelet_is_due) {
+            let settle = |settled: &mut Option<bool>| settled.replace(verdict.ready) != *settled;
+            manager.verdict.send_if_modified(settle);
+        }
+    }
+
     async fn report(&mut self, manager: &Manager, node: &Node, audit: &Audit, strikes: u32) {
         if self.not_before.is_some_and(|due| Instant::now() < due) {
             return;
@@ -151,16 +171,8 @@ impl Reporter {
                 manager.uplink.certificate_expiry().map(timestamp),
             ),
         ]);
-        // Like the condition, the verdict waits out what passes by itself.
-        let verdict = manager.verdict(audit, Some(node));
-        let passing =
-            if strikes < STRIKES {
-                audit.gaps.len()
-            } else {
-                0
-            } + usize::from(!manager.serves_kubelet() && self.started.elapsed() < KUBELET_GRACE);
-        if verdict.ready || verdict.obstacles.len() > passing {
-            let word = if verdict.ready {
+        if let Some(ready) = *manager.verdict.borrow() {
+            let word = if ready {
                 policy::CHECK_PASS
             } else {
                 policy::CHECK_FAIL

@@ -15,9 +15,11 @@ mod status;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 pub use check::{Finding, Verdict};
 pub use clients::Clients;
+pub use silence::last_server_time;
 pub use status::Status;
 
 use crate::access::Access;
@@ -37,6 +39,10 @@ enum Note {
     LastOnline(u64),
 }
 
+fn notes(store: &Store) -> Arc<Register<Note>> {
+    Register::start(store, Tier::Boot, "autonomy")
+}
+
 pub struct Manager {
     node: String,
     store: Store,
@@ -46,6 +52,8 @@ pub struct Manager {
     notes: Arc<Register<Note>>,
     auditor: tokio::sync::Mutex<Auditor>,
     silence: parking_lot::Mutex<Silence>,
+    /// The last settled answer to "could this node reboot offline?".
+    verdict: watch::Sender<Option<bool>>,
     pub clients: Clients,
 }
 
@@ -59,17 +67,22 @@ impl Manager {
     ) -> Arc<Self> {
         let manager = Arc::new(Self {
             node: node.into(),
-            notes: Register::start(&store, Tier::Boot, "autonomy"),
+            notes: notes(&store),
             store,
             uplink,
             replica,
             access,
             auditor: Default::default(),
             silence: parking_lot::Mutex::new(Silence::new()),
+            verdict: watch::Sender::new(None),
             clients: Clients::default(),
         });
         tokio::spawn(manager::run(manager.clone()));
         tokio::spawn(silence::run(manager.clone()));
         manager
+    }
+
+    pub fn verdicts(&self) -> watch::Receiver<Option<bool>> {
+        self.verdict.subscribe()
     }
 }

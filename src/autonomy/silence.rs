@@ -1,4 +1,4 @@
-//! How long the cloud has not heard from this node, across reboots. It is only ever shown.
+//! How long the cloud has not heard from this node, across reboots, and what time it was then.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -6,10 +6,13 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
 use super::{Manager, Note};
-use crate::store::Urgency;
+use crate::store::{Store, Urgency};
 use crate::uplink::Credential;
 
+/// By this box's clock, which it is later compared with.
 const KEY: &str = "last online";
+/// By the server's, so that a clock gone wrong here cannot become the floor of every later boot.
+const SERVER_KEY: &str = "server time";
 /// While the link is up the time rides with other writes, and causes one of its own only hourly.
 const NOTE_INTERVAL: Duration = Duration::from_secs(60);
 const WRITE_INTERVAL: Duration = Duration::from_secs(3600);
@@ -51,6 +54,13 @@ pub async fn run(manager: Arc<Manager>) {
             manager
                 .notes
                 .insert_with(KEY, Note::LastOnline(seconds), Urgency::Whenever);
+            if let Some(time) = manager.uplink.server_time() {
+                let since = time.duration_since(SystemTime::UNIX_EPOCH);
+                let note = Note::LastOnline(since.unwrap_or_default().as_secs());
+                manager
+                    .notes
+                    .insert_with(SERVER_KEY, note, Urgency::Whenever);
+            }
             // A link that flaps is not worth a write each time.
             let interval = if online {
                 WRITE_INTERVAL
@@ -66,6 +76,16 @@ pub async fn run(manager: Arc<Manager>) {
             _ = link.changed() => {}
             () = sleep(NOTE_INTERVAL) => {}
         }
+    }
+}
+
+/// The last time that a server told, in seconds since 1970.
+pub async fn last_server_time(store: &Store) -> Option<u64> {
+    let notes = super::notes(store);
+    notes.loaded().await;
+    match notes.read(|notes| notes.get(SERVER_KEY).cloned())? {
+        Note::LastOnline(seconds) => Some(seconds),
+        Note::Missing(_) => None,
     }
 }
 

@@ -16,8 +16,10 @@ use crate::uplink::{Credential, Uplink};
 pub struct Status {
     pub version: String,
     pub node: String,
-    /// `edge` or `cloud`. In the cloud there is no autonomy and no store.
+    /// `edge`, `cloud`, or `waiting` until the node has joined. Only the first has autonomy and a store.
     pub working_mode: String,
+    /// The URL for kubelet, once it is served.
+    pub listener: Option<String>,
     pub link: Link,
     pub autonomy: Option<AutonomyStatus>,
     pub store: Option<StoreStatus>,
@@ -69,6 +71,14 @@ impl Status {
         Self::new(node, "cloud", uplink, None, check)
     }
 
+    pub fn before_joining(cause: &str, uplink: &Uplink) -> Self {
+        let check = Verdict::without_manager(
+            format!("the agent is waiting for this node to join ({cause})"),
+            "run `kubeadm join`, or say with --kubeconfig where the node's credentials are",
+        );
+        Self::new("", "waiting", uplink, None, check)
+    }
+
     fn new(
         node: &str,
         working_mode: &str,
@@ -90,6 +100,7 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").into(),
             node: node.into(),
             working_mode: working_mode.into(),
+            listener: None,
             link: Link {
                 up,
                 since,

@@ -1,6 +1,6 @@
 //! Credentials for the API server, and the PEM that they come in.
 
-mod expiry;
+mod x509;
 
 use std::fmt;
 
@@ -67,7 +67,11 @@ pub enum PemError {
 
 impl ClientCertificate {
     pub fn expiry(&self) -> Option<std::time::SystemTime> {
-        expiry::not_after(self.chain.first()?)
+        x509::not_after(self.chain.first()?)
+    }
+
+    pub fn common_name(&self) -> Option<&str> {
+        x509::common_name(self.chain.first()?)
     }
 
     /// Pairs a chain with its key, so that a wrong key is named here and not by a failed handshake.

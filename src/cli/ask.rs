@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::autonomy::Status;
+use crate::autonomy::{Finding, Status};
+use crate::host::clock;
 use crate::server::control::{self, Command, Line};
 
 /// Longer than the agent waits for a hung disk.
@@ -69,5 +70,15 @@ pub fn status(root: &Path) -> Result<Status, AskError> {
         answer = item;
         Ok(())
     })?;
-    serde_json::from_value(answer).map_err(|cause| AskError::Broken(cause.into()))
+    let mut status: Status =
+        serde_json::from_value(answer).map_err(|cause| AskError::Broken(cause.into()))?;
+    // Looked up here, since the agent must not wait for a disk.
+    if status.store.is_some() && !clock::has_floor() {
+        status.check.warnings.push(Finding::new(
+            "clock",
+            "nothing keeps the clock from starting in the past, where kubelet misbehaves",
+            "start the agent through holdfast.service, which brings holdfast-clock.service, unless the board has a clock battery",
+        ));
+    }
+    Ok(status)
 }

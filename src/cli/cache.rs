@@ -10,7 +10,7 @@ use super::commands::Output;
 use super::text::{size, table};
 use crate::replica::{Entry, Query, inspect};
 use crate::server::control::Command;
-use crate::store::Store;
+use crate::store::{Store, Tier};
 
 pub fn run(root: &Path, output: Output, query: &Query) -> Result<(), AskError> {
     let Some(resource) = &query.resource else {
@@ -60,7 +60,7 @@ fn read(
         Err(AskError::NotRunning(_)) => {}
         answered => return answered,
     }
-    let store = Store::open_read_only(root).map_err(|cause| match cause.kind() {
+    let store = Store::open_read_only(root, &Tier::ALL).map_err(|cause| match cause.kind() {
         ErrorKind::PermissionDenied => AskError::Denied(root.into()),
         ErrorKind::NotFound => AskError::Failed(format!(
             "{} holds no store; check --root-dir",

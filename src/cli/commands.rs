@@ -1,10 +1,11 @@
-//! The commands that look at an agent, and their flags.
+//! The commands, and their flags.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 
 use super::ask::AskError;
+use super::kubelet::Kubelet;
 use crate::replica::Query;
 
 #[derive(clap::Subcommand)]
@@ -15,6 +16,10 @@ pub enum Command {
     Check(Output),
     /// List what is stored, or print stored objects. Also works while the agent is stopped
     Cache(Cache),
+    /// Move kubelet behind the agent, or back
+    Kubelet(Kubelet),
+    /// Step the clock forward, never back, to when this node was last online. For use at boot
+    Clock,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

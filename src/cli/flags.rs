@@ -9,9 +9,9 @@ use tracing::level_filters::LevelFilter;
 use super::commands::Command;
 use crate::access::Borrower;
 use crate::agent::{Settings, WorkingMode};
-use crate::config::parse_size;
-use crate::store;
+use crate::config::{node_name, parse_size};
 use crate::uplink::Balancing;
+use crate::{enroll, store};
 
 /// Below this the two empty files would use it up.
 const MIN_CACHE_SIZE: u64 = 1 << 20;
@@ -20,7 +20,8 @@ const EXAMPLE: &str = "\
 Example:
   holdfast --kubeconfig /etc/kubernetes/kubelet.conf --node-name edge-1
 
-Then give kubelet a kubeconfig whose server is http://127.0.0.1:10261, with no credentials.
+Then run `holdfast kubelet attach`, or give kubelet a kubeconfig whose server is
+http://127.0.0.1:10261, with no credentials.
 HTTPS_PROXY and NO_PROXY are honoured.";
 
 /// Keeps a Kubernetes node's pods running, and brings them back after a reboot, without the cloud.
@@ -34,6 +35,18 @@ pub struct Flags {
     #[command(subcommand)]
     pub command: Option<Command>,
 
+    /// Any of these flags as `key = value` lines. FILE.d/*.conf is read after it
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "/etc/holdfast/holdfast.conf",
+        global = true
+    )]
+    pub config: PathBuf,
+    /// Then a kubeconfig that does not exist is a mistake, and is not waited for.
+    #[arg(skip)]
+    pub kubeconfig_typed: bool,
+
     /// The node's own kubeconfig, which points at the real API server
     #[arg(
         long,
@@ -44,7 +57,7 @@ pub struct Flags {
     /// Which of its contexts to use [default: its current one]
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// This node's name in the cluster [default: the host name, as for kubelet]
+    /// This node's name in the cluster [default: the one in its certificate, else the host name]
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     node_name: Option<String>,
     /// Where the replica is kept; it must survive a reboot
@@ -133,62 +146,30 @@ pub struct Flags {
     pub log_level: LevelFilter,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the host name will not do as the node's name ({0}); give --node-name")]
-pub struct HostNameError(String);
-
 impl Flags {
-    pub fn into_settings(self) -> Result<Settings, HostNameError> {
-        let host_name = || {
-            node_name(
-                &nix::unistd::gethostname()
-                    .map_err(|cause| cause.to_string())?
-                    .to_string_lossy(),
-            )
-        };
-        let node = self
-            .node_name
-            .map_or_else(host_name, Ok)
-            .map_err(HostNameError)?;
-        Ok(Settings {
-            kubeconfig: self.kubeconfig,
-            context: self.context,
-            servers: self
-                .server_addr
-                .into_iter()
-                .filter(|server| !server.trim().is_empty())
-                .collect(),
-            balancing: self.lb_mode,
+    pub fn into_settings(mut self) -> Settings {
+        self.server_addr.retain(|server| !server.trim().is_empty());
+        Settings {
+            enroll: enroll::Settings {
+                kubeconfig: self.kubeconfig,
+                may_wait: !self.kubeconfig_typed,
+                context: self.context,
+                node: self.node_name,
+                servers: self.server_addr,
+                balancing: self.lb_mode,
+            },
             working_mode: self.working_mode,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
             admin_address: SocketAddr::new(self.bind_address, self.serve_port),
             borrowers: self.lend_node_identity,
             store: store::Settings {
                 root_dir: self.root_dir,
-                node,
+                node: String::new(),
                 quota: self.cache_size,
                 write_budget: self.write_budget,
                 flush_interval: self.flush_interval,
             },
-        })
-    }
-}
-
-/// kubelet trims and lower-cases its name too.
-fn node_name(text: &str) -> Result<String, String> {
-    let name = text.trim().to_ascii_lowercase();
-    let label = |label: &str| {
-        !label.is_empty()
-            && !label.starts_with('-')
-            && !label.ends_with('-')
-            && label
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-    };
-    if name.len() <= 253 && name.split('.').all(label) {
-        Ok(name)
-    } else {
-        Err("a node's name has only letters, digits, `-` and `.`, and begins and ends with a letter or digit".into())
+        }
     }
 }
 
@@ -221,7 +202,7 @@ mod tests {
     fn settings(arguments: &[&str]) -> Result<Settings, String> {
         let flags = Flags::try_parse_from([&["holdfast"], arguments].concat())
             .map_err(|error| error.to_string())?;
-        flags.into_settings().map_err(|error| error.to_string())
+        Ok(flags.into_settings())
     }
 
     #[test]
@@ -234,17 +215,19 @@ mod tests {
             "--server-addr=a, b,",
             "--lb-mode=round-robin",
         ];
-        let Settings {
-            store,
-            servers,
-            balancing,
-            ..
-        } = settings(&arguments).unwrap();
+        let Settings { store, enroll, .. } = settings(&arguments).unwrap();
         assert_eq!(
-            (&*store.node, store.quota, store.flush_interval.as_secs()),
+            (
+                &*enroll.node.unwrap(),
+                store.quota,
+                store.flush_interval.as_secs()
+            ),
             ("edge-1", 1_500_000_000, 90)
         );
-        assert_eq!((servers.len(), balancing), (2, Balancing::RoundRobin));
+        assert_eq!(
+            (enroll.servers.len(), enroll.balancing),
+            (2, Balancing::RoundRobin)
+        );
     }
 
     #[test]

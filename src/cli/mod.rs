@@ -3,55 +3,68 @@
 mod ask;
 mod cache;
 mod check;
+mod clock;
 mod commands;
+mod configured;
 mod flags;
+mod kubelet;
+#[cfg(test)]
+mod manual;
 mod status;
 mod text;
 
-use std::io::ErrorKind;
+use std::error::Error;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
 use std::process::ExitCode;
-
-use clap::Parser;
 
 use crate::{agent, telemetry};
 use ask::AskError;
 use commands::Command;
-use flags::Flags;
+
+/// Whatever is only printed before the program ends.
+type Failure = Box<dyn Error + Send + Sync>;
 
 /// Runs `holdfast` with the process's arguments.
 pub fn main() -> ExitCode {
-    let mut flags = Flags::parse();
+    let mut flags = match configured::parse(std::env::args_os().collect()) {
+        Ok(flags) => flags,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(cause) => {
+            telemetry::last_words(cause.to_string().trim_end());
+            return ExitCode::from(2);
+        }
+    };
     let outcome = match flags.command.take() {
-        Some(command) => run(command, &flags.root_dir).map_err(Into::into),
+        Some(command) => run(command, &flags.root_dir),
         None => {
             telemetry::start(flags.log_level);
-            flags
-                .into_settings()
-                .map_err(Into::into)
-                .and_then(agent::run)
-                .map(|()| true)
+            agent::run(flags.into_settings()).map(|()| true)
         }
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(cause) => {
-            eprintln!("holdfast: {cause}");
+            telemetry::last_words(&format!("holdfast: {cause}"));
             ExitCode::FAILURE
         }
     }
 }
 
 /// Returns whether the answer was yes.
-fn run(command: Command, root: &std::path::Path) -> Result<bool, AskError> {
+fn run(command: Command, root: &Path) -> Result<bool, Failure> {
+    let say = |text: String| writeln!(std::io::stdout(), "{text}").map_err(AskError::Output);
     let result = match command {
-        Command::Check(output) => return check::run(root, output),
+        Command::Check(output) => return Ok(check::run(root, output)?),
         Command::Status(output) => status::run(root, output),
         Command::Cache(cache) => cache::run(root, cache.output, &cache.query()),
+        Command::Kubelet(kubelet) => say(kubelet.run(root)?),
+        Command::Clock => say(clock::run(root)?),
     };
     match result {
         // As when piped into `head`.
         Err(AskError::Output(cause)) if cause.kind() == ErrorKind::BrokenPipe => Ok(true),
-        result => result.map(|()| true),
+        result => Ok(result.map(|()| true)?),
     }
 }

@@ -31,7 +31,13 @@ fn render(status: &Status) -> String {
         "Node",
         format!(
             "{} (holdfast {}, {} mode)",
-            status.node, status.version, status.working_mode
+            if status.node.is_empty() {
+                "not joined"
+            } else {
+                &status.node
+            },
+            status.version,
+            status.working_mode
         ),
         Vec::new(),
     );

@@ -223,7 +223,7 @@ fn is_pasted_content(path: &Path) -> bool {
 }
 
 /// UTF-8, or the UTF-16 that PowerShell's `>` writes, without its byte order mark.
-fn decode_text(bytes: &[u8]) -> String {
+pub(super) fn decode_text(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16_lossy(&units)

@@ -1,7 +1,11 @@
-//! What the operator writes: kubeconfigs and quantities.
+//! What the operator writes: config files, kubeconfigs, names and quantities.
 
+mod file;
 mod kubeconfig;
+mod names;
 mod units;
 
-pub use kubeconfig::Kubeconfig;
+pub use file::{Setting, read_settings};
+pub use kubeconfig::{CredentialError, Kubeconfig};
+pub use names::node_name;
 pub use units::parse_size;

@@ -1,5 +1,8 @@
-//! What only the kernel can tell us.
+//! The kernel and the service manager.
 
+pub mod clock;
+pub mod files;
+pub mod kubelet;
 mod peer;
 
 pub use peer::Peer;

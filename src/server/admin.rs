@@ -1,18 +1,16 @@
 //! The admin listener's routes.
 
-use std::sync::Arc;
-
 use futures_util::FutureExt;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
-use super::Edge;
+use super::Role;
 use super::connection::{Answer, Client, Handler};
 use crate::api::body;
 
 pub struct Admin {
-    pub edge: Option<Arc<Edge>>,
+    pub role: Role,
 }
 
 impl Handler for Admin {
@@ -23,11 +21,15 @@ impl Handler for Admin {
             {
                 (StatusCode::METHOD_NOT_ALLOWED, "use GET")
             }
+            "/v1/readyz" if matches!(self.role, Role::Waiting(_)) => (
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "this node has not joined a cluster yet",
+            ),
             // Neither depends on the link: an agent that is cut off is doing its job.
             "/v1/readyz"
                 if self
-                    .edge
-                    .as_ref()
+                    .role
+                    .edge()
                     .is_some_and(|edge| edge.replica.loaded().now_or_never().is_none()) =>
             {
                 (

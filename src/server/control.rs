@@ -18,7 +18,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
-use super::Edge;
+use super::Role;
 use crate::autonomy::Status;
 use crate::replica::{Query, inspect};
 use crate::uplink::Uplink;
@@ -112,8 +112,9 @@ fn bind(root: &Path) -> io::Result<net::UnixListener> {
 pub struct Control {
     pub node: String,
     pub uplink: Arc<Uplink>,
-    /// `None` in the cloud.
-    pub edge: Option<Arc<Edge>>,
+    /// Where kubelet reaches the agent.
+    pub listener: std::net::SocketAddr,
+    pub role: Role,
 }
 
 impl Control {
@@ -180,19 +181,26 @@ impl Control {
         let command = serde_json::from_str(command).map_err(
             |_| "the running agent is of another version, and does not know this command",
         )?;
-        let status = match (command, &self.edge) {
-            (Command::Cache(query), Some(edge)) => {
+        let mut status = match (command, &self.role) {
+            (Command::Cache(query), Role::Edge(edge)) => {
                 edge.replica.loaded().await;
                 return inspect(&edge.store, &query, &results)
                     .await
                     .map_err(|cause| format!("cannot read the store: {cause}"));
             }
-            (Command::Cache(_), None) => {
+            (Command::Cache(_), Role::Waiting(_)) => {
+                return Err("this node has not joined a cluster yet, so nothing is stored".into());
+            }
+            (Command::Cache(_), Role::Cloud) => {
                 return Err("the agent runs with --working-mode=cloud, and stores nothing".into());
             }
-            (Command::Status, Some(edge)) => edge.manager.status().await,
-            (Command::Status, None) => Status::of_cloud_node(&self.node, &self.uplink),
+            (Command::Status, Role::Edge(edge)) => edge.manager.status().await,
+            (Command::Status, Role::Cloud) => Status::of_cloud_node(&self.node, &self.uplink),
+            (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, &self.uplink),
         };
+        if !matches!(self.role, Role::Waiting(_)) {
+            status.listener = Some(format!("http://{}", self.listener));
+        }
         let _ = results
             .send(serde_json::to_value(status).map_err(|cause| cause.to_string())?)
             .await;

@@ -29,7 +29,7 @@ const MAX_BODY_BYTES: usize = 3 << 20;
 pub struct Edge {
     pub store: Store,
     pub(super) replica: Arc<Replica>,
-    pub(super) manager: Arc<Manager>,
+    pub manager: Arc<Manager>,
     uplink: Arc<Uplink>,
     access: Arc<Access>,
     housekeeping: Housekeeping,

@@ -8,7 +8,7 @@ mod forward;
 mod route;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +24,25 @@ use connection::Handler;
 /// kubelet opens a connection for each of its watches, hundreds at once on a full node.
 const BACKLOG: u32 = 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// What this run of the agent does.
+#[derive(Clone)]
+pub enum Role {
+    /// The node has not joined, as this shows.
+    Waiting(String),
+    /// Everything is forwarded.
+    Cloud,
+    Edge(Arc<Edge>),
+}
+
+impl Role {
+    pub fn edge(&self) -> Option<&Arc<Edge>> {
+        match self {
+            Self::Edge(edge) => Some(edge),
+            Self::Waiting(_) | Self::Cloud => None,
+        }
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address} (see {flags}): {cause}")]
@@ -50,6 +69,16 @@ pub fn listen(address: SocketAddr, flags: &'static str) -> Result<TcpListener, L
         flags,
         cause,
     })
+}
+
+/// Where this host's own processes reach a listener.
+pub fn local_address(mut bound: SocketAddr) -> SocketAddr {
+    match bound.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => bound.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => bound.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    bound
 }
 
 /// Serves until `stopping` is set. Each connection holds a copy of it until it has ended.

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use hyper::Request;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, HeaderValue, SEC_WEBSOCKET_PROTOCOL};
 use hyper::http::request::Parts;
+use hyper::{Method, Request, Response};
 
-use super::Edge;
+use super::Role;
 use super::connection::{Answer, Client, Handler};
 use super::forward::{self, answer, forward, payload};
 use crate::access::Lending;
@@ -18,13 +18,21 @@ use crate::uplink::{Credential, Outgoing, Uplink};
 pub struct Proxy {
     pub uplink: Arc<Uplink>,
     pub lending: Lending,
-    /// `None` in the cloud, where everything is forwarded.
-    pub edge: Option<Arc<Edge>>,
+    pub role: Role,
 }
 
 impl Handler for Proxy {
     async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
         let (mut head, body) = request.into_parts();
+        // The API server answers this to anyone, and it is what the watchdog asks.
+        if head.method == Method::OPTIONS && head.uri == "*" {
+            return answer(Response::default());
+        }
+        if let Role::Waiting(_) = self.role {
+            return answer(status::unavailable(
+                "this node has not joined a cluster yet",
+            ));
+        }
         let authorization = own_credentials(&head);
         if authorization.is_none()
             && let Err(reason) = self.lending.check(client.peer())
@@ -33,7 +41,7 @@ impl Handler for Proxy {
         }
         forward::strip_hop_headers(&mut head.headers);
         let call = Call::parse(&head);
-        match (&self.edge, authorization) {
+        match (self.role.edge(), authorization) {
             (Some(edge), Some(authorization)) => {
                 Box::pin(edge.for_bearer(authorization, call, head, body)).await
             }

@@ -1,7 +1,7 @@
 //! The store's directory: who may use it, whose it is, and its small files.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,10 +10,11 @@ use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 
 use super::codec::Key;
+use crate::host::files;
 
 /// The format that this release writes, and the newest that it reads.
 const FORMAT: u32 = 1;
-pub const MANIFEST: &str = "manifest.json";
+const MANIFEST: &str = "manifest.json";
 const KEY: &str = "key";
 
 #[derive(Debug, thiserror::Error)]
@@ -189,7 +190,7 @@ impl Home {
         self.admit()?;
         let mut unsaved = self.unsaved.lock();
         if unsaved.key {
-            self.replace(KEY, &self.key)?;
+            files::replace(&self.path(KEY), &self.key)?;
             unsaved.key = false;
         }
         let manifest = {
@@ -198,7 +199,7 @@ impl Home {
             unsaved.manifest.then(|| manifest.0.clone())
         };
         if let Some(manifest) = manifest {
-            self.replace(MANIFEST, &serde_json::to_vec_pretty(&manifest)?)?;
+            files::replace(&self.path(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
             unsaved.manifest = false;
         }
         Ok(())
@@ -208,15 +209,10 @@ impl Home {
     pub fn sync(&self) -> io::Result<()> {
         File::open(&self.dir)?.sync_all()
     }
+}
 
-    fn replace(&self, name: &str, content: &[u8]) -> io::Result<()> {
-        let staged = self.path(&format!("{name}.new"));
-        let mut file = owner_only().truncate(true).open(&staged)?;
-        file.write_all(content)?;
-        file.sync_all()?;
-        fs::rename(staged, self.path(name))?;
-        self.sync()
-    }
+pub fn owner(root: &Path) -> Option<String> {
+    Some(read_manifest(&dir_in(root)).ok()??.node)
 }
 
 pub fn dir_in(root: &Path) -> PathBuf {

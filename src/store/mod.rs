@@ -22,7 +22,7 @@ mod writer;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -121,13 +121,12 @@ impl Store {
         Ok(store)
     }
 
-    /// Opens the store of an agent that is stopped, and leaves its files as they are.
-    pub fn open_read_only(root_dir: &std::path::Path) -> std::io::Result<Self> {
+    /// Opens these files of an agent that is stopped, and leaves them as they are.
+    pub fn open_read_only(root_dir: &Path, tiers: &[Tier]) -> std::io::Result<Self> {
         let store = Self::new(Home::visit(root_dir)?, &Settings::default());
-        store
-            .shelves
-            .iter()
-            .try_for_each(|shelf| writer::open_read_only(shelf))?;
+        for &tier in tiers {
+            writer::open_read_only(store.shelf(tier))?;
+        }
         Ok(store)
     }
 
@@ -153,11 +152,9 @@ impl Store {
         &self.shelves[tier as usize]
     }
 
-    /// Whether an earlier run left a store.
-    pub fn exists(settings: &Settings) -> bool {
-        home::dir_in(&settings.root_dir)
-            .join(home::MANIFEST)
-            .exists()
+    /// The node whose store an earlier run left.
+    pub fn node_of(root_dir: &Path) -> Option<String> {
+        home::owner(root_dir)
     }
 
     /// Starts a set, which exists on flash once something is published in it.

@@ -34,7 +34,10 @@ pub fn spawn(shelf: Arc<Shelf>) -> io::Result<()> {
 pub fn open_read_only(shelf: &Shelf) -> io::Result<()> {
     let name = shelf.tier.file_name();
     let medium = match File::open(shelf.common.home.path(name)) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => {
+            reconcile(shelf, Default::default());
+            return Ok(());
+        }
         file => Shadowed::new(file?)?,
     };
     let unreadable = |cause: Error| io::Error::other(format!("{name}: {cause}"));

@@ -1,18 +1,58 @@
 //! Logging: one line for each change of state, and none for a request.
 
+mod repeats;
+
+use std::io::Write;
+
 use tracing::level_filters::LevelFilter;
+use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 /// Libraries stay silent at every level, since they would log headers and bodies.
 pub fn start(level: LevelFilter) {
-    let lines = tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false);
-    let _ = lines
-        .finish()
+    let journal = stderr_is_journal().then(journal).flatten();
+    let lines = journal.is_none().then(|| {
+        tracing_subscriber::fmt::layer()
+            .with_target(false)
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false)
+    });
+    let _ = tracing_subscriber::registry()
+        .with(journal)
+        .with(lines)
+        .with(repeats::Limit::default())
         .with(Targets::new().with_target("holdfast", level))
         .try_init();
+}
+
+/// Says why the program ends, whether or not the log has started.
+pub fn last_words(text: &str) {
+    let priority = if stderr_is_journal() { "<3>" } else { "" };
+    for line in text.lines() {
+        let _ = writeln!(std::io::stderr(), "{priority}{line}");
+    }
+}
+
+fn journal() -> Option<tracing_journald::Layer> {
+    let priorities = PriorityMappings {
+        info: Priority::Informational,
+        debug: Priority::Debug,
+        ..PriorityMappings::new()
+    };
+    let layer = tracing_journald::layer().ok()?;
+    Some(
+        layer
+            .with_field_prefix(None)
+            .with_priority_mappings(priorities),
+    )
+}
+
+/// The variable alone does not tell, since children inherit it. See systemd.exec(5).
+fn stderr_is_journal() -> bool {
+    let named = std::env::var("JOURNAL_STREAM");
+    named.is_ok_and(|named| {
+        nix::sys::stat::fstat(std::io::stderr())
+            .is_ok_and(|stream| named == format!("{}:{}", stream.st_dev, stream.st_ino))
+    })
 }

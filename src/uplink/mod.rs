@@ -10,11 +10,11 @@ mod tls;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use hyper::header::{
-    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderValue, USER_AGENT,
+    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, DATE, HeaderMap, HeaderValue, USER_AGENT,
 };
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
@@ -173,11 +173,18 @@ pub struct Uplink {
     started: Instant,
     /// When the node last gained or lost the use of the link, and why it has none.
     last_change: parking_lot::Mutex<(Instant, String)>,
+    /// The last `Date` of a server's own, and when it came.
+    server_time: parking_lot::Mutex<Option<(SystemTime, Instant)>>,
 }
 
 impl Uplink {
     /// Starts watching the servers. Nothing is dialled before [`Uplink::set_credentials`].
     pub fn start(endpoints: Vec<Endpoint>, balancing: Balancing) -> Arc<Self> {
+        let starting = !endpoints.is_empty();
+        let cause = match starting {
+            true => "no server has answered yet",
+            false => "the node has no usable kubeconfig",
+        };
         let uplink = Arc::new(Self {
             servers: endpoints
                 .into_iter()
@@ -187,11 +194,12 @@ impl Uplink {
             turn: AtomicUsize::new(0),
             tls: watch::Sender::new(None),
             link: watch::Sender::new(Link {
-                starting: true,
+                starting,
                 ..Link::default()
             }),
             started: Instant::now(),
-            last_change: (Instant::now(), "no server has answered yet".into()).into(),
+            last_change: (Instant::now(), cause.into()).into(),
+            server_time: Default::default(),
         });
         for server in &uplink.servers {
             tokio::spawn(monitor::run(uplink.clone(), server.clone()));
@@ -233,7 +241,7 @@ impl Uplink {
             .unwrap_or_default()
     }
 
-    pub fn certificate_expiry(&self) -> Option<std::time::SystemTime> {
+    pub fn certificate_expiry(&self) -> Option<SystemTime> {
         self.tls.borrow().as_ref()?.expiry
     }
 
@@ -247,6 +255,20 @@ impl Uplink {
             .iter()
             .filter_map(|server| server.heard.last())
             .max()
+    }
+
+    /// What the server's clock said when it was last heard.
+    pub fn server_time(&self) -> Option<SystemTime> {
+        let (told, then) = (*self.server_time.lock())?;
+        told.checked_add(self.last_heard()?.saturating_duration_since(then))
+    }
+
+    /// Only for replies that no pod or extension can have written.
+    fn note_time(&self, headers: &HeaderMap) {
+        let date = headers.get(DATE).and_then(|date| date.to_str().ok());
+        if let Some(told) = date.and_then(|date| httpdate::parse_http_date(date).ok()) {
+            *self.server_time.lock() = Some((told, Instant::now()));
+        }
     }
 
     /// How long every server that is up has been ready without a break.
@@ -340,6 +362,9 @@ impl Uplink {
                         {
                             server.suspect.notify_one();
                         }
+                        if lane == Lane::Heartbeat {
+                            self.note_time(response.headers());
+                        }
                         return Ok(response);
                     }
                     Err(SendError { cause, unsent }) => (cause, unsent),
@@ -427,9 +452,12 @@ impl Uplink {
             epoch: before.epoch + u64::from(reconnected),
         };
         if link.up && !before.up {
-            tracing::info!("link is up");
+            tracing::info!(event = "link-up", "link is up");
         } else if !link.up && !link.starting && (before.up || before.starting) {
-            tracing::warn!("link is down, serving from the replica: {cause}");
+            tracing::warn!(
+                event = "link-down",
+                "link is down, serving from the replica: {cause}"
+            );
         }
         {
             let mut last_change = self.last_change.lock();
@@ -445,6 +473,7 @@ impl Uplink {
         let rejected = |link: &Link| link.up && !link.node_accepted;
         if rejected(&link) && !rejected(&before) {
             tracing::error!(
+                event = "node-rejected",
                 "the API server answers 401 to this node's credentials, so the node counts as offline; check whether its certificate has expired"
             );
         } else if link.node_accepted && rejected(&before) {

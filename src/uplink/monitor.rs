@@ -41,7 +41,7 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
         };
         let started = Instant::now();
         let wait = async {
-            let longest = match probe(&server, &tls).await {
+            let longest = match probe(&uplink, &server, &tls).await {
                 Ok((connection, code)) => {
                     let same = previous
                         .replace(connection.clone())
@@ -85,7 +85,11 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
 }
 
 /// Any reply shows that the server can be reached.
-async fn probe(server: &Server, tls: &Tls) -> Result<(Arc<Connection>, StatusCode), DialError> {
+async fn probe(
+    uplink: &Uplink,
+    server: &Server,
+    tls: &Tls,
+) -> Result<(Arc<Connection>, StatusCode), DialError> {
     let address = || server.endpoint.address.clone();
     let mut attempts = 0;
     loop {
@@ -104,7 +108,10 @@ async fn probe(server: &Server, tls: &Tls) -> Result<(Arc<Connection>, StatusCod
             .await
         };
         let code = match timeout(ANSWER_TIMEOUT, exchange).await {
-            Ok(Ok(reply)) => reply.status(),
+            Ok(Ok(reply)) => {
+                uplink.note_time(reply.headers());
+                reply.status()
+            }
             Ok(Err(_)) if attempts == 1 => continue,
             Ok(Err(cause)) => return Err(DialError::Http(address(), cause)),
             // It answers pings, and so may answer others sooner than this.

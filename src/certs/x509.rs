@@ -1,4 +1,4 @@
-//! When a certificate ends. An X.509 parser would add more to the binary than all of `certs`.
+//! Whom a certificate names, and when it ends. An X.509 parser would add more to the binary than all of `certs`.
 
 use std::time::SystemTime;
 
@@ -23,16 +23,35 @@ fn take<'a>(der: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {
     Some((tag, content))
 }
 
-/// `notAfter`, as RFC 5280 section 4.1 lays it out.
-pub fn not_after(mut certificate: &[u8]) -> Option<SystemTime> {
+/// The fields from `validity` on, as RFC 5280 section 4.1 lays them out.
+fn from_validity(mut certificate: &[u8]) -> Option<&[u8]> {
     const VERSION: u8 = 0xa0;
-    const UTC_TIME: u8 = 0x17;
     let mut fields = take(&mut take(&mut certificate)?.1)?.1;
     // The serial number, the signature's algorithm and the issuer, after a version unless it is 1.
     for _ in 0..3 + usize::from(fields.first() == Some(&VERSION)) {
         take(&mut fields)?;
     }
-    let mut validity = take(&mut fields)?.1;
+    Some(fields)
+}
+
+pub fn common_name(certificate: &[u8]) -> Option<&str> {
+    const COMMON_NAME: &[u8] = &[0x55, 4, 3];
+    let mut fields = from_validity(certificate)?;
+    take(&mut fields)?;
+    let mut subject = take(&mut fields)?.1;
+    loop {
+        let mut attributes = take(&mut subject)?.1;
+        while let Some((_, mut attribute)) = take(&mut attributes) {
+            if take(&mut attribute)?.1 == COMMON_NAME {
+                return str::from_utf8(take(&mut attribute)?.1).ok();
+            }
+        }
+    }
+}
+
+pub fn not_after(certificate: &[u8]) -> Option<SystemTime> {
+    const UTC_TIME: u8 = 0x17;
+    let mut validity = take(&mut from_validity(certificate)?)?.1;
     take(&mut validity)?;
     let (tag, time) = take(&mut validity)?;
     let time = str::from_utf8(time).ok()?;

@@ -1,0 +1,100 @@
+# Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
+function __fish_holdfast_global_optspecs
+    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= h/help V/version
+end
+
+function __fish_holdfast_needs_command
+    # Figure out if the current invocation already has a command.
+    set -l cmd (commandline -opc)
+    set -e cmd[1]
+    argparse -s (__fish_holdfast_global_optspecs) -- $cmd 2>/dev/null
+    or return
+    if set -q argv[1]
+        # Also print the command, so this can be used to figure out what it is.
+        echo $argv[1]
+        return 1
+    end
+    return 0
+end
+
+function __fish_holdfast_using_subcommand
+    set -l cmd (__fish_holdfast_needs_command)
+    test -z "$cmd"
+    and return 1
+    contains -- $cmd[1] $argv
+end
+
+complete -c holdfast -n "__fish_holdfast_needs_command" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l kubeconfig -d 'The node\'s own kubeconfig, which points at the real API server' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l context -d 'Which of its contexts to use [default: its current one]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l node-name -d 'This node\'s name in the cluster [default: the one in its certificate, else the host name]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l working-mode -d 'What kind of node this is' -r -f -a "edge\t'Keep a replica, and report whether the node could reboot without the cloud'
+cloud\t'Only forward: no store, and no autonomy'"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l server-addr -d 'API servers, separated by commas [default: the kubeconfig\'s]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l lb-mode -d 'How to choose among several servers' -r -f -a "rr\t'Take turns among the servers that answer'
+priority\t'Use the first server that answers'"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-proxy-address -d 'Address of the listener for kubelet and other clients' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l proxy-port -d 'Its port' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-address -d 'Address of the listener for /v1/healthz and /v1/readyz' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l serve-port -d 'Its port' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l lend-node-identity -d 'Who else acts as the node by sending no credentials, besides root and holdfast\'s own user outside pods: uids, `pods` (those users inside pods too) or `anyone` (on this host)' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l cache-size -d 'Disk space for the replica, such as 200MB or 1GiB. What the node\'s pods need is kept even beyond it' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l write-budget -d 'Bytes that may be written to flash in a day. Past it, all but what a boot needs is stored later' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l flush-interval -d 'How long a change that no boot needs may wait to be written with others, such as 30s or 5min' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l log-level -d 'error, warn, info or debug' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c holdfast -n "__fish_holdfast_needs_command" -s V -l version -d 'Print version'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "check" -d 'Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "cache" -d 'List what is stored, or print stored objects. Also works while the agent is stopped'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "kubelet" -d 'Move kubelet behind the agent, or back'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "clock" -d 'Step the clock forward, never back, to when this node was last online. For use at boot'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand status" -s o -l output -d 'How to print the answer' -r -f -a "text\t''
+json\t''"
+complete -c holdfast -n "__fish_holdfast_using_subcommand status" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand status" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand status" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand check" -s o -l output -d 'How to print the answer' -r -f -a "text\t''
+json\t''"
+complete -c holdfast -n "__fish_holdfast_using_subcommand check" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand check" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand check" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -s n -l namespace -d 'Only those in this namespace' -r
+complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -s o -l output -d 'How to print the answer' -r -f -a "text\t''
+json\t''"
+complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -l show-secrets -d 'Print the values and annotations of Secrets too'
+complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l wait -d 'Wait until the agent is ready, however long that takes'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "check" -d 'Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "cache" -d 'List what is stored, or print stored objects. Also works while the agent is stopped'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "kubelet" -d 'Move kubelet behind the agent, or back'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "clock" -d 'Step the clock forward, never back, to when this node was last online. For use at boot'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'

@@ -1,0 +1,154 @@
+//! Wires the agent together, and stops it.
+
+mod supervision;
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::access::{Borrower, Lending};
+use crate::enroll::{self, Enrolment, Standing};
+use crate::host::clock;
+use crate::server::control::Control;
+use crate::server::{self, Admin, Edge, Proxy, Role};
+use crate::store::{self, Store};
+
+/// How long requests under way get to finish.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Every error here ends the process, so none needs telling from another.
+type Fatal = Box<dyn Error + Send + Sync>;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum WorkingMode {
+    /// Keep a replica, and report whether the node could reboot without the cloud
+    Edge,
+    /// Only forward: no store, and no autonomy
+    Cloud,
+}
+
+pub struct Settings {
+    pub working_mode: WorkingMode,
+    pub enroll: enroll::Settings,
+    pub proxy_address: SocketAddr,
+    pub admin_address: SocketAddr,
+    pub borrowers: Vec<Borrower>,
+    /// The node's name is filled in once it is known.
+    pub store: store::Settings,
+}
+
+#[derive(PartialEq)]
+enum End {
+    Stop,
+    StartAfresh,
+}
+
+pub fn run(settings: Settings) -> Result<(), Fatal> {
+    clock::now()?;
+    // Each watch holds a socket, and a full node has more than the usual soft limit.
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(32)
+        .build()?;
+    let end = runtime.block_on(serve(settings));
+    // A thread that waits on a hung disk or resolver must not keep the process.
+    runtime.shutdown_background();
+    if end? == End::Stop {
+        return Ok(());
+    }
+    // In the same process, so that this needs no service manager and upsets none.
+    let mut arguments = std::env::args_os();
+    let mut again = std::process::Command::new(std::env::current_exe()?);
+    again.arg0(arguments.next().unwrap_or_default());
+    Err(format!("cannot start afresh: {}", again.args(arguments).exec()).into())
+}
+
+async fn serve(mut settings: Settings) -> Result<End, Fatal> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let stores = settings.working_mode == WorkingMode::Edge;
+    let stored_node = stores.then(|| Store::node_of(&settings.store.root_dir));
+    let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
+    let uplink = enrolment.uplink.clone();
+    let role = match standing {
+        Standing::Waiting(cause) => Role::Waiting(cause),
+        Standing::Joined(node) => {
+            settings.store.node.clone_from(&node);
+            match stores.then(|| Store::open(&settings.store)).transpose()? {
+                Some(store) => Role::Edge(Edge::start(&node, store, uplink.clone())),
+                None => Role::Cloud,
+            }
+        }
+    };
+
+    let proxy_listener = server::listen(
+        settings.proxy_address,
+        "--bind-proxy-address and --proxy-port",
+    )?;
+    let admin_listener = server::listen(settings.admin_address, "--bind-address and --serve-port")?;
+    let (node, version) = (settings.store.node, env!("CARGO_PKG_VERSION"));
+    let proxy_address = server::local_address(proxy_listener.local_addr()?);
+    match &role {
+        Role::Waiting(cause) => {
+            tracing::info!("holdfast {version} is waiting for this node to join: {cause}")
+        }
+        _ => tracing::info!(
+            node = %node,
+            "holdfast {version} serves node {node} on http://{}, with health on http://{}",
+            proxy_listener.local_addr()?,
+            admin_listener.local_addr()?
+        ),
+    }
+
+    let control = Control {
+        node,
+        listener: proxy_address,
+        uplink: uplink.clone(),
+        role: role.clone(),
+    };
+    control.start(settings.store.root_dir).await;
+    let proxy = Proxy {
+        uplink: uplink.clone(),
+        lending: Lending::new(nix::unistd::geteuid().as_raw(), &settings.borrowers),
+        role: role.clone(),
+    };
+    let stopping = watch::Sender::new(false);
+    tokio::spawn(server::serve(
+        proxy_listener,
+        Arc::new(proxy),
+        stopping.subscribe(),
+    ));
+    tokio::spawn(server::serve(
+        admin_listener,
+        Arc::new(Admin { role: role.clone() }),
+        stopping.subscribe(),
+    ));
+    supervision::start(proxy_address, uplink, role.clone());
+
+    let end = tokio::select! {
+        _ = terminate.recv() => End::Stop,
+        _ = interrupt.recv() => End::Stop,
+        () = enrolment.follow() => {
+            tracing::info!("the node has joined, or its server or name has changed; starting afresh");
+            End::StartAfresh
+        }
+    };
+    stopping.send_replace(true);
+    let _ = tokio::time::timeout(DRAIN_TIMEOUT, stopping.closed()).await;
+    if let Role::Edge(edge) = role {
+        edge.store.close().await;
+    }
+    tracing::info!("stopped");
+    Ok(end)
+}

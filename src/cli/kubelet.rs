@@ -1,0 +1,178 @@
+//! `holdfast kubelet attach` and `detach`.
+//!
+//! A drop-in of kubelet's unit reads one file in kubelet's own directory. So `/etc` may be read-only,
+//! and `kubeadm reset` detaches kubelet, as it must before the node can join again.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::{Failure, ask};
+use crate::host::files;
+use crate::host::kubelet::Service;
+
+/// Where kubeadm's unit keeps `--kubeconfig` and `--bootstrap-kubeconfig`.
+const VARIABLE: &str = "KUBELET_KUBECONFIG_ARGS";
+const WAIT_INTERVAL: Duration = Duration::from_secs(2);
+/// Its presence keeps `holdfast-attach.service` from undoing the choice at the next boot.
+const DETACHED: &str = "# `holdfast kubelet detach` pointed kubelet back at the API server.\n";
+
+#[derive(clap::Args)]
+pub struct Kubelet {
+    #[command(subcommand)]
+    action: Action,
+    /// Where the two files for kubelet go
+    #[arg(
+        long,
+        value_name = "DIR",
+        default_value = "/var/lib/kubelet",
+        global = true
+    )]
+    kubelet_dir: PathBuf,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Point kubelet at the agent, and restart it. Refuses unless the agent is ready
+    Attach {
+        /// Wait until the agent is ready, however long that takes
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Point kubelet back at the API server, and restart it
+    Detach,
+}
+
+impl Kubelet {
+    pub fn detaches(&self) -> bool {
+        matches!(self.action, Action::Detach)
+    }
+
+    /// Returns what it did.
+    pub fn run(&self, root: &Path) -> Result<String, Failure> {
+        let directory = std::path::absolute(&self.kubelet_dir)?;
+        let files = Files {
+            environment: directory.join("holdfast.env"),
+            kubeconfig: directory.join("holdfast.kubeconfig"),
+        };
+        let Action::Attach { wait } = self.action else {
+            return files.detach();
+        };
+        loop {
+            match listener(root) {
+                Ok(listener) => return files.attach(&listener),
+                Err(cause) if !wait => Err(format!("the agent is not ready: {cause}"))?,
+                Err(_) if files.is_detached() => return Ok("kubelet stays detached.".into()),
+                Err(_) => std::thread::sleep(WAIT_INTERVAL),
+            }
+        }
+    }
+}
+
+/// The agent's URL, if kubelet would find its pods there.
+fn listener(root: &Path) -> Result<String, Failure> {
+    let status = ask::status(root)?;
+    let mut obstacles = status.check.obstacles.iter();
+    let lack = obstacles.find(|obstacle| ["missing", "agent"].contains(&&*obstacle.kind));
+    match (status.listener, lack) {
+        (Some(listener), None) => Ok(listener),
+        (Some(listener), _) if status.link.up => Ok(listener),
+        (Some(_), Some(lack)) => Err(format!("it is offline, and {}", lack.problem).into()),
+        (None, Some(lack)) => Err(lack.problem.clone().into()),
+        (None, None) => Err("the running one is of an older release; restart it".into()),
+    }
+}
+
+struct Files {
+    environment: PathBuf,
+    kubeconfig: PathBuf,
+}
+
+impl Files {
+    fn is_detached(&self) -> bool {
+        fs::read_to_string(&self.environment).is_ok_and(|content| content == DETACHED)
+    }
+
+    fn attach(&self, listener: &str) -> Result<String, Failure> {
+        let flags = format!(
+            "--kubeconfig={} --bootstrap-kubeconfig=",
+            self.kubeconfig.display()
+        );
+        let service = Service::find();
+        if let Some(objection) = service.as_ref().and_then(|unit| self.objection(unit)) {
+            Err(format!("cannot attach kubelet: {objection}"))?;
+        }
+        let kubeconfig = format!(
+            "apiVersion: v1\n\
+             kind: Config\n\
+             clusters: [{{name: holdfast, cluster: {{server: \"{listener}\"}}}}]\n\
+             contexts: [{{name: holdfast, context: {{cluster: holdfast}}}}]\n\
+             current-context: holdfast\n"
+        );
+        let moved = write(&self.kubeconfig, &kubeconfig)?;
+        write(&self.environment, &format!("{VARIABLE}=\"{flags}\"\n"))?;
+        Ok(match service {
+            None => format!("No systemd runs here. Restart kubelet with {flags}"),
+            Some(service) => format!(
+                "kubelet points at {listener}{}.",
+                self.settle(&service, true, moved)?
+            ),
+        })
+    }
+
+    /// Why writing the files would change nothing.
+    fn objection(&self, service: &Service) -> Option<String> {
+        let environment = self.environment.display().to_string();
+        if !service.mentions(VARIABLE) {
+            Some(format!(
+                "there is no kubelet.service that takes its kubeconfig from ${VARIABLE}, as kubeadm's does"
+            ))
+        } else if !service.mentions(&environment) {
+            Some(format!(
+                "kubelet.service does not read {environment}; install the drop-in 20-holdfast.conf, and run `systemctl daemon-reload`"
+            ))
+        } else if let Some([_, .., last]) = service.kubeconfigs().as_deref() {
+            Some(format!(
+                "it runs with a second --kubeconfig ({last}), which would win; remove that from kubeadm-flags.env or KUBELET_EXTRA_ARGS"
+            ))
+        } else {
+            None
+        }
+    }
+
+    fn detach(&self) -> Result<String, Failure> {
+        if self.environment.parent().is_some_and(Path::exists) {
+            write(&self.environment, DETACHED)?;
+        }
+        let Some(service) = Service::find() else {
+            return Ok("No systemd runs here. Restart kubelet with its own kubeconfig.".into());
+        };
+        let restarted = self.settle(&service, false, false)?;
+        Ok(format!("kubelet points at the API server{restarted}."))
+    }
+
+    /// Goes by what kubelet runs with, so that a repeat finishes a run that was cut short.
+    fn settle(&self, service: &Service, attached: bool, moved: bool) -> Result<&str, Failure> {
+        let Some(kubeconfigs) = service.kubeconfigs() else {
+            return Ok(" from its next start");
+        };
+        let is_ours = |path: &&str| Path::new(path) == self.kubeconfig;
+        if kubeconfigs.last().is_some_and(is_ours) == attached && !moved {
+            return Ok(" already");
+        }
+        service
+            .restart()
+            .map_err(|cause| format!("cannot restart kubelet: {cause}"))?;
+        Ok(", and was restarted")
+    }
+}
+
+/// Returns whether that changed the file.
+fn write(path: &Path, content: &str) -> Result<bool, String> {
+    if fs::read_to_string(path).is_ok_and(|present| present == content) {
+        return Ok(false);
+    }
+    files::replace(path, content.as_bytes())
+        .map(|()| true)
+        .map_err(|cause| format!("cannot write {}: {cause}", path.display()))
+}

@@ -1,0 +1,19 @@
+//! Names, as Kubernetes allows them.
+
+/// kubelet trims and lower-cases its name too.
+pub fn node_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_ascii_lowercase();
+    let label = |label: &str| {
+        !label.is_empty()
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+            && label
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    if name.len() <= 253 && name.split('.').all(label) {
+        Ok(name)
+    } else {
+        Err("a node's name has only letters, digits, `-` and `.`, and begins and ends with a letter or digit".into())
+    }
+}

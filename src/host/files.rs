@@ -1,0 +1,18 @@
+//! Small files that a power cut must not tear.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+/// Afterwards the file has the old content or the new, and only its owner can read it.
+pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let staged = path.with_added_extension("new");
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    let mut file = options.open(&staged)?;
+    file.write_all(content)?;
+    file.sync_all()?;
+    fs::rename(staged, path)?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
