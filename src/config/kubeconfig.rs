@@ -1,12 +1,14 @@
 //! One context of a kubeconfig: where the API server is, and where its credentials are kept.
 
+mod yaml;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use hyper::header::HeaderValue;
-use serde::Deserialize;
 
+use self::yaml::Node;
 use crate::certs::{self, ClientCertificate, Credentials, PemError};
 
 pub struct Kubeconfig {
@@ -33,8 +35,8 @@ enum Fault {
     Read(io::Error),
     #[error("line {line}, column {column}: {what}")]
     Parse {
-        line: u64,
-        column: u64,
+        line: usize,
+        column: usize,
         what: &'static str,
     },
     #[error("it defines no contexts")]
@@ -235,69 +237,48 @@ pub(super) fn decode_text(bytes: &[u8]) -> String {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
+#[derive(Default)]
 struct File {
-    clusters: Option<Vec<Named<Cluster>>>,
-    users: Option<Vec<Named<User>>>,
-    contexts: Option<Vec<Named<Context>>>,
+    clusters: Vec<Named<Cluster>>,
+    users: Vec<Named<User>>,
+    contexts: Vec<Named<Context>>,
     current_context: Text,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
 struct Named<T> {
     name: Text,
-    #[serde(alias = "cluster", alias = "user", alias = "context")]
-    body: Option<T>,
-    #[serde(flatten)]
-    others: Others,
+    body: T,
+    others: Fields,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
 struct Context {
     cluster: Text,
     user: Text,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
 struct Cluster {
     server: Text,
     tls_server_name: Text,
     proxy_url: Text,
-    insecure_skip_tls_verify: Option<bool>,
+    insecure_skip_tls_verify: bool,
     certificate_authority: Text,
     certificate_authority_data: Text,
-    #[serde(flatten)]
-    others: Others,
+    others: Fields,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
 struct User {
     client_certificate: Text,
     client_certificate_data: Text,
     client_key: Text,
     client_key_data: Text,
     token: Text,
-    #[serde(rename = "tokenFile")]
     token_file: Text,
-    #[serde(flatten)]
-    others: Others,
+    others: Fields,
 }
 
 /// A string for which null, empty and absent are the same, as they are to kubectl.
-#[derive(Default, Deserialize)]
-#[serde(from = "Option<String>")]
+#[derive(Default)]
 struct Text(Option<String>);
-
-impl From<Option<String>> for Text {
-    fn from(text: Option<String>) -> Self {
-        Text(text.map(|t| t.trim().to_owned()).filter(|t| !t.is_empty()))
-    }
-}
 
 impl Text {
     fn as_str(&self) -> &str {
@@ -305,14 +286,48 @@ impl Text {
     }
 }
 
-/// The fields of an entry that we do not read.
-#[derive(Default, Deserialize)]
-struct Others(BTreeMap<String, serde_json::Value>);
+/// The fields of a map that have not been read.
+#[derive(Default)]
+struct Fields(BTreeMap<String, Node>);
 
-impl Others {
+impl Fields {
+    fn take<T: Default>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(&Node) -> Result<T, yaml::Error>,
+    ) -> Result<T, yaml::Error> {
+        let value = self.0.remove(name).as_ref().map(read).transpose()?;
+        Ok(value.unwrap_or_default())
+    }
+
+    fn text(&mut self, name: &str) -> Result<Text, yaml::Error> {
+        self.take(name, |node| {
+            let text = node.text()?.map(str::trim).filter(|text| !text.is_empty());
+            Ok(Text(text.map(str::to_owned)))
+        })
+    }
+
+    /// A list such as `users`, whose entries each have a name and a `kind` such as `user`.
+    fn entries<T>(
+        &mut self,
+        list: &str,
+        kind: &str,
+        read: fn(Fields) -> Result<T, yaml::Error>,
+    ) -> Result<Vec<Named<T>>, yaml::Error> {
+        let entry = |node: &Node| {
+            let mut fields = Fields(node.fields()?);
+            Ok(Named {
+                name: fields.text("name")?,
+                body: read(Fields(fields.take(kind, Node::fields)?))?,
+                others: fields,
+            })
+        };
+        self.take(list, |node| node.items()?.iter().map(entry).collect())
+    }
+
     /// kubectl ignores unknown fields. Here that would turn a typo into a refused connection later.
     fn check(&self) -> Result<(), Flaw> {
-        let mut set = self.0.iter().filter(|(_, value)| !is_blank(value));
+        let mut set = self.0.iter().filter(|(_, value)| !value.is_blank());
         set.try_for_each(|(field, _)| match field.as_str() {
             "extensions" | "disable-compression" => Ok(()),
             "exec" => Err(Flaw::Unsupported("an exec plugin")),
@@ -331,43 +346,35 @@ impl Others {
     }
 }
 
-fn is_blank(value: &serde_json::Value) -> bool {
-    value.is_null()
-        || value.as_str().is_some_and(str::is_empty)
-        || value.as_array().is_some_and(Vec::is_empty)
-        || value.as_object().is_some_and(serde_json::Map::is_empty)
-}
-
 impl File {
     fn parse(text: &str) -> Result<File, Fault> {
-        use serde_saphyr::Error;
-        // The parser's own messages quote the input, so only their place is passed on.
-        let fault = |error: Error| {
-            let place = error.location();
+        File::read(text).map_err(|yaml::Error { line, column, what }| {
             // Text copied from a web page looks right, so no other message would lead to this.
-            let line = place.and_then(|at| text.lines().nth((at.line() as usize).checked_sub(1)?));
-            Fault::Parse {
-                line: place.map_or(1, |at| at.line()),
-                column: place.map_or(1, |at| at.column()),
-                what: match error.without_snippet() {
-                    _ if line.is_some_and(|line| line.contains('\u{a0}')) => {
-                        "this line has a no-break space; replace it with a plain one"
-                    }
-                    Error::DuplicateMappingKey { .. } => "this field is given twice",
-                    Error::MultipleDocuments { .. } => "a second YAML document starts here",
-                    Error::ExternalMessage { .. } => {
-                        "this is not valid YAML or JSON; check the indentation, tabs and quotes"
-                    }
-                    _ => "a kubeconfig has another kind of value here",
-                },
-            }
+            let what = match text.lines().nth(line.saturating_sub(1)) {
+                Some(line) if line.contains('\u{a0}') => {
+                    "this line has a no-break space; replace it with a plain one"
+                }
+                _ => what,
+            };
+            Fault::Parse { line, column, what }
+        })
+    }
+
+    fn read(text: &str) -> Result<File, yaml::Error> {
+        let Some(document) = yaml::parse(text)? else {
+            return Ok(File::default());
         };
-        let file: Option<File> = serde_saphyr::from_str(text).map_err(fault)?;
-        Ok(file.unwrap_or_default())
+        let mut fields = Fields(document.fields()?);
+        Ok(File {
+            clusters: fields.entries("clusters", "cluster", Cluster::read)?,
+            contexts: fields.entries("contexts", "context", Context::read)?,
+            current_context: fields.text("current-context")?,
+            users: fields.entries("users", "user", User::read)?,
+        })
     }
 
     fn select(self, context: Option<&str>, directory: &Path) -> Result<Kubeconfig, Fault> {
-        let contexts = self.contexts.unwrap_or_default();
+        let contexts = self.contexts;
         let chosen = context.filter(|name| !name.is_empty());
         let name = match (chosen.or(self.current_context.0.as_deref()), &*contexts) {
             (_, []) => return Err(Fault::NoContexts),
@@ -375,7 +382,7 @@ impl File {
             (None, [only]) => only.name.as_str().to_owned(),
             (None, several) => return Err(Fault::NoCurrentContext(names(several))),
         };
-        let context = resolve("context", &name, Some(contexts), Ok)?;
+        let context = resolve("context", &name, contexts, Ok)?;
         let cluster = context.cluster.as_str();
         let mut config = resolve("cluster", cluster, self.clusters, |c| c.check(directory))?;
         resolve("user", context.user.as_str(), self.users, |user| {
@@ -386,13 +393,12 @@ impl File {
 }
 
 /// Finds the entry called `name`, and blames it for what `check` finds. Other entries may be anything.
-fn resolve<T: Default, U>(
+fn resolve<T, U>(
     kind: &'static str,
     name: &str,
-    entries: Option<Vec<Named<T>>>,
+    entries: Vec<Named<T>>,
     check: impl FnOnce(T) -> Result<U, Flaw>,
 ) -> Result<U, Fault> {
-    let entries = entries.unwrap_or_default();
     let present = names(&entries);
     let mut matches = entries.into_iter().filter(|e| e.name.as_str() == name);
     let found = (matches.next(), matches.next());
@@ -406,7 +412,7 @@ fn resolve<T: Default, U>(
         (Some(_), Some(_)) => Err(Fault::Repeated { kind, name }),
         (Some(Named { body, others, .. }), None) => others
             .check()
-            .and_then(|()| check(body.unwrap_or_default()))
+            .and_then(|()| check(body))
             .map_err(|flaw| Fault::Entry { kind, name, flaw }),
     }
 }
@@ -419,10 +425,31 @@ fn names<T>(entries: &[Named<T>]) -> String {
     quoted.collect::<Vec<_>>().join(", ")
 }
 
+impl Context {
+    fn read(mut fields: Fields) -> Result<Context, yaml::Error> {
+        Ok(Context {
+            cluster: fields.text("cluster")?,
+            user: fields.text("user")?,
+        })
+    }
+}
+
 impl Cluster {
+    fn read(mut fields: Fields) -> Result<Cluster, yaml::Error> {
+        Ok(Cluster {
+            server: fields.text("server")?,
+            tls_server_name: fields.text("tls-server-name")?,
+            proxy_url: fields.text("proxy-url")?,
+            insecure_skip_tls_verify: fields.take("insecure-skip-tls-verify", Node::flag)?,
+            certificate_authority: fields.text("certificate-authority")?,
+            certificate_authority_data: fields.text("certificate-authority-data")?,
+            others: fields,
+        })
+    }
+
     fn check(self, directory: &Path) -> Result<Kubeconfig, Flaw> {
         self.others.check()?;
-        if self.insecure_skip_tls_verify == Some(true) {
+        if self.insecure_skip_tls_verify {
             return Err(Flaw::Insecure);
         }
         let (path, data) = (self.certificate_authority, self.certificate_authority_data);
@@ -440,6 +467,18 @@ impl Cluster {
 }
 
 impl User {
+    fn read(mut fields: Fields) -> Result<User, yaml::Error> {
+        Ok(User {
+            client_certificate: fields.text("client-certificate")?,
+            client_certificate_data: fields.text("client-certificate-data")?,
+            client_key: fields.text("client-key")?,
+            client_key_data: fields.text("client-key-data")?,
+            token: fields.text("token")?,
+            token_file: fields.text("tokenFile")?,
+            others: fields,
+        })
+    }
+
     fn add_to(self, config: &mut Kubeconfig, directory: &Path) -> Result<(), Flaw> {
         self.others.check()?;
         let (path, data) = (self.client_certificate, self.client_certificate_data);
@@ -557,7 +596,17 @@ users:
         let (head, tail) = key.split_at(80);
         let folded = format!("{head}\n      {tail}");
         let blanks = ["token: ''", "exec: null", "as-groups: []", "client-key:"];
-        let json: serde_json::Value = serde_saphyr::from_str(&plain).unwrap();
+        let data = |pem: &str| BASE64_STANDARD.encode(pem);
+        let json = json!({
+            "clusters": [{"name": "c", "cluster": {
+                "server": SERVER, "certificate-authority-data": data(CA)}}],
+            "users": [{"name": "u", "user": {
+                "client-certificate-data": data(RSA_CERTIFICATE), "client-key-data": data(RSA_KEY)}}],
+            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+        });
+        let binary = format!("client-key-data: !!binary {}", data(&data(RSA_KEY)));
+        let merged = yaml(&["<<: *shared", &authority], &[&certificate, &key]);
+        let shared = "shared: &shared {server: overridden, insecure-skip-tls-verify: no}";
         let marked = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
         let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect();
         let forms: [Vec<u8>; _] = [
@@ -566,6 +615,13 @@ users:
             utf16(u16::to_le_bytes),
             utf16(u16::to_be_bytes),
             format!("# edge\n---\n{plain}").into(),
+            format!("{plain}---\n").into(),
+            format!("{shared}\n{merged}").into(),
+            plain
+                .replace("name: edge", "name: &name edge")
+                .replace("cluster: edge", "cluster: *name")
+                .into(),
+            plain.replace(&key, &binary).into(),
             json.to_string().into(),
             format!("{json:#}").replace("  ", "\t").into(),
             plain.replace(&key, &folded).into(),
@@ -661,6 +717,10 @@ users:
         let cluster = |lines: &[&str]| yaml(lines, &[TOKEN]);
         let certificate = inline("client-certificate", EC_CERTIFICATE);
         let with_key = |key: &str| user(&[&certificate, key]);
+        let doubling = |levels: u32| {
+            let level = |n| format!("k{n}: &a{n} [*a{0}, *a{0}]\n", n - 1);
+            format!("k0: &a0 x\n{}", (1..levels).map(level).collect::<String>())
+        };
         let pasted = format!("client-key: {}hunter2", BASE64_STANDARD.encode(EC_KEY));
         let directory = Directory::new();
         for (content, cause) in [
@@ -695,6 +755,14 @@ users:
             (user(&[TOKEN, TOKEN]), "given twice"),
             (user(&["token:\u{a0}hunter2"]), "no-break space"),
             (format!("{good}---\n{good}"), "second YAML document"),
+            (user(&["token: *hunter2"]), "line 18, column 12"),
+            (user(&["<<: {exec: {command: hunter2}}"]), "an exec plugin"),
+            (cluster(&["insecure-skip-tls-verify: Yes"]), "insecure"),
+            (cluster(&["insecure-skip-tls-verify: hunter2"]), "line 5"),
+            ("[".repeat(100_000), "not valid YAML"),
+            ("- ".repeat(100_000), "not valid YAML"),
+            (doubling(100), "no contexts"),
+            (doubling(1000), "nested too deeply"),
         ] {
             let message = directory.refusal(&content);
             assert!(message.contains(cause), "{cause:?} is not in: {message}");

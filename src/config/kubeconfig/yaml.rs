@@ -1,0 +1,198 @@
+//! A YAML or JSON document as a tree whose nodes know their place.
+//!
+//! A serde deserializer for YAML would be a tenth of the agent's size.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput, Tag};
+
+use crate::certs;
+
+/// Aliases can nest a tree without limit, and dropping one takes a stack frame a level.
+const DEEPEST: usize = 512;
+const INVALID: &str = "this is not valid YAML or JSON; check the indentation, tabs and quotes";
+const UNEXPECTED: &str = "a kubeconfig has another kind of value here";
+
+/// The parser's own messages quote the input, so only their place is passed on.
+pub struct Error {
+    pub line: usize,
+    pub column: usize,
+    pub what: &'static str,
+}
+
+impl Error {
+    fn at(place: &Marker, what: &'static str) -> Error {
+        let (line, column) = (place.line(), place.col() + 1);
+        Error { line, column, what }
+    }
+}
+
+#[derive(Clone)]
+pub struct Node {
+    place: Marker,
+    depth: usize,
+    /// Shared with its aliases, which therefore cannot multiply the memory that a file takes.
+    value: Rc<Value>,
+}
+
+enum Value {
+    Null,
+    /// Any other scalar as it was written, so that a cluster may be named `1.10`.
+    Text(String),
+    List(Vec<Node>),
+    Map(BTreeMap<String, Node>),
+}
+
+/// The only document of `text` that is not empty, if it has one.
+pub fn parse(text: &str) -> Result<Option<Node>, Error> {
+    let mut reader = Reader {
+        parser: Parser::new_from_str(text),
+        anchors: BTreeMap::new(),
+    };
+    let mut document = None;
+    while let Some(node) = reader.node()? {
+        match (&*node.value, &document) {
+            (Value::Null, _) => {}
+            (_, None) => document = Some(node),
+            (_, Some(_)) => return Err(node.error("a second YAML document starts here")),
+        }
+    }
+    Ok(document)
+}
+
+impl Node {
+    pub fn text(&self) -> Result<Option<&str>, Error> {
+        match &*self.value {
+            Value::Null => Ok(None),
+            Value::Text(text) => Ok(Some(text)),
+            _ => Err(self.error(UNEXPECTED)),
+        }
+    }
+
+    /// As YAML 1.1 spells it, which is the version that kubectl reads. Null is false.
+    pub fn flag(&self) -> Result<bool, Error> {
+        match self.text()?.map(str::to_ascii_lowercase).as_deref() {
+            Some("true" | "yes" | "y" | "on") => Ok(true),
+            Some("false" | "no" | "n" | "off") | None => Ok(false),
+            Some(_) => Err(self.error(UNEXPECTED)),
+        }
+    }
+
+    /// Null has none.
+    pub fn items(&self) -> Result<&[Node], Error> {
+        match &*self.value {
+            Value::Null => Ok(&[]),
+            Value::List(items) => Ok(items),
+            _ => Err(self.error(UNEXPECTED)),
+        }
+    }
+
+    /// Null has none.
+    pub fn fields(&self) -> Result<BTreeMap<String, Node>, Error> {
+        match &*self.value {
+            Value::Null => Ok(BTreeMap::new()),
+            Value::Map(fields) => Ok(fields.clone()),
+            _ => Err(self.error(UNEXPECTED)),
+        }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        match &*self.value {
+            Value::Null => true,
+            Value::Text(text) => text.is_empty(),
+            Value::List(items) => items.is_empty(),
+            Value::Map(fields) => fields.is_empty(),
+        }
+    }
+
+    fn error(&self, what: &'static str) -> Error {
+        Error::at(&self.place, what)
+    }
+}
+
+struct Reader<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: BTreeMap<usize, Node>,
+}
+
+impl Reader<'_> {
+    /// The next node, or none at the end of a collection or of the text.
+    /// The parser limits the nesting, and with it this recursion.
+    fn node(&mut self) -> Result<Option<Node>, Error> {
+        while let Some(next) = self.parser.next_event() {
+            let (event, span) = next.map_err(|error| Error::at(error.marker(), INVALID))?;
+            let place = span.start;
+            let invalid = || Error::at(&place, INVALID);
+            let (value, anchor) = match event {
+                Event::Scalar(text, style, anchor, tag) => {
+                    let value = scalar(&text, style, tag.as_deref());
+                    (value.ok_or_else(invalid)?, anchor)
+                }
+                Event::SequenceStart(_, anchor, _) => (self.list()?, anchor),
+                Event::MappingStart(_, anchor, _) => (self.map()?, anchor),
+                Event::Alias(anchor) => {
+                    let node = self.anchors.get(&anchor).ok_or_else(invalid)?.clone();
+                    return Ok(Some(Node { place, ..node }));
+                }
+                Event::SequenceEnd | Event::MappingEnd => break,
+                _ => continue,
+            };
+            let below = match &value {
+                Value::List(items) => items.iter().map(|node| node.depth).max(),
+                Value::Map(fields) => fields.values().map(|node| node.depth).max(),
+                _ => None,
+            };
+            let node = Node {
+                place,
+                depth: below.map_or(0, |depth| depth + 1),
+                value: Rc::new(value),
+            };
+            if node.depth > DEEPEST {
+                return Err(node.error("this is nested too deeply"));
+            }
+            if anchor != 0 {
+                self.anchors.insert(anchor, node.clone());
+            }
+            return Ok(Some(node));
+        }
+        Ok(None)
+    }
+
+    fn list(&mut self) -> Result<Value, Error> {
+        let items = std::iter::from_fn(|| self.node().transpose());
+        items.collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn map(&mut self) -> Result<Value, Error> {
+        let mut fields = BTreeMap::new();
+        while let Some(key) = self.node()? {
+            let name = key.text()?.unwrap_or_default().to_owned();
+            let value = self.node()?.ok_or_else(|| key.error(INVALID))?;
+            if fields.insert(name, value).is_some() {
+                return Err(key.error("this field is given twice"));
+            }
+        }
+        // A merge key lends the fields of one map or several. The first to give a field wins.
+        if let Some(merged) = fields.remove("<<") {
+            for lender in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
+                for (name, value) in lender.fields()? {
+                    fields.entry(name).or_insert(value);
+                }
+            }
+        }
+        Ok(Value::Map(fields))
+    }
+}
+
+fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Option<Value> {
+    let tag = tag.and_then(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:"));
+    let null = style == ScalarStyle::Plain && matches!(text, "" | "~" | "null" | "Null" | "NULL");
+    Some(match tag.as_deref() {
+        // How Python writes a string that it holds as bytes.
+        Some("binary") => Value::Text(String::from_utf8(certs::decode_base64(text)?).ok()?),
+        Some("null") => Value::Null,
+        None if null => Value::Null,
+        _ => Value::Text(text.to_owned()),
+    })
+}
