@@ -1,10 +1,10 @@
 //! The built binary, on ports and a root directory of its own.
 
-use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, SystemTime};
+use std::{env, fs};
 
 use serde_json::Value;
 
@@ -16,8 +16,14 @@ use super::wait::{eventually, within};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_holdfast");
 
+pub fn words(line: &str) -> Vec<String> {
+    line.split_whitespace().map(str::to_owned).collect()
+}
+
 /// Changes to the public fields take effect at the next start.
 pub struct Agent {
+    /// [`BINARY`], or the words of `HOLDFAST_TEST_AGENT`: another build, and any emulator before it.
+    pub program: Vec<String>,
     pub node: String,
     pub kubeconfig: PathBuf,
     pub root: PathBuf,
@@ -33,6 +39,8 @@ impl Agent {
     pub fn new(node: &str, kubeconfig: &Value) -> Self {
         let directory = scratch::directory();
         let agent = Self {
+            program: env::var("HOLDFAST_TEST_AGENT")
+                .map_or_else(|_| vec![BINARY.to_owned()], |line| words(&line)),
             node: node.to_owned(),
             kubeconfig: directory.join("kubeconfig"),
             root: directory.join("root"),
@@ -55,8 +63,9 @@ impl Agent {
     }
 
     fn command(&self) -> Command {
-        let mut command = command(BINARY);
+        let mut command = command(&self.program[0]);
         command
+            .args(&self.program[1..])
             .arg("--kubeconfig")
             .arg(&self.kubeconfig)
             .arg("--root-dir")
