@@ -26,7 +26,7 @@ end
 
 complete -c holdfast -n "__fish_holdfast_needs_command" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l kubeconfig -d 'The node\'s own kubeconfig, which points at the real API server' -r -F
-complete -c holdfast -n "__fish_holdfast_needs_command" -l context -d 'Which of its contexts to use [default: its current one]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l context -d 'Which of the kubeconfig\'s contexts to use [default: its current one]' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l node-name -d 'This node\'s name in the cluster [default: the one in its certificate, else the host name]' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l working-mode -d 'What kind of node this is' -r -f -a "edge\t'Keep a replica, and report whether the node could reboot without the cloud'
@@ -35,9 +35,9 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l server-addr -d 'API s
 complete -c holdfast -n "__fish_holdfast_needs_command" -l lb-mode -d 'How to choose among several servers' -r -f -a "rr\t'Take turns among the servers that answer'
 priority\t'Use the first server that answers'"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-proxy-address -d 'Address of the listener for kubelet and other clients' -r
-complete -c holdfast -n "__fish_holdfast_needs_command" -l proxy-port -d 'Its port' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l proxy-port -d 'Port of the listener for kubelet' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-address -d 'Address of the listener for /v1/healthz and /v1/readyz' -r
-complete -c holdfast -n "__fish_holdfast_needs_command" -l serve-port -d 'Its port' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l serve-port -d 'Port of the listener for health' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l lend-node-identity -d 'Who else acts as the node by sending no credentials, besides root and holdfast\'s own user outside pods: uids, `pods` (those users inside pods too) or `anyone` (on this host)' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l cache-size -d 'Disk space for the replica, such as 200MB or 1GiB. What the node\'s pods need is kept even beyond it' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l write-budget -d 'Bytes that may be written to flash in a day. Past it, all but what a boot needs is stored later' -r

@@ -54,7 +54,7 @@ pub struct Flags {
         default_value = "/etc/kubernetes/kubelet.conf"
     )]
     kubeconfig: PathBuf,
-    /// Which of its contexts to use [default: its current one]
+    /// Which of the kubeconfig's contexts to use [default: its current one]
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
     /// This node's name in the cluster [default: the one in its certificate, else the host name]
@@ -97,7 +97,7 @@ pub struct Flags {
         help_heading = "Listeners"
     )]
     bind_proxy_address: IpAddr,
-    /// Its port
+    /// Port of the listener for kubelet
     #[arg(
         long,
         value_name = "PORT",
@@ -113,7 +113,7 @@ pub struct Flags {
         help_heading = "Listeners"
     )]
     bind_address: IpAddr,
-    /// Its port
+    /// Port of the listener for health
     #[arg(
         long,
         value_name = "PORT",

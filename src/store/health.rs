@@ -47,6 +47,7 @@ impl Health {
         let earlier = self.lag.lock().tiers[tier as usize].replace(cause.into());
         if earlier.is_none() {
             tracing::error!(
+                event = "store-behind",
                 file = tier.file_name(),
                 "the store is behind, so autonomy is lost until it heals: {cause}"
             );
@@ -57,7 +58,11 @@ impl Health {
     pub fn healed(&self, tier: Tier) {
         let earlier = self.lag.lock().tiers[tier as usize].take();
         if earlier.is_some() {
-            tracing::info!(file = tier.file_name(), "the store has caught up");
+            tracing::info!(
+                event = "store-caught-up",
+                file = tier.file_name(),
+                "the store has caught up"
+            );
             self.mark();
         }
     }

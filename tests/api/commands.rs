@@ -17,6 +17,8 @@ fn findings(list: &Value) -> Vec<String> {
     list.as_array()
         .unwrap()
         .iter()
+        // It depends on this machine. `tests/vm` has one with a floor and one without.
+        .filter(|finding| finding["kind"] != "clock")
         .map(|finding| format!("{} {}", finding["kind"], finding["pods"]).replace('"', ""))
         .collect()
 }
@@ -29,9 +31,11 @@ fn check_names_each_obstacle_with_its_pod_and_a_fix_and_warnings_do_not_fail_it(
         findings(&json(&site, "check")["obstacles"]) == ["kubelet []"]
     });
     let kubelet = watch_pods(&site);
+    let (code, said) = text(&site, "check");
+    let said = said.split("\n warning: nothing keeps the clock").next();
     assert_eq!(
-        text(&site, "check"),
-        (0, "This node could reboot offline now.\n".into())
+        (code, said),
+        (0, Some("This node could reboot offline now.\n"))
     );
 
     annotate(&site, DURATION, Some("2000000h"));
