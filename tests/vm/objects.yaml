@@ -1,12 +1,12 @@
-# What the node's pods are made of. Each update puts a new number in place of every STAMP.
+# What the node's pods are made of. Each update puts a new value in place of every STAMP.
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: settings}
+metadata: {name: settings, annotations: {stamp: "STAMP"}}
 data: {text: "STAMP"}
 ---
 apiVersion: v1
 kind: Secret
-metadata: {name: password}
+metadata: {name: password, annotations: {stamp: "STAMP"}}
 stringData: {text: "STAMP"}
 ---
 apiVersion: v1
