@@ -38,7 +38,7 @@ pub fn main() -> ExitCode {
     let outcome = match flags.command.take() {
         Some(command) => run(command, &flags.root_dir),
         None => {
-            telemetry::start(flags.log_level);
+            telemetry::start(flags.log_level, Some(telemetry::Limit::default()));
             agent::run(flags.into_settings()).map(|()| true)
         }
     };

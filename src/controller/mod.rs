@@ -65,7 +65,8 @@ enum Error {
 /// Runs `holdfast-controller` with the process's arguments.
 pub fn main() -> ExitCode {
     let flags = Flags::parse();
-    telemetry::start(flags.log_level);
+    // Unlimited: a line for each of a thousand silent nodes is no repeat.
+    telemetry::start(flags.log_level, None);
     let outcome = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()

@@ -9,8 +9,10 @@ use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+pub use repeats::Limit;
+
 /// Libraries stay silent at every level, since they would log headers and bodies.
-pub fn start(level: LevelFilter) {
+pub fn start(level: LevelFilter, limit: Option<Limit>) {
     let journal = stderr_is_journal().then(journal).flatten();
     let lines = journal.is_none().then(|| {
         tracing_subscriber::fmt::layer()
@@ -21,7 +23,7 @@ pub fn start(level: LevelFilter) {
     let _ = tracing_subscriber::registry()
         .with(journal)
         .with(lines)
-        .with(repeats::Limit::default())
+        .with(limit)
         .with(Targets::new().with_target("holdfast", level))
         .try_init();
 }
