@@ -11,6 +11,7 @@ mod config;
 #[cfg(feature = "controller")]
 mod controller;
 mod enroll;
+mod filter;
 mod host;
 mod housekeeping;
 mod needs;

@@ -136,10 +136,12 @@ impl Bearers {
             learnt: Some(Instant::now()),
         };
         self.register.insert(&key, bearer.clone());
-        self.keep_newest(PER_HOLDER, |other| {
+        let order = |bearer: &Bearer| bearer.order;
+        self.register.keep_newest(PER_HOLDER, order, |other| {
             other.identity == bearer.identity && other.pod_uid == bearer.pod_uid
         });
-        self.keep_newest(IN_ALL, |other| !other.local);
+        self.register
+            .keep_newest(IN_ALL, order, |other| !other.local);
         self.register.commit().await;
         Some(bearer.identity)
     }
@@ -161,21 +163,6 @@ impl Bearers {
 
     pub fn clear(&self) {
         self.register.retain(|_, _| false);
-    }
-
-    fn keep_newest(&self, count: usize, among: impl Fn(&Bearer) -> bool) {
-        let mut orders: Vec<_> = self.register.read(|entries| {
-            entries
-                .values()
-                .filter(|bearer| among(bearer))
-                .map(|bearer| bearer.order)
-                .collect()
-        });
-        orders.sort_unstable();
-        if let Some(&too_old) = orders.iter().nth_back(count) {
-            self.register
-                .retain(|_, bearer| !among(bearer) || bearer.order > too_old);
-        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Who is calling.
 
 mod bearers;
+mod grants;
 mod lending;
 mod tokens;
 
@@ -11,15 +12,17 @@ use std::time::{Duration, Instant};
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
+pub use grants::{Question, Verb};
 pub use lending::{Borrower, Lending};
 pub use tokens::Tokens;
 
 use crate::store::Store;
 use crate::uplink::{Credential, Uplink};
 use bearers::Bearers;
+use grants::Grants;
 
 /// Whose answers are whose. Two requests share stored data only if this is equal.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Identity {
     /// The kubeconfig's.
@@ -66,6 +69,7 @@ impl Residents {
 
 pub struct Access {
     pub tokens: Tokens,
+    pub grants: Grants,
     bearers: Bearers,
 }
 
@@ -73,6 +77,7 @@ impl Access {
     pub fn start(store: &Store, uplink: Arc<Uplink>, node: &str) -> Self {
         Self {
             tokens: Tokens::start(store),
+            grants: Grants::start(store, uplink.clone()),
             bearers: Bearers::start(store, uplink, node),
         }
     }
@@ -117,6 +122,7 @@ impl Access {
 
     pub fn clear(&self) {
         self.tokens.clear();
+        self.grants.clear();
         self.bearers.clear();
     }
 

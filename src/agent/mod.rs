@@ -15,8 +15,9 @@ use tokio::sync::watch;
 use crate::access::{Borrower, Lending};
 use crate::enroll::{self, Enrolment, Standing};
 use crate::host::clock;
+use crate::present::PodListener;
 use crate::server::control::Control;
-use crate::server::{self, Admin, Edge, Proxy, Role};
+use crate::server::{self, Admin, Edge, EdgeSettings, Proxy, Role};
 use crate::store::{self, Store};
 
 /// How long requests under way get to finish.
@@ -36,6 +37,7 @@ pub enum WorkingMode {
 pub struct Settings {
     pub working_mode: WorkingMode,
     pub enroll: enroll::Settings,
+    pub edge: EdgeSettings,
     pub proxy_address: SocketAddr,
     pub admin_address: SocketAddr,
     pub borrowers: Vec<Borrower>,
@@ -81,12 +83,22 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     let stored_node = stores.then(|| Store::node_of(&settings.store.root_dir));
     let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
     let uplink = enrolment.uplink.clone();
+    let pod_listener = watch::Sender::new(PodListener {
+        tried: true,
+        ..PodListener::default()
+    });
     let role = match standing {
         Standing::Waiting(cause) => Role::Waiting(cause),
         Standing::Joined(node) => {
             settings.store.node.clone_from(&node);
             match stores.then(|| Store::open(&settings.store)).transpose()? {
-                Some(store) => Role::Edge(Edge::start(&node, store, uplink.clone())),
+                Some(store) => Role::Edge(Edge::start(
+                    &node,
+                    settings.edge,
+                    store,
+                    uplink.clone(),
+                    pod_listener.subscribe(),
+                )),
                 None => Role::Cloud,
             }
         }

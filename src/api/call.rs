@@ -9,9 +9,9 @@ use hyper::header::{ACCEPT, UPGRADE};
 use hyper::http::request::Parts;
 use serde::{Deserialize, Serialize};
 
-use super::Version;
 use super::form::Form;
 use super::path::{Path, Resource, Target};
+use super::{Version, invented};
 
 #[derive(Debug, PartialEq)]
 pub enum Call {
@@ -23,6 +23,8 @@ pub enum Call {
     Upgrade,
     /// A read that cannot be stored, and why.
     Uncovered(&'static str),
+    /// A list or a watch from a version that the agent [`invented`].
+    Invented,
     Other,
 }
 
@@ -43,7 +45,7 @@ pub enum Subject {
 }
 
 /// Which objects of a resource are asked for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Selection {
     /// Empty for all, and for a resource that has none.
@@ -85,6 +87,22 @@ pub struct Collection {
     /// Never empty.
     pub forms: Vec<Form>,
     pub extra: String,
+}
+
+impl Collection {
+    pub fn of(resource: Resource, selection: Selection) -> Self {
+        Self {
+            resource,
+            selection,
+            forms: vec![Form::Full],
+            extra: String::new(),
+        }
+    }
+
+    /// All objects of the same resource.
+    pub fn whole(&self) -> Self {
+        Self::of(self.resource.clone(), Selection::default())
+    }
 }
 
 /// Which state a client asks for.
@@ -242,6 +260,13 @@ fn parse_collection(
             return None;
         }
         selection = Selection::by_name(&selection.namespace, &target.name);
+    }
+    if query
+        .0
+        .get("resourceVersion")
+        .is_some_and(|version| invented::is_invented(version))
+    {
+        return Some(Call::Invented);
     }
     let version = query.number("resourceVersion")?;
     let matching = query.take("resourceVersionMatch");

@@ -3,9 +3,12 @@
 pub mod body;
 pub mod call;
 pub mod form;
+pub mod invented;
 pub mod list;
 pub mod object;
+pub mod patch;
 pub mod path;
+pub mod selector;
 pub mod status;
 pub mod token;
 pub mod watch;

@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::Version;
+use super::selector::Facets;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -68,6 +70,33 @@ pub fn key(namespace: &str, name: &str) -> String {
 /// The namespace and name in a [`key`].
 pub fn split_key(key: &str) -> (&str, &str) {
     key.split_once('/').unwrap_or(("", key))
+}
+
+/// The elements of the array at a JSON pointer; none if there is no array.
+pub fn items<'a>(object: &'a Value, pointer: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    object
+        .pointer(pointer)
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+}
+
+pub fn items_mut<'a>(
+    object: &'a mut Value,
+    pointer: &str,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    object
+        .pointer_mut(pointer)
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+}
+
+/// The key of the Service that an EndpointSlice belongs to.
+pub fn service_of_slice(slice_key: &str, slice: &[u8]) -> Option<String> {
+    let facets = Facets::of(slice);
+    let name = facets.label("kubernetes.io/service-name")?;
+    Some(key(split_key(slice_key).0, name))
 }
 
 /// Where a pod runs; empty if nowhere.

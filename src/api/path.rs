@@ -11,7 +11,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b':');
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Resource {
     /// `v1`, or `group/version`.
@@ -29,6 +29,14 @@ impl Resource {
 
     pub fn core(plural: &str) -> Self {
         Self::new("v1", plural)
+    }
+
+    pub fn services() -> Self {
+        Self::core("services")
+    }
+
+    pub fn slices() -> Self {
+        Self::new("discovery.k8s.io/v1", "endpointslices")
     }
 
     pub fn group(&self) -> &str {

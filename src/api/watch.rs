@@ -18,6 +18,18 @@ pub enum EventType {
     Error,
 }
 
+impl EventType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Added => "ADDED",
+            Self::Modified => "MODIFIED",
+            Self::Deleted => "DELETED",
+            Self::Bookmark => "BOOKMARK",
+            Self::Error => "ERROR",
+        }
+    }
+}
+
 pub struct Event {
     pub kind: EventType,
     pub key: String,

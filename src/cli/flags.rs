@@ -7,9 +7,11 @@ use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
 use super::commands::Command;
+use super::filters::FilterFlags;
 use crate::access::Borrower;
 use crate::agent::{Settings, WorkingMode};
 use crate::config::{node_name, parse_size};
+use crate::server::EdgeSettings;
 use crate::uplink::Balancing;
 use crate::{enroll, store};
 
@@ -144,6 +146,9 @@ pub struct Flags {
     /// error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log_level: LevelFilter,
+
+    #[command(flatten)]
+    filters: FilterFlags,
 }
 
 impl Flags {
@@ -157,6 +162,10 @@ impl Flags {
                 node: self.node_name,
                 servers: self.server_addr,
                 balancing: self.lb_mode,
+            },
+            edge: EdgeSettings {
+                present: self.filters.settings(),
+                also_shared: self.filters.pool_scope_resources,
             },
             working_mode: self.working_mode,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::{Failure, ask};
 use crate::host::files;
 use crate::host::kubelet::Service;
+use crate::server::control::Command;
 
 /// Where kubeadm's unit keeps `--kubeconfig` and `--bootstrap-kubeconfig`.
 const VARIABLE: &str = "KUBELET_KUBECONFIG_ARGS";
@@ -60,7 +61,7 @@ impl Kubelet {
         };
         loop {
             match listener(root) {
-                Ok(listener) => return files.attach(&listener),
+                Ok(listener) => return files.attach(&listener, root),
                 Err(cause) if !wait => Err(format!("the agent is not ready: {cause}"))?,
                 Err(_) if files.is_detached() => return Ok("kubelet stays detached.".into()),
                 Err(_) => std::thread::sleep(WAIT_INTERVAL),
@@ -90,10 +91,10 @@ struct Files {
 
 impl Files {
     fn is_detached(&self) -> bool {
-        fs::read_to_string(&self.environment).is_ok_and(|content| content == DETACHED)
+        holds(&self.environment, DETACHED)
     }
 
-    fn attach(&self, listener: &str) -> Result<String, Failure> {
+    fn attach(&self, listener: &str, root: &Path) -> Result<String, Failure> {
         let flags = format!(
             "--kubeconfig={} --bootstrap-kubeconfig=",
             self.kubeconfig.display()
@@ -110,7 +111,11 @@ impl Files {
              current-context: holdfast\n"
         );
         let moved = write(&self.kubeconfig, &kubeconfig)?;
-        write(&self.environment, &format!("{VARIABLE}=\"{flags}\"\n"))?;
+        let environment = format!("{VARIABLE}=\"{flags}\"\n");
+        if !holds(&self.environment, &environment) {
+            ask::ask(root, &Command::Attaching, &mut |_| Ok(()))?;
+        }
+        write(&self.environment, &environment)?;
         Ok(match service {
             None => format!("No systemd runs here. Restart kubelet with {flags}"),
             Some(service) => format!(
@@ -167,9 +172,13 @@ impl Files {
     }
 }
 
+fn holds(path: &Path, content: &str) -> bool {
+    fs::read_to_string(path).is_ok_and(|present| present == content)
+}
+
 /// Returns whether that changed the file.
 fn write(path: &Path, content: &str) -> Result<bool, String> {
-    if fs::read_to_string(path).is_ok_and(|present| present == content) {
+    if holds(path, content) {
         return Ok(false);
     }
     files::replace(path, content.as_bytes())

@@ -6,6 +6,7 @@ mod check;
 mod clock;
 mod commands;
 mod configured;
+mod filters;
 mod flags;
 mod kubelet;
 #[cfg(test)]

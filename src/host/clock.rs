@@ -42,6 +42,11 @@ pub fn set(seconds: u64) -> Result<(), ClockError> {
         .map_err(ClockError::Set)
 }
 
+/// Differs from boot to boot, which the clock need not.
+pub fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
 pub fn has_floor() -> bool {
     FLOORS.iter().any(|path| Path::new(path).exists())
 }

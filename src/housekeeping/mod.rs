@@ -2,6 +2,7 @@
 //! answered here, because refusing them would stop pods or fill the journal.
 
 mod chore;
+mod status;
 mod token;
 
 use std::sync::Arc;
@@ -18,7 +19,8 @@ use crate::api::body::Reply;
 use crate::api::call::Call;
 use crate::api::form::Form;
 use crate::api::path::Resource;
-use crate::api::status;
+use crate::api::status::{already_exists, json_reply, unavailable};
+use crate::present::Presenter;
 use crate::replica::{Replica, ask_for_json};
 use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
 
@@ -26,25 +28,32 @@ pub struct Housekeeping {
     node: String,
     uplink: Arc<Uplink>,
     replica: Arc<Replica>,
+    presenter: Arc<Presenter>,
     access: Arc<Access>,
+    statuses: status::Statuses,
     /// The pods that were last given a placeholder, so that each is logged once.
     placeholders: parking_lot::Mutex<std::collections::VecDeque<String>>,
 }
 
 impl Housekeeping {
-    pub fn new(
+    pub fn start(
         node: &str,
         uplink: Arc<Uplink>,
         replica: Arc<Replica>,
+        presenter: Arc<Presenter>,
         access: Arc<Access>,
-    ) -> Self {
-        Self {
+    ) -> Arc<Self> {
+        let housekeeping = Arc::new(Self {
             node: node.into(),
             uplink,
             replica,
+            presenter,
             access,
+            statuses: Default::default(),
             placeholders: Default::default(),
-        }
+        });
+        tokio::spawn(housekeeping.clone().settle_statuses());
+        housekeeping
     }
 
     pub fn chore(&self, method: &Method, call: &Call) -> Option<Chore> {
@@ -86,13 +95,18 @@ impl Housekeeping {
                         .written(&Caller::node(), write, &method, &reply)
                         .await;
                 }
+                if let (Chore::PodStatus { namespace, name }, true) =
+                    (&chore, reply.status().is_success())
+                {
+                    self.status_was_heard(namespace, name);
+                }
                 return reply;
             }
             Err(cause) => cause,
         };
 
         let echo = |code: StatusCode| {
-            let mut reply = status::json_reply(code, body.clone());
+            let mut reply = json_reply(code, body.clone());
             if let Some(value) = &content_type {
                 reply.headers_mut().insert(CONTENT_TYPE, value.clone());
             }
@@ -101,8 +115,8 @@ impl Housekeeping {
         let answer = match chore {
             Chore::Register if chore::names(&body, &self.node) => registered()
                 .await
-                .map(|_| status::already_exists("nodes", &self.node)),
-            Chore::ReadLease => Some(status::json_reply(StatusCode::OK, chore::lease(&self.node))),
+                .map(|_| already_exists("nodes", &self.node)),
+            Chore::ReadLease => Some(json_reply(StatusCode::OK, chore::lease(&self.node))),
             Chore::CreateLease if chore::names(&body, &self.node) => {
                 Some(echo(StatusCode::CREATED))
             }
@@ -110,10 +124,13 @@ impl Housekeeping {
             // With the cloud's copy kubelet keeps sending its whole difference, so the cloud
             // catches up without any replay.
             Chore::NodeStatus => registered().await,
-            Chore::PodStatus { namespace, name } => self.local_pod(&namespace, &name).await,
+            Chore::PodStatus { namespace, name } => {
+                self.keep_status((&namespace, &name), content_type.as_ref(), &body)
+                    .await
+            }
             _ => None,
         };
-        answer.unwrap_or_else(|| status::unavailable(&cause.to_string()))
+        answer.unwrap_or_else(|| unavailable(&cause.to_string()))
     }
 
     async fn local_pod(&self, namespace: &str, name: &str) -> Option<Reply> {

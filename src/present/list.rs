@@ -8,13 +8,17 @@ use bytes::Bytes;
 use hyper::Response;
 use serde::{Deserialize, Serialize};
 
-use crate::access::Caller;
+use super::sight::Sight;
+use super::{Presenter, Reader};
+use crate::access::{Caller, Verb};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::call::List;
 use crate::api::list::{Frame, ListMeta};
-use crate::replica::{Listing, Outcome, Replica};
-use crate::store::StoreError;
+use crate::api::object;
+use crate::api::selector::Selector;
+use crate::replica::{Listing, Outcome};
+use crate::store::{Row, Snapshot, StoreError};
 
 /// A continue token of ours. It grants nothing: the view is found by the request and its caller.
 #[derive(Serialize, Deserialize)]
@@ -24,6 +28,8 @@ struct Place {
     version: Version,
     after: String,
     remaining: Option<u64>,
+    #[serde(default)]
+    shared: bool,
 }
 
 impl Place {
@@ -38,6 +44,7 @@ impl Place {
 
 struct Writer {
     listing: Listing,
+    sight: Option<Box<Sight>>,
     version: Version,
     /// What stored items begin with and listed ones do not.
     prefix: Option<String>,
@@ -51,52 +58,101 @@ struct Writer {
     done: bool,
 }
 
-pub async fn list(replica: &Arc<Replica>, caller: &Caller, list: &List) -> Outcome<Response<Body>> {
-    let place = match list.continue_token.as_deref().map(Place::parse) {
-        Some(None) => return Outcome::Forward(None),
-        place => place.flatten(),
-    };
-    let outcome = match &place {
-        Some(place) => {
-            replica
-                .continue_list(caller, &list.collection, place.state, place.version)
-                .await
-        }
-        None => replica.list(caller, list).await,
-    };
-    let listing = match outcome.served() {
-        Ok(listing) => listing,
-        Err(other) => return other,
-    };
-    let content = listing.content.clone();
-    let frame = &content.head.frame;
-    let mut writer = Writer {
-        listing,
-        version: place
+impl Presenter {
+    pub async fn list(self: &Arc<Self>, reader: &Reader, list: &List) -> Outcome<Response<Body>> {
+        let place = match list.continue_token.as_deref().map(Place::parse) {
+            Some(None) => return Outcome::Forward(None),
+            place => place.flatten(),
+        };
+        let (outcome, selector) = self.listing(&reader.caller, list, place.as_ref()).await;
+        let listing = match outcome.served() {
+            Ok(listing) => listing,
+            Err(other) => return other,
+        };
+        let content = listing.content.clone();
+        let (asked, frame) = (&list.collection, &content.head.frame);
+        let version = place
             .as_ref()
-            .map_or(content.head.version, |place| place.version),
-        prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
-        after: place.as_ref().map(|place| place.after.as_str().into()),
-        limit: list.limit.unwrap_or(u64::MAX),
-        sent: 0,
-        remaining: place.as_ref().and_then(|place| place.remaining),
-        first: None,
-        done: false,
-    };
-    let begin = async {
-        if list.limit.is_some() && place.is_none() && !list.collection.selection.has_selectors() {
-            writer.remaining = Some(content.rows.count().await?);
+            .map_or(content.head.version, |place| place.version);
+        let mut sight = self.sight(reader, asked, frame, selector).await;
+        if let Some(sight) = sight.as_mut().filter(|_| place.is_some()) {
+            sight.take_up(version);
         }
-        writer.piece(frame.opening().into_bytes()).await
-    };
-    match begin.await {
-        Ok(first) => writer.first = Some(first),
-        Err(cause) => {
-            writer.listing.store_failed(cause);
-            return Outcome::Forward(None);
+        let mut writer = Writer {
+            listing,
+            sight,
+            version,
+            prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
+            after: place.as_ref().map(|place| place.after.as_str().into()),
+            limit: list.limit.unwrap_or(u64::MAX),
+            sent: 0,
+            remaining: place.as_ref().and_then(|place| place.remaining),
+            first: None,
+            done: false,
+        };
+        let begin = async {
+            if list.limit.is_some() && place.is_none() && !asked.selection.has_selectors() {
+                writer.remaining = writer.count().await?;
+            }
+            writer.piece(frame.opening().into_bytes()).await
+        };
+        match begin.await {
+            Ok(first) => writer.first = Some(first),
+            Err(cause) => {
+                writer.listing.store_failed(cause);
+                return Outcome::Forward(None);
+            }
         }
+        Outcome::Serve(super::respond(&content, super::body(writer, Writer::next)))
     }
-    Outcome::Serve(super::stream(&content, writer, Writer::next))
+
+    /// With the selector to apply, if it is of a shared view.
+    async fn listing(
+        &self,
+        caller: &Caller,
+        list: &List,
+        place: Option<&Place>,
+    ) -> (Outcome<Listing>, Option<Selector>) {
+        let replica = &self.replica;
+        let read = async |caller: &Caller, list: &List| match place {
+            Some(place) => {
+                replica
+                    .continue_list(caller, &list.collection, place.state, place.version)
+                    .await
+            }
+            None => replica.list(caller, list).await,
+        };
+        let asked = &list.collection;
+        if place.is_none_or(|place| place.shared)
+            && let Some(selector) = replica.share(caller, asked, Verb::List).await
+        {
+            let whole = List {
+                collection: asked.whole(),
+                continue_token: None,
+                ..*list
+            };
+            let outcome = Box::pin(read(&Caller::node(), &whole)).await;
+            if let Some(outcome) = replica.shared(caller, asked, outcome) {
+                return (outcome, Some(selector));
+            }
+        }
+        (Box::pin(read(caller, list)).await, None)
+    }
+}
+
+/// The next few rows of one namespace, or of all if that is empty.
+pub async fn rows_after(
+    rows: &Snapshot,
+    namespace: &str,
+    after: Option<&str>,
+) -> Result<Vec<Row>, StoreError> {
+    if namespace.is_empty() {
+        return rows.after(after).await;
+    }
+    let prefix = object::key(namespace, "");
+    let mut rows = rows.after(after.max(Some(&prefix))).await?;
+    rows.retain(|row| row.key.starts_with(&prefix));
+    Ok(rows)
 }
 
 impl Writer {
@@ -112,17 +168,45 @@ impl Writer {
         Ok(Some((piece, self)))
     }
 
+    fn namespace(&self) -> &str {
+        self.sight
+            .as_ref()
+            .map_or("", |sight| sight.lens.namespace())
+    }
+
+    /// `None` if a filter may hide some.
+    async fn count(&self) -> Result<Option<u64>, StoreError> {
+        if self
+            .sight
+            .as_ref()
+            .is_some_and(|sight| sight.lens.is_filtered(&sight.around))
+        {
+            return Ok(None);
+        }
+        let prefix = Some(self.namespace()).filter(|name| !name.is_empty());
+        let prefix = prefix.map_or(String::new(), |name| object::key(name, ""));
+        self.listing.content.rows.count(&prefix).await.map(Some)
+    }
+
     async fn piece(&mut self, mut out: Vec<u8>) -> Result<Bytes, StoreError> {
-        let rows = self
-            .listing
-            .content
-            .rows
-            .after(self.after.as_deref())
-            .await?;
+        let rows = rows_after(
+            &self.listing.content.rows,
+            self.namespace(),
+            self.after.as_deref(),
+        )
+        .await?;
         out.reserve(rows.iter().map(|row| row.value.len() + 1).sum());
         self.done = rows.is_empty();
         let mut metadata = ListMeta::at(self.version);
         for row in rows {
+            let shown = match &self.sight {
+                Some(sight) => sight.lens.show(&sight.around, &row.key, &row.value),
+                None => Some(row.value[..].into()),
+            };
+            let Some(shown) = shown else {
+                self.after = Some(row.key);
+                continue;
+            };
             if self.sent == self.limit {
                 self.listing.keep_for_paging();
                 metadata.remaining_item_count = self
@@ -134,6 +218,10 @@ impl Writer {
                     version: self.version,
                     after,
                     remaining: metadata.remaining_item_count,
+                    shared: self
+                        .sight
+                        .as_ref()
+                        .is_some_and(|sight| sight.lens.is_of_shared_view()),
                 };
                 metadata.continue_token = Some(place.token());
                 self.done = true;
@@ -145,18 +233,21 @@ impl Writer {
             match self
                 .prefix
                 .as_ref()
-                .and_then(|prefix| row.value.strip_prefix(prefix.as_bytes()))
+                .and_then(|prefix| shown.strip_prefix(prefix.as_bytes()))
             {
                 Some(bare) => {
                     out.push(b'{');
                     out.extend_from_slice(bare);
                 }
-                None => out.extend_from_slice(&row.value),
+                None => out.extend_from_slice(&shown),
             }
             self.sent += 1;
             self.after = Some(row.key);
         }
         if self.done {
+            self.sight
+                .iter()
+                .for_each(|sight| sight.leave_off(self.version));
             out.extend_from_slice(Frame::closing(&metadata).as_bytes());
             out.push(b'\n');
         }

@@ -1,28 +1,138 @@
-//! What a client sees: the replica's lists and watches, on the wire.
+//! What a client sees: the replica, plus what kubelet has reported offline, through the filters.
 
+mod elders;
+mod lens;
 mod list;
+mod relay;
+mod reports;
+mod sight;
+mod survey;
 mod watch;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 
 use hyper::Response;
 use hyper::header::{CONTENT_TYPE, HeaderValue, WARNING};
+use tokio::sync::watch::{Receiver, Sender};
 
-pub use list::list;
-pub use watch::watch;
+pub use lens::Reader;
+pub use reports::{Report, has_ended};
+pub use survey::PoolSource;
 
 use crate::api::JSON;
 use crate::api::body::{Body, BodyError};
-use crate::replica::Content;
+use crate::filter::{Facts, Filter};
+use crate::replica::{Content, Replica};
+use crate::store::{Register, Store, Tier};
+use elders::Redirection;
+use lens::Lens;
+use reports::Local;
+use sight::Tickets;
+
+#[derive(Default)]
+pub struct Settings {
+    pub filters: BTreeSet<Filter>,
+    /// If there is none, the Node's label tells.
+    pub pool: Option<String>,
+    pub pool_source: PoolSource,
+}
+
+/// The listener for pods, as far as it has got.
+#[derive(Clone, Default, PartialEq)]
+pub struct PodListener {
+    /// Its first attempt has ended, either way. Until then kubelet is shown no pods.
+    pub tried: bool,
+    pub address: Option<SocketAddr>,
+    /// The node's own CA, as PEM.
+    pub authority: Option<String>,
+}
+
+/// How much has been read since the start. What a boot needs first does not wait for the bulk file.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum Surveyed {
+    #[default]
+    Nothing,
+    BootFile,
+    Everything,
+}
+
+/// All that decides how an object is shown, at one moment.
+#[derive(Clone, Default)]
+struct Surroundings {
+    surveyed: Surveyed,
+    facts: Arc<Facts>,
+    local: Arc<Local>,
+}
+
+pub struct Presenter {
+    replica: Arc<Replica>,
+    surroundings: Sender<Surroundings>,
+    /// As the last run left them, and so as a client from before the restart may have seen them.
+    first: OnceLock<Surroundings>,
+    reports: Arc<Register<Report>>,
+    redirection: Redirection,
+    /// By pod, the containers that were running before pods were sent to the agent.
+    elders: parking_lot::Mutex<BTreeMap<String, Vec<String>>>,
+    tickets: Tickets,
+}
+
+impl Presenter {
+    pub fn start(
+        node: &str,
+        settings: Settings,
+        store: &Store,
+        replica: Arc<Replica>,
+        listener: Receiver<PodListener>,
+    ) -> Arc<Self> {
+        let facts = Facts {
+            node: node.into(),
+            enabled: settings.filters.clone(),
+            ..Facts::default()
+        };
+        let presenter = Arc::new(Self {
+            replica,
+            surroundings: Sender::new(Surroundings {
+                facts: Arc::new(facts),
+                ..Surroundings::default()
+            }),
+            first: OnceLock::new(),
+            reports: Register::start(store, Tier::Boot, "reports"),
+            redirection: Redirection::start(store),
+            elders: Default::default(),
+            tickets: Tickets::default(),
+        });
+        tokio::spawn(survey::run(presenter.clone(), settings, listener));
+        presenter
+    }
+
+    pub fn facts(&self) -> Arc<Facts> {
+        self.surroundings.borrow().facts.clone()
+    }
+
+    async fn surveyed(&self, enough: Surveyed) -> Surroundings {
+        let mut changes = self.surroundings.subscribe();
+        let surveyed = changes.wait_for(|now| now.surveyed >= enough).await;
+        // The sender lives as long as `self`.
+        surveyed.map(|now| now.clone()).unwrap_or_default()
+    }
+}
 
 /// Sends what `next` gives until that is nothing. An error breaks the connection, so that a client
 /// cannot take a part for the whole.
-fn stream<S, F>(content: &Content, state: S, next: fn(S) -> F) -> Response<Body>
+fn body<S, F>(state: S, next: fn(S) -> F) -> Body
 where
     S: Send + 'static,
     F: Future<Output = Result<Option<(bytes::Bytes, S)>, BodyError>> + Send + 'static,
 {
     use futures_util::TryStreamExt;
     let frames = futures_util::stream::try_unfold(state, next).map_ok(hyper::body::Frame::data);
-    let mut response = Response::new(Body::new(http_body_util::StreamBody::new(frames)));
+    Body::new(http_body_util::StreamBody::new(frames))
+}
+
+fn respond(content: &Content, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));

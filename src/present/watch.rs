@@ -5,73 +5,129 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::Response;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
-use crate::access::Caller;
+use super::sight::Sight;
+use super::{Presenter, Reader, Surroundings};
+use crate::access::{Caller, Verb};
+use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::call::{Start, Watch};
 use crate::api::list::Frame;
 use crate::api::status;
-use crate::api::watch::{write_bookmark, write_event};
-use crate::replica::{Outcome, Replica, Step, Subscription};
+use crate::api::watch::{Event, Lines, write_bookmark, write_event};
+use crate::replica::{Outcome, Step, Subscription};
 use crate::store::{Snapshot, StoreError};
 
 /// Like the server's: a watch that names no timeout lasts between this and twice this.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// How long a review waits for a view that is behind its watcher, as just after a restart.
+const CATCH_UP_TIME: Duration = Duration::from_secs(3);
 
 enum Stage {
-    State {
-        rows: Snapshot,
-        after: Option<Arc<str>>,
-        end_marked: bool,
-    },
+    /// Going through the rows.
+    Rows(Box<Pass>),
     Events,
     Ended,
+}
+
+struct Pass {
+    rows: Snapshot,
+    after: Option<Arc<str>>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    State {
+        end_marked: bool,
+    },
+    /// Sending again what is now shown differently.
+    Review {
+        now: Surroundings,
+        /// The rows are older than what the client has, so they must not be sent.
+        stale: bool,
+        sent: bool,
+    },
 }
 
 struct Watcher {
     subscription: Subscription,
     frame: Arc<Frame>,
     stage: Stage,
+    sight: Option<Box<Sight>>,
+    /// Set once a review has been put off.
+    review_at: Option<Instant>,
     bookmarks: bool,
     deadline: Instant,
 }
 
-pub async fn watch(
-    replica: &Arc<Replica>,
-    caller: &Caller,
-    watch: &Watch,
-) -> Outcome<Response<Body>> {
-    let began = Instant::now();
-    let (subscription, content) = match replica.watch(caller, watch).await.served() {
-        Ok(served) => served,
-        Err(other) => return other,
-    };
-    let frame = content.head.frame.clone();
-    let bookmarks = watch.bookmarks && !frame.is_table();
-    let stage = match watch.start {
-        Start::State { end_marked, .. } => Stage::State {
-            rows: content.rows.clone(),
-            after: None,
-            end_marked: end_marked && bookmarks,
-        },
-        Start::After(_) | Start::Now(_) => Stage::Events,
-    };
-    let deadline = began
-        + watch
+impl Presenter {
+    pub async fn watch(
+        self: &Arc<Self>,
+        reader: &Reader,
+        watch: &Watch,
+    ) -> Outcome<Response<Body>> {
+        let began = Instant::now();
+        let (replica, caller, asked) = (&self.replica, &reader.caller, &watch.collection);
+        let mut shared = None;
+        if let Some(selector) = replica.share(caller, asked, Verb::Watch).await {
+            let whole = Watch {
+                collection: asked.whole(),
+                ..*watch
+            };
+            let outcome = replica.watch(&Caller::node(), &whole).await;
+            shared = replica
+                .shared(caller, asked, outcome)
+                .zip(Some(Some(selector)));
+        }
+        let (outcome, selector) = match shared {
+            Some(shared) => shared,
+            None => (replica.watch(caller, watch).await, None),
+        };
+        let (subscription, content) = match outcome.served() {
+            Ok(served) => served,
+            Err(other) => return other,
+        };
+        let frame = content.head.frame.clone();
+        let mut sight = self.sight(reader, asked, &frame, selector).await;
+        if let (Some(sight), Start::After(version)) = (&mut sight, watch.start) {
+            sight.take_up(version);
+        }
+        let bookmarks = watch.bookmarks && !frame.is_table();
+        let stage = match watch.start {
+            Start::State { end_marked, .. } => {
+                let end_marked = end_marked && bookmarks;
+                Stage::rows(content.rows.clone(), Purpose::State { end_marked })
+            }
+            Start::After(_) | Start::Now(_) => Stage::Events,
+        };
+        let lasts = watch
             .timeout
             .unwrap_or_else(|| DEFAULT_TIMEOUT.mul_f64(1.0 + fastrand::f64()));
-    Outcome::Serve(super::stream(
-        &content,
-        Watcher {
+        let watcher = Watcher {
             subscription,
             frame,
             stage,
+            sight,
+            review_at: None,
             bookmarks,
-            deadline,
-        },
-        Watcher::next,
-    ))
+            deadline: began + lasts,
+        };
+        Outcome::Serve(super::respond(
+            &content,
+            super::body(watcher, Watcher::next),
+        ))
+    }
+}
+
+impl Stage {
+    fn rows(rows: Snapshot, purpose: Purpose) -> Self {
+        Self::Rows(Box::new(Pass {
+            rows,
+            after: None,
+            purpose,
+        }))
+    }
 }
 
 impl Watcher {
@@ -81,58 +137,136 @@ impl Watcher {
             match self.stage {
                 Stage::Ended => return Ok(None),
                 // Boxed, so that an idle watch does not carry the room that reading takes.
-                Stage::State { .. } => Box::pin(self.state(&mut out))
+                Stage::Rows(_) => Box::pin(self.rows(&mut out))
                     .await
                     .inspect_err(|cause| self.subscription.store_failed(*cause))?,
-                Stage::Events => match timeout_at(self.deadline, self.subscription.next()).await {
-                    Ok(Step::Events(lines)) => {
-                        if Instant::now() >= self.deadline {
-                            self.stage = Stage::Ended;
-                        }
-                        return Ok(Some((lines, self)));
+                Stage::Events if Instant::now() >= self.deadline => self.end(&mut out),
+                Stage::Events => {
+                    let (sight, review_at) = (&self.sight, self.review_at);
+                    let outdated = async {
+                        let sight = sight.as_ref()?;
+                        let waiting = async {
+                            if let Some(due) = review_at {
+                                sleep_until(due).await;
+                            }
+                            sight.outdated().await
+                        };
+                        Some(Box::pin(waiting).await)
+                    };
+                    // Events first: a review is of the state that the client has reached.
+                    tokio::select! {
+                        biased;
+                        step = self.subscription.next() => match step {
+                            Step::Events(lines) if self.sight.is_none() => return Ok(Some((lines, self))),
+                            Step::Events(lines) => self.events(&lines, &mut out)?,
+                            Step::Bookmark => self.bookmark(&mut out),
+                            Step::Gone(oldest) => self.gone(oldest, &mut out),
+                            Step::Dismissed => self.stage = Stage::Ended,
+                        },
+                        Some(now) = outdated => self.begin_review(now, &mut out),
+                        () = sleep_until(self.deadline) => {}
                     }
-                    Ok(Step::Bookmark) => self.bookmark(&mut out),
-                    Ok(Step::Gone(oldest)) => {
-                        write_event(
-                            &mut out,
-                            "ERROR",
-                            status::version_too_old(self.subscription.cursor(), oldest).body(),
-                        );
-                        self.stage = Stage::Ended;
-                    }
-                    Ok(Step::Dismissed) => self.stage = Stage::Ended,
-                    Err(_) => {
-                        self.subscription.skip_quiet_versions();
-                        self.bookmark(&mut out);
-                        self.stage = Stage::Ended;
-                    }
-                },
+                }
             }
         }
         Ok(Some((out.into(), self)))
     }
 
-    async fn state(&mut self, out: &mut Vec<u8>) -> Result<(), StoreError> {
-        let Stage::State {
-            rows,
-            after,
-            end_marked,
-        } = &mut self.stage
-        else {
+    fn events(&self, mut lines: &[u8], out: &mut Vec<u8>) -> Result<(), BodyError> {
+        let Some(sight) = &self.sight else {
+            return Ok(());
+        };
+        let mut changed = false;
+        while let Some(line) = Lines::default().next_line(&mut lines)? {
+            let event = Event::parse(line)?;
+            let previous = self.subscription.previous(event.version);
+            changed |= sight
+                .lens
+                .tell(&sight.around, &event, previous.as_deref(), out);
+        }
+        // Its version may be invented, and must not be where the client takes up.
+        if changed {
+            self.bookmark(out);
+        }
+        Ok(())
+    }
+
+    fn begin_review(&mut self, now: Surroundings, out: &mut Vec<u8>) {
+        let Some(content) = self.subscription.content() else {
+            return self.gone(0, out);
+        };
+        let stale = content.head.version < self.subscription.cursor();
+        if self.review_at.take().is_none() && stale {
+            self.review_at = Some(Instant::now() + CATCH_UP_TIME);
+            return;
+        }
+        let sent = false;
+        self.stage = Stage::rows(content.rows, Purpose::Review { now, stale, sent });
+    }
+
+    async fn rows(&mut self, out: &mut Vec<u8>) -> Result<(), StoreError> {
+        let Stage::Rows(pass) = &mut self.stage else {
             return Ok(());
         };
         let version = self.subscription.cursor();
-        for row in rows.after(after.as_deref()).await? {
-            write_event(out, "ADDED", &self.frame.alone(&row.value, version));
-            *after = Some(row.key);
+        let namespace = self
+            .sight
+            .as_ref()
+            .map_or("", |sight| sight.lens.namespace());
+        let rows = super::list::rows_after(&pass.rows, namespace, pass.after.as_deref()).await?;
+        for row in &rows {
+            let shown = match (&self.sight, &pass.purpose) {
+                (None, _) => Some(self.frame.alone(&row.value, version)),
+                (Some(sight), Purpose::State { .. }) => {
+                    sight.lens.show(&sight.around, &row.key, &row.value)
+                }
+                (Some(sight), Purpose::Review { now, .. }) => {
+                    sight.review(now, row, out);
+                    None
+                }
+            };
+            shown.inspect(|shown| write_event(out, "ADDED", shown));
         }
-        if out.is_empty() {
-            if *end_marked {
-                write_bookmark(out, &self.frame, version, true);
+        pass.after = rows.last().map(|row| row.key.clone());
+        match &mut pass.purpose {
+            Purpose::Review { stale: true, .. } if !out.is_empty() => {
+                out.clear();
+                self.gone(version, out);
             }
-            self.stage = Stage::Events;
+            Purpose::Review { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
+            Purpose::Review { now, sent, .. } => {
+                self.sight
+                    .iter_mut()
+                    .for_each(|sight| sight.reviewed(now.clone()));
+                if *sent {
+                    self.bookmark(out);
+                }
+                self.stage = Stage::Events;
+            }
+            Purpose::State { .. } if !rows.is_empty() => {}
+            Purpose::State { end_marked } => {
+                if *end_marked {
+                    write_bookmark(out, &self.frame, version, true);
+                }
+                self.stage = Stage::Events;
+            }
         }
         Ok(())
+    }
+
+    fn end(&mut self, out: &mut Vec<u8>) {
+        self.subscription.skip_quiet_versions();
+        self.bookmark(out);
+        if let Some(sight) = &self.sight {
+            sight.leave_off(self.subscription.cursor());
+        }
+        self.stage = Stage::Ended;
+    }
+
+    fn gone(&mut self, oldest: Version, out: &mut Vec<u8>) {
+        let status = status::version_too_old(self.subscription.cursor(), oldest);
+        write_event(out, "ERROR", status.body());
+        self.stage = Stage::Ended;
     }
 
     fn bookmark(&self, out: &mut Vec<u8>) {

@@ -7,7 +7,7 @@ use hyper::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::access::Caller;
+use crate::access::{Caller, Identity};
 use crate::api::body::{BodyError, Reply};
 use crate::api::list::ListError;
 use crate::api::status;
@@ -76,6 +76,12 @@ pub fn is_no_answer(code: StatusCode, caller: &Caller, needed: bool) -> bool {
         StatusCode::FORBIDDEN => needed,
         code => status::is_no_answer(code),
     }
+}
+
+/// Whether a refusal is an answer like any other, even to a question that never had one. The node's
+/// 403s are not: it gets them for a moment after each new pod.
+pub fn is_kept_refusal(code: StatusCode, identity: &Identity) -> bool {
+    code == StatusCode::NOT_FOUND || (code == StatusCode::FORBIDDEN && *identity != Identity::Node)
 }
 
 /// What a client is told when the server gave no answer and none is stored.

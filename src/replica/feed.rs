@@ -1,6 +1,6 @@
 //! A view's recent events. Bounded, so that a follower never waits for a client.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -25,6 +25,8 @@ pub type FeedBytes = Arc<AtomicUsize>;
 
 pub struct Feed {
     events: VecDeque<(Version, Instant, Bytes)>,
+    /// What some of them replaced.
+    previous: BTreeMap<Version, Bytes>,
     bytes: usize,
     all_bytes: FeedBytes,
     /// Every event after this version is here.
@@ -39,6 +41,7 @@ impl Feed {
     pub fn new(all_bytes: FeedBytes) -> Self {
         Self {
             events: VecDeque::new(),
+            previous: BTreeMap::new(),
             bytes: 0,
             all_bytes,
             floor: 0,
@@ -58,10 +61,24 @@ impl Feed {
                 || (feed.bytes > FAIR_BYTES && feed.all_bytes.load(Relaxed) > ALL_BYTES)
         });
         for (version, line) in events {
-            self.bytes += line.len();
-            self.all_bytes.fetch_add(line.len(), Relaxed);
+            self.count(&line);
             self.events.push_back((version, now, line));
         }
+    }
+
+    /// Keeps the object that an event replaced, for as long as the event.
+    pub fn set_previous(&mut self, version: Version, object: Bytes) {
+        self.count(&object);
+        self.previous.insert(version, object);
+    }
+
+    pub fn previous(&self, version: Version) -> Option<Bytes> {
+        self.previous.get(&version).cloned()
+    }
+
+    fn count(&mut self, held: &[u8]) {
+        self.bytes += held.len();
+        self.all_bytes.fetch_add(held.len(), Relaxed);
     }
 
     pub fn expire(&mut self, now: Instant) {
@@ -101,8 +118,13 @@ impl Feed {
             && let Some((version, _, line)) = self.events.pop_front()
         {
             self.floor = version;
-            self.bytes -= line.len();
-            self.all_bytes.fetch_sub(line.len(), Relaxed);
+            let freed = line.len()
+                + self
+                    .previous
+                    .remove(&version)
+                    .map_or(0, |object| object.len());
+            self.bytes -= freed;
+            self.all_bytes.fetch_sub(freed, Relaxed);
         }
     }
 }

@@ -325,6 +325,7 @@ impl Follower {
         if batch.iter().any(|event| event.kind != EventType::Deleted) {
             self.replica.room_for(view)?;
         }
+        let previous = self.replica.replaced_by(view, &batch).await?;
         let announce = |state: &mut State| {
             state.feed.extend(
                 batch
@@ -332,6 +333,9 @@ impl Follower {
                     .map(|event| (event.version, event.line.clone())),
                 Instant::now(),
             );
+            for (version, object) in previous {
+                state.feed.set_previous(version, object);
+            }
             state.feed.bookmark = state.feed.bookmark.max(bookmark);
         };
         view.advance(

@@ -7,7 +7,7 @@ use hyper::header::{ACCEPT, ACCEPT_ENCODING, HeaderValue, IF_MODIFIED_SINCE, IF_
 use hyper::{Method, StatusCode};
 
 use super::Replica;
-use super::failure::{content_type, is_no_answer, unanswered};
+use super::failure::{content_type, is_kept_refusal, is_no_answer, unanswered};
 use super::key::{RecordKey, ViewKey, is_replicated};
 use super::view::{Phase, View};
 use crate::access::Caller;
@@ -160,8 +160,12 @@ impl Replica {
             StatusCode::OK if !content_type(reply).starts_with(JSON) => {}
             StatusCode::OK if self.is_held(&key, reply).await => self.forget(&key),
             StatusCode::NOT_FOUND if unwanted_404 => self.forget(&key),
-            StatusCode::OK | StatusCode::NOT_FOUND => self.record(key, reply).await,
-            StatusCode::FORBIDDEN => self.deny_record(&key, reply),
+            StatusCode::FORBIDDEN if self.records.lock().contains_key(&key) => {
+                self.deny_record(&key, reply)
+            }
+            code if code == StatusCode::OK || is_kept_refusal(code, &key.identity) => {
+                self.record(key, reply).await
+            }
             _ => {}
         }
     }

@@ -7,9 +7,8 @@ use tokio::time::Instant;
 
 use super::Replica;
 use super::failure::Failure;
-use super::key::{RecordKey, Role, ViewKey, homes_of};
+use super::key::{RecordKey, ViewKey, homes_of};
 use super::view::{Content, Phase, Verdict, View};
-use crate::access::Identity;
 use crate::api::body::Reply;
 use crate::api::path::Resource;
 use crate::api::{Version, object};
@@ -32,7 +31,7 @@ impl Replica {
     }
 
     pub fn held_services(&self) -> Result<Content, Lack> {
-        self.view_now(self.services_key()).held()
+        self.view_now(ViewKey::whole(&Resource::services())).held()
     }
 
     /// The Node; `None` if the cluster has none of this name.
@@ -81,18 +80,6 @@ impl Replica {
             .filter(|view| view.read(|state| state.shown.is_some()))
             .count()
             + self.records.lock().len()
-    }
-
-    /// The view of Services that kubelet reads. Before 1.31 it asked without the selector.
-    pub(super) fn services_key(&self) -> ViewKey {
-        let usual = ViewKey::services();
-        let views = self.views_of(&Identity::Node, &usual.resource);
-        let watched = views
-            .iter()
-            .filter(|view| view.role == Role::Services && view.read(|state| state.watchers > 0));
-        watched
-            .max_by_key(|view| *view.key == usual)
-            .map_or(usual, |view| view.key.as_ref().clone())
     }
 
     pub(super) fn node_view(&self) -> Arc<View> {

@@ -193,7 +193,7 @@ pub async fn inspect(
     for (mut entry, set) in entries(store) {
         let Ok(rows) = set.snapshot() else { continue };
         let Some(resource) = &query.resource else {
-            entry.objects = rows.count().await.ok();
+            entry.objects = rows.count("").await.ok();
             if wanted(&query.namespace, &entry.namespace)
                 && results
                     .send(serde_json::to_value(entry).unwrap_or_default())

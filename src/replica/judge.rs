@@ -6,7 +6,7 @@ use hyper::StatusCode;
 use tokio::time::Instant;
 
 use super::Replica;
-use super::failure::{Denial, Failure, Refusal, is_no_answer};
+use super::failure::{Denial, Failure, Refusal, is_kept_refusal, is_no_answer};
 use super::key::is_secret;
 use super::view::{Head, KIND, State, Verdict, View};
 use crate::access::Caller;
@@ -54,16 +54,15 @@ impl Replica {
                     Denial::Delete => view.discard(),
                 }
             }
-            Some(reply) if reply.status() == StatusCode::NOT_FOUND => {
-                self.record_missing(view, Refusal::of(reply))
+            Some(reply) if is_kept_refusal(reply.status(), &view.key.identity) => {
+                self.record_refusal(view, Refusal::of(reply))
             }
             _ => {}
         }
         Verdict::Refused(failure)
     }
 
-    /// The resource does not exist, which is an answer like any other.
-    fn record_missing(&self, view: &View, refusal: Refusal) {
+    fn record_refusal(&self, view: &View, refusal: Refusal) {
         if view.read(|state| state.marks.refusal.as_deref() == Some(&refusal)) {
             return;
         }

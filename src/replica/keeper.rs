@@ -9,10 +9,12 @@ use tokio::time::{Instant, sleep};
 
 use super::failure::Failure;
 use super::key::{RecordKey, ViewKey, homes_of};
+use super::observe::changed;
 use super::view::{Content, Phase, State, Verdict, View};
 use super::{Replica, follower};
 use crate::access::Residents;
-use crate::api::{JSON, Version};
+use crate::api::JSON;
+use crate::api::path::Resource;
 use crate::needs::{self, Need};
 use crate::store::{StoreError, Tier, Urgency};
 use crate::uplink::{Backoff, Credential, Outgoing};
@@ -76,10 +78,6 @@ pub async fn run(replica: Arc<Replica>) {
     }
 }
 
-fn changed(state: &State) -> Option<Version> {
-    state.shown.as_ref().map(|head| head.changed)
-}
-
 /// Returns once the pods are current, and all that they need is too or is refused by the server.
 pub async fn settled(replica: Arc<Replica>) {
     let is_settled = |state: &State| {
@@ -125,7 +123,7 @@ impl Keeper {
             }
             views.extend(view);
         }
-        let services = self.replica.services_key();
+        let services = ViewKey::whole(&Resource::services());
         self.replica
             .set_needed(&self.replica.view(services.clone()).await);
         views.insert(services);

@@ -76,7 +76,7 @@ impl ViewKey {
         }
     }
 
-    fn of_node(resource: Resource, selection: Selection) -> Self {
+    pub fn of_node(resource: Resource, selection: Selection) -> Self {
         Self {
             resource,
             selection,
@@ -91,12 +91,8 @@ impl ViewKey {
         )
     }
 
-    /// As kubelet asks for them.
-    pub fn services() -> Self {
-        Self::of_node(
-            Resource::core("services"),
-            Selection::by_field("", "spec.clusterIP!", "None"),
-        )
+    pub fn whole(resource: &Resource) -> Self {
+        Self::of_node(resource.clone(), Selection::default())
     }
 
     pub fn one_object(resource: Resource, namespace: &str, name: &str) -> Self {

@@ -17,6 +17,7 @@ mod inspect;
 mod judge;
 mod keeper;
 mod key;
+mod observe;
 mod pacing;
 mod pager;
 mod quota;
@@ -24,6 +25,7 @@ mod read;
 mod recall;
 mod record;
 mod relist;
+mod sharing;
 mod subscription;
 mod view;
 
@@ -39,6 +41,7 @@ use tokio::task::JoinHandle;
 pub use get::ask_for_json;
 pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
+pub use observe::Observer;
 pub use read::{Listing, NEVER_STORED, Outcome};
 pub use subscription::{Step, Subscription};
 pub use view::Content;
@@ -53,6 +56,7 @@ use feed::FeedBytes;
 use key::{RecordKey, ViewKey};
 use pacing::Pacing;
 use record::Record;
+use sharing::Sharing;
 use view::View;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
@@ -69,6 +73,7 @@ pub struct Replica {
     loading: [Loading; 2],
     /// The last change of the node's pods that the keeper has acted on.
     kept: watch::Sender<Option<Version>>,
+    sharing: Sharing,
     cluster: Cluster,
     pacing: Pacing,
     feed_bytes: FeedBytes,
@@ -77,7 +82,13 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn start(node: &str, store: Store, uplink: Arc<Uplink>, access: Arc<Access>) -> Arc<Self> {
+    pub fn start(
+        node: &str,
+        also_shared: &[Resource],
+        store: Store,
+        uplink: Arc<Uplink>,
+        access: Arc<Access>,
+    ) -> Arc<Self> {
         let replica = Arc::new(Self {
             node: node.into(),
             store,
@@ -88,6 +99,7 @@ impl Replica {
             fetch_refusals: Mutex::default(),
             loading: Default::default(),
             kept: watch::Sender::new(None),
+            sharing: Sharing::new(also_shared),
             cluster: Cluster::default(),
             pacing: Pacing::default(),
             feed_bytes: FeedBytes::default(),

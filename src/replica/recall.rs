@@ -99,7 +99,18 @@ impl Replica {
         mut found: Option<(Version, Reply)>,
     ) -> Option<(Version, Reply)> {
         let mut absent_at = 0;
-        for view in self.views_of(&key.identity, &key.resource) {
+        let row_key = object::key(&key.namespace, &key.name);
+        let own = self.views_of(&key.identity, &key.resource).into_iter();
+        let shared = match tier {
+            Tier::Boot => None,
+            Tier::Bulk => self.granted(&key.identity, &key.resource).await,
+        };
+        let shared = shared.map(|(view, parts)| (view, Some(parts)));
+        for (view, parts) in own.map(|view| (view, None)).chain(shared) {
+            let has_read = |row: &[u8]| {
+                let parts = parts.as_ref();
+                parts.is_none_or(|parts| parts.iter().any(|part| part.matches(&row_key, row)))
+            };
             let usable = view.role.tier() == tier
                 && view.key.form == key.form
                 && view.key.extra == key.extra;
@@ -112,11 +123,8 @@ impl Replica {
             let Some(content) = view.read(State::content) else {
                 continue;
             };
-            match content
-                .rows
-                .get(&object::key(&key.namespace, &key.name))
-                .await
-            {
+            match content.rows.get(&row_key).await {
+                Ok(Some(row)) if !has_read(&row) => {}
                 Ok(Some(row)) => {
                     let object = if matches!(key.form, Form::Table(_)) {
                         Object::of_row(&row)

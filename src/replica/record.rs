@@ -71,7 +71,7 @@ impl Replica {
                 .is_some_and(|record| record.answer.marks.for_pods)
     }
 
-    /// Records a 200 or a 404. The first answer to a question, and every one that a boot needs,
+    /// Records a 200 or a refusal. The first answer to a question, and every one that a boot needs,
     /// is on flash when this returns.
     pub(super) async fn record(&self, key: RecordKey, reply: &Reply) {
         self.loading[key.tier() as usize].done().await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::view::{State, View};
+use super::view::{Content, State, View};
 use crate::api::Version;
 use crate::store::StoreError;
 use crate::uplink::{Credential, Uplink};
@@ -63,6 +63,16 @@ impl Subscription {
 
     pub fn cursor(&self) -> Version {
         self.cursor
+    }
+
+    /// The view's state, which is the cursor's if no event is waiting and the view is not behind.
+    pub fn content(&self) -> Option<Content> {
+        self.view.read(State::content)
+    }
+
+    /// What an event that has just been handed out replaced, where that matters to a selector.
+    pub fn previous(&self, version: Version) -> Option<Bytes> {
+        self.view.read(|state| state.feed.previous(version))
     }
 
     /// Reports that the rows could not be read.

@@ -31,6 +31,8 @@ const MAX_COMMAND_BYTES: u64 = 4096;
 pub enum Command {
     Status,
     Cache(Query),
+    /// kubelet, which went round the agent, is about to come through it.
+    Attaching,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -187,6 +189,12 @@ impl Control {
                 return inspect(&edge.store, &query, &results)
                     .await
                     .map_err(|cause| format!("cannot read the store: {cause}"));
+            }
+            (Command::Attaching, role) => {
+                if let Some(edge) = role.edge() {
+                    edge.presenter.forget_redirection().await;
+                }
+                return Ok(());
             }
             (Command::Cache(_), Role::Waiting(_)) => {
                 return Err("this node has not joined a cluster yet, so nothing is stored".into());

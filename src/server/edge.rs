@@ -7,17 +7,18 @@ use hyper::StatusCode;
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 use hyper::http::request::Parts;
+use tokio::sync::watch;
 
 use super::connection::Answer;
 use super::forward::{self, answer, forward, payload};
 use crate::access::{Access, Caller};
-use crate::api::call::{Call, Write};
+use crate::api::call::{Call, Get, List, Subject, Watch, Write};
 use crate::api::form::Form;
-use crate::api::path::Path;
+use crate::api::path::{Path, Resource};
 use crate::api::{body, status};
 use crate::autonomy::{Clients, Manager};
 use crate::housekeeping::{Chore, Housekeeping};
-use crate::present;
+use crate::present::{self, PodListener, Presenter, Reader};
 use crate::replica::{NEVER_STORED, Outcome, Replica, ask_for_json};
 use crate::store::Store;
 use crate::uplink::{Credential, Outgoing, Uplink, UplinkError};
@@ -25,22 +26,47 @@ use crate::uplink::{Credential, Outgoing, Uplink, UplinkError};
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
 
+pub struct EdgeSettings {
+    pub also_shared: Vec<Resource>,
+    pub present: present::Settings,
+}
+
 /// All that `--working-mode=cloud` leaves out.
 pub struct Edge {
     pub store: Store,
     pub(super) replica: Arc<Replica>,
+    pub(super) presenter: Arc<Presenter>,
     pub manager: Arc<Manager>,
     uplink: Arc<Uplink>,
     access: Arc<Access>,
-    housekeeping: Housekeeping,
+    housekeeping: Arc<Housekeeping>,
 }
 
 impl Edge {
-    pub fn start(node: &str, store: Store, uplink: Arc<Uplink>) -> Arc<Self> {
+    pub fn start(
+        node: &str,
+        settings: EdgeSettings,
+        store: Store,
+        uplink: Arc<Uplink>,
+        listener: watch::Receiver<PodListener>,
+    ) -> Arc<Self> {
         let access = Arc::new(Access::start(&store, uplink.clone(), node));
-        let replica = Replica::start(node, store.clone(), uplink.clone(), access.clone());
+        let replica = Replica::start(
+            node,
+            &settings.also_shared,
+            store.clone(),
+            uplink.clone(),
+            access.clone(),
+        );
+        let presenter = Presenter::start(node, settings.present, &store, replica.clone(), listener);
         Arc::new(Self {
-            housekeeping: Housekeeping::new(node, uplink.clone(), replica.clone(), access.clone()),
+            housekeeping: Housekeeping::start(
+                node,
+                uplink.clone(),
+                replica.clone(),
+                presenter.clone(),
+                access.clone(),
+            ),
             manager: Manager::start(
                 node,
                 store.clone(),
@@ -51,25 +77,37 @@ impl Edge {
             store,
             uplink,
             replica,
+            presenter,
             access,
         })
     }
 
     pub(super) async fn for_node(&self, call: Call, head: Parts, body: Incoming) -> Answer {
         let chore = self.housekeeping.chore(&head.method, &call);
-        if chore == Some(Chore::RenewLease) || Clients::name(&head) == "kubelet" {
+        let reader = Reader {
+            caller: Caller::node(),
+            name: Clients::name(&head),
+        };
+        if chore == Some(Chore::RenewLease) || reader.is_kubelet() {
             self.manager.clients.kubelet_called();
+            self.presenter.kubelet_called();
         }
         let Some(chore) = chore else {
             return self
-                .dispatch(&Caller::node(), call, Outgoing::new(head, payload(body)))
+                .dispatch(&reader, call, Outgoing::new(head, payload(body)))
                 .await;
         };
         answer(match Limited::new(body, MAX_BODY_BYTES).collect().await {
             Ok(body) => {
-                self.housekeeping
-                    .handle(chore, &call, head, body.to_bytes())
-                    .await
+                let handling = self
+                    .housekeeping
+                    .handle(chore, &call, head, body.to_bytes());
+                match (handling.await, &call) {
+                    (reply, Call::Write(write)) => {
+                        self.presenter.object(&reader, &write.target, reply).await
+                    }
+                    (reply, _) => reply,
+                }
             }
             Err(cause) if cause.is::<LengthLimitError>() => {
                 status::too_large("the request's body is over 3 MiB")
@@ -110,48 +148,70 @@ impl Edge {
         // What is only passed through may come from a pod or an extension, whose 401 means nothing.
         let from_server = reads
             || matches!(call, Call::Write(Write { ref target, .. }) if target.subresource != "proxy");
-        let answer = self.dispatch(&caller, call, request).await;
+        let name = Clients::name(&request.head);
+        let reader = Reader { caller, name };
+        let answer = self.dispatch(&reader, call, request).await;
         if let Answer::Response(response) | Answer::Watch(response) = &answer
             && response.status() == StatusCode::UNAUTHORIZED
             && from_server
-            && !caller.vouched
+            && !reader.caller.vouched
         {
             self.access.revoke(&authorization);
         }
         answer
     }
 
-    async fn dispatch(&self, caller: &Caller, call: Call, request: Outgoing) -> Answer {
+    async fn dispatch(&self, reader: &Reader, call: Call, mut request: Outgoing) -> Answer {
+        let caller = &reader.caller;
         let outcome = match &call {
-            Call::Get(get) if Replica::records_get(get) => {
-                return answer(self.replica.get(caller, get, request).await);
+            Call::Get(get @ Get { subject, .. }) if Replica::records_get(get) => {
+                let reply = self.replica.get(caller, get, request).await;
+                return answer(match subject {
+                    Subject::Object(target) => self.presenter.object(reader, target, reply).await,
+                    Subject::Discovery(_) => reply,
+                });
             }
+            Call::Invented => Outcome::Reply(status::expired(
+                "that resourceVersion is of an object as this node shows it; list again without one",
+            )),
             Call::Write(write) if self.replica.records_write(caller, write) => {
                 return self.write(caller, write, request).await;
             }
-            Call::List(list) => present::list(&self.replica, caller, list).await,
-            Call::Watch(watch) => present::watch(&self.replica, caller, watch).await,
+            Call::List(list) => self.presenter.list(reader, list).await,
+            Call::Watch(watch) => self.presenter.watch(reader, watch).await,
             Call::Get(_) => Outcome::Uncovered(NEVER_STORED),
             _ => call
                 .uncovered()
                 .map_or(Outcome::Forward(None), Outcome::Uncovered),
         };
-        let credential = &caller.credential;
-        let (forwarded, subscription) = match outcome {
-            Outcome::Serve(response) => (Answer::Response(response), None),
+        let watches = matches!(call, Call::Watch(_));
+        let (reason, subscription) = match outcome {
+            Outcome::Serve(response) if watches => return Answer::Watch(response),
+            Outcome::Serve(response) => return Answer::Response(response),
             Outcome::Reply(reply) => return answer(reply),
-            Outcome::Forward(subscription) => {
-                (self.pass_on(credential, request, None).await, subscription)
-            }
-            Outcome::Uncovered(reason) => {
-                (self.pass_on(credential, request, Some(reason)).await, None)
-            }
+            Outcome::Forward(subscription) => (None, subscription),
+            Outcome::Uncovered(reason) => (Some(reason), None),
         };
-        match forwarded {
-            Answer::Response(response) if matches!(call, Call::Watch(_)) => {
-                Answer::Watch(response.map(|body| body::holding(body, subscription)))
+        let relay = match &call {
+            Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. }) => {
+                self.presenter.relay(reader, collection).await
             }
-            other => other,
+            _ => None,
+        };
+        if relay.is_some() {
+            ask_for_json(&mut request, &[Form::Full]);
+        }
+        let response = match (
+            self.pass_on(&caller.credential, request, reason).await,
+            relay,
+        ) {
+            (Answer::Response(response), Some(relay)) => relay.pass(response, watches),
+            (Answer::Response(response), None) => response,
+            (other, _) => return other,
+        };
+        match watches {
+            true => Answer::Watch(response.map(|body| body::holding(body, subscription))),
+            false => Answer::Response(response),
         }
     }
 

@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 
 pub use admin::Admin;
-pub use edge::Edge;
+pub use edge::{Edge, EdgeSettings};
 pub use route::Proxy;
 
 use connection::Handler;

@@ -105,6 +105,21 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
         }
     }
 
+    /// Drops all but `count` of the entries that are `among` some kind, the lowest in `order` first.
+    pub fn keep_newest(&self, count: usize, order: impl Fn(&V) -> u64, among: impl Fn(&V) -> bool) {
+        let mut orders: Vec<_> = self.read(|entries| {
+            entries
+                .values()
+                .filter(|entry| among(entry))
+                .map(&order)
+                .collect()
+        });
+        orders.sort_unstable();
+        if let Some(&too_old) = orders.iter().nth_back(count) {
+            self.retain(|_, entry| !among(entry) || order(entry) > too_old);
+        }
+    }
+
     /// Returns once the entries are on flash; see [`Set::commit`]. Writes them again if they were lost.
     pub async fn commit(&self) {
         let set = {

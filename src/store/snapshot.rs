@@ -92,16 +92,17 @@ impl Snapshot {
         }
     }
 
-    pub async fn count(&self) -> Result<u64, StoreError> {
-        let (mut count, mut from) = (0, Bound::Unbounded);
+    /// How many rows have a key that begins so.
+    pub async fn count(&self, prefix: &str) -> Result<u64, StoreError> {
+        let (mut count, mut from) = (0, Bound::Included(prefix.into()));
         loop {
             let page = self.page(from, PAGE_ROWS).await?;
             count += page
                 .rows
-                .values()
-                .filter(|(_, value)| value.is_some())
+                .iter()
+                .filter(|(key, (_, value))| value.is_some() && key.starts_with(prefix))
                 .count() as u64;
-            let Some(until) = page.until else {
+            let Some(until) = page.until.filter(|until| until.starts_with(prefix)) else {
                 return Ok(count);
             };
             from = Bound::Excluded(until);

@@ -1,0 +1,259 @@
+//! Label and field selectors, for views that several clients share.
+//!
+//! Whatever the server might refuse or read otherwise does not parse here, and is left to the server.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::call::Selection;
+use super::object::split_key;
+use super::path::Resource;
+
+#[derive(Debug)]
+enum Test {
+    Exists(bool),
+    /// With `false`, also met by an object that lacks the label.
+    Among(Vec<String>, bool),
+    Compared(i64, std::cmp::Ordering),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Field {
+    Name,
+    Namespace,
+    ClusterIp,
+    Type,
+}
+
+#[derive(Debug)]
+pub struct Selector {
+    namespace: String,
+    labels: Vec<(String, Test)>,
+    /// With whether they must be equal.
+    fields: Vec<(Field, String, bool)>,
+}
+
+/// What selectors look at, besides an object's key.
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Facets<'a> {
+    #[serde(borrow)]
+    metadata: Labelled<'a>,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Labelled<'a> {
+    #[serde(borrow)]
+    labels: Option<BTreeMap<Cow<'a, str>, Cow<'a, str>>>,
+}
+
+impl<'a> Facets<'a> {
+    pub fn of(json: &'a [u8]) -> Self {
+        serde_json::from_slice(json).unwrap_or_default()
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.metadata
+            .labels
+            .as_ref()?
+            .get(key)
+            .map(|value| &**value)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Service {
+    spec: ServiceSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ServiceSpec {
+    #[serde(rename = "clusterIP")]
+    cluster_ip: String,
+    r#type: String,
+}
+
+impl Selector {
+    pub fn parse(resource: &Resource, selection: &Selection) -> Option<Self> {
+        let terms = selection.fields.split(',').filter(|term| !term.is_empty());
+        Some(Self {
+            namespace: selection.namespace.clone(),
+            labels: parse_labels(&selection.labels)?,
+            fields: terms
+                .map(|term| parse_field(resource, term))
+                .collect::<Option<_>>()?,
+        })
+    }
+
+    /// Empty for all.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The one name that it allows, which authorizers are told.
+    pub fn name(&self) -> Option<&str> {
+        let mut fields = self.fields.iter();
+        let (_, name, _) = fields.find(|(field, _, equal)| *field == Field::Name && *equal)?;
+        Some(name)
+    }
+
+    pub fn matches(&self, key: &str, json: &[u8]) -> bool {
+        let (namespace, name) = split_key(key);
+        let service = std::cell::LazyCell::new(|| {
+            serde_json::from_slice::<Service>(json).unwrap_or_default()
+        });
+        let facets = std::cell::LazyCell::new(|| Facets::of(json));
+        let field_holds = |(field, value, equal): &(Field, String, bool)| {
+            let actual = match field {
+                Field::Name => name,
+                Field::Namespace => namespace,
+                Field::ClusterIp => &service.spec.cluster_ip,
+                Field::Type => &service.spec.r#type,
+            };
+            (actual == value) == *equal
+        };
+        let label_holds = |(key, test): &(String, Test)| match (test, facets.label(key)) {
+            (Test::Exists(wanted), actual) => actual.is_some() == *wanted,
+            (Test::Among(values, wanted), actual) => {
+                values.iter().any(|value| Some(&**value) == actual) == *wanted
+            }
+            (Test::Compared(bound, order), actual) => actual
+                .and_then(|actual| actual.parse::<i64>().ok())
+                .is_some_and(|actual| actual.cmp(bound) == *order),
+        };
+        (self.namespace.is_empty() || self.namespace == namespace)
+            && self.fields.iter().all(field_holds)
+            && self.labels.iter().all(label_holds)
+    }
+}
+
+fn parse_field(resource: &Resource, term: &str) -> Option<(Field, String, bool)> {
+    let (field, value) = term.split_once('=')?;
+    let (field, value, equal) = match field.strip_suffix('!') {
+        Some(field) => (field, value, false),
+        None => (field, value.strip_prefix('=').unwrap_or(value), true),
+    };
+    let field = match field {
+        "metadata.name" if !matches!(value, "" | "." | "..") => Field::Name,
+        "metadata.namespace" if !value.is_empty() => Field::Namespace,
+        "spec.clusterIP" if resource.is("", "services") => Field::ClusterIp,
+        "spec.type" if resource.is("", "services") => Field::Type,
+        _ => return None,
+    };
+    (!value.contains(['=', '\\', '/', '%'])).then(|| (field, value.into(), equal))
+}
+
+fn parse_labels(text: &str) -> Option<Vec<(String, Test)>> {
+    if text.is_empty() {
+        return Some(Vec::new());
+    }
+    let mut in_set = false;
+    let between_terms = |c: char| {
+        in_set = (in_set || c == '(') && c != ')';
+        c == ',' && !in_set
+    };
+    text.split(between_terms).map(parse_label).collect()
+}
+
+fn parse_label(term: &str) -> Option<(String, Test)> {
+    let term = trim(term);
+    if let Some(key) = term.strip_prefix('!') {
+        return Some((label_key(trim(key))?, Test::Exists(false)));
+    }
+    let (key, rest) = term.split_at(term.find([' ', '=', '!', '<', '>']).unwrap_or(term.len()));
+    let rest = trim(rest);
+    let one = |value: &str| {
+        (trim(value).is_empty())
+            .then(String::new)
+            .or(word(trim(value)))
+    };
+    let set = |text: &str| {
+        let values = trim(text).strip_prefix('(')?.strip_suffix(')')?.split(',');
+        values.map(|value| word(trim(value))).collect::<Option<_>>()
+    };
+    let bound = |text: &str| word(trim(text))?.parse().ok();
+    let test = if rest.is_empty() {
+        Test::Exists(true)
+    } else if let Some(value) = rest.strip_prefix("!=") {
+        Test::Among(vec![one(value)?], false)
+    } else if let Some(value) = rest.strip_prefix("==").or(rest.strip_prefix('=')) {
+        Test::Among(vec![one(value)?], true)
+    } else if let Some(values) = rest.strip_prefix("in") {
+        Test::Among(set(values)?, true)
+    } else if let Some(values) = rest.strip_prefix("notin") {
+        Test::Among(set(values)?, false)
+    } else if let Some(number) = rest.strip_prefix('>') {
+        Test::Compared(bound(number)?, std::cmp::Ordering::Greater)
+    } else {
+        Test::Compared(bound(rest.strip_prefix('<')?)?, std::cmp::Ordering::Less)
+    };
+    Some((label_key(key)?, test))
+}
+
+fn trim(text: &str) -> &str {
+    text.trim_matches(' ')
+}
+
+fn label_key(key: &str) -> Option<String> {
+    let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
+    let is_domain = prefix.len() <= 253
+        && !prefix.contains(|c: char| c == '_' || c.is_ascii_uppercase())
+        && prefix.split('.').all(|part| word(part).is_some());
+    word(name).filter(|_| is_domain).map(|_| key.into())
+}
+
+/// A label's value, or its key after the prefix.
+fn word(text: &str) -> Option<String> {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    let valid = text.len() <= 63
+        && text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c));
+    valid.then(|| text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matches(labels: &str, fields: &str) -> Option<bool> {
+        let selection = Selection {
+            namespace: "ns".into(),
+            labels: labels.into(),
+            fields: fields.into(),
+        };
+        let service =
+            br#"{"metadata":{"labels":{"a":"1","x.io/b":""}},"spec":{"clusterIP":"None"}}"#;
+        Some(Selector::parse(&Resource::core("services"), &selection)?.matches("ns/web", service))
+    }
+
+    #[test]
+    fn what_the_server_might_read_otherwise_is_left_to_it() {
+        for (labels, expected) in [
+            ("a, !c, x.io/b=", Some(true)),
+            ("a in (2, 1),c notin(1),c!=1,a>0", Some(true)),
+            ("a<1", Some(false)),
+            ("c=", Some(false)),
+            ("a in ()", None),
+            ("a,", None),
+            ("a=1=", None),
+            ("X.io/b", None),
+            ("a>-1", None),
+        ] {
+            assert_eq!(matches(labels, ""), expected, "{labels}");
+        }
+        for (fields, expected) in [
+            ("metadata.name==web,spec.type!=NodePort", Some(true)),
+            ("spec.clusterIP!=None", Some(false)),
+            ("spec.nodeName=a", None),
+            ("metadata.name=a\\,b", None),
+        ] {
+            assert_eq!(matches("", fields), expected, "{fields}");
+        }
+    }
+}

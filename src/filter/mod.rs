@@ -1,0 +1,152 @@
+//! What some clients are shown differently. The names and effects are OpenYurt's, but for `rootca`
+//! and `imagepullpolicy`. Pure.
+
+mod images;
+mod redirect;
+mod services;
+mod topology;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use clap::ValueEnum;
+use serde_json::Value;
+
+pub use topology::Topology;
+
+use crate::api::object::split_key;
+use crate::api::path::Resource;
+
+/// They run in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[value(rename_all = "lower")]
+pub enum Filter {
+    MasterService,
+    ServiceEnvUpdater,
+    InClusterConfig,
+    DiscardCloudService,
+    NodePortIsolation,
+    ServiceTopology,
+    ForwardKubeSvcTraffic,
+    RootCa,
+    ImagePullPolicy,
+}
+
+/// All that filters know besides the object.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Facts {
+    pub node: String,
+    pub enabled: BTreeSet<Filter>,
+    /// Those that the cluster's ConfigMap adds to a filter's own.
+    pub clients: BTreeMap<Filter, Vec<String>>,
+    /// Where pods reach the agent, once they can.
+    pub listener: Option<SocketAddr>,
+    /// The certificate that they verify it with, as PEM.
+    pub authority: Option<String>,
+    /// No running container is older than that certificate's place in its volume.
+    pub all_trust: bool,
+    pub pool: Option<String>,
+    /// `None` if they could not be found out.
+    pub pool_nodes: Option<BTreeSet<String>>,
+    /// By the Service's key; only those that have one.
+    pub topologies: BTreeMap<String, Topology>,
+}
+
+impl Facts {
+    /// Where to send pods. Nowhere, unless they will also trust what they find there.
+    pub fn redirect(&self) -> Option<SocketAddr> {
+        let trusted = self.authority.is_some() && self.enabled.contains(&Filter::RootCa);
+        self.listener.filter(|_| trusted)
+    }
+
+    /// The filters for one client's get, or else its list or watch.
+    pub fn filters<'a>(
+        &'a self,
+        client: &'a str,
+        resource: &'a Resource,
+        get: bool,
+    ) -> impl Iterator<Item = Filter> + 'a {
+        self.enabled.iter().copied().filter(move |filter| {
+            let (group, plural, own, gets) = filter.scope();
+            let added = self.clients.get(filter).into_iter().flatten();
+            let mut clients = own.iter().copied().chain(added.map(String::as_str));
+            resource.is(group, plural)
+                && (gets || !get)
+                && clients.any(|name| name.eq_ignore_ascii_case(client))
+        })
+    }
+}
+
+impl Filter {
+    pub fn named(name: &str) -> Option<Self> {
+        Self::from_str(name.trim(), true).ok()
+    }
+
+    pub fn is_on_by_default(self) -> bool {
+        self != Self::ImagePullPolicy
+    }
+
+    /// Its resource, its own clients, and whether it takes gets too.
+    fn scope(self) -> (&'static str, &'static str, &'static [&'static str], bool) {
+        const SLICES: &str = "discovery.k8s.io";
+        match self {
+            Self::MasterService => ("", "services", &["kubelet"], false),
+            Self::ServiceEnvUpdater | Self::ImagePullPolicy => ("", "pods", &["kubelet"], true),
+            Self::InClusterConfig | Self::RootCa => ("", "configmaps", &["kubelet"], true),
+            Self::DiscardCloudService | Self::NodePortIsolation => {
+                ("", "services", &["kube-proxy"], false)
+            }
+            Self::ForwardKubeSvcTraffic => (SLICES, "endpointslices", &["kube-proxy"], false),
+            Self::ServiceTopology => (
+                SLICES,
+                "endpointslices",
+                &["kube-proxy", "coredns", "nginx-ingress-controller"],
+                false,
+            ),
+        }
+    }
+
+    /// Whether any filter would change a ConfigMap of this name.
+    pub fn takes_config_map(name: &str) -> bool {
+        [redirect::ROOT_CA, redirect::KUBE_PROXY].contains(&name)
+    }
+
+    /// Whether it could change this object. Cheap, so that most objects are never taken apart.
+    pub fn concerns(self, facts: &Facts, key: &str, json: &[u8]) -> bool {
+        let mentions = |text: &str| memchr::memmem::find(json, text.as_bytes()).is_some();
+        match self {
+            Self::MasterService | Self::ForwardKubeSvcTraffic => key == "default/kubernetes",
+            Self::ServiceEnvUpdater => mentions("\"KUBERNETES_SERVICE_"),
+            Self::InClusterConfig => split_key(key) == ("kube-system", redirect::KUBE_PROXY),
+            Self::RootCa => split_key(key).1 == redirect::ROOT_CA,
+            Self::DiscardCloudService => key == services::TUNNEL || mentions(services::DISCARD),
+            Self::NodePortIsolation => mentions(services::LISTEN),
+            Self::ServiceTopology => topology::of_slice(facts, key, json).is_some(),
+            Self::ImagePullPolicy => mentions("olicy\":\"Always\""),
+        }
+    }
+
+    /// For an object that it concerns. Returns whether the client is still to see that.
+    pub fn apply(self, facts: &Facts, key: &str, json: &[u8], object: &mut Value) -> bool {
+        match (self, facts.redirect()) {
+            (Self::DiscardCloudService, _) => return !services::is_for_the_cloud(key, object),
+            (Self::NodePortIsolation, _) => {
+                return services::listens(facts.pool.as_deref(), object);
+            }
+            (Self::ServiceTopology, _) => topology::confine(facts, key, json, object),
+            (Self::ImagePullPolicy, _) => images::pull_if_absent(object),
+            (Self::RootCa, _) => redirect::add_authority(facts.authority.as_deref(), object),
+            (Self::MasterService, Some(to)) => redirect::service(to, object),
+            (Self::ServiceEnvUpdater, Some(to)) => redirect::environment(to, object),
+            (Self::InClusterConfig, Some(_)) => redirect::kube_proxy_config(object),
+            (Self::ForwardKubeSvcTraffic, Some(to)) if facts.all_trust => {
+                redirect::slice(to, object)
+            }
+            _ => {}
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,170 @@
+//! Pod statuses that the cloud has not heard: remembered offline, and let go once it has.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::Method;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use super::Housekeeping;
+use crate::api::body::Reply;
+use crate::api::object::{self, split_key};
+use crate::api::path::Resource;
+use crate::api::{patch, status};
+use crate::present::{Report, has_ended};
+use crate::uplink::{Credential, Outgoing};
+
+/// After a reconnect the cloud has the old addresses until kubelet, which tries every 10 s, has told it.
+const UNHEARD_TIME: Duration = Duration::from_secs(15);
+/// And its EndpointSlices follow a moment later.
+const HEARD_TIME: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
+const MERGE_PATCH: &str = "application/merge-patch+json";
+
+#[derive(Default)]
+pub struct Statuses {
+    /// While the link is up: when each pod's report is next dealt with.
+    due: Mutex<BTreeMap<String, Instant>>,
+    reported: Notify,
+}
+
+impl Housekeeping {
+    /// Takes a status that could not be sent, and answers with the cloud's copy.
+    pub(super) async fn keep_status(
+        &self,
+        (namespace, name): (&str, &str),
+        content_type: Option<&HeaderValue>,
+        body: &[u8],
+    ) -> Option<Reply> {
+        let stored = self.local_pod(namespace, name).await?;
+        let mut pod: Value = serde_json::from_slice(stored.body()).ok()?;
+        let Ok(change @ Value::Object(_)) = serde_json::from_slice(body) else {
+            return Some(stored);
+        };
+        let uid = &change["metadata"]["uid"];
+        if (!uid.is_null() && *uid != pod["metadata"]["uid"]) || !change["status"].is_object() {
+            return Some(stored);
+        }
+        let key = object::key(namespace, name);
+        let earlier = self.presenter.reports().await.remove(&key);
+        let finished =
+            earlier.filter(|report| report.finished && pod["metadata"]["uid"] == report.uid);
+        // The difference is from what kubelet was shown.
+        let mut merged = finished
+            .as_ref()
+            .map_or_else(|| pod["status"].take(), Report::status);
+        let kind = content_type
+            .and_then(|kind| kind.to_str().ok())
+            .unwrap_or_default();
+        if !kind.contains("patch") {
+            merged = Value::Null;
+        }
+        patch::merge(&mut merged, &change["status"], kind.contains("strategic"));
+        *pod.get_mut("status")? = merged;
+        let report = Report::of(&pod);
+        if report.finished || finished.is_none() {
+            self.statuses.due.lock().remove(&key);
+            self.presenter
+                .set_online(self.uplink.link().serves(&Credential::Node));
+            self.presenter.report(&key, Some(report)).await;
+            self.statuses.reported.notify_one();
+        }
+        Some(stored)
+    }
+
+    pub(super) fn status_was_heard(&self, namespace: &str, name: &str) {
+        if let Some(due) = self
+            .statuses
+            .due
+            .lock()
+            .get_mut(&object::key(namespace, name))
+        {
+            *due = (*due).min(Instant::now() + HEARD_TIME);
+        }
+    }
+
+    pub(super) async fn settle_statuses(self: Arc<Self>) {
+        let mut link = self.uplink.changes();
+        loop {
+            let online = link.borrow_and_update().serves(&Credential::Node);
+            self.presenter.set_online(online);
+            let reports = self.presenter.reports().await;
+            self.statuses
+                .due
+                .lock()
+                .retain(|key, _| online && reports.contains_key(key));
+            let busy = online && !reports.is_empty();
+            for (key, report) in reports.into_iter().filter(|_| online) {
+                Box::pin(self.settle(&key, report)).await;
+            }
+            tokio::select! {
+                _ = link.changed() => {}
+                () = self.statuses.reported.notified() => {}
+                () = sleep(INTERVAL), if busy => {}
+            }
+        }
+    }
+
+    async fn settle(&self, key: &str, report: Report) {
+        let now = Instant::now();
+        let wait = if report.finished {
+            Duration::ZERO
+        } else {
+            UNHEARD_TIME
+        };
+        if now
+            < *self
+                .statuses
+                .due
+                .lock()
+                .entry(key.into())
+                .or_insert(now + wait)
+        {
+            return;
+        }
+        if report.finished {
+            let (namespace, name) = split_key(key);
+            let stored = self.local_pod(namespace, name).await;
+            let pod = stored.and_then(|pod| serde_json::from_slice::<Value>(pod.body()).ok());
+            let unheard = match pod {
+                Some(pod) => pod["metadata"]["uid"] == report.uid && !has_ended(&pod["status"]),
+                None => self.replica.current_pods().is_none(),
+            };
+            if unheard {
+                self.statuses
+                    .due
+                    .lock()
+                    .insert(key.into(), now + RETRY_INTERVAL);
+                return self.send_end(namespace, name, &report).await;
+            }
+        }
+        self.presenter.report(key, None).await;
+    }
+
+    /// kubelet is shown this pod as finished, so it sees no difference to send.
+    async fn send_end(&self, namespace: &str, name: &str, report: &Report) {
+        let path = Resource::core("pods").path(namespace, name) + "/status";
+        let change = json!({"metadata": {"uid": report.uid}, "status": report.status()});
+        let mut request = Outgoing::post(&path, change.to_string().into());
+        request.head.method = Method::PATCH;
+        request
+            .head
+            .headers
+            .insert(CONTENT_TYPE, HeaderValue::from_static(MERGE_PATCH));
+        match self.uplink.fetch(&Credential::Node, request).await {
+            Ok(reply) if reply.status().is_client_error() && reply.status() != 404 => {
+                tracing::warn!(
+                    "cannot tell the cloud that pod {namespace:?}/{name:?} has finished: {}",
+                    status::message(&reply)
+                )
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Resources that every client reads whole get one view, followed as the node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::key::ViewKey;
+use super::view::{State, View};
+use super::{Outcome, Replica};
+use crate::access::{Caller, Identity, Question, Verb};
+use crate::api::Version;
+use crate::api::call::Collection;
+use crate::api::form::Form;
+use crate::api::path::Resource;
+use crate::api::selector::{Facets, Selector};
+use crate::api::watch::{Event, EventType};
+use crate::store::StoreError;
+use crate::uplink::Credential;
+
+/// How long the node is not asked again after a refusal. A view that it has had before was more
+/// likely refused by a server that is restarting.
+const NEVER_HAD_PAUSE: Duration = Duration::from_secs(300);
+const HAD_PAUSE: Duration = Duration::from_secs(10);
+
+/// Each resource, and until when it is not shared after all.
+pub struct Sharing(Mutex<BTreeMap<Resource, Option<Instant>>>);
+
+impl Sharing {
+    pub fn new(further: &[Resource]) -> Self {
+        let all = [Resource::services(), Resource::slices()].into_iter();
+        let all = all.chain(further.iter().cloned());
+        Self(Mutex::new(all.map(|resource| (resource, None)).collect()))
+    }
+
+    pub fn is_shared(&self, view: &ViewKey) -> bool {
+        self.0.lock().contains_key(&view.resource) && *view == ViewKey::whole(&view.resource)
+    }
+}
+
+impl Replica {
+    /// The selector to apply, if the node's view of the whole resource may answer this caller.
+    pub async fn share(&self, caller: &Caller, asked: &Collection, verb: Verb) -> Option<Selector> {
+        let paused = *self.sharing.0.lock().get(&asked.resource)?;
+        let link = self.uplink.link();
+        let online = link.serves(&caller.credential);
+        if asked.forms[0] != Form::Full || !asked.extra.is_empty() {
+            return None;
+        }
+        let selector = Selector::parse(&asked.resource, &asked.selection)?;
+        let whole = self.view(ViewKey::whole(&asked.resource)).await;
+        let own_version = self
+            .own_view(caller, asked)
+            .and_then(|own| own.read(State::version));
+        let suits = if online {
+            // One namespace's list is not worth fetching the whole cluster's.
+            let narrow = verb == Verb::List && !asked.selection.namespace.is_empty();
+            link.serves(&Credential::Node)
+                && paused.is_none_or(|until| until <= Instant::now())
+                && (!narrow || whole.read(|state| state.is_followed(Instant::now())))
+        } else {
+            own_version <= whole.read(State::version)
+        };
+        let question = Question {
+            resource: &asked.resource,
+            selection: &asked.selection,
+            name: selector.name(),
+            verb,
+        };
+        (suits && self.access.grants.allow(caller, &question).await).then_some(selector)
+    }
+
+    /// Takes what came of asking as the node. `None` if the caller has to ask for itself.
+    pub fn shared<T>(
+        &self,
+        caller: &Caller,
+        asked: &Collection,
+        outcome: Outcome<T>,
+    ) -> Option<Outcome<T>> {
+        match &outcome {
+            Outcome::Serve(_) => self.drop_own_copy(caller, asked),
+            Outcome::Forward(_) => {}
+            Outcome::Reply(reply) => match reply.status() {
+                StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => return self.pause(asked),
+                StatusCode::SERVICE_UNAVAILABLE => return None,
+                _ => {}
+            },
+            Outcome::Uncovered(_) => return self.pause(asked),
+        }
+        Some(outcome)
+    }
+
+    /// The objects that these events replace, where a watcher may have selected or hidden those
+    /// and not their successors, or the other way round.
+    pub(super) async fn replaced_by(
+        &self,
+        view: &View,
+        events: &[Event],
+    ) -> Result<Vec<(Version, Bytes)>, StoreError> {
+        let mut replaced = Vec::new();
+        if !self.sharing.is_shared(&view.key) {
+            return Ok(replaced);
+        }
+        let rows = view.read(State::content).ok_or(StoreError::Gone)?.rows;
+        let modified = events
+            .iter()
+            .enumerate()
+            .filter(|(_, event)| event.kind == EventType::Modified);
+        for (at, event) in modified {
+            let previous = match events[..at]
+                .iter()
+                .rfind(|earlier| earlier.key == event.key)
+            {
+                Some(earlier) => Some(earlier.object.clone()),
+                None => rows.get(&event.key).await?.map(Bytes::from),
+            };
+            // Only of Services does anything but the labels count.
+            let differs = |previous: &Bytes| {
+                view.key.resource.is("", "services")
+                    || Facets::of(previous) != Facets::of(&event.object)
+            };
+            replaced.extend(
+                previous
+                    .filter(differs)
+                    .map(|previous| (event.version, previous)),
+            );
+        }
+        Ok(replaced)
+    }
+
+    /// The shared view of a resource, and the parts of it that a token's identity has read.
+    pub(super) async fn granted(
+        &self,
+        identity: &Identity,
+        resource: &Resource,
+    ) -> Option<(Arc<View>, Vec<Selector>)> {
+        let key = ViewKey::whole(resource);
+        (*identity != Identity::Node && self.sharing.is_shared(&key)).then_some(())?;
+        let selections = self.access.grants.selections(identity, resource).await;
+        let selectors = selections
+            .iter()
+            .filter_map(|each| Selector::parse(resource, each));
+        (!selections.is_empty()).then(|| (self.view_now(key), selectors.collect()))
+    }
+
+    fn pause<T>(&self, asked: &Collection) -> Option<T> {
+        let whole = self.view_now(ViewKey::whole(&asked.resource));
+        let had = whole.read(State::version) > Some(0);
+        let until = Instant::now() + if had { HAD_PAUSE } else { NEVER_HAD_PAUSE };
+        self.sharing
+            .0
+            .lock()
+            .insert(asked.resource.clone(), Some(until));
+        None
+    }
+
+    fn own_view(&self, caller: &Caller, asked: &Collection) -> Option<Arc<View>> {
+        let key = ViewKey::new(&caller.identity, asked, &Form::Full);
+        let own = self.views.lock().get(&key).cloned();
+        own.filter(|_| !self.sharing.is_shared(&key))
+    }
+
+    /// From before the resource was shared, or the caller was allowed.
+    fn drop_own_copy(&self, caller: &Caller, asked: &Collection) {
+        let is_idle = |state: &State| state.watchers == 0 && !state.needed && state.set.is_some();
+        if let Some(own) = self.own_view(caller, asked).filter(|own| own.read(is_idle)) {
+            own.update(State::dismiss);
+            own.discard();
+        }
+    }
+}
