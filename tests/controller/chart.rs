@@ -20,10 +20,15 @@ fn pod_template(admin: &Client) -> Value {
 
 /// `request` is "VERB GROUP RESOURCE NAMESPACE NAME", with `-` for an empty part.
 fn allowed(admin: &Client, request: &str) -> bool {
+    allowed_to(admin, json!({"user": ACCOUNT}), request)
+}
+
+fn allowed_to(admin: &Client, mut subject: Value, request: &str) -> bool {
     let parts = request.split(' ').map(|part| part.trim_start_matches('-'));
     let keys = ["verb", "group", "resource", "namespace", "name"];
     let attributes: Value = keys.into_iter().zip(parts).collect();
-    let review = json!({"spec": {"user": ACCOUNT, "resourceAttributes": attributes}});
+    subject["resourceAttributes"] = attributes;
+    let review = json!({"spec": subject});
     let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
     admin.post(path, &review).ok()["status"]["allowed"] == true
 }
@@ -32,7 +37,11 @@ fn allowed(admin: &Client, request: &str) -> bool {
 fn the_chart_installs_upgrades_and_uninstalls() {
     let cluster = Cluster::start(&[]);
     let (admin, release) = (&cluster.admin, Release::on(&cluster));
-    for mode in ["nodeLifecycle=false", "nodeLifecycle=true"] {
+    for mode in [
+        "nodeLifecycle=false",
+        "nodeLifecycle=true",
+        "dns.enabled=true",
+    ] {
         output(
             release
                 .helm()
@@ -42,13 +51,16 @@ fn the_chart_installs_upgrades_and_uninstalls() {
     release.install(&[]);
     assert_pod_is_restricted(admin);
     assert_rights_are_narrow(admin);
+    assert_nodes_read_only_what_agents_need(admin, &release);
     assert_upgrade_keeps_the_webhook(admin, &release);
     assert_node_lifecycle_brings_its_flags_and_rights(admin, &release);
+    assert_dns_is_optional_and_restricted(admin, &release);
 
     output(release.helm().args(["uninstall", "holdfast"]));
     for kind in [
         "api/v1/secrets",
         "apis/apps/v1/deployments",
+        "apis/apps/v1/daemonsets",
         "apis/rbac.authorization.k8s.io/v1/roles",
         "apis/rbac.authorization.k8s.io/v1/clusterroles",
         "apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
@@ -94,6 +106,50 @@ fn assert_rights_are_narrow(admin: &Client) {
     ] {
         assert!(!allowed(admin, request), "{request}");
     }
+}
+
+fn assert_nodes_read_only_what_agents_need(admin: &Client, release: &Release) {
+    let node = json!({"user": "system:node:edge", "groups": ["system:nodes"]});
+    let may = |request: &str| allowed_to(admin, node.clone(), request);
+    let further = "watch example.com widgets - -";
+    for request in [
+        "list discovery.k8s.io endpointslices - -",
+        "watch discovery.k8s.io endpointslices - -",
+        "watch apps.openyurt.io nodepools - -",
+        "list apps.openyurt.io nodebuckets - -",
+        "watch - configmaps kube-system yurt-hub-cfg",
+    ] {
+        eventually(request, || may(request));
+    }
+    for request in [
+        further,
+        "update discovery.k8s.io endpointslices default web",
+        "list - configmaps kube-system -",
+        "get - configmaps kube-system other",
+        "get - configmaps default yurt-hub-cfg",
+        "update - configmaps kube-system yurt-hub-cfg",
+    ] {
+        assert!(!may(request), "{request}");
+    }
+    release.install(&[
+        "agents.poolScopeResources[0].apiGroup=example.com",
+        "agents.poolScopeResources[0].resources={widgets}",
+    ]);
+    eventually(further, || may(further));
+}
+
+fn assert_dns_is_optional_and_restricted(admin: &Client, release: &Release) {
+    let path = format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/holdfast-dns");
+    let all = admin.get("/apis/apps/v1/daemonsets").ok();
+    assert!(items(&all).is_empty(), "{all}");
+    // This namespace enforces the restricted standard by now.
+    release.install(&["dns.enabled=true", &format!("dns.namespace={NAMESPACE}")]);
+    let mut pod = admin.get(&path).ok()["spec"]["template"].take();
+    pod["metadata"]["name"] = "dns".into();
+    let pods = format!("/api/v1/namespaces/{NAMESPACE}/pods?dryRun=All");
+    let pod = admin.post(&pods, &pod).ok();
+    // Admission adds its five-minute tolerations to a pod that lacks its own.
+    assert_eq!(pod["spec"]["tolerations"], json!([{"operator": "Exists"}]));
 }
 
 fn assert_upgrade_keeps_the_webhook(admin: &Client, release: &Release) {

@@ -27,3 +27,28 @@ tolerations:
   - key: node-role.kubernetes.io/control-plane
     operator: Exists
     effect: NoSchedule
+
+agents:
+  # What the agents' --pool-scope-resources names. Every node may then list and watch all of it.
+  #   - {apiGroup: example.com, resources: [widgets]}
+  poolScopeResources: []
+
+# A CoreDNS on each node, behind the cluster's DNS Service. See docs/offline.md.
+dns:
+  enabled: false
+  image: registry.k8s.io/coredns/coredns:v1.12.1
+  # The namespace and the selector of the cluster's DNS Service.
+  namespace: kube-system
+  podLabels:
+    k8s-app: kube-dns
+  clusterDomain: cluster.local
+  # Where other names go: a resolv.conf, or addresses with spaces between.
+  upstream: /etc/resolv.conf
+  nodeSelector:
+    kubernetes.io/os: linux
+  resources:
+    requests:
+      cpu: 20m
+      memory: 40Mi
+    limits:
+      memory: 170Mi

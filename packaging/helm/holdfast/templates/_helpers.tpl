@@ -28,3 +28,14 @@ subjects:
     name: holdfast-controller
     namespace: {{ .Release.Namespace | quote }}
 {{- end }}
+
+{{/* For what is not the controller's. Takes a list: the root, and a name. */}}
+{{- define "holdfast.named" -}}
+{{- $root := first . -}}
+name: {{ last . }}
+labels:
+  app.kubernetes.io/name: {{ last . }}
+  app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
