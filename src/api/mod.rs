@@ -8,6 +8,7 @@ pub mod list;
 pub mod object;
 pub mod patch;
 pub mod path;
+pub mod pod;
 pub mod selector;
 pub mod status;
 pub mod token;

@@ -119,6 +119,7 @@ impl Manager {
             gaps.extend(self.audit_needs(&auditor.pods).await);
             auditor.complete = gaps.is_empty().then(|| (revision, Instant::now()));
         }
+        self.note_writers(&auditor.pods);
         Audit {
             gaps,
             pods: auditor.pods.clone(),

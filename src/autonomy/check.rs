@@ -8,12 +8,12 @@ use super::Manager;
 use super::audit::{Audit, Cause, Gap};
 use super::pod::Pod;
 use super::publish::{Node, timestamp};
+use crate::filter::Filter;
 use crate::policy::Autonomy;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
-    /// For programs: `missing`, `store`, `imagePullPolicy`, `kubelet`, `agent`, `devices`,
-    /// `certificate` or `duration`.
+    /// For programs: docs/commands.md lists them.
     pub kind: String,
     /// As `namespace/name`; none if it concerns the whole node.
     pub pods: Vec<String>,
@@ -31,7 +31,7 @@ impl Finding {
         }
     }
 
-    fn of_pod(self, pod: &Pod) -> Self {
+    pub(super) fn of_pod(self, pod: &Pod) -> Self {
         Self {
             pods: vec![pod.key.clone()],
             ..self
@@ -94,8 +94,28 @@ impl Manager {
                 fix,
             ));
         }
+        let elders = self.presenter.elders();
+        let pulls = !self
+            .presenter
+            .facts()
+            .enabled
+            .contains(&Filter::ImagePullPolicy);
         for pod in audit.pods.iter() {
-            for container in &pod.always_pulled {
+            if let Some(containers) = elders.get(&pod.key) {
+                let problem = format!(
+                    "container {} started before kubelet went through the agent, so nothing that it reads from the API is stored",
+                    containers.join(", ")
+                );
+                let finding =
+                    Finding::new("bypass", problem, "restart the pod while the link is up");
+                // Most pods never call the API. One that was given an account of its own likely does.
+                match pod.user.ends_with(":default") {
+                    true => warnings.push(finding.of_pod(pod)),
+                    false => obstacles.push(finding.of_pod(pod)),
+                }
+            }
+            warnings.extend(self.writer_warning(pod));
+            for container in pod.always_pulled.iter().filter(|_| pulls) {
                 let problem = format!(
                     "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
                 );

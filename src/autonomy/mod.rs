@@ -5,12 +5,14 @@ mod audit;
 mod check;
 mod clients;
 mod condition;
+mod dns;
 mod manager;
 mod pod;
 mod publish;
 mod repair;
 mod silence;
 mod status;
+mod writers;
 
 use std::sync::Arc;
 
@@ -23,11 +25,13 @@ pub use silence::last_server_time;
 pub use status::Status;
 
 use crate::access::Access;
+use crate::present::Presenter;
 use crate::replica::Replica;
 use crate::store::{Register, Store, Tier};
 use crate::uplink::Uplink;
 use audit::Auditor;
 use silence::Silence;
+use writers::Writers;
 
 /// What the manager keeps across restarts.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -37,6 +41,8 @@ enum Note {
     Missing(String),
     /// Seconds since 1970.
     LastOnline(u64),
+    /// What the service account that the key names wrote to as its pod started.
+    Writes(String),
 }
 
 fn notes(store: &Store) -> Arc<Register<Note>> {
@@ -48,6 +54,7 @@ pub struct Manager {
     store: Store,
     uplink: Arc<Uplink>,
     replica: Arc<Replica>,
+    presenter: Arc<Presenter>,
     access: Arc<Access>,
     notes: Arc<Register<Note>>,
     auditor: tokio::sync::Mutex<Auditor>,
@@ -55,6 +62,7 @@ pub struct Manager {
     /// The last settled answer to "could this node reboot offline?".
     verdict: watch::Sender<Option<bool>>,
     pub clients: Clients,
+    pub writers: Writers,
 }
 
 impl Manager {
@@ -63,6 +71,7 @@ impl Manager {
         store: Store,
         uplink: Arc<Uplink>,
         replica: Arc<Replica>,
+        presenter: Arc<Presenter>,
         access: Arc<Access>,
     ) -> Arc<Self> {
         let manager = Arc::new(Self {
@@ -71,11 +80,13 @@ impl Manager {
             store,
             uplink,
             replica,
+            presenter,
             access,
             auditor: Default::default(),
             silence: parking_lot::Mutex::new(Silence::new()),
             verdict: watch::Sender::new(None),
             clients: Clients::default(),
+            writers: Writers::default(),
         });
         tokio::spawn(manager::run(manager.clone()));
         tokio::spawn(silence::run(manager.clone()));

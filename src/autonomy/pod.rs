@@ -2,12 +2,18 @@
 
 use serde_json::Value;
 
+use crate::api::pod;
 use crate::needs::{self, Needed};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Pod {
     /// `namespace/name`.
     pub key: String,
+    pub labels: Value,
+    /// Its service account, as the API server names that user.
+    pub user: String,
+    /// When its containers last started, in seconds since 1970.
+    pub starts: Vec<u64>,
     pub needs: Vec<Needed>,
     /// The containers that do not start without their registry.
     pub always_pulled: Vec<String>,
@@ -19,11 +25,7 @@ impl Pod {
     /// `None` for a pod that a reboot would not start.
     pub fn parse(json: &[u8]) -> serde_json::Result<Option<Self>> {
         let pod: Value = serde_json::from_slice(json)?;
-        if matches!(
-            pod["status"]["phase"].as_str(),
-            Some("Succeeded" | "Failed")
-        ) || !pod["metadata"]["deletionTimestamp"].is_null()
-        {
+        if pod::has_ended(&pod["status"]) || !pod["metadata"]["deletionTimestamp"].is_null() {
             return Ok(None);
         }
         let each = |field: &str| pod["spec"][field].as_array().into_iter().flatten();
@@ -47,6 +49,20 @@ impl Pod {
         let found = needs::of_pod(json)?;
         Ok(Some(Self {
             key: format!("{}/{}", found.namespace, found.name),
+            labels: pod["metadata"]["labels"].clone(),
+            user: format!(
+                "system:serviceaccount:{}:{}",
+                found.namespace,
+                pod["spec"]["serviceAccountName"]
+                    .as_str()
+                    .unwrap_or("default")
+            ),
+            starts: pod::container_statuses(&pod["status"])
+                .flat_map(|status| {
+                    ["running", "terminated"].map(|state| pod::started(status, state))
+                })
+                .flatten()
+                .collect(),
             needs: found.needs,
             always_pulled: containers()
                 .filter(|container| container["imagePullPolicy"] == "Always")

@@ -85,7 +85,7 @@ pub async fn last_server_time(store: &Store) -> Option<u64> {
     notes.loaded().await;
     match notes.read(|notes| notes.get(SERVER_KEY).cloned())? {
         Note::LastOnline(seconds) => Some(seconds),
-        Note::Missing(_) => None,
+        _ => None,
     }
 }
 

@@ -125,13 +125,9 @@ impl Manager {
             Some(Ok(Autonomy::For(duration))) => Some(*duration),
             _ => None,
         };
-        let status = Status::new(
-            &self.node,
-            "edge",
-            &self.uplink,
-            silent_for,
-            self.verdict(&audit, node.as_ref()),
-        );
+        let mut verdict = self.verdict(&audit, node.as_ref());
+        verdict.warnings.extend(self.dns_warning(&audit.pods).await);
+        let status = Status::new(&self.node, "edge", &self.uplink, silent_for, verdict);
         Status {
             autonomy: Some(AutonomyStatus {
                 requested: node.as_ref().is_some_and(|node| node.requests_autonomy()),

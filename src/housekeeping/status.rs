@@ -15,8 +15,9 @@ use super::Housekeeping;
 use crate::api::body::Reply;
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
+use crate::api::pod::has_ended;
 use crate::api::{patch, status};
-use crate::present::{Report, has_ended};
+use crate::present::Report;
 use crate::uplink::{Credential, Outgoing};
 
 /// After a reconnect the cloud has the old addresses until kubelet, which tries every 10 s, has told it.

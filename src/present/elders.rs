@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,6 +10,7 @@ use tokio::sync::Notify;
 
 use super::Presenter;
 use crate::api::object::items;
+use crate::api::pod::{container_statuses, started};
 use crate::host::clock;
 use crate::store::{Register, Store, Tier};
 
@@ -70,20 +70,9 @@ pub fn of_pod(pod: &Value, since: u64) -> Vec<String> {
             .flat_map(|container| items(container, "/volumeMounts"))
             .any(|mount| mount["mountPath"] == TOKEN_MOUNT)
     };
-    let is_old = |status: &Value| {
-        let started = status["state"]["running"]["startedAt"].as_str()?;
-        let started = humantime::parse_rfc3339(started).ok()?;
-        Some(
-            started
-                .duration_since(SystemTime::UNIX_EPOCH)
-                .ok()?
-                .as_secs()
-                < since,
-        )
-    };
-    items(pod, "/status/initContainerStatuses")
-        .chain(items(pod, "/status/containerStatuses"))
-        .filter(|status| is_old(status) == Some(true) && holds_token(&status["name"]))
+    container_statuses(&pod["status"])
+        .filter(|status| started(status, "running").is_some_and(|at| at < since))
+        .filter(|status| holds_token(&status["name"]))
         .filter_map(|status| status["name"].as_str().map(String::from))
         .collect()
 }

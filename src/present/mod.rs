@@ -18,7 +18,7 @@ use hyper::header::{CONTENT_TYPE, HeaderValue, WARNING};
 use tokio::sync::watch::{Receiver, Sender};
 
 pub use lens::Reader;
-pub use reports::{Report, has_ended};
+pub use reports::Report;
 pub use survey::PoolSource;
 
 use crate::api::JSON;

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::Presenter;
 use crate::api::object::{items, service_of_slice};
 use crate::api::path::Resource;
+use crate::api::pod::{container_statuses, has_ended};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -33,16 +34,10 @@ impl Report {
     }
 }
 
-pub fn has_ended(status: &Value) -> bool {
-    matches!(status["phase"].as_str(), Some("Succeeded" | "Failed"))
-}
-
 /// Not one that shutdown, admission, eviction or a power cut ended: offline, nothing replaces it.
 fn ran_to_its_end(pod: &Value) -> bool {
     let status = &pod["status"];
-    let containers =
-        items(status, "/initContainerStatuses").chain(items(status, "/containerStatuses"));
-    let ends: Vec<_> = containers
+    let ends: Vec<_> = container_statuses(status)
         .filter_map(|container| container["state"].get("terminated"))
         .map(|end| end["reason"].as_str().unwrap_or_default())
         .collect();

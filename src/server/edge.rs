@@ -72,6 +72,7 @@ impl Edge {
                 store.clone(),
                 uplink.clone(),
                 replica.clone(),
+                presenter.clone(),
                 access.clone(),
             ),
             store,
@@ -124,7 +125,7 @@ impl Edge {
         body: Incoming,
     ) -> Answer {
         let reads = matches!(call, Call::Get(_) | Call::List(_) | Call::Watch(_));
-        let caller = if reads {
+        let caller = if reads || matches!(call, Call::Write(_)) {
             self.access.identify(&authorization).await
         } else {
             self.access.recognise(&authorization).await
@@ -148,6 +149,9 @@ impl Edge {
         // What is only passed through may come from a pod or an extension, whose 401 means nothing.
         let from_server = reads
             || matches!(call, Call::Write(Write { ref target, .. }) if target.subresource != "proxy");
+        if let Call::Write(write) = &call {
+            self.manager.writers.wrote(&caller.identity, &write.target);
+        }
         let name = Clients::name(&request.head);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, call, request).await;

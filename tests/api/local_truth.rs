@@ -1,0 +1,196 @@
+//! What kubelet reports offline, as the node's other clients see it.
+
+use serde_json::{Value, json};
+
+use crate::harness::cluster::Cluster;
+use crate::harness::http::{Client, query};
+use crate::harness::objects::{after, condition, items, version};
+use crate::harness::site::Site;
+use crate::harness::wait::eventually;
+use crate::services::{add_service, add_slice, addresses, prepare, reader, slices_of};
+
+fn kubelet(site: &Site) -> Client {
+    site.local.with("user-agent", "kubelet/v1.34.3")
+}
+
+fn report(client: &Client, site: &Site, pod: &str, status: Value) -> Value {
+    let (path, body) = (
+        site.path(&format!("pods/{pod}/status")),
+        json!({"status": status}),
+    );
+    let kind = "application/strategic-merge-patch+json";
+    client
+        .send("PATCH", &path, kind, body.to_string().as_bytes())
+        .ok()
+}
+
+fn add_running_pod(site: &Site, name: &str, spec: Value) -> Value {
+    site.add_pod(name, spec);
+    let conditions =
+        json!([{"type": "Ready", "status": "True"}, {"type": "Initialized", "status": "True"}]);
+    let status = json!({"phase": "Running", "podIP": "10.0.0.5", "podIPs": [{"ip": "10.0.0.5"}], "conditions": conditions});
+    report(&site.admin, site, name, status)
+}
+
+/// As kubelet words it.
+fn moved(ready: &str) -> Value {
+    json!({
+        "podIP": "10.0.0.9", "$setElementOrder/podIPs": [{"ip": "10.0.0.9"}],
+        "podIPs": [{"ip": "10.0.0.9"}, {"$patch": "delete", "ip": "10.0.0.5"}],
+        "conditions": [{"type": "Ready", "status": ready}],
+    })
+}
+
+/// With a Service `web` of a local pod and a remote one.
+fn site_with_endpoints() -> (Site, Client, Value) {
+    let site = prepare(Cluster::shared()).started();
+    let pod = add_running_pod(&site, "web", json!({}));
+    let ready = json!({"ready": true, "serving": true, "terminating": false});
+    let target = json!({"kind": "Pod", "name": "web", "namespace": site.name, "uid": pod["metadata"]["uid"]});
+    let endpoints = json!([
+        {"addresses": ["10.0.0.5"], "conditions": ready, "nodeName": site.name, "targetRef": target},
+        {"addresses": ["10.0.1.5"], "conditions": ready, "nodeName": "far"},
+    ]);
+    add_service(&site, json!({"name": "web"}), json!({}));
+    let slice = add_slice(&site, "web", endpoints);
+    site.local.get(&site.pods()).ok();
+    let proxy = reader(&site, "kube-proxy");
+    (site, proxy, slice)
+}
+
+#[test]
+fn endpoints_follow_a_pod_offline_and_return_to_the_clouds() {
+    let (site, proxy, slice) = site_with_endpoints();
+    let path = slices_of(&site);
+    let mut watch = proxy.watch(&path, "allowWatchBookmarks=true");
+    watch.expect("ADDED", "web");
+    site.cut();
+
+    let mut versions = vec![slice["metadata"]["resourceVersion"].clone()];
+    for ready in [false, true] {
+        report(
+            &kubelet(&site),
+            &site,
+            "web",
+            moved(if ready { "True" } else { "False" }),
+        );
+        let shown = watch.expect("MODIFIED", "web");
+        assert_eq!(addresses(&shown), ["10.0.0.9", "10.0.1.5"]);
+        assert_eq!(shown["endpoints"][0]["conditions"]["ready"], ready);
+        assert_eq!(shown["endpoints"][1], slice["endpoints"][1]);
+        assert_eq!(items(&proxy.get(&path).ok()), std::slice::from_ref(&shown));
+        // client-go hands on only an update whose version differs, and takes up from the last that it saw.
+        assert!(!versions.contains(&shown["metadata"]["resourceVersion"]));
+        versions.push(shown["metadata"]["resourceVersion"].clone());
+        let bookmark = watch.event().unwrap();
+        assert_eq!(bookmark["type"], "BOOKMARK");
+        assert_eq!(
+            version(&bookmark["object"]),
+            version(&proxy.get(&path).ok())
+        );
+    }
+    let from_invented = format!("watch=1&resourceVersion={}", versions[1].as_str().unwrap());
+    proxy.get(&query(&path, &from_invented)).refused(410);
+
+    site.heal();
+    proxy.get(&query(&path, &from_invented)).refused(410);
+    assert_eq!(watch.expect("MODIFIED", "web"), slice);
+}
+
+#[test]
+fn a_client_that_was_not_watching_just_then_is_brought_up_to_date() {
+    let (mut site, proxy, _) = site_with_endpoints();
+    let path = slices_of(&site);
+    proxy.watch(&path, "").expect("ADDED", "web");
+    site.cut();
+    let list = proxy.get(&path).ok();
+    report(&kubelet(&site), &site, "web", moved("True"));
+    let takes_up = || {
+        let shown = proxy.watch(&path, &after(&list)).expect("MODIFIED", "web");
+        assert_eq!(addresses(&shown)[0], "10.0.0.9");
+    };
+    takes_up();
+    site.restart_offline();
+    takes_up();
+
+    // One that has just listed is sent nothing twice.
+    let list = proxy.get(&path).ok();
+    let mut watch = proxy.watch(&path, &format!("{}&timeoutSeconds=1", after(&list)));
+    assert!(watch.rest().is_empty());
+    // An address that the pod has lost may be another's.
+    report(
+        &kubelet(&site),
+        &site,
+        "web",
+        json!({"podIP": null, "podIPs": null}),
+    );
+    assert_eq!(addresses(&items(&proxy.get(&path).ok())[0]), ["10.0.1.5"]);
+}
+
+#[test]
+fn every_reader_but_kubelet_sees_the_merged_status_across_a_power_cut() {
+    let mut site = Site::stock();
+    let cloud = add_running_pod(&site, "web", json!({}));
+    site.local.get(&site.pods()).ok();
+    site.cut();
+    assert_eq!(report(&kubelet(&site), &site, "web", moved("False")), cloud);
+    let check = |site: &Site| {
+        let got = site.local.get(&site.path("pods/web")).ok();
+        assert_eq!(got["status"]["podIPs"], json!([{"ip": "10.0.0.9"}]));
+        assert_eq!(condition(&got, "Ready")["status"], "False");
+        assert_eq!(
+            condition(&got, "Initialized"),
+            condition(&cloud, "Initialized")
+        );
+        assert_eq!(items(&site.local.get(&site.pods()).ok()), [got]);
+        assert_eq!(kubelet(site).get(&site.path("pods/web")).ok(), cloud);
+    };
+    check(&site);
+    site.reboot_offline();
+    check(&site);
+
+    let mut watch = site.local.watch(&site.pods(), "");
+    watch.expect("ADDED", "web");
+    site.heal();
+    assert_eq!(watch.expect("MODIFIED", "web"), cloud);
+}
+
+#[test]
+fn a_pod_that_ran_to_its_end_stays_finished_and_the_cloud_is_told() {
+    let mut site = Site::stock();
+    let ended = |phase: &str, reason: &str| {
+        let state = json!({"terminated": {"exitCode": 0, "reason": reason}});
+        let container = json!({"name": "main", "image": "pause", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+        json!({"phase": phase, "containerStatuses": [container]})
+    };
+    let mut shut_down = ended("Failed", "Error");
+    shut_down["reason"] = "Terminated".into();
+    let pods = [
+        ("done", ended("Succeeded", "Completed")),
+        ("shut-down", shut_down),
+    ];
+    for (name, _) in &pods {
+        add_running_pod(&site, name, json!({"restartPolicy": "Never"}));
+    }
+    site.local.get(&site.pods()).ok();
+    site.cut();
+    for (name, status) in pods {
+        report(&kubelet(&site), &site, name, status);
+    }
+    site.reboot_offline();
+    report(&kubelet(&site), &site, "done", json!({"phase": "Pending"}));
+    let phases = |client: &Client| {
+        let list = client.get(&site.pods()).ok();
+        json!(
+            items(&list)
+                .iter()
+                .map(|pod| &pod["status"]["phase"])
+                .collect::<Vec<_>>()
+        )
+    };
+    assert_eq!(phases(&kubelet(&site)), json!(["Succeeded", "Running"]));
+    site.heal();
+    eventually("the cloud knows", || {
+        phases(&site.admin) == json!(["Succeeded", "Running"])
+    });
+}
