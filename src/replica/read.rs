@@ -92,6 +92,9 @@ impl Replica {
         if online && (peek || exact) && view.role.tier() == Tier::Bulk {
             return Outcome::Forward(None);
         }
+        // Its client is about to watch, and following resumes where a snapshot would be listed anew.
+        let _following = (list.freshness != Freshness::Latest && self.can_resume(&view))
+            .then(|| Subscription::new(view.clone()));
         match self
             .content(&view, caller, online, Some(list.freshness), false)
             .await
@@ -146,13 +149,14 @@ impl Replica {
         }
         let (view, online) = self.choose_view(caller, &watch.collection, false).await;
         let followable = view.key.can_be_followed();
+        let is_wanted = view.read(|state| state.watchers > 0 || state.needed);
         let (freshness, after) = match watch.start {
             Start::After(version) => (None, Some(version)),
             // Not quite the latest state, but informers start so, and could otherwise share nothing.
             Start::State {
                 freshness: Freshness::Latest,
                 end_marked: true,
-            } if followable && view.read(|state| state.watchers > 0 || state.needed) => {
+            } if followable && (is_wanted || self.can_resume(&view)) => {
                 (Some(Freshness::NotOlderThan(0)), None)
             }
             Start::State { freshness, .. } | Start::Now(freshness) => (Some(freshness), None),
@@ -205,6 +209,11 @@ impl Replica {
             subscription.end_when_online(self.uplink.clone(), caller.credential.clone());
         }
         Outcome::Serve((subscription, content))
+    }
+
+    /// Whether it is a shared view that is stored. Those are the large ones.
+    fn can_resume(&self, view: &View) -> bool {
+        self.sharing.is_shared(&view.key) && view.read(State::version) > Some(0)
     }
 
     /// The view in the client's favourite form, or offline, in the first form that is stored.
@@ -282,7 +291,14 @@ impl Replica {
                 .or_else(|| view.read(State::content))
                 .ok_or(Outcome::Forward(None))?,
             Confirmation::Forward => return Err(Outcome::Forward(None)),
-            Confirmation::Refused(failure) => return Err(refused(view, failure, watch)),
+            Confirmation::Refused(failure) => {
+                // One that is repeated offline is an answer, and on flash first like any other.
+                let kept = |state: &State| state.marks.refusal.as_ref().and(state.set.clone());
+                if let Some(set) = view.read(kept) {
+                    set.commit().await;
+                }
+                return Err(refused(view, failure, watch));
+            }
             Confirmation::NoAnswer(failure) => self
                 .stored_content(view, failure)
                 .await

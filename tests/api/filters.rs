@@ -206,12 +206,9 @@ fn watchers_see_a_change_of_topology_of_the_pool_and_of_the_config() {
         site.admin.post(pools, &pool).status == 201
     });
     sees(2);
-    site.admin
-        .patch(
-            &format!("{pools}/shop"),
-            &json!({"status": {"nodes": [site.name]}}),
-        )
-        .ok();
+    let mut pool = site.admin.get(&format!("{pools}/shop")).ok();
+    pool["status"]["nodes"] = json!([site.name]);
+    site.admin.put(&format!("{pools}/shop"), &pool).ok();
     sees(1);
     let config =
         json!({"metadata": {"name": "yurt-hub-cfg"}, "data": {"servicetopology": "a, my-ingress"}});

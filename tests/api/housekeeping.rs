@@ -96,13 +96,11 @@ fn a_status_patch_is_answered_with_the_clouds_copy_so_that_kubelet_repeats_it() 
     let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     site.cut();
 
+    let kubelet = site.local.with("user-agent", "kubelet");
     for path in &paths {
         let cloud = site.admin.get(path).ok();
-        assert_eq!(
-            site.local.patch(&format!("{path}/status"), &ready).ok(),
-            cloud
-        );
-        assert_eq!(site.local.get(path).ok(), cloud);
+        assert_eq!(kubelet.patch(&format!("{path}/status"), &ready).ok(), cloud);
+        assert_eq!(kubelet.get(path).ok(), cloud);
     }
     site.local
         .patch(&site.path("pods/unknown/status"), &ready)

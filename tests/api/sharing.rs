@@ -82,7 +82,11 @@ fn three_clients_cost_one_watch_and_one_copy_and_restarts_cost_no_list() {
     drop((held, start_clients_and_see(&site, "flapped")));
     site.agent.terminate();
     site = site.started();
-    start_clients_and_see(&site, "restarted");
+    drop(start_clients_and_see(&site, "restarted"));
+    site.agent.terminate();
+    site = site.started();
+    let streaming = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
+    dns.watch(SLICES, streaming).expect("ADDED", "first");
     assert_eq!(lists(&site), before);
     for account in ["kube-proxy", "coredns"] {
         let user = format!("system:serviceaccount:{}:{account}", site.name);
@@ -268,7 +272,7 @@ fn generated_selectors_select_what_the_server_selects() {
     // Offline, so that no answer can be the server's own.
     site.cut();
     let (mut evaluated, mut partial) = (0, 0);
-    for _ in 0..1000 {
+    for _ in 0..1500 {
         let path = query(&site.path("services"), &generate(&mut rng));
         let ours = site.local.get(&path);
         if ours.status != 503 {

@@ -262,7 +262,7 @@ fn watchers_of_one_question_share_one_upstream_watch() {
 
     let mut upstream = site.cluster.requests_by(&site.user());
     upstream
-        .retain(|event| event["verb"] == "watch" && event["objectRef"]["resource"] == "configmaps");
+        .retain(|event| event["verb"] == "watch" && event["objectRef"]["namespace"] == site.name);
     assert_eq!(upstream.len(), 1, "{upstream:?}");
     assert_eq!(
         upstream[0]["userAgent"],
