@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,8 @@ use crate::store::Store;
 use crate::uplink::{Credential, Uplink};
 use bearers::Bearers;
 use grants::Grants;
+
+const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 
 /// Whose answers are whose. Two requests share stored data only if this is equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,18 +97,47 @@ impl Access {
             return Some(caller);
         }
         let identity = self.bearers.review(authorization).await?;
+        Box::pin(self.introduce_recorded(&identity)).await;
         Some(self.caller(identity, authorization).await)
     }
 
-    /// Learns whose a newly issued token is, since the link may go before its pod first presents
-    /// it. Most service accounts never call, and are not worth the request.
-    pub async fn introduce(&self, namespace: &str, service_account: &str, token: &str) {
-        let user = format!("system:serviceaccount:{namespace}:{service_account}");
-        if self.bearers.has_user(&user).await
-            && let Ok(mut authorization) = HeaderValue::try_from(format!("Bearer {token}"))
+    /// Keeps a newly issued token for a boot without the cloud, and learns whose it is, since the
+    /// link may go before its pod first presents it.
+    pub async fn record_token(
+        &self,
+        namespace: &str,
+        service_account: &str,
+        pod_uid: &str,
+        audiences: &[String],
+        token: String,
+    ) {
+        let user = format!("{SERVICE_ACCOUNT}{namespace}:{service_account}");
+        // A token for another audience is no good to the API server. And most service accounts
+        // never call, so they are not worth the request until they do.
+        if audiences.is_empty() && self.bearers.has_user(&user).await {
+            self.introduce(&token).await;
+        }
+        let key = Tokens::key(namespace, service_account, pod_uid, audiences);
+        self.tokens.record(&key, pod_uid, token).await;
+    }
+
+    /// Catches up on the tokens that were recorded before their service account called.
+    async fn introduce_recorded(&self, identity: &Identity) {
+        if let Identity::User { name, .. } = identity
+            && let Some(account) = name.strip_prefix(SERVICE_ACCOUNT)
+            && let Some((namespace, service_account)) = account.split_once(':')
+        {
+            let recorded = self.tokens.of_account(namespace, service_account).await;
+            join_all(recorded.iter().map(|token| self.introduce(token))).await;
+        }
+    }
+
+    async fn introduce(&self, token: &str) {
+        if let Ok(mut authorization) = HeaderValue::try_from(format!("Bearer {token}"))
+            && self.bearers.known(&authorization).await.is_none()
         {
             authorization.set_sensitive(true);
-            self.identify(&authorization).await;
+            self.bearers.review(&authorization).await;
         }
     }
 

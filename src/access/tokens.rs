@@ -54,7 +54,7 @@ impl Tokens {
     }
 
     /// Returns once the token is on flash, since a pod is about to mount it.
-    pub async fn record(&self, key: &str, pod_uid: &str, token: String) {
+    pub(super) async fn record(&self, key: &str, pod_uid: &str, token: String) {
         self.0.loaded().await;
         self.0.insert(
             key,
@@ -71,6 +71,17 @@ impl Tokens {
     pub async fn has(&self, key: &str) -> bool {
         self.0.loaded().await;
         self.0.read(|entries| entries.contains_key(key))
+    }
+
+    /// Those that a service account's pods hold for the API server.
+    pub(super) async fn of_account(&self, namespace: &str, service_account: &str) -> Vec<String> {
+        self.0.loaded().await;
+        self.0.read(|entries| {
+            let held = entries.iter().filter(|(key, issued)| {
+                key[..] == Self::key(namespace, service_account, &issued.pod_uid, &[])
+            });
+            held.map(|(_, issued)| issued.token.clone()).collect()
+        })
     }
 
     pub async fn replay(&self, key: &str) -> Option<String> {

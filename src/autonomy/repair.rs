@@ -51,7 +51,7 @@ impl Repairs {
                 if due && manager.uplink.link().serves(&Credential::Node) {
                     attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
                     attempts.tried = true;
-                    match request_token(manager, &key, &gap).await {
+                    match request_token(manager, &gap).await {
                         Ok(()) => continue,
                         Err(refusal) => attempts.refusal = refusal.or(attempts.refusal),
                     }
@@ -65,7 +65,7 @@ impl Repairs {
 }
 
 /// An error holds the server's refusal, if it gave one.
-async fn request_token(manager: &Manager, key: &str, gap: &Gap) -> Result<(), Option<String>> {
+async fn request_token(manager: &Manager, gap: &Gap) -> Result<(), Option<String>> {
     let (
         Some(Need::Token {
             namespace,
@@ -78,10 +78,11 @@ async fn request_token(manager: &Manager, key: &str, gap: &Gap) -> Result<(), Op
     else {
         return Err(None);
     };
+    let audiences = Vec::from_iter(Some(audience.clone()).filter(|audience| !audience.is_empty()));
     let request = json!({
         "kind": "TokenRequest", "apiVersion": "authentication.k8s.io/v1",
         "spec": {
-            "audiences": Vec::from_iter(Some(audience).filter(|audience| !audience.is_empty())),
+            "audiences": audiences,
             "expirationSeconds": LIFETIME_SECONDS,
             "boundObjectRef": {"kind": "Pod", "apiVersion": "v1", "name": crate::api::object::split_key(pod).1, "uid": pod_uid},
         },
@@ -101,12 +102,9 @@ async fn request_token(manager: &Manager, key: &str, gap: &Gap) -> Result<(), Op
             status::message(&reply)
         ))
     })?;
-    if audience.is_empty() {
-        manager
-            .access
-            .introduce(namespace, service_account, &token)
-            .await;
-    }
-    manager.access.tokens.record(key, pod_uid, token).await;
+    manager
+        .access
+        .record_token(namespace, service_account, pod_uid, &audiences, token)
+        .await;
     Ok(())
 }

@@ -64,13 +64,9 @@ impl Housekeeping {
         {
             Ok(reply) if reply.status().is_success() => {
                 if let Some(token) = issued(&reply) {
-                    // A token for another audience is no good to the API server.
-                    if audiences.is_empty() {
-                        self.access
-                            .introduce(namespace, service_account, &token)
-                            .await;
-                    }
-                    tokens.record(&key, &pod.uid, token).await;
+                    self.access
+                        .record_token(namespace, service_account, &pod.uid, &audiences, token)
+                        .await;
                 }
                 return reply;
             }
