@@ -83,7 +83,7 @@ _holdfast() {
 
     case "${cmd}" in
         holdfast)
-            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --help --version status check cache kubelet clock help"
+            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --help --version status check cache kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -154,6 +154,50 @@ _holdfast() {
                     return 0
                     ;;
                 --log-level)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --proxy-secure-port)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --enable-dummy-if)
+                    COMPREPLY=($(compgen -W "true false" -- "${cur}"))
+                    return 0
+                    ;;
+                --dummy-if-name)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --dummy-if-ip)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --enable-resource-filter)
+                    COMPREPLY=($(compgen -W "true false" -- "${cur}"))
+                    return 0
+                    ;;
+                --disabled-resource-filters)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --extra-resource-filters)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --nodepool-name)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --enable-node-pool)
+                    COMPREPLY=($(compgen -W "true false" -- "${cur}"))
+                    return 0
+                    ;;
+                --enable-pool-service-topology)
+                    COMPREPLY=($(compgen -W "true false" -- "${cur}"))
+                    return 0
+                    ;;
+                --pool-scope-resources)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

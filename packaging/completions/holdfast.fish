@@ -1,6 +1,6 @@
 # Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
 function __fish_holdfast_global_optspecs
-    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= h/help V/version
+    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= h/help V/version
 end
 
 function __fish_holdfast_needs_command
@@ -43,6 +43,21 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l cache-size -d 'Disk s
 complete -c holdfast -n "__fish_holdfast_needs_command" -l write-budget -d 'Bytes that may be written to flash in a day. Past it, all but what a boot needs is stored later' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l flush-interval -d 'How long a change that no boot needs may wait to be written with others, such as 30s or 5min' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l log-level -d 'error, warn, info or debug' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l proxy-secure-port -d 'Port of the TLS listener for pods' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l enable-dummy-if -d 'Whether to make an interface for the pods\' listener. If not, it uses --bind-proxy-address' -r -f -a "true\t''
+false\t''"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l dummy-if-name -d 'Name of that interface' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l dummy-if-ip -d 'Address of that interface [default: 169.254.2.1, or fd00::2:1 if --bind-address is IPv6]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l enable-resource-filter -d 'Whether any filter runs' -r -f -a "true\t''
+false\t''"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l disabled-resource-filters -d 'Filters to turn off, separated by commas, or * for all' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l extra-resource-filters -d 'Filters to turn on that are off by default: imagepullpolicy' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l nodepool-name -d 'This node\'s pool [default: the Node\'s label apps.openyurt.io/nodepool]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l enable-node-pool -d 'Whether to find the pool\'s nodes in its NodePool' -r -f -a "true\t''
+false\t''"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l enable-pool-service-topology -d 'Whether to find them in its NodeBuckets instead' -r -f -a "true\t''
+false\t''"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l pool-scope-resources -d 'Resources that all clients share one copy of, besides Services and EndpointSlices, each as group/version/resource' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c holdfast -n "__fish_holdfast_needs_command" -s V -l version -d 'Print version'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'

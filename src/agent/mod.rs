@@ -40,6 +40,7 @@ pub struct Settings {
     pub edge: EdgeSettings,
     pub proxy_address: SocketAddr,
     pub admin_address: SocketAddr,
+    pub pods: server::pods::Settings,
     pub borrowers: Vec<Borrower>,
     /// The node's name is filled in once it is known.
     pub store: store::Settings,
@@ -83,10 +84,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     let stored_node = stores.then(|| Store::node_of(&settings.store.root_dir));
     let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
     let uplink = enrolment.uplink.clone();
-    let pod_listener = watch::Sender::new(PodListener {
-        tried: true,
-        ..PodListener::default()
-    });
+    let pod_listener = watch::Sender::new(PodListener::default());
     let role = match standing {
         Standing::Waiting(cause) => Role::Waiting(cause),
         Standing::Joined(node) => {
@@ -130,17 +128,22 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         role: role.clone(),
     };
     control.start(settings.store.root_dir).await;
-    let proxy = Proxy {
+    let proxy = Arc::new(Proxy {
         uplink: uplink.clone(),
         lending: Lending::new(nix::unistd::geteuid().as_raw(), &settings.borrowers),
         role: role.clone(),
-    };
+    });
     let stopping = watch::Sender::new(false);
-    tokio::spawn(server::serve(
-        proxy_listener,
-        Arc::new(proxy),
-        stopping.subscribe(),
-    ));
+    if let Some(edge) = role.edge() {
+        tokio::spawn(server::pods::run(
+            settings.pods,
+            edge.clone(),
+            proxy.clone(),
+            pod_listener,
+            stopping.subscribe(),
+        ));
+    }
+    tokio::spawn(server::serve(proxy_listener, proxy, stopping.subscribe()));
     tokio::spawn(server::serve(
         admin_listener,
         Arc::new(Admin { role: role.clone() }),

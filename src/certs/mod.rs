@@ -1,5 +1,6 @@
-//! Credentials for the API server, and the PEM that they come in.
+//! Credentials for the API server, the PEM that they come in, and the node's own CA.
 
+mod authority;
 mod x509;
 
 use std::fmt;
@@ -9,6 +10,8 @@ use hyper::header::HeaderValue;
 use rustls::RootCertStore;
 use rustls::crypto::ring::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+pub use authority::Authority;
 
 /// Whom to trust as the API server, and how to prove who we are.
 #[derive(PartialEq)]

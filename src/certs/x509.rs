@@ -34,6 +34,16 @@ fn from_validity(mut certificate: &[u8]) -> Option<&[u8]> {
     Some(fields)
 }
 
+/// What the issuer signed, and the signature.
+pub fn signed_part(mut certificate: &[u8]) -> Option<(&[u8], &[u8])> {
+    let whole = take(&mut certificate)?.1;
+    let mut rest = whole;
+    take(&mut rest)?;
+    let signed = whole.get(..whole.len() - rest.len())?;
+    take(&mut rest)?;
+    Some((signed, take(&mut rest)?.1.get(1..)?))
+}
+
 pub fn common_name(certificate: &[u8]) -> Option<&str> {
     const COMMON_NAME: &[u8] = &[0x55, 4, 3];
     let mut fields = from_validity(certificate)?;

@@ -8,6 +8,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::commands::Command;
 use super::filters::FilterFlags;
+use super::pod_listener::PodListenerFlags;
 use crate::access::Borrower;
 use crate::agent::{Settings, WorkingMode};
 use crate::config::{node_name, parse_size};
@@ -148,6 +149,8 @@ pub struct Flags {
     pub log_level: LevelFilter,
 
     #[command(flatten)]
+    pod_listener: PodListenerFlags,
+    #[command(flatten)]
     filters: FilterFlags,
 }
 
@@ -170,6 +173,11 @@ impl Flags {
             working_mode: self.working_mode,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
             admin_address: SocketAddr::new(self.bind_address, self.serve_port),
+            pods: self.pod_listener.settings(
+                self.bind_address,
+                self.bind_proxy_address,
+                self.root_dir.clone(),
+            ),
             borrowers: self.lend_node_identity,
             store: store::Settings {
                 root_dir: self.root_dir,

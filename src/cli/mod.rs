@@ -11,6 +11,7 @@ mod flags;
 mod kubelet;
 #[cfg(test)]
 mod manual;
+mod pod_listener;
 mod status;
 mod text;
 

@@ -1,4 +1,4 @@
-//! One client's HTTP/1.1 connection.
+//! One client's plain HTTP/1.1 connection.
 //!
 //! hyper holds two buffers for each connection, and kubelet keeps hundreds idle in watches. So for
 //! the length of a watch the socket is taken back from hyper, and written here.
@@ -26,9 +26,9 @@ use crate::api::body::Body;
 use crate::host::Peer;
 
 /// Bounds a request's head, and what hyper holds for a client that reads slowly.
-const MAX_BUFFER: usize = 64 << 10;
+pub const MAX_BUFFER: usize = 64 << 10;
 /// Longer than Go's clients keep an idle connection, so that they close it first.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub enum Answer {
     Response(Response<Body>),
@@ -46,13 +46,19 @@ pub trait Handler: Send + Sync + 'static {
     ) -> impl Future<Output = Answer> + Send;
 }
 
-pub struct Client {
+/// By which listener a request came.
+pub enum Client {
+    Plain(Ends),
+    Pod,
+}
+
+pub struct Ends {
     local: SocketAddr,
     remote: SocketAddr,
     peer: OnceLock<Option<Peer>>,
 }
 
-impl Client {
+impl Ends {
     /// The process at the other end, if it is on this host and came by loopback.
     pub fn peer(&self) -> Option<&Peer> {
         let look_up = || {
@@ -76,11 +82,11 @@ pub async fn serve(
     mut stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let client = Arc::new(Client {
+    let client = Arc::new(Client::Plain(Ends {
         local: stream.local_addr()?,
         remote: stream.peer_addr()?,
         peer: OnceLock::new(),
-    });
+    }));
     // Boxed, so that hyper's state is freed when it gives the socket back.
     while let Some((socket, unread, answer)) = Box::pin(converse(
         stream,

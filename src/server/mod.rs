@@ -5,14 +5,16 @@ mod connection;
 pub mod control;
 mod edge;
 mod forward;
+pub mod pods;
 mod route;
+mod secure;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
 pub use admin::Admin;
@@ -85,7 +87,18 @@ pub fn local_address(mut bound: SocketAddr) -> SocketAddr {
 pub async fn serve(
     listener: TcpListener,
     handler: Arc<impl Handler>,
+    stopping: watch::Receiver<bool>,
+) {
+    accept(listener, stopping, |stream, stopping| {
+        tokio::spawn(connection::serve(stream, handler.clone(), stopping));
+    })
+    .await;
+}
+
+async fn accept(
+    listener: TcpListener,
     mut stopping: watch::Receiver<bool>,
+    admit: impl Fn(TcpStream, watch::Receiver<bool>),
 ) {
     let mut failing = false;
     loop {
@@ -96,7 +109,7 @@ pub async fn serve(
         match accepted {
             Ok((stream, _)) => {
                 failing = false;
-                tokio::spawn(connection::serve(stream, handler.clone(), stopping.clone()));
+                admit(stream, stopping.clone());
             }
             Err(cause) => {
                 if !std::mem::replace(&mut failing, true) {

@@ -34,10 +34,15 @@ impl Handler for Proxy {
             ));
         }
         let authorization = own_credentials(&head);
-        if authorization.is_none()
-            && let Err(reason) = self.lending.check(client.peer())
-        {
-            return answer(status::unauthorized(&reason));
+        if authorization.is_none() {
+            let Client::Plain(ends) = client else {
+                return answer(status::unauthorized(
+                    "the listener for pods needs a bearer token",
+                ));
+            };
+            if let Err(reason) = self.lending.check(ends.peer()) {
+                return answer(status::unauthorized(&reason));
+            }
         }
         forward::strip_hop_headers(&mut head.headers);
         let call = Call::parse(&head);

@@ -34,6 +34,8 @@ mod lists;
 mod local_truth;
 mod long_list;
 mod needs;
+mod pod_identities;
+mod pod_listener;
 mod running;
 mod sharing;
 mod store;

@@ -14,11 +14,13 @@ use crate::harness::wait::eventually;
 pub fn configured(agent: &Agent) -> Command {
     let file = scratch::directory().join("holdfast.conf");
     let settings = format!(
-        "kubeconfig = {}\nroot-dir = {}\nproxy-port = {}\nserve-port = {}\n",
+        "kubeconfig = {}\nroot-dir = {}\nproxy-port = {}\nserve-port = {}\n\
+         proxy-secure-port = {}\nenable-dummy-if = false\n",
         agent.kubeconfig.display(),
         agent.root.display(),
         agent.proxy.port(),
-        agent.serve.port()
+        agent.serve.port(),
+        agent.secure.port()
     );
     fs::write(&file, settings).unwrap();
     let mut holdfast = command(BINARY);

@@ -1,16 +1,16 @@
 //! The built binary, on ports and a root directory of its own.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
 use serde_json::Value;
 
-use super::http::Client;
+use super::http::{Client, trusting};
 use super::ports::free_address;
-use super::process::{Daemon, command};
+use super::process::{Daemon, command, output};
 use super::scratch;
 use super::wait::{eventually, within};
 
@@ -18,6 +18,23 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_holdfast");
 
 pub fn words(line: &str) -> Vec<String> {
     line.split_whitespace().map(str::to_owned).collect()
+}
+
+/// The certificate of the CA in a root directory, without its key.
+pub fn authority_in(root: &Path) -> String {
+    let stored = fs::read_to_string(root.join("pod-ca.pem")).unwrap();
+    stored[..stored.find("-----BEGIN PRIVATE").unwrap()].to_owned()
+}
+
+pub struct FakeClock(PathBuf);
+
+impl FakeClock {
+    /// As libfaketime takes it: `+30d`, or `@1970-01-02 00:00:00`.
+    pub fn set(&self, time: &str) {
+        let staged = self.0.with_extension("new");
+        fs::write(&staged, time).unwrap();
+        fs::rename(staged, &self.0).unwrap();
+    }
 }
 
 /// Changes to the public fields take effect at the next start.
@@ -31,6 +48,8 @@ pub struct Agent {
     pub environment: Vec<(&'static str, String)>,
     pub proxy: SocketAddr,
     pub serve: SocketAddr,
+    /// The listener for pods.
+    pub secure: SocketAddr,
     daemon: Option<Daemon>,
 }
 
@@ -48,6 +67,7 @@ impl Agent {
             environment: Vec::new(),
             proxy: free_address(),
             serve: free_address(),
+            secure: free_address(),
             daemon: None,
         };
         agent.configure(kubeconfig);
@@ -62,6 +82,20 @@ impl Agent {
         self.flags.push(format!("{name}={value}"));
     }
 
+    /// From its next start, it alone has a wall clock that can be moved. It must be linked dynamically.
+    pub fn fake_clock(&mut self) -> FakeClock {
+        let library = output(Command::new("faketime").args(["now", "printenv", "LD_PRELOAD"]));
+        let clock = FakeClock(scratch::directory().join("time"));
+        clock.set("+0");
+        self.environment.extend([
+            ("LD_PRELOAD", library.trim().to_owned()),
+            ("FAKETIME_TIMESTAMP_FILE", clock.0.display().to_string()),
+            ("FAKETIME_NO_CACHE", "1".to_owned()),
+            ("FAKETIME_DONT_FAKE_MONOTONIC", "1".to_owned()),
+        ]);
+        clock
+    }
+
     fn command(&self) -> Command {
         let mut command = command(&self.program[0]);
         command
@@ -73,6 +107,9 @@ impl Agent {
             .args(["--node-name", &self.node])
             .args(["--proxy-port", &self.proxy.port().to_string()])
             .args(["--serve-port", &self.serve.port().to_string()])
+            .args(["--proxy-secure-port", &self.secure.port().to_string()])
+            // It shares the machine's network, where it must make no interface.
+            .arg("--enable-dummy-if=false")
             .args(&self.flags)
             .envs(self.environment.iter().cloned());
         command
@@ -114,6 +151,19 @@ impl Agent {
     /// Talks to it as kubelet does, with no credentials.
     pub fn client(&self) -> Client {
         Client::new(self.proxy, None)
+    }
+
+    /// The certificate of the node's own CA, as PEM. Waits until pods are served.
+    #[track_caller]
+    pub fn authority(&self) -> String {
+        eventually("pods are served", || self.log().contains("serving pods"));
+        authority_in(&self.root)
+    }
+
+    /// Talks to it as a pod does, trusting only the node's CA. It has no token yet.
+    #[track_caller]
+    pub fn pod_client(&self) -> Client {
+        Client::new(self.secure, Some(trusting(&self.authority())))
     }
 
     pub fn health(&self) -> Client {

@@ -6,7 +6,9 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::Value;
 
 use super::wait::PATIENCE;
@@ -37,6 +39,18 @@ pub fn read_head(reader: &mut impl BufRead) -> io::Result<(String, Headers)> {
             .or_insert_with(|| value.trim().to_owned());
     }
     Ok((first, headers))
+}
+
+/// TLS settings that trust one CA, given as PEM, and show no certificate.
+pub fn trusting(authority: &str) -> Arc<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    let root = CertificateDer::from_pem_slice(authority.as_bytes());
+    roots.add(root.unwrap()).unwrap();
+    #[expect(deprecated, reason = "ring is the only provider that we link")]
+    let provider = rustls::crypto::ring::default_provider();
+    let builder = ClientConfig::builder_with_provider(provider.into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap();
+    Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 #[derive(Clone)]

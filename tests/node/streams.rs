@@ -14,7 +14,12 @@ fn logs_exec_and_port_forward_pass_through_over_websockets_and_spdy() {
     let lab = Lab::start(&[]);
     lab.apply("lab/pod.yaml");
     // A node may not use these subresources, so a second agent stands for the administrator.
-    let _agent = lab.spawn_agent("edge", "admin", 10268, &["--proxy-port=10262"]);
+    let _agent = lab.spawn_agent(
+        "edge",
+        "admin",
+        10266,
+        &["--proxy-port=10262", "--proxy-secure-port=10263"],
+    );
     lab.await_condition("pod/demo", "Ready", "True");
     let scratch = scratch::directory();
     let kubectl = |websockets: &str, arguments: &[&str]| {
