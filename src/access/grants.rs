@@ -95,20 +95,25 @@ impl Grants {
         {
             return stored();
         }
-        let review = Outgoing::post(REVIEWS, question.review().to_string().into());
-        let allowed = match self.uplink.fetch(&caller.credential, review).await {
-            Ok(reply) if reply.status().is_success() => serde_json::from_slice(reply.body())
-                .ok()
-                .and_then(|review: Value| review["status"]["allowed"].as_bool()),
-            Ok(reply) if reply.status() == StatusCode::UNAUTHORIZED && !caller.vouched => {
-                return false;
+        let allowed = match self.ask(caller, question, question.verb).await {
+            Ok(allowed) => allowed,
+            Err(Some(StatusCode::UNAUTHORIZED)) if !caller.vouched => return false,
+            Err(_) => return stored(),
+        };
+        let known = self
+            .register
+            .read(|grants| grants.get(&key).map(|grant| grant.allowed));
+        let mut answers = known.unwrap_or_default();
+        answers[question.verb as usize] = Some(allowed);
+        // Rights mostly go together, so the other must not outlive this one unasked.
+        for verb in [Verb::List, Verb::Watch] {
+            if !allowed && answers[verb as usize] == Some(true) {
+                answers[verb as usize] = self.ask(caller, question, verb).await.ok();
             }
-            _ => None,
-        };
-        let Some(allowed) = allowed else {
-            return stored();
-        };
-        self.note(&key, &caller.identity, question, allowed).await;
+        }
+        if known != Some(answers) {
+            self.note(&key, &caller.identity, question, answers).await;
+        }
         let mut fresh = self.fresh.lock();
         fresh.retain(|_, at| at.elapsed() < FRESH);
         if allowed && fresh.len() < IN_ALL {
@@ -133,15 +138,35 @@ impl Grants {
         self.register.retain(|_, _| false);
     }
 
-    async fn note(&self, key: &str, identity: &Identity, question: &Question<'_>, allowed: bool) {
-        let (known, newest) = self.register.read(|grants| {
-            let newest = grants.values().map(|grant| grant.order).max();
-            (grants.get(key).map(|grant| grant.allowed), newest)
-        });
-        let mut answers = known.unwrap_or_default();
-        if answers[question.verb as usize].replace(allowed) == Some(allowed) {
-            return;
-        }
+    /// An error has the server's code, if it gave one.
+    async fn ask(
+        &self,
+        caller: &Caller,
+        question: &Question<'_>,
+        verb: Verb,
+    ) -> Result<bool, Option<StatusCode>> {
+        let review = Outgoing::post(REVIEWS, question.review(verb).to_string().into());
+        let reply = self
+            .uplink
+            .fetch(&caller.credential, review)
+            .await
+            .or(Err(None))?;
+        let review: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+        review["status"]["allowed"]
+            .as_bool()
+            .ok_or(Some(reply.status()))
+    }
+
+    async fn note(
+        &self,
+        key: &str,
+        identity: &Identity,
+        question: &Question<'_>,
+        answers: [Option<bool>; 2],
+    ) {
+        let newest = self
+            .register
+            .read(|grants| grants.values().map(|grant| grant.order).max());
         let grant = Grant {
             identity: identity.clone(),
             resource: question.resource.clone(),
@@ -159,14 +184,14 @@ impl Grants {
 }
 
 impl Question<'_> {
-    fn review(&self) -> Value {
+    fn review(&self, verb: Verb) -> Value {
         let Self {
             resource,
             selection,
             ..
         } = self;
         let mut attributes = json!({
-            "verb": if self.verb == Verb::List { "list" } else { "watch" },
+            "verb": if verb == Verb::List { "list" } else { "watch" },
             "group": resource.group(),
             "version": resource.api_version.rsplit('/').next(),
             "resource": resource.plural,
