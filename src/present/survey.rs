@@ -186,8 +186,8 @@ impl Survey {
         self.change(|facts| {
             (facts.listener, facts.authority) = (listener.address, listener.authority)
         });
-        if listener.tried
-            && self.presenter.facts().redirect().is_none()
+        // Whatever starts meanwhile will not trust the agent.
+        if self.presenter.facts().redirect().is_none()
             && self.presenter.redirection.since() != Some(u64::MAX)
         {
             let presenter = self.presenter.clone();

@@ -44,6 +44,7 @@ enum Purpose {
     /// Sending again what is now shown differently.
     Review {
         now: Surroundings,
+        at: Version,
         /// The rows are older than what the client has, so they must not be sent.
         stale: bool,
         sent: bool,
@@ -195,13 +196,23 @@ impl Watcher {
         let Some(content) = self.subscription.content() else {
             return self.gone(0, out);
         };
-        let stale = content.head.version < self.subscription.cursor();
+        let at = content.head.version;
+        // Bookmarks are not worth a write, so after a crash a client is often ahead by those alone.
+        let stale = at < self.subscription.cursor() && !self.subscription.is_live();
         if self.review_at.take().is_none() && stale {
             self.review_at = Some(Instant::now() + CATCH_UP_TIME);
             return;
         }
         let sent = false;
-        self.stage = Stage::rows(content.rows, Purpose::Review { now, stale, sent });
+        self.stage = Stage::rows(
+            content.rows,
+            Purpose::Review {
+                now,
+                at,
+                stale,
+                sent,
+            },
+        );
     }
 
     async fn rows(&mut self, out: &mut Vec<u8>) -> Result<(), StoreError> {
@@ -234,11 +245,12 @@ impl Watcher {
                 self.gone(version, out);
             }
             Purpose::Review { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
-            Purpose::Review { now, sent, .. } => {
+            Purpose::Review { now, at, sent, .. } => {
                 self.sight
                     .iter_mut()
                     .for_each(|sight| sight.reviewed(now.clone()));
                 if *sent {
+                    self.subscription.rewind(*at);
                     self.bookmark(out);
                 }
                 self.stage = Stage::Events;

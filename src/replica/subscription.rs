@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::view::{Content, State, View};
+use super::view::{Content, Phase, State, View};
 use crate::api::Version;
 use crate::store::StoreError;
 use crate::uplink::{Credential, Uplink};
@@ -68,6 +68,16 @@ impl Subscription {
     /// The view's state, which is the cursor's if no event is waiting and the view is not behind.
     pub fn content(&self) -> Option<Content> {
         self.view.read(State::content)
+    }
+
+    /// Whether the view is the server's present state, whatever its version.
+    pub fn is_live(&self) -> bool {
+        self.view.read(|state| state.phase == Phase::Live)
+    }
+
+    /// For a client that has been sent objects as they were at this version.
+    pub fn rewind(&mut self, version: Version) {
+        self.cursor = self.cursor.min(version);
     }
 
     /// What an event that has just been handed out replaced, where that matters to a selector.

@@ -113,6 +113,13 @@ fn kubelet_alone_is_shown_the_way_to_the_agent_and_the_store_stays_as_the_server
     check(&site);
     let (_, said) = operator::text(&site, "check");
     assert!(!said.contains("imagePullPolicy"), "{said}");
+    // kubelet outlives the agent, from a version that only a bookmark had told it.
+    let ahead = after(&site.set("moves-the-version-on", ""));
+    site.agent.start();
+    let again = kubelet
+        .watch(KUBERNETES, &ahead)
+        .expect("MODIFIED", "kubernetes");
+    assert_eq!(again["spec"]["clusterIP"], "127.0.0.1");
     site.reboot_offline();
     check(&site);
 
