@@ -24,7 +24,7 @@ pub const AGENT_URL: &str = "http://127.0.0.1:10261";
 const SERVE_PORT: u16 = 10267;
 
 /// Labs take turns at what is heavy or timed, so that one's start is not on another's stopwatch.
-fn turn() -> MutexGuard<'static, ()> {
+pub fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -50,18 +50,7 @@ impl Lab {
         parent: Option<&Path>,
         settings: &[(&'static str, &'static str)],
     ) -> Self {
-        let name = format!("holdfast-{:08x}", fastrand::u32(..));
-        let dir = Path::new("/tmp").join(&name);
-        let script = Path::new(TESTS).join("lab/lab");
-        let mut lab = Self {
-            _teardown: Teardown::new(r#"LAB_DIR=$2 "$1" down"#, &[&script, &dir]),
-            stores: parent.unwrap_or(&dir).to_owned(),
-            dir,
-            name,
-            settings: settings.to_vec(),
-            agent: None,
-            booted: SystemTime::now(),
-        };
+        let mut lab = Self::new(parent, settings);
         let turn = turn();
         lab.run(&["up"]);
         lab.start_agent("edge", &[]);
@@ -69,6 +58,32 @@ impl Lab {
         drop(turn);
         lab.await_condition("node/edge-1", "Ready", "True");
         lab
+    }
+
+    /// The cloud, and a Ready node on which the agent has not been installed.
+    pub fn start_without_agent() -> Self {
+        let lab = Self::new(None, &[]);
+        let turn = turn();
+        lab.run(&["up"]);
+        lab.run(&["node-up"]);
+        drop(turn);
+        lab.await_condition("node/edge-1", "Ready", "True");
+        lab
+    }
+
+    fn new(parent: Option<&Path>, settings: &[(&'static str, &'static str)]) -> Self {
+        let name = format!("holdfast-{:08x}", fastrand::u32(..));
+        let dir = Path::new("/tmp").join(&name);
+        let script = Path::new(TESTS).join("lab/lab");
+        Self {
+            _teardown: Teardown::new(r#"LAB_DIR=$2 "$1" down"#, &[&script, &dir]),
+            stores: parent.unwrap_or(&dir).to_owned(),
+            dir,
+            name,
+            settings: settings.to_vec(),
+            agent: None,
+            booted: SystemTime::now(),
+        }
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -137,11 +152,28 @@ impl Lab {
         Daemon::start(self.command(arguments), scratch::directory().join("log"))
     }
 
-    /// Starts the agent as the node, after SIGKILL to the last one. `place` is `edge` or `node`.
+    /// Starts the agent as the node, after SIGKILL to the last one. `place` is `edge`, `service`
+    /// or `node`.
     #[track_caller]
     pub fn start_agent(&mut self, place: &str, flags: &[&str]) {
         self.agent = None;
         self.agent = Some(self.spawn_agent(place, "node", SERVE_PORT, flags));
+    }
+
+    pub fn kill_agent(&mut self) {
+        self.agent = None;
+    }
+
+    /// Runs a shell command in the running container of that name, without the cloud. Returns
+    /// its output, or else its errors.
+    pub fn exec(&self, container: &str, script: &str) -> Result<String, String> {
+        let mut command = self.command(&["exec", container, "sh", "-c", script]);
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+        match output.status.success() {
+            true => Ok(text(&output.stdout)),
+            false => Err(text(&output.stderr)),
+        }
     }
 
     /// Starts an agent with `IDENTITY.kubeconfig`, and waits until it is ready on `serve_port`.

@@ -17,4 +17,5 @@ mod commands;
 mod identity;
 mod installed;
 mod outage;
+mod services;
 mod streams;
