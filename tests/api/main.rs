@@ -25,6 +25,7 @@ mod discovery;
 mod filters;
 mod first_boot;
 mod first_outage;
+mod flannel;
 mod forms;
 mod forwarding;
 mod history;
