@@ -7,7 +7,6 @@ mod edge;
 mod forward;
 pub mod pods;
 mod route;
-mod secure;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -89,7 +88,7 @@ pub async fn serve(
     handler: Arc<impl Handler>,
     stopping: watch::Receiver<bool>,
 ) {
-    accept(listener, stopping, |stream, stopping| {
+    accept(listener, stopping, |stream, _, stopping| {
         tokio::spawn(connection::serve(stream, handler.clone(), stopping));
     })
     .await;
@@ -98,7 +97,7 @@ pub async fn serve(
 async fn accept(
     listener: TcpListener,
     mut stopping: watch::Receiver<bool>,
-    admit: impl Fn(TcpStream, watch::Receiver<bool>),
+    mut admit: impl FnMut(TcpStream, IpAddr, watch::Receiver<bool>),
 ) {
     let mut failing = false;
     loop {
@@ -107,9 +106,9 @@ async fn accept(
             _ = stopping.changed() => return,
         };
         match accepted {
-            Ok((stream, _)) => {
+            Ok((stream, client)) => {
                 failing = false;
-                admit(stream, stopping.clone());
+                admit(stream, client.ip(), stopping.clone());
             }
             Err(cause) => {
                 if !std::mem::replace(&mut failing, true) {

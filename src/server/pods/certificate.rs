@@ -13,14 +13,14 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use super::Failure;
+use super::{Failure, connection};
 use crate::api::call::Selection;
 use crate::api::object::items;
 use crate::api::path::Resource;
 use crate::certs::Authority;
 use crate::host::files;
 use crate::replica::Replica;
-use crate::server::{local_address, secure};
+use crate::server::local_address;
 
 const FILE: &str = "pod-ca.pem";
 /// A burst of changes to Services is looked at once.
@@ -66,7 +66,7 @@ pub fn acceptor(
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(vec![certificate], key)?;
-    config.alpn_protocols = vec![secure::HTTP2.into(), b"http/1.1".into()];
+    config.alpn_protocols = vec![connection::HTTP2.into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }
 

@@ -1,7 +1,9 @@
 //! The listener for pods. Whatever fails here is tried again, and stops nothing else.
 
 mod certificate;
+mod connection;
 mod interface;
+mod places;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,16 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Edge, Proxy, secure};
+use super::{Edge, Proxy};
 use crate::certs::Authority;
 use crate::present::PodListener;
 use crate::uplink::Backoff;
+use places::Places;
 
-/// So that pods cannot use up the memory and sockets that kubelet's requests need.
-const MAX_CONNECTIONS: usize = 512;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -67,13 +68,13 @@ pub async fn run(
     });
 
     let acceptor = watch::Sender::new(open.acceptor);
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let accepting = super::accept(open.listener, stopping, |stream, stopping| {
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            return tracing::warn!("refusing a pod's connection: {MAX_CONNECTIONS} are open");
+    let mut places = Places::default();
+    let accepting = super::accept(open.listener, stopping, |stream, client, stopping| {
+        let Some(place) = places.take(client) else {
+            return tracing::warn!("refusing a connection from {client}: pods have too many open");
         };
         let (acceptor, proxy) = (acceptor.borrow().clone(), proxy.clone());
-        tokio::spawn(secure::serve(stream, acceptor, proxy, place, stopping));
+        tokio::spawn(connection::serve(stream, acceptor, proxy, place, stopping));
     });
     tokio::select! {
         () = accepting => {}

@@ -15,12 +15,13 @@ use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::connection::{Answer, Client, Handler, IDLE_TIMEOUT, MAX_BUFFER};
+use super::places::Place;
 use crate::api::body::{self, Body};
+use crate::server::connection::{Answer, Client, Handler, IDLE_TIMEOUT, MAX_BUFFER};
 
 pub const HTTP2: &[u8] = b"h2";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,14 +32,14 @@ const WINDOW: u32 = 128 << 10;
 struct Session<H> {
     handler: Arc<H>,
     stopping: watch::Receiver<bool>,
-    _place: OwnedSemaphorePermit,
+    _place: Place,
 }
 
 pub async fn serve(
     stream: TcpStream,
     acceptor: TlsAcceptor,
     handler: Arc<impl Handler>,
-    place: OwnedSemaphorePermit,
+    place: Place,
     stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
