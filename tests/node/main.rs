@@ -16,6 +16,7 @@ mod bad_disk;
 mod commands;
 mod identity;
 mod installed;
+mod interface;
 mod outage;
 mod services;
 mod streams;
