@@ -24,7 +24,7 @@ const MAN_TAIL: &str = "\
 Any of the options, as lines of \\fIkey\\fR = \\fIvalue\\fR.
 .TP
 /var/lib/holdfast
-The replica and its key. It must survive a reboot.
+The replica, its key, and the CA that pods trust. It must survive a reboot.
 .TP
 /var/lib/kubelet/holdfast.env, /var/lib/kubelet/holdfast.kubeconfig
 What points kubelet at the agent.
@@ -72,7 +72,8 @@ fn config_file() -> String {
         let mut help = flag.get_help().unwrap().to_string();
         let choices = flag.get_possible_values();
         let choices: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
-        if !choices.is_empty() {
+        // A switch has a dozen spellings, and its default shows one.
+        if !choices.is_empty() && !choices.contains(&"true") {
             help += &format!(": {}", choices.join(" or "));
         }
         let mut line = "#".to_owned();
