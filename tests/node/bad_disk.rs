@@ -114,7 +114,8 @@ fn await_caught_up(site: &Site) {
     eventually("the store catches up by itself", || {
         let log = site.agent.log();
         let healed = log.matches("the store has caught up").count();
-        healed == log.matches("the store is behind").count() && !is_marked_behind(site)
+        // Without the comma, the manager's line about lost autonomy would count too.
+        healed == log.matches("the store is behind,").count() && !is_marked_behind(site)
     });
 }
 
