@@ -72,6 +72,11 @@ pub fn split_key(key: &str) -> (&str, &str) {
     key.split_once('/').unwrap_or(("", key))
 }
 
+/// Far cheaper than parsing, and so a first test of whether that is worth it.
+pub fn mentions(json: &[u8], text: &str) -> bool {
+    memchr::memmem::find(json, text.as_bytes()).is_some()
+}
+
 /// The elements of the array at a JSON pointer; none if there is no array.
 pub fn items<'a>(object: &'a Value, pointer: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
     object

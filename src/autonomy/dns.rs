@@ -28,7 +28,7 @@ impl Manager {
             Finding::new(
                 "dns",
                 "cluster DNS has no endpoint on this node, so offline no name resolves in its pods",
-                "run CoreDNS on every edge node; the chart offers that",
+                "run CoreDNS on every edge node; the chart does with dns.enabled=true",
             )
         })
     }

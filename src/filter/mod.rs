@@ -14,7 +14,7 @@ use serde_json::Value;
 
 pub use topology::Topology;
 
-use crate::api::object::split_key;
+use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
 
 /// They run in this order.
@@ -113,7 +113,7 @@ impl Filter {
 
     /// Whether it could change this object. Cheap, so that most objects are never taken apart.
     pub fn concerns(self, facts: &Facts, key: &str, json: &[u8]) -> bool {
-        let mentions = |text: &str| memchr::memmem::find(json, text.as_bytes()).is_some();
+        let mentions = |text: &str| object::mentions(json, text);
         match self {
             Self::MasterService | Self::ForwardKubeSvcTraffic => key == "default/kubernetes",
             Self::ServiceEnvUpdater => mentions("\"KUBERNETES_SERVICE_"),

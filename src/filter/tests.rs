@@ -105,3 +105,25 @@ fn an_object_of_any_other_shape_is_left_as_it_is() {
         }
     }
 }
+
+#[test]
+fn fields_of_a_later_kubernetes_survive() {
+    let port = json!({"name": "https", "port": 1, "novel": 1});
+    let variable = json!({"name": "KUBERNETES_SERVICE_HOST", "novel": 2});
+    let container = json!({"env": [variable], "imagePullPolicy": "Always", "novel": 3});
+    let object = json!({
+        "spec": {"ports": [port], "containers": [container], "novel": 4},
+        "addressType": "IPv4", "ports": [port], "novel": u64::MAX,
+    });
+    let novelties = |object: &Value| object.to_string().matches("novel").count();
+    for filter in [
+        Filter::MasterService,
+        Filter::ServiceEnvUpdater,
+        Filter::ForwardKubeSvcTraffic,
+        Filter::ImagePullPolicy,
+    ] {
+        let shown = run(filter, &facts(), "default/kubernetes", object.clone()).unwrap();
+        assert_ne!(shown, object);
+        assert_eq!((novelties(&shown), &shown["novel"]), (6, &json!(u64::MAX)));
+    }
+}

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Presenter;
-use crate::api::object::{items, service_of_slice};
+use crate::api::object::{self, items, service_of_slice};
 use crate::api::path::Resource;
 use crate::api::pod::{container_statuses, has_ended};
 
@@ -71,7 +71,7 @@ impl Local {
     }
 
     pub fn concerns(&self, resource: &Resource, node: &str, key: &str, json: &[u8]) -> bool {
-        let mentions = |text: &str| memchr::memmem::find(json, text.as_bytes()).is_some();
+        let mentions = |text: &str| object::mentions(json, text);
         self.bears_on(resource)
             && match resource.is("", "pods") {
                 true => self.reports.contains_key(key),

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{PodListener, Presenter, Settings, Surveyed, elders};
 use crate::api::call::Selection;
-use crate::api::object::items;
+use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::filter::{Facts, Filter, Topology};
 use crate::replica::Observer;
@@ -73,8 +73,7 @@ async fn read(
         return Some(false);
     };
     let visiting = content.rows.for_each(|row| {
-        let mentions = |mark: &&str| memchr::memmem::find(&row.value, mark.as_bytes()).is_some();
-        if marks.is_empty() || marks.iter().any(mentions) {
+        if marks.is_empty() || marks.iter().any(|mark| mentions(&row.value, mark)) {
             visit(
                 &row.key,
                 &serde_json::from_slice(&row.value).unwrap_or_default(),

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, query};
-use crate::harness::objects::{after, items, name, named, names, noise, widget_definition};
+use crate::harness::objects::{after, items, name, names, noise, widget_definition};
 use crate::harness::site::{DEFINITIONS, Site};
 use crate::harness::wait::eventually;
 use crate::operator;
@@ -43,6 +43,29 @@ fn add_spread_service(site: &Site, topology: &str) {
         on("far", "10.0.0.3")
     ]);
     add_slice(site, "web", endpoints);
+}
+
+fn move_to_pool(site: &Site, pool: &str) {
+    let label = json!({"metadata": {"labels": {"apps.openyurt.io/nodepool": pool}}});
+    site.admin.patch(&site.node(), &label).ok();
+}
+
+/// Defines its kind first. Returns the path of its collection.
+fn add_openyurt_object(site: &Site, version: &str, kind: &str, mut object: Value) -> String {
+    let (group, plural) = ("apps.openyurt.io", kind.to_lowercase() + "s");
+    let mut definition = widget_definition(group, true);
+    definition["metadata"]["name"] = format!("{plural}.{group}").into();
+    definition["spec"]["scope"] = "Cluster".into();
+    definition["spec"]["names"] = json!({"plural": plural, "kind": kind});
+    definition["spec"]["versions"][0]["name"] = version.into();
+    site.admin.post(DEFINITIONS, &definition).ok();
+    object["apiVersion"] = format!("{group}/{version}").into();
+    object["kind"] = kind.into();
+    let path = format!("/apis/{group}/{version}/{plural}");
+    eventually("it is made", || {
+        site.admin.post(&path, &object).status == 201
+    });
+    path
 }
 
 #[test]
@@ -176,14 +199,8 @@ fn kube_proxy_sees_a_service_come_and_go_with_its_annotations() {
 #[test]
 fn watchers_see_a_change_of_topology_of_the_pool_and_of_the_config() {
     let site = prepare(Cluster::start(&[]));
-    let mut definition = widget_definition("apps.openyurt.io", true);
-    definition["metadata"]["name"] = "nodepools.apps.openyurt.io".into();
-    definition["spec"]["scope"] = "Cluster".into();
-    definition["spec"]["names"] = json!({"plural": "nodepools", "kind": "NodePool"});
-    definition["spec"]["versions"][0]["name"] = "v1beta2".into();
     allow(&site, &site.user(), "", &["nodepools", "configmaps"]);
-    let label = json!({"metadata": {"labels": {"apps.openyurt.io/nodepool": "shop"}}});
-    site.admin.patch(&site.node(), &label).ok();
+    move_to_pool(&site, "shop");
     add_spread_service(&site, "kubernetes.io/hostname");
     let mut site = site.started();
     let (proxy, other, path) = (
@@ -203,15 +220,8 @@ fn watchers_see_a_change_of_topology_of_the_pool_and_of_the_config() {
     // There is no such thing as a NodePool yet.
     annotate(&site, "web", TOPOLOGY, Some("openyurt.io/nodepool"));
     sees(3);
-    site.admin.post(DEFINITIONS, &definition).ok();
-    let pools = "/apis/apps.openyurt.io/v1beta2/nodepools";
-    let mut pool = named("shop");
-    pool["apiVersion"] = "apps.openyurt.io/v1beta2".into();
-    pool["kind"] = "NodePool".into();
-    pool["status"] = json!({"nodes": [site.name, "near"]});
-    eventually("the pool is made", || {
-        site.admin.post(pools, &pool).status == 201
-    });
+    let pool = json!({"metadata": {"name": "shop"}, "status": {"nodes": [site.name, "near"]}});
+    let pools = add_openyurt_object(&site, "v1beta2", "NodePool", pool);
     sees(2);
     let mut pool = site.admin.get(&format!("{pools}/shop")).ok();
     pool["status"]["nodes"] = json!([site.name]);
@@ -278,4 +288,33 @@ fn what_the_store_has_no_room_for_is_filtered_all_the_same() {
         ("web", vec!["10.0.0.1"])
     );
     assert_eq!(changed["metadata"]["labels"]["novel"], "1");
+}
+
+#[test]
+fn a_node_that_changes_its_pool_gets_that_pools_bucket_and_node_ports() {
+    let mut site = prepare(Cluster::shared());
+    site.agent
+        .flags
+        .push("--enable-pool-service-topology".into());
+    allow(&site, &site.user(), "", &["nodebuckets"]);
+    let metadata = json!({"name": "b", "labels": {"openyurt.io/pool-name": "depot"}});
+    let bucket = json!({"metadata": metadata, "nodes": [{"name": site.name}, {"name": "far"}]});
+    add_openyurt_object(&site, "v1alpha1", "NodeBucket", bucket);
+    add_spread_service(&site, "kubernetes.io/zone");
+    let elsewhere = json!({"name": "door", "annotations": {"nodeport.openyurt.io/listen": "shop"}});
+    add_service(&site, elsewhere, json!({"type": "NodePort"}));
+    let site = site.started();
+    let proxy = reader(&site, "kube-proxy");
+    let mut services = proxy.watch(&site.path("services"), "");
+    for service in ["door", "web"] {
+        services.expect("ADDED", service);
+    }
+    let endpoints = || addresses(&first(&proxy, &slices_of(&site))).join(" ");
+    eventually("it is a pool of its own", || endpoints() == "10.0.0.1");
+
+    move_to_pool(&site, "depot");
+    services.expect("DELETED", "door");
+    eventually("it has company", || endpoints() == "10.0.0.1 10.0.0.3");
+    move_to_pool(&site, "shop");
+    services.expect("ADDED", "door");
 }
