@@ -80,7 +80,9 @@ async fn read(
             );
         }
     });
-    let read = visiting.await.inspect_err(|_| observer.forget());
+    let read = visiting
+        .await
+        .inspect_err(|cause| observer.store_failed(*cause));
     read.ok().map(|()| true)
 }
 

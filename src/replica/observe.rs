@@ -10,6 +10,7 @@ use crate::access::Caller;
 use crate::api::Version;
 use crate::api::call::{Collection, Freshness, Selection, Start, Watch};
 use crate::api::path::Resource;
+use crate::store::StoreError;
 use crate::uplink::{Backoff, Credential};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(4);
@@ -32,7 +33,13 @@ impl Observer {
         })
     }
 
-    /// Makes what it holds news again, as after a failure to read that.
+    /// Reports that the news could not be read.
+    pub fn store_failed(&mut self, cause: StoreError) {
+        self.view.store_failed(cause);
+        self.forget();
+    }
+
+    /// Makes what it holds news again.
     pub fn forget(&mut self) {
         self.seen = None;
     }

@@ -14,7 +14,7 @@ use super::view::{State, View};
 use super::{Outcome, Replica};
 use crate::access::{Caller, Identity, Question, Verb};
 use crate::api::Version;
-use crate::api::call::Collection;
+use crate::api::call::{Collection, Selection};
 use crate::api::form::Form;
 use crate::api::path::Resource;
 use crate::api::selector::{Facets, Selector};
@@ -54,7 +54,7 @@ impl Replica {
         let selector = Selector::parse(&asked.resource, &asked.selection)?;
         let whole = self.view(ViewKey::whole(&asked.resource)).await;
         let own_version = self
-            .own_view(caller, asked)
+            .own_view(&caller.identity, asked)
             .and_then(|own| own.read(State::version));
         let suits = if online {
             // One namespace's list is not worth fetching the whole cluster's.
@@ -64,6 +64,7 @@ impl Replica {
                 && (!narrow || whole.read(|state| state.is_followed(Instant::now())))
         } else {
             own_version <= whole.read(State::version)
+                && !self.was_refused(&caller.identity, &asked.resource, &asked.selection)
         };
         let question = Question {
             resource: &asked.resource,
@@ -140,11 +141,19 @@ impl Replica {
     ) -> Option<(Arc<View>, Vec<Selector>)> {
         let key = ViewKey::whole(resource);
         (*identity != Identity::Node && self.sharing.is_shared(&key)).then_some(())?;
-        let selections = self.access.grants.selections(identity, resource).await;
+        let mut selections = self.access.grants.selections(identity, resource).await;
+        selections.retain(|selection| !self.was_refused(identity, resource, selection));
         let selectors = selections
             .iter()
             .filter_map(|each| Selector::parse(resource, each));
         (!selections.is_empty()).then(|| (self.view_now(key), selectors.collect()))
+    }
+
+    /// Whether the server has said no to the identity itself, since it last said that it may share.
+    fn was_refused(&self, identity: &Identity, resource: &Resource, selection: &Selection) -> bool {
+        let asked = Collection::of(resource.clone(), selection.clone());
+        let own = self.own_view(identity, &asked);
+        own.is_some_and(|own| own.read(|state| state.marks.refusal.is_some()))
     }
 
     fn pause<T>(&self, asked: &Collection) -> Option<T> {
@@ -158,8 +167,8 @@ impl Replica {
         None
     }
 
-    fn own_view(&self, caller: &Caller, asked: &Collection) -> Option<Arc<View>> {
-        let key = ViewKey::new(&caller.identity, asked, &Form::Full);
+    fn own_view(&self, identity: &Identity, asked: &Collection) -> Option<Arc<View>> {
+        let key = ViewKey::new(identity, asked, &Form::Full);
         let own = self.views.lock().get(&key).cloned();
         own.filter(|_| !self.sharing.is_shared(&key))
     }
@@ -167,7 +176,10 @@ impl Replica {
     /// From before the resource was shared, or the caller was allowed.
     fn drop_own_copy(&self, caller: &Caller, asked: &Collection) {
         let is_idle = |state: &State| state.watchers == 0 && !state.needed && state.set.is_some();
-        if let Some(own) = self.own_view(caller, asked).filter(|own| own.read(is_idle)) {
+        if let Some(own) = self
+            .own_view(&caller.identity, asked)
+            .filter(|own| own.read(is_idle))
+        {
             own.update(State::dismiss);
             own.discard();
         }

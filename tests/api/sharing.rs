@@ -149,6 +149,24 @@ fn each_caller_gets_its_own_part_online_and_offline_and_no_more() {
 }
 
 #[test]
+fn a_refusal_of_its_own_list_ends_a_callers_share() {
+    let mut site = prepare(Cluster::shared()).started();
+    let user = site.add_account("tenant");
+    site.grant(&user);
+    add_slice(&site, "web", json!([]));
+    let (tenant, path) = (site.local.bearer(&site.token("tenant")), slices_of(&site));
+    tenant.watch(&path, "").expect("ADDED", "web");
+    // Now nobody watches the shared view, so one namespace's list goes past it.
+    site.agent.terminate();
+    site = site.started();
+    site.revoke(&user);
+    tenant.get(&path).refused(403);
+    site.reboot_offline();
+    tenant.get(&path).refused(403);
+    tenant.get(&format!("{path}/web")).refused(503);
+}
+
+#[test]
 fn without_the_right_to_slices_the_node_leaves_each_caller_its_own_view() {
     let mut site = Site::stock();
     let dns = reader(&site, "coredns");
