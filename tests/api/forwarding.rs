@@ -61,7 +61,7 @@ fn every_verb_reaches_the_server_under_the_clients_own_user_agent() {
     let requests = site.cluster.requests_by(&site.user());
     let patch = requests
         .iter()
-        .find(|event| event["verb"] == "patch")
+        .find(|event| event["verb"] == "patch" && event["objectRef"]["resource"] == "configmaps")
         .unwrap();
     assert_eq!(patch["userAgent"], "writer/1.0");
 }
