@@ -40,6 +40,7 @@ pub struct Settings {
     pub edge: EdgeSettings,
     pub proxy_address: SocketAddr,
     pub admin_address: SocketAddr,
+    pub admin: server::AdminSettings,
     pub pods: server::pods::Settings,
     pub borrowers: Vec<Borrower>,
     /// The node's name is filled in once it is known.
@@ -121,6 +122,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         ),
     }
 
+    let admin = Admin::new(settings.admin, &node, role.clone(), uplink.clone());
     let control = Control {
         node,
         listener: proxy_address,
@@ -146,7 +148,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     tokio::spawn(server::serve(proxy_listener, proxy, stopping.subscribe()));
     tokio::spawn(server::serve(
         admin_listener,
-        Arc::new(Admin { role: role.clone() }),
+        Arc::new(admin),
         stopping.subscribe(),
     ));
     supervision::start(proxy_address, uplink, role.clone());

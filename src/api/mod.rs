@@ -21,3 +21,4 @@ pub type Version = u64;
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
 
 pub const JSON: &str = "application/json";
+pub const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+use super::admin::AdminFlags;
 use super::commands::Command;
 use super::filters::FilterFlags;
 use super::pod_listener::PodListenerFlags;
@@ -152,6 +153,8 @@ pub struct Flags {
     pod_listener: PodListenerFlags,
     #[command(flatten)]
     filters: FilterFlags,
+    #[command(flatten)]
+    admin: AdminFlags,
 }
 
 impl Flags {
@@ -173,6 +176,7 @@ impl Flags {
             working_mode: self.working_mode,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
             admin_address: SocketAddr::new(self.bind_address, self.serve_port),
+            admin: self.admin.settings(),
             pods: self.pod_listener.settings(
                 self.bind_address,
                 self.bind_proxy_address,

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod admin;
 mod ask;
 mod cache;
 mod check;

@@ -7,10 +7,14 @@ use std::path::Path;
 
 /// Afterwards the file has the old content or the new, and only its owner can read it.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let staged = path.with_added_extension("new");
+    replace_through(&path.with_added_extension("new"), path, content)
+}
+
+/// The same, for a directory in which the name of the file that is being written matters.
+pub fn replace_through(staged: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
-    let mut file = options.open(&staged)?;
+    let mut file = options.open(staged)?;
     file.write_all(content)?;
     file.sync_all()?;
     fs::rename(staged, path)?;

@@ -61,18 +61,29 @@ pub struct Ends {
 impl Ends {
     /// The process at the other end, if it is on this host and came by loopback.
     pub fn peer(&self) -> Option<&Peer> {
-        let look_up = || {
+        self.is_loopback().then(|| self.look_up())?
+    }
+
+    /// Its user, also if it came by another of this host's addresses.
+    pub fn uid(&self) -> Option<u32> {
+        let from_here = self.is_loopback() || self.local.ip() == self.remote.ip();
+        Some(from_here.then(|| self.look_up())??.uid)
+    }
+
+    fn is_loopback(&self) -> bool {
+        [self.local, self.remote]
+            .iter()
+            .all(|address| address.ip().to_canonical().is_loopback())
+    }
+
+    fn look_up(&self) -> Option<&Peer> {
+        let ask_kernel = || {
             let peer = Peer::of(self.local, self.remote).inspect_err(|cause| {
                 tracing::debug!("cannot tell who {} is: {cause}", self.remote)
             });
             peer.ok().flatten()
         };
-        let loopback = [self.local, self.remote]
-            .iter()
-            .all(|address| address.ip().to_canonical().is_loopback());
-        self.peer
-            .get_or_init(|| loopback.then(look_up).flatten())
-            .as_ref()
+        self.peer.get_or_init(ask_kernel).as_ref()
     }
 }
 

@@ -16,7 +16,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
-pub use admin::Admin;
+pub use admin::{Admin, AdminSettings};
 pub use edge::{Edge, EdgeSettings};
 pub use route::Proxy;
 

@@ -153,12 +153,21 @@ impl Outgoing {
 
     /// A write of the agent's own.
     pub fn post(path: &str, json: Bytes) -> Self {
+        Self::write(Method::POST, path, JSON, json)
+    }
+
+    /// `kind` is the patch's media type.
+    pub fn patch(path: &str, kind: &'static str, json: Bytes) -> Self {
+        Self::write(Method::PATCH, path, kind, json)
+    }
+
+    fn write(method: Method, path: &str, content_type: &'static str, json: Bytes) -> Self {
         let mut request = Self::get(path, JSON);
-        request.head.method = Method::POST;
+        request.head.method = method;
         request
             .head
             .headers
-            .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+            .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         request.payload = Payload::Whole(json);
         request
     }

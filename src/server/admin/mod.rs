@@ -1,0 +1,135 @@
+//! The admin listener's routes. Their paths and replies are yurthub's, which OpenYurt's tools expect.
+
+mod guard;
+mod manifests;
+mod ota;
+mod pods;
+mod text;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
+
+use super::Role;
+use super::connection::{Answer, Client, Handler};
+use crate::api::body::Body;
+use crate::uplink::Uplink;
+use manifests::Manifests;
+use text::{Refusal, text};
+
+const NOT_JOINED: &str = "this node has not joined a cluster yet";
+
+pub struct AdminSettings {
+    /// Where kubelet reads static pods.
+    pub manifests: PathBuf,
+}
+
+pub struct Admin {
+    node: String,
+    role: Role,
+    uplink: Arc<Uplink>,
+    manifests: Manifests,
+}
+
+enum Route {
+    Health,
+    Readiness,
+    Profiles,
+    Pods,
+    Ota(ota::Order),
+}
+
+impl Route {
+    fn parse(path: &str) -> Option<Self> {
+        Some(match path {
+            "/v1/healthz" => Self::Health,
+            "/v1/readyz" => Self::Readiness,
+            "/pods" => Self::Pods,
+            _ if path == "/debug/pprof" || path.starts_with("/debug/pprof/") => Self::Profiles,
+            _ => Self::Ota(ota::Order::parse(path)?),
+        })
+    }
+
+    /// As an `Allow` header; `None` for any.
+    fn methods(&self) -> Option<&'static str> {
+        match self {
+            Self::Health | Self::Readiness => Some("GET, HEAD"),
+            Self::Pods => Some("GET"),
+            Self::Ota(_) => Some("POST"),
+            Self::Profiles => None,
+        }
+    }
+
+    /// Whether it neither changes anything nor shows pods.
+    fn is_open(&self) -> bool {
+        matches!(self, Self::Health | Self::Readiness | Self::Profiles)
+    }
+}
+
+impl Handler for Admin {
+    async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
+        let routed = Box::pin(self.route(request, client)).await;
+        Answer::Response(routed.unwrap_or_else(Refusal::response))
+    }
+}
+
+impl Admin {
+    pub fn new(settings: AdminSettings, node: &str, role: Role, uplink: Arc<Uplink>) -> Self {
+        Self {
+            node: node.into(),
+            role,
+            uplink,
+            manifests: Manifests::new(settings.manifests),
+        }
+    }
+
+    async fn route(
+        &self,
+        request: Request<Incoming>,
+        client: &Client,
+    ) -> Result<Response<Body>, Refusal> {
+        let route = Route::parse(request.uri().path())
+            .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "404 page not found\n"))?;
+        if let Some(wrong) = wrong_method(&route, request.method()) {
+            return Ok(wrong);
+        }
+        if !route.is_open() {
+            guard::root_only(client)?;
+        }
+        match route {
+            Route::Health => Ok(text(StatusCode::OK, "OK")),
+            Route::Readiness => self.readiness(),
+            Route::Profiles => Err(Refusal::new(
+                StatusCode::NOT_FOUND,
+                "holdfast is not a Go program and has no Go profiles; see /metrics\n",
+            )),
+            Route::Pods => self.pods().await,
+            Route::Ota(order) => self.carry_out(&order).await,
+        }
+    }
+
+    /// It does not depend on the link: an agent that is cut off is doing its job.
+    fn readiness(&self) -> Result<Response<Body>, Refusal> {
+        match &self.role {
+            Role::Waiting(_) => Err(Refusal::failed(NOT_JOINED)),
+            Role::Edge(edge) if edge.replica.loaded().now_or_never().is_none() => {
+                Err(Refusal::failed("the store is being opened"))
+            }
+            Role::Edge(_) | Role::Cloud => Ok(text(StatusCode::OK, "OK")),
+        }
+    }
+}
+
+fn wrong_method(route: &Route, method: &Method) -> Option<Response<Body>> {
+    let allowed = route.methods()?;
+    allowed.split(", ").all(|each| method != each).then(|| {
+        let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "");
+        let allowed = HeaderValue::from_static(allowed);
+        response.headers_mut().insert(ALLOW, allowed);
+        response
+    })
+}

@@ -1,0 +1,64 @@
+//! `/pods`: this node's pods, as a PodList.
+
+use hyper::header::ACCEPT_ENCODING;
+use hyper::{Response, StatusCode};
+
+use super::text::{Refusal, typed};
+use super::{Admin, NOT_JOINED};
+use crate::access::Caller;
+use crate::api::body::Body;
+use crate::api::call::{Collection, Freshness, List, Selection};
+use crate::api::path::Resource;
+use crate::api::{JSON, status};
+use crate::present::Reader;
+use crate::replica::Outcome;
+use crate::server::{Role, forward};
+use crate::uplink::{Credential, Outgoing};
+
+impl Admin {
+    pub(super) async fn pods(&self) -> Result<Response<Body>, Refusal> {
+        let listed = self.list_pods().await;
+        listed
+            .map(|body| typed(JSON, body))
+            .map_err(|cause| Refusal::logged("Get pod list failed", &cause))
+    }
+
+    async fn list_pods(&self) -> Result<Body, String> {
+        let pods = Resource::core("pods");
+        let selection = Selection::by_field("", "spec.nodeName", &self.node);
+        let uri = format!(
+            "{}?resourceVersion=0&fieldSelector=spec.nodeName%3D{}",
+            pods.path("", ""),
+            self.node
+        );
+        match &self.role {
+            Role::Waiting(_) => return Err(NOT_JOINED.into()),
+            Role::Cloud => {}
+            Role::Edge(edge) => {
+                let reader = Reader {
+                    caller: Caller::node(),
+                    name: "holdfast".into(),
+                };
+                let list = List {
+                    collection: Collection::of(pods, selection),
+                    freshness: Freshness::NotOlderThan(0),
+                    limit: None,
+                    continue_token: None,
+                };
+                match edge.presenter.list(&reader, &list).await {
+                    Outcome::Serve(response) => return Ok(response.into_body()),
+                    Outcome::Reply(reply) => return Err(status::message(&reply)),
+                    Outcome::Forward(_) | Outcome::Uncovered(_) => {}
+                }
+            }
+        }
+        let mut request = Outgoing::get(&uri, JSON);
+        // The body is passed on as it comes.
+        request.head.headers.remove(ACCEPT_ENCODING);
+        match forward::send(&self.uplink, &Credential::Node, request).await {
+            Ok(response) if response.status() == StatusCode::OK => Ok(response.into_body()),
+            Ok(response) => Err(format!("the API server answers {}", response.status())),
+            Err(refusal) => Err(status::message(&refusal)),
+        }
+    }
+}
