@@ -122,9 +122,8 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         ),
     }
 
-    let admin = Admin::new(settings.admin, &node, role.clone(), uplink.clone());
     let control = Control {
-        node,
+        node: node.clone(),
         listener: proxy_address,
         uplink: uplink.clone(),
         role: role.clone(),
@@ -134,7 +133,9 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         uplink: uplink.clone(),
         lending: Lending::new(nix::unistd::geteuid().as_raw(), &settings.borrowers),
         role: role.clone(),
+        requests: Default::default(),
     });
+    let admin = Admin::new(settings.admin, &node, proxy.clone());
     let stopping = watch::Sender::new(false);
     if let Some(edge) = role.edge() {
         tokio::spawn(server::pods::run(

@@ -7,6 +7,7 @@ mod clients;
 mod condition;
 mod dns;
 mod manager;
+mod missing;
 mod pod;
 mod publish;
 mod repair;

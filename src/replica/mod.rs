@@ -5,6 +5,7 @@
 //! events arrive.
 
 mod catch_up;
+mod census;
 mod cluster;
 mod confirm;
 mod events;
@@ -38,6 +39,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+pub use census::Census;
 pub use get::ask_for_json;
 pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};

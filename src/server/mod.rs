@@ -5,6 +5,7 @@ mod connection;
 pub mod control;
 mod edge;
 mod forward;
+mod metrics;
 pub mod pods;
 mod route;
 

@@ -11,14 +11,16 @@ use super::Role;
 use super::connection::{Answer, Client, Handler};
 use super::forward::{self, answer, forward, payload};
 use crate::access::Lending;
-use crate::api::call::Call;
+use crate::api::body::Body;
+use crate::api::call::{Call, List, Watch};
 use crate::api::status;
-use crate::uplink::{Credential, Outgoing, Uplink};
+use crate::uplink::{Count, Credential, Outgoing, Tally, Topic, Uplink};
 
 pub struct Proxy {
     pub uplink: Arc<Uplink>,
     pub lending: Lending,
     pub role: Role,
+    pub requests: Tally,
 }
 
 impl Handler for Proxy {
@@ -46,6 +48,37 @@ impl Handler for Proxy {
         }
         forward::strip_hop_headers(&mut head.headers);
         let call = Call::parse(&head);
+        let open = match self.is_for_shared_view(&call) {
+            true => Count::OpenShared,
+            false => Count::Open,
+        };
+        let counted = (self.requests).begin(Topic::of(&head), authorization.is_none(), open);
+        let count = |response: Response<Body>| response.map(|body| counted.reply(body));
+        match self.hand_on(authorization, call, head, body).await {
+            Answer::Response(response) => Answer::Response(count(response)),
+            Answer::Watch(response) => Answer::Watch(count(response)),
+            upgrade @ Answer::Upgrade(..) => upgrade,
+        }
+    }
+}
+
+impl Proxy {
+    fn is_for_shared_view(&self, call: &Call) -> bool {
+        let (Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. })) = call
+        else {
+            return false;
+        };
+        let edge = self.role.edge();
+        edge.is_some_and(|edge| edge.replica.is_shared_resource(&collection.resource))
+    }
+
+    async fn hand_on(
+        &self,
+        authorization: Option<HeaderValue>,
+        call: Call,
+        head: Parts,
+        body: Incoming,
+    ) -> Answer {
         match (self.role.edge(), authorization) {
             (Some(edge), Some(authorization)) => {
                 Box::pin(edge.for_bearer(authorization, call, head, body)).await

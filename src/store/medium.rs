@@ -10,6 +10,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
 
+use super::shelf::Shelf;
 use super::{Common, Tier};
 
 /// The most that the bulk file leaves unsynced. A boot commit may have to wait for that much.
@@ -23,14 +24,16 @@ pub struct Metered {
     tier: Tier,
     common: Arc<Common>,
     unsynced: AtomicU64,
+    written: Arc<AtomicU64>,
 }
 
 impl Metered {
-    pub fn new(file: File, tier: Tier, common: Arc<Common>) -> Self {
+    pub fn new(file: File, shelf: &Shelf) -> Self {
         Self {
             file,
-            tier,
-            common,
+            tier: shelf.tier,
+            common: shelf.common.clone(),
+            written: shelf.written_bytes.clone(),
             unsynced: AtomicU64::new(0),
         }
     }
@@ -68,6 +71,7 @@ impl StorageBackend for Metered {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         self.file.write_all_at(data, offset)?;
+        self.written.fetch_add(data.len() as u64, Relaxed);
         let unsynced = self.unsynced.fetch_add(data.len() as u64, Relaxed);
         if self.tier == Tier::Bulk && unsynced >= BULK_STRIDE {
             self.sync_data()?;

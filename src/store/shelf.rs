@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
@@ -12,6 +13,7 @@ use tokio::sync::{Semaphore, watch};
 use super::file::DbFile;
 use super::versions::Horizons;
 use super::{Common, StoreError, Tier};
+use crate::telemetry::metrics::Histogram;
 
 /// A commit that takes longer has failed, as far as those waiting for it are concerned.
 pub const STALL: Duration = Duration::from_secs(5);
@@ -237,6 +239,8 @@ pub struct Shelf {
     pub file: RwLock<Option<DbFile>>,
     /// Bounds the threads that a hung disk can hold.
     pub readers: Arc<Semaphore>,
+    pub written_bytes: Arc<AtomicU64>,
+    pub commit_times: Histogram,
 }
 
 impl Shelf {
@@ -252,6 +256,8 @@ impl Shelf {
             progress: watch::Sender::new(()),
             file: RwLock::new(None),
             readers: Arc::new(Semaphore::new(1)),
+            written_bytes: Arc::default(),
+            commit_times: Histogram::default(),
         }
     }
 

@@ -1,7 +1,8 @@
-//! How the store and its disk are doing, for the autonomy manager.
+//! How the store and its disk are doing, for the autonomy manager and for metrics.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::fcntl::posix_fallocate;
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -9,6 +10,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use super::home::{Home, owner_only};
 use super::shelf::STALL;
 use super::{Store, Tier};
+use crate::telemetry::metrics::Histogram;
 
 /// What a commit may need. With less free than this, the disk is tried.
 const HEADROOM: u64 = 1 << 20;
@@ -41,6 +43,23 @@ impl Store {
 
     pub fn quota(&self) -> u64 {
         self.common.quota
+    }
+
+    pub fn written_bytes(&self, tier: Tier) -> u64 {
+        self.shelf(tier).written_bytes.load(Relaxed)
+    }
+
+    pub fn commit_times(&self, tier: Tier) -> &Histogram {
+        &self.shelf(tier).commit_times
+    }
+
+    /// As far as is known without asking the disk.
+    pub fn is_behind(&self) -> bool {
+        self.common.health.cause().is_some()
+    }
+
+    pub fn is_over_budget(&self) -> bool {
+        self.shelf(Tier::Bulk).budget_debt().is_some()
     }
 
     /// A disk that hangs holds one thread, however often it is asked.

@@ -131,6 +131,7 @@ impl Writer {
         let Some(mut batch) = collect(&mut shelf.state.lock(), everything, stopping) else {
             return Ok(());
         };
+        let began = Instant::now();
         let result = {
             let _turn = (shelf.tier == Tier::Boot).then(|| shelf.common.boot_turn.lock());
             let file = shelf.file.read();
@@ -139,6 +140,7 @@ impl Writer {
                 file.commit(&shelf.common.codec, &mut batch.changes, &batch.removed)
             })
         };
+        shelf.commit_times.observe(began.elapsed());
         if let Err(cause) = result {
             let mut state = shelf.state.lock();
             for change in &batch.changes {
@@ -211,7 +213,7 @@ impl Writer {
             if created {
                 home.sync()?;
             }
-            Ok::<_, Error>(Metered::new(file, shelf.tier, shelf.common.clone()))
+            Ok::<_, Error>(Metered::new(file, shelf))
         };
 
         let medium = for_writing();

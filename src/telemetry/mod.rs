@@ -1,5 +1,6 @@
 //! Logging: one line for each change of state, and none for a request.
 
+pub mod metrics;
 mod repeats;
 
 use std::io::Write;

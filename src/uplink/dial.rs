@@ -4,6 +4,7 @@ use std::io;
 use std::net::Shutdown;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -59,6 +60,14 @@ impl Heard {
     }
 }
 
+/// The sockets to one server, and the bytes that have passed them.
+#[derive(Default)]
+pub struct Sockets {
+    pub open: AtomicU64,
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
+
 /// What outlives a socket's handing over to hyper.
 pub struct Line {
     pub heard: Heard,
@@ -101,10 +110,30 @@ impl Line {
 pub struct Tapped {
     stream: TcpStream,
     line: Arc<Line>,
+    sockets: Arc<Sockets>,
+}
+
+impl Tapped {
+    fn new(stream: TcpStream, line: Arc<Line>, sockets: Arc<Sockets>) -> Self {
+        sockets.open.fetch_add(1, Relaxed);
+        Self {
+            stream,
+            line,
+            sockets,
+        }
+    }
+
+    fn count_sent(&self, poll: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if let Poll::Ready(Ok(bytes)) = poll {
+            self.sockets.sent.fetch_add(bytes as u64, Relaxed);
+        }
+        poll
+    }
 }
 
 impl Drop for Tapped {
     fn drop(&mut self) {
+        self.sockets.open.fetch_sub(1, Relaxed);
         self.line.socket.lock().take();
         self.line.closed.send_replace(true);
     }
@@ -118,7 +147,8 @@ impl AsyncRead for Tapped {
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         let poll = Pin::new(&mut self.stream).poll_read(cx, buf);
-        if buf.filled().len() > before {
+        if let bytes @ 1.. = buf.filled().len() - before {
+            self.sockets.received.fetch_add(bytes as u64, Relaxed);
             let now = Some(Instant::now());
             *self.line.heard.0.lock() = now;
             *self.line.server_heard.0.lock() = now;
@@ -133,7 +163,8 @@ impl AsyncWrite for Tapped {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
+        let poll = Pin::new(&mut self.stream).poll_write(cx, buf);
+        self.count_sent(poll)
     }
 
     fn poll_write_vectored(
@@ -141,7 +172,8 @@ impl AsyncWrite for Tapped {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        self.count_sent(poll)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -161,6 +193,7 @@ pub async fn dial(
     endpoint: &Endpoint,
     config: Arc<ClientConfig>,
     server_heard: Arc<Heard>,
+    sockets: Arc<Sockets>,
 ) -> Result<(TlsStream<Tapped>, Arc<Line>), DialError> {
     let address = &endpoint.address;
     let silent = || DialError::Silent(address.clone());
@@ -181,10 +214,7 @@ pub async fn dial(
 
     let mut handshake = TlsConnector::from(config).connect(
         endpoint.server_name.clone(),
-        Tapped {
-            stream,
-            line: line.clone(),
-        },
+        Tapped::new(stream, line.clone(), sockets),
     );
     let mut deadline = Instant::now() + SILENCE;
     loop {

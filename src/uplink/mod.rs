@@ -6,10 +6,12 @@ mod dial;
 mod endpoint;
 mod monitor;
 mod server;
+mod tally;
 mod tls;
+mod usage;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -23,6 +25,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub use backoff::Backoff;
 pub use endpoint::{Endpoint, Proxies};
+pub use tally::{Count, Tally, Topic};
 pub use tls::TlsError;
 
 use crate::api::JSON;
@@ -184,6 +187,8 @@ pub struct Uplink {
     last_change: parking_lot::Mutex<(Instant, String)>,
     /// The last `Date` of a server's own, and when it came.
     server_time: parking_lot::Mutex<Option<(SystemTime, Instant)>>,
+    traffic: Tally,
+    outages: AtomicU64,
 }
 
 impl Uplink {
@@ -209,6 +214,8 @@ impl Uplink {
             started: Instant::now(),
             last_change: (Instant::now(), cause.into()).into(),
             server_time: Default::default(),
+            traffic: Tally::default(),
+            outages: AtomicU64::new(0),
         });
         for server in &uplink.servers {
             tokio::spawn(monitor::run(uplink.clone(), server.clone()));
@@ -349,13 +356,17 @@ impl Uplink {
         head.headers.remove(AUTHORIZATION);
         head.headers
             .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
-        let (mut body, repeat) = match payload {
+        let (topic, of_node) = (Topic::of(&head), lane != Lane::Callers);
+        let own_read = (of_node && topic.fills_a_view()).then(|| topic.clone());
+        let counted = self.traffic.begin(topic, of_node, Count::Open);
+        let (body, repeat) = match payload {
             Payload::Whole(bytes) => (
                 body::full(bytes.clone()),
                 head.method.is_safe().then_some(bytes),
             ),
             Payload::Stream(body) => (body, None),
         };
+        let mut body = counted.request(body);
 
         let mut failure = self.obstacle();
         for server in self.candidates(credential) {
@@ -374,7 +385,12 @@ impl Uplink {
                         if lane == Lane::Heartbeat {
                             self.note_time(response.headers());
                         }
-                        return Ok(response);
+                        let own_read =
+                            own_read.map(|topic| server.own_reads.begin(topic, true, Count::Open));
+                        return Ok(response.map(|body| match own_read {
+                            Some(open) => body::holding(counted.reply(body), open),
+                            None => counted.reply(body),
+                        }));
                     }
                     Err(SendError { cause, unsent }) => (cause, unsent),
                 };
@@ -472,6 +488,7 @@ impl Uplink {
             let mut last_change = self.last_change.lock();
             if link.node_accepted != before.node_accepted {
                 last_change.0 = Instant::now();
+                self.outages.fetch_add(before.node_accepted.into(), Relaxed);
             }
             last_change.1 = if link.up {
                 UplinkError::NodeRejected.to_string()

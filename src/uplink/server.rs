@@ -10,8 +10,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::connection::{Connection, MAX_STREAMS, Slot};
-use super::dial::{DialError, Heard, dial};
+use super::dial::{DialError, Heard, Sockets, dial};
 use super::endpoint::Endpoint;
+use super::tally::Tally;
 use super::tls::Tls;
 
 /// Requests in different lanes never share a connection.
@@ -43,6 +44,8 @@ struct Pool {
 pub struct Server {
     pub endpoint: Endpoint,
     pub heard: Arc<Heard>,
+    pub sockets: Arc<Sockets>,
+    pub own_reads: Tally,
     pub health: watch::Sender<Health>,
     /// Asks the monitor for a probe.
     pub suspect: Notify,
@@ -56,6 +59,8 @@ impl Server {
         Self {
             endpoint,
             heard: Arc::default(),
+            sockets: Arc::default(),
+            own_reads: Tally::default(),
             health: watch::Sender::new(Health::Unknown),
             suspect: Notify::new(),
             pools: Default::default(),
@@ -132,6 +137,7 @@ impl Server {
             &self.endpoint,
             tls.config(lane != Lane::Callers, !upgrade),
             self.heard.clone(),
+            self.sockets.clone(),
         )
         .await?;
         let connection =

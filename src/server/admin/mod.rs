@@ -14,12 +14,14 @@ use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
-use super::Role;
 use super::connection::{Answer, Client, Handler};
-use crate::api::body::Body;
+use super::metrics::Metrics;
+use super::{Proxy, Role};
+use crate::api::body::{self, Body};
+use crate::telemetry::metrics;
 use crate::uplink::Uplink;
 use manifests::Manifests;
-use text::{Refusal, text};
+use text::{Refusal, text, typed};
 
 const NOT_JOINED: &str = "this node has not joined a cluster yet";
 
@@ -33,11 +35,13 @@ pub struct Admin {
     role: Role,
     uplink: Arc<Uplink>,
     manifests: Manifests,
+    metrics: Metrics,
 }
 
 enum Route {
     Health,
     Readiness,
+    Metrics,
     Profiles,
     Pods,
     Ota(ota::Order),
@@ -48,6 +52,7 @@ impl Route {
         Some(match path {
             "/v1/healthz" => Self::Health,
             "/v1/readyz" => Self::Readiness,
+            "/metrics" => Self::Metrics,
             "/pods" => Self::Pods,
             _ if path == "/debug/pprof" || path.starts_with("/debug/pprof/") => Self::Profiles,
             _ => Self::Ota(ota::Order::parse(path)?),
@@ -60,13 +65,16 @@ impl Route {
             Self::Health | Self::Readiness => Some("GET, HEAD"),
             Self::Pods => Some("GET"),
             Self::Ota(_) => Some("POST"),
-            Self::Profiles => None,
+            Self::Metrics | Self::Profiles => None,
         }
     }
 
     /// Whether it neither changes anything nor shows pods.
     fn is_open(&self) -> bool {
-        matches!(self, Self::Health | Self::Readiness | Self::Profiles)
+        matches!(
+            self,
+            Self::Health | Self::Readiness | Self::Metrics | Self::Profiles
+        )
     }
 }
 
@@ -78,11 +86,12 @@ impl Handler for Admin {
 }
 
 impl Admin {
-    pub fn new(settings: AdminSettings, node: &str, role: Role, uplink: Arc<Uplink>) -> Self {
+    pub fn new(settings: AdminSettings, node: &str, proxy: Arc<Proxy>) -> Self {
         Self {
             node: node.into(),
-            role,
-            uplink,
+            role: proxy.role.clone(),
+            uplink: proxy.uplink.clone(),
+            metrics: Metrics::new(proxy),
             manifests: Manifests::new(settings.manifests),
         }
     }
@@ -103,6 +112,10 @@ impl Admin {
         match route {
             Route::Health => Ok(text(StatusCode::OK, "OK")),
             Route::Readiness => self.readiness(),
+            Route::Metrics => {
+                let page = self.metrics.scrape().await;
+                Ok(typed(metrics::CONTENT_TYPE, body::full(page.into())))
+            }
             Route::Profiles => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "holdfast is not a Go program and has no Go profiles; see /metrics\n",

@@ -1,0 +1,202 @@
+//! `/metrics`. Dashboards and alerts depend on every name and label here: add, but never change.
+
+mod process;
+mod readings;
+mod yurthub;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::{Edge, Proxy};
+use crate::replica::Census;
+use crate::store::Tier;
+use crate::telemetry::metrics::{Label, Page};
+use crate::uplink::{Count, Credential, Tally, Topic, Uplink};
+use readings::{Reading, Readings};
+
+pub struct Metrics {
+    proxy: Arc<Proxy>,
+    started: SystemTime,
+    readings: Readings,
+}
+
+/// What only an edge node has.
+struct Stored<'a> {
+    edge: &'a Edge,
+    census: Census,
+    reading: Reading,
+}
+
+impl Metrics {
+    pub fn new(proxy: Arc<Proxy>) -> Self {
+        Self {
+            proxy,
+            started: SystemTime::now(),
+            readings: Readings::default(),
+        }
+    }
+
+    pub async fn scrape(&self) -> String {
+        let proxy = &*self.proxy;
+        let stored = match proxy.role.edge() {
+            Some(edge) => Some(Stored {
+                edge,
+                reading: self.readings.latest(edge).await,
+                census: edge.replica.census(),
+            }),
+            None => None,
+        };
+        let mut page = Page::default();
+        page.gauge("holdfast_build_info", "The agent's version.")
+            .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
+        link(&mut page, &proxy.uplink);
+        requests(&mut page, &proxy.requests);
+        let client = proxy.uplink.certificate_expiry();
+        certificates(&mut page, &[("client", client)]);
+        if let Some(stored) = &stored {
+            replica(&mut page, stored);
+            store(&mut page, stored);
+        }
+        yurthub::write(&mut page, proxy, stored.as_ref());
+        process::write(&mut page, self.started);
+        page.finish()
+    }
+}
+
+fn labels(topic: &Topic) -> [Label<'_>; 4] {
+    [
+        ("client", &topic.client),
+        ("verb", topic.verb),
+        ("resource", &topic.resource),
+        ("subresources", &topic.subresource),
+    ]
+}
+
+/// A counter's series begin with their first count, which keeps a scrape small.
+fn by_topic(page: &mut Page, tally: &Tally, count: Count, further: &[Label]) {
+    tally.each(&mut |topic, counts| {
+        if let value @ 1.. = counts.get(count) {
+            page.sample(&[&labels(topic), further].concat(), value);
+        }
+    });
+}
+
+fn since_1970(time: SystemTime) -> Duration {
+    (time.duration_since(SystemTime::UNIX_EPOCH)).unwrap_or_default()
+}
+
+fn link(page: &mut Page, uplink: &Uplink) {
+    let link = uplink.link();
+    let usable = link.serves(&Credential::Node);
+    page.gauge("holdfast_link_up", "1 if the node can use the API server.")
+        .value(usable.into());
+    page.gauge(
+        "holdfast_link_credentials_rejected",
+        "1 if the API server answers, but with 401 to the node's credentials.",
+    )
+    .value((link.is_up() && !usable).into());
+    page.counter(
+        "holdfast_link_outages_total",
+        "Times that the node has lost the use of the API server.",
+    )
+    .value(uplink.outages());
+
+    page.counter(
+        "holdfast_uplink_bytes_total",
+        "Bytes on the sockets to the API servers, TLS included.",
+    );
+    let (mut sent, mut received) = (0, 0);
+    for server in uplink.usage() {
+        sent += server.sent_bytes;
+        received += server.received_bytes;
+    }
+    let (out, back) = ([("direction", "sent")], [("direction", "received")]);
+    page.sample(&out, sent);
+    page.sample(&back, received);
+    page.counter(
+        "holdfast_uplink_body_bytes_total",
+        "Bytes of request and reply bodies on the uplink, as compressed.",
+    );
+    by_topic(page, uplink.traffic(), Count::RequestBytes, &out);
+    by_topic(page, uplink.traffic(), Count::ReplyBytes, &back);
+}
+
+fn requests(page: &mut Page, requests: &Tally) {
+    page.counter("holdfast_requests_total", "Requests of the node's clients.");
+    by_topic(page, requests, Count::Begun, &[]);
+    page.counter(
+        "holdfast_served_bytes_total",
+        "Bytes of reply bodies to the node's clients.",
+    );
+    by_topic(page, requests, Count::ReplyBytes, &[]);
+}
+
+fn certificates(page: &mut Page, expiries: &[(&str, Option<SystemTime>)]) {
+    page.gauge(
+        "holdfast_certificate_expiry_timestamp_seconds",
+        "When a certificate in use expires.",
+    );
+    for (certificate, expiry) in expiries {
+        if let Some(expiry) = expiry {
+            let seconds = since_1970(*expiry).as_secs();
+            page.sample(&[("certificate", certificate)], seconds);
+        }
+    }
+}
+
+fn replica(page: &mut Page, stored: &Stored) {
+    page.gauge("holdfast_views", "Stored lists.");
+    page.sample(&[("state", "followed")], stored.census.followed);
+    page.sample(&[("state", "snapshot")], stored.census.snapshots);
+    page.gauge("holdfast_records", "Stored answers to gets and discovery.")
+        .value(stored.census.records);
+    if let Some(missing) = stored.reading.missing_objects {
+        page.gauge(
+            "holdfast_missing_objects",
+            "Things that a reboot would need and not find in the store.",
+        )
+        .value(missing);
+    }
+    if let Some(ready) = *stored.edge.manager.verdicts().borrow() {
+        page.gauge(
+            "holdfast_offline_reboot_ready",
+            "1 if the node could reboot without the cloud, as holdfast check says.",
+        )
+        .value(ready.into());
+    }
+}
+
+fn store(page: &mut Page, stored: &Stored) {
+    let store = &stored.edge.store;
+    let files = [("boot", Tier::Boot), ("bulk", Tier::Bulk)];
+    page.counter(
+        "holdfast_store_written_bytes_total",
+        "Bytes written to the store's files.",
+    );
+    for (file, tier) in files {
+        page.sample(&[("file", file)], store.written_bytes(tier));
+    }
+    page.histogram(
+        "holdfast_store_commit_duration_seconds",
+        "How long commits took, with their syncs.",
+    );
+    for (file, tier) in files {
+        page.distribution(("file", file), store.commit_times(tier));
+    }
+    if let Some(bytes) = stored.reading.disk_bytes {
+        page.gauge("holdfast_store_size_bytes", "What the store's files take.")
+            .value(bytes);
+    }
+    page.gauge("holdfast_store_quota_bytes", "What they may take.")
+        .value(store.quota());
+    page.gauge(
+        "holdfast_store_behind",
+        "1 if something that was delivered could not be stored.",
+    )
+    .value(store.is_behind().into());
+    page.gauge(
+        "holdfast_store_write_budget_spent",
+        "1 if the daily write budget holds writes back.",
+    )
+    .value(store.is_over_budget().into());
+}
