@@ -44,6 +44,7 @@ cp -a "%{staged}/." "%{buildroot}"
 /usr/lib/systemd/system-preset/*
 /usr/share/bash-completion
 /usr/share/fish
+/usr/share/holdfast
 /usr/share/zsh
 %doc /usr/share/man/man1/*
 %dir /usr/share/licenses/holdfast

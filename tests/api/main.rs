@@ -15,6 +15,7 @@ mod services;
 mod unattended;
 
 mod access;
+mod admin;
 mod attach;
 mod autonomy;
 mod bandwidth;
@@ -34,6 +35,8 @@ mod kubeconfig;
 mod lists;
 mod local_truth;
 mod long_list;
+mod metered;
+mod metrics;
 mod needs;
 mod pod_identities;
 mod pod_listener;

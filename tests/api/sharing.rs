@@ -13,7 +13,7 @@ use crate::services::{
 };
 
 /// The cluster-wide watches, and the lists that are more than a probe, that a user has sent.
-fn upstream(site: &Site, user: &str, resource: &str) -> [usize; 2] {
+pub fn upstream(site: &Site, user: &str, resource: &str) -> [usize; 2] {
     let requests = site.cluster.requests_by(user);
     ["watch", "list"].map(|verb| {
         let counts = |request: &&Value| {

@@ -14,6 +14,7 @@ pub mod fake_node;
 pub mod fake_pod;
 pub mod http;
 pub mod link;
+pub mod metrics;
 pub mod objects;
 pub mod pki;
 pub mod ports;

@@ -11,6 +11,7 @@ mod disk;
 mod lab;
 mod teardown;
 
+mod admin;
 mod autonomy;
 mod bad_disk;
 mod commands;
