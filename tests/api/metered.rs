@@ -134,7 +134,8 @@ fn three_clients_through_restarts_and_flaps_stay_within_the_budget() {
         last.1.elapsed() > Duration::from_secs(1)
     });
     let used = || total(&site) - last.0;
-    let allowed = IDLE_BYTES_PER_MINUTE * window.as_secs() / 60;
+    // A minute's bookmarks may all fall into a shorter window.
+    let allowed = IDLE_BYTES_PER_MINUTE * window.as_secs().div_ceil(60);
     throughout(window, "idle use is within the budget", || {
         used() <= allowed
     });
