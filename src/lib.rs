@@ -14,6 +14,7 @@ mod enroll;
 mod filter;
 mod host;
 mod housekeeping;
+mod migrate;
 mod needs;
 mod policy;
 mod present;

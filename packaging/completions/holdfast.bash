@@ -83,7 +83,7 @@ _holdfast() {
 
     case "${cmd}" in
         holdfast)
-            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --help --version status check cache kubelet clock help"
+            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --namespace --disk-cache-path --kubelet-root-dir --pod-manifest-path --help --version status check cache kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -198,6 +198,46 @@ _holdfast() {
                     return 0
                     ;;
                 --pool-scope-resources)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --bootstrap-mode)
+                    COMPREPLY=($(compgen -W "kubeletcertificate token" -- "${cur}"))
+                    return 0
+                    ;;
+                --bootstrap-file)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --join-token)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --discovery-token-ca-cert-hash)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --discovery-token-unsafe-skip-ca-verification)
+                    COMPREPLY=($(compgen -W "true false" -- "${cur}"))
+                    return 0
+                    ;;
+                --hub-cert-organizations)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --disk-cache-path)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --kubelet-root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --pod-manifest-path)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

@@ -1,6 +1,6 @@
 # Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
 function __fish_holdfast_global_optspecs
-    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= h/help V/version
+    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= bootstrap-mode= bootstrap-file= join-token= discovery-token-ca-cert-hash= discovery-token-unsafe-skip-ca-verification= hub-cert-organizations= namespace= disk-cache-path= kubelet-root-dir= pod-manifest-path= h/help V/version
 end
 
 function __fish_holdfast_needs_command
@@ -30,7 +30,7 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l context -d 'Which of 
 complete -c holdfast -n "__fish_holdfast_needs_command" -l node-name -d 'This node\'s name in the cluster [default: the one in its certificate, else the host name]' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l working-mode -d 'What kind of node this is' -r -f -a "edge\t'Keep a replica, and report whether the node could reboot without the cloud'
-cloud\t'Only forward: no store, and no autonomy'"
+cloud\t'Only forward, with no autonomy'"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l server-addr -d 'API servers, separated by commas [default: the kubeconfig\'s]' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l lb-mode -d 'How to choose among several servers' -r -f -a "rr\t'Take turns among the servers that answer'
 priority\t'Use the first server that answers'"
@@ -58,6 +58,18 @@ false\t''"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l enable-pool-service-topology -d 'Whether to find them in its NodeBuckets instead' -r -f -a "true\t''
 false\t''"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l pool-scope-resources -d 'Resources that all clients share one copy of, besides Services and EndpointSlices, each as group/version/resource' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l bootstrap-mode -d 'Whose certificate to use [default: token with --bootstrap-file or --join-token, else kubeletcertificate]' -r -f -a "kubeletcertificate\t'The kubeconfig\'s credentials, which kubelet renews'
+token\t'A certificate that the agent asks for and renews'"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l bootstrap-file -d 'A kubeconfig with which to ask for a certificate when the node has none that works' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l join-token -d 'A bootstrap token for the same. Every user can read a command line, so prefer a file' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l discovery-token-ca-cert-hash -d 'The cluster\'s CA for --join-token, as `kubeadm token create --print-join-command` gives it' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l discovery-token-unsafe-skip-ca-verification -d 'Whether, without that, to trust whichever server knows the token' -r -f -a "true\t''
+false\t''"
+complete -c holdfast -n "__fish_holdfast_needs_command" -l hub-cert-organizations -d 'Further groups to ask for in the agent\'s own certificate, separated by commas' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l namespace -d 'Where the ConfigMap yurt-hub-cfg is' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l disk-cache-path -d 'yurthub\'s cache, to start from [default: /etc/kubernetes/cache/ under the name yurthub, else none]' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, where an import finds the pods\' tokens' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l pod-manifest-path -d 'kubelet\'s directory of static pods, in which an OTA upgrade replaces a manifest' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c holdfast -n "__fish_holdfast_needs_command" -s V -l version -d 'Print version'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'

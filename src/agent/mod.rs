@@ -26,16 +26,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Every error here ends the process, so none needs telling from another.
 type Fatal = Box<dyn Error + Send + Sync>;
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum WorkingMode {
-    /// Keep a replica, and report whether the node could reboot without the cloud
-    Edge,
-    /// Only forward: no store, and no autonomy
-    Cloud,
-}
-
 pub struct Settings {
-    pub working_mode: WorkingMode,
+    pub in_cloud: bool,
     pub enroll: enroll::Settings,
     pub edge: EdgeSettings,
     pub proxy_address: SocketAddr,
@@ -81,10 +73,18 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
-    let stores = settings.working_mode == WorkingMode::Edge;
-    let stored_node = stores.then(|| Store::node_of(&settings.store.root_dir));
+    // yurthub writes its stacks for this one, so it must not be fatal.
+    let _ignored = signal(SignalKind::user_defined1())?;
+    // A cloud node's pods and kube-proxy count on yurthub's filters, which need the replica.
+    let stores = !settings.in_cloud || settings.enroll.as_yurthub;
+    let stored_node = stores.then(|| {
+        let import = settings.edge.import.as_ref();
+        let cached = import.is_some_and(|import| import.cache.join("kubelet").is_dir());
+        Store::node_of(&settings.store.root_dir).or(settings.enroll.node.clone().filter(|_| cached))
+    });
     let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
-    let uplink = enrolment.uplink.clone();
+    let keyring = enrolment.keyring.clone();
+    let uplink = keyring.uplink.clone();
     let pod_listener = watch::Sender::new(PodListener::default());
     let role = match standing {
         Standing::Waiting(cause) => Role::Waiting(cause),
@@ -102,6 +102,10 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
             }
         }
     };
+    if let Some(edge) = role.edge().filter(|_| !settings.in_cloud) {
+        edge.manager.take_charge();
+    }
+    keyring.start_applying(role.edge().map(|edge| edge.replica.clone()));
 
     let proxy_listener = server::listen(
         settings.proxy_address,
@@ -125,7 +129,8 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     let control = Control {
         node: node.clone(),
         listener: proxy_address,
-        uplink: uplink.clone(),
+        keyring: keyring.clone(),
+        in_cloud: settings.in_cloud,
         role: role.clone(),
     };
     control.start(settings.store.root_dir).await;
@@ -135,13 +140,14 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         role: role.clone(),
         requests: Default::default(),
     });
-    let admin = Admin::new(settings.admin, &node, proxy.clone());
+    let admin = Admin::new(settings.admin, &node, proxy.clone(), keyring);
     let stopping = watch::Sender::new(false);
     if let Some(edge) = role.edge() {
         tokio::spawn(server::pods::run(
             settings.pods,
             edge.clone(),
             proxy.clone(),
+            keyring.clone(),
             pod_listener,
             stopping.subscribe(),
         ));

@@ -135,6 +135,15 @@ pub fn node_digest(json: &[u8]) -> Option<u32> {
     Some(crc32fast::hash(node.to_string().as_bytes()))
 }
 
+/// Those of a Service.
+pub fn cluster_ips(service: &[u8]) -> Vec<std::net::IpAddr> {
+    let service: Value = serde_json::from_slice(service).unwrap_or_default();
+    let addresses = items(&service, "/spec/clusterIPs");
+    addresses
+        .filter_map(|address| address.as_str()?.parse().ok())
+        .collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,6 +4,7 @@
 mod audit;
 mod check;
 mod clients;
+mod clock;
 mod condition;
 mod dns;
 mod manager;
@@ -89,9 +90,13 @@ impl Manager {
             clients: Clients::default(),
             writers: Writers::default(),
         });
-        tokio::spawn(manager::run(manager.clone()));
         tokio::spawn(silence::run(manager.clone()));
         manager
+    }
+
+    /// From now on audits, repairs and writes to the Node.
+    pub fn take_charge(self: &Arc<Self>) {
+        tokio::spawn(manager::run(self.clone()));
     }
 
     pub fn verdicts(&self) -> watch::Receiver<Option<bool>> {

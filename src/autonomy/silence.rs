@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
 use super::{Manager, Note};
-use crate::store::{Store, Urgency};
+use crate::store::{Register, Store, Urgency};
 use crate::uplink::Credential;
 
 /// By this box's clock, which it is later compared with.
@@ -83,6 +83,10 @@ pub async fn run(manager: Arc<Manager>) {
 pub async fn last_server_time(store: &Store) -> Option<u64> {
     let notes = super::notes(store);
     notes.loaded().await;
+    noted_server_time(&notes)
+}
+
+pub(super) fn noted_server_time(notes: &Register<Note>) -> Option<u64> {
     match notes.read(|notes| notes.get(SERVER_KEY).cloned())? {
         Note::LastOnline(seconds) => Some(seconds),
         _ => None,

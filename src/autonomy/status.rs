@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::clients::Uncovered;
 use super::condition::Condition;
 use super::publish::timestamp;
-use super::{Manager, Verdict};
+use super::silence::noted_server_time;
+use super::{Finding, Manager, Verdict, clock};
+use crate::enroll::Keyring;
 use crate::policy::Autonomy;
 use crate::uplink::{Credential, Uplink};
 
@@ -24,6 +26,8 @@ pub struct Status {
     pub autonomy: Option<AutonomyStatus>,
     pub store: Option<StoreStatus>,
     pub certificate_expiry: Option<String>,
+    /// Of the cluster-signed certificate that pods are shown in yurthub's place.
+    pub serving_certificate_expiry: Option<String>,
     pub check: Verdict,
     pub not_covered: Vec<Uncovered>,
 }
@@ -79,6 +83,14 @@ impl Status {
         Self::new("", "waiting", uplink, None, check)
     }
 
+    /// Adds what stands between the node and its credentials.
+    pub fn add_credentials(&mut self, keyring: &Keyring) {
+        self.serving_certificate_expiry = keyring.serving_expiry().map(timestamp);
+        let troubles = keyring.troubles().into_iter();
+        let findings = troubles.map(|it| Finding::new("credentials", it.problem, &it.fix));
+        self.check.warnings.splice(..0, findings);
+    }
+
     fn new(
         node: &str,
         working_mode: &str,
@@ -110,6 +122,7 @@ impl Status {
             autonomy: None,
             store: None,
             certificate_expiry: uplink.certificate_expiry().map(timestamp),
+            serving_certificate_expiry: None,
             check,
             not_covered: Vec::new(),
         }
@@ -127,6 +140,12 @@ impl Manager {
         };
         let mut verdict = self.verdict(&audit, node.as_ref());
         verdict.warnings.extend(self.dns_warning(&audit.pods).await);
+        let noted = noted_server_time(&self.notes);
+        let passed =
+            noted.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(at)));
+        let passed = passed.max(self.uplink.certificate_validity().map(|valid| valid.start));
+        let clock = clock::warning(SystemTime::now(), self.uplink.server_now(), passed);
+        verdict.warnings.splice(..0, clock);
         let status = Status::new(&self.node, "edge", &self.uplink, silent_for, verdict);
         Status {
             autonomy: Some(AutonomyStatus {

@@ -1,9 +1,14 @@
 //! Credentials for the API server, the PEM that they come in, and the node's own CA.
 
 mod authority;
+mod der;
+mod key;
 mod x509;
 
 use std::fmt;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::HeaderValue;
@@ -12,21 +17,33 @@ use rustls::crypto::ring::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 pub use authority::Authority;
+pub use key::{Key, Subject};
+
+use der::Attribute;
 
 /// Whom to trust as the API server, and how to prove who we are.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Credentials {
     pub roots: Vec<CertificateDer<'static>>,
-    pub client: Option<ClientCertificate>,
+    pub client: Option<Certified>,
     /// A whole `Authorization` value, marked sensitive.
     pub token: Option<HeaderValue>,
 }
 
 /// A certificate, its intermediates, and the key that belongs to it.
 #[derive(PartialEq)]
-pub struct ClientCertificate {
+pub struct Certified {
     pub chain: Vec<CertificateDer<'static>>,
     pub key: PrivateKeyDer<'static>,
+}
+
+impl Clone for Certified {
+    fn clone(&self) -> Self {
+        Self {
+            chain: self.chain.clone(),
+            key: self.key.clone_key(),
+        }
+    }
 }
 
 impl fmt::Debug for Credentials {
@@ -39,9 +56,9 @@ impl fmt::Debug for Credentials {
     }
 }
 
-impl fmt::Debug for ClientCertificate {
+impl fmt::Debug for Certified {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ClientCertificate")
+        f.debug_struct("Certified")
             .field("chain", &self.chain.len())
             .finish_non_exhaustive()
     }
@@ -68,13 +85,31 @@ pub enum PemError {
     KeyMismatch,
 }
 
-impl ClientCertificate {
-    pub fn expiry(&self) -> Option<std::time::SystemTime> {
-        x509::not_after(self.chain.first()?)
+impl Certified {
+    pub fn leaf(&self) -> &[u8] {
+        self.chain.first().map_or(&[], |leaf| leaf)
+    }
+
+    pub fn validity(&self) -> Option<Range<SystemTime>> {
+        x509::validity(self.leaf())
     }
 
     pub fn common_name(&self) -> Option<&str> {
-        x509::common_name(self.chain.first()?)
+        x509::attributes(self.leaf(), Attribute::CommonName).pop()
+    }
+
+    pub fn organizations(&self) -> Vec<&str> {
+        x509::attributes(self.leaf(), Attribute::Organization)
+    }
+
+    pub fn names_address(&self, address: &IpAddr) -> bool {
+        let extensions = x509::key_and_rest(self.leaf()).unwrap_or_default().1;
+        memchr::memmem::find(extensions, &der::address(address)).is_some()
+    }
+
+    /// From one text that holds both.
+    pub fn parse(pem: &str) -> Result<Self, PemError> {
+        Self::new(certificates(pem)?, private_key(pem)?)
     }
 
     /// Pairs a chain with its key, so that a wrong key is named here and not by a failed handshake.
@@ -90,6 +125,32 @@ impl ClientCertificate {
         memchr::memmem::find(leaf, &public).ok_or(PemError::KeyMismatch)?;
         Ok(Self { chain, key })
     }
+}
+
+/// The hash that kubeadm pins a CA by.
+pub fn key_hash(certificate: &[u8]) -> Option<String> {
+    Some(sha256(x509::key_and_rest(certificate)?.0))
+}
+
+/// In hex.
+pub fn sha256(bytes: &[u8]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
+    let digits = digest.as_ref().iter().map(|byte| format!("{byte:02x}"));
+    digits.collect()
+}
+
+pub fn bundle(certificates: &[CertificateDer<'_>]) -> String {
+    let blocks = certificates.iter().map(|der| der::pem("CERTIFICATE", der));
+    blocks.collect()
+}
+
+/// `token` as a whole `Authorization` value, if it can be one.
+pub fn bearer(token: &str) -> Option<HeaderValue> {
+    let mut value = Some(token.trim())
+        .filter(|token| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic()))
+        .and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok())?;
+    value.set_sensitive(true);
+    Some(value)
 }
 
 /// Every certificate in `pem`, in order.
@@ -167,8 +228,8 @@ mod tests {
     use super::fixtures::*;
     use super::*;
 
-    fn pair(certificate: &str, key: &str) -> Result<ClientCertificate, PemError> {
-        ClientCertificate::new(certificates(certificate)?, private_key(key)?)
+    fn pair(certificate: &str, key: &str) -> Result<Certified, PemError> {
+        Certified::new(certificates(certificate)?, private_key(key)?)
     }
 
     #[test]
@@ -232,7 +293,7 @@ mod tests {
         };
         assert_eq!(
             format!("{credentials:?}"),
-            "Credentials { roots: 1, client: Some(ClientCertificate { chain: 1, .. }), token: true }"
+            "Credentials { roots: 1, client: Some(Certified { chain: 1, .. }), token: true }"
         );
     }
 }

@@ -1,6 +1,10 @@
-//! Whom a certificate names, and when it ends. An X.509 parser would add more to the binary than all of `certs`.
+//! Whom a certificate names, and when it holds. An X.509 parser would add more to the binary than all
+//! of `certs`.
 
+use std::ops::Range;
 use std::time::SystemTime;
+
+use super::der::Attribute;
 
 /// The tag and content of the DER value at the front, which is then skipped.
 fn take<'a>(der: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {
@@ -44,26 +48,44 @@ pub fn signed_part(mut certificate: &[u8]) -> Option<(&[u8], &[u8])> {
     Some((signed, take(&mut rest)?.1.get(1..)?))
 }
 
-pub fn common_name(certificate: &[u8]) -> Option<&str> {
-    const COMMON_NAME: &[u8] = &[0x55, 4, 3];
-    let mut fields = from_validity(certificate)?;
-    take(&mut fields)?;
-    let mut subject = take(&mut fields)?.1;
-    loop {
-        let mut attributes = take(&mut subject)?.1;
-        while let Some((_, mut attribute)) = take(&mut attributes) {
-            if take(&mut attribute)?.1 == COMMON_NAME {
-                return str::from_utf8(take(&mut attribute)?.1).ok();
+/// The values of one attribute of the subject.
+pub fn attributes(certificate: &[u8], wanted: Attribute) -> Vec<&str> {
+    let mut found = Vec::new();
+    let mut read = || -> Option<()> {
+        let mut fields = from_validity(certificate)?;
+        take(&mut fields)?;
+        let mut subject = take(&mut fields)?.1;
+        loop {
+            let mut attributes = take(&mut subject)?.1;
+            while let Some((_, mut attribute)) = take(&mut attributes) {
+                if take(&mut attribute)?.1 == wanted.id() {
+                    found.extend(str::from_utf8(take(&mut attribute)?.1));
+                }
             }
         }
-    }
+    };
+    read();
+    found
 }
 
-pub fn not_after(certificate: &[u8]) -> Option<SystemTime> {
-    const UTC_TIME: u8 = 0x17;
+/// The whole SubjectPublicKeyInfo, and the extensions that follow it.
+pub fn key_and_rest(certificate: &[u8]) -> Option<(&[u8], &[u8])> {
+    let mut fields = from_validity(certificate)?;
+    take(&mut fields)?;
+    take(&mut fields)?;
+    let mut rest = fields;
+    take(&mut rest)?;
+    Some((fields.get(..fields.len() - rest.len())?, rest))
+}
+
+pub fn validity(certificate: &[u8]) -> Option<Range<SystemTime>> {
     let mut validity = take(&mut from_validity(certificate)?)?.1;
-    take(&mut validity)?;
-    let (tag, time) = take(&mut validity)?;
+    Some(time(&mut validity)?..time(&mut validity)?)
+}
+
+fn time(der: &mut &[u8]) -> Option<SystemTime> {
+    const UTC_TIME: u8 = 0x17;
+    let (tag, time) = take(der)?;
     let time = str::from_utf8(time).ok()?;
     let century = match tag {
         UTC_TIME if time < "50" => "20",
@@ -71,6 +93,10 @@ pub fn not_after(certificate: &[u8]) -> Option<SystemTime> {
         _ => "",
     };
     let time = format!("{century}{time}");
+    // humantime, like Linux, has no time before 1970.
+    if time.as_str() < "1970" {
+        return Some(SystemTime::UNIX_EPOCH);
+    }
     let [year, month, day, hour, minute, second] =
         [0..4, 4..6, 6..8, 8..10, 10..12, 12..14].map(|part| time.get(part));
     humantime::parse_rfc3339(&format!(
@@ -82,8 +108,6 @@ pub fn not_after(certificate: &[u8]) -> Option<SystemTime> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
     fn value(tag: u8, content: &[u8]) -> Vec<u8> {
         [
             &[tag, 0x82],
@@ -105,6 +129,7 @@ mod tests {
             (&[], 0x17, "990101000000Z", "1999-01-01T00:00:00Z"),
             (&[], 0x18, "21260102030405Z", "2126-01-02T03:04:05Z"),
         ] {
+            let not_after = |der: &[u8]| super::validity(der).map(|validity| validity.end);
             let validity = [value(0x17, b"700101000000Z"), value(tag, time.as_bytes())].concat();
             let fields = [
                 version,

@@ -11,10 +11,13 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 
 use super::commands::Command;
 use super::flags::Flags;
+use super::yurthub;
 use crate::config::{Setting, read_settings};
 
 pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
-    let mut command = Flags::command();
+    let named = yurthub::is_named(&arguments);
+    yurthub::respell(&mut arguments);
+    let mut command = yurthub::adapt(Flags::command(), named);
     let matches = command.try_get_matches_from_mut(&arguments)?;
     let typed = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
     let flags = Flags::from_arg_matches(&matches)?;
@@ -39,7 +42,10 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     }
     let start = arguments.len().min(1);
     arguments.splice(start..start, configured.into_values().flatten());
-    let mut flags = Flags::try_parse_from(arguments)?;
+    let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(arguments)?)?;
+    flags.as_yurthub = named;
+    flags.remarks = yurthub::remarks(&matches);
+    flags.remarks.extend(flags.filters.remarks());
     flags.kubeconfig_typed = typed("kubeconfig");
     Ok(flags)
 }
@@ -47,7 +53,9 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
 /// The flags that a file can set.
 pub fn settable(command: &clap::Command) -> impl Iterator<Item = &Arg> {
     let excluded = |flag: &Arg| ["config", "help", "version"].contains(&flag.get_id().as_str());
-    command.get_arguments().filter(move |flag| !excluded(flag))
+    command
+        .get_arguments()
+        .filter(move |flag| !excluded(flag) && !flag.is_hide_set())
 }
 
 /// `None` for an empty value, which brings back the default.
@@ -104,8 +112,8 @@ mod tests {
         let config = format!("--config={}/h.conf", directory.path().display());
         let arguments = [&["holdfast", &config], typed].concat();
         parse(arguments.into_iter().map(Into::into).collect())
-            .map(Flags::into_settings)
             .map_err(|error| error.to_string())
+            .and_then(Flags::into_settings)
     }
 
     #[test]

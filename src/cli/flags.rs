@@ -9,9 +9,12 @@ use tracing::level_filters::LevelFilter;
 use super::admin::AdminFlags;
 use super::commands::Command;
 use super::filters::FilterFlags;
+use super::joining::JoiningFlags;
 use super::pod_listener::PodListenerFlags;
+use super::values::switches;
+use super::yurthub::YurthubFlags;
 use crate::access::Borrower;
-use crate::agent::{Settings, WorkingMode};
+use crate::agent::Settings;
 use crate::config::{node_name, parse_size};
 use crate::server::EdgeSettings;
 use crate::uplink::Balancing;
@@ -28,12 +31,22 @@ Then run `holdfast kubelet attach`, or give kubelet a kubeconfig whose server is
 http://127.0.0.1:10261, with no credentials.
 HTTPS_PROXY and NO_PROXY are honoured.";
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum WorkingMode {
+    /// Keep a replica, and report whether the node could reboot without the cloud
+    Edge,
+    /// Only forward, with no autonomy
+    Cloud,
+    #[value(hide = true)]
+    Local,
+}
+
 /// Keeps a Kubernetes node's pods running, and brings them back after a reboot, without the cloud.
 ///
 /// holdfast stands between the node's clients and the API server. It keeps a crash-safe replica of
 /// what they read, and serves them from it when the server cannot be reached.
 #[derive(clap::Parser)]
-#[command(name = "holdfast", version, after_help = EXAMPLE)]
+#[command(name = "holdfast", version, after_help = EXAMPLE, args_override_self = true, mut_args = switches)]
 pub struct Flags {
     /// Without one, runs the agent
     #[command(subcommand)]
@@ -50,6 +63,12 @@ pub struct Flags {
     /// Then a kubeconfig that does not exist is a mistake, and is not waited for.
     #[arg(skip)]
     pub kubeconfig_typed: bool,
+    /// It was started under that name.
+    #[arg(skip)]
+    pub as_yurthub: bool,
+    /// For the log, on arguments that have no effect.
+    #[arg(skip)]
+    pub remarks: Vec<String>,
 
     /// The node's own kubeconfig, which points at the real API server
     #[arg(
@@ -152,16 +171,29 @@ pub struct Flags {
     #[command(flatten)]
     pod_listener: PodListenerFlags,
     #[command(flatten)]
-    filters: FilterFlags,
+    pub filters: FilterFlags,
+    #[command(flatten)]
+    joining: JoiningFlags,
+    #[command(flatten)]
+    yurthub: YurthubFlags,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 impl Flags {
-    pub fn into_settings(mut self) -> Settings {
+    pub fn into_settings(mut self) -> Result<Settings, String> {
+        if self.working_mode == WorkingMode::Local {
+            return Err("--working-mode=local: yurthub's local mode, which balances load with iptables, is not supported; keep yurthub on this node".into());
+        }
+        let in_cloud = self.working_mode == WorkingMode::Cloud;
+        let (mode, bootstrap) = self.joining.settings()?;
         self.server_addr.retain(|server| !server.trim().is_empty());
-        Settings {
+        Ok(Settings {
             enroll: enroll::Settings {
+                mode,
+                bootstrap,
+                as_yurthub: self.as_yurthub,
+                root_dir: self.root_dir.clone(),
                 kubeconfig: self.kubeconfig,
                 may_wait: !self.kubeconfig_typed,
                 context: self.context,
@@ -170,10 +202,14 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
-                present: self.filters.settings(),
-                also_shared: self.filters.pool_scope_resources,
+                present: self
+                    .filters
+                    .settings(self.yurthub.namespace.clone(), in_cloud),
+                also_shared: self.filters.also_shared(),
+                // yurthub keeps no cache in cloud mode, so one that is there is stale.
+                import: self.yurthub.import().filter(|_| !in_cloud),
             },
-            working_mode: self.working_mode,
+            in_cloud,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
             admin_address: SocketAddr::new(self.bind_address, self.serve_port),
             admin: self.admin.settings(),
@@ -190,7 +226,7 @@ impl Flags {
                 write_budget: self.write_budget,
                 flush_interval: self.flush_interval,
             },
-        }
+        })
     }
 }
 
@@ -223,7 +259,7 @@ mod tests {
     fn settings(arguments: &[&str]) -> Result<Settings, String> {
         let flags = Flags::try_parse_from([&["holdfast"], arguments].concat())
             .map_err(|error| error.to_string())?;
-        Ok(flags.into_settings())
+        flags.into_settings()
     }
 
     #[test]

@@ -71,7 +71,8 @@ fn config_file() -> String {
         text.push('\n');
         let mut help = flag.get_help().unwrap().to_string();
         let choices = flag.get_possible_values();
-        let choices: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
+        let shown = choices.iter().filter(|choice| !choice.is_hide_set());
+        let choices: Vec<_> = shown.map(|choice| choice.get_name()).collect();
         // A switch has a dozen spellings, and its default shows one.
         if !choices.is_empty() && !choices.contains(&"true") {
             help += &format!(": {}", choices.join(" or "));

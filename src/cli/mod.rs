@@ -9,12 +9,15 @@ mod commands;
 mod configured;
 mod filters;
 mod flags;
+mod joining;
 mod kubelet;
 #[cfg(test)]
 mod manual;
 mod pod_listener;
 mod status;
 mod text;
+mod values;
+mod yurthub;
 
 use std::error::Error;
 use std::io::{ErrorKind, Write};
@@ -42,7 +45,19 @@ pub fn main() -> ExitCode {
         Some(command) => run(command, &flags.root_dir),
         None => {
             telemetry::start(flags.log_level, Some(telemetry::Limit::default()));
-            agent::run(flags.into_settings()).map(|()| true)
+            let remarks = std::mem::take(&mut flags.remarks);
+            let settings = match flags.into_settings() {
+                Ok(settings) => settings,
+                Err(cause) => {
+                    telemetry::last_words(&format!("error: {cause}"));
+                    return ExitCode::from(2);
+                }
+            };
+            // As one line, since the log limits how often any one place may speak.
+            if !remarks.is_empty() {
+                tracing::info!("{}", remarks.join(". "));
+            }
+            agent::run(settings).map(|()| true)
         }
     };
     match outcome {

@@ -3,9 +3,6 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
-use clap::ArgAction;
-use clap::builder::BoolishValueParser;
-
 use crate::server::pods::Settings;
 
 const DEFAULT_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 2, 1);
@@ -18,7 +15,7 @@ pub struct PodListenerFlags {
     #[arg(long, value_name = "PORT", default_value_t = 10268)]
     proxy_secure_port: u16,
     /// Whether to make an interface for the pods' listener. If not, it uses --bind-proxy-address
-    #[arg(long, value_name = "BOOL", default_value = "true", num_args = 0..=1, require_equals = true, default_missing_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(long, default_value = "true")]
     enable_dummy_if: bool,
     /// Name of that interface
     #[arg(long, value_name = "NAME", default_value = "hub-dummy0", value_parser = interface_name)]
@@ -30,7 +27,8 @@ pub struct PodListenerFlags {
 
 impl PodListenerFlags {
     pub fn settings(self, admin: IpAddr, proxy: IpAddr, root_dir: PathBuf) -> Settings {
-        let address = match (self.enable_dummy_if, self.dummy_if_ip, admin) {
+        let given = self.dummy_if_ip.filter(|address| !address.is_unspecified());
+        let address = match (self.enable_dummy_if, given, admin) {
             (false, ..) => proxy,
             (true, Some(address), _) => address,
             (true, None, IpAddr::V4(_)) => DEFAULT_V4.into(),
@@ -55,7 +53,11 @@ fn interface_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
+/// The unspecified address for an empty value, which asks for the default.
 fn interface_address(text: &str) -> Result<IpAddr, &'static str> {
+    if text.trim().is_empty() {
+        return Ok(Ipv4Addr::UNSPECIFIED.into());
+    }
     let address: IpAddr = text.trim().parse().map_err(|_| "it is no IP address")?;
     match address.to_canonical() {
         IpAddr::V4(v4) => match v4.octets() {
@@ -100,7 +102,7 @@ mod tests {
                 None,
             ),
         ] {
-            let settings = parse(line).unwrap().into_settings().pods;
+            let settings = parse(line).unwrap().into_settings().unwrap().pods;
             assert_eq!(settings.address.to_string(), address);
             assert_eq!(settings.interface.as_deref(), interface);
         }

@@ -90,13 +90,21 @@ fn render(status: &Status) -> String {
             Vec::new(),
         );
     }
+    let (credentials, warnings): (Vec<_>, Vec<_>) = (check.warnings.iter())
+        .partition(|warning| ["credentials", "clock"].contains(&warning.kind.as_str()));
+    let serving = status.serving_certificate_expiry.iter();
+    let serving = serving.map(|expiry| format!("the one for pods expires {expiry}"));
     add(
         "Certificate",
         status
             .certificate_expiry
             .as_ref()
             .map_or_else(|| "none".into(), |expiry| format!("expires {expiry}")),
-        Vec::new(),
+        credentials
+            .into_iter()
+            .map(describe)
+            .chain(serving)
+            .collect(),
     );
 
     let outcome = if check.ready {
@@ -104,9 +112,8 @@ fn render(status: &Status) -> String {
     } else {
         "would FAIL; see `holdfast check`"
     };
-    let warnings = check
-        .warnings
-        .iter()
+    let warnings = warnings
+        .into_iter()
         .map(|warning| format!("warning: {}", describe(warning)));
     add(
         "Offline reboot",

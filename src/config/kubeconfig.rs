@@ -1,5 +1,6 @@
 //! One context of a kubeconfig: where the API server is, and where its credentials are kept.
 
+mod exec;
 mod yaml;
 
 use std::collections::BTreeMap;
@@ -7,14 +8,17 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use hyper::header::HeaderValue;
+use rustls::pki_types::CertificateDer;
 
+pub use self::exec::Plugin;
 use self::yaml::Node;
-use crate::certs::{self, ClientCertificate, Credentials, PemError};
+use crate::certs::{self, Certified, Credentials, PemError};
 
 pub struct Kubeconfig {
     pub server: String,
     pub tls_server_name: Option<String>,
     pub proxy_url: Option<String>,
+    pub plugin: Option<Plugin>,
     authority: Source,
     /// The certificate and its key.
     client: Option<(Source, Source)>,
@@ -68,8 +72,12 @@ enum Flaw {
     Both(&'static str),
     #[error("has an unknown field {0:?}; check its spelling and indentation")]
     UnknownField(String),
-    #[error("uses {0}, which is not supported; give it a client certificate or a token")]
+    #[error(
+        "uses {0}, which is not supported; give it a client certificate, a token or an exec plugin"
+    )]
     Unsupported(&'static str),
+    #[error("has an exec plugin {0}")]
+    Plugin(&'static str),
     #[error("uses impersonation (as, as-groups and the like), which is not supported")]
     Impersonation,
     #[error(
@@ -106,12 +114,47 @@ impl Kubeconfig {
         })
     }
 
+    /// One that names no server, and has its certificate and key together in `client`.
+    pub fn of_files(authority: PathBuf, client: PathBuf) -> Kubeconfig {
+        let file = |field, path| Source {
+            field,
+            place: Place::File(path),
+        };
+        Kubeconfig {
+            server: String::new(),
+            tls_server_name: None,
+            proxy_url: None,
+            plugin: None,
+            authority: file("the cluster's CA", authority),
+            client: Some((
+                file("the node's certificate", client.clone()),
+                file("the node's key", client),
+            )),
+            token: None,
+        }
+    }
+
+    /// The CA in the kubeconfig that a cluster publishes, which has one cluster and no context.
+    pub fn published_roots(text: &str) -> Option<Vec<CertificateDer<'static>>> {
+        let [cluster] = <[_; 1]>::try_from(File::parse(text).ok()?.clusters).ok()?;
+        let pem = certs::decode_base64(cluster.body.certificate_authority_data.as_str())?;
+        certs::roots(&decode_text(&pem)).ok()
+    }
+
+    pub fn has_certificate(&self) -> bool {
+        self.client.is_some()
+    }
+
+    pub fn roots(&self) -> Result<Vec<CertificateDer<'static>>, CredentialError> {
+        certs::roots(&self.authority.read()?).map_err(|cause| self.authority.unusable(cause))
+    }
+
     /// Reads the files anew at each call, since kubelet rotates its certificate behind a symlink.
+    /// A plugin's part is left out.
     pub fn credentials(&self) -> Result<Credentials, CredentialError> {
-        let roots = certs::roots(&self.authority.read()?);
         let client = self.client.as_ref();
         Ok(Credentials {
-            roots: roots.map_err(|cause| self.authority.unusable(cause))?,
+            roots: self.roots()?,
             client: client.map(|(c, k)| read_pair(c, k)).transpose()?,
             token: self.token.as_ref().map(read_token).transpose()?,
         })
@@ -127,7 +170,7 @@ impl fmt::Debug for Kubeconfig {
     }
 }
 
-fn read_pair(certificate: &Source, key: &Source) -> Result<ClientCertificate, CredentialError> {
+fn read_pair(certificate: &Source, key: &Source) -> Result<Certified, CredentialError> {
     let certificate_pem = certificate.read()?;
     let chain = certs::certificates(&certificate_pem).map_err(|e| certificate.unusable(e))?;
     // Two reads of one file could fall on either side of a rotation.
@@ -137,20 +180,14 @@ fn read_pair(certificate: &Source, key: &Source) -> Result<ClientCertificate, Cr
         key.read()?
     };
     certs::private_key(&key_pem)
-        .and_then(|der| ClientCertificate::new(chain, der))
+        .and_then(|der| Certified::new(chain, der))
         .map_err(|cause| key.unusable(cause))
 }
 
 fn read_token(source: &Source) -> Result<HeaderValue, CredentialError> {
-    let text = source.read()?;
-    let mut value = Some(text.trim())
-        .filter(|token| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic()))
-        .and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok())
-        .ok_or_else(|| CredentialError::Token {
-            origin: source.origin(),
-        })?;
-    value.set_sensitive(true);
-    Ok(value)
+    certs::bearer(&source.read()?).ok_or_else(|| CredentialError::Token {
+        origin: source.origin(),
+    })
 }
 
 /// Where one credential is kept, and the field that said so.
@@ -273,6 +310,7 @@ struct User {
     client_key_data: Text,
     token: Text,
     token_file: Text,
+    exec: Option<exec::Entry>,
     others: Fields,
 }
 
@@ -330,7 +368,6 @@ impl Fields {
         let mut set = self.0.iter().filter(|(_, value)| !value.is_blank());
         set.try_for_each(|(field, _)| match field.as_str() {
             "extensions" | "disable-compression" => Ok(()),
-            "exec" => Err(Flaw::Unsupported("an exec plugin")),
             "auth-provider" => Err(Flaw::Unsupported("an auth-provider")),
             "username" | "password" => Err(Flaw::Unsupported("a username and password")),
             "as" | "as-uid" | "as-groups" | "as-user-extra" => Err(Flaw::Impersonation),
@@ -460,6 +497,7 @@ impl Cluster {
             authority: Source::either("certificate-authority", path, data, directory)?.ok_or(
                 Flaw::Missing("certificate-authority or certificate-authority-data"),
             )?,
+            plugin: None,
             client: None,
             token: None,
         })
@@ -475,6 +513,7 @@ impl User {
             client_key_data: fields.text("client-key-data")?,
             token: fields.text("token")?,
             token_file: fields.text("tokenFile")?,
+            exec: fields.take("exec", exec::Entry::read)?,
             others: fields,
         })
     }
@@ -496,10 +535,12 @@ impl User {
             (None, token) => token.map(|token| ("token", Place::Literal(token))),
         }
         .map(|(field, place)| Source { field, place });
+        // As in client-go, a plugin is not run for a user who has other credentials.
         if config.client.is_none() && config.token.is_none() {
-            return Err(Flaw::Missing(
-                "credentials; give it a client certificate or a token",
-            ));
+            let entry = self.exec.ok_or(Flaw::Missing(
+                "credentials; give it a client certificate, a token or an exec plugin",
+            ))?;
+            config.plugin = Some(entry.check(directory)?);
         }
         Ok(())
     }
@@ -582,9 +623,9 @@ users:
         }
     }
 
-    fn client(certificate: &str, key: &str) -> Option<ClientCertificate> {
+    fn client(certificate: &str, key: &str) -> Option<Certified> {
         let chain = certs::certificates(certificate).unwrap();
-        Some(ClientCertificate::new(chain, certs::private_key(key).unwrap()).unwrap())
+        Some(Certified::new(chain, certs::private_key(key).unwrap()).unwrap())
     }
 
     #[test]
@@ -702,7 +743,10 @@ users:
         assert_eq!(chosen.proxy_url.unwrap(), "http://proxy.example:3128");
         for (context, cause) in [
             (None, r#"choose one of "a", "b" with --context"#),
-            (Some("a"), r#"user "person" uses an exec plugin"#),
+            (
+                Some("a"),
+                r#"user "person" has an exec plugin whose apiVersion"#,
+            ),
             (Some("z"), r#"no context named "z"; it has "a", "b""#),
         ] {
             let message = Kubeconfig::load(&path, context).unwrap_err().to_string();
@@ -756,7 +800,10 @@ users:
             (user(&["token:\u{a0}hunter2"]), "no-break space"),
             (format!("{good}---\n{good}"), "second YAML document"),
             (user(&["token: *hunter2"]), "line 18, column 12"),
-            (user(&["<<: {exec: {command: hunter2}}"]), "an exec plugin"),
+            (
+                user(&["<<: {auth-provider: {name: hunter2}}"]),
+                "an auth-provider",
+            ),
             (cluster(&["insecure-skip-tls-verify: Yes"]), "insecure"),
             (cluster(&["insecure-skip-tls-verify: hunter2"]), "line 5"),
             ("[".repeat(100_000), "not valid YAML"),

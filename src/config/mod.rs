@@ -6,6 +6,6 @@ mod names;
 mod units;
 
 pub use file::{Setting, read_settings};
-pub use kubeconfig::{CredentialError, Kubeconfig};
-pub use names::node_name;
+pub use kubeconfig::{CredentialError, Kubeconfig, Plugin};
+pub use names::{namespace_name, node_name};
 pub use units::parse_size;

@@ -17,3 +17,8 @@ pub fn node_name(text: &str) -> Result<String, String> {
         Err("a node's name has only letters, digits, `-` and `.`, and begins and ends with a letter or digit".into())
     }
 }
+
+pub fn namespace_name(text: &str) -> Result<String, &'static str> {
+    let name = node_name(text).ok().filter(|name| !name.contains('.'));
+    name.ok_or("a namespace's name has only letters, digits and `-`")
+}

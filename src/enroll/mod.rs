@@ -1,15 +1,32 @@
-//! The node's place in a cluster, as its kubeconfig has it: none before it joins, and another if it
-//! joins anew.
+//! The node's place in a cluster, and its proof of it: joining, following the credentials as they
+//! change, and renewing those that are the agent's own.
+
+mod application;
+mod bootstrap;
+mod client;
+mod discovery;
+mod keyring;
+mod pki;
+mod plugin;
+mod renewal;
+mod serving;
+mod source;
 
 use std::error::Error;
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use bootstrap::Bootstrap;
+pub use discovery::{JoinToken, Pin};
+pub use keyring::Keyring;
+
 use crate::certs::Credentials;
-use crate::config::{CredentialError, Kubeconfig, node_name};
+use crate::config::node_name;
 use crate::uplink::{Balancing, Endpoint, Proxies, Uplink};
+use keyring::{Topic, Trouble};
+use plugin::Runner;
+use source::{Place, Reading};
 
 /// kubelet replaces its certificate long before it expires, so this need not be quick.
 const JOINED_INTERVAL: Duration = Duration::from_secs(10);
@@ -18,8 +35,21 @@ const WAITING_INTERVAL: Duration = Duration::from_secs(2);
 /// All of these are only shown.
 type Failure = Box<dyn Error + Send + Sync>;
 
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "lower")]
+pub enum Mode {
+    /// The kubeconfig's credentials, which kubelet renews
+    KubeletCertificate,
+    /// A certificate that the agent asks for and renews
+    Token,
+}
+
 pub struct Settings {
+    pub mode: Mode,
+    pub bootstrap: Bootstrap,
+    /// Then its files are read, and its kinds of certificate are asked for.
+    pub as_yurthub: bool,
+    pub root_dir: PathBuf,
     pub kubeconfig: PathBuf,
     /// Whether a kubeconfig that is not there is one that has not been written yet, and no mistake.
     pub may_wait: bool,
@@ -30,55 +60,6 @@ pub struct Settings {
     pub balancing: Balancing,
 }
 
-/// What a run of the agent is built around, so that a change takes a new one.
-#[derive(Clone, Default, PartialEq)]
-struct Place {
-    servers: Vec<String>,
-    tls_server_name: Option<String>,
-    proxy_url: Option<String>,
-    node: Option<String>,
-}
-
-struct Lack {
-    cause: Failure,
-    /// A file does not exist, as before and during `kubeadm join`.
-    absent: bool,
-}
-
-impl Settings {
-    fn read(&self) -> (Place, Result<Credentials, Lack>) {
-        let mut place = Place {
-            node: self.node.clone(),
-            ..Place::default()
-        };
-        let absent = matches!(self.kubeconfig.try_exists(), Ok(false));
-        let kubeconfig = match Kubeconfig::load(&self.kubeconfig, self.context.as_deref()) {
-            Ok(kubeconfig) => kubeconfig,
-            Err(cause) => {
-                let cause = cause.into();
-                return (place, Err(Lack { cause, absent }));
-            }
-        };
-        let credentials = kubeconfig.credentials().map_err(|cause| Lack {
-            absent: matches!(&cause, CredentialError::Read { cause, .. } if cause.kind() == ErrorKind::NotFound),
-            cause: cause.into(),
-        });
-        if let (None, Ok(credentials)) = (&place.node, &credentials) {
-            let client = credentials.client.as_ref();
-            let named =
-                client.and_then(|client| client.common_name()?.strip_prefix("system:node:"));
-            place.node = named.and_then(|name| node_name(name).ok());
-        }
-        place.servers = match &self.servers[..] {
-            [] => vec![kubeconfig.server],
-            servers => servers.to_vec(),
-        };
-        place.tls_server_name = kubeconfig.tls_server_name;
-        place.proxy_url = kubeconfig.proxy_url;
-        (place, credentials)
-    }
-}
-
 pub enum Standing {
     /// Under this name.
     Joined(String),
@@ -86,95 +67,130 @@ pub enum Standing {
     Waiting(String),
 }
 
-/// Hands the uplink whatever the kubeconfig's files hold now.
+/// Hands the uplink whatever the node's files, or its plugin, give now.
 pub struct Enrolment {
-    settings: Settings,
+    pub keyring: Arc<Keyring>,
     place: Place,
     waiting: bool,
-    pub uplink: Arc<Uplink>,
     current: Option<Credentials>,
-    failing: bool,
+    plugin: Runner,
 }
 
 impl Enrolment {
-    /// `stored_node` is the node whose store an earlier run left, if there is one.
+    /// `stored_node` is the node that there is something stored for, if any.
     pub fn start(
         settings: Settings,
         stored_node: Option<String>,
     ) -> Result<(Self, Standing), Failure> {
-        let (mut place, credentials) = settings.read();
+        let Reading {
+            mut place,
+            credentials,
+            held,
+            plugin,
+        } = source::read(&settings, None);
         let proxies = Proxies::new(place.proxy_url.as_deref());
         let endpoints = place
             .servers
             .iter()
             .map(|url| Endpoint::new(url, place.tls_server_name.as_deref(), &proxies));
         let uplink = Uplink::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
-        let credentials = credentials.and_then(|credentials| {
-            uplink.set_credentials(&credentials).map_err(|cause| Lack {
-                cause: cause.into(),
-                absent: false,
-            })?;
-            Ok(credentials)
-        });
+        let joins = settings.mode == Mode::Token;
         let standing = match (&credentials, stored_node) {
             (Ok(_), _) => Standing::Joined(place.node.clone().map_or_else(host_name, Ok)?),
             // The store is what brings the pods back, so a file that a power cut has torn must not
             // stop it, nor make it seem another node's.
-            (Err(lack), Some(stored)) if settings.may_wait || !place.servers.is_empty() => {
-                tracing::error!("{}", lack.cause);
+            (Err(_), Some(stored)) if joins || settings.may_wait || !place.servers.is_empty() => {
                 Standing::Joined(place.node.get_or_insert(stored).clone())
             }
-            (Err(lack), None) if settings.may_wait && lack.absent => {
-                Standing::Waiting(lack.cause.to_string())
+            (Err(_), None) if joins => {
+                settings.bootstrap.could_join(&place, &held)?;
+                Standing::Waiting("the cluster has not issued its certificate yet".into())
             }
-            (Err(lack), _) => return Err(lack.cause.to_string().into()),
+            (Err(lack), None) if settings.may_wait && lack.absent => {
+                Standing::Waiting(lack.cause.clone())
+            }
+            (Err(lack), _) => return Err(lack.cause.clone().into()),
         };
-        let enrolment = Self {
-            settings,
+        let node = match &standing {
+            Standing::Joined(node) => node.clone(),
+            Standing::Waiting(_) if joins => place.node.clone().map_or_else(host_name, Ok)?,
+            Standing::Waiting(_) => String::new(),
+        };
+        let mut enrolment = Self {
+            keyring: Keyring::new(settings, node, place.clone(), held, uplink),
             place,
             waiting: matches!(standing, Standing::Waiting(_)),
-            uplink,
-            failing: credentials.is_err(),
-            current: credentials.ok(),
+            current: None,
+            plugin: Runner::default(),
         };
+        // No boot waits for a plugin.
+        if plugin.is_none() && !enrolment.waiting {
+            enrolment.adopt(credentials.map_err(|lack| Trouble::unusable(lack.cause)));
+        }
         Ok((enrolment, standing))
     }
 
     /// Returns once the node has a place other than the one that it started with. The last good
     /// credentials stay in use while the files are unusable.
     pub async fn follow(mut self) {
+        let keyring = self.keyring.clone();
         loop {
-            tokio::time::sleep(match self.waiting {
+            // Off the runtime's thread, since the files may be on the disk that hangs.
+            let reading = tokio::task::spawn_blocking(keyring.clone().reader()).await;
+            if let Ok((reading, saved)) = reading {
+                let moved = match (&reading.credentials, self.waiting) {
+                    (Ok(_), waiting) => waiting || reading.place != self.place,
+                    // A bootstrap file has come, and says where to ask.
+                    (Err(_), _) => {
+                        keyring.settings.mode == Mode::Token
+                            && self.place.servers.is_empty()
+                            && !reading.place.servers.is_empty()
+                    }
+                };
+                // A certificate that is only in memory would not outlive the fresh start.
+                if moved && saved {
+                    return;
+                }
+                Box::pin(self.take(reading)).await;
+            }
+            let interval = match self.waiting {
                 true => WAITING_INTERVAL,
                 false => JOINED_INTERVAL,
-            })
-            .await;
-            // Off the runtime's thread, since the files may be on the disk that hangs.
-            let settings = self.settings.clone();
-            let Ok((place, credentials)) =
-                tokio::task::spawn_blocking(move || settings.read()).await
-            else {
-                continue;
             };
-            let failure = match credentials {
-                Ok(_) if self.waiting || place != self.place => return,
-                Ok(credentials) => self.adopt(credentials).err(),
-                Err(lack) => Some(lack.cause),
-            };
-            if let Some(cause) = failure.as_ref().filter(|_| !self.failing) {
-                tracing::error!("{cause}");
-            }
-            self.failing = failure.is_some();
+            let pause = interval.min(self.plugin.due_in());
+            let _ = tokio::time::timeout(pause, keyring.reread.notified()).await;
         }
     }
 
-    fn adopt(&mut self, credentials: Credentials) -> Result<(), Failure> {
-        if self.current.as_ref() != Some(&credentials) {
-            self.uplink.set_credentials(&credentials)?;
-            self.current = Some(credentials);
-            tracing::info!("using the node's new credentials");
+    async fn take(&mut self, reading: Reading) {
+        let credentials = match (reading.credentials, &reading.plugin) {
+            (Err(lack), _) => Err(Trouble::unusable(lack.cause)),
+            (Ok(base), None) => Ok(base),
+            (Ok(base), Some(plugin)) => self.plugin.complete(&self.keyring, plugin, base).await,
+        };
+        if reading.plugin.is_none() {
+            self.plugin = Runner::default();
         }
-        Ok(())
+        if !self.waiting {
+            self.adopt(credentials);
+        }
+        self.keyring.hold(reading.held);
+    }
+
+    fn adopt(&mut self, credentials: Result<Credentials, Trouble>) {
+        let adopted = credentials.and_then(|credentials| {
+            if self.current.as_ref() != Some(&credentials) {
+                let set = self.keyring.uplink.set_credentials(&credentials);
+                set.map_err(|cause| Trouble::unusable(cause.to_string()))?;
+                // A token changes too often to be news.
+                let before = self.current.replace(credentials.clone());
+                if before.is_some_and(|before| before.token == credentials.token) {
+                    tracing::info!("using the node's new credentials");
+                }
+            }
+            Ok(())
+        });
+        self.keyring.note(Topic::Files, adopted.err());
     }
 }
 

@@ -86,6 +86,14 @@ impl Filter {
         self != Self::ImagePullPolicy
     }
 
+    /// yurthub leaves the others out in cloud mode.
+    pub fn suits_the_cloud(self) -> bool {
+        !matches!(
+            self,
+            Self::ServiceEnvUpdater | Self::DiscardCloudService | Self::ForwardKubeSvcTraffic
+        )
+    }
+
     /// Its resource, its own clients, and whether it takes gets too.
     fn scope(self) -> (&'static str, &'static str, &'static [&'static str], bool) {
         const SLICES: &str = "discovery.k8s.io";

@@ -18,5 +18,9 @@ pub fn replace_through(staged: &Path, path: &Path, content: &[u8]) -> io::Result
     file.write_all(content)?;
     file.sync_all()?;
     fs::rename(staged, path)?;
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+    sync_directory(path.parent().unwrap_or(path))
+}
+
+pub fn sync_directory(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
 }

@@ -34,6 +34,8 @@ use sight::Tickets;
 #[derive(Default)]
 pub struct Settings {
     pub filters: BTreeSet<Filter>,
+    /// Of the ConfigMap that adds clients to the filters.
+    pub namespace: String,
     /// If there is none, the Node's label tells.
     pub pool: Option<String>,
     pub pool_source: PoolSource,
@@ -47,6 +49,8 @@ pub struct PodListener {
     pub address: Option<SocketAddr>,
     /// The node's own CA, as PEM.
     pub authority: Option<String>,
+    /// It shows a certificate from the cluster's CA, which every container trusts.
+    pub cluster_signed: bool,
 }
 
 /// How much has been read since the start. What a boot needs first does not wait for the bulk file.

@@ -105,7 +105,7 @@ pub async fn run(
     let node = presenter.facts().node.clone();
     let (config_maps, config) = (
         Resource::core("configmaps"),
-        Selection::by_name("kube-system", "yurt-hub-cfg"),
+        Selection::by_name(&settings.namespace, "yurt-hub-cfg"),
     );
     if !settings.filters.is_empty() {
         tokio::spawn(
@@ -185,8 +185,12 @@ impl Survey {
     fn take_listener(&self, listener: &mut Receiver<PodListener>) {
         let listener = listener.borrow_and_update().clone();
         self.change(|facts| {
-            (facts.listener, facts.authority) = (listener.address, listener.authority)
+            (facts.listener, facts.authority) = (listener.address, listener.authority);
+            facts.all_trust |= listener.cluster_signed;
         });
+        if listener.cluster_signed {
+            self.presenter.elders.lock().clear();
+        }
         // Whatever starts meanwhile will not trust the agent.
         if self.presenter.facts().redirect().is_none()
             && self.presenter.redirection.since() != Some(u64::MAX)

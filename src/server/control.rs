@@ -20,8 +20,8 @@ use tokio::sync::mpsc;
 
 use super::Role;
 use crate::autonomy::Status;
+use crate::enroll::Keyring;
 use crate::replica::{Query, inspect};
-use crate::uplink::Uplink;
 
 const FILE: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
@@ -113,7 +113,9 @@ fn bind(root: &Path) -> io::Result<net::UnixListener> {
 
 pub struct Control {
     pub node: String,
-    pub uplink: Arc<Uplink>,
+    pub keyring: Arc<Keyring>,
+    /// It keeps a replica all the same, in yurthub's place.
+    pub in_cloud: bool,
     /// Where kubelet reaches the agent.
     pub listener: std::net::SocketAddr,
     pub role: Role,
@@ -183,6 +185,7 @@ impl Control {
         let command = serde_json::from_str(command).map_err(
             |_| "the running agent is of another version, and does not know this command",
         )?;
+        let uplink = &self.keyring.uplink;
         let mut status = match (command, &self.role) {
             (Command::Cache(query), Role::Edge(edge)) => {
                 edge.replica.loaded().await;
@@ -203,10 +206,14 @@ impl Control {
                 return Err("the agent runs with --working-mode=cloud, and stores nothing".into());
             }
             (Command::Status, Role::Edge(edge)) => edge.manager.status().await,
-            (Command::Status, Role::Cloud) => Status::of_cloud_node(&self.node, &self.uplink),
-            (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, &self.uplink),
+            (Command::Status, Role::Cloud) => Status::of_cloud_node(&self.node, uplink),
+            (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, uplink),
         };
+        status.add_credentials(&self.keyring);
         if !matches!(self.role, Role::Waiting(_)) {
+            if self.in_cloud {
+                status.working_mode = "cloud".into();
+            }
             status.listener = Some(format!("http://{}", self.listener));
         }
         let _ = results

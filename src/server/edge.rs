@@ -29,12 +29,13 @@ const MAX_BODY_BYTES: usize = 3 << 20;
 pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
     pub present: present::Settings,
+    pub import: Option<crate::migrate::Settings>,
 }
 
 /// All that `--working-mode=cloud` leaves out.
 pub struct Edge {
     pub store: Store,
-    pub(super) replica: Arc<Replica>,
+    pub replica: Arc<Replica>,
     pub(super) presenter: Arc<Presenter>,
     pub manager: Arc<Manager>,
     uplink: Arc<Uplink>,

@@ -1,9 +1,11 @@
 //! The way to the API servers: connections, health and failover. The only code that dials.
 
 mod backoff;
+mod blind;
 mod connection;
 mod dial;
 mod endpoint;
+mod errand;
 mod monitor;
 mod server;
 mod tally;
@@ -25,6 +27,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub use backoff::Backoff;
 pub use endpoint::{Endpoint, Proxies};
+pub use errand::Errand;
 pub use tally::{Count, Tally, Topic};
 pub use tls::TlsError;
 
@@ -225,11 +228,14 @@ impl Uplink {
 
     /// New requests use these. Those under way finish on the connections they have.
     pub fn set_credentials(&self, credentials: &Credentials) -> Result<(), TlsError> {
-        self.tls
-            .send_replace(Some(Arc::new(Tls::new(credentials)?)));
-        self.servers
-            .iter()
-            .for_each(|server| server.retire_connections());
+        let tls = Arc::new(Tls::new(credentials)?);
+        let before = self.tls.send_replace(Some(tls.clone()));
+        // A plugin's token changes every few minutes, and needs no new handshake.
+        if before.is_some_and(|before| before.certificates != tls.certificates) {
+            self.servers
+                .iter()
+                .for_each(|server| server.retire_connections());
+        }
         Ok(())
     }
 
@@ -258,7 +264,11 @@ impl Uplink {
     }
 
     pub fn certificate_expiry(&self) -> Option<SystemTime> {
-        self.tls.borrow().as_ref()?.expiry
+        Some(self.certificate_validity()?.end)
+    }
+
+    pub fn certificate_validity(&self) -> Option<std::ops::Range<SystemTime>> {
+        self.tls.borrow().as_ref()?.validity.clone()
     }
 
     pub fn last_change(&self) -> (Instant, String) {
@@ -277,6 +287,12 @@ impl Uplink {
     pub fn server_time(&self) -> Option<SystemTime> {
         let (told, then) = (*self.server_time.lock())?;
         told.checked_add(self.last_heard()?.saturating_duration_since(then))
+    }
+
+    /// What the server's clock says now, if it can be heard.
+    pub fn server_now(&self) -> Option<SystemTime> {
+        let (told, then) = self.server_time.lock().filter(|_| self.link().up)?;
+        told.checked_add(then.elapsed())
     }
 
     /// Only for replies that no pod or extension can have written.

@@ -1,11 +1,16 @@
 //! TLS settings, made from the node's credentials.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use hyper::header::HeaderValue;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore};
 
+use super::blind::AnyCertificate;
 use crate::certs::Credentials;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,16 +27,39 @@ pub struct Tls {
     anonymous: ClientConfig,
     pub token: Option<HeaderValue>,
     pub authorities: Vec<String>,
-    pub expiry: Option<std::time::SystemTime>,
+    pub validity: Option<Range<SystemTime>>,
+    /// The roots and the client's chain: all that a connection depends on.
+    pub certificates: Vec<CertificateDer<'static>>,
+}
+
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but is small and builds for every target"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 impl Tls {
+    pub fn blind() -> Result<Self, TlsError> {
+        let verifier = AnyCertificate(provider().signature_verification_algorithms);
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier))
+            .with_no_client_auth();
+        Ok(Self {
+            node: config.clone(),
+            anonymous: config,
+            token: None,
+            authorities: Vec::new(),
+            validity: None,
+            certificates: Vec::new(),
+        })
+    }
+
     pub fn new(credentials: &Credentials) -> Result<Self, TlsError> {
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but is small and builds for every target"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = provider();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(credentials.roots.iter().cloned());
         if roots.is_empty() {
@@ -57,15 +85,15 @@ impl Tls {
             }
             None => builder.clone().with_no_client_auth(),
         };
+        let client = credentials.client.as_ref();
+        let chain = client.into_iter().flat_map(|client| &client.chain);
         Ok(Self {
             node,
             anonymous: builder.with_no_client_auth(),
             token: credentials.token.clone(),
             authorities,
-            expiry: credentials
-                .client
-                .as_ref()
-                .and_then(|client| client.expiry()),
+            validity: client.and_then(|client| client.validity()),
+            certificates: credentials.roots.iter().chain(chain).cloned().collect(),
         })
     }
 

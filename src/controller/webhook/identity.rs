@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
-use crate::certs::{self, ClientCertificate};
+use crate::certs::{self, Certified};
 use crate::controller::api::{self, Api, Patch};
 
 const SECRET: &str = "holdfast-controller-webhook";
@@ -104,7 +104,7 @@ fn stored_authority(data: &Value) -> Option<(String, KeyPair)> {
         |field: &str| String::from_utf8(BASE64_STANDARD.decode(data[field].as_str()?).ok()?).ok();
     let (certificate, key) = (pem("ca.crt")?, pem("ca.key")?);
     let chain = certs::certificates(&certificate).ok()?;
-    let pair = ClientCertificate::new(chain, certs::private_key(&key).ok()?).ok()?;
+    let pair = Certified::new(chain, certs::private_key(&key).ok()?).ok()?;
     memchr::memmem::find(pair.chain.first()?, AUTHORITY.as_bytes())?;
     Some((
         BASE64_STANDARD.encode(certificate),

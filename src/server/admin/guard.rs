@@ -28,7 +28,6 @@ pub fn root_only(client: &Client) -> Result<(), Refusal> {
     )))
 }
 
-#[allow(dead_code)]
 pub async fn small_body(body: Incoming) -> Result<Bytes, Refusal> {
     let reading = Limited::new(body, MAX_BODY_BYTES).collect();
     let read = tokio::time::timeout(BODY_TIMEOUT, reading).await;

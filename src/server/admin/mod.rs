@@ -5,6 +5,7 @@ mod manifests;
 mod ota;
 mod pods;
 mod text;
+mod token;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use super::connection::{Answer, Client, Handler};
 use super::metrics::Metrics;
 use super::{Proxy, Role};
 use crate::api::body::{self, Body};
+use crate::enroll::Keyring;
 use crate::telemetry::metrics;
 use crate::uplink::Uplink;
 use manifests::Manifests;
@@ -36,6 +38,7 @@ pub struct Admin {
     uplink: Arc<Uplink>,
     manifests: Manifests,
     metrics: Metrics,
+    keyring: Arc<Keyring>,
 }
 
 enum Route {
@@ -44,6 +47,7 @@ enum Route {
     Metrics,
     Profiles,
     Pods,
+    Token,
     Ota(ota::Order),
 }
 
@@ -54,6 +58,7 @@ impl Route {
             "/v1/readyz" => Self::Readiness,
             "/metrics" => Self::Metrics,
             "/pods" => Self::Pods,
+            "/v1/token" => Self::Token,
             _ if path == "/debug/pprof" || path.starts_with("/debug/pprof/") => Self::Profiles,
             _ => Self::Ota(ota::Order::parse(path)?),
         })
@@ -64,6 +69,7 @@ impl Route {
         match self {
             Self::Health | Self::Readiness => Some("GET, HEAD"),
             Self::Pods => Some("GET"),
+            Self::Token => Some("POST, PUT"),
             Self::Ota(_) => Some("POST"),
             Self::Metrics | Self::Profiles => None,
         }
@@ -86,12 +92,18 @@ impl Handler for Admin {
 }
 
 impl Admin {
-    pub fn new(settings: AdminSettings, node: &str, proxy: Arc<Proxy>) -> Self {
+    pub fn new(
+        settings: AdminSettings,
+        node: &str,
+        proxy: Arc<Proxy>,
+        keyring: Arc<Keyring>,
+    ) -> Self {
         Self {
             node: node.into(),
             role: proxy.role.clone(),
             uplink: proxy.uplink.clone(),
-            metrics: Metrics::new(proxy),
+            metrics: Metrics::new(proxy, keyring.clone()),
+            keyring,
             manifests: Manifests::new(settings.manifests),
         }
     }
@@ -111,6 +123,9 @@ impl Admin {
         }
         match route {
             Route::Health => Ok(text(StatusCode::OK, "OK")),
+            Route::Readiness if self.keyring.needs_bootstrap_file().await => {
+                Err(Refusal::failed("certificates are not ready"))
+            }
             Route::Readiness => self.readiness(),
             Route::Metrics => {
                 let page = self.metrics.scrape().await;
@@ -121,6 +136,7 @@ impl Admin {
                 "holdfast is not a Go program and has no Go profiles; see /metrics\n",
             )),
             Route::Pods => self.pods().await,
+            Route::Token => self.take_token(request.into_body()).await,
             Route::Ota(order) => self.carry_out(&order).await,
         }
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Edge, Proxy};
+use crate::enroll::Keyring;
 use crate::replica::Census;
 use crate::store::Tier;
 use crate::telemetry::metrics::{Label, Page};
@@ -16,6 +17,7 @@ use readings::{Reading, Readings};
 
 pub struct Metrics {
     proxy: Arc<Proxy>,
+    keyring: Arc<Keyring>,
     started: SystemTime,
     readings: Readings,
 }
@@ -28,9 +30,10 @@ struct Stored<'a> {
 }
 
 impl Metrics {
-    pub fn new(proxy: Arc<Proxy>) -> Self {
+    pub fn new(proxy: Arc<Proxy>, keyring: Arc<Keyring>) -> Self {
         Self {
             proxy,
+            keyring,
             started: SystemTime::now(),
             readings: Readings::default(),
         }
@@ -52,7 +55,8 @@ impl Metrics {
         link(&mut page, &proxy.uplink);
         requests(&mut page, &proxy.requests);
         let client = proxy.uplink.certificate_expiry();
-        certificates(&mut page, &[("client", client)]);
+        let serving = self.keyring.serving_expiry();
+        certificates(&mut page, &[("client", client), ("serving", serving)]);
         if let Some(stored) = &stored {
             replica(&mut page, stored);
             store(&mut page, stored);

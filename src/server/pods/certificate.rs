@@ -1,23 +1,23 @@
 //! What the listener shows pods: a certificate from the node's own CA, which is kept beside the
-//! store so that it outlives one.
+//! store so that it outlives one, or else from the cluster.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustls::ServerConfig;
-use serde_json::Value;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use super::{Failure, connection};
 use crate::api::call::Selection;
-use crate::api::object::items;
+use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
-use crate::certs::Authority;
+use crate::certs::{Authority, Certified};
 use crate::host::files;
 use crate::replica::Replica;
 use crate::server::local_address;
@@ -52,34 +52,69 @@ pub fn authority(root: &Path) -> Result<Authority, Failure> {
     Ok(authority)
 }
 
-pub fn acceptor(
-    authority: &Authority,
-    listener: SocketAddr,
-    cluster_ips: &[IpAddr],
-) -> Result<TlsAcceptor, Failure> {
-    let own = local_address(listener).ip();
-    let (certificate, key) =
-        authority.issue(&cluster_ips.iter().copied().chain([own]).collect())?;
+/// The certificates that the listener chooses from.
+pub struct Faces {
+    local: TlsAcceptor,
+    signed: Option<(TlsAcceptor, Range<SystemTime>)>,
+}
+
+impl Faces {
+    pub fn new(
+        authority: &Authority,
+        listener: SocketAddr,
+        cluster_ips: &[IpAddr],
+        signed: Option<Certified>,
+    ) -> Result<Self, Failure> {
+        let own = local_address(listener).ip();
+        let local = authority.issue(&cluster_ips.iter().copied().chain([own]).collect())?;
+        let signed = signed.filter(|signed| signed.names_address(&own));
+        Ok(Self {
+            local: acceptor(local)?,
+            signed: signed.and_then(|signed| {
+                let validity = signed.validity()?;
+                Some((acceptor(signed).ok()?, validity))
+            }),
+        })
+    }
+
+    /// Pods share this box's clock, and would refuse the cluster's certificate outside its dates.
+    fn signed(&self) -> Option<&TlsAcceptor> {
+        let (acceptor, validity) = self.signed.as_ref()?;
+        validity.contains(&SystemTime::now()).then_some(acceptor)
+    }
+
+    pub fn is_cluster_signed(&self) -> bool {
+        self.signed().is_some()
+    }
+
+    pub fn acceptor(&self) -> TlsAcceptor {
+        self.signed().unwrap_or(&self.local).clone()
+    }
+}
+
+fn acceptor(certificate: Certified) -> Result<TlsAcceptor, Failure> {
     #[expect(deprecated, reason = "ring is the only provider that we link")]
     let provider = rustls::crypto::ring::default_provider();
     let mut config = ServerConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(vec![certificate], key)?;
+        .with_single_cert(certificate.chain, certificate.key)?;
     config.alpn_protocols = vec![connection::HTTP2.into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }
 
-/// Keeps the API server's cluster IPs in the certificate, since kube-proxy sends those here too.
+/// Takes up each new certificate from the cluster, and keeps the API server's cluster IPs in the
+/// node's own, since kube-proxy sends those here too.
 pub async fn follow(
     replica: &Replica,
     authority: &Authority,
     listener: SocketAddr,
-    current: &watch::Sender<TlsAcceptor>,
+    mut signed: watch::Receiver<Option<Certified>>,
+    show: impl Fn(Faces),
 ) {
     let services = Resource::services;
     let mut observer = replica.observe(services(), Selection::default()).await;
-    let mut named = Vec::new();
+    let (mut named, mut renewed) = (Vec::new(), false);
     loop {
         observer.news();
         let stored = replica.stored_object(services(), "default", "kubernetes");
@@ -87,25 +122,24 @@ pub async fn follow(
             .await
             .map(|reply| cluster_ips(reply.body()));
         if let Some(found) = found.filter(|found| *found != named) {
-            match acceptor(authority, listener, &found) {
-                Ok(acceptor) => {
-                    current.send_replace(acceptor);
-                    named = found;
-                }
+            (named, renewed) = (found, true);
+        }
+        if std::mem::take(&mut renewed) {
+            let signed = signed.borrow_and_update().clone();
+            match Faces::new(authority, listener, &named, signed) {
+                Ok(faces) => show(faces),
                 Err(cause) => tracing::error!("cannot make a certificate for pods: {cause}"),
             }
         }
-        if !named.is_empty() {
-            tokio::time::sleep(MIN_INTERVAL).await;
+        let services_change = async {
+            if !named.is_empty() {
+                tokio::time::sleep(MIN_INTERVAL).await;
+            }
+            observer.has_news().await;
+        };
+        tokio::select! {
+            () = services_change => {}
+            Ok(()) = signed.changed() => renewed = true,
         }
-        observer.has_news().await;
     }
-}
-
-fn cluster_ips(service: &[u8]) -> Vec<IpAddr> {
-    let service: Value = serde_json::from_slice(service).unwrap_or_default();
-    let addresses = items(&service, "/spec/clusterIPs");
-    addresses
-        .filter_map(|address| address.as_str()?.parse().ok())
-        .collect()
 }

@@ -12,12 +12,13 @@ use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio_rustls::TlsAcceptor;
 
 use super::{Edge, Proxy};
-use crate::certs::Authority;
+use crate::certs::{Authority, Certified};
+use crate::enroll::Keyring;
 use crate::present::PodListener;
 use crate::uplink::Backoff;
+use certificate::Faces;
 use places::Places;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -36,7 +37,7 @@ struct Open {
     listener: TcpListener,
     address: SocketAddr,
     authority: Authority,
-    acceptor: TlsAcceptor,
+    faces: Faces,
 }
 
 /// Serves until `stopping` is set, and tells `progress` how far it has got.
@@ -44,11 +45,18 @@ pub async fn run(
     settings: Settings,
     edge: Arc<Edge>,
     proxy: Arc<Proxy>,
+    keyring: Arc<Keyring>,
     progress: watch::Sender<PodListener>,
     mut stopping: watch::Receiver<bool>,
 ) {
-    let open = tokio::select! {
-        open = keep_trying(&settings, &progress) => open,
+    let opening = async {
+        let own = super::local_address(settings.address).ip();
+        let signed = keyring.serving_certificates(own, edge.replica.clone());
+        let signed = signed.await;
+        (keep_trying(&settings, &signed, &progress).await, signed)
+    };
+    let (open, signed) = tokio::select! {
+        opened = opening => opened,
         _ = stopping.changed() => return,
     };
     let (address, ip) = (open.address, open.address.ip().to_canonical());
@@ -64,31 +72,43 @@ pub async fn run(
     }
     progress.send_modify(|progress| {
         progress.address = (!ip.is_unspecified()).then_some(address);
+        progress.cluster_signed = open.faces.is_cluster_signed();
         progress.tried = true;
     });
 
-    let acceptor = watch::Sender::new(open.acceptor);
+    let faces = parking_lot::Mutex::new(open.faces);
+    let show = |new: Faces| {
+        let signed = new.is_cluster_signed();
+        *faces.lock() = new;
+        progress
+            .send_if_modified(|now| std::mem::replace(&mut now.cluster_signed, signed) != signed);
+    };
     let mut places = Places::default();
     let accepting = super::accept(open.listener, stopping, |stream, client, stopping| {
         let Some(place) = places.take(client) else {
             return tracing::warn!("refusing a connection from {client}: pods have too many open");
         };
-        let (acceptor, proxy) = (acceptor.borrow().clone(), proxy.clone());
+        let (acceptor, proxy) = (faces.lock().acceptor(), proxy.clone());
         tokio::spawn(connection::serve(stream, acceptor, proxy, place, stopping));
     });
     tokio::select! {
         () = accepting => {}
-        () = certificate::follow(&edge.replica, &open.authority, address, &acceptor) => {}
+        () = certificate::follow(&edge.replica, &open.authority, address, signed, show) => {}
     }
 }
 
-async fn keep_trying(settings: &Settings, progress: &watch::Sender<PodListener>) -> Open {
+async fn keep_trying(
+    settings: &Settings,
+    signed: &watch::Receiver<Option<Certified>>,
+    progress: &watch::Sender<PodListener>,
+) -> Open {
     if let Some(name) = &settings.interface {
         interface::start(name.clone(), settings.address.ip()).await;
     }
     let (mut backoff, mut logged) = (Backoff::new(FIRST_PAUSE), String::new());
     loop {
-        let cause = match open(settings, progress).await {
+        let signed = signed.borrow().clone();
+        let cause = match open(settings, signed, progress).await {
             Ok(open) => return open,
             Err(cause) => cause.to_string(),
         };
@@ -101,9 +121,21 @@ async fn keep_trying(settings: &Settings, progress: &watch::Sender<PodListener>)
     }
 }
 
-async fn open(settings: &Settings, progress: &watch::Sender<PodListener>) -> Result<Open, Failure> {
+async fn open(
+    settings: &Settings,
+    signed: Option<Certified>,
+    progress: &watch::Sender<PodListener>,
+) -> Result<Open, Failure> {
     let root = settings.root_dir.clone();
-    let authority = tokio::task::spawn_blocking(move || certificate::authority(&root)).await??;
+    let authority = match tokio::task::spawn_blocking(move || certificate::authority(&root)).await?
+    {
+        // The cluster's certificate serves, so a full disk is no reason to turn pods away.
+        Err(cause) if signed.is_some() => {
+            tracing::error!("{cause}");
+            Authority::generate()?.0
+        }
+        authority => authority?,
+    };
     let pem = Some(authority.certificate_pem());
     progress.send_if_modified(|now| std::mem::replace(&mut now.authority, pem.clone()) != pem);
     let flags = match settings.interface {
@@ -113,7 +145,7 @@ async fn open(settings: &Settings, progress: &watch::Sender<PodListener>) -> Res
     let listener = super::listen(settings.address, flags)?;
     let address = listener.local_addr()?;
     Ok(Open {
-        acceptor: certificate::acceptor(&authority, address, &[])?,
+        faces: Faces::new(&authority, address, &[], signed)?,
         listener,
         address,
         authority,

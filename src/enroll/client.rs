@@ -1,0 +1,182 @@
+//! Keeps the node in a client certificate: renews the agent's own, and uses a bootstrap credential
+//! when the server takes none.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::Mode;
+use super::application::{Application, Courier, Form, Progress, failed};
+use super::keyring::{Keyring, Topic, Trouble};
+use super::pki::Issued;
+use super::renewal::{Horizon, LONGEST_WAIT};
+use super::source::Held;
+use crate::certs::Subject;
+use crate::uplink::{Credential, Patience};
+
+pub const NODES: &str = "system:nodes";
+const HUBS: &str = "openyurt:yurthub";
+/// How often a node that is locked out looks for a bootstrap file, which costs no traffic.
+const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+
+struct Applicant {
+    keyring: Arc<Keyring>,
+    horizon: Horizon,
+    application: Application,
+}
+
+pub async fn run(keyring: Arc<Keyring>, horizon: Horizon) {
+    let uplink = keyring.uplink.clone();
+    let (mut link, mut held) = (uplink.changes(), keyring.held.subscribe());
+    let mut applicant = Applicant {
+        keyring: keyring.clone(),
+        horizon,
+        application: Application::new(),
+    };
+    uplink.is_online(&Credential::Node, Patience::Full).await;
+    loop {
+        let online = link.borrow_and_update().serves(&Credential::Node);
+        let now = held.borrow_and_update().clone();
+        applicant.horizon.look_away();
+        let pause = match online {
+            true => Box::pin(applicant.renew(&now)).await,
+            false => Box::pin(applicant.rejoin(&now)).await,
+        };
+        let locked_out =
+            !online && now.label.is_some() && (keyring.is_refused() || now.own.is_none());
+        tokio::select! {
+            () = tokio::time::sleep(pause.min(LONGEST_WAIT)) => {}
+            _ = link.changed() => {}
+            _ = held.changed() => {}
+            () = applicant.horizon.changed() => {}
+            () = keyring.bootstrap_file_changes(LOOK_INTERVAL), if locked_out => applicant.application.forget(),
+            () = keyring.retry.notified() => applicant.application.forget(),
+        }
+    }
+}
+
+impl Applicant {
+    /// Each of these returns how long there is nothing more to do.
+    async fn renew(&mut self, held: &Held) -> Duration {
+        let keyring = self.keyring.clone();
+        let wanted = &keyring.settings.bootstrap.organizations;
+        let wait = match &held.own {
+            None => LONGEST_WAIT,
+            Some(own)
+                if wanted
+                    .iter()
+                    .all(|name| own.organizations().contains(&&**name)) =>
+            {
+                self.horizon.due_in(own, &keyring.uplink).await
+            }
+            Some(_) => Duration::ZERO,
+        };
+        if !wait.is_zero() {
+            keyring.note(Topic::Client, None);
+            return wait;
+        }
+        if !self.application.rest().is_zero() {
+            return self.application.rest();
+        }
+        let progress = self.step(&Courier::Node(&keyring.uplink), held).await;
+        self.conclude(progress, held, held)
+    }
+
+    async fn rejoin(&mut self, held: &Held) -> Duration {
+        let keyring = self.keyring.clone();
+        if held.label.is_none() {
+            return LONGEST_WAIT;
+        }
+        if !self.application.rest().is_zero() {
+            return self.application.rest();
+        }
+        // With a certificate to show, an outage is no reason to ask for another.
+        let outage = keyring.uplink.certificate_expiry().is_some() && !keyring.is_refused();
+        let mut progress = None;
+        for source in keyring.bootstrap_sources() {
+            let credentials = match keyring.bootstrap_credentials(source, held, outage).await {
+                Ok(Some(credentials)) => credentials,
+                Ok(None) => continue,
+                Err(trouble) => {
+                    progress.get_or_insert(Progress::Failed(trouble));
+                    continue;
+                }
+            };
+            let outcome = match keyring.uplink.errand(&credentials) {
+                Ok(errand) => self.step(&Courier::Bootstrap(&errand), held).await,
+                Err(cause) => failed(cause.to_string()),
+            };
+            let outcome = match outcome {
+                Progress::Refused(cause) => Progress::Failed(Trouble::needs_token(format!(
+                    "the bootstrap credential does not work ({cause})"
+                ))),
+                Progress::Failed(_) => outcome,
+                Progress::Issued(..) | Progress::Awaited(_) => {
+                    let verified_by = Held {
+                        roots: credentials.roots,
+                        ..Held::default()
+                    };
+                    return self.conclude(outcome, held, &verified_by);
+                }
+            };
+            progress.get_or_insert(outcome);
+        }
+        let none = || Progress::Failed(Trouble::needs_token("there is no bootstrap credential"));
+        match progress {
+            _ if outage => {
+                keyring.note(Topic::Client, None);
+                self.application.pause_after(&none())
+            }
+            progress => self.conclude(progress.unwrap_or_else(none), held, held),
+        }
+    }
+
+    async fn step(&mut self, courier: &Courier<'_>, held: &Held) -> Progress {
+        let now = self.keyring.uplink.server_now();
+        let now = now.unwrap_or_else(SystemTime::now);
+        self.application.step(courier, self.forms(held), now).await
+    }
+
+    fn conclude(&mut self, progress: Progress, held: &Held, verified_by: &Held) -> Duration {
+        let pause = self.application.pause_after(&progress);
+        if let Progress::Issued(_, pem) = &progress {
+            tracing::info!("the cluster has issued a client certificate");
+            self.keyring.put_to_use(Issued {
+                pem: held.label.clone().unwrap_or_default() + pem,
+                roots: verified_by.roots.clone(),
+            });
+        }
+        self.keyring.note(Topic::Client, progress.trouble());
+        pause
+    }
+
+    /// kube-controller-manager approves only kubelet's form, and yurt-manager only yurthub's.
+    fn forms(&self, held: &Held) -> Vec<Form> {
+        let settings = &self.keyring.settings;
+        let form = |signer, organizations: Vec<&str>| Form {
+            signer,
+            subject: Subject {
+                common_name: format!("system:node:{}", self.keyring.node),
+                organizations: organizations.into_iter().map(String::from).collect(),
+                addresses: Default::default(),
+            },
+        };
+        let extra = settings.bootstrap.organizations.iter().map(String::as_str);
+        let extra: Vec<_> = extra.filter(|name| ![HUBS, NODES].contains(name)).collect();
+        let kubelets = form("kubernetes.io/kube-apiserver-client-kubelet", vec![NODES]);
+        let yurthubs = form(
+            "kubernetes.io/kube-apiserver-client",
+            [&[HUBS, NODES], &extra[..]].concat(),
+        );
+        let is_hub = held
+            .own
+            .as_ref()
+            .is_some_and(|own| own.organizations().contains(&HUBS));
+        if !settings.bootstrap.organizations.is_empty() {
+            vec![yurthubs]
+        } else if is_hub || (settings.as_yurthub && settings.mode == Mode::Token) {
+            vec![yurthubs, kubelets]
+        } else {
+            vec![kubelets, yurthubs]
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The agent's own certificates on disk. They are laid out as yurthub's, so that each can take over
+//! from the other.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::pki_types::CertificateDer;
+use serde_json::{Value, json};
+
+use super::source::Place;
+use super::{Mode, Settings};
+use crate::certs;
+use crate::config::Kubeconfig;
+use crate::host::files;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stem {
+    Client,
+    /// For a certificate of kubelet's that the server no longer takes.
+    StandIn,
+    Serving,
+}
+
+impl Stem {
+    pub fn of(mode: Mode) -> Self {
+        match mode {
+            Mode::KubeletCertificate => Self::StandIn,
+            Mode::Token => Self::Client,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Client => "yurthub",
+            Self::StandIn => "stand-in",
+            Self::Serving => "yurthub-server",
+        }
+    }
+}
+
+/// A new client certificate with its key.
+#[derive(Clone, PartialEq)]
+pub struct Issued {
+    pub pem: String,
+    /// Those that the server was verified with.
+    pub roots: Vec<CertificateDer<'static>>,
+}
+
+pub struct Pki<'a>(&'a Path);
+
+impl<'a> Pki<'a> {
+    pub fn of(settings: &'a Settings) -> Self {
+        Self(&settings.root_dir)
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.0.join("yurthub.conf")
+    }
+
+    pub fn bootstrap(&self) -> PathBuf {
+        self.0.join("bootstrap-hub.conf")
+    }
+
+    pub fn authority(&self) -> PathBuf {
+        self.directory().join("ca.crt")
+    }
+
+    pub fn current(&self, stem: Stem) -> PathBuf {
+        self.directory()
+            .join(format!("{}-current.pem", stem.name()))
+    }
+
+    fn directory(&self) -> PathBuf {
+        self.0.join("pki")
+    }
+
+    fn prepare(&self) -> io::Result<()> {
+        let mut builder = DirBuilder::new();
+        builder
+            .recursive(true)
+            .mode(0o700)
+            .create(self.directory())?;
+        files::sync_directory(self.0)
+    }
+
+    /// Behind a symlink, since client-go will replace nothing else.
+    pub fn store(&self, stem: Stem, pem: &str) -> io::Result<()> {
+        self.prepare()?;
+        let (directory, current) = (self.directory(), self.current(stem));
+        let name = format!(
+            "{}-{}.pem",
+            stem.name(),
+            &certs::sha256(pem.as_bytes())[..16]
+        );
+        files::replace(&directory.join(&name), pem.as_bytes())?;
+        let previous = fs::read_link(&current);
+        let staged = current.with_added_extension("new");
+        let _ = fs::remove_file(&staged);
+        symlink(&name, &staged)?;
+        fs::rename(staged, current)?;
+        files::sync_directory(&directory)?;
+        // By its name alone, so that nothing outside this directory is ever removed.
+        let previous = previous.iter().find_map(|path| path.file_name());
+        if let Some(previous) = previous.filter(|previous| **previous != *name) {
+            let _ = fs::remove_file(directory.join(previous));
+        }
+        Ok(())
+    }
+
+    /// The certificate comes last, so that one is never there without the rest.
+    pub fn store_client(&self, mode: Mode, place: &Place, issued: &Issued) -> io::Result<()> {
+        if mode == Mode::Token {
+            self.prepare()?;
+            let current = std::path::absolute(self.current(Stem::Client))?;
+            let known = Kubeconfig::of_files(self.authority(), current.clone()).roots();
+            let known = known.unwrap_or_default();
+            if !issued.roots.iter().all(|root| known.contains(root)) {
+                files::replace(&self.authority(), certs::bundle(&issued.roots).as_bytes())?;
+            }
+            let current = current.to_string_lossy();
+            let user = json!({"client-certificate": current, "client-key": current});
+            files::replace(&self.kubeconfig(), &kubeconfig(place, &issued.roots, user))?;
+        }
+        self.store(Stem::of(mode), &issued.pem)
+    }
+
+    pub fn store_token(
+        &self,
+        place: &Place,
+        roots: &[CertificateDer<'static>],
+        token: &str,
+    ) -> io::Result<()> {
+        self.prepare()?;
+        let user = json!({"token": token});
+        files::replace(&self.bootstrap(), &kubeconfig(place, roots, user))
+    }
+}
+
+fn kubeconfig(place: &Place, roots: &[CertificateDer<'static>], user: Value) -> Vec<u8> {
+    let server = place.servers.first().map_or("", |server| server.trim());
+    let cluster = json!({
+        "server": if server.contains("://") { server.into() } else { format!("https://{server}") },
+        "tls-server-name": place.tls_server_name,
+        "proxy-url": place.proxy_url,
+        "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(roots)),
+    });
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "kubernetes", "cluster": cluster}],
+        "users": [{"name": "node", "user": user}],
+        "contexts": [{"name": "node", "context": {"cluster": "kubernetes", "user": "node"}}],
+        "current-context": "node",
+    });
+    format!("{kubeconfig:#}\n").into()
+}

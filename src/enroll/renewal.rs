@@ -1,0 +1,110 @@
+//! When a certificate is to be renewed.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde_json::Value;
+
+use crate::api::call::Selection;
+use crate::api::path::Resource;
+use crate::certs::Certified;
+use crate::policy::{self, Autonomy};
+use crate::replica::{Observer, Replica};
+use crate::uplink::Uplink;
+
+/// The monotonic clock stands still in a suspend, so no wait for a date is longer.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
+/// Between 70 and 90 % of the way as `spread` goes from 0 to 1, which is kubelet's rule. Sooner if
+/// an outage that began then could outlast the certificate, but not within the first tenth.
+fn due(validity: &Range<SystemTime>, autonomy: Autonomy, spread: f64) -> SystemTime {
+    let life = validity.end.duration_since(validity.start);
+    let life = life.unwrap_or_default();
+    let tenth = life / 10;
+    let usual = life.mul_f64(0.7 + 0.2 * spread);
+    let in_time = match autonomy {
+        Autonomy::No => usual,
+        Autonomy::For(outage) => (life - tenth).saturating_sub(outage),
+        Autonomy::Forever => Duration::ZERO,
+    };
+    validity.start + in_time.max(tenth).min(usual)
+}
+
+/// How long an outage the node's certificates are to cover.
+pub struct Horizon {
+    node: String,
+    replica: Option<Arc<Replica>>,
+    observer: Option<Observer>,
+    /// A fleet that joined together should not renew together.
+    spread: f64,
+}
+
+impl Horizon {
+    pub fn new(node: &str, replica: Option<Arc<Replica>>) -> Self {
+        Self {
+            node: node.into(),
+            replica,
+            observer: None,
+            spread: fastrand::f64(),
+        }
+    }
+
+    /// By the server's clock, since the box's may be anywhere.
+    pub async fn due_in(&mut self, certificate: &Certified, uplink: &Uplink) -> Duration {
+        let autonomy = self.autonomy().await.unwrap_or_default();
+        let now = uplink.server_now().unwrap_or_else(SystemTime::now);
+        certificate.validity().map_or(Duration::ZERO, |validity| {
+            let due = due(&validity, autonomy, self.spread);
+            due.duration_since(now).unwrap_or_default()
+        })
+    }
+
+    /// Returns when the Node has changed since [`Self::due_in`].
+    pub async fn changed(&self) {
+        match &self.observer {
+            Some(observer) => observer.has_news().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Stops [`Self::changed`] from returning, for as long as nothing hangs on it.
+    pub fn look_away(&mut self) {
+        self.observer = None;
+    }
+
+    async fn autonomy(&mut self) -> Option<Autonomy> {
+        let (replica, nodes) = (self.replica.as_ref()?, || Resource::core("nodes"));
+        let observer = replica.observe(nodes(), Selection::by_name("", &self.node));
+        self.observer.insert(observer.await).news();
+        let node = Box::pin(replica.stored_object(nodes(), "", &self.node)).await?;
+        let metadata = &serde_json::from_slice::<Value>(node.body()).ok()?["metadata"];
+        let edge_worker = metadata["labels"][policy::EDGE_WORKER].as_str();
+        policy::autonomy(|key| metadata["annotations"][key].as_str(), edge_worker).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renewal_leaves_room_for_the_outage_without_becoming_constant() {
+        let days = |count: u64| Duration::from_secs(count * 86_400);
+        let start = SystemTime::UNIX_EPOCH + days(20_000);
+        for (autonomy, spread, day) in [
+            (Autonomy::No, 0.0, 70),
+            (Autonomy::No, 1.0, 90),
+            (Autonomy::For(days(1)), 0.5, 80),
+            (Autonomy::For(days(30)), 0.5, 60),
+            (Autonomy::For(days(95)), 0.5, 10),
+            (Autonomy::For(Duration::MAX), 0.5, 10),
+            (Autonomy::Forever, 1.0, 10),
+        ] {
+            let due = due(&(start..start + days(100)), autonomy, spread);
+            let seconds = due.duration_since(start).unwrap().as_secs_f64();
+            assert_eq!((seconds / 86_400.0).round() as u64, day, "{autonomy:?}");
+        }
+        assert_eq!(due(&(start..start - days(1)), Autonomy::No, 0.5), start);
+    }
+}

@@ -1,0 +1,143 @@
+//! The cluster-signed certificate that pods which started under yurthub expect of the agent.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+use super::application::{Application, Courier, Form, Progress, failed};
+use super::client::NODES;
+use super::keyring::{Keyring, Topic, Trouble};
+use super::pki::{Pki, Stem};
+use super::renewal::{Horizon, LONGEST_WAIT};
+use crate::api::JSON;
+use crate::api::object::cluster_ips;
+use crate::api::path::Resource;
+use crate::certs::{Certified, Subject};
+use crate::replica::Replica;
+use crate::uplink::{Credential, Outgoing};
+
+struct Holder {
+    keyring: Arc<Keyring>,
+    listener: IpAddr,
+    /// The API server's, once it has told them.
+    cluster_ips: Option<Vec<IpAddr>>,
+    horizon: Horizon,
+    application: Application,
+    current: watch::Sender<Option<Certified>>,
+}
+
+impl Keyring {
+    /// The stored certificate, and each that follows it. Unless the agent stands in for yurthub,
+    /// there never is one.
+    pub async fn serving_certificates(
+        self: &Arc<Self>,
+        listener: IpAddr,
+        replica: Arc<Replica>,
+    ) -> watch::Receiver<Option<Certified>> {
+        let (current, certificates) = watch::channel(None);
+        if self.settings.as_yurthub {
+            let holder = Holder {
+                keyring: self.clone(),
+                listener,
+                cluster_ips: None,
+                horizon: Horizon::new(&self.node, Some(replica)),
+                application: Application::new(),
+                current,
+            };
+            let path = Pki::of(&self.settings).current(Stem::Serving);
+            let read = || Certified::parse(&std::fs::read_to_string(path).ok()?).ok();
+            holder.show(spawn_blocking(read).await.ok().flatten());
+            tokio::spawn(holder.run());
+        }
+        certificates
+    }
+}
+
+impl Holder {
+    fn show(&self, certificate: Option<Certified>) {
+        let validity = certificate.as_ref().and_then(Certified::validity);
+        *self.keyring.serving_expiry.lock() = validity.map(|validity| validity.end);
+        self.current.send_replace(certificate);
+    }
+
+    async fn run(mut self) {
+        let mut link = self.keyring.uplink.changes();
+        loop {
+            let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
+            self.horizon.look_away();
+            let pause = Box::pin(self.renew()).await;
+            tokio::select! {
+                () = tokio::time::sleep(pause.min(LONGEST_WAIT)) => {}
+                _ = link.changed() => {}
+                () = self.horizon.changed() => {}
+            }
+        }
+    }
+
+    /// Returns how long there is nothing more to do.
+    async fn renew(&mut self) -> Duration {
+        let keyring = self.keyring.clone();
+        let progress = match self.addresses().await {
+            Ok(addresses) => {
+                let current = self.current.borrow().clone();
+                let fits =
+                    |current: &Certified| addresses.iter().all(|ip| current.names_address(ip));
+                let wait = match current.filter(fits) {
+                    Some(current) => self.horizon.due_in(&current, &keyring.uplink).await,
+                    None => Duration::ZERO,
+                };
+                let wait = wait.max(self.application.rest());
+                if !wait.is_zero() {
+                    return wait;
+                }
+                self.apply(addresses).await
+            }
+            Err(cause) => failed(cause),
+        };
+        let pause = self.application.pause_after(&progress);
+        let trouble = match progress {
+            Progress::Issued(certificate, pem) => {
+                tracing::info!("the cluster has issued a serving certificate");
+                self.show(Some(certificate));
+                let keyring = keyring.clone();
+                let store = move || Pki::of(&keyring.settings).store(Stem::Serving, &pem);
+                let stored = spawn_blocking(store).await.ok();
+                stored.and_then(Result::err).map(Trouble::unsaved)
+            }
+            progress => progress.trouble(),
+        };
+        keyring.note(Topic::Serving, trouble);
+        pause
+    }
+
+    async fn apply(&mut self, addresses: BTreeSet<IpAddr>) -> Progress {
+        let uplink = &self.keyring.uplink;
+        let form = Form {
+            signer: "kubernetes.io/kubelet-serving",
+            subject: Subject {
+                common_name: format!("system:node:{}", self.keyring.node),
+                organizations: vec![NODES.into()],
+                addresses,
+            },
+        };
+        let now = uplink.server_now().unwrap_or_else(SystemTime::now);
+        let courier = Courier::Node(uplink);
+        self.application.step(&courier, vec![form], now).await
+    }
+
+    async fn addresses(&mut self) -> Result<BTreeSet<IpAddr>, String> {
+        if self.cluster_ips.is_none() {
+            let request = Outgoing::get(&Resource::services().path("default", "kubernetes"), JSON);
+            let reply = self.keyring.uplink.fetch(&Credential::Node, request).await;
+            let found = cluster_ips(reply.map_err(|cause| cause.to_string())?.body());
+            self.cluster_ips = Some(found).filter(|found| !found.is_empty());
+        }
+        let cluster_ips = self.cluster_ips.as_ref();
+        let cluster_ips = cluster_ips.ok_or("the Service default/kubernetes cannot be read")?;
+        Ok(cluster_ips.iter().copied().chain([self.listener]).collect())
+    }
+}

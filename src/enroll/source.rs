@@ -1,0 +1,161 @@
+//! Finds the node's credentials among its files.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use rustls::pki_types::CertificateDer;
+
+use super::pki::{Issued, Pki, Stem};
+use super::{Mode, Settings};
+use crate::certs::{self, Certified, Credentials};
+use crate::config::{CredentialError, Kubeconfig, Plugin, node_name};
+
+/// yurthub reads these, whatever kubelet's kubeconfig says.
+const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
+const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+
+/// What a run of the agent is built around, so that a change takes a new one.
+#[derive(Clone, Default, PartialEq)]
+pub struct Place {
+    pub servers: Vec<String>,
+    pub tls_server_name: Option<String>,
+    pub proxy_url: Option<String>,
+    pub node: Option<String>,
+}
+
+pub struct Lack {
+    pub cause: String,
+    /// A file does not exist, as before and during `kubeadm join`.
+    pub absent: bool,
+}
+
+/// What it takes to decide on asking for a certificate.
+#[derive(Clone, Default, PartialEq)]
+pub struct Held {
+    pub roots: Vec<CertificateDer<'static>>,
+    /// The agent's own certificate, if that is the one in use.
+    pub own: Option<Certified>,
+    /// What a new one is to be stored with. `None` if the node does not go by a certificate.
+    pub label: Option<String>,
+}
+
+pub struct Reading {
+    pub place: Place,
+    pub credentials: Result<Credentials, Lack>,
+    pub held: Held,
+    /// It has the rest of the credentials.
+    pub plugin: Option<Plugin>,
+}
+
+/// `unsaved` is a certificate that the disk has refused.
+pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
+    let pki = Pki::of(settings);
+    let mut place = Place {
+        servers: settings.servers.clone(),
+        node: settings.node.clone(),
+        ..Place::default()
+    };
+    let (mut held, mut plugin) = (Held::default(), None);
+    let mut credentials = Err(Lack {
+        cause: format!(
+            "{} holds no certificate of this node",
+            pki.current(Stem::Client).display()
+        ),
+        absent: true,
+    });
+    match settings.mode {
+        Mode::KubeletCertificate => {
+            credentials = kubelets(settings, &mut place).and_then(|mut kubeconfig| {
+                let credentials = kubeconfig.credentials();
+                plugin = kubeconfig.plugin.take();
+                held.roots = kubeconfig.roots().unwrap_or_default();
+                // A stand-in is for one certificate of kubelet's, and so ends when kubelet renews that.
+                let client = credentials.iter().flat_map(|found| &found.client).next();
+                let print = certs::sha256(client.map_or(&[], Certified::leaf));
+                held.label = kubeconfig.has_certificate().then(|| format!("In place of {print}\n"));
+                credentials.map_err(|cause| Lack {
+                    absent: matches!(&cause, CredentialError::Read { cause, .. } if cause.kind() == ErrorKind::NotFound),
+                    cause: cause.to_string(),
+                })
+            });
+        }
+        Mode::Token => {
+            let load = |path: &Path| Kubeconfig::load(path, None).ok();
+            let own = load(&pki.kubeconfig());
+            let files = Kubeconfig::of_files(pki.authority(), pki.current(Stem::Client));
+            let roots = files.roots().ok();
+            let roots = roots.or_else(|| own.as_ref()?.roots().ok());
+            held.roots = roots.unwrap_or_default();
+            held.label = Some(String::new());
+            let bootstrap = || load(settings.bootstrap.file.as_ref()?);
+            if let Some(kubeconfig) = own.or_else(bootstrap) {
+                place.follow(&kubeconfig);
+            }
+        }
+    }
+    if let Some(issued) = unsaved.filter(|_| held.roots.is_empty()) {
+        held.roots.clone_from(&issued.roots);
+    }
+    let pem = match unsaved {
+        Some(issued) => Some(issued.pem.clone()),
+        None => fs::read_to_string(pki.current(Stem::of(settings.mode))).ok(),
+    };
+    held.own = pem
+        .filter(|pem| {
+            held.label
+                .as_ref()
+                .is_some_and(|label| pem.starts_with(label))
+        })
+        .and_then(|pem| Certified::parse(&pem).ok())
+        .filter(|own| settings.node.is_none() || node_of(own) == settings.node)
+        .filter(|_| !held.roots.is_empty());
+    if held.own.is_some() {
+        credentials = Ok(Credentials {
+            roots: held.roots.clone(),
+            client: held.own.clone(),
+            token: None,
+        });
+    }
+    if let (None, Ok(credentials)) = (&place.node, &credentials) {
+        place.node = credentials.client.as_ref().and_then(node_of);
+    }
+    Reading {
+        place,
+        credentials,
+        held,
+        plugin,
+    }
+}
+
+fn kubelets(settings: &Settings, place: &mut Place) -> Result<Kubeconfig, Lack> {
+    let path = &settings.kubeconfig;
+    let loaded = Kubeconfig::load(path, settings.context.as_deref());
+    if let Ok(kubeconfig) = &loaded {
+        place.follow(kubeconfig);
+    }
+    if settings.as_yurthub && settings.may_wait && !place.servers.is_empty() {
+        let files = Kubeconfig::of_files(KUBEADM_CA.into(), KUBELET_CERTIFICATE.into());
+        if loaded.is_err() || files.credentials().is_ok() {
+            return Ok(files);
+        }
+    }
+    loaded.map_err(|cause| Lack {
+        cause: cause.to_string(),
+        absent: matches!(path.try_exists(), Ok(false)),
+    })
+}
+
+impl Place {
+    fn follow(&mut self, kubeconfig: &Kubeconfig) {
+        if self.servers.is_empty() {
+            self.servers.push(kubeconfig.server.clone());
+        }
+        self.tls_server_name.clone_from(&kubeconfig.tls_server_name);
+        self.proxy_url.clone_from(&kubeconfig.proxy_url);
+    }
+}
+
+fn node_of(certificate: &Certified) -> Option<String> {
+    node_name(certificate.common_name()?.strip_prefix("system:node:")?).ok()
+}
