@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::visitors::is_visitor;
 use super::{Caller, Identity, digest};
 use crate::api::call::Selection;
 use crate::api::path::Resource;
@@ -73,6 +74,9 @@ impl Grants {
         let Credential::Caller(token) = &caller.credential else {
             return true;
         };
+        if is_visitor(&caller.identity) {
+            return is_open_to_visitors(question.resource);
+        }
         let named = json!([caller.identity, question.resource, question.selection]);
         let key = digest(named.to_string().as_bytes());
         let asked = digest(&[token.as_bytes(), key.as_bytes(), &[question.verb as u8]].concat());
@@ -124,6 +128,9 @@ impl Grants {
 
     /// What an identity was allowed to read of a resource.
     pub async fn selections(&self, identity: &Identity, resource: &Resource) -> Vec<Selection> {
+        if is_visitor(identity) {
+            return Vec::from_iter(is_open_to_visitors(resource).then(Selection::default));
+        }
         self.register.loaded().await;
         let holds = |grant: &&Grant| {
             grant.identity == *identity && grant.resource == *resource && grant.allows(Verb::List)
@@ -181,6 +188,11 @@ impl Grants {
         self.register.keep_newest(IN_ALL, order, |_| true);
         self.register.commit().await;
     }
+}
+
+/// yurthub showed these to every pod, online too.
+fn is_open_to_visitors(resource: &Resource) -> bool {
+    [Resource::services(), Resource::slices()].contains(resource)
 }
 
 impl Question<'_> {

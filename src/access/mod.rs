@@ -4,6 +4,7 @@ mod bearers;
 mod grants;
 mod lending;
 mod tokens;
+mod visitors;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,11 +17,13 @@ use serde::{Deserialize, Serialize};
 pub use grants::{Question, Verb};
 pub use lending::{Borrower, Lending};
 pub use tokens::Tokens;
+pub use visitors::Arrival;
 
 use crate::store::Store;
 use crate::uplink::{Credential, Uplink};
 use bearers::Bearers;
 use grants::Grants;
+use visitors::Visitors;
 
 const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 
@@ -74,6 +77,7 @@ pub struct Access {
     pub tokens: Tokens,
     pub grants: Grants,
     bearers: Bearers,
+    visitors: Visitors,
 }
 
 impl Access {
@@ -82,6 +86,7 @@ impl Access {
             tokens: Tokens::start(store),
             grants: Grants::start(store, uplink.clone()),
             bearers: Bearers::start(store, uplink, node),
+            visitors: Visitors::start(store),
         }
     }
 
@@ -141,6 +146,66 @@ impl Access {
         }
     }
 
+    /// Takes over the pods of an import, and the real tokens that they hold. Returns how many
+    /// of those were new.
+    pub async fn admit(&self, arrivals: impl Iterator<Item = &Arrival>) -> usize {
+        let mut recovered = 0;
+        for pod in arrivals {
+            self.visitors.admit(pod).await;
+            for (audience, token) in &pod.tokens {
+                let audiences =
+                    Vec::from_iter(Some(audience.clone()).filter(|name| !name.is_empty()));
+                let key = Tokens::key(
+                    &pod.namespace,
+                    &pod.service_account,
+                    &pod.pod_uid,
+                    &audiences,
+                );
+                if visitors::is_issued(token) && !self.tokens.has(&key).await {
+                    self.tokens.note(&key, &pod.pod_uid, token.clone());
+                    recovered += 1;
+                }
+            }
+        }
+        self.tokens.commit().await;
+        self.visitors.commit().await;
+        recovered
+    }
+
+    /// The imported pod behind a header, for use while the API server cannot be asked.
+    pub async fn visitor(&self, authorization: &HeaderValue) -> Option<Caller> {
+        Some(Caller {
+            identity: self
+                .visitors
+                .identity(bearers::token_of(authorization)?)
+                .await?,
+            // A follower may outlast the outage, and must not take an invented token upstream.
+            credential: Credential::Caller(HeaderValue::from_static(
+                "Bearer holdfast-offline-placeholder",
+            )),
+            vouched: false,
+        })
+    }
+
+    /// What stands in for the token of an imported pod that has no real one.
+    pub async fn pass(&self, pod_uid: &str) -> Option<String> {
+        self.visitors.pass(pod_uid).await
+    }
+
+    /// From now on only the API server says who a pod is. Returns whether that is a change.
+    pub async fn end_visits(&self) -> bool {
+        let pods = self.visitors.pods().await;
+        self.visitors.clear();
+        self.visitors.commit().await;
+        // The link may go again before a pod has presented its token.
+        for pod_uid in &pods {
+            for token in self.tokens.of_pod(pod_uid).await {
+                self.introduce(&token).await;
+            }
+        }
+        !pods.is_empty()
+    }
+
     /// The API server has refused this header, so it must not work offline either.
     pub fn revoke(&self, authorization: &HeaderValue) {
         self.bearers.forget(authorization);
@@ -156,6 +221,7 @@ impl Access {
         self.tokens.clear();
         self.grants.clear();
         self.bearers.clear();
+        self.visitors.clear();
     }
 
     async fn caller(&self, identity: Identity, authorization: &HeaderValue) -> Caller {
@@ -169,6 +235,11 @@ impl Access {
             vouched,
         }
     }
+}
+
+/// Whether the header holds a token that was invented offline, and is not to leave the node.
+pub fn is_made_up(authorization: &HeaderValue) -> bool {
+    bearers::token_of(authorization).is_some_and(visitors::is_made_up)
 }
 
 /// SHA-256, in base64.

@@ -56,6 +56,11 @@ impl Tokens {
     /// Returns once the token is on flash, since a pod is about to mount it.
     pub(super) async fn record(&self, key: &str, pod_uid: &str, token: String) {
         self.0.loaded().await;
+        self.note(key, pod_uid, token);
+        self.commit().await;
+    }
+
+    pub(super) fn note(&self, key: &str, pod_uid: &str, token: String) {
         self.0.insert(
             key,
             Issued {
@@ -65,7 +70,21 @@ impl Tokens {
                 learnt: Some(Instant::now()),
             },
         );
+    }
+
+    pub(super) async fn commit(&self) {
         self.0.commit().await;
+    }
+
+    /// Those that a pod holds for the API server.
+    pub(super) async fn of_pod(&self, pod_uid: &str) -> Vec<String> {
+        self.0.loaded().await;
+        self.0.read(|entries| {
+            let held = entries
+                .iter()
+                .filter(|(key, issued)| issued.pod_uid == pod_uid && key.ends_with(",[]]"));
+            held.map(|(_, issued)| issued.token.clone()).collect()
+        })
     }
 
     pub async fn has(&self, key: &str) -> bool {

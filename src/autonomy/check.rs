@@ -9,6 +9,7 @@ use super::audit::{Audit, Cause, Gap};
 use super::pod::Pod;
 use super::publish::{Node, timestamp};
 use crate::filter::Filter;
+use crate::migrate::Gaps;
 use crate::policy::Autonomy;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -75,6 +76,26 @@ impl Verdict {
             obstacles: vec![Finding::new("agent", problem, fix)],
             warnings: Vec::new(),
         }
+    }
+
+    /// Adds what an import from yurthub could not cover, if the node relies on one.
+    pub fn with_import(mut self, gaps: Option<Gaps>) -> Self {
+        let Some(gaps) = gaps else { return self };
+        let finding = |problem: String| {
+            Finding::new(
+                "import",
+                problem,
+                "bring the link up; the agent then replaces all that it imported",
+            )
+        };
+        let unconfirmed = "the API server has not been reached since the agent took over from yurthub; \
+            of what pods read, only Services, EndpointSlices and the needs of kube-proxy, CoreDNS and flannel were imported";
+        self.obstacles
+            .extend(gaps.obstacles.into_iter().map(finding));
+        self.warnings.push(finding(unconfirmed.into()));
+        self.warnings.extend(gaps.warnings.into_iter().map(finding));
+        self.ready = self.obstacles.is_empty();
+        self
     }
 }
 
@@ -153,6 +174,7 @@ impl Manager {
             obstacles,
             warnings,
         }
+        .with_import(self.imported.borrow().clone())
     }
 }
 

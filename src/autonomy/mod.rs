@@ -27,6 +27,7 @@ pub use silence::last_server_time;
 pub use status::Status;
 
 use crate::access::Access;
+use crate::migrate;
 use crate::present::Presenter;
 use crate::replica::Replica;
 use crate::store::{Register, Store, Tier};
@@ -58,6 +59,7 @@ pub struct Manager {
     replica: Arc<Replica>,
     presenter: Arc<Presenter>,
     access: Arc<Access>,
+    imported: migrate::Outcome,
     notes: Arc<Register<Note>>,
     auditor: tokio::sync::Mutex<Auditor>,
     silence: parking_lot::Mutex<Silence>,
@@ -75,6 +77,7 @@ impl Manager {
         replica: Arc<Replica>,
         presenter: Arc<Presenter>,
         access: Arc<Access>,
+        imported: migrate::Outcome,
     ) -> Arc<Self> {
         let manager = Arc::new(Self {
             node: node.into(),
@@ -84,6 +87,7 @@ impl Manager {
             replica,
             presenter,
             access,
+            imported,
             auditor: Default::default(),
             silence: parking_lot::Mutex::new(Silence::new()),
             verdict: watch::Sender::new(None),

@@ -7,6 +7,7 @@ use super::ask::{self, AskError};
 use super::commands::Output;
 use super::text::plain;
 use crate::autonomy::{Finding, Verdict};
+use crate::migrate;
 
 /// Returns whether the node could reboot offline.
 pub fn run(root: &Path, output: Output) -> Result<bool, AskError> {
@@ -15,7 +16,8 @@ pub fn run(root: &Path, output: Output) -> Result<bool, AskError> {
         Err(stopped @ AskError::NotRunning(_)) => Verdict::without_manager(
             stopped.to_string(),
             "start it, or give the --root-dir that it runs with",
-        ),
+        )
+        .with_import(migrate::outcome_in(root)),
         Err(other) => return Err(other),
     };
     output.print(&verdict, render)?;

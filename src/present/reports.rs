@@ -158,6 +158,12 @@ impl Presenter {
         self.reports.commit().await;
     }
 
+    /// For when the pods that they were laid over are gone from the store.
+    pub fn forget_reports(&self) {
+        self.reports.retain(|_, _| false);
+        self.show_reports();
+    }
+
     pub fn set_online(&self, online: bool) {
         self.change_local(|local| local.online = online);
     }

@@ -12,7 +12,7 @@ use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
 use super::relist::relist;
-use super::view::{Ask, Head, Phase, Report, State, Verdict, View};
+use super::view::{Ask, Head, IMPORTED, Phase, Report, State, Verdict, View};
 use crate::access::Caller;
 use crate::api::object::node_digest;
 use crate::api::watch::{Event, EventType};
@@ -178,7 +178,7 @@ impl Follower {
         let stored = view.read(|state| {
             state
                 .version()
-                .filter(|&version| version > 0 && state.marks.refusal.is_none())
+                .filter(|&version| version > IMPORTED && state.marks.refusal.is_none())
         });
         let must_list =
             matches!(self.next, Next::List { .. }) || job.ask == Some(Ask::Relist) || !followed();
@@ -197,7 +197,8 @@ impl Follower {
                     view.read(|state| Some(state.furthest) > state.version() && state.furthest > 0);
                 let latest = job.ask >= Some(Ask::Latest)
                     || self.next == (Next::List { latest: true })
-                    || ahead;
+                    || ahead
+                    || view.read(State::version) == Some(IMPORTED);
                 relist(&replica, &view, &job.caller, latest)
                     .await
                     .map_err(listing)?;

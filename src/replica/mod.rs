@@ -15,6 +15,7 @@ mod follower;
 mod get;
 mod holding;
 mod inspect;
+mod intake;
 mod judge;
 mod keeper;
 mod key;
@@ -43,6 +44,7 @@ pub use census::Census;
 pub use get::ask_for_json;
 pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
+pub use intake::Intake;
 pub use observe::Observer;
 pub use read::{Listing, NEVER_STORED, Outcome};
 pub use subscription::{Step, Subscription};
@@ -73,6 +75,8 @@ pub struct Replica {
     /// Why needed records could not be fetched.
     fetch_refusals: Mutex<BTreeMap<RecordKey, String>>,
     loading: [Loading; 2],
+    /// For each file, whether requests wait for an import.
+    held: watch::Sender<[bool; 2]>,
     /// The last change of the node's pods that the keeper has acted on.
     kept: watch::Sender<Option<Version>>,
     sharing: Sharing,
@@ -100,6 +104,7 @@ impl Replica {
             records: Mutex::default(),
             fetch_refusals: Mutex::default(),
             loading: Default::default(),
+            held: Default::default(),
             kept: watch::Sender::new(None),
             sharing: Sharing::new(also_shared),
             cluster: Cluster::default(),
@@ -118,9 +123,14 @@ impl Replica {
 
     /// Returns once everything stored can be served.
     pub async fn loaded(&self) {
-        for loading in &self.loading {
-            loading.done().await;
+        for tier in Tier::ALL {
+            self.ready(tier).await;
         }
+    }
+
+    async fn ready(&self, tier: Tier) {
+        self.loading[tier as usize].done().await;
+        self.released(tier).await;
     }
 
     async fn load(self: Arc<Self>, tier: Tier) {
@@ -136,9 +146,7 @@ impl Replica {
     }
 
     async fn view(&self, key: ViewKey) -> Arc<View> {
-        self.loading[key.role(&self.node).tier() as usize]
-            .done()
-            .await;
+        self.ready(key.role(&self.node).tier()).await;
         self.view_now(key)
     }
 

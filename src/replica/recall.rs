@@ -39,7 +39,7 @@ impl Replica {
     }
 
     pub(super) async fn recall_key(&self, key: &RecordKey) -> Option<Reply> {
-        self.loading[key.tier() as usize].done().await;
+        self.ready(key.tier()).await;
         if !self.is_this_cluster().await {
             return None;
         }
@@ -52,11 +52,12 @@ impl Replica {
         }
         // A boot waits for the bulk file only if the small one has no answer.
         let mut found = self.recall_from_views(key, Tier::Boot, recorded).await;
+        let bulk = Tier::Bulk as usize;
         if found.is_none()
             || key.tier() == Tier::Bulk
-            || self.loading[Tier::Bulk as usize].is_done()
+            || (self.loading[bulk].is_done() && !self.held.borrow()[bulk])
         {
-            self.loading[Tier::Bulk as usize].done().await;
+            self.ready(Tier::Bulk).await;
             found = self.recall_from_views(key, Tier::Bulk, found).await;
         }
         found.map(|(_, reply)| reply)

@@ -74,7 +74,7 @@ impl Replica {
     /// Records a 200 or a refusal. The first answer to a question, and every one that a boot needs,
     /// is on flash when this returns.
     pub(super) async fn record(&self, key: RecordKey, reply: &Reply) {
-        self.loading[key.tier() as usize].done().await;
+        self.ready(key.tier()).await;
         let found = reply.status().is_success();
         let version = if found {
             Object::parse(reply.body()).map_or(0, |object| object.metadata.version())

@@ -245,7 +245,8 @@ impl<'a> Relist<'a> {
 
         let (old, unsuspended) =
             view.update_quietly(|state| (state.shown.clone(), state.marks.answered(None)));
-        let unchanged = stage.is_empty() && old.as_ref().is_some_and(|old| old.frame == head.frame);
+        let is_alike = |old: &Arc<Head>| old.frame == head.frame && old.version != view::IMPORTED;
+        let unchanged = stage.is_empty() && old.as_ref().is_some_and(is_alike);
         let went_back = old.as_ref().is_some_and(|old| head.version < old.version);
         // An object may have come and gone between two equal lists, but not if they hold the only
         // one that can be in them.
@@ -256,9 +257,10 @@ impl<'a> Relist<'a> {
         if let Some(old) = seamless {
             head.changed = old.changed;
         }
+        let is_first = old.as_ref().is_none_or(|old| old.version == view::IMPORTED);
         let urgency = if unchanged && !went_back && !unsuspended {
             Urgency::Whenever
-        } else if old.is_none() || view.role.tier() == Tier::Boot {
+        } else if is_first || view.role.tier() == Tier::Boot {
             Urgency::Now
         } else {
             Urgency::Batch

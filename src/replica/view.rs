@@ -18,6 +18,10 @@ use crate::uplink::{Backoff, Credential};
 
 pub const KIND: &str = "view";
 
+/// The version of what was imported, which has none of its own. No server has a list that old, so
+/// whoever takes up from it, an earlier release included, gets 410 and lists again.
+pub const IMPORTED: Version = 1;
+
 /// How many lists may be between their pages, and for how long.
 const PAGED_LISTS: usize = 8;
 const PAGING_TIME: Duration = Duration::from_secs(300);

@@ -11,17 +11,18 @@ use tokio::sync::watch;
 
 use super::connection::Answer;
 use super::forward::{self, answer, forward, payload};
-use crate::access::{Access, Caller};
+use crate::access::{self, Access, Caller};
 use crate::api::call::{Call, Get, List, Subject, Watch, Write};
 use crate::api::form::Form;
 use crate::api::path::{Path, Resource};
 use crate::api::{body, status};
 use crate::autonomy::{Clients, Manager};
 use crate::housekeeping::{Chore, Housekeeping};
+use crate::migrate::{self, Import};
 use crate::present::{self, PodListener, Presenter, Reader};
 use crate::replica::{NEVER_STORED, Outcome, Replica, ask_for_json};
-use crate::store::Store;
-use crate::uplink::{Credential, Outgoing, Uplink, UplinkError};
+use crate::store::{Store, Tier};
+use crate::uplink::{Credential, Outgoing, Patience, Uplink, UplinkError};
 
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
@@ -29,7 +30,7 @@ const MAX_BODY_BYTES: usize = 3 << 20;
 pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
     pub present: present::Settings,
-    pub import: Option<crate::migrate::Settings>,
+    pub import: Option<migrate::Settings>,
 }
 
 /// All that `--working-mode=cloud` leaves out.
@@ -60,6 +61,15 @@ impl Edge {
             access.clone(),
         );
         let presenter = Presenter::start(node, settings.present, &store, replica.clone(), listener);
+        let import = Import {
+            node: node.into(),
+            store: store.clone(),
+            uplink: uplink.clone(),
+            access: access.clone(),
+            replica: replica.clone(),
+            presenter: presenter.clone(),
+        };
+        let imported = import.start(settings.import);
         Arc::new(Self {
             housekeeping: Housekeeping::start(
                 node,
@@ -75,6 +85,7 @@ impl Edge {
                 replica.clone(),
                 presenter.clone(),
                 access.clone(),
+                imported,
             ),
             store,
             uplink,
@@ -126,11 +137,23 @@ impl Edge {
         body: Incoming,
     ) -> Answer {
         let reads = matches!(call, Call::Get(_) | Call::List(_) | Call::Watch(_));
-        let caller = if reads || matches!(call, Call::Write(_)) {
+        self.replica.released(Tier::Boot).await;
+        let made_up = access::is_made_up(&authorization);
+        let mut caller = if made_up {
+            None
+        } else if reads || matches!(call, Call::Write(_)) {
             self.access.identify(&authorization).await
         } else {
             self.access.recognise(&authorization).await
         };
+        if caller.is_none() && (made_up || !self.uplink.link().is_up()) {
+            caller = self.visitor(&authorization).await;
+        }
+        if made_up && caller.is_none() {
+            return answer(status::unauthorized(
+                "this token was made up during an outage; kubelet replaces it once the link is up",
+            ));
+        }
         let request = Outgoing::new(head, payload(body));
         let Some(caller) = caller else {
             if reads && !self.uplink.link().is_up() {
@@ -164,6 +187,13 @@ impl Edge {
             self.access.revoke(&authorization);
         }
         answer
+    }
+
+    /// A pod that was taken over from yurthub, as long as the API server cannot be asked about it.
+    async fn visitor(&self, authorization: &HeaderValue) -> Option<Caller> {
+        let visitor = self.access.visitor(authorization).await?;
+        let online = self.uplink.is_online(&visitor.credential, Patience::Boot);
+        (!online.await).then_some(visitor)
     }
 
     async fn dispatch(&self, reader: &Reader, call: Call, mut request: Outgoing) -> Answer {

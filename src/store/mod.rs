@@ -157,6 +157,10 @@ impl Store {
         home::owner(root_dir)
     }
 
+    pub fn root_dir(&self) -> &Path {
+        self.common.home.root()
+    }
+
     /// Starts a set, which exists on flash once something is published in it.
     /// The rows of a `secret` set are encrypted.
     pub fn create(&self, tier: Tier, kind: &str, secret: bool) -> Set {

@@ -1,0 +1,116 @@
+//! Remembers which cache was met, outside the store: one that is lost must not be refilled from a
+//! cache that the server has long overtaken.
+
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::Version;
+use crate::host::files;
+
+const FILE: &str = "import.json";
+
+/// Changes whenever yurthub has reached the server, and needs no clock.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// The version of the node's Lease, which yurthub renews every 10 s.
+    pub lease: Option<Version>,
+    /// The highest version of the Lease, the Node and its pods.
+    pub newest: Version,
+}
+
+impl Fingerprint {
+    /// A cache that has merely lost files has not moved on. One from a restored etcd has.
+    fn has_moved_on_from(self, earlier: Self) -> bool {
+        self.newest > earlier.newest || (self.lease.is_some() && self.lease != earlier.lease)
+    }
+}
+
+/// What the import could not cover, in words for the operator.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gaps {
+    pub obstacles: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Marker {
+    /// `None` if the cache could not be read.
+    pub fingerprint: Option<Fingerprint>,
+    /// The server has been reached since, so this cache is never imported again.
+    pub superseded: bool,
+    pub gaps: Gaps,
+}
+
+impl Marker {
+    pub fn met(fingerprint: Fingerprint) -> Self {
+        Self {
+            fingerprint: Some(fingerprint),
+            ..Self::default()
+        }
+    }
+
+    pub fn read(root: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(root.join(FILE)).ok()?).ok()
+    }
+
+    pub fn write(&self, root: &Path) -> io::Result<()> {
+        files::replace(&root.join(FILE), &serde_json::to_vec_pretty(self)?)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decision {
+    /// Empty the store, and fill it from the cache.
+    Replace,
+    /// Add whatever an earlier start did not get to.
+    Resume,
+    Ignore,
+}
+
+/// `own` is the highest version in the store, if that has a pod list from the server.
+pub fn decide(marker: Option<&Marker>, cache: Fingerprint, own: Option<Version>) -> Decision {
+    let superseded = marker.is_some_and(|marker| marker.superseded);
+    match (marker.and_then(|marker| marker.fingerprint), own) {
+        (Some(met), _) if cache.has_moved_on_from(met) => Decision::Replace,
+        (Some(_), None) if !superseded => Decision::Resume,
+        (None, Some(own)) if cache.newest > own => Decision::Replace,
+        (None, None) if !superseded => Decision::Replace,
+        _ => Decision::Ignore,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Decision::*;
+    use super::*;
+
+    #[test]
+    fn a_cache_is_imported_only_while_it_is_the_newest_that_the_node_has_seen() {
+        let at = |lease, newest| Fingerprint { lease, newest };
+        let met = at(Some(50), 50);
+        for (marker, cache, own, expected) in [
+            (None, met, None, Replace),
+            (None, met, Some(40), Replace),
+            (None, met, Some(60), Ignore),
+            (Some((Some(met), false)), met, None, Resume),
+            (Some((Some(met), false)), met, Some(60), Ignore),
+            (Some((Some(met), true)), met, None, Ignore),
+            (Some((Some(met), true)), at(None, 45), Some(60), Ignore),
+            (Some((Some(met), true)), at(Some(90), 90), Some(60), Replace),
+            (Some((Some(met), true)), at(Some(20), 45), Some(60), Replace),
+            (Some((None, true)), met, None, Ignore),
+        ] {
+            let marker = marker.map(|(fingerprint, superseded)| Marker {
+                fingerprint,
+                superseded,
+                ..Marker::default()
+            });
+            let decision = decide(marker.as_ref(), cache, own);
+            assert_eq!(decision, expected, "{marker:?} {cache:?} {own:?}");
+        }
+    }
+}
