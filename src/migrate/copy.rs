@@ -89,9 +89,7 @@ impl Copier<'_> {
                 .list(identity, KUBELET, catalog, Selection::default(), None)
                 .await;
         }
-        let _ = self
-            .by_name(identity, "yurthub", CONFIG_MAPS, "kube-system/yurt-hub-cfg")
-            .await;
+        self.hubs_own(CONFIG_MAPS, Some("yurt-hub-cfg")).await;
         self.needs().await;
         if let Err(cause) = self.pod_list().await {
             self.obstacle("the list of this node's pods", cause);
@@ -124,7 +122,7 @@ impl Copier<'_> {
                 false => self.gaps.warnings.push(gap),
             }
         }
-        self.pools().await;
+        self.hubs_own(NODE_POOLS, None).await;
         self.discovery(node).await;
         self.components(&shared).await;
         self.intake.commit().await;
@@ -191,19 +189,21 @@ impl Copier<'_> {
         }
     }
 
-    /// For `servicetopology`, which asks for the node's pool by name.
-    async fn pools(&mut self) {
+    /// What configures the filters, which ask for each by name.
+    async fn hubs_own(&mut self, kind: Kind, name: Option<&'static str>) {
         let cache = self.cache.clone();
-        let pools = blocking(move || {
-            let mut pools = Vec::new();
-            let _ = cache.list("yurthub", NODE_POOLS, |pool| {
-                pools.push(pool);
-                pools.len() < IN_FLIGHT
+        let reading = blocking(move || {
+            let mut found = Vec::new();
+            let _ = cache.list("yurthub", kind, |cached| {
+                if name.is_none_or(|name| name == object::split_key(&cached.key).1) {
+                    found.push(cached);
+                }
+                found.len() < IN_FLIGHT
             });
-            pools
+            found
         });
-        for pool in pools.await {
-            let _ = self.show(&Identity::Node, NODE_POOLS, &pool).await;
+        for cached in reading.await {
+            let _ = self.show(&Identity::Node, kind, &cached).await;
         }
     }
 

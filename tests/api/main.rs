@@ -37,6 +37,7 @@ mod local_truth;
 mod long_list;
 mod metered;
 mod metrics;
+mod migrate;
 mod needs;
 mod pod_identities;
 mod pod_listener;

@@ -23,3 +23,4 @@ pub mod scratch;
 pub mod site;
 pub mod wait;
 pub mod watch;
+pub mod yurthub;

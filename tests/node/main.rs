@@ -21,3 +21,4 @@ mod interface;
 mod outage;
 mod services;
 mod streams;
+mod swap;
