@@ -217,6 +217,7 @@ impl Lab {
     pub fn power_off(&mut self) {
         self.agent = None;
         self.run(&["node-off"]);
+        self.booted = SystemTime::now();
     }
 
     /// Starts the agent and the node, whose pods must serve exactly `pages` within `limit`.
@@ -224,7 +225,6 @@ impl Lab {
     pub fn power_on(&mut self, pages: &BTreeSet<String>, limit: Duration) {
         let _turn = turn();
         let start = Instant::now();
-        self.booted = SystemTime::now();
         self.start_agent("edge", &[]);
         let ready = start.elapsed();
         self.run(&["node-up", AGENT_URL]);
