@@ -11,7 +11,7 @@ use super::{Manager, Note};
 use crate::access::Tokens;
 use crate::needs::{self, Need, Needed};
 use crate::replica::Lack;
-use crate::store::Urgency;
+use crate::store::{Tier, Urgency};
 
 /// While nothing changes, everything is read back this often, since flash also rots at rest.
 const REREAD_INTERVAL: Duration = Duration::from_secs(600);
@@ -72,6 +72,7 @@ impl Manager {
     /// With `thorough`, nothing is taken from an earlier audit.
     pub(super) async fn audit(&self, thorough: bool) -> Audit {
         self.replica.loaded().await;
+        self.replica.released(Tier::Bulk).await;
         self.notes.loaded().await;
         let mut auditor = self.auditor.lock().await;
         let revision = self.store.revision();

@@ -20,6 +20,7 @@ use crate::store::StoreError;
 const KUBELET: &str = "kubelet";
 /// Every cluster has this Service and this slice, so a list without it is only a page of one.
 const API_SERVICE: &str = "default/kubernetes";
+const PROXIED: &str = "!service.kubernetes.io/headless,!service.kubernetes.io/service-proxy-name";
 /// Objects between the thread that reads and the store.
 const IN_FLIGHT: usize = 16;
 const DISCOVERY: [&str; 3] = [
@@ -243,7 +244,19 @@ impl Copier<'_> {
         let all = Selection::default();
         self.discovery(identity).await;
         if name == KUBE_PROXY.name {
-            let _ = self.list(identity, name, SERVICE_CIDRS, all, None).await;
+            // It selects these as it does Services, though none has such labels.
+            let labels = PROXIED.into();
+            for selection in [
+                Selection {
+                    labels,
+                    ..all.clone()
+                },
+                all,
+            ] {
+                let _ = self
+                    .list(identity, name, SERVICE_CIDRS, selection, None)
+                    .await;
+            }
             self.by_name(identity, name, NODES, node).await
         } else if name == COREDNS.name {
             self.list(identity, name, NAMESPACES, all, Some("default"))

@@ -75,6 +75,10 @@ pub enum Decision {
 pub fn decide(marker: Option<&Marker>, cache: Fingerprint, own: Option<Version>) -> Decision {
     let superseded = marker.is_some_and(|marker| marker.superseded);
     match (marker.and_then(|marker| marker.fingerprint), own) {
+        // The server has been reached since yurthub last was, though the marker missed that.
+        (Some(met), Some(own)) if met.newest < cache.newest && cache.newest <= own => {
+            Decision::Ignore
+        }
         (Some(met), _) if cache.has_moved_on_from(met) => Decision::Replace,
         (Some(_), None) if !superseded => Decision::Resume,
         (None, Some(own)) if cache.newest > own => Decision::Replace,
@@ -102,6 +106,7 @@ mod tests {
             (Some((Some(met), true)), at(None, 45), Some(60), Ignore),
             (Some((Some(met), true)), at(Some(90), 90), Some(60), Replace),
             (Some((Some(met), true)), at(Some(20), 45), Some(60), Replace),
+            (Some((Some(met), true)), at(Some(55), 55), Some(60), Ignore),
             (Some((None, true)), met, None, Ignore),
         ] {
             let marker = marker.map(|(fingerprint, superseded)| Marker {

@@ -144,6 +144,7 @@ impl Run {
             node,
             replica,
             access,
+            presenter,
             ..
         } = &self.import;
         let root = self.import.store.root_dir().to_owned();
@@ -166,15 +167,17 @@ impl Run {
             seen.superseded = true;
             return self.mark(|marker| *marker = Some(seen)).await;
         }
+        // The marker must not vouch for this cache while flash still holds the old store.
+        let mut may_mark = true;
         if decision == Decision::Replace {
-            // The marker must not vouch for this cache while flash still holds the old store.
-            let cleared = replica.start_afresh().await;
-            self.import.presenter.forget_reports();
+            may_mark = replica.start_afresh().await;
+            presenter.forget_reports();
+            presenter.forget_redirection().await;
+            self.markers.lock().0 = Some(Marker::met(fingerprint));
             self.progress.send_replace(());
-            if cleared {
-                self.mark(|marker| *marker = Some(Marker::met(fingerprint)))
-                    .await;
-            }
+        }
+        if may_mark {
+            self.mark(|_| {}).await;
         }
         // First, since a power cut takes the volumes with it.
         let tokens = access
@@ -206,7 +209,9 @@ impl Run {
             pods.found.len()
         );
         let note = |marker: &mut Option<Marker>| marker.get_or_insert_default().gaps = copier.gaps;
-        self.mark(note).await;
+        if may_mark {
+            self.mark(note).await;
+        }
     }
 
     async fn give_up(&self, path: &Path, flaw: Flaw, met: Option<Marker>) {

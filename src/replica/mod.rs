@@ -121,11 +121,10 @@ impl Replica {
         replica
     }
 
-    /// Returns once everything stored can be served.
+    /// Returns once everything stored can be served. The bulk of an import may still be on its way.
     pub async fn loaded(&self) {
-        for tier in Tier::ALL {
-            self.ready(tier).await;
-        }
+        self.ready(Tier::Boot).await;
+        self.loading[Tier::Bulk as usize].done().await;
     }
 
     async fn ready(&self, tier: Tier) {

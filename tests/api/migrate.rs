@@ -432,7 +432,7 @@ fn a_large_cache_is_streamed_and_a_power_cut_in_it_leaves_no_partial_list() {
     let start = Instant::now();
     swap.site.agent.start();
     assert_eq!(swap.pods(), ["web"]);
-    let (pods, base) = (start.elapsed(), swap.site.agent.memory("RssAnon"));
+    let (pods, base) = (start.elapsed(), swap.site.agent.memory("VmHWM"));
     assert!(
         !swap.site.agent.log().contains("read yurthub's cache"),
         "the pods waited for the rest"
@@ -447,7 +447,7 @@ fn a_large_cache_is_streamed_and_a_power_cut_in_it_leaves_no_partial_list() {
         let page = swap.site.local.get(&format!("{path}?limit=1")).ok();
         assert_eq!(page["metadata"]["remainingItemCount"], COUNT - 1);
     }
-    let grown = swap.site.agent.memory("RssAnon").saturating_sub(base);
+    let grown = swap.site.agent.memory("VmHWM").saturating_sub(base);
     println!(
         "pods after {pods:.1?}, the rest after {:.1?}, for {grown} KiB",
         start.elapsed()
