@@ -17,6 +17,7 @@ use crate::api::path::Resource;
 use crate::api::{MAX_OBJECT_BYTES, Version};
 
 const BACKUP: &str = "tmp_";
+const INTERNAL: &str = "_internal";
 
 /// A resource, with what is needed to find its objects and to check them.
 #[derive(Clone, Copy, PartialEq)]
@@ -68,14 +69,14 @@ pub struct Cache {
 
 impl Cache {
     pub fn open(root: &Path) -> Result<Self, Flaw> {
-        let mut legacy = false;
-        for component in names(&[root.into()])? {
-            let component = root.join(component);
-            if component.is_dir() && !component.ends_with("_internal") {
-                let is_bare = |name: &String| !name.contains('.');
-                legacy |= names(std::slice::from_ref(&component))?.iter().any(is_bare);
-            }
-        }
+        let holds_bare_directory = |component: &String| {
+            let entries = fs::read_dir(root.join(component)).into_iter().flatten();
+            component != INTERNAL
+                && entries.flatten().any(|entry| {
+                    !entry.file_name().as_encoded_bytes().contains(&b'.') && entry.path().is_dir()
+                })
+        };
+        let legacy = names(&[root.into()])?.iter().any(holds_bare_directory);
         Ok(Self {
             root: root.into(),
             legacy,
@@ -85,7 +86,7 @@ impl Cache {
     /// The clients whose reads it holds.
     pub fn components(&self) -> Vec<String> {
         let names = names(std::slice::from_ref(&self.root)).unwrap_or_default();
-        let is_component = |name: &String| name != "_internal" && self.root.join(name).is_dir();
+        let is_component = |name: &String| name != INTERNAL && self.root.join(name).is_dir();
         names.into_iter().filter(is_component).collect()
     }
 
