@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use super::confirm::{Confirmation, Want};
 use super::failure::{Failure, unanswered};
 use super::key::{ViewKey, is_replicated};
-use super::view::{Content, State, View};
+use super::view::{Content, IMPORTED, State, View};
 use super::{Replica, Subscription, follower};
 use crate::access::Caller;
 use crate::api::body::Reply;
@@ -179,8 +179,9 @@ impl Replica {
         };
         let cursor = after.unwrap_or(content.head.version);
         // The server may still have what came before the view. kubelet must relist instead, since
-        // what it is shown has to be on flash.
+        // what it is shown has to be on flash; and so must whoever was shown an import.
         if online
+            && cursor != IMPORTED
             && view.role.tier() == Tier::Bulk
             && view.read(|state| cursor < state.feed.origin)
             && self.uplink.link().serves(&caller.credential)

@@ -18,8 +18,8 @@ use crate::uplink::{Backoff, Credential};
 
 pub const KIND: &str = "view";
 
-/// The version of what was imported, which has none of its own. No server has a list that old, so
-/// whoever takes up from it, an earlier release included, gets 410 and lists again.
+/// The version of what was imported, which has none of its own. It is older than any object, so
+/// even an earlier release, which would take up from it, can miss no event.
 pub const IMPORTED: Version = 1;
 
 /// How many lists may be between their pages, and for how long.

@@ -346,6 +346,7 @@ fn the_nodes_pods_read_services_until_first_contact_and_never_after() {
     for mut watch in watches {
         assert!(watch.rest().iter().all(|event| event["type"] == "ERROR"));
     }
+    site.local.watch(SLICES, "resourceVersion=1").expect_gone();
     pods[0].get(SERVICES).refused(403);
     assert!(
         pods[1].get(SERVICES).refused(401)["message"]
