@@ -13,7 +13,7 @@ use super::failure::Failure;
 use super::key::Role;
 use super::relist::relist;
 use super::view::{Ask, Head, IMPORTED, Phase, Report, State, Verdict, View};
-use crate::access::Caller;
+use crate::access::{Caller, Identity};
 use crate::api::object::node_digest;
 use crate::api::watch::{Event, EventType};
 use crate::api::{Version, status};
@@ -409,7 +409,11 @@ impl Follower {
         // Clients see their own failures, and the link and the store log theirs.
         let unseen =
             matches!(failure, Failure::Refused(_) | Failure::Garbled(_)) && job.ask.is_none();
+        // What was imported for a pod is about to be dropped.
+        let doomed =
+            view.key.identity != Identity::Node && view.read(State::version) == Some(IMPORTED);
         if unseen
+            && !doomed
             && view.read(|state| state.shown.is_some())
             && !std::mem::replace(&mut self.troubled, true)
         {

@@ -64,6 +64,10 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
                 set.snapshot()?.for_each(entry).await
             };
             let read = read.await;
+            // The store was cleared meanwhile, and this must not come back.
+            if set.is_gone() {
+                continue;
+            }
             if let Err(cause) = read {
                 tracing::error!("cannot read all stored {}: {cause}", self.kind);
             }

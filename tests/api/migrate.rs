@@ -369,10 +369,11 @@ fn a_cache_is_imported_again_only_if_yurthub_has_reached_the_server_since() {
     swap.run_yurthub();
     swap.site.agent.start();
     assert_eq!(swap.pods(), ["first"]);
-    swap.add_pod("second", vec![]);
+    let second = swap.add_pod("second", vec![]);
     swap.site.heal();
     swap.await_superseded();
     swap.site.local.get("/apis/apps/v1").ok();
+    let stale = request_token(&swap.site, &second, "");
     swap.site.restart_offline();
     assert_eq!(swap.pods(), ["first", "second"]);
 
@@ -383,6 +384,9 @@ fn a_cache_is_imported_again_only_if_yurthub_has_reached_the_server_since() {
     swap.site.agent.start();
     assert_eq!(swap.pods(), ["second", "third"]);
     swap.site.local.get("/apis/apps/v1").refused(503);
+    let pass = request_token(&swap.site, &second, "");
+    assert_ne!(token_in(&pass), token_in(&stale));
+    swap.site.local.bearer(token_in(&pass)).get(SERVICES).ok();
 
     swap.site.heal();
     swap.await_superseded();
