@@ -42,13 +42,12 @@ pub fn read(cache: &Cache, node: &str, kubelet_root: &Path) -> Pods {
         if pod["spec"]["nodeName"] == node {
             newest = newest.max(cached.version);
             let arrival = arrival(&pod, &directory);
-            let has_directory = unaccounted.remove(&arrival.pod_uid);
+            let static_uid = pod["metadata"]["annotations"][MIRROR].as_str();
+            let has_directory = unaccounted.remove(static_uid.unwrap_or(&arrival.pod_uid));
             is_kubelets |= has_directory;
             // yurthub misses deletions. kubelet removes the directory of a pod that it has started
-            // only after one; a static pod's has another name than its mirror.
-            let was_deleted = !has_directory
-                && pod["status"]["startTime"].is_string()
-                && pod["metadata"]["annotations"][MIRROR].is_null();
+            // only after one.
+            let was_deleted = !has_directory && pod["status"]["startTime"].is_string();
             let labels = pod["metadata"]["labels"].clone();
             let place = if was_deleted {
                 &mut removed
@@ -67,33 +66,22 @@ pub fn read(cache: &Cache, node: &str, kubelet_root: &Path) -> Pods {
     if !is_kubelets {
         found.append(&mut removed);
     }
-    let running = unaccounted
-        .iter()
-        .find(|uid| has_mounted_volume(&directory.join(uid)));
-    let flaw = listed.err().or(match running {
-        Some(uid) => Some(Flaw::Lacks(format!(
-            "pod {uid}, whose volumes kubelet has mounted"
-        ))),
-        None => found
-            .is_empty()
-            .then(|| Flaw::Lacks("any pod of this node".into())),
-    });
+    // yurthub misses arrivals too, as of all pods that came while it was replaced. Left out of the
+    // list, they would lose their volumes. A static pod's directory is named by a hash.
+    let unknown = unaccounted.iter().find(|uid| uid.contains('-'));
+    let lacking = match unknown {
+        _ if found.is_empty() => Some("any pod of this node".into()),
+        Some(uid) => Some(format!(
+            "the pod that kubelet keeps in {}",
+            directory.join(uid).display()
+        )),
+        None => None,
+    };
     Pods {
         found,
-        flaw,
+        flaw: listed.err().or(lacking.map(Flaw::Lacks)),
         newest,
     }
-}
-
-/// Projected volumes are in memory, so an orphaned directory has only empty ones after a reboot.
-fn has_mounted_volume(pod: &Path) -> bool {
-    let volumes = fs::read_dir(pod.join(PROJECTED)).into_iter().flatten();
-    // A static pod's directory is named by a hash, not by a UUID.
-    pod.file_name()
-        .is_some_and(|name| name.as_encoded_bytes().contains(&b'-'))
-        && volumes
-            .flatten()
-            .any(|volume| fs::read_dir(volume.path()).is_ok_and(|mut files| files.next().is_some()))
 }
 
 fn arrival(pod: &Value, directory: &Path) -> Arrival {

@@ -247,7 +247,7 @@ fn a_list_that_may_be_partial_is_not_imported_and_check_says_why() {
         ("lacks", |pods, site| {
             fs::remove_dir_all(pods.join(site)).unwrap()
         }),
-        ("kubelet has mounted", |pods, site| {
+        ("that kubelet keeps in", |pods, site| {
             fs::remove_file(pods.join(site).join("b")).unwrap()
         }),
         ("was stopped while", |pods, _| {
@@ -256,7 +256,7 @@ fn a_list_that_may_be_partial_is_not_imported_and_check_says_why() {
     ];
     let mut swap = Swap::new(false);
     swap.add_pod("a", vec![]);
-    swap.mount(&swap.add_pod("b", vec![]), "mounted");
+    swap.add_pod("b", vec![]);
     for (cause, damage) in damages {
         for directory in [&swap.cache.root, &swap.site.agent.root] {
             let _ = fs::remove_dir_all(directory);
@@ -365,7 +365,7 @@ fn the_nodes_pods_read_services_until_first_contact_and_never_after() {
 #[test]
 fn a_cache_is_imported_again_only_if_yurthub_has_reached_the_server_since() {
     let mut swap = Swap::new(false);
-    swap.add_pod("first", vec![]);
+    let first = swap.add_pod("first", vec![]);
     swap.run_yurthub();
     swap.site.agent.start();
     assert_eq!(swap.pods(), ["first"]);
@@ -379,6 +379,7 @@ fn a_cache_is_imported_again_only_if_yurthub_has_reached_the_server_since() {
 
     swap.site.agent.terminate();
     swap.site.remove_pod("first");
+    fs::remove_dir_all(swap.volume(&first).ancestors().nth(3).unwrap()).unwrap();
     swap.add_pod("third", vec![]);
     swap.run_yurthub();
     swap.site.agent.start();
