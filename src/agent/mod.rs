@@ -140,7 +140,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         role: role.clone(),
         requests: Default::default(),
     });
-    let admin = Admin::new(settings.admin, &node, proxy.clone(), keyring);
+    let admin = Admin::new(settings.admin, &node, proxy.clone(), keyring.clone());
     let stopping = watch::Sender::new(false);
     if let Some(edge) = role.edge() {
         tokio::spawn(server::pods::run(

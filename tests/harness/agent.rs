@@ -82,6 +82,14 @@ impl Agent {
         self.flags.push(format!("{name}={value}"));
     }
 
+    /// From its next start. It is kept from this machine's own cache directory.
+    pub fn call_it_yurthub(&mut self) {
+        let name = scratch::directory().join("yurthub");
+        std::os::unix::fs::symlink(BINARY, &name).unwrap();
+        self.program = vec![name.display().to_string()];
+        self.flag("--disk-cache-path", "");
+    }
+
     /// From its next start, it alone has a wall clock that can be moved. It must be linked dynamically.
     pub fn fake_clock(&mut self) -> FakeClock {
         let library = output(Command::new("faketime").args(["now", "printenv", "LD_PRELOAD"]));
@@ -122,12 +130,23 @@ impl Agent {
     /// Starts it, after SIGKILL if it is running, and returns once it is ready.
     #[track_caller]
     pub fn start(&mut self) {
+        self.start_until("/v1/readyz");
+    }
+
+    /// The same, for an agent that may never be ready.
+    #[track_caller]
+    pub fn launch(&mut self) {
+        self.start_until("/v1/healthz");
+    }
+
+    #[track_caller]
+    fn start_until(&mut self, route: &str) {
         self.kill();
         let (health, daemon) = (self.health(), self.spawn());
         let daemon = self.daemon.insert(daemon);
-        eventually("the agent is ready", || {
+        eventually(&format!("the agent answers {route}"), || {
             daemon.assert_running();
-            health.answers("/v1/readyz")
+            health.answers(route)
         });
     }
 

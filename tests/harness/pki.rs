@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::{process, scratch};
 
 pub const EC_KEY: &str = "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256";
+const SIGN: &str = "x509 -req -in csr -extfile ext -CA ca.crt -CAkey ca.key -CAcreateserial";
 
 #[derive(Clone)]
 pub struct Credential {
@@ -26,7 +27,12 @@ pub struct Authority(Credential);
 
 /// Runs `openssl` in a directory. The subject, which may hold spaces, comes apart.
 fn openssl(directory: &Path, words: &str, subject: Option<&str>) {
-    let mut command = Command::new("openssl");
+    run(directory, &format!("openssl {words}"), subject);
+}
+
+fn run(directory: &Path, line: &str, subject: Option<&str>) {
+    let (program, words) = line.split_once(' ').unwrap();
+    let mut command = Command::new(program);
     command.current_dir(directory).args(words.split(' '));
     process::output(command.args(subject.into_iter().flat_map(|name| ["-subj", name])));
 }
@@ -64,6 +70,18 @@ impl Authority {
         })
     }
 
+    pub fn own(&self) -> &Credential {
+        &self.0
+    }
+
+    /// A certificate for a day, which begins at an offset such as `-2d`.
+    pub fn issue_at(&self, subject: &str, offset: &str) -> Credential {
+        let credential = self.issue(subject);
+        let sign = format!("faketime -f {offset} openssl {SIGN} -days 1 -out crt");
+        run(credential.key.parent().unwrap(), &sign, None);
+        credential
+    }
+
     /// A certificate for a client, or for a server on loopback.
     pub fn issue(&self, subject: &str) -> Credential {
         self.issue_with(subject, EC_KEY, 1)
@@ -82,8 +100,7 @@ impl Authority {
         .unwrap();
         fs::copy(&self.0.certificate, directory.join("ca.crt")).unwrap();
         fs::copy(&self.0.key, directory.join("ca.key")).unwrap();
-        let sign = "x509 -req -in csr -extfile ext -CA ca.crt -CAkey ca.key -CAcreateserial";
-        openssl(&directory, &format!("{sign} -days {days} -out crt"), None);
+        openssl(&directory, &format!("{SIGN} -days {days} -out crt"), None);
         Credential {
             certificate: directory.join("crt"),
             key: directory.join("key"),
@@ -102,6 +119,19 @@ impl Credential {
             "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": self.authority}}],
             "users": [{"name": "test", "user": {"client-certificate": self.certificate, "client-key": self.key}}],
         })
+    }
+
+    /// Lays it out under a root directory as yurthub does. `stem` begins the files' names.
+    pub fn install_as_yurthub(&self, root: &Path, stem: &str) {
+        let pki = root.join("pki");
+        fs::create_dir_all(&pki).unwrap();
+        fs::copy(&self.authority, pki.join("ca.crt")).unwrap();
+        let dated = pki.join(format!("{stem}-2020-01-02-03-04-05.pem"));
+        let both = [&self.certificate, &self.key].map(|file| fs::read(file).unwrap());
+        fs::write(&dated, both.concat()).unwrap();
+        let current = pki.join(format!("{stem}-current.pem"));
+        let _ = fs::remove_file(&current);
+        std::os::unix::fs::symlink(dated, current).unwrap();
     }
 
     pub fn client_tls(&self) -> Arc<ClientConfig> {
