@@ -36,8 +36,8 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l lb-mode -d 'How to ch
 priority\t'Use the first server that answers'"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-proxy-address -d 'Address of the listener for kubelet and other clients' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l proxy-port -d 'Port of the listener for kubelet' -r
-complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-address -d 'Address of the listener for /v1/healthz and /v1/readyz' -r
-complete -c holdfast -n "__fish_holdfast_needs_command" -l serve-port -d 'Port of the listener for health' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-address -d 'Address of the listener for health, metrics and the other admin routes' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l serve-port -d 'Port of that listener' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l lend-node-identity -d 'Who else acts as the node by sending no credentials, besides root and holdfast\'s own user outside pods: uids, `pods` (those users inside pods too) or `anyone` (on this host)' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l cache-size -d 'Disk space for the replica, such as 200MB or 1GiB. What the node\'s pods need is kept even beyond it' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l write-budget -d 'Bytes that may be written to flash in a day. Past it, all but what a boot needs is stored later' -r

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use hyper::Method;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Manager;
 use super::condition::Condition;
 use crate::access::Caller;
+use crate::api::STRATEGIC_PATCH;
 use crate::api::call::Write;
 use crate::api::path::{Resource, Target};
 use crate::api::status;
@@ -140,14 +140,10 @@ impl Manager {
             subresource: "status".into(),
             ..Target::default()
         };
-        let mut request = Outgoing::post(
+        let request = Outgoing::patch(
             &format!("{}/status", target.resource.path("", &self.node)),
+            STRATEGIC_PATCH,
             patch.to_string().into(),
-        );
-        request.head.method = Method::PATCH;
-        request.head.headers.insert(
-            CONTENT_TYPE,
-            HeaderValue::from_static("application/strategic-merge-patch+json"),
         );
         let reply = self.send(request).await?;
         self.replica

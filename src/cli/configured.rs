@@ -15,9 +15,8 @@ use super::yurthub;
 use crate::config::{Setting, read_settings};
 
 pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
-    let named = yurthub::is_named(&arguments);
     yurthub::respell(&mut arguments);
-    let mut command = yurthub::adapt(Flags::command(), named);
+    let mut command = yurthub::adapt(Flags::command(), &arguments);
     let matches = command.try_get_matches_from_mut(&arguments)?;
     let typed = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
     let flags = Flags::from_arg_matches(&matches)?;
@@ -42,8 +41,8 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     }
     let start = arguments.len().min(1);
     arguments.splice(start..start, configured.into_values().flatten());
-    let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(arguments)?)?;
-    flags.as_yurthub = named;
+    let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(&arguments)?)?;
+    flags.as_yurthub = yurthub::is_named(&arguments);
     flags.remarks = yurthub::remarks(&matches);
     flags.remarks.extend(flags.filters.remarks());
     flags.kubeconfig_typed = typed("kubeconfig");

@@ -128,7 +128,7 @@ pub struct Flags {
         help_heading = "Listeners"
     )]
     proxy_port: u16,
-    /// Address of the listener for /v1/healthz and /v1/readyz
+    /// Address of the listener for health, metrics and the other admin routes
     #[arg(
         long,
         value_name = "IP",
@@ -136,7 +136,7 @@ pub struct Flags {
         help_heading = "Listeners"
     )]
     bind_address: IpAddr,
-    /// Port of the listener for health
+    /// Port of that listener
     #[arg(
         long,
         value_name = "PORT",

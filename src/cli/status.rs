@@ -94,17 +94,15 @@ fn render(status: &Status) -> String {
         .partition(|warning| ["credentials", "clock"].contains(&warning.kind.as_str()));
     let serving = status.serving_certificate_expiry.iter();
     let serving = serving.map(|expiry| format!("the one for pods expires {expiry}"));
+    let credentials = credentials.into_iter();
+    let credentials = credentials.map(|finding| format!("{}; {}", describe(finding), finding.fix));
     add(
         "Certificate",
         status
             .certificate_expiry
             .as_ref()
             .map_or_else(|| "none".into(), |expiry| format!("expires {expiry}")),
-        credentials
-            .into_iter()
-            .map(describe)
-            .chain(serving)
-            .collect(),
+        credentials.chain(serving).collect(),
     );
 
     let outcome = if check.ready {

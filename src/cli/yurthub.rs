@@ -68,7 +68,7 @@ pub fn is_named(arguments: &[OsString]) -> bool {
 }
 
 /// Adds the flags that are only accepted. Under yurthub's name, also its defaults.
-pub fn adapt(command: Command, named: bool) -> Command {
+pub fn adapt(command: Command, arguments: &[OsString]) -> Command {
     let hidden = |name| Arg::new(name).long(name).hide(true);
     let values = IGNORED.map(|(name, _)| {
         let short = (name == "v").then_some('v');
@@ -76,9 +76,13 @@ pub fn adapt(command: Command, named: bool) -> Command {
     });
     let others = IGNORED_SWITCHES.map(|(name, _)| hidden(name).action(ArgAction::SetTrue));
     let command = command.args(values).args(others.map(switches));
-    if !named {
+    if !is_named(arguments) {
         return command;
     }
+    // Go reads `--switch false` as the switch, turned on, and a word that it ignores. A first word
+    // is still a command, so that a mistyped one does not start the agent.
+    let first = arguments.get(1).map(|word| word.as_encoded_bytes());
+    let stray = first.is_some_and(|word| word.starts_with(b"-"));
     command
         .mut_arg("root_dir", |flag| flag.default_value("/var/lib/yurthub"))
         .mut_arg("disk_cache_path", |flag| {
@@ -87,8 +91,7 @@ pub fn adapt(command: Command, named: bool) -> Command {
         .mut_arg("disabled_resource_filters", |flag| {
             flag.value_parser(super::filters::known_filters)
         })
-        // Go reads `--switch false` as the switch, turned on, and a word that it ignores.
-        .arg(Arg::new("stray").hide(true).action(ArgAction::Append))
+        .args(stray.then(|| Arg::new("stray").hide(true).action(ArgAction::Append)))
 }
 
 /// Go's `--version` and `--help` are switches like any other.
@@ -226,6 +229,7 @@ mod tests {
             ("--bootstrap-mode=token", "--bootstrap-file or --join-token"),
             ("--join-token=hunter2", "--join-token"),
             ("--discovery-token-ca-cert-hash=sha256:12", "64 hex digits"),
+            ("stauts", "'status'"),
             ("--enable-coordinator", "unexpected argument"),
         ] {
             let error = start(&format!("yurthub {words}")).err().unwrap();

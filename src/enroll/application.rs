@@ -19,6 +19,7 @@ const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 const APPROVAL_TIME: Duration = Duration::from_secs(5);
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// One way to ask. Each approver knows its own.
@@ -84,7 +85,7 @@ impl Application {
             (Progress::Awaited(_), Some(since)) => {
                 (since.elapsed() / 8).clamp(SHORTEST_POLL, LONGEST_PAUSE)
             }
-            _ => self.backoff.pause(LONGEST_PAUSE).max(self.rest()),
+            _ => self.backoff.pause(LONGEST_RETRY).max(self.rest()),
         }
     }
 

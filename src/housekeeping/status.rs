@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::Method;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -152,12 +151,7 @@ impl Housekeeping {
     async fn send_end(&self, namespace: &str, name: &str, report: &Report) {
         let path = Resource::core("pods").path(namespace, name) + "/status";
         let change = json!({"metadata": {"uid": report.uid}, "status": report.status()});
-        let mut request = Outgoing::post(&path, change.to_string().into());
-        request.head.method = Method::PATCH;
-        request
-            .head
-            .headers
-            .insert(CONTENT_TYPE, HeaderValue::from_static(MERGE_PATCH));
+        let request = Outgoing::patch(&path, MERGE_PATCH, change.to_string().into());
         match self.uplink.fetch(&Credential::Node, request).await {
             Ok(reply) if reply.status().is_client_error() && reply.status() != 404 => {
                 tracing::warn!(

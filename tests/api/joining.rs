@@ -201,8 +201,14 @@ fn without_a_bootstrap_credential_status_names_the_expiry_and_a_token_ends_it() 
     let mut site = site();
     let file = bootstrap_file(&mut site);
     let (site, pods) = expired(site, dated_own_certificate);
-    let status = await_status(&site, "certificate expired at");
-    assert!(status.contains("kubeadm token create") && status.contains("/v1/token"));
+    let status = await_status(&site, "so the API server refuses it");
+    for words in [
+        "certificate expired at",
+        "kubeadm token create",
+        "/v1/token",
+    ] {
+        assert!(status.contains(words), "{status}");
+    }
     assert_eq!(site.local.get(&site.pods()).ok()["items"], pods["items"]);
     site.agent.health().get("/v1/readyz").expect(200);
 
@@ -234,7 +240,7 @@ fn without_a_bootstrap_credential_status_names_the_expiry_and_a_token_ends_it() 
 #[test]
 fn a_token_stands_in_for_kubelets_expired_certificate_until_kubelet_has_a_new_one() {
     let (site, _) = expired(site(), dated_kubelet_certificate);
-    await_status(&site, "certificate expired at");
+    await_status(&site, "so the API server refuses it");
     hand_over(&site, &Signer::shared().token(APPROVED)).expect(200);
     await_online(&site);
 
