@@ -49,6 +49,7 @@ cp -a "%{staged}/." "%{buildroot}"
 %doc /usr/share/man/man1/*
 %dir /usr/share/licenses/holdfast
 %license /usr/share/licenses/holdfast/LICENSE
+%license /usr/share/licenses/holdfast/NOTICES
 
 %changelog
 * %{day} %{maintainer} - %{version}-%{release}
