@@ -225,7 +225,11 @@ impl Call {
                 {
                     return None;
                 }
-                query.take("resourceVersion");
+                // The server fails on a malformed version with 500, which would pass for an outage.
+                let version = query.take("resourceVersion").unwrap_or("0".into());
+                if version.parse::<Version>().is_err() && !invented::is_invented(&version) {
+                    return None;
+                }
                 return Some(Self::Get(Get {
                     subject: Subject::Object(target),
                     forms: forms(false)?,
@@ -233,9 +237,22 @@ impl Call {
                 }));
             }
             Path::Resource(target) => (target, query.flag("watch").unwrap_or(false)),
+            // On this path the server checks the options as those of a list.
             Path::Watch(target)
-                if target.subresource.is_empty() && query.take("watch").is_none() =>
+                if target.subresource.is_empty()
+                    && query.take("watch").is_none()
+                    && query.flag("sendInitialEvents").is_none() =>
             {
+                // Nor are authorizers told its selectors, so it may be refused where ours is not.
+                if query
+                    .0
+                    .get("fieldSelector")
+                    .is_some_and(|fields| !fields.is_empty())
+                {
+                    return Some(Self::Uncovered(
+                        "it selects fields on a deprecated /watch/ path",
+                    ));
+                }
                 (target, true)
             }
             Path::Watch(_) => return None,
@@ -270,10 +287,10 @@ fn parse_collection(
     }
     let version = query.number("resourceVersion")?;
     let matching = query.take("resourceVersionMatch");
-    let limit = query.number("limit")?.filter(|&limit| limit > 0);
+    let limit = query.count("limit")?.filter(|&limit| limit > 0);
     let continue_token = query.take("continue");
     let timeout = query
-        .number("timeoutSeconds")?
+        .count("timeoutSeconds")?
         .filter(|&seconds| seconds > 0);
     let bookmarks = query.flag("allowWatchBookmarks").unwrap_or(false);
     let initial_events = query.flag("sendInitialEvents");
@@ -330,9 +347,18 @@ fn parse_collection(
     }))
 }
 
+/// Which of them the server tells its authorizers depends on how each is spelt.
+pub(super) fn has_two_names(fields: &str) -> bool {
+    fields.matches("metadata.name=").count() > 1
+}
+
 /// Spellings of one field selector are one question.
 fn canonical_fields(fields: String) -> String {
-    if fields.contains('\\') || fields.contains("===") || fields.contains("!==") {
+    if has_two_names(&fields)
+        || fields.contains('\\')
+        || fields.contains("===")
+        || fields.contains("!==")
+    {
         return fields;
     }
     let mut terms: Vec<_> = fields
@@ -343,10 +369,22 @@ fn canonical_fields(fields: String) -> String {
     terms.join(",")
 }
 
+/// Whether it is empty, or a duration as Go's clients write it.
+fn is_timeout(text: &str) -> bool {
+    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
+    let mut numbers = text.split(|c| !is_numeric(c)).filter(|n| !n.is_empty());
+    let mut units = text.split(is_numeric).filter(|unit| !unit.is_empty());
+    matches!(text, "" | "0")
+        || (text.starts_with(is_numeric)
+            && !text.ends_with(is_numeric)
+            && numbers.all(|number| number.parse::<f64>().is_ok())
+            && units.all(|unit| matches!(unit, "h" | "m" | "s" | "ms" | "us" | "µs" | "ns")))
+}
+
 struct Query(BTreeMap<String, String>);
 
 impl Query {
-    /// `None` if a parameter is repeated, or Go would drop one.
+    /// `None` if a parameter is repeated, Go would drop one, or the timeout is in doubt.
     fn parse(query: &str) -> Option<Self> {
         let mut parameters = BTreeMap::new();
         for (name, value) in form_urlencoded::parse(query.as_bytes()).into_owned() {
@@ -354,8 +392,9 @@ impl Query {
                 return None;
             }
         }
-        parameters.retain(|name, _| !matches!(&**name, "timeout" | "pretty"));
-        (!query.contains(';')).then_some(Self(parameters))
+        parameters.remove("pretty");
+        let timeout = parameters.remove("timeout").unwrap_or_default();
+        (!query.contains(';') && is_timeout(&timeout)).then_some(Self(parameters))
     }
 
     fn take(&mut self, name: &str) -> Option<String> {
@@ -379,6 +418,12 @@ impl Query {
         };
         self.take(name)
             .map_or(Some(None), |value| parse(value).map(Some))
+    }
+
+    /// A number that the server reads as signed.
+    fn count(&mut self, name: &str) -> Option<Option<u64>> {
+        self.number(name)
+            .filter(|count| count.is_none_or(|count| i64::try_from(count).is_ok()))
     }
 
     fn rest(self) -> String {
@@ -478,6 +523,10 @@ mod tests {
         for query in [
             "limit=x",
             "limit=1&limit=2",
+            "limit=9223372036854775808",
+            "timeout=soon",
+            "timeout=5",
+            "timeout=1d",
             "resourceVersion=-1",
             "resourceVersionMatch=Exact",
             "resourceVersion=7&continue=x",
@@ -499,6 +548,14 @@ mod tests {
             call("GET", "/api/v1/namespaces/a/pods/b/log", &[]),
             Call::Other
         );
+        let old_path = call("GET", "/api/v1/watch/pods?fieldSelector=a=b", &[]);
+        assert!(old_path.uncovered().is_some());
+        for uri in [
+            "/api/v1/nodes/a?resourceVersion=soon",
+            "/api/v1/watch/nodes?sendInitialEvents=true&resourceVersionMatch=NotOlderThan",
+        ] {
+            assert_eq!(call("GET", uri, &[]), Call::Other, "{uri}");
+        }
         assert_eq!(call("PUT", "/api/v1/nodes/a?dryRun=All", &[]), Call::Other);
     }
 
@@ -515,6 +572,13 @@ mod tests {
                 "/api/v1/nodes?watch=1&fieldSelector=metadata.name=a",
                 &[]
             )
+        );
+        for timeout in ["", "0", "7m31s", "1h0m0s", "9.5s", "500ms"] {
+            assert_eq!(pods(&format!("timeout={timeout}")), pods(""), "{timeout}");
+        }
+        assert_ne!(
+            pods("fieldSelector=metadata.name==b,metadata.name=a"),
+            pods("fieldSelector=metadata.name=b,metadata.name=a")
         );
         assert_ne!(pods("includeObject=Object"), pods(""));
     }

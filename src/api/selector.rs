@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::call::Selection;
+use super::call::{Selection, has_two_names};
 use super::object::split_key;
 use super::path::Resource;
 
@@ -80,6 +80,9 @@ struct ServiceSpec {
 
 impl Selector {
     pub fn parse(resource: &Resource, selection: &Selection) -> Option<Self> {
+        if has_two_names(&selection.fields) {
+            return None;
+        }
         let terms = selection.fields.split(',').filter(|term| !term.is_empty());
         Some(Self {
             namespace: selection.namespace.clone(),
@@ -251,6 +254,7 @@ mod tests {
             ("metadata.name==web,spec.type!=NodePort", Some(true)),
             ("spec.clusterIP!=None", Some(false)),
             ("spec.nodeName=a", None),
+            ("metadata.name=b,metadata.name=a", None),
             ("metadata.name=a\\,b", None),
         ] {
             assert_eq!(matches("", fields), expected, "{fields}");
