@@ -45,6 +45,7 @@ mod pod_identities;
 mod pod_listener;
 mod rotation;
 mod running;
+mod same_answers;
 mod sharing;
 mod store;
 mod supervision;
