@@ -49,8 +49,19 @@ struct Manifest {
     oldest_reader: u32,
     #[serde(default)]
     node: String,
+    /// The CRC-32 of `node`. Without it, one flipped bit would make the store another node's.
+    node_check: Option<u32>,
     #[serde(default)]
     cluster: ClusterMarks,
+}
+
+impl Manifest {
+    fn is_plausible(&self) -> bool {
+        let check = crc32fast::hash(self.node.as_bytes());
+        let is_named = self.node_check.is_none_or(|stored| stored == check);
+        // What a later format makes of the name is its own affair.
+        self.oldest_reader <= self.format && (is_named || self.oldest_reader > FORMAT)
+    }
 }
 
 #[derive(Default)]
@@ -109,13 +120,14 @@ impl Home {
                 .fill(&mut key)
                 .map_err(|_| OpenError::Random)?;
         }
-        let existed = stored.is_some();
-        let manifest = stored.unwrap_or_else(|| Manifest {
+        let mut manifest = stored.unwrap_or_else(|| Manifest {
             format: FORMAT,
             oldest_reader: FORMAT,
             node: node.into(),
-            cluster: ClusterMarks::default(),
+            ..Manifest::default()
         });
+        let check = crc32fast::hash(node.as_bytes());
+        let is_saved = manifest.node_check.replace(check).is_some();
         Ok(Self {
             root: root.into(),
             dir,
@@ -124,7 +136,7 @@ impl Home {
             manifest: Mutex::new((manifest, false)),
             unsaved: Mutex::new(Unsaved {
                 key: stored_key.is_none(),
-                manifest: !existed,
+                manifest: !is_saved,
             }),
             lock: Mutex::new(lock),
         })
@@ -261,7 +273,9 @@ fn read_key(dir: &Path) -> Option<Key> {
 /// A damaged manifest counts as none: the rows prove themselves.
 fn read_manifest(dir: &Path) -> io::Result<Option<Manifest>> {
     match fs::read(dir.join(MANIFEST)) {
-        Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
+        Ok(bytes) => Ok(serde_json::from_slice(&bytes)
+            .ok()
+            .filter(Manifest::is_plausible)),
         Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Err(cause),
         Err(_) => Ok(None),
     }

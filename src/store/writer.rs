@@ -194,6 +194,11 @@ impl Writer {
                 .as_mut()
                 .map_or(Ok(()), DbFile::compact);
             self.compacted_len = len(self.shelf.tier);
+            tracing::debug!(
+                file = self.shelf.tier.file_name(),
+                "compacted from {own} to {} bytes",
+                self.compacted_len
+            );
             if result.is_err() {
                 self.open()?;
             }

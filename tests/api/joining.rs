@@ -25,7 +25,7 @@ pub fn bootstrap_file(site: &mut Site) -> PathBuf {
     file
 }
 
-fn bootstrap_kubeconfig(site: &Site, token: &str) -> String {
+pub fn bootstrap_kubeconfig(site: &Site, token: &str) -> String {
     let mut kubeconfig = site.credential.kubeconfig(&site.link.url());
     kubeconfig["users"][0]["user"] = json!({"token": token});
     kubeconfig.to_string()

@@ -27,6 +27,7 @@ mod filters;
 mod first_boot;
 mod first_outage;
 mod flannel;
+mod flash;
 mod forms;
 mod forwarding;
 mod history;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::http::{JSON, PROTOBUF};
+use crate::harness::http::{Client, JSON, PROTOBUF};
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
 
@@ -18,6 +18,10 @@ fn field(number: u8, content: impl AsRef<[u8]>) -> Vec<u8> {
 
 /// Asks for a token for a pod, in protobuf as kubelet does.
 pub fn request_token(site: &Site, pod: &Value, audience: &str) -> Value {
+    request_token_from(&site.local, site, pod, audience)
+}
+
+pub fn request_token_from(agent: &Client, site: &Site, pod: &Value, audience: &str) -> Value {
     let [name, uid] = ["name", "uid"].map(|key| pod["metadata"][key].as_str().unwrap());
     let bound = [
         field(1, "Pod"),
@@ -39,7 +43,7 @@ pub fn request_token(site: &Site, pod: &Value, audience: &str) -> Value {
     ]
     .concat();
     let body = [b"k8s\0".to_vec(), field(1, kind), field(2, field(2, spec))].concat();
-    let kubelet = site.local.with("accept", &format!("{PROTOBUF},{JSON}"));
+    let kubelet = agent.with("accept", &format!("{PROTOBUF},{JSON}"));
     kubelet
         .send(
             "POST",
