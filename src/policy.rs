@@ -63,7 +63,7 @@ pub fn autonomy<'a>(
 }
 
 /// Go's `time.ParseDuration`, in nanoseconds. humantime takes `1d` and `1h 30m`, and not `.5h`.
-fn go_duration(text: &str) -> Option<i64> {
+pub fn go_duration(text: &str) -> Option<i64> {
     let negative = text.starts_with('-');
     let mut rest = text.strip_prefix(['-', '+']).unwrap_or(text);
     if rest == "0" {

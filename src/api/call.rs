@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::form::Form;
 use super::path::{Path, Resource, Target};
 use super::{Version, invented};
+use crate::policy;
 
 #[derive(Debug, PartialEq)]
 pub enum Call {
@@ -243,16 +244,6 @@ impl Call {
                     && query.take("watch").is_none()
                     && query.flag("sendInitialEvents").is_none() =>
             {
-                // Nor are authorizers told its selectors, so it may be refused where ours is not.
-                if query
-                    .0
-                    .get("fieldSelector")
-                    .is_some_and(|fields| !fields.is_empty())
-                {
-                    return Some(Self::Uncovered(
-                        "it selects fields on a deprecated /watch/ path",
-                    ));
-                }
                 (target, true)
             }
             Path::Watch(_) => return None,
@@ -369,18 +360,6 @@ fn canonical_fields(fields: String) -> String {
     terms.join(",")
 }
 
-/// Whether it is empty, or a duration as Go's clients write it.
-fn is_timeout(text: &str) -> bool {
-    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let mut numbers = text.split(|c| !is_numeric(c)).filter(|n| !n.is_empty());
-    let mut units = text.split(is_numeric).filter(|unit| !unit.is_empty());
-    matches!(text, "" | "0")
-        || (text.starts_with(is_numeric)
-            && !text.ends_with(is_numeric)
-            && numbers.all(|number| number.parse::<f64>().is_ok())
-            && units.all(|unit| matches!(unit, "h" | "m" | "s" | "ms" | "us" | "µs" | "ns")))
-}
-
 struct Query(BTreeMap<String, String>);
 
 impl Query {
@@ -394,7 +373,8 @@ impl Query {
         }
         parameters.remove("pretty");
         let timeout = parameters.remove("timeout").unwrap_or_default();
-        (!query.contains(';') && is_timeout(&timeout)).then_some(Self(parameters))
+        let is_timeout = timeout.is_empty() || policy::go_duration(&timeout).is_some();
+        (!query.contains(';') && is_timeout).then_some(Self(parameters))
     }
 
     fn take(&mut self, name: &str) -> Option<String> {
@@ -549,7 +529,7 @@ mod tests {
             Call::Other
         );
         let old_path = call("GET", "/api/v1/watch/pods?fieldSelector=a=b", &[]);
-        assert!(old_path.uncovered().is_some());
+        assert!(matches!(old_path, Call::Watch(_)));
         for uri in [
             "/api/v1/nodes/a?resourceVersion=soon",
             "/api/v1/watch/nodes?sendInitialEvents=true&resourceVersionMatch=NotOlderThan",

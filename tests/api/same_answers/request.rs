@@ -89,6 +89,10 @@ impl Request {
         if verb != Get {
             request.select(rng, kind);
         }
+        // There the server tells its authorizers no selector, which is a stated exception.
+        if old_watch {
+            request.set("fieldSelector", "");
+        }
         request.add_options(rng, kind);
         // Kubernetes 1.34 itself repeats objects in the pages of such a list.
         if namespace.is_empty() && request.get("fieldSelector").contains("metadata.namespace=") {
