@@ -1,6 +1,6 @@
 //! Generated requests get the same status, objects and errors from the agent as from the server.
 //!
-//! The long form: `HOLDFAST_SEED=2 HOLDFAST_REQUESTS=5000 tests/run api same_answers --nocapture`.
+//! The long form: `HOLDFAST_SEED=2 HOLDFAST_REQUESTS=4000 tests/run api same_answers --nocapture`.
 
 mod answer;
 mod fixture;

@@ -64,7 +64,8 @@ impl Request {
         } else {
             kind.plural
         };
-        if verb == Get || (old_watch && rng.bool()) {
+        // A stated exception: the agent cannot tell which resources need a namespace before a name.
+        if verb == Get || (old_watch && !namespace.is_empty() && rng.bool()) {
             path += "/";
             path += match rng.u8(..4) {
                 0 => pick(
