@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde_json::Value;
 
+use crate::harness::settings::{seed, setting};
 use answer::{Answer, Pending};
 use fixture::Fixture;
 use request::Request;
@@ -17,10 +18,6 @@ use request::Request;
 /// Watches run to their timeout while later requests are made, this many at a time.
 const OPEN_WATCHES: usize = 100;
 const DIFFERENCES_SHOWN: usize = 10;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().expect(name))
-}
 
 /// No filter knows it, and it tells which requests reached the server as they were.
 fn user_agent(number: u64) -> String {
@@ -61,8 +58,8 @@ impl Trial {
 
 #[test]
 fn generated_requests_get_the_servers_own_answers() {
-    let seed = setting("HOLDFAST_SEED", 1);
-    let count = setting("HOLDFAST_REQUESTS", 500);
+    let seed = seed();
+    let count = setting("HOLDFAST_REQUESTS", 500) as u64;
     let mut rng = fastrand::Rng::with_seed(seed);
     let fixture = Fixture::build(&mut rng);
 

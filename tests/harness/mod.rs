@@ -20,6 +20,7 @@ pub mod pki;
 pub mod ports;
 pub mod process;
 pub mod scratch;
+pub mod settings;
 pub mod signer;
 pub mod site;
 pub mod wait;

@@ -13,15 +13,8 @@ use std::thread;
 use serde_json::Value;
 
 use crate::harness::agent::Agent;
+use crate::harness::settings::{seed, setting};
 use crate::harness::site::Site;
-
-fn setting(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().expect(name))
-}
-
-fn seed() -> u64 {
-    setting("HOLDFAST_SEED", 1) as u64
-}
 
 /// Shares out the cases `0..count` among some agents of the site's node which have not been started.
 fn share_out(site: &Site, count: usize, work: impl Fn(&mut Agent, Vec<usize>) + Sync) {
