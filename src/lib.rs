@@ -12,6 +12,9 @@ mod config;
 mod controller;
 mod enroll;
 mod filter;
+#[cfg(any(test, fuzzing))]
+#[path = "../tests/fuzz/checks/mod.rs"]
+pub mod fuzz;
 mod host;
 mod housekeeping;
 mod migrate;

@@ -10,7 +10,7 @@ use hyper::http::request::Parts;
 use serde::{Deserialize, Serialize};
 
 use super::form::Form;
-use super::path::{Path, Resource, Target};
+use super::path::{self, Path, Resource, Target};
 use super::{Version, invented};
 use crate::policy;
 
@@ -354,7 +354,10 @@ fn canonical_fields(fields: String) -> String {
     }
     let mut terms: Vec<_> = fields
         .split(',')
-        .map(|term| term.replacen("==", "=", 1))
+        .map(|term| match term.split_once("==") {
+            Some((field, value)) if !field.contains('=') => format!("{field}={value}"),
+            _ => term.to_owned(),
+        })
         .collect();
     terms.sort_unstable();
     terms.join(",")
@@ -365,6 +368,7 @@ struct Query(BTreeMap<String, String>);
 impl Query {
     /// `None` if a parameter is repeated, Go would drop one, or the timeout is in doubt.
     fn parse(query: &str) -> Option<Self> {
+        path::decode(query)?;
         let mut parameters = BTreeMap::new();
         for (name, value) in form_urlencoded::parse(query.as_bytes()).into_owned() {
             if parameters.insert(name, value).is_some() {

@@ -146,6 +146,9 @@ pub struct Splitter {
     seen_items: bool,
     in_string: bool,
     escaped: bool,
+    /// The last byte outside a string that was not white space, and whether any has followed it.
+    previous: u8,
+    spaced: bool,
 }
 
 impl Splitter {
@@ -160,8 +163,15 @@ impl Splitter {
                 continue;
             }
             *input = &input[1..];
+            if matches!(byte, b' ' | b'\n' | b'\r' | b'\t') {
+                self.spaced = true;
+                continue;
+            }
+            if !self.may_come(byte) {
+                return Err(ListError::NotAList);
+            }
+            (self.previous, self.spaced) = (byte, false);
             match byte {
-                b' ' | b'\n' | b'\r' | b'\t' => {}
                 b',' if self.in_items && self.depth == 2 => {}
                 b'[' if self.depth == 1 && self.at_items() => {
                     self.envelope.push(byte);
@@ -175,7 +185,6 @@ impl Splitter {
                     self.depth += 1;
                     self.target().push(byte);
                 }
-                _ if self.in_items && self.depth == 2 => return Err(ListError::NotAList),
                 b'}' | b']' => {
                     self.depth = self.depth.checked_sub(1).ok_or(ListError::NotAList)?;
                     self.target().push(byte);
@@ -212,8 +221,26 @@ impl Splitter {
         ))
     }
 
+    /// Checks what no later parser will see: what lies between the items, and white space.
+    fn may_come(&self, byte: u8) -> bool {
+        let is_word = |byte: u8| !b"{}[],:\"".contains(&byte);
+        match self.depth {
+            2 if self.in_items => matches!(
+                (self.previous, byte),
+                (b'[' | b',', b'{') | (b'}', b',') | (b'[' | b'}', b']')
+            ),
+            1 if self.seen_items && self.at_items() => false,
+            _ => !(self.spaced && is_word(self.previous) && is_word(byte)),
+        }
+    }
+
     fn at_items(&self) -> bool {
-        self.envelope.ends_with(br#""items":"#) || self.envelope.ends_with(br#""rows":"#)
+        let before = |name: &[u8]| self.envelope.strip_suffix(name);
+        // Otherwise the quote is an escaped one, inside another name.
+        matches!(
+            before(br#""items":"#).or(before(br#""rows":"#)),
+            Some([.., b'{' | b','])
+        )
     }
 
     fn target(&mut self) -> &mut Vec<u8> {

@@ -1,5 +1,6 @@
 //! Resource paths.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -82,6 +83,16 @@ impl fmt::Display for Resource {
     }
 }
 
+/// `None` for a broken escape, which Go refuses, and for what is not UTF-8.
+pub(super) fn decode(text: &str) -> Option<Cow<'_, str>> {
+    let is_escape = |rest: &str| {
+        let digits = rest.as_bytes().first_chunk::<2>();
+        digits.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+    };
+    let decoded = percent_decode_str(text).decode_utf8().ok();
+    decoded.filter(|_| text.split('%').skip(1).all(is_escape))
+}
+
 /// What a resource path points at. Parts that it does not have are empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Target {
@@ -120,7 +131,7 @@ impl Path {
             .unwrap_or(inner)
             .split('/')
             .map(|part| {
-                let part = percent_decode_str(part).decode_utf8().ok()?;
+                let part = decode(part)?;
                 (!matches!(&*part, "" | "." | "..") && !part.contains(['/', '\0'])).then_some(part)
             });
         let Some(parts) = decoded.collect::<Option<Vec<_>>>() else {

@@ -91,7 +91,8 @@ fn values(mut message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
 
     let mut found = Vec::new();
     while !message.is_empty() {
-        let tag = varint(&mut message)?;
+        // No valid tag is longer, and Go would take the lower bits of one for another field's.
+        let tag = varint(&mut message).filter(|&tag| tag <= u32::MAX.into())?;
         let length = match tag & 7 {
             VARINT => varint(&mut message).map(|_| 0)?,
             FIXED_64 => 8,

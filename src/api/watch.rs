@@ -49,6 +49,10 @@ impl Event {
         }
         let wire: Wire = serde_json::from_slice(&line)?;
         let object = line.slice_ref(wire.object.get().as_bytes());
+        // serde would fill a struct from an array too.
+        if !object.starts_with(b"{") {
+            return Err(serde::de::Error::custom("an event holds no object"));
+        }
         let metadata = Object::parse(&object)?.metadata;
         let (kind, key, version) = (wire.r#type, metadata.key(), metadata.version());
         Ok(Self {

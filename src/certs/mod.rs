@@ -223,6 +223,10 @@ pub mod fixtures {
     pub const RSA_KEY: &str = include_str!("fixtures/rsa.key");
 }
 
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/certs.rs"]
+mod fuzz;
+
 #[cfg(test)]
 mod tests {
     use super::fixtures::*;

@@ -99,6 +99,10 @@ fn unquote(text: &str) -> Option<&str> {
     Some(text[..comment.unwrap_or(text.len())].trim())
 }
 
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/settings.rs"]
+mod fuzz;
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -546,6 +546,10 @@ impl User {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/kubeconfig.rs"]
+mod fuzz;
+
 #[cfg(test)]
 mod tests {
     use base64::prelude::{BASE64_STANDARD, Engine};
@@ -761,10 +765,13 @@ users:
         let cluster = |lines: &[&str]| yaml(lines, &[TOKEN]);
         let certificate = inline("client-certificate", EC_CERTIFICATE);
         let with_key = |key: &str| user(&[&certificate, key]);
-        let doubling = |levels: u32| {
-            let level = |n| format!("k{n}: &a{n} [*a{0}, *a{0}]\n", n - 1);
+        let chain = |levels: u32, link: &str| {
+            let alias = |n: u32| link.replace('*', &format!("*a{}", n - 1));
+            let level = |n| format!("k{n}: &a{n} {}\n", alias(n));
             format!("k0: &a0 x\n{}", (1..levels).map(level).collect::<String>())
         };
+        let keys: String = (0..1000).map(|n| format!("k{n},")).collect();
+        let merges = format!("{}{{{keys}}}{}", "&a {<<: ".repeat(100), "}".repeat(100));
         let pasted = format!("client-key: {}hunter2", BASE64_STANDARD.encode(EC_KEY));
         let directory = Directory::new();
         for (content, cause) in [
@@ -808,8 +815,13 @@ users:
             (cluster(&["insecure-skip-tls-verify: hunter2"]), "line 5"),
             ("[".repeat(100_000), "not valid YAML"),
             ("- ".repeat(100_000), "not valid YAML"),
-            (doubling(100), "no contexts"),
-            (doubling(1000), "nested too deeply"),
+            (chain(10, "[*, *]"), "no contexts"),
+            (chain(100, "[*, *]"), "repeat too much"),
+            (
+                chain(1000, "[[[[[[[[[[[[[[[[*]]]]]]]]]]]]]]]]"),
+                "nested too deeply",
+            ),
+            (merges, "repeat too much"),
         ] {
             let message = directory.refusal(&content);
             assert!(message.contains(cause), "{cause:?} is not in: {message}");

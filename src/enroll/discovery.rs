@@ -133,3 +133,7 @@ async fn read(errand: &Errand, token: &JoinToken) -> Result<Roots, Error> {
         Some(_) => Kubeconfig::published_roots(content).ok_or(Error::Empty),
     }
 }
+
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/join.rs"]
+mod fuzz;

@@ -267,6 +267,10 @@ impl Output {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/plugin.rs"]
+mod fuzz;
+
 #[cfg(test)]
 mod tests {
     use super::*;

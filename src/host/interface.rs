@@ -102,7 +102,11 @@ fn request(kind: u16, flags: i32, content: &[u8]) -> nix::Result<()> {
     socket::send(netlink.as_raw_fd(), &message, MsgFlags::empty())?;
     let mut reply = [0; 256];
     let length = socket::recv(netlink.as_raw_fd(), &mut reply, MsgFlags::empty())?;
-    let error = reply[..length].get(HEADER_SIZE..);
+    outcome(&reply[..length])
+}
+
+fn outcome(reply: &[u8]) -> nix::Result<()> {
+    let error = reply.get(HEADER_SIZE..);
     let error = error.and_then(<[u8]>::first_chunk).ok_or(Errno::EBADMSG)?;
     match i32::from_ne_bytes(*error) {
         0 => Ok(()),
@@ -134,3 +138,7 @@ impl AddressChanges {
         Ok(())
     }
 }
+
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/interface.rs"]
+mod fuzz;

@@ -260,6 +260,10 @@ fn holds_pods(name: &str) -> bool {
     name.split(['-', '.']).any(|word| word == "kubepods")
 }
 
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/peer.rs"]
+mod fuzz;
+
 #[cfg(test)]
 mod tests {
     use std::io::Read;

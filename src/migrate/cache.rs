@@ -230,11 +230,16 @@ fn check(mut json: Vec<u8>, kind: Kind, key: String) -> Option<Cached> {
     let typed: Typed = serde_json::from_str(str::from_utf8(&json).ok()?).ok()?;
     let version = typed.metadata.version();
     let fits = (typed.kind, typed.api_version) == (kind.name, kind.api_version)
-        && typed.metadata.key() == key;
+        && typed.metadata.key() == key
+        && json.trim_ascii_start().starts_with(b"{");
     // In valid JSON a raw newline is only ever white space.
     json.retain(|&byte| byte != b'\n');
     fits.then_some(Cached { key, version, json })
 }
+
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/cache.rs"]
+mod fuzz;
 
 #[cfg(test)]
 mod tests {

@@ -61,7 +61,6 @@ impl Codec {
     }
 
     pub fn decode(&self, place: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
-        let unpack = |packed: &[u8]| decompress_size_prepended_with_dict(packed, DICTIONARY).ok();
         let value = match stored.split_first() {
             Some((&CHECKED, rest)) => rest
                 .split_first_chunk()
@@ -82,12 +81,25 @@ impl Codec {
     }
 }
 
+fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
+    // The stated size is allocated at once, and no byte of LZ4 stands for more than 255.
+    let size = u32::from_le_bytes(*packed.first_chunk()?);
+    if u64::from(size) > 255 * packed.len() as u64 {
+        return None;
+    }
+    decompress_size_prepended_with_dict(packed, DICTIONARY).ok()
+}
+
 fn checksum(place: &[u8], packed: &[u8]) -> [u8; 4] {
     let mut crc = crc32fast::Hasher::new();
     crc.update(place);
     crc.update(packed);
     crc.finalize().to_le_bytes()
 }
+
+#[cfg(any(test, fuzzing))]
+#[path = "../../tests/fuzz/checks/codec.rs"]
+mod fuzz;
 
 #[cfg(test)]
 mod tests {

@@ -11,6 +11,11 @@ use crate::certs;
 
 /// Aliases can nest a tree without limit, and dropping one takes a stack frame a level.
 const DEEPEST: usize = 512;
+/// The most that all aliases and merges may repeat. Whoever reads the tree copies it, so a few
+/// lines of aliases of aliases could otherwise fill the memory.
+const MOST_REPEATED_BYTES: usize = 4 << 20;
+/// About what the copy of a node takes, besides its text.
+const NODE_BYTES: usize = 128;
 const INVALID: &str = "this is not valid YAML or JSON; check the indentation, tabs and quotes";
 const UNEXPECTED: &str = "a kubeconfig has another kind of value here";
 
@@ -32,7 +37,9 @@ impl Error {
 pub struct Node {
     place: Marker,
     depth: usize,
-    /// Shared with its aliases, which therefore cannot multiply the memory that a file takes.
+    /// With every alias in it written out.
+    bytes: usize,
+    /// Shared with its aliases.
     value: Rc<Value>,
 }
 
@@ -44,11 +51,26 @@ enum Value {
     Map(BTreeMap<String, Node>),
 }
 
+impl Value {
+    fn bytes(&self) -> usize {
+        match self {
+            Value::Null => 0,
+            Value::Text(text) => text.len(),
+            Value::List(items) => items.iter().map(|node| node.bytes).sum(),
+            Value::Map(fields) => fields
+                .iter()
+                .map(|(name, node)| name.len() + node.bytes)
+                .sum(),
+        }
+    }
+}
+
 /// The only document of `text` that is not empty, if it has one.
 pub fn parse(text: &str) -> Result<Option<Node>, Error> {
     let mut reader = Reader {
         parser: Parser::new_from_str(text),
         anchors: BTreeMap::new(),
+        repeated_bytes: 0,
     };
     let mut document = None;
     while let Some(node) = reader.node()? {
@@ -114,6 +136,7 @@ impl Node {
 struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, Node>,
+    repeated_bytes: usize,
 }
 
 impl Reader<'_> {
@@ -133,6 +156,7 @@ impl Reader<'_> {
                 Event::MappingStart(_, anchor, _) => (self.map()?, anchor),
                 Event::Alias(anchor) => {
                     let node = self.anchors.get(&anchor).ok_or_else(invalid)?.clone();
+                    self.repeat(node.bytes, &place)?;
                     return Ok(Some(Node { place, ..node }));
                 }
                 Event::SequenceEnd | Event::MappingEnd => break,
@@ -146,6 +170,7 @@ impl Reader<'_> {
             let node = Node {
                 place,
                 depth: below.map_or(0, |depth| depth + 1),
+                bytes: NODE_BYTES + value.bytes(),
                 value: Rc::new(value),
             };
             if node.depth > DEEPEST {
@@ -157,6 +182,14 @@ impl Reader<'_> {
             return Ok(Some(node));
         }
         Ok(None)
+    }
+
+    fn repeat(&mut self, bytes: usize, place: &Marker) -> Result<(), Error> {
+        self.repeated_bytes = self.repeated_bytes.saturating_add(bytes);
+        if self.repeated_bytes > MOST_REPEATED_BYTES {
+            return Err(Error::at(place, "aliases and merge keys repeat too much"));
+        }
+        Ok(())
     }
 
     fn list(&mut self) -> Result<Value, Error> {
@@ -177,6 +210,7 @@ impl Reader<'_> {
         if let Some(merged) = fields.remove("<<") {
             for lender in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
                 for (name, value) in lender.fields()? {
+                    self.repeat(NODE_BYTES + name.len(), &lender.place)?;
                     fields.entry(name).or_insert(value);
                 }
             }
