@@ -15,6 +15,7 @@ use crate::api::call::Write;
 use crate::api::path::{Resource, Target};
 use crate::api::status;
 use crate::policy::{self, Autonomy, BadDuration};
+use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
 use crate::uplink::{Credential, Outgoing};
 
 /// What the agent reports besides the condition. `None` removes an annotation.
@@ -78,7 +79,8 @@ impl Node {
         if !annotations.is_empty() {
             patch["metadata"] = json!({"annotations": annotations});
         }
-        if let Some(next) = condition.filter(|next| Some(*next) != self.condition.as_ref()) {
+        let next = condition.map(shown);
+        if let Some(next) = next.filter(|next| Some(next) != self.condition.as_ref()) {
             let same_status = self
                 .condition
                 .as_ref()
@@ -94,7 +96,7 @@ impl Node {
 
     /// The event for a turn to bad or back.
     pub fn event(&self, name: &str, next: Option<&Condition>, now: &str) -> Option<Value> {
-        let next = next.filter(|next| {
+        let next = next.map(shown).filter(|next| {
             next.is_bad() != self.condition.as_ref().is_some_and(Condition::is_bad)
         })?;
         let (kind, reason, message) = match next.is_bad() {
@@ -113,6 +115,15 @@ impl Node {
             "source": {"component": "holdfast", "host": name},
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,
         }))
+    }
+}
+
+/// As kubectl may print it. The message quotes names from pods' specs, which can hold anything.
+fn shown(condition: &Condition) -> Condition {
+    let lines: Vec<_> = condition.message.split('\n').map(plain).collect();
+    Condition {
+        message: cut(lines.join("\n"), MAX_EVENT_BYTES),
+        ..condition.clone()
     }
 }
 

@@ -11,6 +11,7 @@ use super::text::{size, table};
 use crate::replica::{Entry, Query, inspect};
 use crate::server::control::Command;
 use crate::store::{Store, Tier};
+use crate::telemetry::text::plain_json;
 
 pub fn run(root: &Path, output: Output, query: &Query) -> Result<(), AskError> {
     let Some(resource) = &query.resource else {
@@ -27,13 +28,17 @@ pub fn run(root: &Path, output: Output, query: &Query) -> Result<(), AskError> {
     let json = output.is_json();
     read(root, query, &mut |object| {
         count += 1;
+        let object = plain_json(&match json {
+            true => object.to_string(),
+            false => format!("{object:#}"),
+        });
         match (json, count) {
             (true, 1) => write!(
                 out,
                 r#"{{"kind":"List","apiVersion":"v1","items":[{object}"#
             ),
             (true, _) => write!(out, ",\n{object}"),
-            (false, _) => writeln!(out, "{object:#}"),
+            (false, _) => writeln!(out, "{object}"),
         }
     })?;
     if count == 0 {

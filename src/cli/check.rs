@@ -5,9 +5,9 @@ use std::path::Path;
 
 use super::ask::{self, AskError};
 use super::commands::Output;
-use super::text::plain;
 use crate::autonomy::{Finding, Verdict};
 use crate::migrate;
+use crate::telemetry::text::plain;
 
 /// Returns whether the node could reboot offline.
 pub fn run(root: &Path, output: Output) -> Result<bool, AskError> {

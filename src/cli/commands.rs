@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::ask::AskError;
 use super::kubelet::Kubelet;
 use crate::replica::Query;
+use crate::telemetry::text::plain_json;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -46,7 +47,7 @@ impl Output {
         as_text: impl FnOnce(&T) -> String,
     ) -> Result<(), AskError> {
         let text = if self.is_json() {
-            serde_json::to_string_pretty(answer).unwrap_or_default() + "\n"
+            plain_json(&serde_json::to_string_pretty(answer).unwrap_or_default()) + "\n"
         } else {
             as_text(answer)
         };

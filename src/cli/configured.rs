@@ -13,6 +13,7 @@ use super::commands::Command;
 use super::flags::Flags;
 use super::yurthub;
 use crate::config::{Setting, read_settings};
+use crate::telemetry::text::plain;
 
 pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     yurthub::respell(&mut arguments);
@@ -36,6 +37,7 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
         }
     }
     if !faults.is_empty() {
+        let faults: Vec<_> = faults.iter().map(|fault| plain(fault)).collect();
         let message = faults.join("\n       ") + "\n";
         return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
     }

@@ -24,6 +24,7 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use crate::telemetry::text::plain;
 use crate::{agent, telemetry};
 use ask::AskError;
 use commands::Command;
@@ -37,7 +38,7 @@ pub fn main() -> ExitCode {
         Ok(flags) => flags,
         Err(help) if !help.use_stderr() => help.exit(),
         Err(cause) => {
-            telemetry::last_words(cause.to_string().trim_end());
+            telemetry::refuse_arguments(&cause);
             return ExitCode::from(2);
         }
     };
@@ -72,7 +73,8 @@ pub fn main() -> ExitCode {
 
 /// Returns whether the answer was yes.
 fn run(command: Command, root: &Path) -> Result<bool, Failure> {
-    let say = |text: String| writeln!(std::io::stdout(), "{text}").map_err(AskError::Output);
+    let say =
+        |text: String| writeln!(std::io::stdout(), "{}", plain(&text)).map_err(AskError::Output);
     let result = match command {
         Command::Check(output) => return Ok(check::run(root, output)?),
         Command::Status(output) => status::run(root, output),

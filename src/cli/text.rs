@@ -1,19 +1,8 @@
-//! Figures and foreign text, for a terminal.
+//! Figures and tables, for a terminal.
 
 use std::time::Duration;
 
-/// Names and messages come from the cluster, and must not be able to move the cursor.
-pub fn plain(text: &str) -> String {
-    text.chars()
-        .flat_map(|c| {
-            if c.is_control() {
-                c.escape_default().collect()
-            } else {
-                vec![c]
-            }
-        })
-        .collect()
-}
+use crate::telemetry::text::plain;
 
 /// The two largest units.
 pub fn duration(seconds: u64) -> String {

@@ -11,6 +11,7 @@ use super::NAME;
 use super::api::Api;
 use super::node::Node;
 use super::pod::Pod;
+use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
 
 /// Beyond this many unsent events, new ones are dropped.
 const BACKLOG: usize = 1000;
@@ -66,7 +67,7 @@ impl Events {
             "involvedObject": about,
             "type": severity,
             "reason": reason,
-            "message": message,
+            "message": cut(plain(message), MAX_EVENT_BYTES),
             "source": {"component": NAME},
             "reportingComponent": NAME,
             "firstTimestamp": now,

@@ -64,7 +64,14 @@ enum Error {
 
 /// Runs `holdfast-controller` with the process's arguments.
 pub fn main() -> ExitCode {
-    let flags = Flags::parse();
+    let flags = match Flags::try_parse() {
+        Ok(flags) => flags,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(cause) => {
+            telemetry::refuse_arguments(&cause);
+            return ExitCode::from(2);
+        }
+    };
     // Unlimited: a line for each of a thousand silent nodes is no repeat.
     telemetry::start(flags.log_level, None);
     let outcome = tokio::runtime::Builder::new_current_thread()
@@ -78,7 +85,7 @@ pub fn main() -> ExitCode {
             outcome
         });
     if let Err(cause) = &outcome {
-        eprintln!("{NAME}: {cause}");
+        telemetry::last_words(&format!("{NAME}: {cause}"));
     }
     ExitCode::from(u8::from(outcome.is_err()))
 }

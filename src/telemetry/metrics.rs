@@ -4,6 +4,8 @@ use std::fmt::{self, Display, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::text::is_hidden;
+
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// From a fast SSD's sync to a commit that counts as failed.
@@ -92,9 +94,14 @@ impl Page {
         text.extend([self.name, suffix]);
         for (at, (name, value)) in labels.iter().enumerate() {
             text.extend([if at == 0 { "{" } else { "," }, name, "=\""]);
-            for character in value.chars() {
+            for (at, character) in value.char_indices() {
                 match character {
                     '\n' => text.push_str("\\n"),
+                    // The format has no escape for these, so the value itself gets one. So does what
+                    // only looks like one: two series must not come out alike.
+                    _ if is_hidden(character) || value[at..].starts_with("\\u{") => {
+                        let _ = write!(text, "\\{}", character.escape_unicode());
+                    }
                     '"' | '\\' => text.extend(['\\', character]),
                     _ => text.push(character),
                 }

@@ -1,16 +1,22 @@
 //! Logging: one line for each change of state, and none for a request.
 
+mod escaping;
 pub mod metrics;
 mod repeats;
+pub mod text;
 
 use std::io::Write;
 
+use clap::error::ContextValue;
 use tracing::level_filters::LevelFilter;
 use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use escaping::Escaping;
 pub use repeats::Limit;
+use text::plain;
 
 /// Libraries stay silent at every level, since they would log headers and bodies.
 pub fn start(level: LevelFilter, limit: Option<Limit>) {
@@ -22,8 +28,7 @@ pub fn start(level: LevelFilter, limit: Option<Limit>) {
             .log_internal_errors(false)
     });
     let _ = tracing_subscriber::registry()
-        .with(journal)
-        .with(lines)
+        .with(Escaping(Layer::and_then(journal, lines)))
         .with(limit)
         .with(Targets::new().with_target("holdfast", level))
         .try_init();
@@ -32,9 +37,18 @@ pub fn start(level: LevelFilter, limit: Option<Limit>) {
 /// Says why the program ends, whether or not the log has started.
 pub fn last_words(text: &str) {
     let priority = if stderr_is_journal() { "<3>" } else { "" };
-    for line in text.lines() {
-        let _ = writeln!(std::io::stderr(), "{priority}{line}");
+    let _ = writeln!(std::io::stderr(), "{priority}{}", plain(text));
+}
+
+/// The same for a wrong command line. The line breaks are clap's own, and never an argument's.
+pub fn refuse_arguments(error: &clap::Error) {
+    let mut text = error.to_string();
+    for (_, quoted) in error.context() {
+        if let ContextValue::String(quoted) = quoted {
+            text = text.replace(quoted, &plain(quoted));
+        }
     }
+    text.trim_end().lines().for_each(last_words);
 }
 
 fn journal() -> Option<tracing_journald::Layer> {

@@ -50,5 +50,6 @@ mod same_answers;
 mod sharing;
 mod store;
 mod supervision;
+mod text;
 mod uplink;
 mod watches;

@@ -11,6 +11,13 @@ mod settings;
 /// Only plain words are taken, which spares reading libFuzzer's escapes.
 const WORDS: &str = include_str!("../words.dict");
 
+/// For each target. The other processors are emulated.
+const MUTATIONS: usize = if cfg!(target_arch = "x86_64") {
+    1500
+} else {
+    150
+};
+
 fn seeds(target: &str) -> Vec<Vec<u8>> {
     let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz/seeds");
     let entries = fs::read_dir(directory.join(target)).unwrap();
@@ -52,7 +59,7 @@ fn parsers_hold_for_their_seeds_and_mutations_of_them() {
     let words: Vec<_> = words.map(|line| line.trim_matches('"')).collect();
     for (target, _) in super::TARGETS {
         let (seeds, mut rng) = (seeds(target), Rng::with_seed(seed));
-        for case in 0..seeds.len() + settings::setting("HOLDFAST_MUTATIONS", 1500) {
+        for case in 0..seeds.len() + settings::setting("HOLDFAST_MUTATIONS", MUTATIONS) {
             let mut input = seeds[case % seeds.len()].clone();
             for _ in 0..rng.u8(1..4) * u8::from(case >= seeds.len()) {
                 let other = &seeds[below(&mut rng, seeds.len())];
@@ -63,6 +70,30 @@ fn parsers_hold_for_their_seeds_and_mutations_of_them() {
                 "seed {seed}, target {target}, case {case}: {}",
                 input.escape_ascii()
             );
+        }
+    }
+}
+
+/// libFuzzer's inputs are too short to fill a stack.
+#[test]
+fn no_nesting_overflows_the_stack() {
+    let [arrays, objects] = [("[", "]"), (r#"{"a":"#, "}")]
+        .map(|(open, close)| format!("{}0{}", open.repeat(30_000), close.repeat(30_000)));
+    let pod = r#""kind":"Pod","apiVersion":"v1","metadata":{"name":"web","namespace":"default"}"#;
+    for deep in [arrays, objects] {
+        for (target, input) in [
+            ("stream", format!(r#"{{"items":[{{"a":{deep}}}]}}"#)),
+            (
+                "stream",
+                format!("{{\"type\":\"ERROR\",\"object\":{{\"a\":{deep}}}}}\n"),
+            ),
+            ("body", format!(r#"{{{pod},"spec":{{"a":{deep}}}}}"#)),
+            ("body", format!("[{deep},{deep}]")),
+            ("config", format!("clusters: {deep}")),
+            ("credentials", format!(r#"{{"status":{deep}}}"#)),
+            ("node", format!(r#"{{{pod},"spec":{deep}}}"#)),
+        ] {
+            super::run(target, input.as_bytes());
         }
     }
 }

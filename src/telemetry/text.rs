@@ -1,0 +1,76 @@
+//! Foreign text stays text. Names and messages come from the cluster, from pods and from files, and
+//! must not be able to begin a line, move the cursor, or reorder or hide what a person reads.
+
+use std::fmt::Write;
+
+/// What `events.k8s.io` allows an event to say.
+pub const MAX_EVENT_BYTES: usize = 1024;
+
+/// Whether it acts on the text around it, or cannot be seen. The joiners that scripts need are not.
+pub fn is_hidden(character: char) -> bool {
+    character.is_control()
+        || matches!(character,
+            '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}'
+            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}')
+}
+
+/// On one line, with hidden characters as escapes. Backslashes stay, so a second pass changes nothing.
+pub fn plain(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match is_hidden(character) {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// At most `bytes` long, and marked if that is not all.
+pub fn cut(mut text: String, bytes: usize) -> String {
+    const MARK: &str = "...";
+    if text.len() > bytes {
+        text.truncate(text.floor_char_boundary(bytes - MARK.len()));
+        text.push_str(MARK);
+    }
+    text
+}
+
+/// The same JSON value, with escapes for the hidden characters that serde_json leaves as they are.
+pub fn plain_json(json: &str) -> String {
+    let mut shown = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character < ' ' || !is_hidden(character) {
+            shown.push(character);
+            continue;
+        }
+        for unit in character.encode_utf16(&mut [0; 2]) {
+            let _ = write!(shown, "\\u{unit:04x}");
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn hidden_characters_are_shown_and_json_keeps_its_value() {
+        let text = "é \"\\ \n\r\x1b[2J\x7f\u{9b}\u{202e}\u{2028}\u{e0041}";
+        let shown = r#"é "\ \n\r\u{1b}[2J\u{7f}\u{9b}\u{202e}\u{2028}\u{e0041}"#;
+        assert_eq!([plain(text), plain(shown)], [shown; 2]);
+
+        let value = json!({text: [text]});
+        let json = plain_json(&format!("{value:#}"));
+        assert!(!json.contains(|c| c != '\n' && is_hidden(c)), "{json:?}");
+        assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), value);
+
+        assert_eq!(
+            [8, 7, 6].map(|n| cut("éééé".into(), n)),
+            ["éééé", "éé...", "é..."]
+        );
+    }
+}
