@@ -15,6 +15,9 @@ use crate::store::{Tier, Urgency};
 
 /// While nothing changes, everything is read back this often, since flash also rots at rest.
 const REREAD_INTERVAL: Duration = Duration::from_secs(600);
+/// A card whose slowness has cost the node its autonomy must do without a slow commit for this long.
+/// Otherwise one that is slow on and off would turn the condition each time.
+const PROBATION: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -66,6 +69,8 @@ pub struct Auditor {
     pods_from: Option<(u64, u64)>,
     /// The store's revision when everything was last found, and when that was.
     complete: Option<(u64, Instant)>,
+    /// Autonomy is reported lost, and the store is to blame.
+    pub distrusts_disk: bool,
 }
 
 impl Manager {
@@ -86,7 +91,8 @@ impl Manager {
             })
         };
 
-        if let Some(trouble) = self.store.trouble().await {
+        let slowness = || (self.store.slowness(PROBATION)).filter(|_| auditor.distrusts_disk);
+        if let Some(trouble) = self.store.trouble().await.or_else(slowness) {
             gap("the store", Cause::Disk(trouble));
         } else if !self.replica.is_this_cluster().await {
             gap(

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Manager;
-use super::audit::Audit;
+use super::audit::{Audit, Cause};
 use super::condition::{Condition, STRIKES};
 use super::publish::{Annotations, Node, timestamp};
 use super::repair::Repairs;
 use crate::policy;
-use crate::uplink::Backoff;
+use crate::store::Depth;
+use crate::uplink::{Backoff, Credential};
 
 /// Three strikes take 20 s, and the first comes at most 10 s after the fault.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
@@ -24,6 +25,10 @@ const MIN_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_WRITE_PAUSE: Duration = Duration::from_secs(300);
 /// How long after the agent's start kubelet is not missed.
 const KUBELET_GRACE: Duration = Duration::from_secs(60);
+/// How often the store's files are read through.
+const THOROUGH_INTERVAL: Duration = Duration::from_secs(600);
+/// After that, the disk is left in peace for this many times as long as it took.
+const REST_FACTOR: u32 = 20;
 const MAX_UNSENT_EVENTS: usize = 4;
 
 /// Failed audits in a row. Those that come sooner than the interval can only end the row.
@@ -62,7 +67,32 @@ struct Reporter {
     not_before: Option<Instant>,
 }
 
+/// Has the store look for damage, also whenever the link returns, and mend it while that is up.
+async fn patrol(manager: Arc<Manager>) {
+    let (store, mut link) = (&manager.store, manager.uplink.changes());
+    let mut due = Instant::now() + THOROUGH_INTERVAL;
+    loop {
+        let changed = timeout(AUDIT_INTERVAL, link.changed()).await.is_ok();
+        let is_online = || manager.uplink.link().serves(&Credential::Node);
+        let began = Instant::now();
+        let thorough = due <= began || (changed && is_online());
+        if thorough {
+            due = began + THOROUGH_INTERVAL;
+            store.inspect(Depth::Thorough).await;
+        } else {
+            store.inspect(Depth::Glance).await;
+        }
+        if is_online() {
+            store.mend();
+        }
+        if thorough {
+            sleep((began.elapsed() * REST_FACTOR).min(THOROUGH_INTERVAL)).await;
+        }
+    }
+}
+
 pub async fn run(manager: Arc<Manager>) {
+    tokio::spawn(patrol(manager.clone()));
     let (mut strikes, mut repairs) = (Strikes::default(), Repairs::default());
     let mut reporter = Reporter {
         started: Instant::now(),
@@ -77,6 +107,8 @@ pub async fn run(manager: Arc<Manager>) {
         Box::pin(repairs.mend(&manager, &mut audit.gaps, last_chance)).await;
         let was_bad = strikes.count >= STRIKES;
         strikes.note(!audit.gaps.is_empty(), Instant::now());
+        let blames_disk = (audit.gaps.iter()).any(|gap| matches!(gap.cause, Cause::Disk(_)));
+        manager.auditor.lock().await.distrusts_disk = blames_disk && strikes.count >= STRIKES;
         match (was_bad, audit.gaps.first()) {
             (false, Some(gap)) if strikes.count >= STRIKES => tracing::warn!(
                 event = "autonomy-lost",

@@ -11,7 +11,11 @@ use super::silence::noted_server_time;
 use super::{Finding, Manager, Verdict, clock};
 use crate::enroll::Keyring;
 use crate::policy::Autonomy;
+use crate::store::Depth;
 use crate::uplink::{Credential, Uplink};
+
+/// What a slower inspection of the store finds shows in the next status.
+const INSPECTION_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -131,6 +135,7 @@ impl Status {
 
 impl Manager {
     pub async fn status(&self) -> Status {
+        let _ = tokio::time::timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = self.read_node().await;
         let silent_for = self.silent_for();

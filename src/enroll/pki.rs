@@ -115,6 +115,8 @@ impl<'a> Pki<'a> {
         if mode == Mode::Token {
             self.prepare()?;
             let current = std::path::absolute(self.current(Stem::Client))?;
+            // It may hold roots that are known nowhere else.
+            files::read(&self.authority())?;
             let known = Kubeconfig::of_files(self.authority(), current.clone()).roots();
             let known = known.unwrap_or_default();
             if !issued.roots.iter().all(|root| known.contains(root)) {

@@ -1,9 +1,21 @@
 //! Small files that a power cut must not tear.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+
+/// `None` only if there is no such file. One that cannot be read just now must not be taken for lost.
+pub fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Ok(content) => Ok(Some(content)),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(io::Error::new(
+            cause.kind(),
+            format!("cannot read {}: {cause}", path.display()),
+        )),
+    }
+}
 
 /// Afterwards the file has the old content or the new, and only its owner can read it.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {

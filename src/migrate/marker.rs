@@ -3,6 +3,7 @@
 
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +11,8 @@ use crate::api::Version;
 use crate::host::files;
 
 const FILE: &str = "import.json";
+const READ_ATTEMPTS: usize = 10;
+const READ_PAUSE: Duration = Duration::from_millis(200);
 
 /// Changes whenever yurthub has reached the server, and needs no clock.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +46,9 @@ pub struct Marker {
     /// The server has been reached since, so this cache is never imported again.
     pub superseded: bool,
     pub gaps: Gaps,
+    /// There may be a marker, but the disk would not say. Nothing is imported on a guess.
+    #[serde(skip)]
+    pub unreadable: bool,
 }
 
 impl Marker {
@@ -53,11 +59,25 @@ impl Marker {
         }
     }
 
+    /// Blocks for a moment on a disk that gives errors.
     pub fn read(root: &Path) -> Option<Self> {
-        serde_json::from_slice(&std::fs::read(root.join(FILE)).ok()?).ok()
+        for _ in 0..READ_ATTEMPTS {
+            match files::read(&root.join(FILE)) {
+                Ok(stored) => return serde_json::from_slice(&stored?).ok(),
+                Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => break,
+                Err(_) => std::thread::sleep(READ_PAUSE),
+            }
+        }
+        Some(Self {
+            superseded: true,
+            unreadable: true,
+            ..Self::default()
+        })
     }
 
+    /// Never in place of one that cannot be read.
     pub fn write(&self, root: &Path) -> io::Result<()> {
+        files::read(&root.join(FILE))?;
         files::replace(&root.join(FILE), &serde_json::to_vec_pretty(self)?)
     }
 }
@@ -75,6 +95,7 @@ pub enum Decision {
 pub fn decide(marker: Option<&Marker>, cache: Fingerprint, own: Option<Version>) -> Decision {
     let superseded = marker.is_some_and(|marker| marker.superseded);
     match (marker.and_then(|marker| marker.fingerprint), own) {
+        _ if marker.is_some_and(|marker| marker.unreadable) => Decision::Ignore,
         // The server has been reached since yurthub last was, though the marker missed that.
         (Some(met), Some(own)) if met.newest < cache.newest && cache.newest <= own => {
             Decision::Ignore
@@ -91,6 +112,22 @@ pub fn decide(marker: Option<&Marker>, cache: Fingerprint, own: Option<Version>)
 mod tests {
     use super::Decision::*;
     use super::*;
+
+    #[test]
+    fn a_marker_that_cannot_be_read_allows_no_import_and_is_kept() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join(FILE);
+        std::os::unix::fs::symlink(&path, &path).unwrap();
+        let cache = Fingerprint {
+            lease: None,
+            newest: 50,
+        };
+        let marker = Marker::read(root.path());
+        for own in [None, Some(40)] {
+            assert_eq!(decide(marker.as_ref(), cache, own), Ignore);
+        }
+        assert!(Marker::met(cache).write(root.path()).is_err() && path.is_symlink());
+    }
 
     #[test]
     fn a_cache_is_imported_only_while_it_is_the_newest_that_the_node_has_seen() {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::StatusCode;
 use tokio::time::{Instant, sleep};
 
 use super::failure::Failure;
@@ -36,6 +37,8 @@ struct Keeper {
     residents: Residents,
     /// When each missing record may be asked for again.
     fetches: BTreeMap<RecordKey, (Instant, Backoff)>,
+    /// The stored pod list in whose time the cluster was found to have no CSINode.
+    csi_node_absent: Option<u64>,
 }
 
 pub async fn run(replica: Arc<Replica>) {
@@ -55,6 +58,7 @@ pub async fn run(replica: Arc<Replica>) {
         read_from: None,
         residents,
         fetches: BTreeMap::new(),
+        csi_node_absent: None,
     };
     loop {
         let (seen, content) = pods.read(|state| (changed(state), state.content()));
@@ -108,6 +112,7 @@ impl Keeper {
         if self.read_from != Some(pods.rows.id()) {
             self.read_pods(&pods).await?;
         }
+        let pod_list = pods.rows.id().0;
         drop(pods);
         self.replica.access.retain(&self.residents).await;
 
@@ -135,6 +140,12 @@ impl Keeper {
         self.replica.keep_records(&records);
         let all_removed = self.replica.keep_views(&views);
 
+        if self.csi_node_absent != Some(pod_list)
+            && self.fetch_csi_node().await == Some(StatusCode::NOT_FOUND)
+        {
+            self.csi_node_absent = Some(pod_list);
+        }
+
         let next_fetch = self
             .fetches
             .values()
@@ -145,6 +156,29 @@ impl Keeper {
         } else {
             RETRY_INTERVAL
         })
+    }
+
+    /// kubelet reads its CSINode only as it starts, and cannot start without. So one that went with
+    /// a damaged file would be missed only at a boot. `None` if the server was not asked, or is silent.
+    async fn fetch_csi_node(&self) -> Option<StatusCode> {
+        let replica = &self.replica;
+        let resource = Resource::new("storage.k8s.io/v1", "csinodes");
+        let request = Outgoing::get(&resource.path("", &replica.node), JSON);
+        let key = RecordKey::of_node(resource, "", &replica.node);
+        let recorded = replica.records.lock().contains_key(&key);
+        if recorded || !replica.uplink.link().serves(&Credential::Node) {
+            return None;
+        }
+        replica.cluster_checked().await;
+        let reply = replica
+            .uplink
+            .fetch(&Credential::Node, request)
+            .await
+            .ok()?;
+        if reply.status().is_success() {
+            replica.note(key, &reply).await;
+        }
+        Some(reply.status())
     }
 
     async fn read_pods(&mut self, pods: &Content) -> Result<(), StoreError> {

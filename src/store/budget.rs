@@ -33,6 +33,17 @@ impl Budget {
         left
     }
 
+    /// How much of what may be spent at once is gone.
+    pub fn spent(&self, now: Instant) -> u64 {
+        (self.capacity - self.spend(0, now).max(0.0)) as u64
+    }
+
+    /// Carries on from an earlier run. No clock can be trusted with the time in between, so that
+    /// earns nothing. A debt is forgiven, since the budget may have been lowered.
+    pub fn resume(&self, spent: u64, now: Instant) {
+        self.spend(spent.min(self.spend(0, now).max(0.0) as u64), now);
+    }
+
     /// How long until the debt is paid, if there is one.
     pub fn debt(&self, now: Instant) -> Option<Duration> {
         let left = self.spend(0, now);

@@ -4,6 +4,7 @@
 //! proof covers the value's place too: an intact value under the wrong key is damage.
 
 use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
+use parking_lot::RwLock;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SecureRandom, SystemRandom};
 
@@ -20,25 +21,29 @@ const SEALED: u8 = 2;
 
 pub type Key = [u8; 32];
 
-pub struct Codec {
-    key: LessSafeKey,
-    key_id: u32,
+/// The key, and its id.
+pub struct Codec(RwLock<(LessSafeKey, u32)>);
+
+fn prepared(key: &Key) -> (LessSafeKey, u32) {
+    let digest = ring::digest::digest(&ring::digest::SHA256, key);
+    let unbound =
+        UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the cipher's length");
+    (LessSafeKey::new(unbound), crc32fast::hash(digest.as_ref()))
 }
 
 impl Codec {
     pub fn new(key: &Key) -> Self {
-        let digest = ring::digest::digest(&ring::digest::SHA256, key);
-        let unbound =
-            UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the cipher's length");
-        Self {
-            key: LessSafeKey::new(unbound),
-            key_id: crc32fast::hash(digest.as_ref()),
-        }
+        Self(RwLock::new(prepared(key)))
+    }
+
+    /// For a stored key that could not be read at the start.
+    pub fn rekey(&self, key: &Key) {
+        *self.0.write() = prepared(key);
     }
 
     /// Tells a set that was sealed under a lost key without reading its rows.
     pub fn key_id(&self) -> u32 {
-        self.key_id
+        self.0.read().1
     }
 
     pub fn encode(&self, place: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
@@ -50,7 +55,7 @@ impl Codec {
         SystemRandom::new()
             .fill(&mut nonce)
             .expect("the kernel gives random bytes");
-        self.key
+        (self.0.read().0)
             .seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
                 Aad::from(place),
@@ -70,7 +75,7 @@ impl Codec {
                 let nonce = Nonce::assume_unique_for_key(*nonce);
                 let mut sealed = sealed.to_vec();
                 unpack(
-                    self.key
+                    (self.0.read().0)
                         .open_in_place(nonce, Aad::from(place), &mut sealed)
                         .ok()?,
                 )

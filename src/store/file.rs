@@ -1,6 +1,7 @@
 //! One redb file: its tables, and the transactions on them.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use redb::{
 };
 
 use super::codec::Codec;
+use super::guard::Guarded;
 use super::shelf::{Encoded, Header, RowId, row_cost};
 use super::versions::{Horizons, Version};
 
@@ -105,6 +107,21 @@ pub struct Change {
     pub sweep: bool,
 }
 
+/// Every set's id, in order, with its header; `None` where that is damaged.
+pub type Headers = Vec<(u64, Option<Header>)>;
+
+/// Whether the file's content is wrong. Any other error may pass.
+pub fn is_damage(cause: &Error) -> bool {
+    match cause {
+        Error::Corrupted(_) | Error::UpgradeRequired(_) => true,
+        Error::Io(cause) => matches!(
+            cause.kind(),
+            ErrorKind::InvalidData | ErrorKind::UnexpectedEof
+        ),
+        _ => false,
+    }
+}
+
 pub struct DbFile {
     db: Database,
     pub writable: bool,
@@ -116,12 +133,11 @@ impl DbFile {
         let db = Database::builder()
             .set_cache_size(CACHE_BYTES)
             .set_check_integrity_on_open(true)
-            .create_with_backend(medium)?;
+            .create_with_backend(Guarded::new(medium))?;
         Ok(Self { db, writable })
     }
 
-    /// Every set's header; `None` where it is damaged.
-    pub fn headers(&self, codec: &Codec) -> Result<Vec<(u64, Option<Header>)>, Error> {
+    pub fn headers(&self, codec: &Codec) -> Result<Headers, Error> {
         let table = match self.db.begin_read()?.open_table(HEADERS) {
             Err(TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
             table => table?,

@@ -2,6 +2,7 @@
 //! next start to find.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -9,12 +10,14 @@ use super::Tier;
 use super::home::{Home, owner_only};
 
 const MARKER: &str = "behind";
+pub const SLOW: &str = "commits have been taking over 5 s";
 
 #[derive(Default)]
 struct Lag {
     /// For each file that is behind, why.
     tiers: [Option<String>; 2],
     earlier_run: bool,
+    last_stall: Option<Instant>,
 }
 
 #[derive(Clone)]
@@ -26,7 +29,7 @@ pub struct Health {
 
 impl Health {
     pub fn new(home: Arc<Home>) -> Self {
-        let earlier_run = home.path(MARKER).exists();
+        let earlier_run = home.path(MARKER).try_exists().unwrap_or(true);
         if earlier_run {
             tracing::warn!(
                 "the last run could not store all that it delivered; until the link is up, answers may be older than those"
@@ -53,6 +56,15 @@ impl Health {
             );
             self.mark();
         }
+    }
+
+    pub fn stalled(&self) {
+        self.lag.lock().last_stall = Some(Instant::now());
+    }
+
+    pub fn stalled_within(&self, span: Duration) -> bool {
+        let last = self.lag.lock().last_stall;
+        last.is_some_and(|last| last.elapsed() < span)
     }
 
     pub fn healed(&self, tier: Tier) {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 
+use super::Tier;
 use super::codec::Key;
 use crate::host::files;
 
@@ -41,7 +42,15 @@ pub struct ClusterMarks {
     pub servers: Vec<String>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+/// All that every format's manifest is sure to have.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Formats {
+    format: u32,
+    oldest_reader: u32,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Manifest {
     format: u32,
@@ -56,11 +65,39 @@ struct Manifest {
 }
 
 impl Manifest {
-    fn is_plausible(&self) -> bool {
-        let check = crc32fast::hash(self.node.as_bytes());
-        let is_named = self.node_check.is_none_or(|stored| stored == check);
-        // What a later format makes of the name is its own affair.
-        self.oldest_reader <= self.format && (is_named || self.oldest_reader > FORMAT)
+    /// `None` if it is damaged.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let Formats {
+            format,
+            oldest_reader,
+        } = serde_json::from_slice(bytes).ok()?;
+        let whole = serde_json::from_slice::<Self>(bytes).ok();
+        if oldest_reader > format {
+            None
+        } else if oldest_reader > FORMAT {
+            // What a later format makes of the rest is its own affair.
+            Some(Self {
+                format,
+                oldest_reader,
+                ..whole.unwrap_or_default()
+            })
+        } else {
+            whole.filter(|whole| {
+                let check = crc32fast::hash(whole.node.as_bytes());
+                whole.node_check.is_none_or(|stored| stored == check)
+            })
+        }
+    }
+}
+
+impl ClusterMarks {
+    fn contradict(&self, other: &Self) -> bool {
+        let pairs = [
+            (&self.service_uid, &other.service_uid),
+            (&self.node_uid, &other.node_uid),
+        ];
+        let mut known = pairs.iter().filter(|(a, b)| a.is_some() && b.is_some());
+        known.clone().next().is_some() && known.all(|(a, b)| a != b)
     }
 }
 
@@ -70,12 +107,23 @@ struct Unsaved {
     manifest: bool,
 }
 
+enum Standing {
+    /// The small files could not be read yet, so nothing may be written.
+    Unread,
+    Ours {
+        /// An earlier run has written to it.
+        used: bool,
+    },
+    /// Why the files must be left alone.
+    OffLimits(String),
+}
+
 pub struct Home {
     root: PathBuf,
     dir: PathBuf,
-    key: Key,
-    /// Why the files must be left alone, if they must.
-    off_limits: Option<String>,
+    /// A new one, until the stored one has been read.
+    key: Mutex<Key>,
+    standing: Mutex<Standing>,
     /// With whether it changed since `prepare` last looked. Never locked across disk I/O.
     manifest: Mutex<(Manifest, bool)>,
     unsaved: Mutex<Unsaved>,
@@ -83,63 +131,134 @@ pub struct Home {
 }
 
 impl Home {
-    /// Fails only for what an operator must put right. A full or read-only disk is left to
-    /// [`Home::prepare`], so that an online node works on it.
+    /// Fails only for what an operator must put right. A disk that is full, read-only or gives
+    /// errors is left to [`Home::prepare`], so that an online node works on it.
     pub fn claim(root: &Path, node: &str) -> Result<Self, OpenError> {
         let dir = dir_in(root);
+        let unusable = |cause| OpenError::Directory {
+            path: root.into(),
+            cause,
+        };
         let lock = match lock(root).and_then(|lock| make_dir(&dir).map(|()| lock)) {
             Ok(lock) => Some(lock),
             Err(cause) => match cause.kind() {
                 ErrorKind::WouldBlock => return Err(OpenError::InUse(root.into())),
                 ErrorKind::PermissionDenied
                 | ErrorKind::NotADirectory
-                | ErrorKind::AlreadyExists => {
-                    return Err(OpenError::Directory {
-                        path: root.into(),
-                        cause,
-                    });
-                }
+                | ErrorKind::AlreadyExists => return Err(unusable(cause)),
                 _ => None,
             },
         };
+        // The store is another user's.
+        if let Err(cause) = File::open(dir.join(MANIFEST))
+            && cause.kind() == ErrorKind::PermissionDenied
+        {
+            return Err(unusable(cause));
+        }
 
-        let mut stored = read_manifest(&dir).map_err(|cause| OpenError::Directory {
-            path: root.into(),
-            cause,
-        })?;
-        let off_limits = stored
-            .as_ref()
-            .and_then(|stored| objection(stored, node, &dir));
-        if off_limits.is_some() || stored.as_ref().is_some_and(|stored| stored.node != node) {
-            stored = None;
-        }
-        let stored_key = read_key(&dir);
-        let mut key = stored_key.unwrap_or_default();
-        if stored_key.is_none() {
-            SystemRandom::new()
-                .fill(&mut key)
-                .map_err(|_| OpenError::Random)?;
-        }
-        let mut manifest = stored.unwrap_or_else(|| Manifest {
+        let mut key = Key::default();
+        SystemRandom::new()
+            .fill(&mut key)
+            .map_err(|_| OpenError::Random)?;
+        let manifest = Manifest {
             format: FORMAT,
             oldest_reader: FORMAT,
             node: node.into(),
-            ..Manifest::default()
-        });
-        let check = crc32fast::hash(node.as_bytes());
-        let is_saved = manifest.node_check.replace(check).is_some();
-        Ok(Self {
+            node_check: Some(crc32fast::hash(node.as_bytes())),
+            cluster: ClusterMarks::default(),
+        };
+        let is_locked = lock.is_some();
+        let home = Self {
             root: root.into(),
             dir,
-            key,
-            off_limits,
+            key: Mutex::new(key),
+            standing: Mutex::new(Standing::Unread),
             manifest: Mutex::new((manifest, false)),
-            unsaved: Mutex::new(Unsaved {
-                key: stored_key.is_none(),
-                manifest: !is_saved,
-            }),
+            unsaved: Mutex::default(),
             lock: Mutex::new(lock),
-        })
+        };
+        if is_locked && let Ok(standing) = home.examine() {
+            *home.standing.lock() = standing;
+        }
+        Ok(home)
+    }
+
+    /// Takes in the manifest and the key. After an error it has changed nothing.
+    fn examine(&self) -> io::Result<Standing> {
+        let text = files::read(&self.path(MANIFEST))?;
+        let stored = text.as_deref().and_then(Manifest::parse);
+        if let Some(reason) = stored.as_ref().and_then(|it| too_new(it, &self.dir)) {
+            return Ok(Standing::OffLimits(reason));
+        }
+        let mut key = files::read(&self.path(KEY))?.and_then(|key| Key::try_from(key).ok());
+        let own = self.manifest.lock().0.clone();
+        let stranger = stored.as_ref().and_then(|stored| {
+            if stored.node != own.node {
+                return Some(format!("node {:?}, not {:?}", stored.node, own.node));
+            }
+            // Only a store that is read late can have been overtaken by the server's answer.
+            (stored.cluster.contradict(&own.cluster)).then(|| "another cluster".into())
+        });
+        let mut used = text.is_some();
+        if let Some(owner) = &stranger {
+            if let Err(reason) = move_aside(&self.dir, owner) {
+                return Ok(Standing::OffLimits(reason));
+            }
+            (key, used) = (None, false);
+        } else if stored.is_none() && (used || self.has_rows()) {
+            // It counts as none: the rows prove themselves.
+            self.report(MANIFEST);
+        }
+
+        let mut unsaved = Unsaved {
+            key: key.is_none(),
+            manifest: true,
+        };
+        match key {
+            Some(key) => *self.key.lock() = key,
+            None if used => self.report(KEY),
+            None => {}
+        }
+        if let Some(mut stored) = stored.filter(|_| stranger.is_none()) {
+            unsaved.manifest = std::mem::replace(&mut stored.node_check, own.node_check).is_none();
+            let mut manifest = self.manifest.lock();
+            if manifest.1 {
+                stored.cluster = std::mem::take(&mut manifest.0.cluster);
+            }
+            manifest.0 = stored;
+        }
+        *self.unsaved.lock() = unsaved;
+        Ok(Standing::Ours { used })
+    }
+
+    fn has_rows(&self) -> bool {
+        self.path(Tier::Boot.file_name()).exists()
+    }
+
+    fn report(&self, name: &str) {
+        let path = self.path(name);
+        tracing::error!("{} is damaged or lost, and is written anew", path.display());
+    }
+
+    /// Whether the key or the manifest is no longer as it was saved. The next write mends that.
+    pub fn find_damage(&self) -> bool {
+        let mut unsaved = self.unsaved.lock();
+        let (key, (manifest, changed)) = (self.key(), self.manifest.lock().clone());
+        let differs = |name, is_right: &dyn Fn(&[u8]) -> bool| {
+            let found = files::read(&self.path(name));
+            let differs = found.is_ok_and(|found| !found.is_some_and(|found| is_right(&found)));
+            if differs {
+                self.report(name);
+            }
+            differs
+        };
+        unsaved.key = unsaved.key || differs(KEY, &|found| found == key);
+        unsaved.manifest = unsaved.manifest
+            || changed
+            || differs(MANIFEST, &|found| {
+                Manifest::parse(found).as_ref() == Some(&manifest)
+            });
+        unsaved.key || unsaved.manifest
     }
 
     /// For reading only: it takes no lock, and [`Home::admit`] refuses every write.
@@ -147,25 +266,28 @@ impl Home {
         let dir = dir_in(root);
         fs::read_dir(&dir)?;
         let stored = read_manifest(&dir)?;
-        if let Some(reason) = stored
-            .as_ref()
-            .and_then(|stored| objection(stored, &stored.node, &dir))
-        {
+        if let Some(reason) = stored.as_ref().and_then(|stored| too_new(stored, &dir)) {
             return Err(io::Error::other(reason));
         }
+        let key = files::read(&dir.join(KEY))?.and_then(|key| key.try_into().ok());
         Ok(Self {
             root: root.into(),
-            key: read_key(&dir).unwrap_or_default(),
+            key: Mutex::new(key.unwrap_or_default()),
             dir,
-            off_limits: Some("it was opened for reading".into()),
+            standing: Mutex::new(Standing::OffLimits("it was opened for reading".into())),
             manifest: Mutex::new((stored.unwrap_or_default(), false)),
             unsaved: Mutex::default(),
             lock: Mutex::default(),
         })
     }
 
-    pub fn key(&self) -> &Key {
-        &self.key
+    pub fn key(&self) -> Key {
+        *self.key.lock()
+    }
+
+    /// Whether an earlier run should have left database files.
+    pub fn was_used(&self) -> bool {
+        matches!(*self.standing.lock(), Standing::Ours { used: true })
     }
 
     pub fn root(&self) -> &Path {
@@ -191,14 +313,18 @@ impl Home {
 
     /// Checks that the database files are ours to open.
     pub fn admit(&self) -> io::Result<()> {
-        if let Some(reason) = &self.off_limits {
-            return Err(io::Error::other(reason.clone()));
-        }
         let mut held = self.lock.lock();
         if held.is_none() {
             *held = Some(lock(&self.root)?);
         }
-        make_dir(&self.dir)
+        let mut standing = self.standing.lock();
+        if matches!(*standing, Standing::Unread) {
+            *standing = self.examine()?;
+        }
+        match &*standing {
+            Standing::OffLimits(reason) => Err(io::Error::other(reason.clone())),
+            _ => make_dir(&self.dir),
+        }
     }
 
     /// Saves the key and the manifest, which must be on flash before any row that depends on them.
@@ -206,7 +332,7 @@ impl Home {
         self.admit()?;
         let mut unsaved = self.unsaved.lock();
         if unsaved.key {
-            files::replace(&self.path(KEY), &self.key)?;
+            files::replace(&self.path(KEY), &self.key())?;
             unsaved.key = false;
         }
         let manifest = {
@@ -228,7 +354,7 @@ impl Home {
 }
 
 pub fn owner(root: &Path) -> Option<String> {
-    Some(read_manifest(&dir_in(root)).ok()??.node)
+    Some(read_manifest(&dir_in(root)).ok()??.node).filter(|node| !node.is_empty())
 }
 
 pub fn dir_in(root: &Path) -> PathBuf {
@@ -266,46 +392,29 @@ fn lock(root: &Path) -> io::Result<File> {
     }
 }
 
-fn read_key(dir: &Path) -> Option<Key> {
-    fs::read(dir.join(KEY)).ok()?.try_into().ok()
-}
-
-/// A damaged manifest counts as none: the rows prove themselves.
 fn read_manifest(dir: &Path) -> io::Result<Option<Manifest>> {
-    match fs::read(dir.join(MANIFEST)) {
-        Ok(bytes) => Ok(serde_json::from_slice(&bytes)
-            .ok()
-            .filter(Manifest::is_plausible)),
-        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Err(cause),
-        Err(_) => Ok(None),
-    }
+    Ok(files::read(&dir.join(MANIFEST))?.and_then(|text| Manifest::parse(&text)))
 }
 
-/// Why this store cannot be used, after moving another node's out of the way.
-fn objection(stored: &Manifest, node: &str, dir: &Path) -> Option<String> {
-    if stored.oldest_reader > FORMAT {
-        return Some(format!(
+fn too_new(stored: &Manifest, dir: &Path) -> Option<String> {
+    (stored.oldest_reader > FORMAT).then(|| {
+        format!(
             "{} has format {} and this release reads up to {FORMAT}; upgrade holdfast or move that directory away",
             dir.display(),
             stored.format
-        ));
-    }
-    if stored.node == node {
-        return None;
-    }
-    // Kept, since the cause may be no more than a mistyped --node-name.
+        )
+    })
+}
+
+/// The store is kept, since the cause may be no more than a mistyped --node-name.
+fn move_aside(dir: &Path, owner: &str) -> Result<(), String> {
     let aside = dir.with_extension("previous");
     let _ = fs::remove_dir_all(&aside);
-    if let Err(cause) = fs::rename(dir, &aside) {
-        return Some(format!(
-            "it belongs to node {:?} and cannot be moved away: {cause}",
-            stored.node
-        ));
-    }
+    fs::rename(dir, &aside)
+        .map_err(|cause| format!("it belongs to {owner} and cannot be moved away: {cause}"))?;
     tracing::error!(
-        "the store belongs to node {:?}, not {node:?}; moved it to {} and starting empty",
-        stored.node,
+        "the store belongs to {owner}; moved it to {} and starting empty",
         aside.display()
     );
-    None
+    Ok(())
 }

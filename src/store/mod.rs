@@ -7,10 +7,12 @@
 mod budget;
 mod codec;
 mod file;
+mod guard;
 mod health;
 mod home;
 mod loading;
 mod medium;
+mod patrol;
 mod register;
 mod set;
 mod shelf;
@@ -31,6 +33,7 @@ use tokio::sync::watch;
 
 pub use home::{ClusterMarks, OpenError};
 pub use loading::Loading;
+pub use patrol::Depth;
 pub use register::Register;
 pub use set::{Set, Stage};
 pub use shelf::Urgency;
@@ -133,7 +136,7 @@ impl Store {
     fn new(home: Home, settings: &Settings) -> Self {
         let home = Arc::new(home);
         let common = Arc::new(Common {
-            codec: Codec::new(home.key()),
+            codec: Codec::new(&home.key()),
             budget: Budget::new(settings.write_budget),
             health: Health::new(home.clone()),
             quota: settings.quota,
@@ -201,7 +204,7 @@ impl Store {
         self.common.losses.subscribe()
     }
 
-    /// Fires when a file that was behind takes writes again.
+    /// Fires when a file that was behind, or damaged, takes writes again.
     pub fn recoveries(&self) -> watch::Receiver<()> {
         self.common.recoveries.subscribe()
     }

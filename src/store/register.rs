@@ -1,13 +1,17 @@
 //! A small secret map that is kept whole in memory, and in a set of the store.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::sync::watch;
 
-use super::{Loading, Set, Store, Tier, Urgency};
+use super::{Loading, Set, Store, StoreError, Tier, Urgency};
+
+const READ_PAUSE: Duration = Duration::from_secs(1);
 
 struct Contents<V> {
     entries: BTreeMap<String, V>,
@@ -43,7 +47,17 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
         register
             .loading
             .start(store, tier, async move { loader.load().await });
+        tokio::spawn(Self::restore(Arc::downgrade(&register), store.losses()));
         register
+    }
+
+    /// What a damaged file takes with it is still in memory.
+    async fn restore(register: Weak<Self>, mut losses: watch::Receiver<()>) {
+        while losses.changed().await.is_ok()
+            && let Some(register) = register.upgrade()
+        {
+            register.commit().await;
+        }
     }
 
     pub async fn loaded(&self) {
@@ -54,16 +68,19 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
     async fn load(&self) {
         for (set, IgnoredAny) in self.store.found(self.tier, self.kind).await {
             let mut stored = BTreeMap::new();
-            let read = async {
+            let read = loop {
                 let entry = |row: &super::Row| {
                     stored.extend(
                         serde_json::from_slice(&row.value)
                             .map(|value| (row.key.to_string(), value)),
                     )
                 };
-                set.snapshot()?.for_each(entry).await
+                match async { set.snapshot()?.for_each(entry).await }.await {
+                    // What cannot be read just now must not be written over.
+                    Err(StoreError::Unreadable) => tokio::time::sleep(READ_PAUSE).await,
+                    read => break read,
+                }
             };
-            let read = read.await;
             // The store was cleared meanwhile, and this must not come back.
             if set.is_gone() {
                 continue;

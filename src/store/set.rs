@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::file::place;
+use super::health::SLOW;
 use super::shelf::{Encoded, Header, STALL, SetState, Shelf, Urgency};
 use super::{Snapshot, StoreError, Tier};
 
@@ -25,6 +26,8 @@ impl Set {
     pub(super) fn create(shelf: &Arc<Shelf>, kind: &str, secret: bool) -> Self {
         // Random, since a set can be made before a slow file has shown which ids it holds.
         let id = fastrand::u64(..u64::MAX);
+        // Locked first, so that a change of key cannot miss this set.
+        let mut state = shelf.state.lock();
         let header = Header {
             kind: kind.into(),
             meta: None,
@@ -33,8 +36,10 @@ impl Set {
             void: Vec::new(),
             garbage: None,
             bytes: 0,
+            commit: 0,
+            spent: 0,
         };
-        shelf.state.lock().insert(id, SetState::new(header));
+        state.insert(id, SetState::new(header));
         Self {
             shelf: shelf.clone(),
             id,
@@ -180,7 +185,8 @@ impl Set {
                 || self.shelf.budget_debt().is_some()
         });
         if tokio::time::timeout(STALL, saved).await.is_err() {
-            self.shelf.fell_behind("a commit is taking over 5 s");
+            self.shelf.common.health.stalled();
+            self.shelf.fell_behind(SLOW);
         }
     }
 

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, watch};
 
-use super::file::DbFile;
+use super::file::{DbFile, Headers};
+use super::patrol::{Depth, Flaw};
 use super::versions::Horizons;
 use super::{Common, StoreError, Tier};
 use crate::telemetry::metrics::Histogram;
@@ -54,6 +55,12 @@ pub struct Header {
     pub garbage: Option<u64>,
     /// What the rows on flash take.
     pub bytes: u64,
+    /// The number of the commit that wrote this. It shows a file that has gone back in time.
+    #[serde(default)]
+    pub commit: u64,
+    /// How much of the write budget was gone by then.
+    #[serde(default)]
+    pub spent: u64,
 }
 
 pub struct SetState {
@@ -167,6 +174,13 @@ pub struct ShelfState {
     pub cleared: bool,
     /// A reader met an I/O error, after which redb must be reopened.
     pub reopen: bool,
+    /// An inspection is asked for, and one is under way.
+    pub inspect: Option<Depth>,
+    pub inspecting: bool,
+    /// What the last one found.
+    pub flaw: Option<Flaw>,
+    /// The number of the file's last commit.
+    pub commits: u64,
     pub behind: bool,
     /// Counts commits and removals.
     pub revision: u64,
@@ -204,6 +218,28 @@ impl ShelfState {
         self.payload = self.payload + set.payload() - payload;
         self.pending_bytes = self.pending_bytes + set.pending_bytes - pending;
         Ok(result)
+    }
+
+    /// The sets of which a file with these headers lacks something that was committed.
+    pub fn lost(&self, headers: &Headers) -> Vec<u64> {
+        let intact = |id: u64, set: &SetState| {
+            let at = headers.binary_search_by_key(&id, |entry| entry.0).ok();
+            at.and_then(|at| headers[at].1.as_ref())
+                .is_some_and(|stored| {
+                    Some(stored.seq) >= set.flash_seq && stored.commit >= set.header.commit
+                })
+        };
+        (self.sets.iter())
+            .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// The sets that it should no longer hold.
+    pub fn strays(&self, headers: &Headers) -> Vec<u64> {
+        (headers.iter().map(|entry| entry.0))
+            .filter(|id| !self.sets.contains_key(id) && !self.removed.contains(id))
+            .collect()
     }
 
     pub fn is_full(&self) -> bool {

@@ -164,6 +164,7 @@ impl Snapshot {
     async fn read_flash(&self, scan: Scan) -> Result<Page, StoreError> {
         let shelf = &self.0.set.shelf;
         let scan = Arc::new(scan);
+        let mut has_failed = false;
         loop {
             let turn = shelf.readers.clone().acquire_owned().await;
             let mut progress = shelf.progress.subscribe();
@@ -174,14 +175,17 @@ impl Snapshot {
             });
             match read.await {
                 Ok(Some(Ok(page))) => return Ok(page),
+                _ if self.0.set.is_gone() => return Err(StoreError::Gone),
                 Ok(Some(Err(redb::Error::PreviousIo))) => {}
                 Ok(Some(Err(_))) => {
                     shelf.signal(|state| state.reopen = true);
-                    return Err(StoreError::Unreadable);
+                    if std::mem::replace(&mut has_failed, true) {
+                        return Err(StoreError::Unreadable);
+                    }
                 }
                 _ => return Err(StoreError::Unreadable),
             }
-            // A commit has just failed, and the writer is reopening the file.
+            // The writer is reopening the file, which tells damage from an error that passes.
             let _ = progress.changed().await;
         }
     }

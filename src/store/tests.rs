@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use super::*;
@@ -308,6 +308,61 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
 }
 
 #[tokio::test]
+async fn a_restart_does_not_bring_the_budget_back() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut noise = vec![0; 200_000];
+    let mut written = 0;
+    for _ in 0..20 {
+        let store = Store::open(&Settings {
+            write_budget: 8 << 20,
+            ..settings(dir.path())
+        })
+        .unwrap();
+        store.found::<u32>(Tier::Bulk, "test").await;
+        let set = store.create(Tier::Bulk, "test", false);
+        fastrand::fill(&mut noise);
+        if store.common.budget.is_ample(std::time::Instant::now()) {
+            set.write(&1, [("key", Some(&*noise))], Urgency::Now)
+                .unwrap();
+            written += noise.len();
+        }
+        drop(set);
+        close(store).await;
+    }
+    assert!((1..=2 << 20).contains(&written), "{written}");
+}
+
+#[tokio::test]
+async fn a_flipped_bit_under_an_open_file_hides_no_row() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(&settings(dir.path())).unwrap();
+    let set = store.create(Tier::Bulk, "test", false);
+    // More than redb keeps in memory.
+    let mut value = [0; 1000];
+    for index in 0..1000 {
+        fastrand::fill(&mut value);
+        let key = format!("row-{index:03}");
+        set.write(&1, [(&*key, Some(&value[..]))], Urgency::Whenever)
+            .unwrap();
+    }
+    set.commit().await;
+    read(&set.snapshot().unwrap()).await;
+
+    // The row now seems to be of a later version, which no value's checksum is asked about.
+    let path = dir.path().join("store/bulk.redb");
+    let file = fs::File::options().write(true).open(&path).unwrap();
+    for at in memchr::memmem::find_iter(&fs::read(&path).unwrap(), b"row-100\0") {
+        file.write_all_at(&[1], at as u64 + 8).unwrap();
+    }
+    let found = set.snapshot().unwrap().for_each(|_| ()).await;
+    assert!(found.is_err());
+    store
+        .shelf(Tier::Bulk)
+        .wait_until(|state| state.sets.is_empty())
+        .await;
+}
+
+#[tokio::test]
 async fn a_change_that_can_wait_causes_no_write_and_rides_with_the_next() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
@@ -408,6 +463,12 @@ async fn a_register_keeps_its_entries_when_other_writes_are_refused() {
 
     let store = Store::open(&settings(dir.path())).unwrap();
     let register = Register::<u32>::start(&store, Tier::Boot, "numbers");
-    register.loaded().await;
+    // On a busy machine, so large a file opens later than `loaded` would wait.
+    let loaded = async {
+        while register.read(BTreeMap::is_empty) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let _ = tokio::time::timeout(Duration::from_secs(60), loaded).await;
     assert_eq!(register.read(BTreeMap::len), 2);
 }

@@ -3,10 +3,12 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use nix::fcntl::posix_fallocate;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+use super::health::SLOW;
 use super::home::{Home, owner_only};
 use super::shelf::STALL;
 use super::{Store, Tier};
@@ -24,12 +26,17 @@ impl Store {
     /// Why flash lags behind what was delivered, or the next commit would fail. An idle node writes
     /// so seldom that it would otherwise learn of a full disk hours late.
     pub async fn trouble(&self) -> Option<String> {
-        if let Some(cause) = self.common.health.cause() {
+        if let Some(cause) = self.common.health.cause().or_else(|| self.flaw()) {
             return Some(cause);
         }
         self.on_disk(|home| check_disk(home).err())
             .await
             .unwrap_or_else(|| Some("the disk does not answer".into()))
+    }
+
+    /// Says so, if a commit has been too slow within `span`.
+    pub fn slowness(&self, span: Duration) -> Option<String> {
+        self.common.health.stalled_within(span).then(|| SLOW.into())
     }
 
     /// What the files take.
@@ -55,7 +62,7 @@ impl Store {
 
     /// As far as is known without asking the disk.
     pub fn is_behind(&self) -> bool {
-        self.common.health.cause().is_some()
+        self.common.health.cause().is_some() || self.flaw().is_some()
     }
 
     pub fn is_over_budget(&self) -> bool {

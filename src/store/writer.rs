@@ -5,11 +5,13 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
 use redb::Error;
 
-use super::file::{Change, DbFile};
+use super::file::{Change, DbFile, Headers, is_damage};
 use super::home::owner_only;
 use super::medium::{Metered, Shadowed};
+use super::patrol::{self, FileId, file_id};
 use super::shelf::{Header, SetState, Shelf, ShelfState, Urgency};
 use super::{FILE_OVERHEAD, Tier};
 
@@ -26,6 +28,7 @@ pub fn spawn(shelf: Arc<Shelf>) -> io::Result<()> {
         retry: FIRST_RETRY,
         short_of_budget: false,
         compacted_len: 0,
+        writing: None,
     };
     thread.spawn(move || writer.run()).map(drop)
 }
@@ -56,6 +59,8 @@ struct Writer {
     retry: Duration,
     short_of_budget: bool,
     compacted_len: u64,
+    /// The file, while it is open for writing.
+    writing: Option<FileId>,
 }
 
 /// What one commit writes.
@@ -68,7 +73,7 @@ struct Batch {
 
 impl Writer {
     fn run(&mut self) {
-        if let Err(cause) = self.open() {
+        if let Err(cause) = self.open(false) {
             self.failed(&cause);
         }
         loop {
@@ -90,7 +95,19 @@ impl Writer {
     fn wait(&mut self) -> (bool, bool) {
         let shelf = &*self.shelf;
         let mut state = shelf.state.lock();
+        // A write that is due goes between two inspections.
+        let mut inspected = false;
         while !state.stopping {
+            if let Some(depth) = state.inspect.take_if(|_| !inspected) {
+                (state.inspecting, inspected) = (true, true);
+                if let Some(open) = self.writing {
+                    MutexGuard::unlocked(&mut state, || patrol::inspect(shelf, open, depth));
+                }
+                state.inspecting = false;
+                shelf.progress.send_replace(());
+                continue;
+            }
+            inspected = false;
             let now = Instant::now();
             let mut due = if state.urgent || state.reopen {
                 Some(now)
@@ -114,6 +131,7 @@ impl Writer {
                     let batch = state.batch_due.take_if(|due| *due <= now).is_some();
                     return (batch || shelf.tier == Tier::Boot, false);
                 }
+                _ if state.inspect.is_some() => {}
                 Some(due) => drop(shelf.wake_writer.wait_until(&mut state, due)),
                 None => shelf.wake_writer.wait(&mut state),
             }
@@ -124,11 +142,12 @@ impl Writer {
     fn write(&mut self, everything: bool, stopping: bool) -> Result<(), Error> {
         let shelf = self.shelf.clone();
         let reopen = std::mem::take(&mut shelf.state.lock().reopen);
-        if reopen || !shelf.file.read().as_ref().is_some_and(|file| file.writable) {
-            self.open()?;
+        if reopen || self.writing.is_none() {
+            self.open(reopen)?;
         }
         shelf.common.home.prepare()?;
-        let Some(mut batch) = collect(&mut shelf.state.lock(), everything, stopping) else {
+        let spent = shelf.common.budget.spent(Instant::now());
+        let Some(mut batch) = collect(&mut shelf.state.lock(), everything, stopping, spent) else {
             return Ok(());
         };
         let began = Instant::now();
@@ -148,7 +167,7 @@ impl Writer {
             }
             drop(state);
             // redb refuses even reads after an I/O error.
-            let _ = self.open();
+            let _ = self.open(true);
             return Err(cause);
         }
         record(&mut shelf.state.lock(), batch);
@@ -200,30 +219,36 @@ impl Writer {
                 self.compacted_len
             );
             if result.is_err() {
-                self.open()?;
+                self.open(true)?;
             }
         }
         Ok(())
     }
 
     /// Opens the file for writing. Failing that, leaves it open for reading if it can.
-    fn open(&self) -> Result<(), Error> {
+    /// `spoilt` says that it cannot be read as it is open now.
+    fn open(&mut self, spoilt: bool) -> Result<(), Error> {
         let shelf = &*self.shelf;
         let home = &shelf.common.home;
+        self.writing = None;
         home.admit()?;
+        shelf.common.codec.rekey(&home.key());
         let path = home.path(shelf.tier.file_name());
-        let for_writing = || {
-            let created = !path.exists();
+        let (mut id, mut was_empty) = (None, None);
+        let mut for_writing = || {
             let file = owner_only().open(&path)?;
-            if created {
+            let found = file.metadata()?;
+            if found.len() == 0 {
                 home.sync()?;
             }
+            id = Some(file_id(&found));
+            was_empty.get_or_insert(found.len() == 0);
             Ok::<_, Error>(Metered::new(file, shelf))
         };
 
         let medium = for_writing();
         let mut slot = shelf.file.write();
-        if slot.as_ref().is_some_and(|file| !file.writable) && medium.is_err() {
+        if !spoilt && slot.as_ref().is_some_and(|file| !file.writable) && medium.is_err() {
             return medium.map(drop);
         }
         *slot = None;
@@ -248,7 +273,11 @@ impl Writer {
                 _ => return Err(cause),
             },
         };
+        if was_empty == Some(true) && home.was_used() && !shelf.state.lock().opened {
+            tracing::error!("{} is lost and will be refilled", path.display());
+        }
         reconcile(shelf, file.headers(&shelf.common.codec)?);
+        self.writing = id.filter(|_| file.writable);
         *slot = Some(file);
         drop(slot);
         shelf.progress.send_replace(());
@@ -257,29 +286,42 @@ impl Writer {
 }
 
 /// Takes in the sets of an earlier run, or on a later opening, finds those that were lost.
-fn reconcile(shelf: &Shelf, headers: Vec<(u64, Option<Header>)>) {
-    let mut state = shelf.state.lock();
+fn reconcile(shelf: &Shelf, headers: Headers) {
+    let (common, mut state) = (&shelf.common, shelf.state.lock());
+    let key_id = common.codec.key_id();
+    let newest = (headers.iter().filter_map(|entry| entry.1.as_ref()))
+        .map(|header| (header.commit, header.spent))
+        .max();
+    let (commits, spent) = newest.unwrap_or_default();
+    state.commits = state.commits.max(commits);
+    state.flaw = None;
+
+    let mut lost = state.lost(&headers);
+    if !lost.is_empty() {
+        tracing::error!(
+            file = shelf.tier.file_name(),
+            "{} stored entries are lost to damage; they will be refilled",
+            lost.len()
+        );
+    }
+    // These were sealed while the stored key could not be read.
+    let missealed = |set: &SetState| set.header.key_id.is_some_and(|id| id != key_id);
+    lost.extend((state.sets.iter()).filter_map(|(id, set)| missealed(set).then_some(*id)));
+    lost.iter().for_each(|&id| state.remove(id));
+    if !lost.is_empty() {
+        common.losses.send_replace(());
+        common.recoveries.send_replace(());
+    }
     if std::mem::replace(&mut state.opened, true) {
-        let intact = |id: u64, set: &SetState| {
-            let stored = headers
-                .binary_search_by_key(&id, |entry| entry.0)
-                .ok()
-                .and_then(|at| headers[at].1.as_ref());
-            stored.is_some_and(|stored| Some(stored.seq) >= set.flash_seq)
-        };
-        let lost: Vec<u64> = state
-            .sets
-            .iter()
-            .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
-            .map(|(id, _)| *id)
-            .collect();
-        lost.iter().for_each(|&id| state.remove(id));
-        if !lost.is_empty() {
-            shelf.common.losses.send_replace(());
+        for id in state.strays(&headers) {
+            state.removed.push(id);
+            state.schedule(Urgency::Now);
         }
         return;
     }
-    let key_id = shelf.common.codec.key_id();
+    if shelf.tier == Tier::Bulk {
+        common.budget.resume(spent, Instant::now());
+    }
     let mut unreadable = 0;
     for (id, header) in headers {
         match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
@@ -301,19 +343,8 @@ fn reconcile(shelf: &Shelf, headers: Vec<(u64, Option<Header>)>) {
     }
 }
 
-fn is_damage(cause: &Error) -> bool {
-    match cause {
-        Error::Corrupted(_) | Error::UpgradeRequired(_) => true,
-        Error::Io(cause) => matches!(
-            cause.kind(),
-            ErrorKind::InvalidData | ErrorKind::UnexpectedEof
-        ),
-        _ => false,
-    }
-}
-
 /// Gathers a commit, unless nothing calls for one.
-fn collect(state: &mut ShelfState, everything: bool, stopping: bool) -> Option<Batch> {
+fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64) -> Option<Batch> {
     let riders = if everything {
         Urgency::Whenever
     } else {
@@ -327,6 +358,7 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool) -> Option<B
     if state.removed.is_empty() && !state.sets.values().any(|set| set.urgency >= Some(reason)) {
         return None;
     }
+    state.commits += 1;
     let mut batch = Batch {
         changes: Vec::new(),
         before: Vec::new(),
@@ -346,7 +378,11 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool) -> Option<B
         batch.before.push((set.edits, set.header.clone()));
         batch.changes.push(Change {
             id,
-            header: set.header.clone(),
+            header: Header {
+                commit: state.commits,
+                spent,
+                ..set.header.clone()
+            },
             horizons: set.horizons(),
             rows: set
                 .pending
@@ -374,6 +410,7 @@ fn record(state: &mut ShelfState, batch: Batch) {
             set.header.void.retain(|seq| !swept(seq));
             set.header.garbage = change.header.garbage;
             set.header.bytes = change.header.bytes;
+            set.header.commit = change.header.commit;
             set.saved = edits;
             set.published_on_flash = change.header.meta.is_some();
             set.flash_seq = Some(change.header.seq);

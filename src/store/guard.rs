@@ -1,0 +1,88 @@
+//! Keeps damage that happens under an open file from reaching redb.
+//!
+//! redb checks its pages when it opens a file, and trusts them from then on: a damaged one would
+//! make it panic, or leave rows out. So each block's checksum is noted when that check reads it or
+//! a commit writes it, and a later read that differs is an error. That takes 1 KiB for each MiB.
+
+use std::io::{self, ErrorKind};
+
+use parking_lot::Mutex;
+use redb::{BackendError, StorageBackend};
+
+/// redb's page size. Only its header is smaller, and that is read only on opening.
+const BLOCK: usize = 4096;
+const UNKNOWN: u32 = 0;
+
+#[derive(Debug)]
+pub struct Guarded<M> {
+    medium: M,
+    sums: Mutex<Vec<u32>>,
+}
+
+impl<M> Guarded<M> {
+    pub fn new(medium: M) -> Self {
+        Self {
+            medium,
+            sums: Mutex::default(),
+        }
+    }
+
+    /// Gives `visit` what is noted for each block that `data` touches, and its sum if it is whole.
+    fn each_block(
+        &self,
+        offset: u64,
+        mut data: &[u8],
+        mut visit: impl FnMut(&mut u32, Option<u32>),
+    ) {
+        let mut index = (offset / BLOCK as u64) as usize;
+        let mut room = BLOCK - (offset % BLOCK as u64) as usize;
+        let mut sums = self.sums.lock();
+        while !data.is_empty() {
+            let part;
+            (part, data) = data.split_at(room.min(data.len()));
+            if sums.len() <= index {
+                sums.resize(index + 1, UNKNOWN);
+            }
+            let sum = (part.len() == BLOCK).then(|| crc32fast::hash(part).max(UNKNOWN + 1));
+            visit(&mut sums[index], sum);
+            (index, room) = (index + 1, BLOCK);
+        }
+    }
+}
+
+impl<M: StorageBackend> StorageBackend for Guarded<M> {
+    fn len(&self) -> Result<u64, BackendError> {
+        self.medium.len()
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        self.medium.read(offset, out)?;
+        let mut intact = true;
+        self.each_block(offset, out, |noted, sum| match sum {
+            Some(sum) if *noted == UNKNOWN => *noted = sum,
+            Some(sum) => intact &= *noted == sum,
+            None => {}
+        });
+        if intact {
+            return Ok(());
+        }
+        let cause = format!("the page at {offset} is not what was written");
+        Err(io::Error::new(ErrorKind::InvalidData, cause).into())
+    }
+
+    fn set_len(&self, len: u64) -> Result<(), BackendError> {
+        self.sums.lock().truncate((len / BLOCK as u64) as usize);
+        self.medium.set_len(len)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        self.medium.sync_data()
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        // After a failure redb keeps the page in memory, or gives the file up.
+        self.medium.write(offset, data)?;
+        self.each_block(offset, data, |noted, sum| *noted = sum.unwrap_or(UNKNOWN));
+        Ok(())
+    }
+}
