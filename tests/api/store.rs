@@ -10,7 +10,6 @@ use serde_json::json;
 use crate::harness::cluster::Cluster;
 use crate::harness::objects::{after, items, names, noise, secret};
 use crate::harness::site::Site;
-use crate::operator::await_condition;
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 
 #[test]
@@ -119,38 +118,6 @@ fn the_quota_holds_and_spares_what_pods_need() {
         .get(&site.only("configmaps", "bulk-0"))
         .refused(503);
     site.local.get(&too_large).refused(503);
-}
-
-#[test]
-fn heartbeats_and_unchanged_answers_write_nothing() {
-    let mut site = Site::privileged();
-    site.set("a", "");
-    let lease = site.add_lease();
-    let reads = [
-        site.pods(),
-        site.node(),
-        site.path("configmaps"),
-        site.path("configmaps/a"),
-        "/version".to_owned(),
-    ];
-    let idle = |site: &Site, round: u32| {
-        site.local
-            .patch(&lease, &json!({"spec": {"leaseTransitions": round}}))
-            .ok();
-        site.local.get(&lease).ok();
-        for path in &reads {
-            site.local.get(path).ok();
-        }
-    };
-    await_condition(&site, "False", "autonomy disabled");
-    idle(&site, 0);
-    assert!(site.agent.terminate().success());
-    site = site.started();
-    idle(&site, 1);
-
-    let before = site.agent.last_write();
-    (2..30).for_each(|round| idle(&site, round));
-    assert_eq!(site.agent.last_write(), before);
 }
 
 /// Shows a change that no pod needs to a watcher, and then gives the store time to take it.

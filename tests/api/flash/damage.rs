@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -19,8 +20,8 @@ const FILES: [(&str, &[usize]); 6] = [
 ];
 const BLOCK: usize = 4096;
 
-/// Returns what it did.
-fn damage(file: &Path, rng: &mut Rng) -> String {
+/// Touches nothing else of the file, which may be in use. Returns what it did.
+pub fn damage(file: &Path, rng: &mut Rng) -> String {
     let mut bytes = fs::read(file).unwrap();
     // Most of a database is free space, and its first bytes say where the rest is.
     let used: Vec<_> = (0..bytes.len())
@@ -37,14 +38,18 @@ fn damage(file: &Path, rng: &mut Rng) -> String {
     let kind = rng.choice([
         "flip", "flip", "flip", "flip", "zero", "noise", "truncate", "remove",
     ]);
+    let open = fs::File::options().write(true).open(file).unwrap();
     match kind.unwrap() {
-        "flip" => bytes[at] ^= 1 << rng.u8(..8),
-        "zero" => bytes[block].fill(0),
-        "noise" => rng.fill(&mut bytes[block]),
-        "truncate" => bytes.truncate(if rng.bool() { at } else { block.start }),
+        "flip" => open.write_all_at(&[bytes[at] ^ 1 << rng.u8(..8)], at as u64),
+        "zero" => open.write_all_at(&vec![0; block.len()], block.start as u64),
+        "noise" => {
+            rng.fill(&mut bytes[block.clone()]);
+            open.write_all_at(&bytes[block.clone()], block.start as u64)
+        }
+        "truncate" => open.set_len(if rng.bool() { at } else { block.start } as u64),
         _ => return fs::remove_file(file).map(|()| "remove".into()).unwrap(),
     }
-    fs::write(file, bytes).unwrap();
+    .unwrap();
     format!("{} at {at}", kind.unwrap())
 }
 
@@ -85,7 +90,7 @@ fn damage_at_rest_gives_no_wrong_answer_and_spares_the_other_files() {
 }
 
 /// Names the case when anything in it fails.
-struct Named<'a>(&'a str);
+pub struct Named<'a>(pub &'a str);
 
 impl Drop for Named<'_> {
     fn drop(&mut self) {

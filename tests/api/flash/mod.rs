@@ -1,11 +1,17 @@
-//! Power cuts and damage. The real agent runs once under strace. Each case then builds a disk that
+//! Power cuts, damage and failing disks. For the first two, the real agent runs once under strace. Each case then builds a disk that
 //! this run could have left, and starts the agent on it without the cloud.
 
+mod card;
 mod cuts;
 mod damage;
 mod disk;
+mod full;
 mod history;
+mod idle;
+mod refill;
+mod slow;
 mod trace;
+mod unreadable;
 mod workload;
 
 use std::thread;
