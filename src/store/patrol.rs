@@ -98,7 +98,8 @@ fn check(shelf: &Shelf, open: FileId, depth: Depth) -> Result<(), Error> {
     match fs::metadata(&path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return damaged("it was removed"),
         Ok(found) if file_id(&found) != open => return damaged("it was replaced"),
-        found => drop(found?),
+        Ok(_) => {}
+        Err(cause) => return Err(cause.into()),
     }
     if depth == Depth::Glance {
         return Ok(());
