@@ -92,6 +92,15 @@ impl Tokens {
         self.0.read(|entries| entries.contains_key(key))
     }
 
+    /// Like [`Tokens::has`], but for one that is still on its way to flash it waits.
+    pub async fn has_stored(&self, key: &str) -> bool {
+        let has = self.has(key).await;
+        if has {
+            self.commit().await;
+        }
+        has
+    }
+
     /// Those that a service account's pods hold for the API server.
     pub(super) async fn of_account(&self, namespace: &str, service_account: &str) -> Vec<String> {
         self.0.loaded().await;

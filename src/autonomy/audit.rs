@@ -224,7 +224,7 @@ impl Manager {
     async fn look_for(&self, need: &Need, pod: &Pod) -> Result<Vec<Need>, Cause> {
         let lacking = |lack: Lack| self.cause(&name(need, pod), lack);
         if let Some(key) = Tokens::key_of(need) {
-            return if self.access.tokens.has(&key).await {
+            return if self.access.tokens.has_stored(&key).await {
                 Ok(Vec::new())
             } else {
                 Err(lacking(None))

@@ -192,7 +192,10 @@ fn what_could_not_be_fetched_keeps_its_reason_across_a_restart_and_is_fetched_ag
 
 #[test]
 fn a_token_that_kubelet_got_without_the_agent_is_obtained_for_the_next_boot() {
-    let mut site = Site::stock();
+    let mut site = Site::prepare(Cluster::shared());
+    // The check must not pass while the token is only on its way to flash.
+    site.agent.slow_down_writes();
+    let mut site = site.started();
     site.set("kube-root-ca.crt", "");
     let pod = add_pod_with_tokens(&site, "web");
     let missing = |site: &Site| {

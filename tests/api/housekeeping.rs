@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::harness::http::{JSON, PROTOBUF};
 use crate::harness::objects::{config_map, lease, named};
 use crate::harness::site::{LEASES, Site};
+use crate::operator::await_condition;
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 
 #[test]
@@ -90,6 +91,8 @@ fn only_the_nodes_own_lease_is_echoed_and_only_offline() {
 fn a_status_patch_is_answered_with_the_clouds_copy_so_that_kubelet_repeats_it() {
     let site = Site::stock();
     site.add_pod("web", json!({}));
+    // The agent writes to the Node's status too.
+    await_condition(&site, "False", "autonomy disabled");
     site.local.get(&site.pods()).ok();
     site.local.get(&site.node()).ok();
     let paths = [site.node(), site.path("pods/web")];
@@ -98,9 +101,13 @@ fn a_status_patch_is_answered_with_the_clouds_copy_so_that_kubelet_repeats_it() 
 
     let kubelet = site.local.with("user-agent", "kubelet");
     for path in &paths {
-        let cloud = site.admin.get(path).ok();
-        assert_eq!(kubelet.patch(&format!("{path}/status"), &ready).ok(), cloud);
-        assert_eq!(kubelet.get(path).ok(), cloud);
+        let stored = kubelet.get(path).ok();
+        assert_eq!(stored["status"], site.admin.get(path).ok()["status"]);
+        assert_eq!(
+            kubelet.patch(&format!("{path}/status"), &ready).ok(),
+            stored
+        );
+        assert_eq!(kubelet.get(path).ok(), stored);
     }
     site.local
         .patch(&site.path("pods/unknown/status"), &ready)
@@ -109,10 +116,10 @@ fn a_status_patch_is_answered_with_the_clouds_copy_so_that_kubelet_repeats_it() 
     site.heal();
     for path in &paths {
         site.local.patch(&format!("{path}/status"), &ready).ok();
-        assert_eq!(
-            site.admin.get(path).ok()["status"]["conditions"][0]["status"],
-            "True"
-        );
+        let cloud = site.admin.get(path).ok();
+        let mut conditions = cloud["status"]["conditions"].as_array().unwrap().iter();
+        let ready = conditions.find(|condition| condition["type"] == "Ready");
+        assert_eq!(ready.unwrap()["status"], "True");
     }
 }
 

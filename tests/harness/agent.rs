@@ -104,6 +104,12 @@ impl Agent {
         clock
     }
 
+    /// From its next start, each write to a database takes as long as on a busy card.
+    pub fn slow_down_writes(&mut self) {
+        let strace = "strace -D -f --seccomp-bpf -o /dev/null -e trace=pwrite64 -e inject=pwrite64:delay_enter=50000";
+        self.program.splice(..0, words(strace));
+    }
+
     fn command(&self) -> Command {
         let mut command = command(&self.program[0]);
         command
