@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
-use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Mode;
@@ -15,6 +14,7 @@ use super::pki::Pki;
 use super::source::{Held, Place};
 use crate::certs::{self, Credentials};
 use crate::config::Kubeconfig;
+use crate::host::blocking;
 
 /// The cluster signs for a new token within moments.
 const SIGNING_PAUSES: [u64; 3] = [500, 1000, 2000];
@@ -91,7 +91,7 @@ impl Keyring {
                 kubeconfig.and_then(|found| found.credentials().map_err(|cause| cause.to_string()));
             path.exists().then_some(read).transpose()
         };
-        let credentials = spawn_blocking(read).await.unwrap_or(Ok(None));
+        let credentials = blocking(read).await;
         let knows_more = |credentials: &Credentials| {
             let mut roots = credentials.roots.iter();
             self.settings.mode == Mode::Token && roots.any(|root| !held.roots.contains(root))
@@ -107,7 +107,7 @@ impl Keyring {
         };
         let content = || {
             let file = file.clone();
-            async { spawn_blocking(|| std::fs::read(file).ok()).await.ok() }
+            blocking(|| std::fs::read(file).ok())
         };
         let before = content().await;
         while content().await == before {
@@ -148,9 +148,7 @@ impl Keyring {
     ) -> Result<(), String> {
         let keyring = self.clone();
         let store = move || Pki::of(&keyring.settings).store_token(&keyring.place, &roots, &token);
-        let stored = spawn_blocking(store).await.map_err(std::io::Error::other);
-        stored
-            .flatten()
-            .map_err(|cause| format!("cannot store it under --root-dir: {cause}"))
+        let stored = blocking(store).await;
+        stored.map_err(|cause| format!("cannot store it under --root-dir: {cause}"))
     }
 }

@@ -2,7 +2,9 @@
 //! when the server takes none.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
+
+use rustls::pki_types::CertificateDer;
 
 use super::Mode;
 use super::application::{Application, Courier, Form, Progress, failed};
@@ -10,7 +12,6 @@ use super::keyring::{Keyring, Topic, Trouble};
 use super::pki::Issued;
 use super::renewal::{Horizon, LONGEST_WAIT};
 use super::source::Held;
-use crate::certs::Subject;
 use crate::uplink::{Credential, Patience};
 
 pub const NODES: &str = "system:nodes";
@@ -41,8 +42,9 @@ pub async fn run(keyring: Arc<Keyring>, horizon: Horizon) {
             true => Box::pin(applicant.renew(&now)).await,
             false => Box::pin(applicant.rejoin(&now)).await,
         };
-        let locked_out =
-            !online && now.label.is_some() && (keyring.is_refused() || now.own.is_none());
+        let locked_out = !online
+            && now.label.is_some()
+            && (keyring.is_refused() || uplink.certificate_expiry().is_none());
         tokio::select! {
             () = tokio::time::sleep(pause.min(LONGEST_WAIT)) => {}
             _ = link.changed() => {}
@@ -78,7 +80,7 @@ impl Applicant {
             return self.application.rest();
         }
         let progress = self.step(&Courier::Node(&keyring.uplink), held).await;
-        self.conclude(progress, held, held)
+        self.conclude(progress, held, &held.roots)
     }
 
     async fn rejoin(&mut self, held: &Held) -> Duration {
@@ -111,11 +113,7 @@ impl Applicant {
                 ))),
                 Progress::Failed(_) => outcome,
                 Progress::Issued(..) | Progress::Awaited(_) => {
-                    let verified_by = Held {
-                        roots: credentials.roots,
-                        ..Held::default()
-                    };
-                    return self.conclude(outcome, held, &verified_by);
+                    return self.conclude(outcome, held, &credentials.roots);
                 }
             };
             progress.get_or_insert(outcome);
@@ -126,23 +124,27 @@ impl Applicant {
                 keyring.note(Topic::Client, None);
                 self.application.pause_after(&none())
             }
-            progress => self.conclude(progress.unwrap_or_else(none), held, held),
+            progress => self.conclude(progress.unwrap_or_else(none), held, &held.roots),
         }
     }
 
     async fn step(&mut self, courier: &Courier<'_>, held: &Held) -> Progress {
-        let now = self.keyring.uplink.server_now();
-        let now = now.unwrap_or_else(SystemTime::now);
+        let now = self.keyring.uplink.best_time();
         self.application.step(courier, self.forms(held), now).await
     }
 
-    fn conclude(&mut self, progress: Progress, held: &Held, verified_by: &Held) -> Duration {
+    fn conclude(
+        &mut self,
+        progress: Progress,
+        held: &Held,
+        verified_by: &[CertificateDer<'static>],
+    ) -> Duration {
         let pause = self.application.pause_after(&progress);
         if let Progress::Issued(_, pem) = &progress {
             tracing::info!("the cluster has issued a client certificate");
             self.keyring.put_to_use(Issued {
                 pem: held.label.clone().unwrap_or_default() + pem,
-                roots: verified_by.roots.clone(),
+                roots: verified_by.to_vec(),
             });
         }
         self.keyring.note(Topic::Client, progress.trouble());
@@ -154,11 +156,7 @@ impl Applicant {
         let settings = &self.keyring.settings;
         let form = |signer, organizations: Vec<&str>| Form {
             signer,
-            subject: Subject {
-                common_name: format!("system:node:{}", self.keyring.node),
-                organizations: organizations.into_iter().map(String::from).collect(),
-                addresses: Default::default(),
-            },
+            subject: self.keyring.subject(&organizations, Default::default()),
         };
         let extra = settings.bootstrap.organizations.iter().map(String::as_str);
         let extra: Vec<_> = extra.filter(|name| ![HUBS, NODES].contains(name)).collect();

@@ -1,6 +1,7 @@
 //! What the tasks that look after the credentials share, and what they tell the operator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -11,6 +12,8 @@ use super::pki::{Issued, Pki};
 use super::renewal::Horizon;
 use super::source::{self, Held, Place, Reading};
 use super::{Mode, Settings, client};
+use crate::certs::Subject;
+use crate::host::blocking;
 use crate::replica::Replica;
 use crate::uplink::Uplink;
 
@@ -104,6 +107,15 @@ impl Keyring {
         *self.serving_expiry.lock()
     }
 
+    /// What a certificate for this node says.
+    pub(super) fn subject(&self, organizations: &[&str], addresses: BTreeSet<IpAddr>) -> Subject {
+        Subject {
+            common_name: format!("system:node:{}", self.node),
+            organizations: organizations.iter().map(|&name| name.into()).collect(),
+            addresses,
+        }
+    }
+
     /// The server answers, and does not take the node's credentials.
     pub(super) fn is_refused(&self) -> bool {
         let link = self.uplink.link();
@@ -118,14 +130,13 @@ impl Keyring {
         let Some(file) = file.filter(|_| wanted) else {
             return false;
         };
-        let exists = tokio::task::spawn_blocking(move || file.exists()).await;
-        matches!(exists, Ok(true))
+        blocking(move || file.exists()).await
     }
 
     pub fn troubles(&self) -> Vec<Trouble> {
         let mut troubles = self.troubles.lock().clone();
         if self.is_refused() {
-            let now = self.uplink.server_now().unwrap_or_else(SystemTime::now);
+            let now = self.uplink.best_time();
             let problem = match self.uplink.certificate_expiry().filter(|end| *end <= now) {
                 Some(end) => format!(
                     "the node's certificate expired at {}, so the API server refuses it",

@@ -53,7 +53,7 @@ impl Horizon {
     /// By the server's clock, since the box's may be anywhere.
     pub async fn due_in(&mut self, certificate: &Certified, uplink: &Uplink) -> Duration {
         let autonomy = self.autonomy().await.unwrap_or_default();
-        let now = uplink.server_now().unwrap_or_else(SystemTime::now);
+        let now = uplink.best_time();
         certificate.validity().map_or(Duration::ZERO, |validity| {
             let due = due(&validity, autonomy, self.spread);
             due.duration_since(now).unwrap_or_default()

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 
 use super::application::{Application, Courier, Form, Progress, failed};
 use super::client::NODES;
@@ -16,7 +15,8 @@ use super::renewal::{Horizon, LONGEST_WAIT};
 use crate::api::JSON;
 use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
-use crate::certs::{Certified, Subject};
+use crate::certs::Certified;
+use crate::host::blocking;
 use crate::replica::Replica;
 use crate::uplink::{Credential, Outgoing};
 
@@ -28,6 +28,8 @@ struct Holder {
     horizon: Horizon,
     application: Application,
     current: watch::Sender<Option<Certified>>,
+    /// Why the current one is not on the disk.
+    unsaved: Option<Trouble>,
 }
 
 impl Keyring {
@@ -47,10 +49,11 @@ impl Keyring {
                 horizon: Horizon::new(&self.node, Some(replica)),
                 application: Application::new(),
                 current,
+                unsaved: None,
             };
             let path = Pki::of(&self.settings).current(Stem::Serving);
             let read = || Certified::parse(&std::fs::read_to_string(path).ok()?).ok();
-            holder.show(spawn_blocking(read).await.ok().flatten());
+            holder.show(blocking(read).await);
             tokio::spawn(holder.run());
         }
         certificates
@@ -90,6 +93,9 @@ impl Holder {
                     Some(current) => self.horizon.due_in(&current, &keyring.uplink).await,
                     None => Duration::ZERO,
                 };
+                if !wait.is_zero() {
+                    keyring.note(Topic::Serving, self.unsaved.clone());
+                }
                 let wait = wait.max(self.application.rest());
                 if !wait.is_zero() {
                     return wait;
@@ -105,8 +111,8 @@ impl Holder {
                 self.show(Some(certificate));
                 let keyring = keyring.clone();
                 let store = move || Pki::of(&keyring.settings).store(Stem::Serving, &pem);
-                let stored = spawn_blocking(store).await.ok();
-                stored.and_then(Result::err).map(Trouble::unsaved)
+                self.unsaved = blocking(store).await.err().map(Trouble::unsaved);
+                self.unsaved.clone()
             }
             progress => progress.trouble(),
         };
@@ -118,13 +124,9 @@ impl Holder {
         let uplink = &self.keyring.uplink;
         let form = Form {
             signer: "kubernetes.io/kubelet-serving",
-            subject: Subject {
-                common_name: format!("system:node:{}", self.keyring.node),
-                organizations: vec![NODES.into()],
-                addresses,
-            },
+            subject: self.keyring.subject(&[NODES], addresses),
         };
-        let now = uplink.server_now().unwrap_or_else(SystemTime::now);
+        let now = uplink.best_time();
         let courier = Courier::Node(uplink);
         self.application.step(&courier, vec![form], now).await
     }

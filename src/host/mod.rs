@@ -5,5 +5,7 @@ pub mod files;
 pub mod interface;
 pub mod kubelet;
 mod peer;
+mod threads;
 
 pub use peer::Peer;
+pub use threads::blocking;

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 
 use tokio::sync::{mpsc, watch};
 
-use super::blocking;
 use super::cache::{Cache, Cached, Flaw, Kind};
 use super::kinds::*;
 use super::marker::Gaps;
@@ -13,6 +12,7 @@ use super::pods::{Pod, Pods};
 use crate::access::Identity;
 use crate::api::call::Selection;
 use crate::api::object;
+use crate::host::blocking;
 use crate::needs::{self, Need};
 use crate::replica::Intake;
 use crate::store::StoreError;

@@ -18,6 +18,7 @@ use tokio::time::{sleep, timeout};
 pub use marker::Gaps;
 
 use crate::access::Access;
+use crate::host::blocking;
 use crate::present::Presenter;
 use crate::replica::Replica;
 use crate::store::{Store, Tier};
@@ -263,19 +264,5 @@ fn survey(settings: &Settings, node: &str) -> Result<(Cache, Pods, Fingerprint),
         (0, _) if cache.components().is_empty() => Err(Flaw::Absent),
         (0, _) => Err(Flaw::Foreign),
         _ => Ok((cache, pods, Fingerprint { lease, newest })),
-    }
-}
-
-/// Starts `work` at once, on a thread where a disk that hangs holds up nothing else.
-fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> impl Future<Output = T> {
-    let task = tokio::task::spawn_blocking(work);
-    async {
-        match task.await {
-            Ok(done) => done,
-            // The runtime is stopping.
-            Err(_) => std::future::pending().await,
-        }
     }
 }

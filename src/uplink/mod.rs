@@ -295,6 +295,11 @@ impl Uplink {
         told.checked_add(then.elapsed())
     }
 
+    /// The server's, or else this node's own.
+    pub fn best_time(&self) -> SystemTime {
+        self.server_now().unwrap_or_else(SystemTime::now)
+    }
+
     /// Only for replies that no pod or extension can have written.
     fn note_time(&self, headers: &HeaderMap) {
         let date = headers.get(DATE).and_then(|date| date.to_str().ok());
