@@ -134,11 +134,14 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         role: role.clone(),
     };
     control.start(settings.store.root_dir).await;
+    let own_uid = nix::unistd::geteuid().as_raw();
+    let lending = Arc::new(Lending::new(own_uid, &settings.borrowers));
     let proxy = Arc::new(Proxy {
         uplink: uplink.clone(),
-        lending: Lending::new(nix::unistd::geteuid().as_raw(), &settings.borrowers),
+        lending: lending.clone(),
         role: role.clone(),
         requests: Default::default(),
+        limits: Default::default(),
     });
     let admin = Admin::new(settings.admin, &node, proxy.clone(), keyring.clone());
     let stopping = watch::Sender::new(false);
@@ -152,10 +155,16 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
             stopping.subscribe(),
         ));
     }
-    tokio::spawn(server::serve(proxy_listener, proxy, stopping.subscribe()));
+    tokio::spawn(server::serve(
+        proxy_listener,
+        proxy,
+        lending.clone(),
+        stopping.subscribe(),
+    ));
     tokio::spawn(server::serve(
         admin_listener,
         Arc::new(admin),
+        lending,
         stopping.subscribe(),
     ));
     supervision::start(proxy_address, uplink, role.clone());

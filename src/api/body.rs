@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::Response;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 
-use super::MAX_OBJECT_BYTES;
+use super::{LARGE_OBJECT_BYTES, MAX_OBJECT_BYTES};
 
 pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BodyError>;
@@ -98,9 +98,26 @@ impl Content {
 
 /// Reads a response that holds one object.
 pub async fn buffer(response: Response<Body>) -> Result<Reply, BodyError> {
+    buffer_in_turn(response, async {}).await
+}
+
+/// The same. If the object turns out to be large, `turn` is awaited first, and held to the end.
+pub async fn buffer_in_turn<T>(
+    response: Response<Body>,
+    turn: impl Future<Output = T>,
+) -> Result<Reply, BodyError> {
+    // The server compresses only what is large, and inflating takes memory of its own.
+    let packed = response.headers().contains_key(CONTENT_ENCODING);
+    let (mut turn, mut _held) = (Some(turn), None);
+    if let Some(turn) = turn.take_if(|_| packed) {
+        _held = Some(turn.await);
+    }
     let (head, mut content) = Content::of(response);
     let mut whole = Vec::new();
     while let Some(piece) = content.next().await? {
+        if let Some(turn) = turn.take_if(|_| whole.len() + piece.len() >= LARGE_OBJECT_BYTES) {
+            _held = Some(turn.await);
+        }
         whole.extend_from_slice(&piece);
         if whole.len() > MAX_OBJECT_BYTES {
             return Err(format!("the reply is over {} MiB", MAX_OBJECT_BYTES >> 20).into());

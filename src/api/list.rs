@@ -202,6 +202,11 @@ impl Splitter {
         Ok(None)
     }
 
+    /// How much of the next item has arrived.
+    pub fn held(&self) -> usize {
+        self.item.len()
+    }
+
     /// As much of the frame as came before the items. Lists of built-in kinds, whose items do not
     /// name their kind, have it there.
     pub fn frame_so_far(&self) -> Result<Frame, ListError> {

@@ -19,6 +19,8 @@ pub type Version = u64;
 
 /// Above what etcd stores (1.5 MiB) and the server accepts (3 MiB), with room for JSON's escapes.
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
+/// Hundreds of objects may be arriving at once, but only a few of them past this size.
+pub const LARGE_OBJECT_BYTES: usize = 12 << 10;
 
 pub const JSON: &str = "application/json";
 pub const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";

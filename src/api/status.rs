@@ -65,6 +65,18 @@ pub fn too_large(message: &str) -> Reply {
     )
 }
 
+/// client-go waits, and repeats the call by itself.
+pub fn too_many(message: &str) -> Reply {
+    let mut reply = failure(
+        StatusCode::TOO_MANY_REQUESTS,
+        "TooManyRequests",
+        &format!("holdfast: {message}"),
+        Some(json!({"retryAfterSeconds": 1})),
+    );
+    reply.headers_mut().insert(RETRY_AFTER, 1.into());
+    reply
+}
+
 pub fn not_found(plural: &str, name: &str) -> Reply {
     let details = json!({"name": name, "kind": plural});
     failure(

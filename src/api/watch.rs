@@ -98,6 +98,11 @@ impl Lines {
         Ok(end.map(|_| std::mem::take(&mut self.partial).into_boxed_slice().into()))
     }
 
+    /// How much of the next line has arrived.
+    pub fn held(&self) -> usize {
+        self.partial.len()
+    }
+
     pub fn is_mid_line(&self) -> bool {
         !self.partial.is_empty()
     }

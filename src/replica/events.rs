@@ -1,25 +1,33 @@
 //! A watch on the server.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use hyper::StatusCode;
 
 use super::Replica;
 use super::failure::Failure;
-use super::pacing::Request;
+use super::pacing::{Request, TURN};
+use super::turns::{Turn, Turns};
 use super::view::View;
-use crate::access::Caller;
-use crate::api::body::Content;
+use crate::access::{Caller, Identity};
+use crate::api::body::{BodyError, Content};
 use crate::api::watch::{Event, EventType, Lines};
-use crate::api::{Version, status};
+use crate::api::{LARGE_OBJECT_BYTES, Version, status};
 
 /// Events that have already arrived share a commit, up to this much.
 const BATCH_BYTES: usize = 128 << 10;
+/// Each watch that waits for its turn holds the start of its event. More of one pod's are opened again later.
+const MAX_QUEUED: usize = 16;
 
 pub struct Events {
     content: Content,
     lines: Lines,
+    /// Where it queues for a large event, and the turn that it has.
+    large: Option<(Arc<Turns>, Identity)>,
+    turn: Option<Turn>,
     /// How the stream ended, once the events before that have been handed out.
     end: Option<Result<(), Failure>>,
     /// How long the server took to accept it.
@@ -49,6 +57,9 @@ impl Events {
         Ok(Self {
             content: Content::of(begun.response).1,
             lines: Lines::default(),
+            large: (!view.role.goes_first())
+                .then(|| (replica.pacing.large.clone(), view.key.identity.clone())),
+            turn: None,
             end: None,
             round_trip: begun.sent.elapsed(),
         })
@@ -61,7 +72,14 @@ impl Events {
             return end.map(|()| None);
         }
         let (mut events, mut bytes) = (Vec::new(), 0);
-        let mut piece = Some(self.content.next().await);
+        let mut piece = match self.is_large() {
+            // Boxed, so that an idle watch does not carry the room that this takes.
+            true => Box::pin(self.next_in_turn()).await,
+            false => {
+                self.turn = None;
+                Some(self.content.next().await)
+            }
+        };
         while let Some(arrived) = piece {
             let taken = match arrived {
                 Ok(Some(arrived)) => {
@@ -75,13 +93,30 @@ impl Events {
                 Err(cause) => Some(Err(cause.into())),
             };
             self.end = taken;
-            piece = if self.end.is_none() && bytes < BATCH_BYTES {
+            piece = if self.end.is_none() && bytes < BATCH_BYTES && !self.is_large() {
                 self.content.next().now_or_never()
             } else {
                 None
             };
         }
         Ok(Some(events))
+    }
+
+    fn is_large(&self) -> bool {
+        self.large.is_some() && self.lines.held() >= LARGE_OBJECT_BYTES
+    }
+
+    /// `None` if the stream has stalled, and so has given up its turn.
+    async fn next_in_turn(&mut self) -> Option<Result<Option<Bytes>, BodyError>> {
+        if let (None, Some((turns, identity))) = (&self.turn, &self.large) {
+            if turns.queued(identity) >= MAX_QUEUED {
+                return Some(Err("too many large events are arriving at once".into()));
+            }
+            self.turn = Some(turns.take(identity).await);
+        }
+        let piece = tokio::time::timeout(TURN, self.content.next()).await.ok();
+        self.turn.take_if(|_| piece.is_none());
+        piece
     }
 
     /// Whether nothing is known to be on its way.

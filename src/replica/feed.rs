@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::api::Version;
 
-/// What one feed holds, and what all do together. The newest batch stays whatever its size.
+/// What one feed holds, and what all do together.
 const OWN_BYTES: usize = 1 << 20;
 const ALL_BYTES: usize = 3 << 20;
 /// What a feed may hold even when the others have taken it all.
@@ -56,14 +56,20 @@ impl Feed {
     }
 
     pub fn extend(&mut self, events: impl IntoIterator<Item = (Version, Bytes)>, now: Instant) {
-        self.trim(|feed| {
-            feed.bytes > OWN_BYTES
-                || (feed.bytes > FAIR_BYTES && feed.all_bytes.load(Relaxed) > ALL_BYTES)
-        });
+        self.trim(|feed| feed.bytes > OWN_BYTES || feed.crowds());
         for (version, line) in events {
             self.count(&line);
             self.events.push_back((version, now, line));
         }
+    }
+
+    /// Once the watchers have had their turn, even the newest batch goes if all feeds hold too much.
+    pub fn give_way(&mut self) {
+        self.trim(Self::crowds);
+    }
+
+    fn crowds(&self) -> bool {
+        self.bytes > FAIR_BYTES && self.all_bytes.load(Relaxed) > ALL_BYTES
     }
 
     /// Keeps the object that an event replaced, for as long as the event.

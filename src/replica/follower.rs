@@ -274,6 +274,10 @@ impl Follower {
                 Box::pin(self.apply(batch)).await?;
                 // The watchers get their turn before the feed moves on.
                 tokio::task::yield_now().await;
+                // There can be hundreds of these, each with a megabyte in its newest event.
+                if view.role == Role::Mounted || view.key.identity != Identity::Node {
+                    view.update_quietly(|state| state.feed.give_way());
+                }
             }
         }
     }

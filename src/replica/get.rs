@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::header::{ACCEPT, ACCEPT_ENCODING, HeaderValue, IF_MODIFIED_SINCE, IF_NONE_MATCH};
-use hyper::{Method, StatusCode};
+use hyper::{Method, Response, StatusCode};
 
 use super::Replica;
 use super::failure::{content_type, is_kept_refusal, is_no_answer, unanswered};
 use super::key::{RecordKey, ViewKey, is_replicated};
 use super::view::{Phase, View};
-use crate::access::Caller;
-use crate::api::body::{self, Reply};
+use crate::access::{Caller, Identity};
+use crate::api::body::{self, Body, Reply};
 use crate::api::call::{Get, Subject, Write};
 use crate::api::form::{Form, accept_header};
 use crate::api::object::{Object, node_name};
@@ -68,8 +68,7 @@ impl Replica {
                 None => sending.await,
             },
         };
-        let reply = match async { body::buffer(response?).await.map_err(UplinkError::Broken) }.await
-        {
+        let reply = match async { self.buffer(caller, response?).await }.await {
             Ok(reply) => reply,
             Err(cause) => {
                 return recall()
@@ -88,6 +87,20 @@ impl Replica {
         }
         self.note(key, &reply).await;
         reply
+    }
+
+    /// Reads a reply that holds one object. Pods' large ones take turns; kubelet's are few, and must not wait.
+    pub async fn buffer(
+        &self,
+        caller: &Caller,
+        response: Response<Body>,
+    ) -> Result<Reply, UplinkError> {
+        let turn = async {
+            let pod = Some(&caller.identity).filter(|identity| **identity != Identity::Node)?;
+            Some(self.pacing.large.take(pod).await)
+        };
+        let reply = body::buffer_in_turn(response, turn).await;
+        reply.map_err(UplinkError::Broken)
     }
 
     /// Whether the reply to a write may replace something stored, and so must go to

@@ -218,8 +218,11 @@ pub async fn inspect(
                 if !wanted(&query.namespace, namespace) || !wanted(&query.name, name) {
                     continue;
                 }
-                let mut object: Value =
-                    serde_json::from_slice(&row.value).map_err(|_| StoreError::Damaged)?;
+                // The row has passed its checksum, so only its depth can be in the way.
+                let mut object = serde_json::from_slice(&row.value).unwrap_or_else(|_| {
+                    let metadata = serde_json::json!({"namespace": namespace, "name": name});
+                    serde_json::json!({"metadata": metadata, "omitted": "it is nested too deeply to print"})
+                });
                 if is_secret(&entry.as_resource()) && !query.show_secrets {
                     hide(&mut object);
                 }

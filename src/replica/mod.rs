@@ -22,6 +22,7 @@ mod key;
 mod observe;
 mod pacing;
 mod pager;
+mod portion;
 mod quota;
 mod read;
 mod recall;
@@ -29,6 +30,7 @@ mod record;
 mod relist;
 mod sharing;
 mod subscription;
+mod turns;
 mod view;
 
 use std::collections::BTreeMap;
@@ -147,6 +149,11 @@ impl Replica {
     async fn view(&self, key: ViewKey) -> Arc<View> {
         self.ready(key.role(&self.node).tier()).await;
         self.view_now(key)
+    }
+
+    async fn existing_view(&self, key: &ViewKey) -> Option<Arc<View>> {
+        self.ready(key.role(&self.node).tier()).await;
+        self.views.lock().get(key).cloned()
     }
 
     fn view_now(&self, key: ViewKey) -> Arc<View> {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep};
 
 use super::Replica;
 use super::failure::Failure;
+use super::turns::{Turn, Turns};
 use super::view::View;
 use crate::access::Caller;
 use crate::api::body::{self, Body};
@@ -19,12 +19,13 @@ use crate::api::path::Resource;
 use crate::api::{JSON, Version};
 use crate::uplink::Outgoing;
 
-/// How many pages of lists, and how many small requests, are under way at once.
+/// How many pages of lists, small requests and large objects are under way at once.
 const PAGES: usize = 2;
 const SMALL_REQUESTS: usize = 16;
+const LARGE_OBJECTS: usize = 2;
 /// A request that gets no reply for this long gives up its turn, so that one broken API cannot
 /// hold up the rest.
-const TURN: Duration = Duration::from_secs(5);
+pub const TURN: Duration = Duration::from_secs(5);
 /// The server ends every request but a watch after 60 s.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
 /// How long a sighting of the server's version stands for others.
@@ -37,8 +38,10 @@ struct Sighting {
 }
 
 pub struct Pacing {
-    pages: Semaphore,
-    small: Semaphore,
+    pages: Turns,
+    small: Turns,
+    /// Held while a large object arrives, since each is whole in memory, and for a moment several times.
+    pub large: Arc<Turns>,
     last_progress: Mutex<Instant>,
     sightings: Mutex<BTreeMap<Resource, Arc<Sighting>>>,
 }
@@ -46,8 +49,9 @@ pub struct Pacing {
 impl Default for Pacing {
     fn default() -> Self {
         Self {
-            pages: Semaphore::new(PAGES),
-            small: Semaphore::new(SMALL_REQUESTS),
+            pages: Turns::new(PAGES),
+            small: Turns::new(SMALL_REQUESTS),
+            large: Arc::new(Turns::new(LARGE_OBJECTS)),
             last_progress: Mutex::new(Instant::now()),
             sightings: Mutex::default(),
         }
@@ -91,10 +95,10 @@ impl Pacing {
 }
 
 /// A successful reply that has begun, and the turn that it holds until it is dropped.
-pub struct Begun<'a> {
+pub struct Begun {
     pub response: hyper::Response<Body>,
     pub sent: Instant,
-    pub turn: Option<SemaphorePermit<'a>>,
+    pub turn: Option<Turn>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,7 +116,7 @@ impl Replica {
         caller: &Caller,
         request: Request,
         parameters: &[(&str, &str)],
-    ) -> Result<Begun<'_>, Failure> {
+    ) -> Result<Begun, Failure> {
         let large = request == Request::Page && view.key.selection.name().is_none();
         let gate = if large {
             &self.pacing.pages
@@ -122,7 +126,7 @@ impl Replica {
         let mut turn = if view.role.goes_first() {
             None
         } else {
-            gate.acquire().await.ok()
+            Some(gate.take(&view.key.identity).await)
         };
         let sent = Instant::now();
         let accept = match request {

@@ -5,12 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::header::WARNING;
-use tokio::sync::SemaphorePermit;
 use tokio::time::Instant;
 
 use super::Replica;
 use super::failure::Failure;
 use super::pacing::Request;
+use super::turns::Turn;
 use super::view::View;
 use crate::access::Caller;
 use crate::api::Version;
@@ -19,6 +19,7 @@ use crate::api::form::Form;
 use crate::api::list::{Frame, ListMeta, Splitter};
 use crate::api::object::Object;
 
+const LARGE_ITEM_BYTES: usize = 64 << 10;
 const FIRST_LIMIT: u64 = 500;
 const MAX_LIMIT: u64 = 5000;
 /// Far under the 60 s at which the server cuts a list off.
@@ -44,7 +45,7 @@ pub enum Paged {
     End,
 }
 
-struct Page<'a> {
+struct Page {
     content: Content,
     unread: Bytes,
     splitter: Splitter,
@@ -55,7 +56,8 @@ struct Page<'a> {
     began: Instant,
     items: u64,
     bytes: usize,
-    _turn: Option<SemaphorePermit<'a>>,
+    _turn: Option<Turn>,
+    large: Option<Turn>,
 }
 
 pub struct Pager<'a> {
@@ -65,7 +67,7 @@ pub struct Pager<'a> {
     /// `None` for the latest state.
     not_older_than: Option<Version>,
     limit: u64,
-    page: Option<Page<'a>>,
+    page: Option<Page>,
     continue_token: Option<String>,
     done: bool,
     items: u64,
@@ -117,6 +119,12 @@ impl<'a> Pager<'a> {
                 self.page = Some(page);
                 return Ok(Paged::Item(item));
             }
+            // Other lists are few, but many of one object are under way at once.
+            let view = self.view;
+            let one_object = view.key.selection.name().is_some() && !view.role.goes_first();
+            if one_object && page.large.is_none() && page.splitter.held() > LARGE_ITEM_BYTES {
+                page.large = Some(self.replica.pacing.large.take(&view.key.identity).await);
+            }
             match page.content.next().await {
                 Ok(Some(piece)) if !is_hopeless(self.limit, page.items, page.began.elapsed()) => {
                     self.replica.pacing.progressed();
@@ -140,7 +148,7 @@ impl<'a> Pager<'a> {
         }
     }
 
-    async fn open(&mut self) -> Result<Page<'a>, Failure> {
+    async fn open(&mut self) -> Result<Page, Failure> {
         let begun = match self.request().await {
             Err(Failure::Refused(reply))
                 if reply.status() == StatusCode::GONE && self.continue_token.is_some() =>
@@ -172,10 +180,11 @@ impl<'a> Pager<'a> {
             items: 0,
             bytes: 0,
             _turn: begun.turn,
+            large: None,
         })
     }
 
-    async fn request(&mut self) -> Result<super::pacing::Begun<'a>, Failure> {
+    async fn request(&mut self) -> Result<super::pacing::Begun, Failure> {
         let (limit, version) = (
             self.limit.to_string(),
             self.not_older_than.map(|version| version.to_string()),
@@ -194,7 +203,7 @@ impl<'a> Pager<'a> {
             .await
     }
 
-    fn item(&self, page: &mut Page<'_>, json: Vec<u8>) -> Result<Item, Failure> {
+    fn item(&self, page: &mut Page, json: Vec<u8>) -> Result<Item, Failure> {
         let table = matches!(self.view.key.form, Form::Table(_));
         let object = if table {
             Object::of_row(&json)?
@@ -221,7 +230,7 @@ impl<'a> Pager<'a> {
         })
     }
 
-    fn close(&mut self, page: Page<'_>) -> Result<Paged, Failure> {
+    fn close(&mut self, page: Page) -> Result<Paged, Failure> {
         let (frame, metadata) = page.splitter.finish()?;
         if frame.kind.is_empty() || frame.is_table() != matches!(self.view.key.form, Form::Table(_))
         {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Replica;
 use super::key::RecordKey;
 use super::view::View;
-use crate::store::{Set, StoreError};
+use crate::store::{Set, StoreError, Tier};
 
 /// Each view and record costs some memory whatever its size.
 const MAX_ENTRIES: usize = 4096;
@@ -20,6 +20,9 @@ enum Victim {
 impl Replica {
     /// Whether a view may grow.
     pub(super) fn room_for(&self, view: &View) -> Result<(), StoreError> {
+        if !self.admits_rows(view) {
+            return Err(StoreError::NoRoom);
+        }
         if !self.is_crowded() {
             return Ok(());
         }
@@ -27,7 +30,9 @@ impl Replica {
         // A view that will never fit must not push out everything else first.
         let hopeless =
             view.read(|state| state.set.as_ref().map_or(0, Set::size)) > self.store.capacity() / 2;
-        let made = (needed || !hopeless) && self.make_room(Some(view), needed);
+        // kubelet may ask for a new pod's Secret before the keeper has seen that pod.
+        let for_a_boot = needed || view.role.tier() == Tier::Boot;
+        let made = (needed || !hopeless) && self.make_room(Some(view), for_a_boot);
         if made || needed {
             Ok(())
         } else {

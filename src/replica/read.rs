@@ -25,6 +25,7 @@ const PEEK_REFRESH: Duration = Duration::from_secs(3600);
 
 pub const NEVER_STORED: &str = "Leases are never stored";
 const NO_ROOM: &str = "the store has no room for it";
+const TOO_MANY: &str = "its identity has too many lists and watches in use";
 
 pub enum Outcome<T> {
     Serve(T),
@@ -67,8 +68,8 @@ impl Listing {
 
 impl Replica {
     pub async fn list(self: &Arc<Self>, caller: &Caller, list: &List) -> Outcome<Listing> {
-        if !is_replicated(&list.collection.resource) {
-            return Outcome::Uncovered(NEVER_STORED);
+        if let Some(reason) = self.uncovered(caller, &list.collection) {
+            return Outcome::Uncovered(reason);
         }
         let (view, online) = self
             .choose_view(
@@ -120,9 +121,10 @@ impl Replica {
         version: Version,
     ) -> Outcome<Listing> {
         for form in &collection.forms {
-            let view = self
-                .view(ViewKey::new(&caller.identity, collection, form))
-                .await;
+            let key = ViewKey::new(&caller.identity, collection, form);
+            let Some(view) = self.existing_view(&key).await else {
+                continue;
+            };
             if let Some(refusal) = view.read(|state| state.marks.refusal.clone()) {
                 return Outcome::Reply(refusal.reply());
             }
@@ -144,8 +146,8 @@ impl Replica {
         caller: &Caller,
         watch: &Watch,
     ) -> Outcome<(Subscription, Content)> {
-        if !is_replicated(&watch.collection.resource) {
-            return Outcome::Uncovered(NEVER_STORED);
+        if let Some(reason) = self.uncovered(caller, &watch.collection) {
+            return Outcome::Uncovered(reason);
         }
         let (view, online) = self.choose_view(caller, &watch.collection, false).await;
         let followable = view.key.can_be_followed();
@@ -212,6 +214,16 @@ impl Replica {
         Outcome::Serve((subscription, content))
     }
 
+    /// Why no view can answer this.
+    fn uncovered(&self, caller: &Caller, collection: &Collection) -> Option<&'static str> {
+        let key = ViewKey::new(&caller.identity, collection, &collection.forms[0]);
+        if !is_replicated(&collection.resource) {
+            Some(NEVER_STORED)
+        } else {
+            (!self.admits_view(&key)).then_some(TOO_MANY)
+        }
+    }
+
     /// Whether it is a shared view that is stored. Those are the large ones.
     fn can_resume(&self, view: &View) -> bool {
         self.sharing.is_shared(&view.key) && view.read(State::version) > Some(0)
@@ -233,11 +245,10 @@ impl Replica {
             .await;
         let mut stored = None;
         for form in &collection.forms {
-            let view = self
-                .view(ViewKey::new(&caller.identity, collection, form))
-                .await;
-            if view.read(|state| state.shown.is_some()) {
-                stored = Some(view);
+            let key = ViewKey::new(&caller.identity, collection, form);
+            stored = (self.existing_view(&key).await)
+                .filter(|view| view.read(|state| state.shown.is_some()));
+            if stored.is_some() {
                 break;
             }
         }

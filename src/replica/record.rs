@@ -75,6 +75,8 @@ impl Replica {
     /// is on flash when this returns.
     pub(super) async fn record(&self, key: RecordKey, reply: &Reply) {
         self.ready(key.tier()).await;
+        // Before the old one is looked up, since making room may drop it.
+        let admitted = self.admits_record(&key);
         let found = reply.status().is_success();
         let version = if found {
             Object::parse(reply.body()).map_or(0, |object| object.metadata.version())
@@ -114,7 +116,7 @@ impl Replica {
             (content_type(reply), digest, self.next_use());
 
         let needed = key.is_csi_node() || answer.marks.for_pods;
-        if changed && !self.make_room(None, needed) && !needed {
+        if changed && !(admitted && self.make_room(None, needed)) && !needed {
             return self.forget(&key);
         }
         let urgency = if old.is_none() || key.tier() == Tier::Boot {

@@ -5,14 +5,14 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::upgrade::Upgraded;
@@ -22,11 +22,16 @@ use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
 
+use super::limits::Connections;
+use crate::access::Lending;
 use crate::api::body::Body;
+use crate::api::status;
 use crate::host::Peer;
 
 /// Bounds a request's head, and what hyper holds for a client that reads slowly.
-pub const MAX_BUFFER: usize = 64 << 10;
+const NODE_BUFFER: usize = 64 << 10;
+/// Less, since a pod can leave a head unfinished on each of its connections.
+pub const POD_BUFFER: usize = 32 << 10;
 /// Longer than Go's clients keep an idle connection, so that they close it first.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -36,6 +41,16 @@ pub enum Answer {
     Watch(Response<Body>),
     /// A 101, and the server's end of what follows.
     Upgrade(Response<()>, Upgraded),
+}
+
+impl Answer {
+    pub fn map(self, change: impl FnOnce(Response<Body>) -> Response<Body>) -> Self {
+        match self {
+            Self::Response(response) => Self::Response(change(response)),
+            Self::Watch(response) => Self::Watch(change(response)),
+            upgrade @ Self::Upgrade(..) => upgrade,
+        }
+    }
 }
 
 pub trait Handler: Send + Sync + 'static {
@@ -49,7 +64,21 @@ pub trait Handler: Send + Sync + 'static {
 /// By which listener a request came.
 pub enum Client {
     Plain(Ends),
-    Pod,
+    Pod(IpAddr),
+}
+
+impl Client {
+    /// Whether it is one of the node's own processes, which no pod may crowd out.
+    pub fn is_node(&self, lending: &Lending) -> bool {
+        matches!(self, Self::Plain(ends) if lending.check(ends.peer()).is_ok())
+    }
+
+    pub fn address(&self) -> IpAddr {
+        match self {
+            Self::Plain(ends) => ends.remote.ip(),
+            Self::Pod(address) => *address,
+        }
+    }
 }
 
 pub struct Ends {
@@ -90,6 +119,8 @@ impl Ends {
 pub async fn serve(
     mut stream: TcpStream,
     handler: Arc<impl Handler>,
+    connections: Arc<Connections>,
+    lending: Arc<Lending>,
     mut stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
@@ -98,11 +129,20 @@ pub async fn serve(
         remote: stream.peer_addr()?,
         peer: OnceLock::new(),
     }));
+    let (place, buffer) = match client.is_node(&lending) {
+        true => (connections.admit_node(), NODE_BUFFER),
+        false => (connections.admit_pod(&stream, client.address()), POD_BUFFER),
+    };
+    let _place = match place {
+        Ok(place) => place,
+        Err(reason) => return turn_away(stream, &reason),
+    };
     // Boxed, so that hyper's state is freed when it gives the socket back.
     while let Some((socket, unread, answer)) = Box::pin(converse(
         stream,
         handler.clone(),
         client.clone(),
+        buffer,
         &mut stopping,
     ))
     .await
@@ -124,11 +164,31 @@ pub async fn serve(
     Ok(())
 }
 
+/// Does not wait for the request, since that would be one more open connection.
+fn turn_away(stream: TcpStream, reason: &str) -> io::Result<()> {
+    let (mut head, body) = status::too_many(reason).into_parts();
+    head.headers.insert(CONTENT_LENGTH, body.len().into());
+    let close = HeaderValue::from_static("close");
+    head.headers.insert(CONNECTION, close);
+    let head = encode_head(Response::from_parts(head, ()));
+    io::Write::write_all(&mut stream.into_std()?, &[&head[..], &body].concat())
+}
+
+pub fn http1(buffer: usize) -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder
+        .max_buf_size(buffer)
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT);
+    builder
+}
+
 /// Lets hyper serve requests until one's answer needs the socket itself.
 async fn converse(
     stream: TcpStream,
     handler: Arc<impl Handler>,
     client: Arc<Client>,
+    buffer: usize,
     stopping: &mut watch::Receiver<bool>,
 ) -> Option<(TcpStream, Bytes, Answer)> {
     let (hand_over, mut handed) = mpsc::channel(1);
@@ -146,12 +206,7 @@ async fn converse(
             std::future::pending().await
         })
     });
-    let mut builder = http1::Builder::new();
-    builder
-        .max_buf_size(MAX_BUFFER)
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT);
-    let mut connection = builder.serve_connection(TokioIo::new(stream), service);
+    let mut connection = http1(buffer).serve_connection(TokioIo::new(stream), service);
     loop {
         tokio::select! {
             _ = &mut connection => return None,
@@ -182,10 +237,8 @@ async fn write_watch(
     let (head, mut body) = {
         let (mut head, body) = response.into_parts();
         head.headers.remove(CONTENT_LENGTH);
-        head.headers.insert(
-            TRANSFER_ENCODING,
-            hyper::header::HeaderValue::from_static("chunked"),
-        );
+        head.headers
+            .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         (encode_head(Response::from_parts(head, ())), body)
     };
     stream.write_all(&head).await?;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::StatusCode;
 use hyper::body::Incoming;
-use hyper::header::HeaderValue;
+use hyper::header::{ACCEPT, HeaderValue};
 use hyper::http::request::Parts;
 use tokio::sync::watch;
 
 use super::connection::Answer;
 use super::forward::{self, answer, forward, payload};
-use crate::access::{self, Access, Caller};
+use crate::access::{self, Access, Caller, Identity};
 use crate::api::call::{Call, Get, List, Subject, Watch, Write};
 use crate::api::form::Form;
 use crate::api::path::{Path, Resource};
@@ -22,10 +22,12 @@ use crate::migrate::{self, Import};
 use crate::present::{self, PodListener, Presenter, Reader};
 use crate::replica::{NEVER_STORED, Outcome, Replica, ask_for_json};
 use crate::store::{Store, Tier};
-use crate::uplink::{Credential, Outgoing, Patience, Uplink, UplinkError};
+use crate::uplink::{Credential, Outgoing, Patience, Uplink};
 
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
+/// Of a pod's questions. What is stored is held in memory under its question.
+const MAX_QUESTION_BYTES: usize = 8 << 10;
 
 pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
@@ -129,6 +131,11 @@ impl Edge {
         })
     }
 
+    /// Whether the API server has vouched for this token before.
+    pub(super) async fn knows(&self, authorization: &HeaderValue) -> bool {
+        self.access.knows(authorization).await
+    }
+
     pub(super) async fn for_bearer(
         &self,
         authorization: HeaderValue,
@@ -199,6 +206,9 @@ impl Edge {
     async fn dispatch(&self, reader: &Reader, call: Call, mut request: Outgoing) -> Answer {
         let caller = &reader.caller;
         let outcome = match &call {
+            _ if caller.identity != Identity::Node && is_too_long(&request.head) => {
+                Outcome::Uncovered("its path, query and Accept header are over 8 KiB")
+            }
             Call::Get(get @ Get { subject, .. }) if Replica::records_get(get) => {
                 let reply = self.replica.get(caller, get, request).await;
                 return answer(match subject {
@@ -281,15 +291,20 @@ impl Edge {
             Ok(response) => response,
             Err(refusal) => return answer(refusal),
         };
-        answer(match body::buffer(response).await {
+        answer(match self.replica.buffer(caller, response).await {
             Ok(reply) => {
                 self.replica.written(caller, write, &method, &reply).await;
                 reply
             }
-            Err(cause) => status::unavailable(&format!(
-                "{}; the write may or may not have been made",
-                UplinkError::Broken(cause)
-            )),
+            Err(cause) => {
+                status::unavailable(&format!("{cause}; the write may or may not have been made"))
+            }
         })
     }
+}
+
+fn is_too_long(head: &Parts) -> bool {
+    let accept = head.headers.get_all(ACCEPT).iter().map(HeaderValue::len);
+    let target = head.uri.path().len() + head.uri.query().map_or(0, str::len);
+    target + accept.sum::<usize>() > MAX_QUESTION_BYTES
 }

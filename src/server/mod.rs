@@ -1,13 +1,16 @@
 //! The listeners.
 
 mod admin;
+mod allowance;
 mod connection;
 pub mod control;
 mod edge;
 mod forward;
+mod limits;
 mod metrics;
 pub mod pods;
 mod route;
+mod unread;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -21,7 +24,9 @@ pub use admin::{Admin, AdminSettings};
 pub use edge::{Edge, EdgeSettings};
 pub use route::Proxy;
 
+use crate::access::Lending;
 use connection::Handler;
+use limits::Connections;
 
 /// kubelet opens a connection for each of its watches, hundreds at once on a full node.
 const BACKLOG: u32 = 1024;
@@ -87,10 +92,14 @@ pub fn local_address(mut bound: SocketAddr) -> SocketAddr {
 pub async fn serve(
     listener: TcpListener,
     handler: Arc<impl Handler>,
+    lending: Arc<Lending>,
     stopping: watch::Receiver<bool>,
 ) {
+    let connections = Arc::new(Connections::default());
     accept(listener, stopping, |stream, _, stopping| {
-        tokio::spawn(connection::serve(stream, handler.clone(), stopping));
+        let (handler, connections) = (handler.clone(), connections.clone());
+        let serving = connection::serve(stream, handler, connections, lending.clone(), stopping);
+        tokio::spawn(serving);
     })
     .await;
 }

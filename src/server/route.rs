@@ -8,24 +8,53 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
 
 use super::Role;
+use super::allowance::Party;
 use super::connection::{Answer, Client, Handler};
 use super::forward::{self, answer, forward, payload};
+use super::limits::Requests;
 use crate::access::Lending;
-use crate::api::body::Body;
 use crate::api::call::{Call, List, Watch};
 use crate::api::status;
 use crate::uplink::{Count, Credential, Outgoing, Tally, Topic, Uplink};
 
 pub struct Proxy {
     pub uplink: Arc<Uplink>,
-    pub lending: Lending,
+    pub lending: Arc<Lending>,
     pub role: Role,
     pub requests: Tally,
+    pub limits: Requests,
 }
 
 impl Handler for Proxy {
     async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
+        let authorization = own_credentials(&head);
+        let party = match (&authorization, self.role.edge()) {
+            (None, _) if client.is_node(&self.lending) => {
+                return self.route(None, head, body, client).await;
+            }
+            // Anyone can make up tokens, so only one that is known has a share of its own.
+            (Some(token), Some(edge)) if edge.knows(token).await => self.limits.party_of(token),
+            (Some(token), None) => self.limits.party_of(token),
+            _ => Party::Address(client.address()),
+        };
+        let admitted = match self.limits.admit(party, &head) {
+            Ok(admitted) => admitted,
+            Err(excess) => return Answer::Response(self.limits.refuse(party, excess)),
+        };
+        let answer = self.route(authorization, head, body, client).await;
+        answer.map(|response| self.limits.deliver(admitted, response))
+    }
+}
+
+impl Proxy {
+    async fn route(
+        &self,
+        authorization: Option<HeaderValue>,
+        mut head: Parts,
+        body: Incoming,
+        client: &Client,
+    ) -> Answer {
         // The API server answers this to anyone, and it is what the watchdog asks.
         if head.method == Method::OPTIONS && head.uri == "*" {
             return answer(Response::default());
@@ -35,7 +64,6 @@ impl Handler for Proxy {
                 "this node has not joined a cluster yet",
             ));
         }
-        let authorization = own_credentials(&head);
         if authorization.is_none() {
             let Client::Plain(ends) = client else {
                 return answer(status::unauthorized(
@@ -53,16 +81,10 @@ impl Handler for Proxy {
             false => Count::Open,
         };
         let counted = (self.requests).begin(Topic::of(&head), authorization.is_none(), open);
-        let count = |response: Response<Body>| response.map(|body| counted.reply(body));
-        match self.hand_on(authorization, call, head, body).await {
-            Answer::Response(response) => Answer::Response(count(response)),
-            Answer::Watch(response) => Answer::Watch(count(response)),
-            upgrade @ Answer::Upgrade(..) => upgrade,
-        }
+        let answer = self.hand_on(authorization, call, head, body).await;
+        answer.map(|response| response.map(|body| counted.reply(body)))
     }
-}
 
-impl Proxy {
     fn is_for_shared_view(&self, call: &Call) -> bool {
         let (Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. })) = call
         else {

@@ -191,12 +191,17 @@ impl Store {
         self.common.quota / FILE_OVERHEAD
     }
 
+    pub fn payload(&self) -> u64 {
+        self.shelves.iter().map(|shelf| shelf.payload()).sum()
+    }
+
     pub fn over_quota(&self) -> bool {
-        self.shelves
-            .iter()
-            .map(|shelf| shelf.payload())
-            .sum::<u64>()
-            > self.capacity()
+        self.payload() > self.capacity()
+    }
+
+    /// Whether half of the memory for the bulk file's unwritten changes is taken.
+    pub fn is_congested(&self) -> bool {
+        self.shelf(Tier::Bulk).state.lock().is_half_full()
     }
 
     /// Fires when a damaged file took its sets with it.

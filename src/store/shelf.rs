@@ -246,6 +246,10 @@ impl ShelfState {
         self.pending_bytes > MAX_PENDING_BYTES
     }
 
+    pub fn is_half_full(&self) -> bool {
+        self.pending_bytes > MAX_PENDING_BYTES / 2
+    }
+
     /// Brings the next write forward as needed. Returns whether the writer must look again.
     pub fn schedule(&mut self, urgency: Urgency) -> bool {
         let before = (self.urgent, self.batch_due);

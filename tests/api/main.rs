@@ -48,6 +48,7 @@ mod rotation;
 mod running;
 mod same_answers;
 mod sharing;
+mod sizes;
 mod store;
 mod supervision;
 mod text;

@@ -6,6 +6,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod cgroup;
 mod cloud;
 mod disk;
 mod lab;
@@ -18,6 +19,7 @@ mod commands;
 mod identity;
 mod installed;
 mod interface;
+mod limits;
 mod outage;
 mod services;
 mod streams;

@@ -16,7 +16,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn root_only(client: &Client) -> Result<(), Refusal> {
     let uid = match client {
         Client::Plain(ends) => ends.uid(),
-        Client::Pod => None,
+        Client::Pod(_) => None,
     };
     let who = match uid {
         Some(uid) if uid == 0 || uid == nix::unistd::geteuid().as_raw() => return Ok(()),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Incoming;
-use hyper::server::conn::{http1, http2};
+use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -19,33 +19,35 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::places::Place;
 use crate::api::body::{self, Body};
-use crate::server::connection::{Answer, Client, Handler, IDLE_TIMEOUT, MAX_BUFFER};
+use crate::server::allowance::Share;
+use crate::server::connection::{Answer, Client, Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
 
 pub const HTTP2: &[u8] = b"h2";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How much of its requests' bodies a client may send ahead.
-const WINDOW: u32 = 128 << 10;
+const WINDOW: u32 = 64 << 10;
 
 /// What lasts as long as the connection, or a tunnel that it has become.
 struct Session<H> {
     handler: Arc<H>,
     stopping: watch::Receiver<bool>,
-    _place: Place,
+    client: Client,
+    _place: Share,
 }
 
 pub async fn serve(
     stream: TcpStream,
     acceptor: TlsAcceptor,
     handler: Arc<impl Handler>,
-    place: Place,
+    place: Share,
     stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let session = Arc::new(Session {
         handler,
         stopping,
+        client: Client::Pod(stream.peer_addr()?.ip()),
         _place: place,
     });
     let stream = tokio::select! {
@@ -64,8 +66,8 @@ pub async fn serve(
             .keep_alive_interval(IDLE_TIMEOUT)
             .initial_stream_window_size(WINDOW)
             .initial_connection_window_size(WINDOW)
-            .max_header_list_size(MAX_BUFFER as u32)
-            .max_send_buf_size(MAX_BUFFER);
+            .max_header_list_size(POD_BUFFER as u32)
+            .max_send_buf_size(POD_BUFFER);
         let mut connection = pin!(builder.serve_connection(stream, service));
         tokio::select! {
             outcome = &mut connection => outcome,
@@ -75,12 +77,11 @@ pub async fn serve(
             }
         }
     } else {
-        let mut builder = http1::Builder::new();
-        builder
-            .max_buf_size(MAX_BUFFER)
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT);
-        let mut connection = pin!(builder.serve_connection(stream, service).with_upgrades());
+        let mut connection = pin!(
+            http1(POD_BUFFER)
+                .serve_connection(stream, service)
+                .with_upgrades()
+        );
         tokio::select! {
             outcome = &mut connection => outcome,
             () = stopped => {
@@ -103,7 +104,7 @@ impl<H: Handler> Session<H> {
         mut request: Request<Incoming>,
     ) -> Result<Response<Body>, Infallible> {
         let upgrade = hyper::upgrade::on(&mut request);
-        Ok(match self.handler.handle(request, &Client::Pod).await {
+        Ok(match self.handler.handle(request, &self.client).await {
             Answer::Watch(response) if response.status().is_success() => response.map(|events| {
                 let events = BodyStream::new(events).take_until(self.stopped());
                 Body::new(StreamBody::new(events))

@@ -3,7 +3,6 @@
 mod certificate;
 mod connection;
 mod interface;
-mod places;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,13 +12,13 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use super::limits::Connections;
 use super::{Edge, Proxy};
 use crate::certs::{Authority, Certified};
 use crate::enroll::Keyring;
 use crate::present::PodListener;
 use crate::uplink::Backoff;
 use certificate::Faces;
-use places::Places;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -83,10 +82,10 @@ pub async fn run(
         progress
             .send_if_modified(|now| std::mem::replace(&mut now.cluster_signed, signed) != signed);
     };
-    let mut places = Places::default();
+    let connections = Connections::default();
     let accepting = super::accept(open.listener, stopping, |stream, client, stopping| {
-        let Some(place) = places.take(client) else {
-            return tracing::warn!("refusing a connection from {client}: pods have too many open");
+        let Ok(place) = connections.admit_pod(&stream, client) else {
+            return;
         };
         let (acceptor, proxy) = (faces.lock().acceptor(), proxy.clone());
         tokio::spawn(connection::serve(stream, acceptor, proxy, place, stopping));

@@ -1,0 +1,164 @@
+//! Keeps each pod's identity within its portion of the replica, so that what it asks for beyond that
+//! pushes out only what it asked for before.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Replica;
+use super::key::{RecordKey, ViewKey};
+use super::view::View;
+use crate::access::Identity;
+use crate::store::Set;
+
+/// How many views and records one identity may have.
+const ENTRIES: usize = 1024;
+/// An entry counts once more for each of these in its question, which is held in memory.
+const QUESTION_BYTES: usize = 512;
+/// With this many followed, views are no longer followed on after their last watcher.
+const FOLLOWED: usize = 200;
+
+enum Entry {
+    View(Arc<View>),
+    Record(RecordKey),
+}
+
+#[derive(Default)]
+struct Portion {
+    entries: usize,
+    bytes: u64,
+    /// Of what is not in use, the longest unused.
+    oldest: Option<(u64, Entry)>,
+}
+
+impl Portion {
+    fn offer(&mut self, used: u64, entry: impl FnOnce() -> Entry) {
+        if self.oldest.as_ref().is_none_or(|(old, _)| used < *old) {
+            self.oldest = Some((used, entry()));
+        }
+    }
+}
+
+impl Replica {
+    /// Whether the view may exist. If it does not yet, room is made for it.
+    pub(super) fn admits_view(&self, key: &ViewKey) -> bool {
+        if key.identity == Identity::Node || self.views.lock().contains_key(key) {
+            return true;
+        }
+        self.end_lingering(&key.identity);
+        self.shrink(&key.identity, |portion| portion.entries >= ENTRIES)
+    }
+
+    /// Whether the record may be written.
+    pub(super) fn admits_record(&self, key: &RecordKey) -> bool {
+        let entries = ENTRIES + usize::from(self.records.lock().contains_key(key));
+        let too_much =
+            |portion: &Portion| portion.entries >= entries || portion.bytes > self.portion_bytes();
+        key.identity == Identity::Node
+            || (!self.store.is_congested() && self.shrink(&key.identity, too_much))
+    }
+
+    /// Whether the view may grow within its identity's portion.
+    pub(super) fn admits_rows(&self, view: &View) -> bool {
+        if view.key.identity == Identity::Node {
+            return true;
+        }
+        // What is left of the room for unwritten changes is for the Services.
+        if self.store.is_congested() {
+            return false;
+        }
+        let too_much = |portion: &Portion| portion.bytes > self.portion_bytes();
+        if self.store.payload() <= self.portion_bytes() {
+            return true;
+        }
+        // A view that may never fit must not push out everything else first.
+        if view.read(|state| state.set.as_ref().map_or(0, Set::size)) > self.portion_bytes() / 2 {
+            return !too_much(&self.portion(&view.key.identity));
+        }
+        self.shrink(&view.key.identity, too_much)
+    }
+
+    fn portion_bytes(&self) -> u64 {
+        self.store.capacity() / 2
+    }
+
+    /// Returns whether enough could be dropped.
+    fn shrink(&self, identity: &Identity, too_much: impl Fn(&Portion) -> bool) -> bool {
+        loop {
+            let portion = self.portion(identity);
+            match (too_much(&portion), portion.oldest) {
+                (false, _) => return true,
+                (true, None) => return false,
+                (true, Some((_, Entry::Record(key)))) => self.forget(&key),
+                (true, Some((_, Entry::View(view)))) => {
+                    view.discard();
+                    self.views.lock().remove(&view.key);
+                }
+            }
+        }
+    }
+
+    fn portion(&self, identity: &Identity) -> Portion {
+        let mut portion = Portion::default();
+        let weight = |question: [&str; 5]| {
+            1 + question.iter().map(|part| part.len()).sum::<usize>() / QUESTION_BYTES
+        };
+        self.visit_views(identity, |view| {
+            let (key, asked) = (&view.key, &view.key.selection);
+            let (namespace, resource) = (&asked.namespace, &key.resource.plural);
+            portion.entries += weight([
+                resource,
+                namespace,
+                &asked.labels,
+                &asked.fields,
+                &key.extra,
+            ]);
+            let (bytes, used) =
+                view.read(|state| (state.set.as_ref().map_or(0, Set::size), state.marks.used));
+            portion.bytes += bytes;
+            if Arc::strong_count(view) == 1 {
+                portion.offer(used, || Entry::View(view.clone()));
+            }
+        });
+        let first = RecordKey {
+            identity: identity.clone(),
+            ..RecordKey::default()
+        };
+        let records = self.records.lock();
+        let own = records.range(first..);
+        for (key, record) in own.take_while(|(key, _)| key.identity == *identity) {
+            let (namespace, resource) = (&key.namespace, &key.resource.plural);
+            portion.entries +=
+                weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
+            portion.bytes += record.set.size();
+            portion.offer(record.answer.marks.used, || Entry::Record(key.clone()));
+        }
+        portion
+    }
+
+    /// Otherwise a client that keeps changing its question would leave a trail of open watches.
+    fn end_lingering(&self, identity: &Identity) {
+        let (now, mut followed) = (Instant::now(), 0);
+        self.visit_views(identity, |view| {
+            followed += usize::from(view.read(|state| state.is_followed(now)));
+        });
+        if followed >= FOLLOWED {
+            self.visit_views(identity, |view| {
+                if view.read(|state| now < state.linger_until) {
+                    view.update(|state| state.linger_until = now);
+                }
+            });
+        }
+    }
+
+    fn visit_views(&self, identity: &Identity, mut visit: impl FnMut(&Arc<View>)) {
+        let first = ViewKey {
+            identity: identity.clone(),
+            ..ViewKey::default()
+        };
+        let views = self.views.lock();
+        let own = views.range::<ViewKey, _>(&first..);
+        own.take_while(|(key, _)| key.identity == *identity)
+            .for_each(|(_, view)| visit(view));
+    }
+}

@@ -1,0 +1,81 @@
+//! Lets a few at a time do something, in the order of their asking. A pod's identity has at most
+//! half of the turns, and its further requests do not queue before anybody else's.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::access::Identity;
+
+pub struct Turns {
+    all: Arc<Semaphore>,
+    each: usize,
+    pods: Mutex<BTreeMap<Identity, Weak<Semaphore>>>,
+}
+
+/// Over when it is dropped.
+pub struct Turn {
+    _permits: [Option<OwnedSemaphorePermit>; 2],
+}
+
+impl Turns {
+    pub fn new(count: usize) -> Self {
+        Self {
+            all: Arc::new(Semaphore::new(count)),
+            each: count.div_ceil(2),
+            pods: Mutex::default(),
+        }
+    }
+
+    pub async fn take(&self, identity: &Identity) -> Turn {
+        let own = match identity {
+            Identity::Node => None,
+            Identity::User { .. } => self.of(identity).acquire_owned().await.ok(),
+        };
+        Turn {
+            _permits: [own, self.all.clone().acquire_owned().await.ok()],
+        }
+    }
+
+    /// How many of a pod's identity have a turn or wait for one.
+    pub fn queued(&self, identity: &Identity) -> usize {
+        self.pods.lock().get(identity).map_or(0, Weak::strong_count)
+    }
+
+    fn of(&self, identity: &Identity) -> Arc<Semaphore> {
+        let mut pods = self.pods.lock();
+        pods.get(identity)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                let own = Arc::new(Semaphore::new(self.each));
+                pods.retain(|_, turns| turns.strong_count() > 0);
+                pods.insert(identity.clone(), Arc::downgrade(&own));
+                own
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_with_a_long_queue_holds_up_nobody_else() {
+        let pod = |name: &str| Identity::User {
+            name: name.into(),
+            digest: name.into(),
+        };
+        let (turns, greedy) = (Turns::new(4), pod("greedy"));
+        let mut queue: Vec<_> = (0..100).map(|_| Box::pin(turns.take(&greedy))).collect();
+        let taken = queue.iter_mut().filter_map(FutureExt::now_or_never);
+        let taken: Vec<_> = taken.collect();
+        assert_eq!((taken.len(), turns.queued(&greedy)), (2, 100));
+        let others = [Identity::Node, pod("modest"), Identity::Node];
+        let others = others.map(|identity| turns.take(&identity).now_or_never());
+        assert_eq!(others.each_ref().map(Option::is_some), [true, true, false]);
+    }
+}
