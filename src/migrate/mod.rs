@@ -238,7 +238,9 @@ impl Run {
         let news = {
             let (wanted, written) = &mut *self.markers.lock();
             change(wanted);
-            wanted.clone().filter(|_| wanted != written)
+            // This run has only guessed at what such a marker says.
+            let unread = written.as_ref().is_some_and(|marker| marker.unreadable);
+            wanted.clone().filter(|_| wanted != written && !unread)
         };
         let Some(marker) = news else { return };
         let root = self.import.store.root_dir().to_owned();
