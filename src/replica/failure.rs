@@ -84,6 +84,13 @@ pub fn is_kept_refusal(code: StatusCode, identity: &Identity) -> bool {
     code == StatusCode::NOT_FOUND || (code == StatusCode::FORBIDDEN && *identity != Identity::Node)
 }
 
+/// How long an overloaded server asks to be left alone. Inside a watch it has no header to say so.
+pub fn wait_in_status(reply: &Reply) -> Option<Duration> {
+    let status: serde_json::Value = serde_json::from_slice(reply.body()).ok()?;
+    let seconds = status["details"]["retryAfterSeconds"].as_u64()?;
+    matches!(reply.status().as_u16(), 429 | 503).then(|| Duration::from_secs(seconds))
+}
+
 /// What a client is told when the server gave no answer and none is stored.
 pub fn unanswered(reply: Option<Reply>, reason: &str) -> Reply {
     match reply {

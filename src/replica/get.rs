@@ -60,7 +60,7 @@ impl Replica {
         }
 
         ask_for_json(&mut request, &get.forms);
-        let mut sending = Box::pin(self.uplink.send(&caller.credential, request));
+        let mut sending = Box::pin(self.uplink.ask(&caller.credential, request));
         let response = match tokio::time::timeout(ANSWER_TIMEOUT, &mut sending).await {
             Ok(response) => response,
             Err(_) => match recall().await {

@@ -6,11 +6,12 @@ use hyper::StatusCode;
 use tokio::time::Instant;
 
 use super::Replica;
-use super::failure::{Denial, Failure, Refusal, is_kept_refusal, is_no_answer};
+use super::failure::{Denial, Failure, Refusal, is_kept_refusal, is_no_answer, wait_in_status};
 use super::key::is_secret;
 use super::view::{Head, KIND, State, Verdict, View};
 use crate::access::Caller;
 use crate::store::Urgency;
+use crate::uplink::LONGEST_RESPITE;
 
 impl Replica {
     /// Does to a view what a failure calls for, and says what that means for its clients.
@@ -21,6 +22,10 @@ impl Replica {
         failure: Failure,
         watching: bool,
     ) -> Verdict {
+        if let Some(wait) = failure.reply().and_then(wait_in_status) {
+            let until = Instant::now() + wait.min(LONGEST_RESPITE);
+            view.update_quietly(|state| state.quiet_until = state.quiet_until.max(until));
+        }
         let needed = view.is_needed() && view.read(|state| state.shown.is_some());
         let reply = match &failure {
             Failure::Link(_) => return Verdict::NoAnswer(failure),
@@ -47,7 +52,7 @@ impl Replica {
                 match view.update(|state| {
                     state
                         .marks
-                        .deny(reply, self.uplink.ready_for(), Instant::now())
+                        .deny(reply, self.uplink.recheck_readiness(), Instant::now())
                 }) {
                     Denial::Suspend => view.save(Urgency::Now),
                     Denial::AlreadySuspended => {}

@@ -71,8 +71,8 @@ impl Replica {
                 .is_some_and(|record| record.answer.marks.for_pods)
     }
 
-    /// Records a 200 or a refusal. The first answer to a question, and every one that a boot needs,
-    /// is on flash when this returns.
+    /// Records a 200 or a refusal. The first answer to a question, one that ends a 403, and every one
+    /// that a boot needs, is on flash when this returns.
     pub(super) async fn record(&self, key: RecordKey, reply: &Reply) {
         self.ready(key.tier()).await;
         // Before the old one is looked up, since making room may drop it.
@@ -102,6 +102,7 @@ impl Replica {
         } else {
             (0, 0)
         };
+        let was_denied = (answer.marks.refusal.as_ref()).is_some_and(|refusal| refusal.code == 403);
         let refusal_changed = answer.marks.answered((!found).then(|| Refusal::of(reply)));
         let changed = old.is_none()
             || refusal_changed
@@ -119,7 +120,7 @@ impl Replica {
         if changed && !(admitted && self.make_room(None, needed)) && !needed {
             return self.forget(&key);
         }
-        let urgency = if old.is_none() || key.tier() == Tier::Boot {
+        let urgency = if old.is_none() || (was_denied && found) || key.tier() == Tier::Boot {
             Urgency::Now
         } else {
             Urgency::Batch
@@ -163,7 +164,7 @@ impl Replica {
         match record
             .answer
             .marks
-            .deny(reply, self.uplink.ready_for(), Instant::now())
+            .deny(reply, self.uplink.recheck_readiness(), Instant::now())
         {
             Denial::Suspend => record.save(key, Urgency::Now),
             Denial::AlreadySuspended => {}

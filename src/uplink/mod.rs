@@ -7,6 +7,7 @@ mod dial;
 mod endpoint;
 mod errand;
 mod monitor;
+mod respite;
 mod server;
 mod tally;
 mod tls;
@@ -28,6 +29,7 @@ use tokio::time::{Instant, timeout_at};
 pub use backoff::Backoff;
 pub use endpoint::{Endpoint, Proxies};
 pub use errand::Errand;
+pub use respite::LONGEST_RESPITE;
 pub use tally::{Count, Tally, Topic};
 pub use tls::TlsError;
 
@@ -35,12 +37,16 @@ use crate::api::JSON;
 use crate::api::body::{self, Body, BodyError, Reply};
 use crate::certs::Credentials;
 use connection::SendError;
+use respite::Respite;
 use server::{Health, Lane, Server};
 use tls::Tls;
 
 /// How long a reply that holds one object may take. Under kubelet's own 10 s, and well over what a
 /// slow, busy link needs.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
+
+/// How often refusals may cause the servers to be asked whether they are ready.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Whom a request is sent as.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -190,6 +196,8 @@ pub struct Uplink {
     last_change: parking_lot::Mutex<(Instant, String)>,
     /// The last `Date` of a server's own, and when it came.
     server_time: parking_lot::Mutex<Option<(SystemTime, Instant)>>,
+    rechecked: parking_lot::Mutex<Option<Instant>>,
+    respite: Respite,
     traffic: Tally,
     outages: AtomicU64,
 }
@@ -217,6 +225,8 @@ impl Uplink {
             started: Instant::now(),
             last_change: (Instant::now(), cause.into()).into(),
             server_time: Default::default(),
+            rechecked: Default::default(),
+            respite: Respite::default(),
             traffic: Tally::default(),
             outages: AtomicU64::new(0),
         });
@@ -323,6 +333,19 @@ impl Uplink {
             .unwrap_or_default()
     }
 
+    /// [`Uplink::ready_for`], to judge a refusal by. A server can cease to be ready and keep its
+    /// connections, so this also has it asked again, in time for the next refusal.
+    pub fn recheck_readiness(&self) -> Duration {
+        let mut rechecked = self.rechecked.lock();
+        if rechecked.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL) {
+            *rechecked = Some(Instant::now());
+            for server in &self.servers {
+                server.suspect.notify_one();
+            }
+        }
+        self.ready_for()
+    }
+
     /// Whether a request can be sent. Waits only in the first moments of a run.
     pub async fn is_online(&self, credential: &Credential, patience: Patience) -> bool {
         if self.link().starting {
@@ -425,6 +448,25 @@ impl Uplink {
         Err(failure)
     }
 
+    /// Like [`Uplink::send`], for a request whose refusal no client may get to see: it is not
+    /// repeated before the server's `Retry-After`. Heartbeats always go.
+    pub async fn ask(
+        &self,
+        credential: &Credential,
+        request: Outgoing,
+    ) -> Result<Response<Body>, UplinkError> {
+        let question = (self.respite).question(self.link().epoch, credential, &request.head);
+        if !request.heartbeat
+            && let Some(refusal) = self.respite.refusal(question, Instant::now())
+        {
+            return Ok(refusal);
+        }
+        let response = self.send(credential, request).await?;
+        let (code, headers) = (response.status(), response.headers());
+        self.respite.note(question, code, headers, Instant::now());
+        Ok(response)
+    }
+
     /// Sends a request whose reply holds one object. Only the wait for its start is limited, since
     /// a large object on a slow link takes its time.
     pub async fn fetch(
@@ -444,7 +486,7 @@ impl Uplink {
         credential: &Credential,
         request: Outgoing,
     ) -> Result<Response<Body>, UplinkError> {
-        tokio::time::timeout(limit, self.send(credential, request))
+        tokio::time::timeout(limit, self.ask(credential, request))
             .await
             .map_err(|_| UplinkError::Timeout)?
     }

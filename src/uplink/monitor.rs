@@ -13,7 +13,7 @@ use super::dial::DialError;
 use super::server::{Health, Lane, Server};
 use super::tls::Tls;
 use super::{ANSWER_TIMEOUT, Backoff, Outgoing, Uplink};
-use crate::api::body;
+use crate::api::{body, status};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// With the time that a dial may take, this keeps a healed link from going unnoticed for 10 s.
@@ -22,10 +22,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_COSTLY_PAUSE: Duration = Duration::from_secs(30);
 /// How often a server is probed that is not ready, or cannot be pinged.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// For a 403 or 429 in answer to the probe. Some clusters forbid it for good.
+const LONGEST_REFUSAL_PAUSE: Duration = Duration::from_secs(600);
 
 pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
     let mut credentials = uplink.tls.subscribe();
     let mut backoff = Backoff::new(FIRST_PAUSE);
+    let mut refusals = Backoff::new(PROBE_INTERVAL);
     let mut previous: Option<Arc<Connection>> = None;
     let mut last_cause = String::new();
     loop {
@@ -51,7 +54,7 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
                     if code == StatusCode::UNAUTHORIZED {
                         LONGEST_COSTLY_PAUSE
                     } else {
-                        rest(&server, &connection, code).await;
+                        rest(&server, &connection, code, &mut refusals).await;
                         if connection.fell_silent() {
                             set_down(
                                 &uplink,
@@ -132,12 +135,25 @@ async fn probe(
     }
 }
 
+/// A server that has not read its RBAC yet forbids this route too.
+fn is_ready(code: StatusCode) -> bool {
+    !status::is_no_answer(code) && code != StatusCode::FORBIDDEN
+}
+
 /// Returns when there is a reason to probe again.
-async fn rest(server: &Server, connection: &Connection, code: StatusCode) {
+async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusals: &mut Backoff) {
+    let again = if code.is_server_error() || !connection.http2 {
+        Some(PROBE_INTERVAL)
+    } else if is_ready(code) {
+        refusals.reset();
+        None
+    } else {
+        Some(refusals.pause(LONGEST_REFUSAL_PAUSE))
+    };
     tokio::select! {
         () = connection.closed() => {}
         () = server.suspect.notified() => {}
-        () = sleep(PROBE_INTERVAL), if code.is_server_error() || !connection.http2 => {}
+        () = sleep(again.unwrap_or_default()), if again.is_some() => {}
     }
 }
 
@@ -146,7 +162,7 @@ fn set_up(uplink: &Uplink, server: &Server, code: StatusCode, same_connection: b
         Health::Up { ready_since, .. } => (true, ready_since.filter(|_| same_connection)),
         Health::Unknown | Health::Down => (false, None),
     };
-    let ready_since = (!code.is_server_error()).then(|| was_ready.unwrap_or_else(Instant::now));
+    let ready_since = is_ready(code).then(|| was_ready.unwrap_or_else(Instant::now));
     server.health.send_replace(Health::Up {
         ready_since,
         node_accepted: code != StatusCode::UNAUTHORIZED,

@@ -1,0 +1,100 @@
+//! The questions that a server has asked not to hear again for a while.
+//!
+//! A client that is served a stored answer never sees the `Retry-After`, so it is kept here.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+use hyper::header::{HeaderMap, RETRY_AFTER};
+use hyper::http::request::Parts;
+use hyper::{Response, StatusCode};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Credential;
+use crate::api::body::{self, Body};
+use crate::api::status;
+
+pub const LONGEST_RESPITE: Duration = Duration::from_secs(60);
+const MAX_QUESTIONS: usize = 1024;
+
+#[derive(Default)]
+pub struct Respite {
+    hasher: RandomState,
+    refused: Mutex<BTreeMap<u64, (Instant, StatusCode)>>,
+}
+
+impl Respite {
+    /// The same for a request and its repeats, whose versions and timeouts differ. What a server
+    /// said in an earlier epoch does not bind the next.
+    pub fn question(&self, epoch: u64, credential: &Credential, head: &Parts) -> u64 {
+        let caller = match credential {
+            Credential::Node => None,
+            Credential::Caller(authorization) => Some(authorization),
+        };
+        let parameters = head.uri.query().unwrap_or_default().split('&');
+        let subject: Vec<_> = parameters
+            .filter(|each| each.contains("Selector=") || each.starts_with("watch="))
+            .collect();
+        (self.hasher).hash_one((epoch, caller, &head.method, head.uri.path(), subject))
+    }
+
+    /// What stands in for the server's refusal, while that lasts.
+    pub fn refusal(&self, question: u64, now: Instant) -> Option<Response<Body>> {
+        let (until, code) = *self.refused.lock().get(&question)?;
+        let left = until.checked_duration_since(now)?;
+        let seconds = left.as_millis().div_ceil(1000) as u64;
+        let refusal = serde_json::json!({
+            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+            "message": "holdfast: the API server has asked that this be tried again later",
+            "reason": if code.is_server_error() { "ServiceUnavailable" } else { "TooManyRequests" },
+            "details": {"retryAfterSeconds": seconds}, "code": code.as_u16(),
+        });
+        let mut reply = status::json_reply(code, refusal.to_string());
+        reply.headers_mut().insert(RETRY_AFTER, seconds.into());
+        (seconds > 0).then(|| reply.map(body::full))
+    }
+
+    pub fn note(&self, question: u64, code: StatusCode, headers: &HeaderMap, now: Instant) {
+        // A 504 with this header is about one version, which the next request may not name.
+        let seconds = (headers.get(RETRY_AFTER))
+            .filter(|_| matches!(code.as_u16(), 429 | 503))
+            .and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        if let Some(wait) = seconds.map(Duration::from_secs) {
+            let mut refused = self.refused.lock();
+            refused.retain(|_, (until, _)| now < *until);
+            if refused.len() < MAX_QUESTIONS {
+                refused.insert(question, (now + wait.min(LONGEST_RESPITE), code));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::uplink::Outgoing;
+
+    #[test]
+    fn only_the_same_question_waits_and_at_most_a_minute() {
+        let (respite, now) = (Respite::default(), Instant::now());
+        let question = |epoch, uri| {
+            respite.question(epoch, &Credential::Node, &Outgoing::get(uri, "*/*").head)
+        };
+        let headers = HeaderMap::from_iter([(RETRY_AFTER, u64::MAX.into())]);
+        let asked = question(1, "/pods?labelSelector=a&resourceVersion=1");
+        respite.note(asked, StatusCode::TOO_MANY_REQUESTS, &headers, now);
+        for (epoch, uri, seconds, wait) in [
+            (1, "/pods?labelSelector=a&resourceVersion=2", 15, Some("45")),
+            (1, "/pods?labelSelector=a", 60, None),
+            (1, "/pods?labelSelector=b", 0, None),
+            (1, "/pods?labelSelector=a&watch=true", 0, None),
+            (2, "/pods?labelSelector=a", 0, None),
+        ] {
+            let refusal = respite.refusal(question(epoch, uri), now + Duration::from_secs(seconds));
+            let told = (refusal.as_ref()).map(|it| it.headers()[RETRY_AFTER].to_str().unwrap());
+            assert_eq!(told, wait, "{uri}");
+        }
+    }
+}
