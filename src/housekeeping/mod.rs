@@ -19,7 +19,7 @@ use crate::api::body::Reply;
 use crate::api::call::Call;
 use crate::api::form::Form;
 use crate::api::path::Resource;
-use crate::api::status::{already_exists, json_reply, unavailable};
+use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::present::Presenter;
 use crate::replica::{Replica, ask_for_json};
 use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
@@ -95,10 +95,14 @@ impl Housekeeping {
                         .written(&Caller::node(), write, &method, &reply)
                         .await;
                 }
-                if let (Chore::PodStatus { namespace, name }, true) =
-                    (&chore, reply.status().is_success())
-                {
-                    self.status_was_heard(namespace, name);
+                if let Chore::PodStatus { namespace, name } = &chore {
+                    if reply.status().is_success() {
+                        self.status_was_heard(namespace, name);
+                    } else if is_unheard(reply.status()) {
+                        // kubelet is told, and tries again; but the power may go first.
+                        self.keep_status((namespace, name), content_type.as_ref(), &body)
+                            .await;
+                    }
                 }
                 return reply;
             }
@@ -152,4 +156,9 @@ impl Housekeeping {
             Ok(reply)
         }
     }
+}
+
+/// Whether a server that is recovering may say this to any of kubelet's writes.
+fn is_unheard(code: StatusCode) -> bool {
+    code == StatusCode::FORBIDDEN || is_no_answer(code)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::Housekeeping;
+use super::{Housekeeping, is_unheard};
 use crate::access::Tokens;
 use crate::api::body::Reply;
 use crate::api::form::Form;
@@ -71,10 +71,11 @@ impl Housekeeping {
                 return reply;
             }
             // A server that is recovering must not stop a boot.
+            Ok(reply) if on_record && is_unheard(reply.status()) => reply,
+            // A ready one will soon give a real token, which is worth the wait.
             Ok(reply)
-                if on_record
-                    && (reply.status() == StatusCode::FORBIDDEN
-                        || status::is_no_answer(reply.status())) =>
+                if status::is_no_answer(reply.status())
+                    && self.uplink.recheck_readiness().is_zero() =>
             {
                 reply
             }
