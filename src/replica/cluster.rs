@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::Replica;
 use crate::api::body::Reply;
 use crate::api::form::Form;
+use crate::api::list::ListMeta;
 use crate::api::object::Object;
 use crate::api::path::Resource;
 use crate::api::status;
@@ -160,10 +162,10 @@ impl Replica {
     async fn check_cluster(self: &Arc<Self>) -> Option<()> {
         let stored = self.store.cluster();
         let mut seen = self.configured();
-        seen.service_uid = self.uid_of("services", "default", "kubernetes").await?;
+        seen.service_uid = self.service_uid().await?;
         let service_matches = seen.service_uid.is_some() && seen.service_uid == stored.service_uid;
         if !service_matches || stored.node_uid.is_none() {
-            seen.node_uid = self.uid_of("nodes", "", &self.node).await?;
+            seen.node_uid = self.node_uid().await?;
         }
         if is_same_cluster(&stored, &seen) {
             seen.service_uid = seen.service_uid.or(stored.service_uid);
@@ -187,19 +189,40 @@ impl Replica {
         Some(())
     }
 
-    async fn uid_of(&self, plural: &str, namespace: &str, name: &str) -> Option<Option<String>> {
+    /// Asked as a list, whose version also spares most views their own check after a reconnect.
+    async fn service_uid(&self) -> Option<Option<String>> {
+        let path = Resource::services().path("default", "");
+        let path = format!("{path}?fieldSelector=metadata.name%3Dkubernetes&limit=1");
+        let request = Outgoing::get(&path, &Form::Metadata.media_type(true));
+        let (asked, epoch) = (Instant::now(), self.uplink.link().epoch);
+        let reply = self.uplink.fetch(&Credential::Node, request).await.ok()?;
+        if reply.status() != StatusCode::OK {
+            return self.is_withheld(&reply).then_some(None);
+        }
+        let list: serde_json::Value = serde_json::from_slice(reply.body()).ok()?;
+        // A server that has just started has not made its Service yet.
+        let uid = list["items"][0]["metadata"]["uid"].as_str()?;
+        let version = ListMeta::of(reply.body()).ok()?.version();
+        self.pacing.saw_revision(version, asked, epoch);
+        Some(Some(uid.into()))
+    }
+
+    async fn node_uid(&self) -> Option<Option<String>> {
         let request = Outgoing::get(
-            &Resource::core(plural).path(namespace, name),
+            &Resource::core("nodes").path("", &self.node),
             &Form::Metadata.media_type(false),
         );
         let reply = self.uplink.fetch(&Credential::Node, request).await.ok()?;
         match reply.status() {
             StatusCode::OK => Some(Some(Object::parse(reply.body()).ok()?.metadata.uid.into())),
-            // A server that has just started has not made its Service yet, and forbids falsely.
-            StatusCode::NOT_FOUND if plural == "nodes" => Some(None),
-            StatusCode::FORBIDDEN if !self.uplink.ready_for().is_zero() => Some(None),
-            _ => None,
+            StatusCode::NOT_FOUND => Some(None),
+            _ => self.is_withheld(&reply).then_some(None),
         }
+    }
+
+    /// A server that has just started forbids falsely.
+    fn is_withheld(&self, reply: &Reply) -> bool {
+        reply.status() == StatusCode::FORBIDDEN && !self.uplink.ready_for().is_zero()
     }
 }
 

@@ -1,5 +1,7 @@
 //! Keeps the followers from crowding the link and the server, and shares what one has learnt.
 
+mod expiry;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,15 +11,17 @@ use tokio::time::{Instant, sleep};
 
 use super::Replica;
 use super::failure::Failure;
+use super::key::Role;
 use super::turns::{Turn, Turns};
-use super::view::View;
+use super::view::{State, View};
 use crate::access::Caller;
 use crate::api::body::{self, Body};
 use crate::api::form::Form;
 use crate::api::list::ListMeta;
 use crate::api::path::Resource;
-use crate::api::{JSON, Version};
+use crate::api::{JSON, Version, status};
 use crate::uplink::Outgoing;
+use expiry::Expiries;
 
 /// How many pages of lists, small requests and large objects are under way at once.
 const PAGES: usize = 2;
@@ -30,6 +34,8 @@ pub const TURN: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
 /// How long a sighting of the server's version stands for others.
 const SIGHTING_AGE: Duration = Duration::from_secs(10);
+/// A watch this soon after its list is always sent, so that no hearsay can keep a view listing.
+const JUST_LISTED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Sighting {
@@ -44,6 +50,9 @@ pub struct Pacing {
     pub large: Arc<Turns>,
     last_progress: Mutex<Instant>,
     sightings: Mutex<BTreeMap<Resource, Arc<Sighting>>>,
+    /// etcd's own version, when it was asked for, and in which of the link's epochs.
+    revision: Mutex<Option<(Version, Instant, u64)>>,
+    expiries: Expiries,
 }
 
 impl Default for Pacing {
@@ -54,6 +63,8 @@ impl Default for Pacing {
             large: Arc::new(Turns::new(LARGE_OBJECTS)),
             last_progress: Mutex::new(Instant::now()),
             sightings: Mutex::default(),
+            revision: Mutex::default(),
+            expiries: Expiries::default(),
         }
     }
 }
@@ -71,6 +82,11 @@ impl Pacing {
     /// Notes the version in the reply to a request that was sent at `asked`.
     pub fn saw(&self, resource: &Resource, version: Version, asked: Instant) {
         *self.sighting(resource).seen.lock() = Some((version, asked));
+    }
+
+    /// The same for a list of the latest state, whose version is that of all of etcd.
+    pub fn saw_revision(&self, version: Version, asked: Instant, epoch: u64) {
+        *self.revision.lock() = Some((version, asked, epoch));
     }
 
     pub fn tidy(&self) {
@@ -91,6 +107,17 @@ impl Pacing {
             .entry(resource.clone())
             .or_default()
             .clone()
+    }
+}
+
+/// Whether its versions are counted by the same etcd as the Services'. Large clusters give events
+/// and pods one of their own, and extensions count for themselves.
+fn is_in_main_etcd(resource: &Resource) -> bool {
+    match resource.group() {
+        "" => !matches!(&*resource.plural, "events" | "pods"),
+        "apps" | "batch" => true,
+        "discovery.k8s.io" | "networking.k8s.io" | "node.k8s.io" | "storage.k8s.io" => true,
+        _ => false,
     }
 }
 
@@ -128,6 +155,17 @@ impl Replica {
         } else {
             Some(gate.take(&view.key.identity).await)
         };
+        // A mounted object's list costs no more than the watch that would be refused.
+        let (expiries, resource) = (&self.pacing.expiries, &view.key.resource);
+        let resumes_mounted = request == Request::Watch && view.role == Role::Mounted;
+        if resumes_mounted
+            && let Some(oldest) = expiries.oldest(resource)
+            && let Some(version) = view.read(State::version).filter(|&held| held < oldest)
+            && view.read(|state| state.listed_at.is_none_or(|at| at.elapsed() >= JUST_LISTED))
+        {
+            let expired = status::version_too_old(version, oldest);
+            return Err(Failure::Refused(Box::new(expired)));
+        }
         let sent = Instant::now();
         let accept = match request {
             // Its one object is thrown away, and may be a megabyte.
@@ -150,6 +188,10 @@ impl Replica {
         if response.status() != hyper::StatusCode::OK {
             return Err(Failure::Refused(Box::new(body::buffer(response).await?)));
         }
+        let response = match resumes_mounted {
+            true => response.map(|events| expiries.overhear(resource, events)),
+            false => response,
+        };
         Ok(Begun {
             response,
             sent,
@@ -183,7 +225,7 @@ impl Replica {
         Ok(reached)
     }
 
-    /// Like [`Replica::probe`], unless another view of the resource has found out since `since`.
+    /// Like [`Replica::probe`], unless another request has found out since `since`.
     /// A watch from a version that the server has not reached gets 200 and silently skips events.
     pub(super) async fn check_reached(
         &self,
@@ -192,15 +234,22 @@ impl Replica {
         version: Version,
         since: Option<Instant>,
     ) -> Result<Version, Failure> {
+        let suffices = |reached: Version, at: Instant| {
+            reached >= version && Some(at) >= since && at.elapsed() < SIGHTING_AGE
+        };
+        let revision = *self.pacing.revision.lock();
+        if let Some((reached, at, epoch)) = revision
+            && epoch == self.uplink.link().epoch
+            && is_in_main_etcd(&view.key.resource)
+            && suffices(reached, at)
+        {
+            return Ok(reached);
+        }
         let sighting = self.pacing.sighting(&view.key.resource);
         let _alone = tokio::time::timeout(TURN, sighting.probing.lock()).await;
         let seen = *sighting.seen.lock();
         match seen {
-            Some((reached, at))
-                if reached >= version && Some(at) >= since && at.elapsed() < SIGHTING_AGE =>
-            {
-                Ok(reached)
-            }
+            Some((reached, at)) if suffices(reached, at) => Ok(reached),
             _ => self.probe(view, caller, version).await,
         }
     }
