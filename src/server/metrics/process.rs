@@ -1,4 +1,4 @@
-//! The `process_*` metrics that Prometheus' client libraries export.
+//! The `process_*` metrics that Prometheus' client libraries export, and the count of tasks.
 
 use std::fs;
 use std::time::{Duration, SystemTime};
@@ -12,6 +12,9 @@ use crate::telemetry::metrics::Page;
 pub fn write(page: &mut Page, started: SystemTime) {
     page.gauge("process_start_time_seconds", "When the agent started.")
         .seconds(&[], since_1970(started));
+    let runtime = tokio::runtime::Handle::current().metrics();
+    page.gauge("holdfast_tasks", "Asynchronous tasks that are alive.")
+        .value(runtime.num_alive_tasks() as u64);
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         let micros = (usage.user_time() + usage.system_time()).num_microseconds();
         page.counter("process_cpu_seconds_total", "User and system CPU time.")
