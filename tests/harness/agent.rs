@@ -215,6 +215,10 @@ impl Agent {
         self.daemon.as_ref().unwrap().memory(field)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.daemon.as_ref().unwrap().pid()
+    }
+
     pub fn last_write(&self) -> SystemTime {
         let modified = |file: PathBuf| file.metadata().ok()?.modified().ok();
         self.files().into_iter().filter_map(modified).max().unwrap()

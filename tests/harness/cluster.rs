@@ -61,6 +61,14 @@ impl Cluster {
         format!("https://{}", self.address)
     }
 
+    pub fn etcd_pid(&self) -> u32 {
+        self.daemons.lock().unwrap()[1].pid()
+    }
+
+    pub fn audit_log(&self) -> PathBuf {
+        self.directory.join("audit.log")
+    }
+
     pub fn stop(&self) {
         self.daemons.lock().unwrap().clear();
     }

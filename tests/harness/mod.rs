@@ -15,6 +15,7 @@ pub mod fake_pod;
 pub mod http;
 pub mod link;
 pub mod metrics;
+pub mod multiplexed;
 pub mod objects;
 pub mod pki;
 pub mod ports;

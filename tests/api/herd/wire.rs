@@ -1,0 +1,85 @@
+//! The little that a reflector must read of lists and watches, in JSON and in protobuf.
+
+use serde::Deserialize;
+
+#[derive(Clone, Copy)]
+pub enum Encoding {
+    Json,
+    Protobuf,
+}
+
+#[derive(Deserialize)]
+struct Object {
+    metadata: Metadata,
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    #[serde(default, rename = "resourceVersion")]
+    version: String,
+}
+
+#[derive(Deserialize)]
+struct Event {
+    object: Object,
+}
+
+impl Encoding {
+    pub fn list_version(self, list: &[u8]) -> Option<u64> {
+        match self {
+            Self::Json => {
+                let list: Object = serde_json::from_slice(list).ok()?;
+                list.metadata.version.parse().ok()
+            }
+            Self::Protobuf => number(list.strip_prefix(b"k8s\0")?, &[2, 1, 2]),
+        }
+    }
+
+    /// Takes a whole event off the front, and returns its version, which an error has not.
+    pub fn event(self, arrived: &mut Vec<u8>) -> Option<Option<u64>> {
+        let length = match self {
+            Self::Json => memchr::memchr(b'\n', arrived)? + 1,
+            Self::Protobuf => 4 + u32::from_be_bytes(*arrived.first_chunk()?) as usize,
+        };
+        let version = self.event_version(arrived.get(..length)?);
+        arrived.drain(..length);
+        Some(version)
+    }
+
+    fn event_version(self, event: &[u8]) -> Option<u64> {
+        match self {
+            Self::Json => {
+                let event: Event = serde_json::from_slice(event).ok()?;
+                event.object.metadata.version.parse().ok()
+            }
+            Self::Protobuf => {
+                let object = field(field(&event[4..], 2)?, 1)?;
+                number(object.strip_prefix(b"k8s\0")?, &[2, 1, 6])
+            }
+        }
+    }
+}
+
+fn number(message: &[u8], path: &[usize]) -> Option<u64> {
+    let text = (path.iter()).try_fold(message, |message, &wanted| field(message, wanted))?;
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
+/// A length-delimited field, in a message that has only those and integers.
+fn field(mut message: &[u8], wanted: usize) -> Option<&[u8]> {
+    loop {
+        let (tag, value) = (varint(&mut message)?, varint(&mut message)?);
+        if tag & 7 == 2 {
+            let content = message.split_off(..value)?;
+            if tag >> 3 == wanted {
+                return Some(content);
+            }
+        }
+    }
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<usize> {
+    let last = bytes.iter().position(|byte| byte & 0x80 == 0)?;
+    let digits = bytes.split_off(..=last)?.iter();
+    Some(digits.rfold(0, |value, byte| value << 7 | usize::from(byte & 0x7f)))
+}

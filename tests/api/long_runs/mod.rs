@@ -1,0 +1,140 @@
+//! Whatever is repeated, the agent comes back to where it began, or stays under a bound.
+//!
+//! `HOLDFAST_MINUTES=10` goes on long enough to fill the store, and shows that growth then ends.
+
+mod round;
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use crate::harness::cluster::Cluster;
+use crate::harness::metrics::Scrape;
+use crate::harness::settings::{seed, setting};
+use crate::harness::site::Site;
+use crate::harness::wait::{PATIENCE, eventually, within};
+use crate::operator;
+use crate::services::SERVICES;
+use round::{PASSING, Round};
+
+const QUICK_ROUNDS: usize = 4;
+/// Enough to reach the limit on entries, however slow the machine.
+const WARMING_ROUNDS: usize = 100;
+/// Answers are kept until they must make room, so these are bounds and not starting points.
+const MAX_ENTRIES: u64 = 4096;
+const QUOTA_MIB: u64 = 32;
+const MAX_MEMORY_KIB: u64 = 32 << 10;
+/// What the second half of a long run may add to the first's memory.
+const MEMORY_SLACK_KIB: u64 = 768;
+/// A thread that has read the store waits 10 s for more work, which audits and scrapes give it.
+const IDLE_READERS: u64 = 3;
+
+#[derive(Clone, Copy, Debug)]
+struct Vitals {
+    descriptors: u64,
+    threads: u64,
+    tasks: u64,
+    followed: u64,
+    memory_kib: u64,
+    entries: u64,
+    store_kib: u64,
+}
+
+impl Vitals {
+    fn of(site: &Site) -> Self {
+        let count = |directory: &str| {
+            let entries = fs::read_dir(format!("/proc/{}/{directory}", site.agent.pid()));
+            entries.unwrap().count() as u64
+        };
+        let scrape = Scrape::of(&site.agent);
+        assert_eq!(scrape.series("holdfast_tasks", "").len(), 1);
+        Self {
+            descriptors: count("fd"),
+            threads: count("task"),
+            tasks: scrape.sum("holdfast_tasks", ""),
+            followed: scrape.sum("holdfast_views", "state=followed"),
+            memory_kib: site.agent.memory("RssAnon"),
+            entries: scrape.sum("holdfast_views", "") + scrape.sum("holdfast_records", ""),
+            store_kib: scrape.sum("holdfast_store_size_bytes", "") >> 10,
+        }
+    }
+
+    fn is_back_at(&self, start: &Self) -> bool {
+        self.descriptors <= start.descriptors
+            && self.threads <= start.threads + IDLE_READERS
+            && self.tasks <= start.tasks
+            && self.followed <= start.followed
+    }
+}
+
+/// Waits until all that the rounds have left running has ended, and their pods' Secrets have gone.
+fn at_rest(site: &Site, start: &Vitals) -> Vitals {
+    let (began, mut now) = (Instant::now(), *start);
+    within(Duration::MAX, "the agent is back where it began", || {
+        now = Vitals::of(site);
+        let back = now.is_back_at(start);
+        assert!(back || began.elapsed() < PATIENCE * 3, "{now:?}");
+        back
+    });
+    eventually("nothing of the pods is left", || {
+        let left = ["secrets", "pods"].map(|kind| operator::text(site, &format!("cache {kind}")).1);
+        !left.concat().contains(PASSING) && !operator::text(site, "cache").1.contains("secrets")
+    });
+    assert!(now.entries <= MAX_ENTRIES, "{now:?}");
+    assert!(now.store_kib <= QUOTA_MIB << 10, "{now:?}");
+    assert!(now.memory_kib <= MAX_MEMORY_KIB, "{now:?}");
+    now
+}
+
+#[test]
+fn whatever_is_repeated_the_agent_returns_to_where_it_began() {
+    let mut site = Site::prepare(Cluster::shared());
+    site.agent.flag("--cache-size", &format!("{QUOTA_MIB}MiB"));
+    site.grant(&site.user());
+    site.grant(&format!("system:serviceaccount:{}:default", site.name));
+    let site = site.started();
+    site.set("kube-root-ca.crt", "");
+    let authority = site.agent.authority();
+    // What stays for good: kubelet's watch, the Services, and a connection for callers.
+    let _pods = operator::watch_pods(&site);
+    let caller = site.local.bearer(&site.token("default"));
+    let _lasting = [SERVICES, &site.path("limitranges")].map(|path| caller.watch(path, ""));
+    // After a 401 the server takes no more requests on that connection, so an idle one joins it.
+    caller.bearer("forged").get("/version").refused(401);
+    caller.get("/version").ok();
+    operator::await_check_passes(&site);
+    let start = Vitals::of(&site);
+    println!("seed {}, at the start: {start:?}", seed());
+
+    let mut random = fastrand::Rng::with_seed(seed());
+    let mut round = Round {
+        site: &site,
+        authority: &authority,
+        random: &mut random,
+    };
+    let half = Duration::from_secs(30 * setting("HOLDFAST_MINUTES", 0) as u64);
+    let least = if half.is_zero() {
+        QUICK_ROUNDS
+    } else {
+        WARMING_ROUNDS
+    };
+    let mut rounds = 0;
+    let mut go_on = || {
+        let began = Instant::now();
+        while rounds < least || began.elapsed() < half {
+            round.run(rounds % 4 == 1);
+            rounds += 1;
+            if rounds % 50 == 0 {
+                println!("in round {rounds}: {:?}", Vitals::of(&site));
+            }
+        }
+        let (ended, vitals) = (Instant::now(), at_rest(&site, &start));
+        println!("{:.0?} after {rounds} rounds: {vitals:?}", ended.elapsed());
+        vitals
+    };
+    let warm = go_on();
+    if !half.is_zero() {
+        let end = go_on();
+        assert!(end.memory_kib <= warm.memory_kib + MEMORY_SLACK_KIB);
+        assert!(end.store_kib <= warm.store_kib * 5 / 4);
+    }
+}

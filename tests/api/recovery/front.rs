@@ -1,0 +1,224 @@
+//! Stands before the API server for one node, and gives the answers of a server that is unwell.
+
+use std::mem::take;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{fs, future};
+
+use bytes::Bytes;
+use futures_util::stream::unfold;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::ServerConfig;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_rustls::TlsAcceptor;
+
+use crate::harness::http::{JSON, trusting};
+use crate::harness::multiplexed::{Failure, Multiplexed, RUNTIME};
+use crate::harness::site::Site;
+
+type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Fault {
+    /// Each new request gets one of these. 200 lets it through.
+    pub codes: Vec<u16>,
+    /// In seconds, with 429 and 503.
+    pub retry_after: u64,
+    /// Open watches end with one of the codes.
+    pub in_watches: bool,
+    /// What `/readyz` says, unless that is left to the server.
+    pub readyz: Option<u16>,
+}
+
+/// A request that came.
+#[derive(Debug)]
+pub struct Asked {
+    /// Its caller, method, path and selectors, and whether it watches.
+    pub question: String,
+    pub at: Instant,
+    pub code: u16,
+    pub retry_after: Option<Duration>,
+}
+
+struct Inner {
+    as_node: Multiplexed,
+    as_caller: Multiplexed,
+    fault: watch::Sender<Fault>,
+    random: Mutex<fastrand::Rng>,
+    log: Mutex<Vec<Asked>>,
+}
+
+pub struct Front {
+    pub address: SocketAddr,
+    inner: Arc<Inner>,
+    listener: JoinHandle<()>,
+}
+
+impl Front {
+    /// Whatever comes without a token goes on as the site's node.
+    pub fn start(site: &Site, seed: u64) -> Self {
+        let upstream = |tls| Multiplexed::new(site.cluster.address, Some(tls));
+        let authority = fs::read_to_string(&site.credential.authority).unwrap();
+        let inner = Arc::new(Inner {
+            as_node: upstream(site.credential.client_tls()),
+            as_caller: upstream(trusting(&authority)),
+            fault: Default::default(),
+            random: fastrand::Rng::with_seed(seed).into(),
+            log: Mutex::default(),
+        });
+        let mut tls = ServerConfig::clone(&site.cluster.serving.server_tls());
+        tls.alpn_protocols = vec![b"h2".to_vec()];
+        let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        Self {
+            address: listener.local_addr().unwrap(),
+            listener: RUNTIME.spawn(accept(listener, Arc::new(tls).into(), inner.clone())),
+            inner,
+        }
+    }
+
+    pub fn set(&self, fault: Fault) {
+        self.inner.fault.send_replace(fault);
+    }
+
+    /// What has been answered since the last call, in the order of its coming.
+    pub fn asked(&self) -> Vec<Asked> {
+        let mut asked = take(&mut *self.inner.log.lock().unwrap());
+        asked.sort_by_key(|each| each.at);
+        asked
+    }
+}
+
+impl Drop for Front {
+    fn drop(&mut self) {
+        self.listener.abort();
+    }
+}
+
+async fn accept(listener: TcpListener, tls: TlsAcceptor, inner: Arc<Inner>) {
+    let mut connections = JoinSet::<Result<(), Failure>>::new();
+    while let Ok((socket, _)) = listener.accept().await {
+        let (tls, inner) = (tls.clone(), inner.clone());
+        connections.spawn(async move {
+            socket.set_nodelay(true)?;
+            let stream = TokioIo::new(tls.accept(socket).await?);
+            let service = service_fn(|request| inner.clone().serve(request));
+            let builder = http2::Builder::new(TokioExecutor::new());
+            Ok(builder.serve_connection(stream, service).await?)
+        });
+    }
+}
+
+impl Inner {
+    async fn serve(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
+        let (at, question) = (Instant::now(), question(&request));
+        let (head, body) = request.into_parts();
+        let body = body.collect().await?.to_bytes();
+        let mut faults = self.fault.subscribe();
+        let fault = faults.borrow_and_update().clone();
+        let code = match head.uri.path() {
+            "/readyz" => fault.readyz,
+            _ => self.draw(&fault),
+        };
+        let response = if let Some(code) = code {
+            refusal(code, &fault)
+        } else {
+            let upstream = match head.headers.contains_key("authorization") {
+                true => &self.as_caller,
+                false => &self.as_node,
+            };
+            let response = upstream.send(Request::from_parts(head, body)).await?;
+            match response.status().is_success() && question.contains("watch=true") {
+                true => response.map(|events| self.clone().interruptible(events, faults)),
+                false => response.map(Body::new),
+            }
+        };
+        let retry_after = response.headers().get("retry-after");
+        let retry_after = retry_after.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        self.log.lock().unwrap().push(Asked {
+            question,
+            at,
+            code: response.status().as_u16(),
+            retry_after: retry_after.map(Duration::from_secs),
+        });
+        Ok(response)
+    }
+
+    fn draw(&self, fault: &Fault) -> Option<u16> {
+        let code = self.random.lock().unwrap().choice(&fault.codes);
+        code.copied().filter(|&code| code != 200)
+    }
+
+    fn interruptible(self: Arc<Self>, events: Incoming, faults: watch::Receiver<Fault>) -> Body {
+        let start = Some((self, events, faults, true));
+        Body::new(StreamBody::new(unfold(start, async |state| {
+            let (inner, mut events, mut faults, between_events) = state?;
+            tokio::select! {
+                frame = events.frame() => {
+                    let frame = frame?;
+                    let data = frame.as_ref().ok().and_then(Frame::data_ref);
+                    let whole = data.is_none_or(|data| data.ends_with(b"\n"));
+                    Some((frame, Some((inner, events, faults, whole))))
+                }
+                line = inner.interruption(&mut faults), if between_events => {
+                    Some((Ok(Frame::data(line)), None))
+                }
+            }
+        })))
+    }
+
+    async fn interruption(&self, faults: &mut watch::Receiver<Fault>) -> Bytes {
+        while faults.changed().await.is_ok() {
+            let fault = faults.borrow_and_update().clone();
+            if let Some(code) = self.draw(&fault).filter(|_| fault.in_watches) {
+                let event = json!({"type": "ERROR", "object": status(code, &fault)});
+                return format!("{event}\n").into();
+            }
+        }
+        future::pending().await
+    }
+}
+
+fn question(request: &Request<Incoming>) -> String {
+    let token = request.headers().get("authorization");
+    let caller = token.map_or(0, |token| crc32fast::hash(token.as_bytes()));
+    let parameters = request.uri().query().unwrap_or_default().split('&');
+    let parameters = parameters.filter(|each| each.contains("Selector=") || *each == "watch=true");
+    let (method, path) = (request.method(), request.uri().path());
+    let parameters = Vec::from_iter(parameters).join("&");
+    format!("{caller:x} {method} {path}?{parameters}")
+}
+
+fn status(code: u16, fault: &Fault) -> Value {
+    let mut status = json!({
+        "kind": "Status", "apiVersion": "v1", "metadata": {},
+        "status": "Failure", "message": "the cloud is unwell", "code": code,
+    });
+    if matches!(code, 429 | 503) && fault.retry_after > 0 {
+        status["details"] = json!({"retryAfterSeconds": fault.retry_after});
+    }
+    status
+}
+
+fn refusal(code: u16, fault: &Fault) -> Response<Body> {
+    let (status, mut response) = (status(code, fault), Response::builder().status(code));
+    if let Some(seconds) = status["details"]["retryAfterSeconds"].as_u64() {
+        response = response.header("retry-after", seconds);
+    }
+    // These two come from a load balancer.
+    let (kind, text) = match code {
+        502 | 504 => ("text/html", "<html>no server is available</html>".into()),
+        _ => (JSON, status.to_string()),
+    };
+    let body = Body::new(Full::from(text).map_err(|never| match never {}));
+    response.header("content-type", kind).body(body).unwrap()
+}
