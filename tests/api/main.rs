@@ -31,6 +31,7 @@ mod flash;
 mod forms;
 mod forwarding;
 mod herd;
+mod histories;
 mod history;
 mod housekeeping;
 mod joining;

@@ -14,7 +14,10 @@ use super::pki::{Authority, Credential};
 use super::ports::free_address;
 use super::process::{Daemon, output, tool};
 use super::scratch;
-use super::wait::within;
+use super::wait::{eventually, within};
+
+/// A key of etcd's that Kubernetes does not use, in base64.
+const SPARE_KEY: &str = "c3BhcmU=";
 
 pub struct Cluster {
     pub address: SocketAddr,
@@ -24,7 +27,10 @@ pub struct Cluster {
     pub serving: Credential,
     directory: PathBuf,
     flags: Vec<String>,
-    daemons: Mutex<Vec<Daemon>>,
+    /// Where etcd listens for clients.
+    pub etcd_address: SocketAddr,
+    server: Mutex<Option<Daemon>>,
+    etcd: Mutex<Option<Daemon>>,
 }
 
 impl Cluster {
@@ -45,7 +51,9 @@ impl Cluster {
             authority,
             directory: scratch::directory(),
             flags: flags.iter().map(|&flag| flag.to_owned()).collect(),
-            daemons: Mutex::default(),
+            etcd_address: free_address(),
+            server: Mutex::default(),
+            etcd: Mutex::default(),
         };
         let policy = json!({
             "apiVersion": "audit.k8s.io/v1",
@@ -70,12 +78,35 @@ impl Cluster {
     }
 
     pub fn stop(&self) {
-        self.daemons.lock().unwrap().clear();
+        self.stop_server();
+        self.etcd.lock().unwrap().take();
     }
 
-    /// Starts both servers on the data that they left. The watch history starts afresh.
+    /// Kills kube-apiserver, and leaves etcd running.
+    pub fn stop_server(&self) {
+        self.server.lock().unwrap().take();
+    }
+
+    /// Starts what is stopped, on the data that it left. The watch history starts afresh.
     pub fn resume(&self) {
-        let [clients, peers] = [(); 2].map(|()| format!("http://{}", free_address()));
+        self.resume_etcd();
+        let server = self.start_server(&self.admin, self.address, self.etcd_address);
+        *self.server.lock().unwrap() = Some(server);
+    }
+
+    /// A second kube-apiserver, which reaches the same etcd at `etcd`; and its administrator.
+    pub fn second_server(&self, address: SocketAddr, etcd: SocketAddr) -> (Daemon, Client) {
+        let credential = self.authority.issue("/O=system:masters/CN=admin");
+        let admin = Client::new(address, Some(credential.client_tls()));
+        (self.start_server(&admin, address, etcd), admin)
+    }
+
+    fn resume_etcd(&self) {
+        let mut running = self.etcd.lock().unwrap();
+        if running.is_some() {
+            return;
+        }
+        let [clients, peers] = [self.etcd_address, free_address()].map(|at| format!("http://{at}"));
         let mut etcd = tool("etcd");
         etcd.current_dir(&self.directory)
             .args(["--data-dir=etcd", "--unsafe-no-fsync"])
@@ -92,7 +123,10 @@ impl Cluster {
                 &peers,
             ])
             .arg(format!("--initial-cluster=default={peers}"));
+        *running = Some(Daemon::start(etcd, self.directory.join("etcd.log")));
+    }
 
+    fn start_server(&self, admin: &Client, address: SocketAddr, etcd: SocketAddr) -> Daemon {
         let Credential {
             certificate,
             key,
@@ -103,9 +137,9 @@ impl Cluster {
             .current_dir(&self.directory)
             .args([
                 "--etcd-servers",
-                &clients,
+                &format!("http://{etcd}"),
                 "--secure-port",
-                &self.address.port().to_string(),
+                &address.port().to_string(),
             ])
             .args(["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"])
             // The reconciler refuses to publish a loopback address.
@@ -133,38 +167,85 @@ impl Cluster {
             server.arg(flag).arg(file);
         }
 
-        let mut daemons = vec![
-            Daemon::start(server, self.directory.join("kube-apiserver.log")),
-            Daemon::start(etcd, self.directory.join("etcd.log")),
-        ];
+        let log = format!("kube-apiserver-{}.log", address.port());
+        let mut server = Daemon::start(server, self.directory.join(log));
         within(Duration::from_secs(180), "kube-apiserver is ready", || {
-            daemons.iter_mut().for_each(Daemon::assert_running);
-            self.admin.answers("/readyz")
-                && self.admin.answers("/api/v1/namespaces/kube-node-lease")
-                && self
-                    .admin
-                    .answers("/api/v1/namespaces/default/services/kubernetes")
+            server.assert_running();
+            self.etcd
+                .lock()
+                .unwrap()
+                .iter_mut()
+                .for_each(Daemon::assert_running);
+            admin.answers("/readyz")
+                && admin.answers("/api/v1/namespaces/kube-node-lease")
+                && admin.answers("/api/v1/namespaces/default/services/kubernetes")
         });
-        *self.daemons.lock().unwrap() = daemons;
+        server
     }
 
     /// Copies etcd's data, across a restart.
     pub fn back_up(&self) {
         self.stop();
-        output(
-            Command::new("cp")
-                .current_dir(&self.directory)
-                .args(["-a", "etcd", "backup"]),
-        );
+        self.copy("etcd", "backup");
         self.resume();
     }
 
     /// Goes back to the copy, resourceVersions included.
     pub fn restore(&self) {
         self.stop();
-        fs::remove_dir_all(self.directory.join("etcd")).unwrap();
-        fs::rename(self.directory.join("backup"), self.directory.join("etcd")).unwrap();
+        self.copy("backup", "etcd");
         self.resume();
+    }
+
+    /// Goes back to the copy as `etcdutl` does with `--bump-revision` and `--mark-compacted`.
+    pub fn restore_bumped(&self) {
+        let reached = self.revision();
+        self.stop();
+        self.copy("backup", "etcd");
+        self.resume_etcd();
+        let etcd = Client::new(self.etcd_address, None);
+        eventually("etcd is ready", || etcd.answers("/health"));
+        self.advance_to(reached + 100);
+        self.compact();
+        self.resume();
+    }
+
+    /// etcd's revision, which no resourceVersion is beyond.
+    pub fn revision(&self) -> u64 {
+        let reply = self.ask_etcd("range", &json!({"key": SPARE_KEY}));
+        reply["header"]["revision"]
+            .as_str()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
+    /// Raises the revision to this at least, and changes no object.
+    pub fn advance_to(&self, revision: u64) {
+        for _ in self.revision()..revision {
+            self.ask_etcd("put", &json!({"key": SPARE_KEY}));
+        }
+    }
+
+    /// Makes etcd forget all but the present state.
+    pub fn compact(&self) {
+        // It refuses to compact twice at one revision.
+        self.advance_to(self.revision() + 1);
+        self.ask_etcd("compaction", &json!({"revision": self.revision()}));
+    }
+
+    fn ask_etcd(&self, call: &str, request: &Value) -> Value {
+        let etcd = Client::new(self.etcd_address, None);
+        etcd.post(&format!("/v3/kv/{call}"), request).ok()
+    }
+
+    fn copy(&self, from: &str, to: &str) {
+        let _ = fs::remove_dir_all(self.directory.join(to));
+        output(
+            Command::new("cp")
+                .current_dir(&self.directory)
+                .args(["-a", from, to]),
+        );
     }
 
     /// The audit events of the requests that the server has received from a user.
