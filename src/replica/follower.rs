@@ -180,8 +180,11 @@ impl Follower {
                 .version()
                 .filter(|&version| version > IMPORTED && state.marks.refusal.is_none())
         });
-        let must_list =
-            matches!(self.next, Next::List { .. }) || job.ask == Some(Ask::Relist) || !followed();
+        let doubted = view.read(|state| state.doubted);
+        let must_list = matches!(self.next, Next::List { .. })
+            || job.ask == Some(Ask::Relist)
+            || doubted
+            || !followed();
         let mut reached = 0;
         match (stored, self.next) {
             (Some(version), Next::Check { since }) if !must_list => {
@@ -198,6 +201,7 @@ impl Follower {
                 let latest = job.ask >= Some(Ask::Latest)
                     || self.next == (Next::List { latest: true })
                     || ahead
+                    || doubted
                     || view.read(State::version) == Some(IMPORTED);
                 relist(&replica, &view, &job.caller, latest)
                     .await
@@ -208,7 +212,7 @@ impl Follower {
             }
         }
         self.behind = 0;
-        if !followed() {
+        if !followed() || view.read(|state| state.doubted) {
             return Ok(None);
         }
 

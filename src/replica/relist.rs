@@ -16,6 +16,7 @@ use super::pager::{Paged, Pager};
 use super::view::{self, Head, View};
 use crate::access::Caller;
 use crate::api::Version;
+use crate::api::path::Resource;
 use crate::store::{Set, Snapshot, Stage, StoreError, Tier, Urgency};
 
 /// The server keeps at least 75 s of events. A list that takes longer collects them as it goes, or
@@ -156,6 +157,20 @@ async fn fill(
         .await
 }
 
+/// An aggregated API counts versions in its own way, which says nothing about etcd.
+fn is_built_in(resource: &Resource) -> bool {
+    !resource.group().contains('.') || resource.group().ends_with(".k8s.io")
+}
+
+/// A restored server soon passes the versions of quiet views again, and they could not tell.
+fn doubt_others(replica: &Replica, witness: &View) {
+    for view in replica.all_views() {
+        if view.key != witness.key && view.read(|state| state.version() > Some(view::IMPORTED)) {
+            view.update(view::State::doubt);
+        }
+    }
+}
+
 impl<'a> Relist<'a> {
     async fn begin(
         replica: &'a Replica,
@@ -258,9 +273,12 @@ impl<'a> Relist<'a> {
             head.changed = old.changed;
         }
         let is_first = old.as_ref().is_none_or(|old| old.version == view::IMPORTED);
-        let urgency = if unchanged && !went_back && !unsuspended {
+        let doubted = view.read(|state| state.doubted);
+        // After a crash the old version would be resumed from, once the server had reached it again.
+        let diverged = went_back || (doubted && seamless.is_none());
+        let urgency = if unchanged && !diverged && !unsuspended {
             Urgency::Whenever
-        } else if is_first || view.role.tier() == Tier::Boot {
+        } else if is_first || diverged || view.role.tier() == Tier::Boot {
             Urgency::Now
         } else {
             Urgency::Batch
@@ -272,6 +290,9 @@ impl<'a> Relist<'a> {
                 head.version,
                 view.key
             );
+            if !doubted && head.version > 0 && is_built_in(&view.key.resource) {
+                doubt_others(replica, view);
+            }
         }
 
         let (version, seamless) = (head.version, seamless.is_some());
@@ -280,11 +301,12 @@ impl<'a> Relist<'a> {
                 state.feed.restart(version);
             }
             // Watchers ahead of the server would silently skip events.
-            if std::mem::take(&mut state.furthest) > version || went_back {
+            if std::mem::take(&mut state.furthest) > version || diverged {
                 state.breaks += 1;
             }
             state.listed_at = Some(Instant::now());
             state.bypass = None;
+            state.doubted = false;
         };
         view.advance(
             head,

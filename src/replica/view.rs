@@ -110,6 +110,8 @@ pub struct State {
     pub marks: Marks,
     pub feed: Feed,
     pub listed_at: Option<Instant>,
+    /// Another view has seen the server go back, so this one's version may be of a lost history.
+    pub doubted: bool,
     paged: Vec<(Content, Instant)>,
 
     pub watchers: usize,
@@ -159,6 +161,14 @@ impl State {
         })
     }
 
+    /// Has it listed anew: at once if it has a follower, and else before it is next followed.
+    pub fn doubt(&mut self) {
+        self.doubted = true;
+        if self.phase != Phase::Idle {
+            self.ask = Some(Ask::Relist);
+        }
+    }
+
     /// Ends the watchers, who will ask again, and stops following for their sake.
     pub fn dismiss(&mut self) {
         self.dismissals += 1;
@@ -183,13 +193,15 @@ impl View {
             marks: Marks::default(),
             feed: Feed::new(feed_bytes),
             listed_at: None,
+            doubted: false,
             paged: Vec::new(),
             watchers: 0,
             furthest: 0,
             needed: false,
             linger_until: now,
             dismissals: 0,
-            breaks: 0,
+            // Its beginning is one: a client may come with a version from a history that it never saw.
+            breaks: 1,
             caller: Caller::node(),
             phase: Phase::Idle,
             ask: None,
