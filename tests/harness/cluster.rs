@@ -70,7 +70,7 @@ impl Cluster {
     }
 
     pub fn etcd_pid(&self) -> u32 {
-        self.daemons.lock().unwrap()[1].pid()
+        self.etcd.lock().unwrap().as_ref().unwrap().pid()
     }
 
     pub fn audit_log(&self) -> PathBuf {
