@@ -127,9 +127,9 @@ fn a_clients_paths_and_user_agent_reach_metrics_and_status_as_text() {
 fn a_parameter_with_a_broken_escape_is_dropped_as_the_server_drops_it() {
     let site = Site::privileged();
     site.set("plain", "x");
-    let path = site.path("configmaps?watch=true&timeoutSeconds=1&labelSelector=a%zz");
+    let path = site.path("configmaps?fieldSelector=metadata.namespace%3Da%zz");
     for client in [&site.direct, &site.local] {
-        assert_eq!(client.get(&path).status, 200);
+        client.watch(&path, "").expect("ADDED", "plain");
     }
 }
 
