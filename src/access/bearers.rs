@@ -126,16 +126,32 @@ impl Bearers {
             pod_uid: user.fact("pod-uid").map(String::from),
             local: user.fact("node-name") == Some(&self.node),
             identity: user.into_identity(),
-            order: self.register.read(|entries| {
-                entries
-                    .values()
-                    .map(|bearer| bearer.order + 1)
-                    .max()
-                    .unwrap_or(0)
-            }),
-            learnt: Some(Instant::now()),
+            order: 0,
+            learnt: None,
         };
-        self.register.insert(&key, bearer.clone());
+        let identity = bearer.identity.clone();
+        self.remember(&key, bearer).await;
+        Some(identity)
+    }
+
+    /// For a token that the server has issued to the same pod as an earlier one, and then failed to
+    /// review. Otherwise that pod would have nothing offline.
+    pub async fn succeed(&self, earlier: &str, token: &str) {
+        let [earlier, key] = [earlier, token].map(|token| digest(token.as_bytes()));
+        let bearer = self.register.read(|entries| {
+            let unknown = !entries.contains_key(&key);
+            entries.get(&earlier).filter(|_| unknown).cloned()
+        });
+        if let Some(bearer) = bearer {
+            self.remember(&key, bearer).await;
+        }
+    }
+
+    async fn remember(&self, key: &str, mut bearer: Bearer) {
+        let newest = |entries: &BTreeMap<_, Bearer>| entries.values().map(|it| it.order).max();
+        bearer.order = self.register.read(newest).map_or(0, |order| order + 1);
+        bearer.learnt = Some(Instant::now());
+        self.register.insert(key, bearer.clone());
         let order = |bearer: &Bearer| bearer.order;
         self.register.keep_newest(PER_HOLDER, order, |other| {
             other.identity == bearer.identity && other.pod_uid == bearer.pod_uid
@@ -143,7 +159,6 @@ impl Bearers {
         self.register
             .keep_newest(IN_ALL, order, |other| !other.local);
         self.register.commit().await;
-        Some(bearer.identity)
     }
 
     pub fn forget(&self, authorization: &HeaderValue) {

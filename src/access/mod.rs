@@ -123,10 +123,13 @@ impl Access {
         let user = format!("{SERVICE_ACCOUNT}{namespace}:{service_account}");
         // A token for another audience is no good to the API server. And most service accounts
         // never call, so they are not worth the request until they do.
+        let key = Tokens::key(namespace, service_account, pod_uid, audiences);
         if audiences.is_empty() && self.bearers.has_user(&user).await {
             self.introduce(&token).await;
+            if let Some(earlier) = self.tokens.last(&key).await {
+                self.bearers.succeed(&earlier, &token).await;
+            }
         }
-        let key = Tokens::key(namespace, service_account, pod_uid, audiences);
         self.tokens.record(&key, pod_uid, token).await;
     }
 

@@ -112,6 +112,11 @@ impl Tokens {
         })
     }
 
+    pub(super) async fn last(&self, key: &str) -> Option<String> {
+        self.0.loaded().await;
+        self.0.read(|entries| Some(entries.get(key)?.token.clone()))
+    }
+
     pub async fn replay(&self, key: &str) -> Option<String> {
         self.0.loaded().await;
         let issued = self.0.read(|entries| entries.get(key).cloned())?;

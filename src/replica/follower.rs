@@ -22,7 +22,9 @@ use crate::uplink::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// After a reconnect the Node and the pods go at once, and the rest within this time.
+/// After a reconnect the Node and the pods go at once, and the rest within this time. Mounted
+/// objects, which are most of a node's watches and seldom change, take as long as the outage did,
+/// up to [`LONGEST_PAUSE`].
 const RESUME_SPREAD: Duration = Duration::from_millis(1000);
 /// After a server restart every node must relist, and should not in the same second.
 const RELIST_SPREAD: Duration = Duration::from_secs(3);
@@ -118,9 +120,14 @@ impl Follower {
                 _ = link.wait_for(|link| !link.serves(&credential)) => {}
             }
             if !self.replica.uplink.link().serves(&credential) {
+                let lost = Instant::now();
                 let _ = link.wait_for(|link| link.serves(&credential)).await;
+                let spread = match view.role {
+                    Role::Mounted => lost.elapsed().clamp(RESUME_SPREAD, LONGEST_PAUSE),
+                    _ => RESUME_SPREAD,
+                };
                 if !view.role.goes_first() {
-                    sleep(RESUME_SPREAD.mul_f64(0.1 + 0.9 * fastrand::f64())).await;
+                    sleep(spread.mul_f64(0.1 + 0.9 * fastrand::f64())).await;
                 }
             }
         };

@@ -38,6 +38,8 @@ pub struct Fault {
     pub in_watches: bool,
     /// What `/readyz` says, unless that is left to the server.
     pub readyz: Option<u16>,
+    /// If set, requests whose path lacks this are let through.
+    pub only: Option<&'static str>,
 }
 
 /// A request that came.
@@ -127,6 +129,7 @@ impl Inner {
         let fault = faults.borrow_and_update().clone();
         let code = match head.uri.path() {
             "/readyz" => fault.readyz,
+            path if fault.only.is_some_and(|only| !path.contains(only)) => None,
             _ => self.draw(&fault),
         };
         let response = if let Some(code) = code {

@@ -1,7 +1,6 @@
 //! A cloud that answers 403, 429 and 5xx for a long time costs no data and stops no boot.
 //!
-//! `HOLDFAST_MINUTES=12`, with `--include-ignored`, outlasts the ten minutes after which a 403 is
-//! believed, and also stops etcd.
+//! `HOLDFAST_MINUTES=12` outlasts the ten minutes after which a 403 is believed, and also stops etcd.
 
 mod front;
 mod node;
@@ -15,6 +14,7 @@ use serde_json::json;
 use crate::harness::cluster::Cluster;
 use crate::harness::objects::{items, name, secret};
 use crate::harness::settings::{seed, setting};
+use crate::harness::site::Site;
 use crate::harness::wait::{eventually, throughout};
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 use front::{Asked, Fault};
@@ -187,13 +187,11 @@ fn a_server_that_forbids_even_its_health_is_never_believed() {
 }
 
 #[test]
-#[ignore = "says more than the one above only with HOLDFAST_MINUTES"]
 fn a_server_that_has_ceased_to_be_ready_is_never_believed() {
     deny_throughout(Some(500));
 }
 
 #[test]
-#[ignore = "says more than the one above only with HOLDFAST_MINUTES"]
 fn a_ready_server_is_believed_but_takes_nothing_that_a_boot_needs() {
     deny_throughout(None);
 }
@@ -225,4 +223,27 @@ fn an_unwell_server_is_no_worse_for_pods_than_none() {
     eventually("the cloud knows", || {
         site.admin.get(&path).ok()["status"]["phase"] == "Succeeded"
     });
+}
+
+#[test]
+fn a_token_whose_review_fails_still_works_after_a_reboot() {
+    let mut node = Node::warm(Cluster::shared(), seed());
+    let account = format!("system:serviceaccount:{}:default", node.site.name);
+    node.site.grant(&account);
+    let pod = add_pod_with_tokens(&node.site, "app");
+    let read = |site: &Site| {
+        let token = token_in(&request_token(site, &pod, "")).to_owned();
+        site.local.bearer(&token).get(&site.path("configmaps")).ok();
+        token
+    };
+    let first = read(&node.site);
+    node.front.set(Fault {
+        codes: vec![500],
+        only: Some("selfsubjectreviews"),
+        ..Fault::default()
+    });
+    let second = token_in(&request_token(&node.site, &pod, "")).to_owned();
+    assert_ne!(first, second);
+    node.site.restart_offline();
+    assert_eq!(read(&node.site), second);
 }

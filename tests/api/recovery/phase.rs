@@ -42,6 +42,7 @@ impl Phase {
                 retry_after: random.u64(2..=longest_wait),
                 in_watches: random.u8(..4) > 0,
                 readyz: [None, Some(500), codes.last().copied()][random.usize(..3)],
+                only: None,
             })
         }));
         phases.extend([Self::Revoked, Self::Throttled]);
