@@ -278,7 +278,7 @@ impl<'a> Relist<'a> {
         let diverged = went_back || (doubted && seamless.is_none());
         let urgency = if unchanged && !diverged && !unsuspended {
             Urgency::Whenever
-        } else if is_first || diverged || view.role.tier() == Tier::Boot {
+        } else if is_first || diverged || unsuspended || view.role.tier() == Tier::Boot {
             Urgency::Now
         } else {
             Urgency::Batch
