@@ -85,12 +85,15 @@ impl fmt::Display for Resource {
 
 /// `None` for a broken escape, which Go refuses, and for what is not UTF-8.
 pub(super) fn decode(text: &str) -> Option<Cow<'_, str>> {
-    let is_escape = |rest: &str| {
+    let decoded = percent_decode_str(text).decode_utf8().ok();
+    decoded.filter(|_| is_well_escaped(text))
+}
+
+pub fn is_well_escaped(text: &str) -> bool {
+    text.split('%').skip(1).all(|rest| {
         let digits = rest.as_bytes().first_chunk::<2>();
         digits.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
-    };
-    let decoded = percent_decode_str(text).decode_utf8().ok();
-    decoded.filter(|_| text.split('%').skip(1).all(is_escape))
+    })
 }
 
 /// What a resource path points at. Parts that it does not have are empty.

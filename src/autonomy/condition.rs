@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::audit::Gap;
 use crate::policy::{REASON_CACHE_FAILED, REASON_DISABLED, REASON_ENABLED};
+use crate::telemetry::text::plain;
 
 /// How many audits in a row must fail. A new pod, or one slow commit, fails one.
 pub const STRIKES: u32 = 3;
@@ -66,6 +67,7 @@ fn message(gaps: &[Gap]) -> String {
         if let Some(pod) = gap.pods.first().filter(|pod| !line.contains(*pod)) {
             line = format!("pod {pod}: {line}");
         }
+        line = plain(&line);
         line.truncate(line.floor_char_boundary(MAX_LINE_BYTES));
         bytes += line.len() + 1;
         if bytes > MAX_MESSAGE_BYTES - 50 {

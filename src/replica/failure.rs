@@ -156,6 +156,9 @@ pub fn typed_reply(code: u16, content_type: &str, body: bytes::Bytes) -> Reply {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Marks {
+    /// Another view has seen the server go back, so this one's version may be of a lost history.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub doubted: bool,
     /// When it was last asked for, counted in uses.
     pub used: u64,
     /// A pod has needed it, so it leaves when none does.

@@ -187,7 +187,7 @@ impl Follower {
                 .version()
                 .filter(|&version| version > IMPORTED && state.marks.refusal.is_none())
         });
-        let doubted = view.read(|state| state.doubted);
+        let doubted = view.read(|state| state.marks.doubted);
         let must_list = matches!(self.next, Next::List { .. })
             || job.ask == Some(Ask::Relist)
             || doubted
@@ -219,7 +219,7 @@ impl Follower {
             }
         }
         self.behind = 0;
-        if !followed() || view.read(|state| state.doubted) {
+        if !followed() || view.read(|state| state.marks.doubted) {
             return Ok(None);
         }
 

@@ -167,6 +167,7 @@ fn doubt_others(replica: &Replica, witness: &View) {
     for view in replica.all_views() {
         if view.key != witness.key && view.read(|state| state.version() > Some(view::IMPORTED)) {
             view.update(view::State::doubt);
+            view.save(Urgency::Now);
         }
     }
 }
@@ -273,7 +274,7 @@ impl<'a> Relist<'a> {
             head.changed = old.changed;
         }
         let is_first = old.as_ref().is_none_or(|old| old.version == view::IMPORTED);
-        let doubted = view.read(|state| state.doubted);
+        let doubted = view.update_quietly(|state| std::mem::take(&mut state.marks.doubted));
         // After a crash the old version would be resumed from, once the server had reached it again.
         let diverged = went_back || (doubted && seamless.is_none());
         let urgency = if unchanged && !diverged && !unsuspended {
@@ -306,7 +307,6 @@ impl<'a> Relist<'a> {
             }
             state.listed_at = Some(Instant::now());
             state.bypass = None;
-            state.doubted = false;
         };
         view.advance(
             head,

@@ -110,8 +110,6 @@ pub struct State {
     pub marks: Marks,
     pub feed: Feed,
     pub listed_at: Option<Instant>,
-    /// Another view has seen the server go back, so this one's version may be of a lost history.
-    pub doubted: bool,
     paged: Vec<(Content, Instant)>,
 
     pub watchers: usize,
@@ -163,7 +161,7 @@ impl State {
 
     /// Has it listed anew: at once if it has a follower, and else before it is next followed.
     pub fn doubt(&mut self) {
-        self.doubted = true;
+        self.marks.doubted = true;
         if self.phase != Phase::Idle {
             self.ask = Some(Ask::Relist);
         }
@@ -193,7 +191,6 @@ impl View {
             marks: Marks::default(),
             feed: Feed::new(feed_bytes),
             listed_at: None,
-            doubted: false,
             paged: Vec::new(),
             watchers: 0,
             furthest: 0,

@@ -14,7 +14,7 @@ use super::forward::{self, answer, forward, payload};
 use super::limits::Requests;
 use crate::access::Lending;
 use crate::api::call::{Call, List, Watch};
-use crate::api::status;
+use crate::api::{path, status};
 use crate::uplink::{Count, Credential, Outgoing, Tally, Topic, Uplink};
 
 pub struct Proxy {
@@ -58,6 +58,10 @@ impl Proxy {
         // The API server answers this to anyone, and it is what the watchdog asks.
         if head.method == Method::OPTIONS && head.uri == "*" {
             return answer(Response::default());
+        }
+        // In HTTP/2 the server would reset the stream, which looks like a broken link.
+        if !path::is_well_escaped(head.uri.path()) {
+            return answer(status::bad_request("the path has a broken % escape"));
         }
         if let Role::Waiting(_) = self.role {
             return answer(status::unavailable(

@@ -51,11 +51,8 @@ fn names_in_a_pods_spec_reach_the_terminal_and_the_cloud_as_text_and_json_keeps_
 
     let condition = await_condition(&site, "Unknown", "cache failed");
     let message = condition["message"].as_str().unwrap();
-    assert_inert(message);
-    assert!(
-        message.contains(&SHOWN[..28]) && message.len() <= 1024,
-        "{message:?}"
-    );
+    assert_shown(message);
+    assert!(message.len() <= 1024, "{message:?}");
     let events = format!(
         "/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{}",
         site.name
@@ -66,11 +63,8 @@ fn names_in_a_pods_spec_reach_the_terminal_and_the_cloud_as_text_and_json_keeps_
         event.is_some()
     });
     let message = event.as_ref().unwrap()["message"].as_str().unwrap();
-    assert_inert(message);
-    assert!(
-        message.contains(&SHOWN[..28]) && message.len() <= 1024,
-        "{message:?}"
-    );
+    assert_shown(message);
+    assert!(message.len() <= 1024, "{message:?}");
 
     assert_shown(&text(&site, "check").1);
     assert_shown(&text(&site, "status").1);
@@ -124,12 +118,13 @@ fn a_clients_paths_and_user_agent_reach_metrics_and_status_as_text() {
 }
 
 #[test]
-fn a_parameter_with_a_broken_escape_is_dropped_as_the_server_drops_it() {
+fn a_broken_escape_drops_its_parameter_or_refuses_its_path_as_the_server_does() {
     let site = Site::privileged();
     site.set("plain", "x");
     let path = site.path("configmaps?fieldSelector=metadata.namespace%3Da%zz");
     for client in [&site.direct, &site.local] {
         client.watch(&path, "").expect("ADDED", "plain");
+        client.get("/api/v1/namespaces/a%zz/configmaps").expect(400);
     }
 }
 

@@ -22,7 +22,9 @@ fn a_restore_that_one_view_notices_is_not_forgotten_by_any() {
     let (watched, all) = (site.only("configmaps", "a"), site.path("configmaps"));
     let (idle, pods) = (query(&all, "labelSelector=!x"), site.path("pods"));
     let mut site = site.started();
+    let still_idle = query(&all, "labelSelector=!y");
     site.local.get(&idle).ok();
+    site.local.get(&still_idle).ok();
     let list = site.local.get(&watched).ok();
     let mut watch = site.local.watch(&watched, &after(&list));
     site.cluster.advance_to(version(&list) + 500);
@@ -57,4 +59,9 @@ fn a_restore_that_one_view_notices_is_not_forgotten_by_any() {
     site.reboot_offline();
     assert!(items(&site.local.get(&pods).ok()).is_empty());
     assert_eq!(value(&site.local.get(&idle).ok()), "backed up");
+
+    // Nor may it make the agent forget its doubt.
+    site.heal();
+    let mut watch = site.local.watch(&still_idle, "resourceVersion=0");
+    assert_eq!(watch.expect("ADDED", "a")["data"]["value"], "backed up");
 }
