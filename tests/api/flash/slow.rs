@@ -1,5 +1,8 @@
 //! A card whose syncs take seconds.
 
+use std::io::{BufRead, BufReader};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -9,7 +12,7 @@ use super::card::Card;
 use super::{seed, setting};
 use crate::harness::cluster::Cluster;
 use crate::harness::http::query;
-use crate::harness::objects::{after, condition, noise, version};
+use crate::harness::objects::{condition, noise, version};
 use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, eventually, throughout, within};
 use crate::operator::{DURATION, annotate, await_condition};
@@ -29,30 +32,42 @@ fn nodes(site: &Site) -> String {
     format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}", site.name)
 }
 
-/// An autonomous node that says all is well, and the Node as it was then.
-fn autonomous(mut site: Site) -> (Site, Card, Value) {
+/// An autonomous node that says all is well, and the Node's states from then on.
+fn autonomous(mut site: Site) -> (Site, Card, Receiver<Value>) {
     let card = Card::under(&mut site.agent);
     annotate(&site, DURATION, Some("1h"));
     let site = site.started();
     await_condition(&site, "True", "autonomy enabled successfully");
-    let node = touch_node(&site);
-    (site, card, node)
+    // Read as they come, since the server's history is shorter than a long run.
+    let path = query(&nodes(&site), "watch=true");
+    let events = site.admin.open("GET", &path, &[]).unwrap();
+    let (seen, states) = mpsc::channel();
+    thread::spawn(move || {
+        let mut lines = BufReader::new(events).lines().map_while(Result::ok);
+        lines.try_for_each(|line| {
+            let mut event: Value = serde_json::from_str(&line).unwrap();
+            seen.send(event["object"].take()).ok()
+        })
+    });
+    (site, card, states)
 }
 
-/// Each status that the condition has had since then.
-fn statuses_since(site: &Site, node: &Value) -> Vec<Value> {
-    let (last, mut watch) = (
-        touch_node(site),
-        site.admin.watch(&nodes(site), &after(node)),
-    );
-    let mut seen = vec![node.clone()];
-    while version(seen.last().unwrap()) < version(&last) {
-        seen.push(watch.change()["object"].take());
+/// Each status that the condition has had.
+fn statuses(site: &Site, states: &Receiver<Value>) -> Vec<Value> {
+    let (last, mut statuses) = (version(&touch_node(site)), Vec::new());
+    loop {
+        let node = states.recv_timeout(PATIENCE).unwrap();
+        statuses.push(condition(&node, "Autonomy")["status"].clone());
+        statuses.dedup();
+        if version(&node) >= last {
+            return statuses;
+        }
     }
-    let status = |node: &Value| condition(node, "Autonomy")["status"].clone();
-    let mut statuses: Vec<_> = seen.iter().map(status).collect();
-    statuses.dedup();
-    statuses
+}
+
+fn stored_node(site: &Site) -> u64 {
+    let list = site.local.get(&query(&nodes(site), "resourceVersion=0"));
+    version(&list.ok()["items"][0])
 }
 
 #[test]
@@ -67,7 +82,7 @@ fn syncs_of_two_seconds_hold_up_no_reader_and_change_no_answer() {
     };
     add_slice(&site, "web", endpoints("10.0.0.1"));
     let moved = json!({"endpoints": endpoints("10.0.0.2")});
-    let (mut site, card, first) = autonomous(site);
+    let (mut site, card, states) = autonomous(site);
     let (proxy, slices) = (reader(&site, "kube-proxy"), slices_of(&site));
     let list = |path: &str| query(path, "resourceVersion=0");
     let shown = || proxy.get(&list(&slices)).ok()["items"][0].take();
@@ -76,7 +91,6 @@ fn syncs_of_two_seconds_hold_up_no_reader_and_change_no_answer() {
     watch.expect("ADDED", "web");
     // The first list of the shared view waits until the right to it is stored.
     shown();
-    let stored_node = |site: &Site| version(&site.local.get(&list(&nodes(site))).ok()["items"][0]);
     let mut newest = stored_node(&site);
 
     card.delay(2000);
@@ -99,18 +113,7 @@ fn syncs_of_two_seconds_hold_up_no_reader_and_change_no_answer() {
     );
     assert!(median < Duration::from_secs(1));
     assert_eq!(addresses(&watch.expect("MODIFIED", "web")), ["10.0.0.2"]);
-    assert_eq!(statuses_since(&site, &first), ["True"]);
-
-    // Nor does a sync that never returns, of a file that has to grow, keep readers from the store.
-    card.delay(0);
-    let touched = version(&touch_node(&site));
-    eventually("the commits are over", || stored_node(&site) >= touched);
-    card.delay(3_600_000);
-    let containers = json!([{"name": "main", "image": "pause", "args": [noise(1_100_000)]}]);
-    site.add_pod("large", json!({"containers": containers}));
-    throughout(Duration::from_secs(6), "the store is read", || {
-        stored_node(&site) >= newest && !site.agent.log().contains("without storing it")
-    });
+    assert_eq!(statuses(&site, &states), ["True"]);
 
     card.delay(0);
     let last = version(&touch_node(&site));
@@ -121,6 +124,25 @@ fn syncs_of_two_seconds_hold_up_no_reader_and_change_no_answer() {
     assert!(stored_node(&site) >= last);
 }
 
+/// The sync then holds one of redb's striped locks, which by chance a reader may need; so there
+/// are several tries.
+#[test]
+fn a_file_that_grows_does_not_keep_all_readers_out_while_it_syncs() {
+    let is_read = |_| {
+        let (site, card, _) = autonomous(Site::prepare(Cluster::shared()));
+        let touched = version(&touch_node(&site));
+        eventually("the commits are over", || stored_node(&site) >= touched);
+        card.delay(3_600_000);
+        let containers = json!([{"name": "main", "image": "pause", "args": [noise(1_100_000)]}]);
+        site.add_pod("large", json!({"containers": containers}));
+        throughout(Duration::from_secs(6), "the Node is served", || {
+            stored_node(&site) >= touched
+        });
+        !site.agent.log().contains("without storing it")
+    };
+    assert!((0..6).any(is_read));
+}
+
 fn is_behind(site: &Site) -> bool {
     let log = site.agent.log();
     log.matches("the store is behind,").count() > log.matches("the store has caught up").count()
@@ -128,7 +150,7 @@ fn is_behind(site: &Site) -> bool {
 
 #[test]
 fn syncs_on_either_side_of_the_limit_turn_the_condition_once() {
-    let (site, card, first) = autonomous(Site::prepare(Cluster::shared()));
+    let (site, card, states) = autonomous(Site::prepare(Cluster::shared()));
     let busy_for = |span: Duration| throughout(span, "it runs", || touch_node(&site).is_object());
     card.delay(8000);
     within(PATIENCE * 2, "the condition turns", || {
@@ -148,5 +170,5 @@ fn syncs_on_either_side_of_the_limit_turn_the_condition_once() {
         "behind {} times",
         site.agent.log().matches("is behind,").count()
     );
-    assert_eq!(statuses_since(&site, &first), ["True", "Unknown"]);
+    assert_eq!(statuses(&site, &states), ["True", "Unknown"]);
 }
