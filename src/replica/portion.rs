@@ -12,7 +12,7 @@ use crate::access::Identity;
 use crate::store::Set;
 
 /// How many views and records one identity may have.
-const ENTRIES: usize = 1024;
+const ENTRIES: usize = 512;
 /// An entry counts once more for each of these in its question, which is held in memory.
 const QUESTION_BYTES: usize = 512;
 /// With this many followed, views are no longer followed on after their last watcher.

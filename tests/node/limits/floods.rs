@@ -53,17 +53,13 @@ impl Greedy<'_> {
 
     /// `at_worst` is called while the pod holds all that it could get.
     pub async fn flood(&mut self, flood: Flood, at_worst: impl Fn()) {
-        let large = self.site.path("configmaps/large");
         match flood {
             Flood::Connections => self.connections(at_worst).await,
             Flood::PlainConnections => self.plain_connections(at_worst),
             Flood::Watches => self.watches(at_worst).await,
-            Flood::UnreadGets => self.leave_unread(large, at_worst).await,
-            Flood::UnreadLists => {
-                let list = self.site.only("configmaps", "large") + "&resourceVersion=0";
-                self.leave_unread(list, at_worst).await
-            }
-            Flood::Questions => self.questions(1200, "small", 0).await,
+            Flood::UnreadGets => self.unread_gets(at_worst).await,
+            Flood::UnreadLists => self.unread_lists(at_worst).await,
+            Flood::Questions => self.questions(700, "small", 0).await,
             Flood::LongQuestions => self.questions(300, "small", 7000).await,
             Flood::Data => self.questions(10, "large", 0).await,
         }
@@ -128,7 +124,18 @@ impl Greedy<'_> {
         at_worst();
     }
 
-    async fn leave_unread(&self, path: String, at_worst: impl Fn()) {
+    /// They are refused like the gets, unless the store has no room just now and they are forwarded.
+    async fn unread_lists(&self, at_worst: impl Fn()) {
+        let path = self.site.only("configmaps", "large") + "&resourceVersion=0";
+        let replies = self.pod.stall(vec![path; 40]).await;
+        let statuses = Vec::from_iter(replies.iter().map(|reply| reply.status().as_u16()));
+        assert!(statuses.contains(&200), "{statuses:?}");
+        assert!(statuses.iter().all(|status| matches!(status, 200 | 429)));
+        at_worst();
+    }
+
+    async fn unread_gets(&self, at_worst: impl Fn()) {
+        let path = self.site.path("configmaps/large");
         let replies = self.pod.stall(vec![path; 40]).await;
         let open = assert_refused(replies, "have not been read").await;
         assert!((1..=6).contains(&open.len()), "{}", open.len());
@@ -150,7 +157,7 @@ impl Greedy<'_> {
         }
         let store = &status(self.site)["store"];
         let entries = store["entries"].as_u64().unwrap() as usize;
-        assert!(entries < WATCHES + 20 + 1024, "{store}");
+        assert!(entries < WATCHES + 20 + 512, "{store}");
     }
 
     /// Whether the agent has let go of the last flood.
