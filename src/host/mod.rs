@@ -1,5 +1,7 @@
 //! The kernel and the service manager.
 
+#[cfg(all(target_env = "musl", not(any(test, fuzzing))))]
+mod allocator;
 pub mod clock;
 pub mod files;
 pub mod interface;
