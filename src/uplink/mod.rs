@@ -22,7 +22,7 @@ use hyper::header::{
     ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, DATE, HeaderMap, HeaderValue, USER_AGENT,
 };
 use hyper::http::request::Parts;
-use hyper::{Method, Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
@@ -419,11 +419,17 @@ impl Uplink {
                 let Some(slot) = server.slot(lane, &head, &tls).await else {
                     break;
                 };
-                let (cause, unsent) = match slot.send(head.clone(), body).await {
+                let connection = slot.connection().clone();
+                let sent = slot.send(head.clone(), body).await;
+                // The server closes a connection after a 401 on it, and that takes a moment to show.
+                // One pod's bad token must not fail the next pod's request.
+                let refused = |reply: &Response<Body>| reply.status() == StatusCode::UNAUTHORIZED;
+                if lane == Lane::Callers && sent.as_ref().ok().is_none_or(refused) {
+                    connection.retire();
+                }
+                let (cause, unsent) = match sent {
                     Ok(response) => {
-                        if response.status() == hyper::StatusCode::UNAUTHORIZED
-                            && lane != Lane::Callers
-                        {
+                        if refused(&response) && lane != Lane::Callers {
                             server.suspect.notify_one();
                         }
                         if lane == Lane::Heartbeat {
