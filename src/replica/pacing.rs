@@ -34,6 +34,8 @@ pub const TURN: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
 /// How long a sighting of the server's version stands for others.
 const SIGHTING_AGE: Duration = Duration::from_secs(10);
+/// And etcd's own, while the connection lasts, for mounted objects: those take 30 s to resume.
+const REVISION_AGE: Duration = Duration::from_secs(40);
 /// A watch this soon after its list is always sent, so that no hearsay can keep a view listing.
 const JUST_LISTED: Duration = Duration::from_secs(1);
 
@@ -234,14 +236,17 @@ impl Replica {
         version: Version,
         since: Option<Instant>,
     ) -> Result<Version, Failure> {
-        let suffices = |reached: Version, at: Instant| {
-            reached >= version && Some(at) >= since && at.elapsed() < SIGHTING_AGE
+        let suffices = |reached: Version, at: Instant| reached >= version && Some(at) >= since;
+        let revision_age = match view.role {
+            Role::Mounted => REVISION_AGE,
+            _ => SIGHTING_AGE,
         };
         let revision = *self.pacing.revision.lock();
         if let Some((reached, at, epoch)) = revision
             && epoch == self.uplink.link().epoch
             && is_in_main_etcd(&view.key.resource)
             && suffices(reached, at)
+            && at.elapsed() < revision_age
         {
             return Ok(reached);
         }
@@ -249,7 +254,9 @@ impl Replica {
         let _alone = tokio::time::timeout(TURN, sighting.probing.lock()).await;
         let seen = *sighting.seen.lock();
         match seen {
-            Some((reached, at)) if suffices(reached, at) => Ok(reached),
+            Some((reached, at)) if suffices(reached, at) && at.elapsed() < SIGHTING_AGE => {
+                Ok(reached)
+            }
             _ => self.probe(view, caller, version).await,
         }
     }
