@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -25,11 +25,6 @@ pub struct Metered {
     common: Arc<Common>,
     unsynced: AtomicU64,
     written: Arc<AtomicU64>,
-    /// redb syncs a file that it has just grown while it keeps readers out, which on a slow card is
-    /// for seconds. All it needs is that the length is on flash before anything else is written,
-    /// so that sync is put off until then.
-    just_grown: AtomicBool,
-    owes_sync: AtomicBool,
 }
 
 impl Metered {
@@ -40,22 +35,7 @@ impl Metered {
             common: shelf.common.clone(),
             written: shelf.written_bytes.clone(),
             unsynced: AtomicU64::new(0),
-            just_grown: AtomicBool::new(false),
-            owes_sync: AtomicBool::new(false),
         }
-    }
-
-    fn sync(&self) -> Result<(), BackendError> {
-        if self.tier == Tier::Bulk {
-            drop(self.common.boot_turn.try_lock_for(super::shelf::STALL));
-        }
-        let written = self.unsynced.swap(0, Relaxed);
-        self.common
-            .budget
-            .spend(written + SYNC_COST, Instant::now());
-        self.file.sync_data()?;
-        self.owes_sync.store(false, Relaxed);
-        Ok(())
     }
 }
 
@@ -75,28 +55,26 @@ impl StorageBackend for Metered {
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        self.just_grown.store(len > self.len()?, Relaxed);
         Ok(self.file.set_len(len)?)
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        if self.just_grown.swap(false, Relaxed) {
-            self.owes_sync.store(true, Relaxed);
-            return Ok(());
+        if self.tier == Tier::Bulk {
+            drop(self.common.boot_turn.try_lock_for(super::shelf::STALL));
         }
-        self.sync()
+        let written = self.unsynced.swap(0, Relaxed);
+        self.common
+            .budget
+            .spend(written + SYNC_COST, Instant::now());
+        Ok(self.file.sync_data()?)
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        self.just_grown.store(false, Relaxed);
-        if self.owes_sync.load(Relaxed) {
-            self.sync()?;
-        }
         self.file.write_all_at(data, offset)?;
         self.written.fetch_add(data.len() as u64, Relaxed);
         let unsynced = self.unsynced.fetch_add(data.len() as u64, Relaxed);
         if self.tier == Tier::Bulk && unsynced >= BULK_STRIDE {
-            self.sync()?;
+            self.sync_data()?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::card::Card;
 use super::{seed, setting};
 use crate::harness::cluster::Cluster;
 use crate::harness::http::query;
-use crate::harness::objects::{condition, noise, version};
+use crate::harness::objects::{condition, version};
 use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, eventually, throughout, within};
 use crate::operator::{DURATION, annotate, await_condition};
@@ -122,25 +122,6 @@ fn syncs_of_two_seconds_hold_up_no_reader_and_change_no_answer() {
     });
     site.reboot_offline();
     assert!(stored_node(&site) >= last);
-}
-
-/// The sync then holds one of redb's striped locks, which by chance a reader may need; so there
-/// are several tries.
-#[test]
-fn a_file_that_grows_does_not_keep_all_readers_out_while_it_syncs() {
-    let is_read = |_| {
-        let (site, card, _) = autonomous(Site::prepare(Cluster::shared()));
-        let touched = version(&touch_node(&site));
-        eventually("the commits are over", || stored_node(&site) >= touched);
-        card.delay(3_600_000);
-        let containers = json!([{"name": "main", "image": "pause", "args": [noise(1_100_000)]}]);
-        site.add_pod("large", json!({"containers": containers}));
-        throughout(Duration::from_secs(6), "the Node is served", || {
-            stored_node(&site) >= touched
-        });
-        !site.agent.log().contains("without storing it")
-    };
-    assert!((0..6).any(is_read));
 }
 
 fn is_behind(site: &Site) -> bool {
