@@ -22,9 +22,9 @@ use crate::uplink::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// After a reconnect the Node and the pods go at once, and the rest within this time. Mounted
-/// objects, which are most of a node's watches and seldom change, take as long as the outage did,
-/// up to [`LONGEST_PAUSE`].
+/// After a reconnect the Node and the pods go at once, and Services and EndpointSlices within this
+/// time. The rest, which are most of a node's watches, take as long as the outage did, up to
+/// [`LONGEST_PAUSE`].
 const RESUME_SPREAD: Duration = Duration::from_millis(1000);
 /// After a server restart every node must relist, and should not in the same second.
 const RELIST_SPREAD: Duration = Duration::from_secs(3);
@@ -122,9 +122,9 @@ impl Follower {
             if !self.replica.uplink.link().serves(&credential) {
                 let lost = Instant::now();
                 let _ = link.wait_for(|link| link.serves(&credential)).await;
-                let spread = match view.role {
-                    Role::Mounted => lost.elapsed().clamp(RESUME_SPREAD, LONGEST_PAUSE),
-                    _ => RESUME_SPREAD,
+                let spread = match self.replica.is_shared_resource(&view.key.resource) {
+                    true => RESUME_SPREAD,
+                    false => lost.elapsed().clamp(RESUME_SPREAD, LONGEST_PAUSE),
                 };
                 if !view.role.goes_first() {
                     sleep(spread.mul_f64(0.1 + 0.9 * fastrand::f64())).await;

@@ -34,7 +34,7 @@ pub const TURN: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
 /// How long a sighting of the server's version stands for others.
 const SIGHTING_AGE: Duration = Duration::from_secs(10);
-/// And etcd's own, while the connection lasts, for mounted objects: those take 30 s to resume.
+/// And etcd's own, while the connection lasts, for the views that may take 30 s to resume.
 const REVISION_AGE: Duration = Duration::from_secs(40);
 /// A watch this soon after its list is always sent, so that no hearsay can keep a view listing.
 const JUST_LISTED: Duration = Duration::from_secs(1);
@@ -237,9 +237,9 @@ impl Replica {
         since: Option<Instant>,
     ) -> Result<Version, Failure> {
         let suffices = |reached: Version, at: Instant| reached >= version && Some(at) >= since;
-        let revision_age = match view.role {
-            Role::Mounted => REVISION_AGE,
-            _ => SIGHTING_AGE,
+        let revision_age = match self.is_shared_resource(&view.key.resource) {
+            true => SIGHTING_AGE,
+            false => REVISION_AGE,
         };
         let revision = *self.pacing.revision.lock();
         if let Some((reached, at, epoch)) = revision

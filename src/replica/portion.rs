@@ -15,6 +15,7 @@ use crate::store::Set;
 const ENTRIES: usize = 512;
 /// An entry counts once more for each of these in its question, which is held in memory.
 const QUESTION_BYTES: usize = 512;
+const MODEST_BYTES: u64 = 256 << 10;
 /// With this many followed, views are no longer followed on after their last watcher.
 const FOLLOWED: usize = 200;
 
@@ -55,7 +56,7 @@ impl Replica {
         let too_much =
             |portion: &Portion| portion.entries >= entries || portion.bytes > self.portion_bytes();
         key.identity == Identity::Node
-            || (!self.store.is_congested() && self.shrink(&key.identity, too_much))
+            || (!self.congests(&key.identity) && self.shrink(&key.identity, too_much))
     }
 
     /// Whether the view may grow within its identity's portion.
@@ -63,8 +64,7 @@ impl Replica {
         if view.key.identity == Identity::Node {
             return true;
         }
-        // What is left of the room for unwritten changes is for the Services.
-        if self.store.is_congested() {
+        if self.congests(&view.key.identity) {
             return false;
         }
         let too_much = |portion: &Portion| portion.bytes > self.portion_bytes();
@@ -76,6 +76,11 @@ impl Replica {
             return !too_much(&self.portion(&view.key.identity));
         }
         self.shrink(&view.key.identity, too_much)
+    }
+
+    /// What is left of the room for unwritten changes is for the Services, and for those who hold little.
+    fn congests(&self, identity: &Identity) -> bool {
+        self.store.is_congested() && self.portion(identity).bytes > MODEST_BYTES
     }
 
     fn portion_bytes(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! One pod asks for too much, in every way in turn, on a full node whose agent has 32 MiB.
 //!
-//! The long form: `HOLDFAST_ROUNDS=10 tests/run node limits`.
+//! The long form: `HOLDFAST_ROUNDS=5 tests/run node limits`.
 
 mod floods;
 mod full_node;
