@@ -1,5 +1,5 @@
 //! An asynchronous client that connects as Go's does: with TLS, all requests share one HTTP/2
-//! connection; without, each has its own.
+//! connection; without, each has its own, or one that an earlier request has finished with.
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -35,6 +35,7 @@ pub struct Multiplexed {
     address: SocketAddr,
     tls: Option<TlsConnector>,
     shared: Mutex<Option<http2::SendRequest<Full<Bytes>>>>,
+    plain: Mutex<Vec<http1::SendRequest<Full<Bytes>>>>,
 }
 
 impl Multiplexed {
@@ -44,11 +45,11 @@ impl Multiplexed {
             config.alpn_protocols = vec![b"h2".to_vec()];
             Arc::new(config).into()
         });
-        let shared = Mutex::default();
         Self {
             address,
             tls,
-            shared,
+            shared: Mutex::default(),
+            plain: Mutex::default(),
         }
     }
 
@@ -58,14 +59,27 @@ impl Multiplexed {
         let Some(tls) = &self.tls else {
             let host = self.address.to_string().parse()?;
             request.headers_mut().insert("host", host);
-            let (mut sender, driver) = http1::handshake(TokioIo::new(self.dial().await?)).await?;
-            tokio::spawn(driver);
-            return Ok(sender.send_request(request).await?);
+            let mut sender = self.plain_connection().await?;
+            let response = sender.send_request(request).await?;
+            self.plain.lock().await.push(sender);
+            return Ok(response);
         };
         let path = request.uri().path_and_query().unwrap();
         *request.uri_mut() = format!("https://{}{path}", self.address).parse()?;
         let mut sender = timeout(HANDSHAKE_TIMEOUT, self.connection(tls)).await??;
         Ok(sender.send_request(request).await?)
+    }
+
+    async fn plain_connection(&self) -> Result<http1::SendRequest<Full<Bytes>>, Failure> {
+        let mut plain = self.plain.lock().await;
+        plain.retain(|sender| !sender.is_closed());
+        if let Some(idle) = plain.iter().position(|sender| sender.is_ready()) {
+            return Ok(plain.swap_remove(idle));
+        }
+        drop(plain);
+        let (sender, driver) = http1::handshake(TokioIo::new(self.dial().await?)).await?;
+        tokio::spawn(driver);
+        Ok(sender)
     }
 
     async fn connection(

@@ -38,6 +38,13 @@ pub fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// A line of `/proc/PID/status` that counts memory, in KiB.
+pub fn memory(pid: u32, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
 /// A running server. Dropping it sends SIGKILL.
 pub struct Daemon {
     child: Child,
@@ -69,11 +76,8 @@ impl Daemon {
         self.child.id()
     }
 
-    /// A line of `/proc/PID/status` that counts memory, in KiB.
     pub fn memory(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+        memory(self.pid(), field)
     }
 
     pub fn log(&self) -> String {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use nix::unistd::{Uid, setfsuid};
 use serde_json::json;
 
-use crate::disk::Disk;
 use crate::harness::cluster::Cluster;
+use crate::harness::disk::Disk;
 use crate::harness::http::JSON;
 use crate::harness::metrics::Scrape;
 use crate::harness::site::Site;

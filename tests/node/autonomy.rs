@@ -6,13 +6,13 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 
 use crate::cloud::{Cloud, QUICK_CLOUD};
-use crate::disk::Disk;
+use crate::harness::disk::Disk;
 use crate::harness::fake_pod::UNREACHABLE;
+use crate::harness::lab::Lab;
 use crate::harness::objects::{
     condition, items, name, noise, ready_endpoints, taints, toleration_seconds,
 };
 use crate::harness::wait::{PATIENCE, eventually, throughout, within};
-use crate::lab::Lab;
 
 /// What the pods of web.yaml tolerate by themselves.
 const OWN_TOLERATION: u64 = 10;

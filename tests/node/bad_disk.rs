@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::disk::Disk;
 use crate::harness::cluster::Cluster;
+use crate::harness::disk::Disk;
 use crate::harness::http::query;
 use crate::harness::objects::{after, items, names, noise};
 use crate::harness::site::Site;

@@ -8,8 +8,8 @@ use crate::harness::chart::Release;
 use crate::harness::controller::Controller;
 use crate::harness::fake_node::FakeNode;
 use crate::harness::http::Client;
+use crate::harness::lab::Lab;
 use crate::harness::pki::Authority;
-use crate::lab::Lab;
 
 /// Lab settings under which a silent node is soon Unknown.
 pub const QUICK_CLOUD: [(&str, &str); 3] = [

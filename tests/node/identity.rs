@@ -1,6 +1,6 @@
 //! Who on the node is lent its identity.
 
-use crate::lab::{AGENT_URL, Lab};
+use crate::harness::lab::{AGENT_URL, Lab};
 
 const AS_NOBODY: [&str; 5] = [
     "edge",

@@ -6,10 +6,10 @@ use crate::cloud::{QUICK_CLOUD, release};
 use crate::harness::chart::NAMESPACE;
 use crate::harness::controller::BINARY;
 use crate::harness::fake_node::FakeNode;
+use crate::harness::lab::Lab;
 use crate::harness::objects::DURATION;
 use crate::harness::objects::{condition, items, ready_endpoints};
 use crate::harness::wait::eventually;
-use crate::lab::Lab;
 
 #[test]
 fn the_charts_two_replicas_hold_a_pod_ready_through_their_service() {

@@ -8,9 +8,6 @@ mod harness;
 
 mod cgroup;
 mod cloud;
-mod disk;
-mod lab;
-mod teardown;
 
 mod admin;
 mod autonomy;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use crate::harness::lab::{AGENT_URL, Lab};
 use crate::harness::objects::names;
 use crate::harness::wait::eventually;
-use crate::lab::{AGENT_URL, Lab};
 
 const PODS_RETURN: Duration = Duration::from_secs(10);
 const HEAL_IS_NOTICED: Duration = Duration::from_secs(10);

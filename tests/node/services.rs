@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::cloud::release;
+use crate::harness::lab::{AGENT_URL, Lab, turn};
 use crate::harness::process::{command, output};
 use crate::harness::wait::{PATIENCE, eventually, throughout};
-use crate::lab::{AGENT_URL, Lab, turn};
 
 const SERVICES_RETURN: Duration = Duration::from_secs(30);
 const POD_LISTENER: &str = "169.254.2.1:10268";

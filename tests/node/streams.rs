@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 
+use crate::harness::lab::Lab;
 use crate::harness::objects::noise;
 use crate::harness::process::{Daemon, output};
 use crate::harness::scratch;
 use crate::harness::wait::eventually;
-use crate::lab::Lab;
 
 #[test]
 fn logs_exec_and_port_forward_pass_through_over_websockets_and_spdy() {

@@ -8,10 +8,10 @@ use std::os::unix::fs::symlink;
 use serde_json::Value;
 
 use crate::harness::agent::BINARY;
+use crate::harness::lab::{AGENT_URL, Lab, turn};
 use crate::harness::process::{Daemon, command, output};
 use crate::harness::wait::eventually;
 use crate::harness::yurthub::Cache;
-use crate::lab::{AGENT_URL, Lab, turn};
 
 /// Those of the unit that `yurtadm join` installs.
 const ARGUMENTS: &str = "--v=2 --bind-address=127.0.0.1 --serve-port=10267 --node-name=edge-1 \

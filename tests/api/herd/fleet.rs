@@ -7,16 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use super::reflector::{Program, Reflector};
 use crate::harness::cluster::Cluster;
 use crate::harness::http::trusting;
 use crate::harness::multiplexed::{Multiplexed, RUNTIME};
 use crate::harness::objects::{noise, secret};
+use crate::harness::reflector::{self, Program, Reflector, SLICES};
 use crate::harness::settings::setting;
 use crate::harness::site::Site;
-use crate::services::{SERVICES, SLICES};
-
-const PROXIED: &str = "labelSelector=%21service.kubernetes.io%2Fheadless%2C%21service.kubernetes.io%2Fservice-proxy-name";
 
 /// On each node, each with a Secret and a ConfigMap of its own.
 pub fn pods() -> usize {
@@ -89,11 +86,10 @@ impl Fleet {
                 });
                 for path in collections(site, name) {
                     let reflector = Arc::new(Reflector {
-                        program: program.clone(),
-                        path,
-                        version: 0.into(),
-                        watching: false.into(),
+                        // So that no renewal is counted.
+                        watch_seconds: 1800,
                         silent_link: self.silent_link.clone(),
+                        ..Reflector::new(&program, &path)
                     });
                     let reading = reflector.clone().run(random.fork());
                     self.readers.spawn_on(reading, RUNTIME.handle());
@@ -118,28 +114,12 @@ impl Fleet {
     }
 }
 
-/// As in tests/lab/traffic.md.
 fn collections(site: &Site, program: &str) -> Vec<String> {
-    let node = format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}", site.name);
-    let services = format!("{SERVICES}?fieldSelector=spec.clusterIP%21%3DNone");
-    match program {
-        "kubelet" => {
-            let mounted = (0..pods()).flat_map(|pod| {
-                ["secrets", "configmaps"].map(|kind| site.only(kind, &format!("pod-{pod}")))
-            });
-            let catalogs = [
-                "/apis/storage.k8s.io/v1/csidrivers".into(),
-                "/apis/node.k8s.io/v1/runtimeclasses".into(),
-            ];
-            let own = [node, services, site.pods()].into_iter();
-            own.chain(catalogs).chain(mounted).collect()
-        }
-        "kube-proxy" => vec![
-            node,
-            format!("{services}&{PROXIED}"),
-            format!("{SLICES}?{PROXIED}"),
-            format!("/apis/networking.k8s.io/v1/servicecidrs?{PROXIED}"),
-        ],
-        _ => vec![SERVICES.into(), SLICES.into(), "/api/v1/namespaces".into()],
-    }
+    let mounted = (0..pods())
+        .filter(|_| program == "kubelet")
+        .flat_map(|pod| {
+            ["secrets", "configmaps"].map(|kind| site.only(kind, &format!("pod-{pod}")))
+        });
+    let own = reflector::collections(program, &site.name).into_iter();
+    own.chain(mounted).collect()
 }

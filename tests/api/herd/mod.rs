@@ -6,8 +6,6 @@
 
 mod fleet;
 mod load;
-mod reflector;
-mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

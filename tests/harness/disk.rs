@@ -1,13 +1,16 @@
-//! A small ext4 file system that can hang, fill up or turn read-only.
+//! An ext4 file system that counts its writes, and can hang, fill up or turn read-only.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::harness::process::output;
-use crate::harness::scratch;
-use crate::teardown::Teardown;
+use nix::libc;
+
+use super::process::output;
+use super::scratch;
+use super::teardown::Teardown;
 
 pub struct Disk {
     pub path: PathBuf,
@@ -19,18 +22,37 @@ pub struct Freeze(#[expect(dead_code, reason = "it acts when dropped")] Teardown
 
 impl Disk {
     pub fn new() -> Self {
+        Self::of_size(128 << 20)
+    }
+
+    pub fn of_size(bytes: u64) -> Self {
         let directory = scratch::directory();
         let (image, path) = (directory.join("image"), directory.join("mount"));
         let _teardown = Teardown::new(r#"umount --lazy "$1""#, &[&path]);
         fs::create_dir(&path).unwrap();
-        File::create(&image).unwrap().set_len(128 << 20).unwrap();
+        File::create(&image).unwrap().set_len(bytes).unwrap();
         output(
             Command::new("mkfs.ext4")
                 .args(["-q", "-b4096", "-m0"])
+                // Otherwise the kernel finishes the job later, among the writes that are counted.
+                .arg("-Elazy_itable_init=0,lazy_journal_init=0")
                 .arg(&image),
         );
         output(Command::new("mount").arg("-oloop").args([&image, &path]));
         Self { path, _teardown }
+    }
+
+    /// What has reached the device so far, the journal included.
+    pub fn written_bytes(&self) -> u64 {
+        let device = self.path.metadata().unwrap().dev();
+        let (major, minor) = (libc::major(device), libc::minor(device));
+        let counts = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat")).unwrap();
+        let sectors: u64 = counts.split_whitespace().nth(6).unwrap().parse().unwrap();
+        sectors * 512
+    }
+
+    pub fn sync(&self) {
+        output(Command::new("sync").arg("-f").arg(&self.path));
     }
 
     pub fn freeze(&self) -> Freeze {

@@ -14,7 +14,7 @@ impl Teardown {
         let root = nix::unistd::geteuid().is_root();
         assert!(
             root,
-            "the node tier needs root; run it with `tests/run node`"
+            "this needs root; run it with `tests/run node` or `benches/run`"
         );
         let shell = Command::new("sh")
             .args(["-c", &format!("read -r _; {script}"), "teardown"])

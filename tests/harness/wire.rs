@@ -1,6 +1,7 @@
 //! The little that a reflector must read of lists and watches, in JSON and in protobuf.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -11,6 +12,8 @@ pub enum Encoding {
 #[derive(Deserialize)]
 struct Object {
     metadata: Metadata,
+    #[serde(default)]
+    items: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -25,13 +28,18 @@ struct Event {
 }
 
 impl Encoding {
-    pub fn list_version(self, list: &[u8]) -> Option<u64> {
+    /// A list's version, and how many items it has.
+    pub fn list(self, list: &[u8]) -> Option<(u64, usize)> {
         match self {
             Self::Json => {
                 let list: Object = serde_json::from_slice(list).ok()?;
-                list.metadata.version.parse().ok()
+                let items = list.items.unwrap_or_default().len();
+                Some((list.metadata.version.parse().ok()?, items))
             }
-            Self::Protobuf => number(list.strip_prefix(b"k8s\0")?, &[2, 1, 2]),
+            Self::Protobuf => {
+                let list = field(list.strip_prefix(b"k8s\0")?, 2)?;
+                Some((number(list, &[1, 2])?, fields(list, 2).count()))
+            }
         }
     }
 
@@ -65,17 +73,23 @@ fn number(message: &[u8], path: &[usize]) -> Option<u64> {
     str::from_utf8(text).ok()?.parse().ok()
 }
 
-/// A length-delimited field, in a message that has only those and integers.
-fn field(mut message: &[u8], wanted: usize) -> Option<&[u8]> {
-    loop {
-        let (tag, value) = (varint(&mut message)?, varint(&mut message)?);
-        if tag & 7 == 2 {
-            let content = message.split_off(..value)?;
-            if tag >> 3 == wanted {
-                return Some(content);
+pub fn field(message: &[u8], wanted: usize) -> Option<&[u8]> {
+    fields(message, wanted).next()
+}
+
+/// Length-delimited fields, in a message that has only those and integers.
+fn fields(mut message: &[u8], wanted: usize) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        loop {
+            let (tag, value) = (varint(&mut message)?, varint(&mut message)?);
+            if tag & 7 == 2 {
+                let content = message.split_off(..value)?;
+                if tag >> 3 == wanted {
+                    return Some(content);
+                }
             }
         }
-    }
+    })
 }
 
 fn varint(bytes: &mut &[u8]) -> Option<usize> {

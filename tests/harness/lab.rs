@@ -12,12 +12,12 @@ use std::time::{Duration, Instant, SystemTime};
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use crate::harness::agent::BINARY;
-use crate::harness::http::Client;
-use crate::harness::process::{Daemon, command, output};
-use crate::harness::scratch;
-use crate::harness::wait::{eventually, within};
-use crate::teardown::Teardown;
+use super::agent::BINARY;
+use super::http::Client;
+use super::process::{Daemon, command, output};
+use super::scratch;
+use super::teardown::Teardown;
+use super::wait::{eventually, within};
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
 pub const AGENT_URL: &str = "http://127.0.0.1:10261";
@@ -71,7 +71,8 @@ impl Lab {
         lab
     }
 
-    fn new(parent: Option<&Path>, settings: &[(&'static str, &'static str)]) -> Self {
+    /// Nothing runs yet.
+    pub fn new(parent: Option<&Path>, settings: &[(&'static str, &'static str)]) -> Self {
         let name = format!("holdfast-{:08x}", fastrand::u32(..));
         let dir = Path::new("/tmp").join(&name);
         let script = Path::new(TESTS).join("lab/lab");

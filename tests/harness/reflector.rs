@@ -1,8 +1,9 @@
 //! Lists and watches one collection as client-go's reflector does.
 
+use std::collections::BTreeMap;
 use std::io::Read;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -11,10 +12,14 @@ use hyper::body::Incoming;
 use hyper::{Request, Response};
 use tokio::time::sleep;
 
+use super::http::{JSON, PROTOBUF, query};
+use super::multiplexed::{Failure, Multiplexed};
 use super::wire::Encoding;
-use crate::harness::http::{JSON, PROTOBUF, query};
-use crate::harness::multiplexed::{Failure, Multiplexed};
 
+pub const SERVICES: &str = "/api/v1/services";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
+const PROXIED: &str = "labelSelector=%21service.kubernetes.io%2Fheadless%2C%21service.kubernetes.io%2Fservice-proxy-name";
+const VERSION: &str = "v1.34.3 (linux/amd64) kubernetes/df11db1";
 const FIRST_PAUSE: Duration = Duration::from_millis(800);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -28,10 +33,63 @@ pub struct Program {
 pub struct Reflector {
     pub program: Arc<Program>,
     pub path: String,
+    /// The least that a watch asks to last. It asks for up to twice that.
+    pub watch_seconds: u32,
     pub version: AtomicU64,
+    /// How many items its last list had.
+    pub listed: AtomicUsize,
     pub watching: AtomicBool,
+    /// When each event came, by its version.
+    pub arrivals: Mutex<BTreeMap<u64, Instant>>,
     /// Connections now end by timeouts, which make client-go list again. Resets do not.
     pub silent_link: Arc<AtomicBool>,
+}
+
+impl Program {
+    /// `body` is protobuf.
+    pub async fn send(
+        &self,
+        method: &str,
+        path: &str,
+        body: Bytes,
+    ) -> Result<Response<Incoming>, Failure> {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header("accept", format!("{PROTOBUF},{JSON}"))
+            .header("accept-encoding", "gzip")
+            .header("user-agent", format!("{}/{VERSION}", self.name));
+        if !body.is_empty() {
+            request = request.header("content-type", PROTOBUF);
+        }
+        if let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        self.client.send(request.body(body)?).await
+    }
+}
+
+/// What `kubelet`, `kube-proxy` or `coredns` follows, as in tests/lab/traffic.md. kubelet also
+/// follows each object that a pod mounts.
+pub fn collections(program: &str, node: &str) -> Vec<String> {
+    let own = format!("/api/v1/nodes?fieldSelector=metadata.name%3D{node}");
+    let services = format!("{SERVICES}?fieldSelector=spec.clusterIP%21%3DNone");
+    match program {
+        "kubelet" => vec![
+            own,
+            services,
+            format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}"),
+            "/apis/storage.k8s.io/v1/csidrivers".into(),
+            "/apis/node.k8s.io/v1/runtimeclasses".into(),
+        ],
+        "kube-proxy" => vec![
+            own,
+            format!("{services}&{PROXIED}"),
+            format!("{SLICES}?{PROXIED}"),
+            format!("/apis/networking.k8s.io/v1/servicecidrs?{PROXIED}"),
+        ],
+        _ => vec![SERVICES.into(), SLICES.into(), "/api/v1/namespaces".into()],
+    }
 }
 
 /// client-go starts afresh after two quiet minutes. This does whenever a watch has lasted a second,
@@ -49,6 +107,20 @@ impl Pauses {
 }
 
 impl Reflector {
+    pub fn new(program: &Arc<Program>, path: &str) -> Self {
+        let mounted = path.contains("/configmaps?") || path.contains("/secrets?");
+        Self {
+            program: program.clone(),
+            path: path.into(),
+            watch_seconds: if mounted { 1800 } else { 300 },
+            version: 0.into(),
+            listed: 0.into(),
+            watching: false.into(),
+            arrivals: Mutex::default(),
+            silent_link: Arc::default(),
+        }
+    }
+
     pub async fn run(self: Arc<Self>, random: fastrand::Rng) {
         let next = FIRST_PAUSE;
         let mut pauses = Pauses { next, random };
@@ -61,7 +133,8 @@ impl Reflector {
         }
     }
 
-    async fn list(&self) -> Result<u64, Failure> {
+    /// Returns the list's version.
+    pub async fn list(&self) -> Result<u64, Failure> {
         let parameters = match self.version.load(Relaxed) {
             0 => "limit=500&resourceVersion=0".into(),
             version => format!("resourceVersion={version}"),
@@ -77,14 +150,16 @@ impl Reflector {
             let zipped = std::mem::take(&mut list);
             flate2::read::GzDecoder::new(&zipped[..]).read_to_end(&mut list)?;
         }
-        Ok(encoding.list_version(&list).ok_or("not a list")?)
+        let (version, items) = encoding.list(&list).ok_or("not a list")?;
+        self.listed.store(items, Relaxed);
+        Ok(version)
     }
 
     /// Returns when it is time to list again.
     async fn watch(&self, pauses: &mut Pauses) {
         loop {
-            // As long as kubelet's of Secrets, so that no renewal is counted.
-            let (version, seconds) = (self.version.load(Relaxed), pauses.random.u32(1800..3600));
+            let version = self.version.load(Relaxed);
+            let seconds = self.watch_seconds + pauses.random.u32(..self.watch_seconds);
             let parameters = format!(
                 "allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}&watch=true"
             );
@@ -113,12 +188,14 @@ impl Reflector {
     async fn follow(&self, mut response: Response<Incoming>) -> bool {
         let (encoding, mut arrived) = (encoding(&response), Vec::new());
         while let Some(frame) = response.frame().await {
+            let now = Instant::now();
             let Ok(frame) = frame else {
                 return !self.silent_link.load(Relaxed);
             };
             arrived.extend(frame.into_data().unwrap_or_default());
             while let Some(version) = encoding.event(&mut arrived) {
                 let Some(version) = version else { return false };
+                self.arrivals.lock().unwrap().entry(version).or_insert(now);
                 self.version.store(version, Relaxed);
             }
         }
@@ -126,14 +203,8 @@ impl Reflector {
     }
 
     async fn get(&self, parameters: &str) -> Result<Response<Incoming>, Failure> {
-        let mut request = Request::get(query(&self.path, parameters))
-            .header("accept", format!("{PROTOBUF},{JSON}"))
-            .header("accept-encoding", "gzip")
-            .header("user-agent", format!("{}/v1.34.3", self.program.name));
-        if let Some(token) = &self.program.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        self.program.client.send(request.body(Bytes::new())?).await
+        let path = query(&self.path, parameters);
+        self.program.send("GET", &path, Bytes::new()).await
     }
 }
 

@@ -1,0 +1,122 @@
+//! What the agent costs a node, beside yurthub on the same work. `benches/run` starts this, and
+//! docs/performance.md has the method.
+//!
+//! Each agent gets a lab of its own for each part and run. They wait and idle together, and take
+//! turns at everything else.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../../tests/harness/mod.rs"]
+mod harness;
+
+mod busy;
+mod chart;
+mod cloud;
+mod kubelet;
+mod readers;
+mod rig;
+mod scripted;
+mod table;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Barrier;
+use std::{fs, thread};
+
+use clap::{Parser, ValueEnum};
+
+use rig::Subject;
+use table::{Figures, Results};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+enum Part {
+    Reference,
+    Large,
+    Kubelet,
+    Busy,
+}
+
+#[derive(Parser)]
+#[command(bin_name = "benches/run")]
+struct Flags {
+    /// A yurthub binary to run on the same work
+    yurthub: Option<PathBuf>,
+    /// The build to measure
+    #[arg(long)]
+    agent: PathBuf,
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "reference,large,kubelet,busy"
+    )]
+    parts: Vec<Part>,
+    /// Of the reference node. The other parts run once
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+    /// Where to draw the reference node's ratios, as SVG
+    #[arg(long, requires = "yurthub")]
+    chart: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    let peer = flags.yurthub.map(Subject::Yurthub);
+    let subjects = Vec::from_iter([Subject::Holdfast(flags.agent)].into_iter().chain(peer));
+    if let Some(absent) = subjects.iter().find(|subject| !subject.path().is_file()) {
+        eprintln!("{} is not a file", absent.path().display());
+        return ExitCode::FAILURE;
+    }
+    // A lab that fails must not leave the others waiting for it.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+
+    let mut jobs = Vec::new();
+    for &part in flags.parts.iter().filter(|&&part| part != Part::Busy) {
+        for _ in 0..if part == Part::Reference {
+            flags.runs
+        } else {
+            1
+        } {
+            jobs.extend(subjects.iter().map(|subject| (part, subject)));
+        }
+    }
+    let mut results = Results(BTreeMap::new());
+    let quiet = Barrier::new(jobs.len());
+    thread::scope(|scope| {
+        let quiet = &quiet;
+        let running: Vec<_> = (jobs.iter())
+            .map(|&(part, subject)| scope.spawn(move || run(part, subject, quiet)))
+            .collect();
+        for ((part, subject), running) in jobs.iter().zip(running) {
+            results.add(*part, subject, running.join().unwrap());
+        }
+    });
+    // It is never quiet, and so runs alone.
+    if flags.parts.contains(&Part::Busy) {
+        let figures = run(Part::Busy, &subjects[0], &quiet);
+        results.add(Part::Busy, &subjects[0], figures);
+    }
+
+    let all_met = results.print();
+    if let Some(path) = flags.chart {
+        fs::write(path, chart::draw(&results)).unwrap();
+    }
+    ExitCode::from(u8::from(!all_met))
+}
+
+fn run(part: Part, subject: &Subject, quiet: &Barrier) -> Figures {
+    let figures = match part {
+        Part::Reference => scripted::run(subject, cloud::REFERENCE_SERVICES, quiet),
+        Part::Large => scripted::run(subject, cloud::LARGE_SERVICES, quiet),
+        Part::Kubelet => kubelet::run(subject, quiet),
+        Part::Busy => busy::run(subject),
+    };
+    eprintln!("{part:?}, {}: {figures:?}", subject.name());
+    figures
+}
