@@ -79,7 +79,9 @@ fn spend_the_reserve(rig: &Rig, cloud: &Cloud, readers: &Readers) {
     within(PATIENCE * 10, "the budget's reserve is spent", || {
         set(900_000);
         let metrics = rig.lab.fetch((Ipv4Addr::LOCALHOST, 10267), "/metrics");
-        metrics.unwrap().contains("\nholdfast_store_write_budget_spent 1")
+        metrics
+            .unwrap()
+            .contains("\nholdfast_store_write_budget_spent 1")
     });
     set(1024);
 }

@@ -48,6 +48,7 @@ mod plugins;
 mod pod_identities;
 mod pod_listener;
 mod recovery;
+mod released;
 mod rotation;
 mod running;
 mod same_answers;
