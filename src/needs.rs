@@ -8,6 +8,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::api::object::items;
+use crate::certs;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Need {
     ConfigMap {
@@ -161,9 +164,7 @@ pub fn of_volume(json: &[u8], node: &str) -> serde_json::Result<Vec<Need>> {
 /// kubelet's `getAttachmentName`.
 fn attachment_name(handle: &str, driver: &str, node: &str) -> String {
     let input = [handle, driver, node].concat();
-    let digest = ring::digest::digest(&ring::digest::SHA256, input.as_bytes());
-    let hex: String = digest.as_ref().iter().map(|b| format!("{b:02x}")).collect();
-    format!("csi-{hex}")
+    format!("csi-{}", certs::sha256(input.as_bytes()))
 }
 
 struct Collector<'a> {
@@ -175,12 +176,12 @@ struct Collector<'a> {
 impl Collector<'_> {
     fn spec(&mut self) {
         let spec = &self.pod.spec;
-        for kind in ["initContainers", "containers", "ephemeralContainers"] {
-            items(&spec[kind]).for_each(|container| self.environment(container));
+        for kind in ["/initContainers", "/containers", "/ephemeralContainers"] {
+            items(spec, kind).for_each(|container| self.environment(container));
         }
-        items(&spec["volumes"]).for_each(|volume| self.volume(volume));
+        items(spec, "/volumes").for_each(|volume| self.volume(volume));
         // kubelet only warns of a missing pull secret: the image may be public, or already here.
-        for reference in items(&spec["imagePullSecrets"]) {
+        for reference in items(spec, "/imagePullSecrets") {
             self.secret(&reference["name"], true);
         }
         if let Some(name) = text(&spec["runtimeClassName"]) {
@@ -189,10 +190,10 @@ impl Collector<'_> {
     }
 
     fn environment(&mut self, container: &Value) {
-        for source in items(&container["envFrom"]) {
+        for source in items(container, "/envFrom") {
             self.references(&source["configMapRef"], &source["secretRef"]);
         }
-        for source in items(&container["env"]).map(|variable| &variable["valueFrom"]) {
+        for source in items(container, "/env").map(|variable| &variable["valueFrom"]) {
             self.references(&source["configMapKeyRef"], &source["secretKeyRef"]);
         }
     }
@@ -206,7 +207,7 @@ impl Collector<'_> {
         for plugin in PLUGINS_WITH_SECRET_REF {
             self.secret(&volume[plugin]["secretRef"]["name"], false);
         }
-        for source in items(&volume["projected"]["sources"]) {
+        for source in items(volume, "/projected/sources") {
             self.references(&source["configMap"], &source["secret"]);
             self.token(&source["serviceAccountToken"]);
         }
@@ -268,10 +269,6 @@ impl Collector<'_> {
 /// Kubernetes skips a reference with an empty name.
 fn text(value: &Value) -> Option<String> {
     value.as_str().filter(|s| !s.is_empty()).map(str::to_owned)
-}
-
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
 }
 
 #[cfg(test)]

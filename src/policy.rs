@@ -39,6 +39,12 @@ pub enum Autonomy {
 )]
 pub struct BadDuration(String);
 
+/// [`autonomy`] for a Node's `metadata`.
+pub fn autonomy_in(metadata: &serde_json::Value) -> Result<Autonomy, BadDuration> {
+    let edge_worker = metadata["labels"][EDGE_WORKER].as_str();
+    autonomy(|key| metadata["annotations"][key].as_str(), edge_worker)
+}
+
 /// Reads a Node's request, given its annotations and the value of its [`EDGE_WORKER`] label.
 /// A node whose duration is bad is not autonomous.
 pub fn autonomy<'a>(

@@ -1,6 +1,7 @@
 //! Who may act as the node by sending no credentials.
 
 use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::host::Peer;
 
@@ -29,22 +30,36 @@ impl FromStr for Borrower {
     }
 }
 
-pub struct Lending(Vec<Borrower>);
+pub struct Lending {
+    borrowers: Vec<Borrower>,
+    by_uid_alone: AtomicBool,
+}
 
 impl Lending {
     pub fn new(own_uid: u32, others: &[Borrower]) -> Self {
-        Self([&[Borrower::User(0), Borrower::User(own_uid)], others].concat())
+        Self {
+            borrowers: [&[Borrower::User(0), Borrower::User(own_uid)], others].concat(),
+            by_uid_alone: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether the last loan was to a socket that may have been a pod's, though pods may not borrow.
+    pub fn is_by_uid_alone(&self) -> bool {
+        self.by_uid_alone.load(Relaxed)
     }
 
     /// Where the kernel cannot tell a pod's socket from the host's, the uid decides.
     pub fn check(&self, peer: Option<&Peer>) -> Result<(), String> {
-        let allows = |borrower: Borrower| self.0.contains(&borrower);
+        let allows = |borrower: Borrower| self.borrowers.contains(&borrower);
         let who = match peer {
             None => return Err("this request has no credentials, and the node's identity is lent only to processes on its own host".into()),
             Some(_) if allows(Borrower::Anyone) => return Ok(()),
             Some(Peer { uid, .. }) if !allows(Borrower::User(*uid)) => format!("uid {uid}"),
             Some(Peer { in_pod: Some(true), .. }) if !allows(Borrower::Pods) => "pods".into(),
-            Some(_) => return Ok(()),
+            Some(Peer { in_pod, .. }) => {
+                self.by_uid_alone.store(in_pod.is_none() && !allows(Borrower::Pods), Relaxed);
+                return Ok(());
+            }
         };
         Err(format!(
             "this request has no credentials, and the node's identity is not lent to {who}; send a bearer token, or see --lend-node-identity"
@@ -75,6 +90,7 @@ mod tests {
                 lent,
                 "{flag} {uid} {in_pod:?}"
             );
+            assert_eq!(lending.is_by_uid_alone(), in_pod.is_none());
             assert!(lending.check(None).is_err());
         }
     }

@@ -19,12 +19,15 @@ pub use lending::{Borrower, Lending};
 pub use tokens::Tokens;
 pub use visitors::Arrival;
 
+use crate::certs;
 use crate::store::Store;
 use crate::uplink::{Credential, Uplink};
 use bearers::Bearers;
 use grants::Grants;
 use visitors::Visitors;
 
+/// Grants nothing anywhere, and lets a pod start.
+pub const PLACEHOLDER: &str = "holdfast-offline-placeholder";
 const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 
 /// Whose answers are whose. Two requests share stored data only if this is equal.
@@ -120,7 +123,7 @@ impl Access {
         audiences: &[String],
         token: String,
     ) {
-        let user = format!("{SERVICE_ACCOUNT}{namespace}:{service_account}");
+        let user = account_user(namespace, service_account);
         // A token for another audience is no good to the API server. And most service accounts
         // never call, so they are not worth the request until they do.
         let key = Tokens::key(namespace, service_account, pod_uid, audiences);
@@ -145,10 +148,9 @@ impl Access {
     }
 
     async fn introduce(&self, token: &str) {
-        if let Ok(mut authorization) = HeaderValue::try_from(format!("Bearer {token}"))
+        if let Some(authorization) = certs::bearer(token)
             && self.bearers.known(&authorization).await.is_none()
         {
-            authorization.set_sensitive(true);
             self.bearers.review(&authorization).await;
         }
     }
@@ -160,8 +162,7 @@ impl Access {
         for pod in arrivals {
             self.visitors.admit(pod).await;
             for (audience, token) in &pod.tokens {
-                let audiences =
-                    Vec::from_iter(Some(audience.clone()).filter(|name| !name.is_empty()));
+                let audiences = Tokens::audiences(audience);
                 let key = Tokens::key(
                     &pod.namespace,
                     &pod.service_account,
@@ -187,9 +188,7 @@ impl Access {
                 .identity(bearers::token_of(authorization)?)
                 .await?,
             // A follower may outlast the outage, and must not take an invented token upstream.
-            credential: Credential::Caller(HeaderValue::from_static(
-                "Bearer holdfast-offline-placeholder",
-            )),
+            credential: Credential::Caller(certs::bearer(PLACEHOLDER)?),
             vouched: false,
         })
     }
@@ -242,6 +241,11 @@ impl Access {
             vouched,
         }
     }
+}
+
+/// The name by which the API server knows a service account.
+pub fn account_user(namespace: &str, name: &str) -> String {
+    format!("{SERVICE_ACCOUNT}{namespace}:{name}")
 }
 
 /// Whether the header holds a token that was invented offline, and is not to leave the node.

@@ -37,6 +37,11 @@ impl Tokens {
         serde_json::json!([pod_uid, namespace, service_account, audiences]).to_string()
     }
 
+    /// What kubelet asks for, given the audience in a pod's spec.
+    pub fn audiences(audience: &str) -> Vec<String> {
+        Vec::from_iter((!audience.is_empty()).then(|| audience.into()))
+    }
+
     /// The key under which kubelet's request for a projected token is kept.
     pub fn key_of(need: &Need) -> Option<String> {
         let Need::Token {
@@ -48,8 +53,7 @@ impl Tokens {
         else {
             return None;
         };
-        let audiences =
-            Vec::from_iter(Some(audience.clone()).filter(|audience| !audience.is_empty()));
+        let audiences = Self::audiences(audience);
         Some(Self::key(namespace, service_account, pod_uid, &audiences))
     }
 

@@ -11,7 +11,7 @@ use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Identity, SERVICE_ACCOUNT, digest};
+use super::{Identity, account_user, digest};
 use crate::store::{Register, Store, Tier};
 
 /// In place of the digest of a real identity, which is longer.
@@ -38,7 +38,7 @@ impl Arrival {
             ..
         } = self;
         Identity::User {
-            name: format!("{SERVICE_ACCOUNT}{namespace}:{service_account}").into(),
+            name: account_user(namespace, service_account).into(),
             digest: UNVERIFIED.into(),
         }
     }

@@ -79,7 +79,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     let stores = !settings.in_cloud || settings.enroll.as_yurthub;
     let stored_node = stores.then(|| {
         let import = settings.edge.import.as_ref();
-        let cached = import.is_some_and(|import| import.cache.join("kubelet").is_dir());
+        let cached = import.is_some_and(|import| import.has_cache());
         Store::node_of(&settings.store.root_dir).or(settings.enroll.node.clone().filter(|_| cached))
     });
     let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
@@ -126,7 +126,10 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         ),
     }
 
+    let own_uid = nix::unistd::geteuid().as_raw();
+    let lending = Arc::new(Lending::new(own_uid, &settings.borrowers));
     let control = Control {
+        lending: lending.clone(),
         node: node.clone(),
         listener: proxy_address,
         keyring: keyring.clone(),
@@ -134,8 +137,6 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         role: role.clone(),
     };
     control.start(settings.store.root_dir).await;
-    let own_uid = nix::unistd::geteuid().as_raw();
-    let lending = Arc::new(Lending::new(own_uid, &settings.borrowers));
     let proxy = Arc::new(Proxy {
         uplink: uplink.clone(),
         lending: lending.clone(),

@@ -1,7 +1,7 @@
 //! `Status` objects: ours, and what the server's mean.
 
 use bytes::Bytes;
-use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
@@ -67,13 +67,18 @@ pub fn too_large(message: &str) -> Reply {
 
 /// client-go waits, and repeats the call by itself.
 pub fn too_many(message: &str) -> Reply {
-    let mut reply = failure(
-        StatusCode::TOO_MANY_REQUESTS,
-        "TooManyRequests",
-        &format!("holdfast: {message}"),
-        Some(json!({"retryAfterSeconds": 1})),
-    );
-    reply.headers_mut().insert(RETRY_AFTER, 1.into());
+    retry_later(StatusCode::TOO_MANY_REQUESTS, message, 1)
+}
+
+/// `code` is 429 or 503.
+pub fn retry_later(code: StatusCode, message: &str, seconds: u64) -> Reply {
+    let reason = match code.is_server_error() {
+        true => "ServiceUnavailable",
+        false => "TooManyRequests",
+    };
+    let details = json!({"retryAfterSeconds": seconds});
+    let mut reply = failure(code, reason, &format!("holdfast: {message}"), Some(details));
+    reply.headers_mut().insert(RETRY_AFTER, seconds.into());
     reply
 }
 
@@ -130,14 +135,8 @@ pub fn is_no_answer(code: StatusCode) -> bool {
     code.is_server_error() || code == StatusCode::TOO_MANY_REQUESTS
 }
 
-pub fn retry_after(reply: &Reply) -> Option<std::time::Duration> {
-    let seconds = reply
-        .headers()
-        .get(RETRY_AFTER)?
-        .to_str()
-        .ok()?
-        .parse()
-        .ok()?;
+pub fn retry_after(headers: &HeaderMap) -> Option<std::time::Duration> {
+    let seconds = headers.get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
     Some(std::time::Duration::from_secs(seconds))
 }
 

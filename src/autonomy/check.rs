@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::Manager;
 use super::audit::{Audit, Cause, Gap};
 use super::pod::Pod;
-use super::publish::{Node, timestamp};
+use super::publish::Node;
 use crate::filter::Filter;
 use crate::migrate::Gaps;
 use crate::policy::Autonomy;
+use crate::telemetry::text::timestamp;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {

@@ -3,8 +3,6 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use hyper::header::USER_AGENT;
-use hyper::http::request::Parts;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -31,20 +29,6 @@ pub struct Clients {
 }
 
 impl Clients {
-    /// The name is only ever shown, and decides nothing about access.
-    pub fn name(head: &Parts) -> String {
-        let agent = head
-            .headers
-            .get(USER_AGENT)
-            .and_then(|agent| agent.to_str().ok())
-            .unwrap_or("unnamed");
-        agent
-            .chars()
-            .take_while(|&c| c != '/')
-            .take(MAX_NAME_CHARS)
-            .collect()
-    }
-
     pub fn kubelet_called(&self) {
         *self.kubelet_called.lock() = Some(Instant::now());
     }

@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use super::Finding;
-use super::publish::timestamp;
+
+use crate::telemetry::text::timestamp;
 
 /// Signers date a certificate back by this much.
 const TOLERANCE: Duration = Duration::from_secs(300);

@@ -10,10 +10,11 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Manager;
 use super::audit::{Audit, Cause};
 use super::condition::{Condition, STRIKES};
-use super::publish::{Annotations, Node, timestamp};
+use super::publish::{Annotations, Node};
 use super::repair::Repairs;
 use crate::policy;
 use crate::store::Depth;
+use crate::telemetry::text::timestamp;
 use crate::uplink::{Backoff, Credential};
 
 /// Three strikes take 20 s, and the first comes at most 10 s after the fault.

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::access::account_user;
+use crate::api::object::items;
 use crate::api::pod;
 use crate::needs::{self, Needed};
 
@@ -28,9 +30,9 @@ impl Pod {
         if pod::has_ended(&pod["status"]) || !pod["metadata"]["deletionTimestamp"].is_null() {
             return Ok(None);
         }
-        let each = |field: &str| pod["spec"][field].as_array().into_iter().flatten();
+        let each = |list: &str| items(&pod["spec"], list);
         let name = |item: &Value| item["name"].as_str().unwrap_or_default().to_owned();
-        let containers = || each("initContainers").chain(each("containers"));
+        let containers = || each("/initContainers").chain(each("/containers"));
         let limits = containers()
             .filter_map(|container| container["resources"]["limits"].as_object())
             .flat_map(|limits| limits.keys());
@@ -42,7 +44,7 @@ impl Pod {
         let mut devices: Vec<_> = limits
             .filter(is_extended)
             .cloned()
-            .chain(each("resourceClaims").map(name))
+            .chain(each("/resourceClaims").map(name))
             .collect();
         devices.sort();
         devices.dedup();
@@ -50,12 +52,11 @@ impl Pod {
         Ok(Some(Self {
             key: format!("{}/{}", found.namespace, found.name),
             labels: pod["metadata"]["labels"].clone(),
-            user: format!(
-                "system:serviceaccount:{}:{}",
-                found.namespace,
+            user: account_user(
+                &found.namespace,
                 pod["spec"]["serviceAccountName"]
                     .as_str()
-                    .unwrap_or("default")
+                    .unwrap_or("default"),
             ),
             starts: pod::container_statuses(&pod["status"])
                 .flat_map(|status| {

@@ -1,7 +1,6 @@
 //! Reads the Node, and writes to it what differs.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use hyper::Method;
 use serde::Deserialize;
@@ -12,6 +11,7 @@ use super::condition::Condition;
 use crate::access::Caller;
 use crate::api::STRATEGIC_PATCH;
 use crate::api::call::Write;
+use crate::api::object::items;
 use crate::api::path::{Resource, Target};
 use crate::api::status;
 use crate::policy::{self, Autonomy, BadDuration};
@@ -34,10 +34,7 @@ impl Node {
         let node: Value = serde_json::from_slice(json).ok()?;
         let metadata = &node["metadata"];
         let annotation = |key: &str| metadata["annotations"][key].as_str();
-        let condition = node["status"]["conditions"]
-            .as_array()
-            .into_iter()
-            .flatten()
+        let condition = items(&node, "/status/conditions")
             .find(|condition| condition["type"] == policy::CONDITION);
         let reported = [
             policy::AGENT_VERSION,
@@ -46,10 +43,7 @@ impl Node {
         ];
         Some(Self {
             uid: metadata["uid"].as_str()?.into(),
-            autonomy: policy::autonomy(
-                annotation,
-                metadata["labels"][policy::EDGE_WORKER].as_str(),
-            ),
+            autonomy: policy::autonomy_in(metadata),
             condition: condition.and_then(|condition| Condition::deserialize(condition).ok()),
             last_transition: condition.map_or(Value::Null, |condition| {
                 condition["lastTransitionTime"].clone()
@@ -125,12 +119,6 @@ fn shown(condition: &Condition) -> Condition {
         message: cut(lines.join("\n"), MAX_EVENT_BYTES),
         ..condition.clone()
     }
-}
-
-/// RFC 3339, for any clock.
-pub fn timestamp(time: SystemTime) -> String {
-    let year_9999 = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
-    humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, year_9999)).to_string()
 }
 
 impl Manager {

@@ -78,7 +78,7 @@ async fn request_token(manager: &Manager, gap: &Gap) -> Result<(), Option<String
     else {
         return Err(None);
     };
-    let audiences = Vec::from_iter(Some(audience.clone()).filter(|audience| !audience.is_empty()));
+    let audiences = Tokens::audiences(audience);
     let request = json!({
         "kind": "TokenRequest", "apiVersion": "authentication.k8s.io/v1",
         "spec": {

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::Uncovered;
 use super::condition::Condition;
-use super::publish::timestamp;
 use super::silence::noted_server_time;
 use super::{Finding, Manager, Verdict, clock};
 use crate::enroll::Keyring;
 use crate::policy::Autonomy;
 use crate::store::Depth;
+use crate::telemetry::text::timestamp;
 use crate::uplink::{Credential, Uplink};
 
 /// What a slower inspection of the store finds shows in the next status.
@@ -26,6 +26,9 @@ pub struct Status {
     pub working_mode: String,
     /// The URL for kubelet, once it is served.
     pub listener: Option<String>,
+    /// This host cannot tell a pod's socket from its own, so root in a pod can act as the node.
+    #[serde(default)]
+    pub lends_by_uid_alone: bool,
     pub link: Link,
     pub autonomy: Option<AutonomyStatus>,
     pub store: Option<StoreStatus>,
@@ -117,6 +120,7 @@ impl Status {
             node: node.into(),
             working_mode: working_mode.into(),
             listener: None,
+            lends_by_uid_alone: false,
             link: Link {
                 up,
                 since,

@@ -36,7 +36,8 @@ impl Writers {
         if resource.plural == "events" || resource.plural.ends_with("reviews") {
             return;
         }
-        let what = format!("{}/{}", resource.plural, target.subresource);
+        // The path is the pod's choice, and is kept.
+        let what = format!("{:.63}/{:.63}", resource.plural, target.subresource);
         let (what, at) = (what.trim_end_matches('/'), clock::now().unwrap_or_default());
         let mut writes = self.0.lock();
         let repeats = |other: &Write| {

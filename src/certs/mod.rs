@@ -8,11 +8,14 @@ mod x509;
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::HeaderValue;
 use rustls::RootCertStore;
+use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -86,6 +89,13 @@ pub enum PemError {
 }
 
 impl Certified {
+    pub fn into_server_config(self) -> Result<ServerConfig, rustls::Error> {
+        ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(self.chain, self.key)
+    }
+
     pub fn leaf(&self) -> &[u8] {
         self.chain.first().map_or(&[], |leaf| leaf)
     }
@@ -212,6 +222,14 @@ fn blocks(pem: &str) -> impl Iterator<Item = Block<'_>> {
 pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
     let joined: String = text.split_whitespace().collect();
     BASE64_STANDARD.decode(joined).ok()
+}
+
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but is small and builds for every target"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 #[cfg(test)]

@@ -39,7 +39,9 @@ fn render(status: &Status) -> String {
             status.version,
             status.working_mode
         ),
-        Vec::new(),
+        Vec::from_iter(status.lends_by_uid_alone.then(|| {
+            "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node".into()
+        })),
     );
     let state = if link.up { "up" } else { "down" };
     add(

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::kubeconfig::decode_text;
+use super::decode_text;
 
 #[derive(Debug, PartialEq)]
 pub struct Setting {

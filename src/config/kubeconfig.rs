@@ -12,6 +12,7 @@ use rustls::pki_types::CertificateDer;
 
 pub use self::exec::Plugin;
 use self::yaml::Node;
+use super::decode_text;
 use crate::certs::{self, Certified, Credentials, PemError};
 
 pub struct Kubeconfig {
@@ -259,19 +260,6 @@ fn is_pasted_content(path: &Path) -> bool {
     ["-----BEGIN", "LS0tLS1CRUdJT", "/eyJ"]
         .iter()
         .any(|start| path.contains(start))
-}
-
-/// UTF-8, or the UTF-16 that PowerShell's `>` writes, without its byte order mark.
-pub(super) fn decode_text(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
 }
 
 #[derive(Default)]

@@ -88,7 +88,7 @@ pub async fn follow<T: DeserializeOwned>(
                 }
             }
         }
-        tokio::time::sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        tokio::time::sleep(super::jittered(pause)).await;
     }
 }
 

@@ -57,7 +57,7 @@ impl Election {
                 Err(cause) if cause.code() != Some(409) => warn!("cannot take the Lease: {cause}"),
                 _ => {}
             }
-            sleep(RETRY.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+            sleep(super::jittered(RETRY)).await;
         }
     }
 

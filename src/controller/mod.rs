@@ -178,3 +178,8 @@ async fn lead(
         never = work => match never {},
     }
 }
+
+/// Between half and all of it, so that replicas do not keep step.
+fn jittered(pause: std::time::Duration) -> std::time::Duration {
+    pause.mul_f32(0.5 + fastrand::f32() / 2.0)
+}

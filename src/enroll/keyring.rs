@@ -15,6 +15,7 @@ use super::{Mode, Settings, client};
 use crate::certs::Subject;
 use crate::host::blocking;
 use crate::replica::Replica;
+use crate::telemetry::text::timestamp;
 use crate::uplink::Uplink;
 
 const NEW_TOKEN: &str = r#"make a token with `kubeadm token create`, and as root on this node run: curl -d '{"jointoken":"TOKEN"}' http://127.0.0.1:10267/v1/token"#;
@@ -140,7 +141,7 @@ impl Keyring {
             let problem = match self.uplink.certificate_expiry().filter(|end| *end <= now) {
                 Some(end) => format!(
                     "the node's certificate expired at {}, so the API server refuses it",
-                    humantime::format_rfc3339_seconds(end)
+                    timestamp(end)
                 ),
                 None => "the API server refuses the node's credentials".into(),
             };

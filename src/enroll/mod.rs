@@ -23,6 +23,7 @@ pub use keyring::Keyring;
 
 use crate::certs::Credentials;
 use crate::config::node_name;
+use crate::host::blocking;
 use crate::uplink::{Balancing, Endpoint, Proxies, Uplink};
 use keyring::{Topic, Trouble};
 use plugin::Runner;
@@ -136,23 +137,21 @@ impl Enrolment {
         let keyring = self.keyring.clone();
         loop {
             // Off the runtime's thread, since the files may be on the disk that hangs.
-            let reading = tokio::task::spawn_blocking(keyring.clone().reader()).await;
-            if let Ok((reading, saved)) = reading {
-                let moved = match (&reading.credentials, self.waiting) {
-                    (Ok(_), waiting) => waiting || reading.place != self.place,
-                    // A bootstrap file has come, and says where to ask.
-                    (Err(_), _) => {
-                        keyring.settings.mode == Mode::Token
-                            && self.place.servers.is_empty()
-                            && !reading.place.servers.is_empty()
-                    }
-                };
-                // A certificate that is only in memory would not outlive the fresh start.
-                if moved && saved {
-                    return;
+            let (reading, saved) = blocking(keyring.clone().reader()).await;
+            let moved = match (&reading.credentials, self.waiting) {
+                (Ok(_), waiting) => waiting || reading.place != self.place,
+                // A bootstrap file has come, and says where to ask.
+                (Err(_), _) => {
+                    keyring.settings.mode == Mode::Token
+                        && self.place.servers.is_empty()
+                        && !reading.place.servers.is_empty()
                 }
-                Box::pin(self.take(reading)).await;
+            };
+            // A certificate that is only in memory would not outlive the fresh start.
+            if moved && saved {
+                return;
             }
+            Box::pin(self.take(reading)).await;
             let interval = match self.waiting {
                 true => WAITING_INTERVAL,
                 false => JOINED_INTERVAL,

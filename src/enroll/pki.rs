@@ -1,9 +1,9 @@
 //! The agent's own certificates on disk. They are laid out as yurthub's, so that each can take over
 //! from the other.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -78,11 +78,7 @@ impl<'a> Pki<'a> {
     }
 
     fn prepare(&self) -> io::Result<()> {
-        let mut builder = DirBuilder::new();
-        builder
-            .recursive(true)
-            .mode(0o700)
-            .create(self.directory())?;
+        files::make_directory(&self.directory())?;
         files::sync_directory(self.0)
     }
 

@@ -12,12 +12,12 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::keyring::{Keyring, Trouble};
 use crate::certs::{self, Certified, Credentials};
 use crate::config::Plugin;
+use crate::host::blocking;
 use crate::uplink::Backoff;
 
 /// A cloud's command-line tool is slow to start on a small board.
@@ -196,7 +196,7 @@ async fn run(plugin: &Plugin, request: Value) -> Result<Vec<u8>, String> {
     let running = async {
         // It waits for the program to be read from the disk.
         let start = move || command.spawn().map(|child| Running(Some(child)));
-        let mut running = spawn_blocking(start).await.map_err(io::Error::other)??;
+        let mut running = blocking(start).await?;
         let child = running.0.as_mut().ok_or(io::ErrorKind::NotFound)?;
         let mut output = Output::of(child.stdout.take())?;
         let mut errors = Output::of(child.stderr.take())?;

@@ -79,8 +79,7 @@ impl Horizon {
         self.observer.insert(observer.await).news();
         let node = Box::pin(replica.stored_object(nodes(), "", &self.node)).await?;
         let metadata = &serde_json::from_slice::<Value>(node.body()).ok()?["metadata"];
-        let edge_worker = metadata["labels"][policy::EDGE_WORKER].as_str();
-        policy::autonomy(|key| metadata["annotations"][key].as_str(), edge_worker).ok()
+        policy::autonomy_in(metadata).ok()
     }
 }
 

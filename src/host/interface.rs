@@ -7,14 +7,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use nix::errno::Errno;
 use nix::libc;
 use nix::net::if_::if_nametoindex;
-use nix::sys::socket::{
-    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
-};
+use nix::sys::socket::{self, MsgFlags, NetlinkAddr, SockProtocol};
 use tokio::io::unix::AsyncFd;
+
+use super::netlink::{self, HEADER_SIZE};
 
 /// Vendor kernels often lack the first, but none runs pods without one of the others.
 const KINDS: [&str; 3] = ["dummy", "bridge", "veth"];
-const HEADER_SIZE: usize = 16;
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
 
 // From linux/if_link.h and linux/if_addr.h.
@@ -80,31 +79,17 @@ fn attribute(kind: u16, content: &[u8]) -> Vec<u8> {
     attribute
 }
 
-fn open() -> nix::Result<OwnedFd> {
-    socket::socket(
-        AddressFamily::Netlink,
-        SockType::Datagram,
-        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
-        SockProtocol::NetlinkRoute,
-    )
-}
-
-/// The kernel answers during `send`, with an `nlmsghdr` and an error number.
 fn request(kind: u16, flags: i32, content: &[u8]) -> nix::Result<()> {
-    let mut message = ((HEADER_SIZE + content.len()) as u32)
-        .to_ne_bytes()
-        .to_vec();
-    message.extend(kind.to_ne_bytes());
-    message.extend(((libc::NLM_F_REQUEST | libc::NLM_F_ACK | flags) as u16).to_ne_bytes());
-    message.extend([0; 8]); // sequence and port
-    message.extend(content);
-    let netlink = open()?;
-    socket::send(netlink.as_raw_fd(), &message, MsgFlags::empty())?;
-    let mut reply = [0; 256];
-    let length = socket::recv(netlink.as_raw_fd(), &mut reply, MsgFlags::empty())?;
-    outcome(&reply[..length])
+    let flags = libc::NLM_F_ACK | flags;
+    outcome(&netlink::ask(
+        SockProtocol::NetlinkRoute,
+        kind,
+        flags,
+        content,
+    )?)
 }
 
+/// An `nlmsghdr` and an error number.
 fn outcome(reply: &[u8]) -> nix::Result<()> {
     let error = reply.get(HEADER_SIZE..);
     let error = error.and_then(<[u8]>::first_chunk).ok_or(Errno::EBADMSG)?;
@@ -119,7 +104,7 @@ pub struct AddressChanges(AsyncFd<OwnedFd>);
 
 impl AddressChanges {
     pub fn subscribe() -> io::Result<Self> {
-        let netlink = open()?;
+        let netlink = netlink::open(SockProtocol::NetlinkRoute)?;
         let groups = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         socket::bind(netlink.as_raw_fd(), &NetlinkAddr::new(0, groups as u32))?;
         #[expect(

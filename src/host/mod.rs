@@ -6,6 +6,7 @@ pub mod clock;
 pub mod files;
 pub mod interface;
 pub mod kubelet;
+mod netlink;
 mod peer;
 mod threads;
 

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use nix::sys::socket::SockProtocol;
+
+use super::netlink::{self, HEADER_SIZE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer {
@@ -66,8 +67,6 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_CGROUP_ID: u16 = 21;
 const TCP_LISTEN: u8 = 10;
-const HEADER_SIZE: usize = 16;
-const REQUEST_SIZE: usize = HEADER_SIZE + 56;
 const STATE_AT: usize = HEADER_SIZE + 1;
 const UID_AT: usize = HEADER_SIZE + 64;
 const INODE_AT: usize = HEADER_SIZE + 68;
@@ -75,31 +74,17 @@ const ATTRIBUTES_AT: usize = HEADER_SIZE + 72;
 
 /// Asks the kernel for the one socket that is bound to `from` and connected to `to`.
 fn sock_diag(from: SocketAddr, to: SocketAddr) -> nix::Result<Option<Socket>> {
-    let netlink = socket::socket(
-        AddressFamily::Netlink,
-        SockType::Datagram,
-        // The kernel answers during `send`, so there is never anything to wait for.
-        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
-        SockProtocol::NetlinkSockDiag,
-    )?;
-    socket::send(netlink.as_raw_fd(), &request(from, to), MsgFlags::empty())?;
-    let mut reply = [0; 1024];
-    let length = socket::recv(netlink.as_raw_fd(), &mut reply, MsgFlags::empty())?;
-    parse_reply(&reply[..length])
+    let (protocol, request) = (SockProtocol::NetlinkSockDiag, request(from, to));
+    parse_reply(&netlink::ask(protocol, SOCK_DIAG_BY_FAMILY, 0, &request)?)
 }
 
-/// An `nlmsghdr` and an `inet_diag_req_v2`.
+/// An `inet_diag_req_v2`.
 fn request(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
     let family = match from {
         SocketAddr::V4(_) => libc::AF_INET,
         SocketAddr::V6(_) => libc::AF_INET6,
     };
-    let mut message = Vec::with_capacity(REQUEST_SIZE);
-    message.extend((REQUEST_SIZE as u32).to_ne_bytes());
-    message.extend(SOCK_DIAG_BY_FAMILY.to_ne_bytes());
-    message.extend((libc::NLM_F_REQUEST as u16).to_ne_bytes());
-    message.extend([0; 8]); // sequence and port
-    message.extend([family as u8, libc::IPPROTO_TCP as u8, 0, 0]);
+    let mut message = vec![family as u8, libc::IPPROTO_TCP as u8, 0, 0];
     message.extend([0xff; 4]); // any state
     message.extend(from.port().to_be_bytes());
     message.extend(to.port().to_be_bytes());

@@ -21,7 +21,7 @@ use crate::api::form::Form;
 use crate::api::path::Resource;
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::present::Presenter;
-use crate::replica::{Replica, ask_for_json};
+use crate::replica::Replica;
 use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
 
 pub struct Housekeeping {
@@ -77,7 +77,7 @@ impl Housekeeping {
             _ => None,
         };
         if write.is_some() {
-            ask_for_json(&mut request, &[Form::Full]);
+            request.ask_for_json(&[Form::Full]);
         }
         let registered = || {
             self.replica

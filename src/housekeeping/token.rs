@@ -6,17 +6,15 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::{Housekeeping, is_unheard};
-use crate::access::Tokens;
+use crate::access::{PLACEHOLDER, Tokens};
 use crate::api::body::Reply;
 use crate::api::form::Form;
 use crate::api::object::Object;
 use crate::api::status;
 use crate::api::token::{BoundPod, TokenRequest, issued};
-use crate::replica::ask_for_json;
+use crate::telemetry::text::timestamp;
 use crate::uplink::{Outgoing, Patience};
 
-/// Grants nothing anywhere, and lets a pod start.
-const PLACEHOLDER: &str = "holdfast-offline-placeholder";
 const LOGGED_PLACEHOLDERS: usize = 256;
 
 /// kubelet asks again once 80% of a token's lifetime has passed, which these make 30 s from now.
@@ -49,7 +47,7 @@ impl Housekeeping {
         let tokens = &self.access.tokens;
         let key = Tokens::key(namespace, service_account, &pod.uid, &audiences);
         let on_record = tokens.has(&key).await;
-        ask_for_json(&mut request, &[Form::Full]);
+        request.ask_for_json(&[Form::Full]);
 
         let refusal = match self
             .send(
@@ -131,6 +129,6 @@ fn token_reply(
             "expirationSeconds": CLAIMED_LIFETIME_SECONDS,
             "boundObjectRef": {"kind": "Pod", "apiVersion": "v1", "name": pod.name, "uid": pod.uid},
         },
-        "status": {"token": token, "expirationTimestamp": humantime::format_rfc3339_seconds(expiry).to_string()},
+        "status": {"token": token, "expirationTimestamp": timestamp(expiry)},
     })
 }

@@ -16,6 +16,8 @@ use crate::api::object::{self, Metadata};
 use crate::api::path::Resource;
 use crate::api::{MAX_OBJECT_BYTES, Version};
 
+/// The directory of what kubelet has read.
+pub const KUBELET: &str = "kubelet";
 const BACKUP: &str = "tmp_";
 const INTERNAL: &str = "_internal";
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use tokio::sync::{mpsc, watch};
 
-use super::cache::{Cache, Cached, Flaw, Kind};
+use super::cache::{Cache, Cached, Flaw, KUBELET, Kind};
 use super::kinds::*;
 use super::marker::Gaps;
 use super::pods::{Pod, Pods};
@@ -14,10 +14,10 @@ use crate::api::call::Selection;
 use crate::api::object;
 use crate::host::blocking;
 use crate::needs::{self, Need};
+use crate::present::FILTER_CONFIG;
 use crate::replica::Intake;
 use crate::store::StoreError;
 
-const KUBELET: &str = "kubelet";
 /// Every cluster has this Service and this slice, so a list without it is only a page of one.
 const API_SERVICE: &str = "default/kubernetes";
 const PROXIED: &str = "!service.kubernetes.io/headless,!service.kubernetes.io/service-proxy-name";
@@ -90,7 +90,7 @@ impl Copier<'_> {
                 .list(identity, KUBELET, catalog, Selection::default(), None)
                 .await;
         }
-        self.hubs_own(CONFIG_MAPS, Some("yurt-hub-cfg")).await;
+        self.hubs_own(CONFIG_MAPS, Some(FILTER_CONFIG)).await;
         self.needs().await;
         if let Err(cause) = self.pod_list().await {
             self.obstacle("the list of this node's pods", cause);

@@ -40,6 +40,12 @@ pub struct Settings {
     pub kubelet_root: PathBuf,
 }
 
+impl Settings {
+    pub fn has_cache(&self) -> bool {
+        self.cache.join(cache::KUBELET).is_dir()
+    }
+}
+
 pub struct Import {
     pub node: String,
     pub store: Store,
@@ -255,7 +261,7 @@ impl Run {
 fn survey(settings: &Settings, node: &str) -> Result<(Cache, Pods, Fingerprint), Flaw> {
     let cache = Cache::open(&settings.cache)?;
     let pods = pods::read(&cache, node, &settings.kubelet_root);
-    let version = |kind, key: &str| Some(cache.object("kubelet", kind, key).ok()?.version);
+    let version = |kind, key: &str| Some(cache.object(cache::KUBELET, kind, key).ok()?.version);
     let lease = version(kinds::LEASES, &format!("kube-node-lease/{node}"));
     let newest = lease
         .max(version(kinds::NODES, node))

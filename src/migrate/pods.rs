@@ -37,7 +37,7 @@ pub fn read(cache: &Cache, node: &str, kubelet_root: &Path) -> Pods {
         .collect();
     let (mut found, mut removed, mut newest) = (Vec::new(), Vec::new(), 0);
     let mut is_kubelets = false;
-    let listed = cache.list("kubelet", PODS, |cached| {
+    let listed = cache.list(super::cache::KUBELET, PODS, |cached| {
         let pod: Value = serde_json::from_slice(&cached.json).unwrap_or_default();
         if pod["spec"]["nodeName"] == node {
             newest = newest.max(cached.version);

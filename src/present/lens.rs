@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use hyper::header::CONTENT_LENGTH;
+use hyper::header::{CONTENT_LENGTH, USER_AGENT};
+use hyper::http::request::Parts;
 use serde_json::Value;
 
 use super::{Presenter, Surroundings, Surveyed};
@@ -17,6 +18,8 @@ use crate::api::selector::Selector;
 use crate::api::watch::{Event, EventType, write_event};
 use crate::filter::Filter;
 
+const MAX_NAME_CHARS: usize = 80;
+
 /// Who asks.
 pub struct Reader {
     pub caller: Caller,
@@ -25,6 +28,16 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// The User-Agent up to its version.
+    pub fn name_in(head: &Parts) -> String {
+        let agent = head.headers.get(USER_AGENT);
+        let agent = agent
+            .and_then(|agent| agent.to_str().ok())
+            .unwrap_or("unnamed");
+        let name = agent.chars().take_while(|&c| c != '/');
+        name.take(MAX_NAME_CHARS).collect()
+    }
+
     pub fn is_kubelet(&self) -> bool {
         self.caller.identity == Identity::Node && self.name == "kubelet"
     }

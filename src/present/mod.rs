@@ -19,7 +19,7 @@ use tokio::sync::watch::{Receiver, Sender};
 
 pub use lens::Reader;
 pub use reports::Report;
-pub use survey::PoolSource;
+pub use survey::{FILTER_CONFIG, PoolSource};
 
 use crate::api::JSON;
 use crate::api::body::{Body, BodyError};
@@ -44,7 +44,7 @@ pub struct Settings {
 /// The listener for pods, as far as it has got.
 #[derive(Clone, Default, PartialEq)]
 pub struct PodListener {
-    /// Its first attempt has ended, either way. Until then kubelet is shown no pods.
+    /// Its first attempt has ended, either way. kubelet's pods wait up to 2 s for that.
     pub tried: bool,
     pub address: Option<SocketAddr>,
     /// The node's own CA, as PEM.

@@ -20,6 +20,8 @@ use crate::replica::Observer;
 const LISTENER_TIME: Duration = Duration::from_secs(2);
 /// A burst of changes is looked at once.
 const MIN_INTERVAL: Duration = Duration::from_millis(200);
+/// The ConfigMap that adds clients to the filters.
+pub const FILTER_CONFIG: &str = "yurt-hub-cfg";
 const POOL_LABEL: &str = "apps.openyurt.io/nodepool";
 const ALWAYS_READY: &str = "publishNotReadyAddresses";
 
@@ -105,7 +107,7 @@ pub async fn run(
     let node = presenter.facts().node.clone();
     let (config_maps, config) = (
         Resource::core("configmaps"),
-        Selection::by_name(&settings.namespace, "yurt-hub-cfg"),
+        Selection::by_name(&settings.namespace, FILTER_CONFIG),
     );
     if !settings.filters.is_empty() {
         tokio::spawn(

@@ -177,9 +177,7 @@ impl Replica {
         tracing::error!(
             "the API server belongs to a different cluster than the store; dropping everything stored"
         );
-        let cleared = self.store.clear();
-        self.access.clear();
-        self.drop_lost();
+        let cleared = self.forget_all();
         let store = self.store.clone();
         let relabel = tokio::spawn(async move {
             cleared.await;

@@ -18,7 +18,7 @@ use crate::api::object::node_digest;
 use crate::api::watch::{Event, EventType};
 use crate::api::{Version, status};
 use crate::store::{StoreError, Tier, Urgency};
-use crate::uplink::Backoff;
+use crate::uplink::{Backoff, LONGEST_RESPITE};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -443,9 +443,12 @@ impl Follower {
             // A list will tell whether the question itself has been refused.
             self.next = Next::List { latest: false };
         }
-        if let Some(wait) = failure.reply().and_then(status::retry_after) {
+        if let Some(wait) = failure
+            .reply()
+            .and_then(|reply| status::retry_after(reply.headers()))
+        {
             view.update_quietly(|state| {
-                state.quiet_until = Instant::now() + wait.min(2 * LONGEST_PAUSE)
+                state.quiet_until = Instant::now() + wait.min(LONGEST_RESPITE)
             });
         }
         let verdict = self.replica.judge(&view, &job.caller, failure, watching);

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::header::{ACCEPT, ACCEPT_ENCODING, HeaderValue, IF_MODIFIED_SINCE, IF_NONE_MATCH};
 use hyper::{Method, Response, StatusCode};
 
 use super::Replica;
@@ -13,7 +12,6 @@ use super::view::{Phase, View};
 use crate::access::{Caller, Identity};
 use crate::api::body::{self, Body, Reply};
 use crate::api::call::{Get, Subject, Write};
-use crate::api::form::{Form, accept_header};
 use crate::api::object::{Object, node_name};
 use crate::api::{JSON, status};
 use crate::store::Tier;
@@ -21,17 +19,6 @@ use crate::uplink::{ANSWER_TIMEOUT, Outgoing, Patience, UplinkError};
 
 /// How long a reply waits for the follower to have stored the same object.
 const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Has a request answered whole, and in JSON.
-pub fn ask_for_json(request: &mut Outgoing, forms: &[Form]) {
-    let headers = &mut request.head.headers;
-    // `extend` appends, and the server reads only the first.
-    headers.remove(ACCEPT);
-    headers.extend(HeaderValue::from_str(&accept_header(forms)).map(|accept| (ACCEPT, accept)));
-    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-    headers.remove(IF_NONE_MATCH);
-    headers.remove(IF_MODIFIED_SINCE);
-}
 
 impl Replica {
     /// Whether [`Replica::get`] takes this get.
@@ -59,7 +46,7 @@ impl Replica {
             }
         }
 
-        ask_for_json(&mut request, &get.forms);
+        request.ask_for_json(&get.forms);
         let mut sending = Box::pin(self.uplink.ask(&caller.credential, request));
         let response = match tokio::time::timeout(ANSWER_TIMEOUT, &mut sending).await {
             Ok(response) => response,

@@ -108,10 +108,7 @@ impl Replica {
 }
 
 fn node_state(state: &super::view::State) -> (Option<Version>, bool) {
-    (
-        state.shown.as_ref().map(|head| head.changed),
-        state.phase == Phase::Live,
-    )
+    (super::observe::changed(state), state.phase == Phase::Live)
 }
 
 impl View {

@@ -75,8 +75,7 @@ impl<'a> Intake<'a> {
         if view.read(|state| state.set.is_some()) {
             return Ok(None);
         }
-        let secret = is_secret(&view.key.resource);
-        let set = replica.store.create(view.role.tier(), view::KIND, secret);
+        let set = view.new_set(&replica.store);
         Ok(Some(Draft {
             replica,
             view,
@@ -233,9 +232,7 @@ impl Replica {
         for loading in &self.loading {
             loading.done().await;
         }
-        let cleared = self.store.clear();
-        self.access.clear();
-        self.drop_lost();
+        let cleared = self.forget_all();
         let on_flash = timeout(CLEAR_TIMEOUT, cleared).await.is_ok();
         if on_flash && !self.uplink.link().serves(&Credential::Node) {
             self.store.set_cluster(ClusterMarks::default());

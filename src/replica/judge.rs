@@ -7,8 +7,7 @@ use tokio::time::Instant;
 
 use super::Replica;
 use super::failure::{Denial, Failure, Refusal, is_kept_refusal, is_no_answer, wait_in_status};
-use super::key::is_secret;
-use super::view::{Head, KIND, State, Verdict, View};
+use super::view::{Head, State, Verdict, View};
 use crate::access::Caller;
 use crate::store::Urgency;
 use crate::uplink::LONGEST_RESPITE;
@@ -80,11 +79,7 @@ impl Replica {
                 warnings: Vec::new(),
             });
             view.update(|state| {
-                state.set = Some(self.store.create(
-                    view.role.tier(),
-                    KIND,
-                    is_secret(&view.key.resource),
-                ));
+                state.set = Some(view.new_set(&self.store));
                 (state.written, state.shown) = (Some(head.clone()), Some(head));
                 state.marks.answered(Some(refusal));
             });

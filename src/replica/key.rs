@@ -119,7 +119,11 @@ impl ViewKey {
             (STORAGE, "csidrivers") | RUNTIME_CLASSES if !selection.has_selectors() => {
                 Role::Catalog
             }
-            ("v1", "services") if selection.namespace.is_empty() && selection.labels.is_empty() => {
+            ("v1", "services")
+                if selection.namespace.is_empty()
+                    && selection.labels.is_empty()
+                    && matches!(&*selection.fields, "" | "spec.clusterIP!=None") =>
+            {
                 Role::Services
             }
             _ => Role::Other,

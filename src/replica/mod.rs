@@ -41,9 +41,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 pub use census::Census;
-pub use get::ask_for_json;
 pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
 pub use intake::Intake;
@@ -193,6 +193,19 @@ impl Replica {
         self.uses.fetch_add(1, Relaxed) + 1
     }
 
+    /// At once in memory. The result is ready when flash has forgotten too.
+    fn forget_all(&self) -> impl Future<Output = ()> + use<> {
+        let cleared = self.store.clear();
+        self.access.clear();
+        self.drop_lost();
+        cleared
+    }
+
+    fn tidy_views(&self, now: Instant) {
+        let mut views = self.views.lock();
+        views.retain(|_, view| view.tidy(now) || Arc::strong_count(view) > 1);
+    }
+
     /// Forgets what the store no longer holds.
     fn drop_lost(&self) {
         self.records
@@ -230,7 +243,7 @@ impl Replica {
                     self.store.flush();
                 },
                 now = ticks.tick() => {
-                    self.views.lock().retain(|_, view| view.tidy(now) || Arc::strong_count(view) > 1);
+                    self.tidy_views(now);
                     self.pacing.tidy();
                     self.make_room(None, false);
                 }

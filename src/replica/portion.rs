@@ -7,9 +7,9 @@ use tokio::time::Instant;
 
 use super::Replica;
 use super::key::{RecordKey, ViewKey};
+use super::quota::Victim;
 use super::view::View;
 use crate::access::Identity;
-use crate::store::Set;
 
 /// How many views and records one identity may have.
 const ENTRIES: usize = 512;
@@ -19,21 +19,16 @@ const MODEST_BYTES: u64 = 256 << 10;
 /// With this many followed, views are no longer followed on after their last watcher.
 const FOLLOWED: usize = 200;
 
-enum Entry {
-    View(Arc<View>),
-    Record(RecordKey),
-}
-
 #[derive(Default)]
 struct Portion {
     entries: usize,
     bytes: u64,
     /// Of what is not in use, the longest unused.
-    oldest: Option<(u64, Entry)>,
+    oldest: Option<(u64, Victim)>,
 }
 
 impl Portion {
-    fn offer(&mut self, used: u64, entry: impl FnOnce() -> Entry) {
+    fn offer(&mut self, used: u64, entry: impl FnOnce() -> Victim) {
         if self.oldest.as_ref().is_none_or(|(old, _)| used < *old) {
             self.oldest = Some((used, entry()));
         }
@@ -72,7 +67,7 @@ impl Replica {
             return true;
         }
         // A view that may never fit must not push out everything else first.
-        if view.read(|state| state.set.as_ref().map_or(0, Set::size)) > self.portion_bytes() / 2 {
+        if view.read(|state| state.size()) > self.portion_bytes() / 2 {
             return !too_much(&self.portion(&view.key.identity));
         }
         self.shrink(&view.key.identity, too_much)
@@ -94,8 +89,8 @@ impl Replica {
             match (too_much(&portion), portion.oldest) {
                 (false, _) => return true,
                 (true, None) => return false,
-                (true, Some((_, Entry::Record(key)))) => self.forget(&key),
-                (true, Some((_, Entry::View(view)))) => {
+                (true, Some((_, Victim::Record(key)))) => self.forget(&key),
+                (true, Some((_, Victim::View(view)))) => {
                     view.discard();
                     self.views.lock().remove(&view.key);
                 }
@@ -118,11 +113,10 @@ impl Replica {
                 &asked.fields,
                 &key.extra,
             ]);
-            let (bytes, used) =
-                view.read(|state| (state.set.as_ref().map_or(0, Set::size), state.marks.used));
+            let (bytes, used) = view.read(|state| (state.size(), state.marks.used));
             portion.bytes += bytes;
             if Arc::strong_count(view) == 1 {
-                portion.offer(used, || Entry::View(view.clone()));
+                portion.offer(used, || Victim::View(view.clone()));
             }
         });
         let first = RecordKey {
@@ -136,7 +130,7 @@ impl Replica {
             portion.entries +=
                 weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
             portion.bytes += record.set.size();
-            portion.offer(record.answer.marks.used, || Entry::Record(key.clone()));
+            portion.offer(record.answer.marks.used, || Victim::Record(key.clone()));
         }
         portion
     }

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 use super::Replica;
 use super::key::RecordKey;
 use super::view::View;
-use crate::store::{Set, StoreError, Tier};
+use crate::store::{StoreError, Tier};
 
 /// Each view and record costs some memory whatever its size.
 const MAX_ENTRIES: usize = 4096;
 
-enum Victim {
+pub enum Victim {
     View(Arc<View>),
     Record(RecordKey),
 }
@@ -28,8 +28,7 @@ impl Replica {
         }
         let needed = view.is_needed();
         // A view that will never fit must not push out everything else first.
-        let hopeless =
-            view.read(|state| state.set.as_ref().map_or(0, Set::size)) > self.store.capacity() / 2;
+        let hopeless = view.read(|state| state.size()) > self.store.capacity() / 2;
         // kubelet may ask for a new pod's Secret before the keeper has seen that pod.
         let for_a_boot = needed || view.role.tier() == Tier::Boot;
         let made = (needed || !hopeless) && self.make_room(Some(view), for_a_boot);
@@ -61,10 +60,7 @@ impl Replica {
     fn is_crowded(&self) -> bool {
         let entries = || self.views.lock().len() + self.records.lock().len();
         if entries() > MAX_ENTRIES {
-            let now = Instant::now();
-            self.views
-                .lock()
-                .retain(|_, view| view.tidy(now) || Arc::strong_count(view) > 1);
+            self.tidy_views(Instant::now());
         }
         entries() > MAX_ENTRIES || self.store.over_quota()
     }

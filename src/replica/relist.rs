@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::Replica;
 use super::events::Events;
 use super::failure::Failure;
-use super::key::{Role, is_secret};
+use super::key::Role;
 use super::pager::{Paged, Pager};
 use super::view::{self, Head, View};
 use crate::access::Caller;
@@ -88,11 +88,7 @@ pub async fn relist(
     latest: bool,
 ) -> Result<(), Failure> {
     let set = view.update_quietly(|state| {
-        let create = || {
-            replica
-                .store
-                .create(view.role.tier(), view::KIND, is_secret(&view.key.resource))
-        };
+        let create = || view.new_set(&replica.store);
         state.set.get_or_insert_with(create).clone()
     });
     let result = fill(replica, view, caller, &set, latest).await;

@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep_until};
 
 use super::failure::{Failure, Marks};
 use super::feed::{Feed, FeedBytes};
-use super::key::{Role, ViewKey};
+use super::key::{Role, ViewKey, is_secret};
 use crate::access::Caller;
 use crate::api::Version;
 use crate::api::list::Frame;
-use crate::store::{Set, Snapshot, StoreError, Urgency};
+use crate::store::{Set, Snapshot, Store, StoreError, Urgency};
 use crate::uplink::{Backoff, Credential};
 
 pub const KIND: &str = "view";
@@ -144,6 +144,11 @@ impl State {
             .filter(|until| now < *until)
     }
 
+    /// About how many bytes it takes in the store.
+    pub fn size(&self) -> u64 {
+        self.set.as_ref().map_or(0, Set::size)
+    }
+
     pub fn version(&self) -> Option<Version> {
         self.shown.as_ref().map(|head| head.version)
     }
@@ -260,6 +265,10 @@ impl View {
                 () = self.until(|state| (state.linger_until != linger_until).then_some(())) => {}
             }
         }
+    }
+
+    pub fn new_set(&self, store: &Store) -> Set {
+        store.create(self.role.tier(), KIND, is_secret(&self.key.resource))
     }
 
     /// Whether a boot depends on it.

@@ -1,12 +1,12 @@
-//! The socket through which `holdfast status`, `check` and `cache` ask a running agent.
+//! The socket through which `holdfast status` and the other commands ask a running agent.
 //!
 //! A client sends one [`Command`] as a line of JSON, and reads [`Line`]s.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{self, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,8 +19,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use super::Role;
+use crate::access::Lending;
 use crate::autonomy::Status;
 use crate::enroll::Keyring;
+use crate::host::{blocking, files};
 use crate::replica::{Query, inspect};
 
 const FILE: &str = "control.sock";
@@ -94,7 +96,7 @@ pub fn connect(root: &Path) -> io::Result<Option<net::UnixStream>> {
 
 fn bind(root: &Path) -> io::Result<net::UnixListener> {
     if !root.is_dir() {
-        DirBuilder::new().recursive(true).mode(0o700).create(root)?;
+        files::make_directory(root)?;
     }
     if connect(root)?.is_some() {
         return Err(io::ErrorKind::AddrInUse.into());
@@ -114,6 +116,7 @@ fn bind(root: &Path) -> io::Result<net::UnixListener> {
 pub struct Control {
     pub node: String,
     pub keyring: Arc<Keyring>,
+    pub lending: Arc<Lending>,
     /// It keeps a replica all the same, in yurthub's place.
     pub in_cloud: bool,
     /// Where kubelet reaches the agent.
@@ -126,10 +129,7 @@ impl Control {
     pub async fn start(self, root: PathBuf) {
         let (bound, is_bound) = tokio::sync::oneshot::channel::<()>();
         tokio::spawn(async move {
-            let listener = tokio::task::spawn_blocking(move || bind(&root))
-                .await
-                .map_err(io::Error::other)
-                .flatten();
+            let listener = blocking(move || bind(&root)).await;
             drop(bound);
             match listener.and_then(UnixListener::from_std) {
                 Ok(listener) => Arc::new(self).accept(listener).await,
@@ -210,6 +210,7 @@ impl Control {
             (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, uplink),
         };
         status.add_credentials(&self.keyring);
+        status.lends_by_uid_alone = self.lending.is_by_uid_alone();
         if !matches!(self.role, Role::Waiting(_)) {
             if self.in_cloud {
                 status.working_mode = "cloud".into();

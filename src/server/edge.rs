@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::StatusCode;
 use hyper::body::Incoming;
 use hyper::header::{ACCEPT, HeaderValue};
 use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
 use tokio::sync::watch;
 
 use super::connection::Answer;
@@ -14,13 +14,14 @@ use super::forward::{self, answer, forward, payload};
 use crate::access::{self, Access, Caller, Identity};
 use crate::api::call::{Call, Get, List, Subject, Watch, Write};
 use crate::api::form::Form;
+use crate::api::object::mentions;
 use crate::api::path::{Path, Resource};
 use crate::api::{body, status};
-use crate::autonomy::{Clients, Manager};
+use crate::autonomy::Manager;
 use crate::housekeeping::{Chore, Housekeeping};
 use crate::migrate::{self, Import};
 use crate::present::{self, PodListener, Presenter, Reader};
-use crate::replica::{NEVER_STORED, Outcome, Replica, ask_for_json};
+use crate::replica::{NEVER_STORED, Outcome, Replica};
 use crate::store::{Store, Tier};
 use crate::uplink::{Credential, Outgoing, Patience, Uplink};
 
@@ -35,7 +36,7 @@ pub struct EdgeSettings {
     pub import: Option<migrate::Settings>,
 }
 
-/// All that `--working-mode=cloud` leaves out.
+/// All that `--working-mode=cloud` leaves out, except in yurthub's place.
 pub struct Edge {
     pub store: Store,
     pub replica: Arc<Replica>,
@@ -101,7 +102,7 @@ impl Edge {
         let chore = self.housekeeping.chore(&head.method, &call);
         let reader = Reader {
             caller: Caller::node(),
-            name: Clients::name(&head),
+            name: Reader::name_in(&head),
         };
         if chore == Some(Chore::RenewLease) || reader.is_kubelet() {
             self.manager.clients.kubelet_called();
@@ -183,7 +184,7 @@ impl Edge {
         if let Call::Write(write) = &call {
             self.manager.writers.wrote(&caller.identity, &write.target);
         }
-        let name = Clients::name(&request.head);
+        let name = Reader::name_in(&request.head);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, call, request).await;
         if let Answer::Response(response) | Answer::Watch(response) = &answer
@@ -244,7 +245,7 @@ impl Edge {
             _ => None,
         };
         if relay.is_some() {
-            ask_for_json(&mut request, &[Form::Full]);
+            request.ask_for_json(&[Form::Full]);
         }
         let response = match (
             self.pass_on(&caller.credential, request, reason).await,
@@ -269,7 +270,7 @@ impl Edge {
     ) -> Answer {
         let uncovered = reason.map(|reason| {
             (
-                Clients::name(&request.head),
+                Reader::name_in(&request.head),
                 Path::subject(request.head.uri.path()),
                 reason,
             )
@@ -285,15 +286,19 @@ impl Edge {
 
     /// Forwards a write whose result replaces something stored.
     async fn write(&self, caller: &Caller, write: &Write, mut request: Outgoing) -> Answer {
-        ask_for_json(&mut request, &[Form::Full]);
+        request.ask_for_json(&[Form::Full]);
         let method = request.head.method.clone();
+        let options = (method == Method::DELETE).then(|| request.overhear(MAX_QUESTION_BYTES));
         let response = match forward::send(&self.uplink, &caller.credential, request).await {
             Ok(response) => response,
             Err(refusal) => return answer(refusal),
         };
         answer(match self.replica.buffer(caller, response).await {
             Ok(reply) => {
-                self.replica.written(caller, write, &method, &reply).await;
+                // A delete's `dryRun` comes in its body. In JSON and protobuf its only value is this.
+                if !options.is_some_and(|options| mentions(&options.lock(), "All")) {
+                    self.replica.written(caller, write, &method, &reply).await;
+                }
                 reply
             }
             Err(cause) => {

@@ -1,8 +1,8 @@
 //! The store's directory: who may use it, whose it is, and its small files.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -349,7 +349,7 @@ impl Home {
 
     /// Makes created, renamed and removed files outlast a power cut.
     pub fn sync(&self) -> io::Result<()> {
-        File::open(&self.dir)?.sync_all()
+        files::sync_directory(&self.dir)
     }
 }
 
@@ -357,7 +357,7 @@ pub fn owner(root: &Path) -> Option<String> {
     Some(read_manifest(&dir_in(root)).ok()??.node).filter(|node| !node.is_empty())
 }
 
-pub fn dir_in(root: &Path) -> PathBuf {
+fn dir_in(root: &Path) -> PathBuf {
     root.join("store")
 }
 
@@ -372,9 +372,9 @@ fn make_dir(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         return Ok(());
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    files::make_directory(path)?;
     match path.parent().filter(|parent| parent.is_dir()) {
-        Some(parent) => File::open(parent)?.sync_all(),
+        Some(parent) => files::sync_directory(parent),
         None => Ok(()),
     }
 }

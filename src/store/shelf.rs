@@ -263,7 +263,7 @@ impl ShelfState {
         before != (self.urgent, self.batch_due)
     }
 
-    pub fn batch_due_by(&mut self, due: Instant) {
+    fn batch_due_by(&mut self, due: Instant) {
         self.batch_due = Some(self.batch_due.map_or(due, |earlier| earlier.min(due)));
     }
 }

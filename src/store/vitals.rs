@@ -12,6 +12,7 @@ use super::health::SLOW;
 use super::home::{Home, owner_only};
 use super::shelf::STALL;
 use super::{Store, Tier};
+use crate::host::blocking;
 use crate::telemetry::metrics::Histogram;
 
 /// What a commit may need. With less free than this, the disk is tried.
@@ -77,13 +78,13 @@ impl Store {
         let home = self.common.home.clone();
         let asked = async {
             let turn = self.common.inspector.clone().lock_owned().await;
-            tokio::task::spawn_blocking(move || {
+            blocking(move || {
                 let _turn = turn;
                 work(&home)
             })
             .await
         };
-        tokio::time::timeout(STALL, asked).await.ok()?.ok()
+        tokio::time::timeout(STALL, asked).await.ok()
     }
 }
 

@@ -2,6 +2,7 @@
 //! must not be able to begin a line, move the cursor, or reorder or hide what a person reads.
 
 use std::fmt::Write;
+use std::time::SystemTime;
 
 /// What `events.k8s.io` allows an event to say.
 pub const MAX_EVENT_BYTES: usize = 1024;
@@ -49,6 +50,12 @@ pub fn plain_json(json: &str) -> String {
         }
     }
     shown
+}
+
+/// RFC 3339, for any clock.
+pub fn timestamp(time: SystemTime) -> String {
+    let year_9999 = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, year_9999)).to_string()
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod dial;
 mod endpoint;
 mod errand;
 mod monitor;
+mod outgoing;
 mod respite;
 mod server;
 mod tally;
@@ -17,23 +18,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
-use hyper::header::{
-    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, DATE, HeaderMap, HeaderValue, USER_AGENT,
-};
-use hyper::http::request::Parts;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::header::{AUTHORIZATION, DATE, HeaderMap, HeaderValue};
+use hyper::{Response, StatusCode};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 pub use backoff::Backoff;
 pub use endpoint::{Endpoint, Proxies};
 pub use errand::Errand;
+pub use outgoing::{Outgoing, Payload};
 pub use respite::LONGEST_RESPITE;
 pub use tally::{Count, Tally, Topic};
 pub use tls::TlsError;
 
-use crate::api::JSON;
 use crate::api::body::{self, Body, BodyError, Reply};
 use crate::certs::Credentials;
 use connection::SendError;
@@ -123,66 +120,6 @@ pub enum UplinkError {
     Timeout,
     #[error("the connection to the API server broke ({0})")]
     Broken(BodyError),
-}
-
-/// A request's body. One that is held whole can be sent again.
-pub enum Payload {
-    Whole(Bytes),
-    Stream(Body),
-}
-
-pub struct Outgoing {
-    pub head: Parts,
-    pub payload: Payload,
-    /// Kept apart from other traffic, so that nothing queues before it.
-    pub heartbeat: bool,
-}
-
-impl Outgoing {
-    pub fn new(head: Parts, payload: Payload) -> Self {
-        Self {
-            head,
-            payload,
-            heartbeat: false,
-        }
-    }
-
-    /// A read of the agent's own.
-    pub fn get(path_and_query: &str, accept: &str) -> Self {
-        let mut head = Request::new(()).into_parts().0;
-        // Both come from parts that were parsed or escaped. The defaults get a refusal.
-        head.uri = path_and_query.parse().unwrap_or_default();
-        head.headers
-            .extend(HeaderValue::from_str(accept).map(|accept| (ACCEPT, accept)));
-        head.headers
-            .insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-        head.headers.insert(
-            USER_AGENT,
-            HeaderValue::from_static(concat!("holdfast/", env!("CARGO_PKG_VERSION"))),
-        );
-        Self::new(head, Payload::Whole(Bytes::new()))
-    }
-
-    /// A write of the agent's own.
-    pub fn post(path: &str, json: Bytes) -> Self {
-        Self::write(Method::POST, path, JSON, json)
-    }
-
-    /// `kind` is the patch's media type.
-    pub fn patch(path: &str, kind: &'static str, json: Bytes) -> Self {
-        Self::write(Method::PATCH, path, kind, json)
-    }
-
-    fn write(method: Method, path: &str, content_type: &'static str, json: Bytes) -> Self {
-        let mut request = Self::get(path, JSON);
-        request.head.method = method;
-        request
-            .head
-            .headers
-            .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-        request.payload = Payload::Whole(json);
-        request
-    }
 }
 
 pub struct Uplink {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use hyper::header::{HeaderMap, RETRY_AFTER};
+use hyper::header::HeaderMap;
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode};
 use parking_lot::Mutex;
@@ -45,23 +45,14 @@ impl Respite {
         let (until, code) = *self.refused.lock().get(&question)?;
         let left = until.checked_duration_since(now)?;
         let seconds = left.as_millis().div_ceil(1000) as u64;
-        let refusal = serde_json::json!({
-            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
-            "message": "holdfast: the API server has asked that this be tried again later",
-            "reason": if code.is_server_error() { "ServiceUnavailable" } else { "TooManyRequests" },
-            "details": {"retryAfterSeconds": seconds}, "code": code.as_u16(),
-        });
-        let mut reply = status::json_reply(code, refusal.to_string());
-        reply.headers_mut().insert(RETRY_AFTER, seconds.into());
+        let message = "the API server has asked that this be tried again later";
+        let reply = status::retry_later(code, message, seconds);
         (seconds > 0).then(|| reply.map(body::full))
     }
 
     pub fn note(&self, question: u64, code: StatusCode, headers: &HeaderMap, now: Instant) {
         // A 504 with this header is about one version, which the next request may not name.
-        let seconds = (headers.get(RETRY_AFTER))
-            .filter(|_| matches!(code.as_u16(), 429 | 503))
-            .and_then(|seconds| seconds.to_str().ok()?.parse().ok());
-        if let Some(wait) = seconds.map(Duration::from_secs) {
+        if let (429 | 503, Some(wait)) = (code.as_u16(), status::retry_after(headers)) {
             let mut refused = self.refused.lock();
             refused.retain(|_, (until, _)| now < *until);
             if refused.len() < MAX_QUESTIONS {
@@ -73,6 +64,8 @@ impl Respite {
 
 #[cfg(test)]
 mod tests {
+    use hyper::header::RETRY_AFTER;
+
     use super::*;
     use crate::uplink::Outgoing;
 

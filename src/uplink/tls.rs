@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hyper::header::HeaderValue;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore};
 
 use super::blind::AnyCertificate;
 use crate::certs::Credentials;
+use crate::certs::provider;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -30,14 +30,6 @@ pub struct Tls {
     pub validity: Option<Range<SystemTime>>,
     /// The roots and the client's chain: all that a connection depends on.
     pub certificates: Vec<CertificateDer<'static>>,
-}
-
-#[expect(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but is small and builds for every target"
-)]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 impl Tls {

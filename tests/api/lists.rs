@@ -4,7 +4,7 @@ use std::io::Read;
 
 use serde_json::{Value, json};
 
-use crate::harness::http::{Client, query};
+use crate::harness::http::{Client, JSON, query};
 use crate::harness::objects::{after, items, named, names, noise, version, widget_definition};
 use crate::harness::site::{DEFINITIONS, Site};
 use crate::harness::wait::eventually;
@@ -290,6 +290,27 @@ fn the_latest_answer_is_the_one_kept() {
     assert_eq!(names(&site.local.get(&list).ok()), ["kept"]);
     assert_eq!(site.local.get(&site.path("configmaps/kept")).ok(), kept);
     site.local.get(&gone).refused(404);
+}
+
+#[test]
+fn a_delete_that_was_only_tried_leaves_the_object_stored() {
+    let mut site = Site::privileged();
+    let paths = ["tried", "done"].map(|name| {
+        site.set(name, "");
+        site.path(&format!("configmaps/{name}"))
+    });
+    for (path, dry_run) in paths.iter().zip([json!(["All"]), json!([])]) {
+        site.local.get(path).ok();
+        let options = json!({"kind": "DeleteOptions", "apiVersion": "v1", "dryRun": dry_run});
+        let options = options.to_string();
+        (site.local.send("DELETE", path, JSON, options.as_bytes())).ok();
+    }
+    site.restart_offline();
+    assert_eq!(
+        site.local.get(&paths[0]).ok(),
+        site.admin.get(&paths[0]).ok()
+    );
+    site.local.get(&paths[1]).refused(404);
 }
 
 #[test]

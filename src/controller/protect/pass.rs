@@ -97,7 +97,7 @@ pub async fn pass(context: &Context, writer: &Writer, name: &str, memory: Memory
         Some(cause) => {
             warn!("cannot bring node {name} and its pods up to date: {cause}");
             let pause = Duration::from_millis(500 << memory.failures.min(5));
-            memory.wake_by(Instant::now() + pause.mul_f32(1.0 + fastrand::f32()));
+            memory.wake_by(Instant::now() + crate::controller::jittered(2 * pause));
             memory.failures = memory.failures.saturating_add(1);
         }
     }

@@ -11,7 +11,6 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -130,14 +129,9 @@ fn acceptor(authority_key: KeyPair, host: &str) -> Result<TlsAcceptor, Error> {
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     let key = KeyPair::generate()?;
     let certificate = params.signed_by(&key, &Issuer::new(authority(), authority_key))?;
-    #[expect(deprecated, reason = "ring is the only provider that we link")]
-    let provider = rustls::crypto::ring::default_provider();
-    let config = ServerConfig::builder_with_provider(provider.into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(
-            vec![certificate.into()],
-            PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
-        )?;
-    Ok(Arc::new(config).into())
+    let certified = Certified {
+        chain: vec![certificate.into()],
+        key: PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
+    };
+    Ok(Arc::new(certified.into_server_config()?).into())
 }

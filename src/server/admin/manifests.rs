@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use tokio::sync::Mutex;
 
+use crate::host::blocking;
 use crate::host::files;
 
 const DISK_TIMEOUT: Duration = Duration::from_secs(20);
@@ -35,10 +36,10 @@ impl Manifests {
                     format!("cannot replace {name}.yaml in {directory}: {cause}{advice}")
                 })
             };
-            tokio::task::spawn_blocking(work).await.ok()
+            blocking(work).await
         };
         let outcome = tokio::time::timeout(DISK_TIMEOUT, replacing).await;
-        (outcome.ok().flatten()).unwrap_or_else(|| Err("the disk does not answer".into()))
+        outcome.unwrap_or_else(|_| Err("the disk does not answer".into()))
     }
 }
 

@@ -12,6 +12,7 @@ use crate::api::body::{self, Body};
 use crate::api::object::items;
 use crate::api::path::{Path, Resource};
 use crate::api::{JSON, STRATEGIC_PATCH};
+use crate::telemetry::text::timestamp;
 use crate::uplink::{Credential, Outgoing, Patience};
 
 const NEEDS_UPGRADE: &str = "PodNeedUpgrade";
@@ -148,8 +149,7 @@ impl Admin {
             "message": format!("{REVISION}{}", revision(condition(pod, NEEDS_UPGRADE))),
         });
         if condition(pod, IMAGE_READY)["status"] != "False" {
-            let now = humantime::format_rfc3339_seconds(SystemTime::now());
-            wanted["lastTransitionTime"] = now.to_string().into();
+            wanted["lastTransitionTime"] = timestamp(SystemTime::now()).into();
         }
         // Strategic, so that it undoes nothing that kubelet has written since the pod was read.
         let patch = json!({

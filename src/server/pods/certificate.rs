@@ -9,7 +9,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustls::ServerConfig;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
@@ -93,12 +92,7 @@ impl Faces {
 }
 
 fn acceptor(certificate: Certified) -> Result<TlsAcceptor, Failure> {
-    #[expect(deprecated, reason = "ring is the only provider that we link")]
-    let provider = rustls::crypto::ring::default_provider();
-    let mut config = ServerConfig::builder_with_provider(provider.into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(certificate.chain, certificate.key)?;
+    let mut config = certificate.into_server_config()?;
     config.alpn_protocols = vec![connection::HTTP2.into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use crate::host::blocking;
 use crate::host::interface::{self, AddressChanges};
 
 /// A burst of changes is looked at once.
@@ -33,8 +34,7 @@ pub async fn start(name: String, address: IpAddr) {
 
 async fn ensure(name: &str, address: IpAddr, logged: bool) -> bool {
     let owned = name.to_owned();
-    let outcome = tokio::task::spawn_blocking(move || interface::ensure(&owned, address)).await;
-    let Err(cause) = outcome.unwrap_or_else(|cause| Err(cause.into())) else {
+    let Err(cause) = blocking(move || interface::ensure(&owned, address)).await else {
         return true;
     };
     if !logged {

@@ -16,6 +16,7 @@ use super::limits::Connections;
 use super::{Edge, Proxy};
 use crate::certs::{Authority, Certified};
 use crate::enroll::Keyring;
+use crate::host::blocking;
 use crate::present::PodListener;
 use crate::uplink::Backoff;
 use certificate::Faces;
@@ -126,8 +127,7 @@ async fn open(
     progress: &watch::Sender<PodListener>,
 ) -> Result<Open, Failure> {
     let root = settings.root_dir.clone();
-    let authority = match tokio::task::spawn_blocking(move || certificate::authority(&root)).await?
-    {
+    let authority = match blocking(move || certificate::authority(&root)).await {
         // The cluster's certificate serves, so a full disk is no reason to turn pods away.
         Err(cause) if signed.is_some() => {
             tracing::error!("{cause}");

@@ -1,0 +1,109 @@
+//! A request on its way to the API server.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::header::{
+    ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, HeaderValue, IF_MODIFIED_SINCE, IF_NONE_MATCH,
+    USER_AGENT,
+};
+use hyper::http::request::Parts;
+use hyper::{Method, Request};
+use parking_lot::Mutex;
+
+use crate::api::JSON;
+use crate::api::body::Body;
+use crate::api::form::{Form, accept_header};
+
+/// A request's body. One that is held whole can be sent again.
+pub enum Payload {
+    Whole(Bytes),
+    Stream(Body),
+}
+
+pub struct Outgoing {
+    pub head: Parts,
+    pub payload: Payload,
+    /// Kept apart from other traffic, so that nothing queues before it.
+    pub heartbeat: bool,
+}
+
+impl Outgoing {
+    pub fn new(head: Parts, payload: Payload) -> Self {
+        Self {
+            head,
+            payload,
+            heartbeat: false,
+        }
+    }
+
+    /// A read of the agent's own.
+    pub fn get(path_and_query: &str, accept: &str) -> Self {
+        let mut head = Request::new(()).into_parts().0;
+        // Both come from parts that were parsed or escaped. The defaults get a refusal.
+        head.uri = path_and_query.parse().unwrap_or_default();
+        head.headers
+            .extend(HeaderValue::from_str(accept).map(|accept| (ACCEPT, accept)));
+        head.headers
+            .insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        head.headers.insert(
+            USER_AGENT,
+            HeaderValue::from_static(concat!("holdfast/", env!("CARGO_PKG_VERSION"))),
+        );
+        Self::new(head, Payload::Whole(Bytes::new()))
+    }
+
+    /// A write of the agent's own.
+    pub fn post(path: &str, json: Bytes) -> Self {
+        Self::write(Method::POST, path, JSON, json)
+    }
+
+    /// `kind` is the patch's media type.
+    pub fn patch(path: &str, kind: &'static str, json: Bytes) -> Self {
+        Self::write(Method::PATCH, path, kind, json)
+    }
+
+    fn write(method: Method, path: &str, content_type: &'static str, json: Bytes) -> Self {
+        let mut request = Self::get(path, JSON);
+        request.head.method = method;
+        request
+            .head
+            .headers
+            .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        request.payload = Payload::Whole(json);
+        request
+    }
+
+    /// A copy of the start of its body, which fills as that is sent.
+    pub fn overhear(&mut self, most: usize) -> Arc<Mutex<Vec<u8>>> {
+        let heard = Arc::new(Mutex::new(Vec::new()));
+        let copy = heard.clone();
+        let hear = move |data: &[u8]| {
+            let mut copy = copy.lock();
+            let room = most - copy.len();
+            copy.extend(&data[..data.len().min(room)]);
+        };
+        match &mut self.payload {
+            Payload::Whole(body) => hear(body),
+            Payload::Stream(body) => {
+                let copying = std::mem::take(body).inspect_frame(move |frame| {
+                    frame.data_ref().inspect(|data| hear(data));
+                });
+                *body = Body::new(copying);
+            }
+        }
+        heard
+    }
+
+    /// Has it answered whole, and in JSON.
+    pub fn ask_for_json(&mut self, forms: &[Form]) {
+        let headers = &mut self.head.headers;
+        // `extend` appends, and the server reads only the first.
+        headers.remove(ACCEPT);
+        headers.extend(HeaderValue::from_str(&accept_header(forms)).map(|accept| (ACCEPT, accept)));
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        headers.remove(IF_NONE_MATCH);
+        headers.remove(IF_MODIFIED_SINCE);
+    }
+}
