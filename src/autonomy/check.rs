@@ -14,7 +14,7 @@ use crate::policy::Autonomy;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
-    /// For programs: docs/commands.md lists them.
+    /// For programs: docs/reference/monitoring.md lists them.
     pub kind: String,
     /// As `namespace/name`; none if it concerns the whole node.
     pub pods: Vec<String>,

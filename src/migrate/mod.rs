@@ -1,5 +1,5 @@
 //! Takes over from yurthub: its disk cache stands in for the store until the server is reached.
-//! docs/import.md says what is taken, and when.
+//! docs/reference/yurthub.md says what is taken, and when.
 
 mod cache;
 mod copy;
