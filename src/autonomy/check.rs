@@ -15,7 +15,7 @@ use crate::telemetry::text::timestamp;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
-    /// For programs: docs/commands.md lists them.
+    /// For programs: docs/reference/monitoring.md lists them.
     pub kind: String,
     /// As `namespace/name`; none if it concerns the whole node.
     pub pods: Vec<String>,
