@@ -1,9 +1,12 @@
 //! The little that the agent reads of an object.
 
 use std::borrow::Cow;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::Version;
 use super::selector::Facets;
@@ -19,11 +22,19 @@ pub struct Metadata<'a> {
     pub uid: Cow<'a, str>,
     #[serde(borrow)]
     pub resource_version: Cow<'a, str>,
+    #[serde(borrow)]
+    labels: Option<&'a RawValue>,
 }
 
 impl Metadata<'_> {
     pub fn key(&self) -> String {
         key(&self.namespace, &self.name)
+    }
+
+    /// Equal, within one run, for labels that are written alike.
+    pub fn labels_digest(&self) -> u64 {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        HASHER.hash_one(self.labels.map(RawValue::get))
     }
 
     pub fn version(&self) -> Version {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::call::{Selection, has_two_names};
-use super::object::split_key;
+use super::object::{mentions, split_key};
 use super::path::Resource;
 
 #[derive(Debug)]
@@ -115,12 +115,15 @@ impl Selector {
             let actual = match field {
                 Field::Name => name,
                 Field::Namespace => namespace,
+                Field::ClusterIp if value == "None" && !mentions(json, r#"IP":"None"#) => "",
                 Field::ClusterIp => &service.spec.cluster_ip,
                 Field::Type => &service.spec.r#type,
             };
             (actual == value) == *equal
         };
-        let label_holds = |(key, test): &(String, Test)| match (test, facets.label(key)) {
+        // Selectors mostly keep out what is rare, so an object seldom needs parsing.
+        let label = |key: &str| mentions(json, key).then(|| facets.label(key)).flatten();
+        let label_holds = |(key, test): &(String, Test)| match (test, label(key)) {
             (Test::Exists(wanted), actual) => actual.is_some() == *wanted,
             (Test::Among(values, wanted), actual) => {
                 values.iter().any(|value| Some(&**value) == actual) == *wanted

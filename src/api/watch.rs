@@ -34,6 +34,7 @@ pub struct Event {
     pub kind: EventType,
     pub key: String,
     pub version: Version,
+    pub labels_digest: u64,
     pub object: Bytes,
     /// The event as the server wrote it, with its newline.
     pub line: Bytes,
@@ -55,10 +56,12 @@ impl Event {
         }
         let metadata = Object::parse(&object)?.metadata;
         let (kind, key, version) = (wire.r#type, metadata.key(), metadata.version());
+        let labels_digest = metadata.labels_digest();
         Ok(Self {
             kind,
             key,
             version,
+            labels_digest,
             object,
             line,
         })

@@ -67,8 +67,12 @@ pub struct Audit {
 pub struct Auditor {
     pods: Arc<Vec<Pod>>,
     pods_from: Option<(u64, u64)>,
-    /// The store's revision when everything was last found, and when that was.
-    complete: Option<(u64, Instant)>,
+    /// The store's revision when the needs were last read back, and when that was.
+    read_back: Option<(u64, Instant)>,
+    /// Whether all were met then.
+    complete: bool,
+    /// Otherwise those that were, with what each leads to.
+    met: BTreeMap<Need, Vec<Need>>,
     /// Autonomy is reported lost, and the store is to blame.
     pub distrusts_disk: bool,
 }
@@ -114,17 +118,25 @@ impl Manager {
             }
         }
         let unchanged = auditor
-            .complete
+            .read_back
             .is_some_and(|(at, when)| at == revision && when.elapsed() < REREAD_INTERVAL);
         if thorough || !unchanged || auditor.pods_from != pods_before {
+            (auditor.read_back, auditor.complete) = (Some((revision, Instant::now())), false);
+            auditor.met.clear();
+        }
+        if !auditor.complete {
             let what = format!("Node {}", self.node);
             match self.replica.held_node().await {
                 Ok(Some(_)) => {}
                 Ok(None) => gap(&what, Cause::Absent),
                 Err(lack) => gap(&what, self.cause(&what, lack)),
             }
-            gaps.extend(self.audit_needs(&auditor.pods).await);
-            auditor.complete = gaps.is_empty().then(|| (revision, Instant::now()));
+            let Auditor { pods, met, .. } = &mut *auditor;
+            gaps.extend(self.audit_needs(pods, met).await);
+            auditor.complete = gaps.is_empty();
+            if auditor.complete {
+                auditor.met.clear();
+            }
         }
         self.note_writers(&auditor.pods);
         Audit {
@@ -186,8 +198,9 @@ impl Manager {
         Ok(())
     }
 
-    async fn audit_needs(&self, pods: &[Pod]) -> Vec<Gap> {
-        let mut found: BTreeMap<Need, Result<Vec<Need>, Cause>> = BTreeMap::new();
+    async fn audit_needs(&self, pods: &[Pod], met: &mut BTreeMap<Need, Vec<Need>>) -> Vec<Gap> {
+        let known = std::mem::take(met).into_iter();
+        let mut found: BTreeMap<_, _> = known.map(|(need, further)| (need, Ok(further))).collect();
         let mut gaps: BTreeMap<Need, Gap> = BTreeMap::new();
         for pod in pods {
             let mut queue = pod.needs.clone();
@@ -217,6 +230,11 @@ impl Manager {
                 }
             }
         }
+        met.extend(
+            found
+                .into_iter()
+                .filter_map(|(need, further)| Some((need, further.ok()?))),
+        );
         gaps.into_values().collect()
     }
 

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -36,23 +37,26 @@ impl Repairs {
     /// is left to kubelet any longer.
     pub async fn mend(&mut self, manager: &Manager, gaps: &mut Vec<Gap>, last_chance: bool) {
         let mut earlier = std::mem::take(&mut self.0);
+        // Tokens that are missed together are fetched together, and then share a commit.
+        let first_due = Instant::now() + Backoff::new(FIRST_PAUSE).pause(LONGEST_PAUSE);
+        let mut obtained = Vec::new();
         for mut gap in std::mem::take(gaps) {
             if let Some(key) = gap.need.as_ref().and_then(Tokens::key_of) {
-                let mut attempts = earlier.remove(&key).unwrap_or_else(|| {
-                    let mut backoff = Backoff::new(FIRST_PAUSE);
-                    Attempts {
-                        due: Instant::now() + backoff.pause(LONGEST_PAUSE),
-                        backoff,
-                        tried: false,
-                        refusal: None,
-                    }
+                let mut attempts = earlier.remove(&key).unwrap_or_else(|| Attempts {
+                    due: first_due,
+                    backoff: Backoff::new(2 * FIRST_PAUSE),
+                    tried: false,
+                    refusal: None,
                 });
                 let due = attempts.due <= Instant::now() || (last_chance && !attempts.tried);
                 if due && manager.uplink.link().serves(&Credential::Node) {
                     attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
                     attempts.tried = true;
                     match request_token(manager, &gap).await {
-                        Ok(()) => continue,
+                        Ok(token) => {
+                            obtained.push((gap.need, token));
+                            continue;
+                        }
                         Err(refusal) => attempts.refusal = refusal.or(attempts.refusal),
                     }
                 }
@@ -61,11 +65,26 @@ impl Repairs {
             }
             gaps.push(gap);
         }
+        let recording = obtained.into_iter().map(async |(need, token)| {
+            if let Some(Need::Token {
+                namespace,
+                service_account,
+                pod_uid,
+                audience,
+            }) = &need
+            {
+                let (access, audiences) = (&manager.access, Tokens::audiences(audience));
+                access
+                    .record_token(namespace, service_account, pod_uid, &audiences, token)
+                    .await;
+            }
+        });
+        join_all(recording).await;
     }
 }
 
 /// An error holds the server's refusal, if it gave one.
-async fn request_token(manager: &Manager, gap: &Gap) -> Result<(), Option<String>> {
+async fn request_token(manager: &Manager, gap: &Gap) -> Result<String, Option<String>> {
     let (
         Some(Need::Token {
             namespace,
@@ -96,15 +115,10 @@ async fn request_token(manager: &Manager, gap: &Gap) -> Result<(), Option<String
         )
         .await
         .map_err(|_| None)?;
-    let token = crate::api::token::issued(&reply).ok_or_else(|| {
+    crate::api::token::issued(&reply).ok_or_else(|| {
         Some(format!(
             "the API server answered {}",
             status::message(&reply)
         ))
-    })?;
-    manager
-        .access
-        .record_token(namespace, service_account, pod_uid, &audiences, token)
-        .await;
-    Ok(())
+    })
 }

@@ -1,6 +1,6 @@
 //! The kernel and the service manager.
 
-#[cfg(all(target_env = "musl", not(any(test, fuzzing))))]
+#[cfg(any(test, all(target_env = "musl", not(fuzzing))))]
 mod allocator;
 pub mod clock;
 pub mod files;
@@ -12,3 +12,9 @@ mod threads;
 
 pub use peer::Peer;
 pub use threads::blocking;
+
+/// Gives the kernel what a burst has left free, in the static build.
+pub fn trim_memory() {
+    #[cfg(all(target_env = "musl", not(any(test, fuzzing))))]
+    allocator::ALLOCATOR.trim();
+}

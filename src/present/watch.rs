@@ -15,7 +15,7 @@ use crate::api::body::{Body, BodyError};
 use crate::api::call::{Start, Watch};
 use crate::api::list::Frame;
 use crate::api::status;
-use crate::api::watch::{Event, Lines, write_bookmark, write_event};
+use crate::api::watch::{Event, write_bookmark, write_event};
 use crate::replica::{Outcome, Step, Subscription};
 use crate::store::{Snapshot, StoreError};
 
@@ -158,8 +158,11 @@ impl Watcher {
                     tokio::select! {
                         biased;
                         step = self.subscription.next() => match step {
-                            Step::Events(lines) if self.sight.is_none() => return Ok(Some((lines, self))),
-                            Step::Events(lines) => self.events(&lines, &mut out)?,
+                            // It may be megabytes, and is not copied.
+                            Step::Events(events) if self.sight.is_none() && events.len() == 1 => {
+                                return Ok(Some((events[0].line.clone(), self)));
+                            }
+                            Step::Events(events) => self.events(&events, &mut out),
                             Step::Bookmark => self.bookmark(&mut out),
                             Step::Gone(oldest) => self.gone(oldest, &mut out),
                             Step::Dismissed => self.stage = Stage::Ended,
@@ -173,23 +176,21 @@ impl Watcher {
         Ok(Some((out.into(), self)))
     }
 
-    fn events(&self, mut lines: &[u8], out: &mut Vec<u8>) -> Result<(), BodyError> {
-        let Some(sight) = &self.sight else {
-            return Ok(());
-        };
+    fn events(&self, events: &[Arc<Event>], out: &mut Vec<u8>) {
+        out.reserve(events.iter().map(|event| event.line.len()).sum());
         let mut changed = false;
-        while let Some(line) = Lines::default().next_line(&mut lines)? {
-            let event = Event::parse(line)?;
+        for event in events {
+            let Some(Sight { lens, around, .. }) = self.sight.as_deref() else {
+                out.extend_from_slice(&event.line);
+                continue;
+            };
             let previous = self.subscription.previous(event.version);
-            changed |= sight
-                .lens
-                .tell(&sight.around, &event, previous.as_deref(), out);
+            changed |= lens.tell(around, event, previous.as_deref(), out);
         }
         // Its version may be invented, and must not be where the client takes up.
         if changed {
             self.bookmark(out);
         }
-        Ok(())
     }
 
     fn begin_review(&mut self, now: Surroundings, out: &mut Vec<u8>) {

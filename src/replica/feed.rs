@@ -9,6 +9,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::api::Version;
+use crate::api::watch::Event;
 
 /// What one feed holds, and what all do together.
 const OWN_BYTES: usize = 1 << 20;
@@ -24,7 +25,7 @@ const READ_BYTES: usize = 32 << 10;
 pub type FeedBytes = Arc<AtomicUsize>;
 
 pub struct Feed {
-    events: VecDeque<(Version, Instant, Bytes)>,
+    events: VecDeque<(Instant, Arc<Event>)>,
     /// What some of them replaced.
     previous: BTreeMap<Version, Bytes>,
     bytes: usize,
@@ -55,11 +56,11 @@ impl Feed {
         (self.floor, self.origin, self.bookmark) = (version, version, 0);
     }
 
-    pub fn extend(&mut self, events: impl IntoIterator<Item = (Version, Bytes)>, now: Instant) {
+    pub fn extend(&mut self, events: impl IntoIterator<Item = Arc<Event>>, now: Instant) {
         self.trim(|feed| feed.bytes > OWN_BYTES || feed.crowds());
-        for (version, line) in events {
-            self.count(&line);
-            self.events.push_back((version, now, line));
+        for event in events {
+            self.count(&event.line);
+            self.events.push_back((now, event));
         }
     }
 
@@ -91,43 +92,34 @@ impl Feed {
         self.trim(|feed| {
             feed.events
                 .front()
-                .is_some_and(|(_, at, _)| *at + MAX_AGE <= now)
+                .is_some_and(|(at, _)| *at + MAX_AGE <= now)
         });
         self.events.shrink_to_fit();
     }
 
-    /// Some of the events after `cursor`, and the version of the last of them.
-    pub fn after(&self, cursor: Version) -> Option<(Bytes, Version)> {
-        let mut events = self
-            .events
-            .range(
-                self.events
-                    .partition_point(|(version, ..)| *version <= cursor)..,
-            )
-            .peekable();
-        let (version, _, first) = events.next()?;
-        if events.peek().is_none() || first.len() >= READ_BYTES {
-            return Some((first.clone(), *version));
+    /// Some of the events after `cursor`; at least one, if there is any.
+    pub fn after(&self, cursor: Version) -> Vec<Arc<Event>> {
+        let first = (self.events).partition_point(|(_, event)| event.version <= cursor);
+        let (mut taken, mut bytes) = (Vec::new(), 0);
+        for (_, event) in self.events.range(first..) {
+            bytes += event.line.len();
+            if bytes > READ_BYTES && !taken.is_empty() {
+                break;
+            }
+            taken.push(event.clone());
         }
-        let (mut lines, mut last) = (first.to_vec(), *version);
-        while let Some((version, _, line)) =
-            events.next_if(|(.., line)| lines.len() + line.len() <= READ_BYTES)
-        {
-            lines.extend_from_slice(line);
-            last = *version;
-        }
-        Some((lines.into(), last))
+        taken
     }
 
     fn trim(&mut self, too_much: impl Fn(&Self) -> bool) {
         while too_much(self)
-            && let Some((version, _, line)) = self.events.pop_front()
+            && let Some((_, event)) = self.events.pop_front()
         {
-            self.floor = version;
-            let freed = line.len()
+            self.floor = event.version;
+            let freed = event.line.len()
                 + self
                     .previous
-                    .remove(&version)
+                    .remove(&event.version)
                     .map_or(0, |object| object.len());
             self.bytes -= freed;
             self.all_bytes.fetch_sub(freed, Relaxed);
@@ -150,29 +142,29 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let all = FeedBytes::default();
         let mut feed = Feed::new(all.clone());
-        let (mut sent, mut cursor, mut offset, mut fell) =
-            (Vec::<(Version, Bytes)>::new(), 0, 0, 0);
+        let (mut cursor, mut fell) = (0, 0);
         for version in 1..3000 {
-            sent.push((version, vec![version as u8; rng.usize(1..20_000)].into()));
-            feed.extend(sent.last().cloned(), Instant::now());
+            let padding = " ".repeat(rng.usize(..19_000));
+            let object = format!(r#"{{"metadata":{{"resourceVersion":"{version}"}}}}"#);
+            let line = format!(r#"{{"type":"ADDED","object":{object}{padding}}}"#);
+            feed.extend([Event::parse(line.into()).unwrap().into()], Instant::now());
             assert!(all.load(Relaxed) <= OWN_BYTES + 20_000);
             if cursor < feed.floor {
-                (cursor, offset, fell) = (version, sent.len(), fell + 1);
+                (cursor, fell) = (version, fell + 1);
             } else if rng.u8(0..4) == 0 {
-                let (lines, last) = feed.after(cursor).unwrap();
-                let expected: Vec<_> = sent[offset..last as usize]
-                    .iter()
-                    .map(|(_, line)| &line[..])
-                    .collect();
-                assert_eq!(lines, expected.concat());
-                (cursor, offset) = (last, last as usize);
+                let before = cursor;
+                for event in feed.after(cursor) {
+                    cursor += 1;
+                    assert_eq!(event.version, cursor);
+                }
+                assert!(cursor > before);
             }
         }
         assert!(fell > 0);
         feed.expire(Instant::now() + MAX_AGE);
         assert_eq!(
-            (all.load(Relaxed), feed.floor, feed.after(0)),
-            (0, 2999, None)
+            (all.load(Relaxed), feed.floor, feed.after(0).len()),
+            (0, 2999, 0)
         );
     }
 }

@@ -11,6 +11,7 @@ use super::Replica;
 use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
+use super::labels::Labels;
 use super::relist::relist;
 use super::view::{Ask, Head, IMPORTED, Phase, Report, State, Verdict, View};
 use crate::access::{Caller, Identity};
@@ -52,6 +53,7 @@ pub fn start(replica: &Arc<Replica>, view: &Arc<View>, state: &mut State) {
             next: Next::Check { since: None },
             behind: 0,
             node_digest: None,
+            labels: Labels::default(),
             troubled: false,
         };
         tokio::spawn(follower.run());
@@ -85,6 +87,8 @@ struct Follower {
     next: Next,
     behind: u32,
     node_digest: Option<u32>,
+    /// Taken out while the rows change, so that a failure leaves none.
+    labels: Labels,
     /// A failure has been logged, and no success since.
     troubled: bool,
 }
@@ -210,7 +214,8 @@ impl Follower {
                     || ahead
                     || doubted
                     || view.read(State::version) == Some(IMPORTED);
-                relist(&replica, &view, &job.caller, latest)
+                self.labels = Labels::default();
+                self.labels = relist(&replica, &view, &job.caller, latest)
                     .await
                     .map_err(listing)?;
                 self.next = Next::Check { since: None };
@@ -341,14 +346,11 @@ impl Follower {
         if batch.iter().any(|event| event.kind != EventType::Deleted) {
             self.replica.room_for(view)?;
         }
-        let previous = self.replica.replaced_by(view, &batch).await?;
+        let mut labels = std::mem::take(&mut self.labels);
+        let previous = self.replica.replaced_by(view, &batch, &mut labels).await?;
+        let batch: Vec<_> = batch.into_iter().map(Arc::new).collect();
         let announce = |state: &mut State| {
-            state.feed.extend(
-                batch
-                    .iter()
-                    .map(|event| (event.version, event.line.clone())),
-                Instant::now(),
-            );
+            state.feed.extend(batch.iter().cloned(), Instant::now());
             for (version, object) in previous {
                 state.feed.set_previous(version, object);
             }
@@ -357,10 +359,17 @@ impl Follower {
         view.advance(
             head,
             urgency,
-            |set, stored| set.write(stored, batch.iter().filter_map(Event::row), urgency),
+            |set, stored| {
+                set.write(
+                    stored,
+                    batch.iter().filter_map(|event| event.row()),
+                    urgency,
+                )
+            },
             announce,
         )
         .await?;
+        self.labels = labels;
         for event in batch
             .iter()
             .filter(|event| event.kind == EventType::Deleted)

@@ -19,6 +19,7 @@ mod intake;
 mod judge;
 mod keeper;
 mod key;
+mod labels;
 mod observe;
 mod pacing;
 mod pager;
@@ -246,6 +247,7 @@ impl Replica {
                     self.tidy_views(now);
                     self.pacing.tidy();
                     self.make_room(None, false);
+                    crate::host::trim_memory();
                 }
             }
         }

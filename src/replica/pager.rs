@@ -33,6 +33,7 @@ const LONGEST_PAGE: Duration = Duration::from_secs(50);
 pub struct Item {
     pub key: String,
     pub version: Version,
+    pub labels_digest: u64,
     pub json: Vec<u8>,
 }
 
@@ -211,12 +212,18 @@ impl<'a> Pager<'a> {
             Object::parse(&json)?
         };
         let (mut key, version) = (object.metadata.key(), object.metadata.version());
+        let labels_digest = object.metadata.labels_digest();
         if object.metadata.name.is_empty() {
             key = format!("{:012}", self.items + page.items);
         }
         page.items += 1;
         if table || !object.kind.is_empty() || json == b"{}" {
-            return Ok(Item { key, version, json });
+            return Ok(Item {
+                key,
+                version,
+                labels_digest,
+                json,
+            });
         }
         // Watches name each object's kind and lists do not, and a view is filled by both.
         let prefix = match &mut page.prefix {
@@ -226,6 +233,7 @@ impl<'a> Pager<'a> {
         Ok(Item {
             key,
             version,
+            labels_digest,
             json: [prefix.as_bytes(), &json[1..]].concat(),
         })
     }

@@ -12,6 +12,7 @@ use super::Replica;
 use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
+use super::labels::Labels;
 use super::pager::{Paged, Pager};
 use super::view::{self, Head, View};
 use crate::access::Caller;
@@ -78,6 +79,7 @@ struct Relist<'a> {
     replayed: Option<Version>,
     settled: BTreeSet<String>,
     deleted: Vec<String>,
+    labels: Labels,
 }
 
 /// `latest` asks for the server's latest state, whatever version that has.
@@ -86,7 +88,7 @@ pub async fn relist(
     view: &View,
     caller: &Caller,
     latest: bool,
-) -> Result<(), Failure> {
+) -> Result<Labels, Failure> {
     let set = view.update_quietly(|state| {
         let create = || view.new_set(&replica.store);
         state.set.get_or_insert_with(create).clone()
@@ -106,7 +108,7 @@ async fn fill(
     caller: &Caller,
     set: &Set,
     latest: bool,
-) -> Result<(), Failure> {
+) -> Result<Labels, Failure> {
     let stored = view
         .read(|state| state.version())
         .filter(|&version| version > 0 && !latest);
@@ -116,7 +118,12 @@ async fn fill(
     loop {
         match pager.next().await? {
             Paged::Item(item) if relist.settled.contains(&item.key) => {}
-            Paged::Item(item) => relist.put(&item.key, Some(&item.json)).await?,
+            Paged::Item(item) => {
+                if replica.sharing.goes_by_labels(&view.key) {
+                    relist.labels.note(&item.key, Some(item.labels_digest));
+                }
+                relist.put(&item.key, Some(&item.json)).await?
+            }
             Paged::Restart => {
                 drop(relist);
                 relist = Relist::begin(replica, view, caller, set).await?;
@@ -187,6 +194,7 @@ impl<'a> Relist<'a> {
             replayed: None,
             settled: BTreeSet::new(),
             deleted: Vec::new(),
+            labels: Labels::default(),
         })
     }
 
@@ -223,6 +231,7 @@ impl<'a> Relist<'a> {
                 if let Some((key, row)) = event.row() {
                     self.put(key, row).await?;
                     self.settled.insert(key.into());
+                    self.labels.note(key, None);
                 }
                 self.replayed = Some(event.version);
             }
@@ -231,7 +240,7 @@ impl<'a> Relist<'a> {
         Ok(())
     }
 
-    async fn publish(mut self, mut head: Head) -> Result<(), Failure> {
+    async fn publish(mut self, mut head: Head) -> Result<Labels, Failure> {
         let mut vanished = Vec::new();
         if self.before.rows.iter().any(|(.., listed)| !listed) {
             let mut unlisted =
@@ -250,6 +259,7 @@ impl<'a> Relist<'a> {
             before,
             stage,
             deleted,
+            labels,
             ..
         } = self;
         drop(old_rows);
@@ -314,6 +324,6 @@ impl<'a> Relist<'a> {
         deleted
             .iter()
             .for_each(|key| replica.forget_deleted(&view.key, key));
-        Ok(())
+        Ok(labels)
     }
 }

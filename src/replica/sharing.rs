@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::key::ViewKey;
+use super::labels::Labels;
 use super::view::{State, View};
 use super::{Outcome, Replica};
 use crate::access::{Caller, Identity, Question, Verb};
@@ -35,6 +36,11 @@ impl Sharing {
         let all = [Resource::services(), Resource::slices()].into_iter();
         let all = all.chain(further.iter().cloned());
         Self(Mutex::new(all.map(|resource| (resource, None)).collect()))
+    }
+
+    /// Whether it is shared, and an object's labels decide who sees it. Of a Service, more counts.
+    pub fn goes_by_labels(&self, view: &ViewKey) -> bool {
+        self.is_shared(view) && !view.resource.is("", "services")
     }
 
     pub fn is_shared(&self, view: &ViewKey) -> bool {
@@ -101,29 +107,28 @@ impl Replica {
         &self,
         view: &View,
         events: &[Event],
+        labels: &mut Labels,
     ) -> Result<Vec<(Version, Bytes)>, StoreError> {
         let mut replaced = Vec::new();
         if !self.sharing.is_shared(&view.key) {
             return Ok(replaced);
         }
-        let rows = view.read(State::content).ok_or(StoreError::Gone)?.rows;
-        let modified = events
-            .iter()
-            .enumerate()
-            .filter(|(_, event)| event.kind == EventType::Modified);
-        for (at, event) in modified {
-            let previous = match events[..at]
-                .iter()
-                .rfind(|earlier| earlier.key == event.key)
-            {
+        let by_labels = self.sharing.goes_by_labels(&view.key);
+        for (at, event) in events.iter().enumerate() {
+            let digest = (event.kind != EventType::Deleted).then_some(event.labels_digest);
+            if (by_labels && labels.note(&event.key, digest)) || event.kind != EventType::Modified {
+                continue;
+            }
+            let mut earlier = events[..at].iter();
+            let previous = match earlier.rfind(|earlier| earlier.key == event.key) {
                 Some(earlier) => Some(earlier.object.clone()),
-                None => rows.get(&event.key).await?.map(Bytes::from),
+                None => {
+                    let rows = view.read(State::content).ok_or(StoreError::Gone)?.rows;
+                    rows.get(&event.key).await?.map(Bytes::from)
+                }
             };
-            // Only of Services does anything but the labels count.
-            let differs = |previous: &Bytes| {
-                view.key.resource.is("", "services")
-                    || Facets::of(previous) != Facets::of(&event.object)
-            };
+            let differs =
+                |previous: &Bytes| !by_labels || Facets::of(previous) != Facets::of(&event.object);
             replaced.extend(
                 previous
                     .filter(differs)

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::view::{Content, Phase, State, View};
 use crate::api::Version;
+use crate::api::watch::Event;
 use crate::store::StoreError;
 use crate::uplink::{Credential, Uplink};
 
@@ -15,8 +16,7 @@ use crate::uplink::{Credential, Uplink};
 const LINGER: Duration = Duration::from_secs(30);
 
 pub enum Step {
-    /// Lines of the server's stream.
-    Events(Bytes),
+    Events(Vec<Arc<Event>>),
     /// Everything up to [`Subscription::cursor`] has been sent.
     Bookmark,
     /// The events after the cursor cannot be had; the oldest that can come after this version.
@@ -125,10 +125,11 @@ impl Subscription {
 
     fn step(&self, state: &State) -> Option<(Step, Version)> {
         let feed = &state.feed;
+        let events = feed.after(self.cursor);
         if state.breaks != self.breaks || self.cursor < feed.floor {
             Some((Step::Gone(feed.floor), self.cursor))
-        } else if let Some((lines, last)) = feed.after(self.cursor) {
-            Some((Step::Events(lines), last))
+        } else if let Some(last) = events.last().map(|event| event.version) {
+            Some((Step::Events(events), last))
         } else if state.dismissals != self.dismissals {
             Some((Step::Dismissed, self.cursor))
         } else {

@@ -1,7 +1,7 @@
 //! One client's plain HTTP/1.1 connection.
 //!
-//! hyper holds two buffers for each connection, and kubelet keeps hundreds idle in watches. So for
-//! the length of a watch the socket is taken back from hyper, and written here.
+//! hyper holds two buffers for each connection, and kubelet opens hundreds at once, for lists that
+//! wait and watches that idle. So for these the socket is taken back from hyper, and written here.
 
 use std::convert::Infallible;
 use std::io;
@@ -9,20 +9,21 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING};
+use bytes::Bytes;
+use hyper::body::{Body as _, Incoming};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue, UPGRADE};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::upgrade::Upgraded;
-use hyper::{Request, Response, Version};
+use hyper::{Method, Request, Response, Version};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 
 use super::limits::Connections;
+use super::wire::{encode_head, hung_up, write_response};
 use crate::access::Lending;
 use crate::api::body::Body;
 use crate::api::status;
@@ -137,31 +138,76 @@ pub async fn serve(
         Ok(place) => place,
         Err(reason) => return turn_away(stream, &reason),
     };
-    // Boxed, so that hyper's state is freed when it gives the socket back.
-    while let Some((socket, unread, answer)) = Box::pin(converse(
-        stream,
-        handler.clone(),
-        client.clone(),
-        buffer,
-        &mut stopping,
-    ))
-    .await
-    {
+    loop {
+        let mut byte = [0];
+        tokio::select! {
+            spoken = timeout(IDLE_TIMEOUT, stream.peek(&mut byte)) => spoken??,
+            _ = stopping.changed() => return Ok(()),
+        };
+        // Boxed, so that hyper's state is freed when it gives the socket back.
+        let conversing = converse(
+            stream,
+            handler.clone(),
+            client.clone(),
+            buffer,
+            &mut stopping,
+        );
+        let Some((socket, unread, rest)) = Box::pin(conversing).await else {
+            return Ok(());
+        };
         stream = socket;
-        match answer {
+        let answer = match rest {
+            Rest::Answer(answer) => answer,
+            Rest::Request(request) => tokio::select! {
+                answer = Box::pin(handler.handle(*request, &client)) => Box::new(answer),
+                cause = hung_up(&stream) => return Err(cause),
+            },
+        };
+        match *answer {
+            Answer::Watch(response) if response.status().is_success() => {
+                write_response(&mut stream, response, Some(&mut stopping)).await?
+            }
             Answer::Watch(response) | Answer::Response(response) => {
-                write_watch(&mut stream, response, &mut stopping).await?
+                write_response(&mut stream, response, None).await?
             }
             Answer::Upgrade(head, upstream) => {
                 return Box::pin(tunnel(stream, unread, head, upstream)).await;
             }
         }
-        // A request that was pipelined behind a watch has been read, and cannot be put back.
+        // A request that was pipelined behind this one has been read, and cannot be put back.
         if !unread.is_empty() || *stopping.borrow() {
-            break;
+            return Ok(());
         }
     }
-    Ok(())
+}
+
+/// What is left to do when hyper gives the socket back.
+enum Rest {
+    Request(Box<Request<Incoming>>),
+    Answer(Box<Answer>),
+}
+
+/// Whether it looks like an informer's, and needs nothing more of hyper.
+fn is_informers(request: &Request<Incoming>) -> bool {
+    let mut parameters = request.uri().query().unwrap_or_default().split('&');
+    let has = |name| request.headers().contains_key(name);
+    (request.method(), request.version()) == (&Method::GET, Version::HTTP_11)
+        && request.body().is_end_stream()
+        && !(has(UPGRADE) || has(CONNECTION))
+        && parameters.any(|each| each == "watch=true" || each.starts_with("resourceVersion="))
+}
+
+/// Its parts are slices of hyper's buffer, and would keep all of that.
+fn copied(mut request: Request<Incoming>) -> Box<Request<Incoming>> {
+    if let Ok(uri) = request.uri().to_string().parse() {
+        *request.uri_mut() = uri;
+    }
+    for value in request.headers_mut().values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
+    }
+    Box::new(request)
 }
 
 /// Does not wait for the request, since that would be one more open connection.
@@ -183,25 +229,29 @@ pub fn http1(buffer: usize) -> http1::Builder {
     builder
 }
 
-/// Lets hyper serve requests until one's answer needs the socket itself.
+/// Lets hyper serve requests until one, or its answer, needs the socket itself.
 async fn converse(
     stream: TcpStream,
     handler: Arc<impl Handler>,
     client: Arc<Client>,
     buffer: usize,
     stopping: &mut watch::Receiver<bool>,
-) -> Option<(TcpStream, Bytes, Answer)> {
+) -> Option<(TcpStream, Bytes, Rest)> {
     let (hand_over, mut handed) = mpsc::channel(1);
     let service = service_fn(move |request: Request<Incoming>| {
         let (handler, client, hand_over) = (handler.clone(), client.clone(), hand_over.clone());
         Box::pin(async move {
+            if is_informers(&request) {
+                drop(hand_over.try_send(Rest::Request(copied(request))));
+                return std::future::pending().await;
+            }
             let chunked = request.version() == Version::HTTP_11;
             match handler.handle(request, &client).await {
                 Answer::Response(response) => return Ok::<_, Infallible>(response),
                 Answer::Watch(response) if !chunked || !response.status().is_success() => {
                     return Ok(response);
                 }
-                answer => drop(hand_over.try_send(answer)),
+                answer => drop(hand_over.try_send(Rest::Answer(Box::new(answer)))),
             }
             std::future::pending().await
         })
@@ -209,67 +259,15 @@ async fn converse(
     let mut connection = http1(buffer).serve_connection(TokioIo::new(stream), service);
     loop {
         tokio::select! {
+            // In this order, so that one connection is done with hyper before the next begins.
+            biased;
             _ = &mut connection => return None,
-            answer = handed.recv() => {
+            rest = handed.recv() => {
                 let parts = connection.into_parts();
                 // Copied, since a slice would keep hyper's whole buffer.
-                return Some((parts.io.into_inner(), Bytes::copy_from_slice(&parts.read_buf), answer?));
+                return Some((parts.io.into_inner(), Bytes::copy_from_slice(&parts.read_buf), rest?));
             }
             Ok(()) = stopping.changed() => std::pin::Pin::new(&mut connection).graceful_shutdown(),
-        }
-    }
-}
-
-fn encode_head(head: Response<()>) -> Vec<u8> {
-    let mut out = format!("HTTP/1.1 {}\r\n", head.status()).into_bytes();
-    for (name, value) in head.headers() {
-        out.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
-    }
-    out.extend(b"\r\n");
-    out
-}
-
-async fn write_watch(
-    stream: &mut TcpStream,
-    response: Response<Body>,
-    stopping: &mut watch::Receiver<bool>,
-) -> io::Result<()> {
-    let (head, mut body) = {
-        let (mut head, body) = response.into_parts();
-        head.headers.remove(CONTENT_LENGTH);
-        head.headers
-            .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        (encode_head(Response::from_parts(head, ())), body)
-    };
-    stream.write_all(&head).await?;
-    drop(head);
-    let mut next_request_waits = false;
-    loop {
-        let mut byte = [0];
-        let frame = tokio::select! {
-            biased;
-            _ = stopping.changed() => None,
-            peeked = stream.peek(&mut byte), if !next_request_waits => {
-                if peeked? == 0 {
-                    return Err(io::ErrorKind::ConnectionAborted.into());
-                }
-                next_request_waits = true;
-                continue;
-            }
-            frame = body.frame() => frame,
-        };
-        let Some(frame) = frame else {
-            return stream.write_all(b"0\r\n\r\n").await;
-        };
-        let data = frame
-            .map_err(io::Error::other)?
-            .into_data()
-            .unwrap_or_default();
-        if !data.is_empty() {
-            let size = Bytes::from(format!("{:x}\r\n", data.len()));
-            stream
-                .write_all_buf(&mut size.chain(data).chain(&b"\r\n"[..]))
-                .await?;
         }
     }
 }

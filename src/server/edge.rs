@@ -118,7 +118,7 @@ impl Edge {
                 let handling = self
                     .housekeeping
                     .handle(chore, &call, head, body.to_bytes());
-                match (handling.await, &call) {
+                match (Box::pin(handling).await, &call) {
                     (reply, Call::Write(write)) => {
                         self.presenter.object(&reader, &write.target, reply).await
                     }
@@ -211,7 +211,8 @@ impl Edge {
                 Outcome::Uncovered("its path, query and Accept header are over 8 KiB")
             }
             Call::Get(get @ Get { subject, .. }) if Replica::records_get(get) => {
-                let reply = self.replica.get(caller, get, request).await;
+                // Boxed, like the writes, since hundreds of lists and watches may wait in here.
+                let reply = Box::pin(self.replica.get(caller, get, request)).await;
                 return answer(match subject {
                     Subject::Object(target) => self.presenter.object(reader, target, reply).await,
                     Subject::Discovery(_) => reply,
@@ -221,7 +222,7 @@ impl Edge {
                 "that resourceVersion is of an object as this node shows it; list again without one",
             )),
             Call::Write(write) if self.replica.records_write(caller, write) => {
-                return self.write(caller, write, request).await;
+                return Box::pin(self.write(caller, write, request)).await;
             }
             Call::List(list) => self.presenter.list(reader, list).await,
             Call::Watch(watch) => self.presenter.watch(reader, watch).await,
@@ -275,7 +276,7 @@ impl Edge {
                 reason,
             )
         });
-        let answer = forward(&self.uplink, credential, request).await;
+        let answer = Box::pin(forward(&self.uplink, credential, request)).await;
         if let (Some((client, subject, reason)), Answer::Response(response)) = (uncovered, &answer)
             && response.status().is_success()
         {

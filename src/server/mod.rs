@@ -11,6 +11,7 @@ mod metrics;
 pub mod pods;
 mod route;
 mod unread;
+mod wire;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -215,8 +215,10 @@ fn apply(table: &mut Table<Raw, Raw>, change: &mut Change) -> Result<(), Error> 
         header.garbage = None;
         header.void.retain(|seq| horizons.staging == Some(*seq));
     }
-    for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
-        settle(table, *id, &versions[0].0.0, versions, horizons, header)?;
+    if !append(table, *id, rows, horizons, header)? {
+        for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
+            settle(table, *id, &versions[0].0.0, versions, horizons, header)?;
+        }
     }
     if !*sweep {
         return Ok(());
@@ -235,6 +237,39 @@ fn apply(table: &mut Table<Raw, Raw>, change: &mut Change) -> Result<(), Error> 
         last = Some(key);
     }
     Ok(())
+}
+
+/// Adds rows that are all new and have no stored row between them, as a first list's are. This way
+/// fills each page, where one insert after another would leave it half empty. Returns whether they
+/// were such.
+fn append(
+    table: &mut Table<Raw, Raw>,
+    id: u64,
+    rows: &[(RowId, Encoded)],
+    horizons: &Horizons,
+    header: &mut Header,
+) -> Result<bool, Error> {
+    let [((first, _), _), .., ((last, _), _)] = rows else {
+        return Ok(false);
+    };
+    let stays = |((key, seq), value): &(RowId, Encoded)| {
+        let (seq, deleted) = (*seq, value.is_none());
+        !key.contains('\0') && horizons.keep(&[Version { seq, deleted }])[0] && !deleted
+    };
+    let (first, last) = (place(id, first, 0), place(id, last, u64::MAX));
+    if !(rows.is_sorted_by(|a, b| a.0.0 < b.0.0) && rows.iter().all(stays))
+        || table.range(&first[..]..&last[..])?.next().is_some()
+    {
+        return Ok(false);
+    }
+    let mut cursor = table.lower_bound_mut(Bound::Included(&first[..]))?;
+    for ((key, seq), value) in rows {
+        let value = value.as_deref().unwrap_or_default();
+        header.bytes += row_cost(key, Some(value));
+        cursor.insert_before(&place(id, key, *seq)[..], value)?;
+    }
+    cursor.close()?;
+    Ok(true)
 }
 
 /// Adds `new` versions of one row, and leaves of all its versions those that can be seen.

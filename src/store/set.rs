@@ -24,10 +24,10 @@ pub struct Set {
 
 impl Set {
     pub(super) fn create(shelf: &Arc<Shelf>, kind: &str, secret: bool) -> Self {
-        // Random, since a set can be made before a slow file has shown which ids it holds.
-        let id = fastrand::u64(..u64::MAX);
         // Locked first, so that a change of key cannot miss this set.
         let mut state = shelf.state.lock();
+        state.last_id += 1;
+        let id = state.last_id;
         let header = Header {
             kind: kind.into(),
             meta: None,

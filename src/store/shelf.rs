@@ -161,6 +161,9 @@ pub struct ShelfState {
     pub sets: BTreeMap<u64, Box<SetState>>,
     /// Sets that are gone from memory and may still be on flash.
     pub removed: Vec<u64>,
+    /// Sets that are made together get neighbouring ids, and so share pages. Each run starts at
+    /// random, since a set can be made before a slow file has shown which ids it holds.
+    pub last_id: u64,
     flush_interval: Duration,
     payload: u64,
     pending_bytes: u64,
@@ -289,6 +292,7 @@ impl Shelf {
             tier,
             common,
             state: Mutex::new(ShelfState {
+                last_id: fastrand::u64(..u64::MAX / 2),
                 flush_interval,
                 ..ShelfState::default()
             }),
