@@ -54,6 +54,8 @@ pub fn run(settings: Settings) -> Result<(), Fatal> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(32)
+        // Over the 10 s between two looks at the disk, which would otherwise each start a thread.
+        .thread_keep_alive(Duration::from_secs(12))
         .build()?;
     let end = runtime.block_on(serve(settings));
     // A thread that waits on a hung disk or resolver must not keep the process.

@@ -74,7 +74,7 @@ pub fn key(namespace: &str, name: &str) -> String {
     if namespace.is_empty() {
         name.into()
     } else {
-        format!("{namespace}/{name}")
+        [namespace, "/", name].concat()
     }
 }
 

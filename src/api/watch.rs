@@ -43,27 +43,46 @@ pub struct Event {
 impl Event {
     pub fn parse(line: Bytes) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
-        struct Wire<'a> {
+        #[serde(deny_unknown_fields)]
+        struct Usual<'a> {
+            r#type: EventType,
+            #[serde(borrow)]
+            object: Object<'a>,
+        }
+        #[derive(Deserialize)]
+        struct Any<'a> {
             r#type: EventType,
             #[serde(borrow)]
             object: &'a RawValue,
         }
-        let wire: Wire = serde_json::from_slice(&line)?;
-        let object = line.slice_ref(wire.object.get().as_bytes());
-        // serde would fill a struct from an array too.
-        if !object.starts_with(b"{") {
-            return Err(serde::de::Error::custom("an event holds no object"));
-        }
-        let metadata = Object::parse(&object)?.metadata;
-        let (kind, key, version) = (wire.r#type, metadata.key(), metadata.version());
-        let labels_digest = metadata.labels_digest();
+        // As the server lays an event out, one pass tells both what the object is and where.
+        let usual = || {
+            let rest = line.strip_prefix(br#"{"type":""#)?.strip_suffix(b"}\n")?;
+            let rest = &rest[memchr::memchr(b'"', rest)?..];
+            let json = rest.strip_prefix(br#"","object":"#)?;
+            (json.ends_with(b"}") && line.is_ascii()).then_some(())?;
+            let Usual { r#type, object } = serde_json::from_slice(&line).ok()?;
+            json.starts_with(b"{").then_some((r#type, json, object))
+        };
+        let (kind, json, Object { metadata, .. }) = match usual() {
+            Some(parts) => parts,
+            None => {
+                let Any { r#type, object } = serde_json::from_slice(&line)?;
+                let json = object.get().as_bytes();
+                // serde would fill a struct from an array too.
+                if !json.starts_with(b"{") {
+                    return Err(serde::de::Error::custom("an event holds no object"));
+                }
+                (r#type, json, Object::parse(json)?)
+            }
+        };
         Ok(Self {
             kind,
-            key,
-            version,
-            labels_digest,
-            object,
-            line,
+            key: metadata.key(),
+            version: metadata.version(),
+            labels_digest: metadata.labels_digest(),
+            object: line.slice_ref(json),
+            line: line.clone(),
         })
     }
 

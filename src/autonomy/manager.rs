@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Manager;
 use super::audit::{Audit, Cause};
 use super::condition::{Condition, STRIKES};
 use super::publish::{Annotations, Node};
 use super::repair::Repairs;
+use crate::host::next_beat;
 use crate::policy;
 use crate::store::Depth;
 use crate::telemetry::text::timestamp;
@@ -73,7 +74,9 @@ async fn patrol(manager: Arc<Manager>) {
     let (store, mut link) = (&manager.store, manager.uplink.changes());
     let mut due = Instant::now() + THOROUGH_INTERVAL;
     loop {
-        let changed = timeout(AUDIT_INTERVAL, link.changed()).await.is_ok();
+        let changed = timeout_at(next_beat(AUDIT_INTERVAL), link.changed())
+            .await
+            .is_ok();
         let is_online = || manager.uplink.link().serves(&Credential::Node);
         let began = Instant::now();
         let thorough = due <= began || (changed && is_online());
@@ -135,11 +138,13 @@ pub async fn run(manager: Arc<Manager>) {
         if let Some(node) = node.as_ref().filter(|_| confirmed) {
             Box::pin(reporter.report(&manager, node, &audit, strikes.count)).await;
         }
-        sleep(MIN_INTERVAL).await;
-        tokio::select! {
-            () = manager.replica.node_state_leaves(seen) => {}
-            () = sleep(strikes.pause(Instant::now()).min(AUDIT_INTERVAL - MIN_INTERVAL)) => {}
-        }
+        let now = Instant::now();
+        let due = match strikes.count {
+            0 => next_beat(AUDIT_INTERVAL),
+            _ => now + (MIN_INTERVAL + strikes.pause(now)).min(AUDIT_INTERVAL),
+        };
+        let _ = timeout_at(due, manager.replica.node_state_leaves(seen)).await;
+        sleep_until(now + MIN_INTERVAL).await;
     }
 }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Manager, Note};
+use crate::host::next_beat;
 use crate::store::{Register, Store, Urgency};
 use crate::uplink::Credential;
 
@@ -74,7 +75,7 @@ pub async fn run(manager: Arc<Manager>) {
         }
         tokio::select! {
             _ = link.changed() => {}
-            () = sleep(NOTE_INTERVAL) => {}
+            () = sleep_until(next_beat(NOTE_INTERVAL)) => {}
         }
     }
 }

@@ -23,7 +23,7 @@ pub use keyring::Keyring;
 
 use crate::certs::Credentials;
 use crate::config::node_name;
-use crate::host::blocking;
+use crate::host::{blocking, next_beat};
 use crate::uplink::{Balancing, Endpoint, Proxies, Uplink};
 use keyring::{Topic, Trouble};
 use plugin::Runner;
@@ -156,8 +156,9 @@ impl Enrolment {
                 true => WAITING_INTERVAL,
                 false => JOINED_INTERVAL,
             };
-            let pause = interval.min(self.plugin.due_in());
-            let _ = tokio::time::timeout(pause, keyring.reread.notified()).await;
+            let plugin = tokio::time::Instant::now() + self.plugin.due_in().min(interval);
+            let due = next_beat(interval).min(plugin);
+            let _ = tokio::time::timeout_at(due, keyring.reread.notified()).await;
         }
     }
 

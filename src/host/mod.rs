@@ -2,6 +2,7 @@
 
 #[cfg(any(test, all(target_env = "musl", not(fuzzing))))]
 mod allocator;
+mod beat;
 pub mod clock;
 pub mod files;
 pub mod interface;
@@ -10,6 +11,7 @@ mod netlink;
 mod peer;
 mod threads;
 
+pub use beat::next_beat;
 pub use peer::Peer;
 pub use threads::blocking;
 

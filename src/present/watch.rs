@@ -1,11 +1,12 @@
 //! A view as a watch: its state if asked for, then its events.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::Response;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::sight::Sight;
 use super::{Presenter, Reader, Surroundings};
@@ -59,7 +60,7 @@ struct Watcher {
     /// Set once a review has been put off.
     review_at: Option<Instant>,
     bookmarks: bool,
-    deadline: Instant,
+    deadline: Pin<Box<Sleep>>,
 }
 
 impl Presenter {
@@ -112,7 +113,7 @@ impl Presenter {
             sight,
             review_at: None,
             bookmarks,
-            deadline: began + lasts,
+            deadline: Box::pin(sleep_until(began + lasts)),
         };
         Outcome::Serve(super::respond(
             &content,
@@ -141,7 +142,7 @@ impl Watcher {
                 Stage::Rows(_) => Box::pin(self.rows(&mut out))
                     .await
                     .inspect_err(|cause| self.subscription.store_failed(*cause))?,
-                Stage::Events if Instant::now() >= self.deadline => self.end(&mut out),
+                Stage::Events if Instant::now() >= self.deadline.deadline() => self.end(&mut out),
                 Stage::Events => {
                     let (sight, review_at) = (&self.sight, self.review_at);
                     let outdated = async {
@@ -168,7 +169,7 @@ impl Watcher {
                             Step::Dismissed => self.stage = Stage::Ended,
                         },
                         Some(now) = outdated => self.begin_review(now, &mut out),
-                        () = sleep_until(self.deadline) => {}
+                        () = &mut self.deadline => {}
                     }
                 }
             }

@@ -69,6 +69,11 @@ impl Feed {
         self.trim(Self::crowds);
     }
 
+    /// For a view that no watcher will read for a while.
+    pub fn release(&mut self) {
+        self.trim(|feed| feed.bytes > FAIR_BYTES);
+    }
+
     fn crowds(&self) -> bool {
         self.bytes > FAIR_BYTES && self.all_bytes.load(Relaxed) > ALL_BYTES
     }
@@ -99,7 +104,12 @@ impl Feed {
 
     /// Some of the events after `cursor`; at least one, if there is any.
     pub fn after(&self, cursor: Version) -> Vec<Arc<Event>> {
-        let first = (self.events).partition_point(|(_, event)| event.version <= cursor);
+        // Watchers are mostly at the end, where a search from the middle would touch cold memory.
+        let mut newest = self.events.iter().rev().take(2);
+        let first = match newest.position(|(_, event)| event.version <= cursor) {
+            Some(unread) => self.events.len() - unread,
+            None => (self.events).partition_point(|(_, event)| event.version <= cursor),
+        };
         let (mut taken, mut bytes) = (Vec::new(), 0);
         for (_, event) in self.events.range(first..) {
             bytes += event.line.len();

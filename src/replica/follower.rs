@@ -1,7 +1,9 @@
 //! The one task that writes a view. It lists when a client asks, and keeps one watch on the server
 //! for as long as the view is followed.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use hyper::StatusCode;
@@ -11,7 +13,6 @@ use super::Replica;
 use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
-use super::labels::Labels;
 use super::relist::relist;
 use super::view::{Ask, Head, IMPORTED, Phase, Report, State, Verdict, View};
 use crate::access::{Caller, Identity};
@@ -53,7 +54,6 @@ pub fn start(replica: &Arc<Replica>, view: &Arc<View>, state: &mut State) {
             next: Next::Check { since: None },
             behind: 0,
             node_digest: None,
-            labels: Labels::default(),
             troubled: false,
         };
         tokio::spawn(follower.run());
@@ -87,8 +87,6 @@ struct Follower {
     next: Next,
     behind: u32,
     node_digest: Option<u32>,
-    /// Taken out while the rows change, so that a failure leaves none.
-    labels: Labels,
     /// A failure has been logged, and no success since.
     troubled: bool,
 }
@@ -214,8 +212,7 @@ impl Follower {
                     || ahead
                     || doubted
                     || view.read(State::version) == Some(IMPORTED);
-                self.labels = Labels::default();
-                self.labels = relist(&replica, &view, &job.caller, latest)
+                relist(&replica, &view, &job.caller, latest)
                     .await
                     .map_err(listing)?;
                 self.next = Next::Check { since: None };
@@ -244,8 +241,9 @@ impl Follower {
             WATCH_TIME
         }
         .mul_f64(1.0 + fastrand::f64());
-        let events =
-            Events::open(&replica, &view, &job.caller, version, timeout, !one_object).await;
+        // A catalog's bookmarks would cost more than the lists that they save.
+        let bookmarks = !one_object && view.role != Role::Catalog;
+        let events = Events::open(&replica, &view, &job.caller, version, timeout, bookmarks).await;
         Ok(Some(Opened {
             events: events.map_err(|failure| (failure, true))?,
             timeout,
@@ -265,22 +263,29 @@ impl Follower {
         let deadline = Instant::now() + timeout + SETTLED;
         let lull = events.round_trip.max(MIN_LULL);
         view.update(|state| state.phase = Phase::CatchingUp);
-        let mut live = false;
-        let mut at_rest = false;
+        let (mut live, mut at_rest) = (false, false);
+        let interrupted =
+            |state: &State| (state.shown.is_none() || state.ask == Some(Ask::Relist)).then_some(());
+        let mut unwanted = pin!(async {
+            tokio::select! {
+                () = view.until(interrupted) => {}
+                () = view.until_unfollowed() => {}
+            }
+        });
+        let mut timer = pin!(sleep_until(deadline));
         loop {
             if !live && (at_rest || view.read(State::version) >= Some(reached)) {
                 live = true;
                 self.went_live();
+                timer.as_mut().reset(deadline);
+            } else if !live {
+                timer.as_mut().reset(Instant::now() + lull);
             }
-            let interrupted = |state: &State| {
-                (state.shown.is_none() || state.ask == Some(Ask::Relist)).then_some(())
-            };
             let batch = tokio::select! {
                 biased;
-                () = view.until(interrupted) => return Ok(()),
-                () = view.until_unfollowed() => return Ok(()),
+                () = &mut unwanted => return Ok(()),
                 batch = events.next() => batch?,
-                () = sleep_until(if live { deadline } else { Instant::now() + lull }) => {
+                () = &mut timer => {
                     at_rest = events.is_at_rest();
                     (!live).then(Vec::new)
                 }
@@ -289,7 +294,7 @@ impl Follower {
             if !batch.is_empty() {
                 Box::pin(self.apply(batch)).await?;
                 // The watchers get their turn before the feed moves on.
-                tokio::task::yield_now().await;
+                let_others_run().await;
                 // There can be hundreds of these, each with a megabyte in its newest event.
                 if view.role == Role::Mounted || view.key.identity != Identity::Node {
                     view.update_quietly(|state| state.feed.give_way());
@@ -346,10 +351,11 @@ impl Follower {
         if batch.iter().any(|event| event.kind != EventType::Deleted) {
             self.replica.room_for(view)?;
         }
-        let mut labels = std::mem::take(&mut self.labels);
+        let mut labels = view.update_quietly(|state| std::mem::take(&mut state.labels));
         let previous = self.replica.replaced_by(view, &batch, &mut labels).await?;
         let batch: Vec<_> = batch.into_iter().map(Arc::new).collect();
         let announce = |state: &mut State| {
+            state.labels = labels;
             state.feed.extend(batch.iter().cloned(), Instant::now());
             for (version, object) in previous {
                 state.feed.set_previous(version, object);
@@ -369,7 +375,6 @@ impl Follower {
             announce,
         )
         .await?;
-        self.labels = labels;
         for event in batch
             .iter()
             .filter(|event| event.kind == EventType::Deleted)
@@ -471,6 +476,19 @@ struct Opened {
     timeout: Duration,
     /// The version that the server had when it was checked; 0 if there was nothing to catch up on.
     reached: Version,
+}
+
+/// Unlike tokio's `yield_now`, this costs no system call.
+async fn let_others_run() {
+    let mut first = true;
+    std::future::poll_fn(|cx| match std::mem::take(&mut first) {
+        true => {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+        false => Poll::Ready(()),
+    })
+    .await
 }
 
 /// Begins an attempt, or ends the task.

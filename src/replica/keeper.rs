@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::StatusCode;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use super::failure::Failure;
 use super::key::{RecordKey, ViewKey, homes_of};
@@ -16,6 +16,7 @@ use super::{Replica, follower};
 use crate::access::Residents;
 use crate::api::JSON;
 use crate::api::path::Resource;
+use crate::host::next_beat;
 use crate::needs::{self, Need};
 use crate::store::{StoreError, Tier, Urgency};
 use crate::uplink::{Backoff, Credential, Outgoing};
@@ -73,12 +74,13 @@ pub async fn run(replica: Arc<Replica>) {
             None => IDLE_INTERVAL,
         };
         keeper.replica.kept.send_replace(seen);
-        sleep(MIN_INTERVAL).await;
+        let now = Instant::now();
         tokio::select! {
             () = pods.until(|state| (changed(state) != seen).then_some(())) => {}
             _ = link.changed() => keeper.fetches.clear(),
-            () = sleep(pause) => {}
+            () = sleep_until((now + pause).min(next_beat(IDLE_INTERVAL))) => {}
         }
+        sleep_until(now + MIN_INTERVAL).await;
     }
 }
 

@@ -100,7 +100,7 @@ impl ViewKey {
     }
 
     pub fn role(&self, node: &str) -> Role {
-        if self.identity != Identity::Node || self.form != Form::Full || !self.extra.is_empty() {
+        if !self.is_plain() {
             return Role::Other;
         }
         let Self {
@@ -128,6 +128,15 @@ impl ViewKey {
             }
             _ => Role::Other,
         }
+    }
+
+    /// Whether it is what [`ViewKey::whole`] gives.
+    pub fn is_whole(&self) -> bool {
+        self.is_plain() && self.selection == Selection::default()
+    }
+
+    fn is_plain(&self) -> bool {
+        self.identity == Identity::Node && self.form == Form::Full && self.extra.is_empty()
     }
 
     /// Whether the view could hold this object.

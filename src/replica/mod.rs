@@ -42,7 +42,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 pub use census::Census;
 pub use holding::Lack;
@@ -56,6 +56,7 @@ pub use view::Content;
 use crate::access::{Access, Identity};
 use crate::api::Version;
 use crate::api::path::Resource;
+use crate::host;
 use crate::store::{Loading, Store, Tier};
 use crate::uplink::Uplink;
 use cluster::Cluster;
@@ -231,8 +232,7 @@ impl Replica {
         let (mut losses, mut link) = (self.store.losses(), self.uplink.changes());
         let mut recoveries = self.store.recoveries();
         let mut refilling = None;
-        let mut ticks = tokio::time::interval(TIDY_INTERVAL);
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut due = Instant::now();
         loop {
             tokio::select! {
                 _ = losses.changed() => self.drop_lost(),
@@ -243,11 +243,12 @@ impl Replica {
                 _ = link.changed() => if !self.uplink.link().is_up() {
                     self.store.flush();
                 },
-                now = ticks.tick() => {
-                    self.tidy_views(now);
+                () = sleep_until(due) => {
+                    due = host::next_beat(TIDY_INTERVAL);
+                    self.tidy_views(Instant::now());
                     self.pacing.tidy();
                     self.make_room(None, false);
-                    crate::host::trim_memory();
+                    host::trim_memory();
                 }
             }
         }

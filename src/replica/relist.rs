@@ -88,7 +88,7 @@ pub async fn relist(
     view: &View,
     caller: &Caller,
     latest: bool,
-) -> Result<Labels, Failure> {
+) -> Result<(), Failure> {
     let set = view.update_quietly(|state| {
         let create = || view.new_set(&replica.store);
         state.set.get_or_insert_with(create).clone()
@@ -108,7 +108,7 @@ async fn fill(
     caller: &Caller,
     set: &Set,
     latest: bool,
-) -> Result<Labels, Failure> {
+) -> Result<(), Failure> {
     let stored = view
         .read(|state| state.version())
         .filter(|&version| version > 0 && !latest);
@@ -240,7 +240,7 @@ impl<'a> Relist<'a> {
         Ok(())
     }
 
-    async fn publish(mut self, mut head: Head) -> Result<Labels, Failure> {
+    async fn publish(mut self, mut head: Head) -> Result<(), Failure> {
         let mut vanished = Vec::new();
         if self.before.rows.iter().any(|(.., listed)| !listed) {
             let mut unlisted =
@@ -312,6 +312,7 @@ impl<'a> Relist<'a> {
                 state.breaks += 1;
             }
             state.listed_at = Some(Instant::now());
+            state.labels = labels;
             state.bypass = None;
         };
         view.advance(
@@ -324,6 +325,6 @@ impl<'a> Relist<'a> {
         deleted
             .iter()
             .for_each(|key| replica.forget_deleted(&view.key, key));
-        Ok(labels)
+        Ok(())
     }
 }

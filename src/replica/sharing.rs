@@ -44,7 +44,7 @@ impl Sharing {
     }
 
     pub fn is_shared(&self, view: &ViewKey) -> bool {
-        self.0.lock().contains_key(&view.resource) && *view == ViewKey::whole(&view.resource)
+        view.is_whole() && self.0.lock().contains_key(&view.resource)
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until};
 use super::failure::{Failure, Marks};
 use super::feed::{Feed, FeedBytes};
 use super::key::{Role, ViewKey, is_secret};
+use super::labels::Labels;
 use crate::access::Caller;
 use crate::api::Version;
 use crate::api::list::Frame;
@@ -109,6 +110,8 @@ pub struct State {
     pub pinned: Option<Snapshot>,
     pub marks: Marks,
     pub feed: Feed,
+    /// Of what is shown. Taken out while events change that, so that a failure leaves none.
+    pub labels: Labels,
     pub listed_at: Option<Instant>,
     paged: Vec<(Content, Instant)>,
 
@@ -195,6 +198,7 @@ impl View {
             pinned: None,
             marks: Marks::default(),
             feed: Feed::new(feed_bytes),
+            labels: Labels::default(),
             listed_at: None,
             paged: Vec::new(),
             watchers: 0,
@@ -354,6 +358,7 @@ impl View {
             (state.written, state.shown, state.pinned) = (None, None, None);
             state.marks.answered(None);
             state.paged.clear();
+            state.labels = Labels::default();
             state.feed.restart(0);
             state.breaks += 1;
         });
@@ -382,6 +387,7 @@ impl View {
                     *until = now + backoff.pause(LONGEST_BYPASS);
                 }
                 state.dismiss();
+                state.feed.release();
             }),
         }
     }

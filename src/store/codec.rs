@@ -3,6 +3,8 @@
 //! redb verifies its pages only when a file is opened, so each value carries its own proof. The
 //! proof covers the value's place too: an intact value under the wrong key is damage.
 
+use std::sync::Arc;
+
 use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
 use parking_lot::RwLock;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -18,6 +20,9 @@ const DICTIONARY: &[u8] = include_bytes!("dictionary.txt");
 const CHECKED: u8 = 1;
 /// Followed by a nonce and the compressed value under ChaCha20-Poly1305.
 const SEALED: u8 = 2;
+/// Only in memory: like [`CHECKED`], but compressed against a [`Sample`], and with the CRC inverted.
+const SAMPLED: u8 = 3;
+const MAX_SAMPLE_BYTES: usize = 16 << 10;
 
 pub type Key = [u8; 32];
 
@@ -70,7 +75,7 @@ impl Codec {
             Some((&CHECKED, rest)) => rest
                 .split_first_chunk()
                 .filter(|(sum, packed)| **sum == checksum(place, packed))
-                .and_then(|(_, packed)| unpack(packed)),
+                .and_then(|(_, packed)| unpack(packed, DICTIONARY)),
             Some((&SEALED, rest)) => rest.split_first_chunk().and_then(|(nonce, sealed)| {
                 let nonce = Nonce::assume_unique_for_key(*nonce);
                 let mut sealed = sealed.to_vec();
@@ -78,6 +83,7 @@ impl Codec {
                     (self.0.read().0)
                         .open_in_place(nonce, Aad::from(place), &mut sealed)
                         .ok()?,
+                    DICTIONARY,
                 )
             }),
             _ => None,
@@ -86,13 +92,50 @@ impl Codec {
     }
 }
 
-fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
+/// One row of a set. The others are much like it, so while they wait for the disk, they take little
+/// more than half the memory when they are compressed against it.
+#[derive(Clone)]
+pub struct Sample(Arc<[u8]>);
+
+impl Sample {
+    pub fn of(value: &[u8]) -> Self {
+        Self(
+            [DICTIONARY, &value[..value.len().min(MAX_SAMPLE_BYTES)]]
+                .concat()
+                .into(),
+        )
+    }
+
+    pub fn is_needed_for(encoded: &[u8]) -> bool {
+        encoded.first() == Some(&SAMPLED)
+    }
+
+    pub fn encode(&self, place: &[u8], value: &[u8]) -> Vec<u8> {
+        let packed = compress_prepend_size_with_dict(value, &self.0);
+        [
+            &[SAMPLED],
+            &checksum(place, &packed).map(|byte| !byte)[..],
+            &packed,
+        ]
+        .concat()
+    }
+
+    pub fn decode(&self, place: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
+        (encoded.strip_prefix(&[SAMPLED]))
+            .and_then(<[u8]>::split_first_chunk)
+            .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(place, packed))
+            .and_then(|(_, packed)| unpack(packed, &self.0))
+            .ok_or(StoreError::Damaged)
+    }
+}
+
+fn unpack(packed: &[u8], dictionary: &[u8]) -> Option<Vec<u8>> {
     // The stated size is allocated at once, and no byte of LZ4 stands for more than 255.
     let size = u32::from_le_bytes(*packed.first_chunk()?);
     if u64::from(size) > 255 * packed.len() as u64 {
         return None;
     }
-    decompress_size_prepended_with_dict(packed, DICTIONARY).ok()
+    decompress_size_prepended_with_dict(packed, dictionary).ok()
 }
 
 fn checksum(place: &[u8], packed: &[u8]) -> [u8; 4] {

@@ -10,7 +10,7 @@ use redb::{
     TableDefinition, TableError,
 };
 
-use super::codec::Codec;
+use super::codec::{Codec, Sample};
 use super::guard::Guarded;
 use super::shelf::{Encoded, Header, RowId, row_cost};
 use super::versions::{Horizons, Version};
@@ -103,6 +103,7 @@ pub struct Change {
     pub header: Header,
     pub horizons: Horizons,
     pub rows: Vec<(RowId, Encoded)>,
+    pub sample: Option<Sample>,
     /// Whether to look at every row for versions that nobody sees any more.
     pub sweep: bool,
 }
@@ -188,7 +189,7 @@ impl DbFile {
                 headers.remove(&id.to_be_bytes()[..])?;
             }
             for change in changes {
-                apply(&mut rows, change)?;
+                apply(&mut rows, codec, change)?;
                 let id = change.id.to_be_bytes();
                 let header = serde_json::to_vec(&change.header).map_err(std::io::Error::from)?;
                 headers.insert(&id[..], &codec.encode(&id, &header, false)[..])?;
@@ -203,21 +204,34 @@ impl DbFile {
     }
 }
 
-fn apply(table: &mut Table<Raw, Raw>, change: &mut Change) -> Result<(), Error> {
+fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Result<(), Error> {
     let Change {
         id,
         header,
         horizons,
         rows,
+        sample,
         sweep,
     } = change;
     if *sweep {
         header.garbage = None;
         header.void.retain(|seq| horizons.staging == Some(*seq));
     }
-    if !append(table, *id, rows, horizons, header)? {
+    if sample.is_some() || !append(table, *id, rows, horizons, header)? {
         for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
-            settle(table, *id, &versions[0].0.0, versions, horizons, header)?;
+            let mut versions = versions.to_vec();
+            for ((key, seq), value) in &mut versions {
+                if let (Some(sample), Some(value)) = (&sample, value)
+                    && Sample::is_needed_for(value)
+                {
+                    let place = place(*id, key, *seq);
+                    let plain = sample
+                        .decode(&place, value)
+                        .map_err(std::io::Error::other)?;
+                    *value = codec.encode(&place, &plain, false).into();
+                }
+            }
+            settle(table, *id, &versions[0].0.0, &versions, horizons, header)?;
         }
     }
     if !*sweep {

@@ -51,7 +51,9 @@ impl Store {
     /// then, the pages that are intact are worth more than an empty file.
     pub fn mend(&self) {
         for shelf in &self.shelves {
-            shelf.signal(|state| state.reopen |= matches!(state.flaw, Some(Flaw::Damaged(_))));
+            if matches!(shelf.state.lock().flaw, Some(Flaw::Damaged(_))) {
+                shelf.signal(|state| state.reopen = true);
+            }
         }
     }
 

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
+use super::codec::Sample;
 use super::file::place;
 use super::health::SLOW;
 use super::shelf::{Encoded, Header, STALL, SetState, Shelf, Urgency};
@@ -13,6 +14,9 @@ use super::{Snapshot, StoreError, Tier};
 
 /// How much of a stage is held in memory before it is written out.
 const STAGE_BYTES: u64 = 512 << 10;
+
+/// With fewer rows waiting, a sample would cost more than it saves.
+const SAMPLED_ROWS: usize = 50;
 
 /// A handle. The set stays in the store until it is [removed](Set::remove).
 #[derive(Clone)]
@@ -125,9 +129,13 @@ impl Set {
         urgency: Urgency,
     ) -> Result<(), StoreError> {
         let seq = self.edit(Urgency::Whenever, |set| set.next_seq())?;
+        let encode = |key: &str, value: Option<&[u8]>| match value.and_then(|it| self.sample(it)) {
+            Some(sample) => value.map(|it| sample.encode(&place(self.id, key, seq), it).into()),
+            None => self.encode(key, seq, value),
+        };
         let rows: Vec<(Arc<str>, Encoded)> = rows
             .into_iter()
-            .map(|(key, value)| (key.into(), self.encode(key, seq, value)))
+            .map(|(key, value)| (key.into(), encode(key, value)))
             .collect();
         let meta = to_meta(meta);
         self.edit(urgency, |set| {
@@ -211,6 +219,15 @@ impl Set {
                 .encode(&place(self.id, key, seq), value, self.secret)
                 .into()
         })
+    }
+
+    /// What to compress against, if this value is going to wait in memory with many others.
+    fn sample(&self, value: &[u8]) -> Option<Sample> {
+        let mut state = self.shelf.state.lock();
+        let waits = state.has_backlog() && !self.secret;
+        let set = (state.sets.get_mut(&self.id))
+            .filter(|set| waits && set.pending.len() > SAMPLED_ROWS)?;
+        Some(set.sample.get_or_insert_with(|| Sample::of(value)).clone())
     }
 
     fn check_room(&self) -> Result<(), StoreError> {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, watch};
 
+use super::codec::Sample;
 use super::file::{DbFile, Headers};
 use super::patrol::{Depth, Flaw};
 use super::versions::Horizons;
@@ -69,6 +70,8 @@ pub struct SetState {
     pub staging: Option<u64>,
     pub pending: BTreeMap<RowId, Encoded>,
     pub pending_bytes: u64,
+    /// Taken when a backlog first builds up.
+    pub sample: Option<Sample>,
     pub urgency: Option<Urgency>,
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
@@ -93,6 +96,7 @@ impl SetState {
             staging: None,
             pending: BTreeMap::new(),
             pending_bytes: 0,
+            sample: None,
             urgency: None,
             edits: 0,
             saved: 0,
@@ -249,6 +253,11 @@ impl ShelfState {
         self.pending_bytes > MAX_PENDING_BYTES
     }
 
+    /// Whether more waits than would if the disk and the budget kept up.
+    pub fn has_backlog(&self) -> bool {
+        self.pending_bytes > BATCH_BYTES
+    }
+
     pub fn is_half_full(&self) -> bool {
         self.pending_bytes > MAX_PENDING_BYTES / 2
     }
@@ -260,7 +269,7 @@ impl ShelfState {
         match urgency {
             Urgency::Whenever => {}
             Urgency::Now => self.urgent = true,
-            Urgency::Batch if self.pending_bytes > BATCH_BYTES => self.batch_due_by(now),
+            Urgency::Batch if self.has_backlog() => self.batch_due_by(now),
             Urgency::Batch => self.batch_due_by(now + self.flush_interval),
         }
         before != (self.urgent, self.batch_due)

@@ -5,6 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::codec::Sample;
 use super::file::{Page, Scan, place};
 use super::shelf::Encoded;
 use super::{Set, StoreError};
@@ -122,10 +123,12 @@ impl Snapshot {
 
     fn decode(&self, key: &str, seq: u64, value: &[u8]) -> Result<Vec<u8>, StoreError> {
         let set = &self.0.set;
-        set.shelf
-            .common
-            .codec
-            .decode(&place(set.id, key, seq), value)
+        let place = place(set.id, key, seq);
+        if !Sample::is_needed_for(value) {
+            return set.shelf.common.codec.decode(&place, value);
+        }
+        let sample = (set.shelf.state.lock()).edit(set.id, |set| set.sample.clone())?;
+        sample.ok_or(StoreError::Damaged)?.decode(&place, value)
     }
 
     /// Memory is read before flash: a row leaves memory only after it has reached flash, so it

@@ -308,6 +308,40 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
 }
 
 #[tokio::test]
+async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(&Settings {
+        write_budget: 1000,
+        ..settings(dir.path())
+    })
+    .unwrap();
+    store.found::<u32>(Tier::Bulk, "test").await;
+    store.common.budget.spend(1000, std::time::Instant::now());
+    let (set, mut model) = (store.create(Tier::Bulk, "test", false), Model::new());
+    let mut shared = vec![0; 4000];
+    fastrand::Rng::with_seed(1).fill(&mut shared);
+    let mut earlier = None;
+    // 12 MB, which would be refused if each row stood alone.
+    for index in 0..4000 {
+        let (key, value) = (
+            (index % 3000).to_string(),
+            [&shared[..], &[index as u8]].concat(),
+        );
+        set.write(&1, [(&*key, Some(&*value))], Urgency::Batch)
+            .unwrap();
+        model.insert(key, value);
+        if index == 2000 {
+            earlier = Some((set.snapshot().unwrap(), model.clone()));
+        }
+    }
+    let (snapshot, then) = earlier.unwrap();
+    assert!(read(&snapshot).await == then && read(&set.snapshot().unwrap()).await == model);
+    drop((snapshot, set));
+    close(store).await;
+    assert!(contents(dir.path(), Tier::Bulk).await == [(1, model)]);
+}
+
+#[tokio::test]
 async fn a_restart_does_not_bring_the_budget_back() {
     let dir = tempfile::tempdir().unwrap();
     let mut noise = vec![0; 200_000];

@@ -384,6 +384,7 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
                 ..set.header.clone()
             },
             horizons: set.horizons(),
+            sample: set.sample.clone(),
             rows: set
                 .pending
                 .iter()

@@ -18,6 +18,7 @@ use tokio_rustls::client::TlsStream;
 use super::dial::{Line, Tapped};
 use super::endpoint::Endpoint;
 use crate::api::body::{Body, BodyError, holding};
+use crate::host::next_beat;
 
 /// What one reply may have in flight. It bounds the memory behind a stalled reader, and the queue
 /// that a list builds on a slow link before a heartbeat: 2 s at 64 kbit/s.
@@ -26,13 +27,15 @@ const STREAM_WINDOW: u32 = 16 << 10;
 pub const MAX_STREAMS: usize = 250;
 
 /// After how much silence a connection is pinged. The heartbeats' stands for the link; the others
-/// only need to outlast a NAT's memory, and every ping is paid for.
-const HEARTBEAT_PING: Duration = Duration::from_secs(5);
-const OTHER_PING: Duration = Duration::from_secs(15);
+/// only need to outlast a NAT's memory, and every ping is paid for. These put one ping between two
+/// renewals of the Lease, and two between the bookmarks that come each minute.
+const HEARTBEAT_PING: Duration = Duration::from_millis(5500);
+const OTHER_PING: Duration = Duration::from_millis(20_500);
 /// How long a ping may go unanswered while nothing at all arrives from that server.
-const PONG_TIMEOUT: Duration = Duration::from_secs(8);
+const PONG_TIMEOUT: Duration = Duration::from_millis(7500);
 /// How long a connection may be silent while others to that server are not, and may hold it up.
-const MAX_SILENCE: Duration = Duration::from_secs(27);
+const MAX_SILENCE: Duration = Duration::from_millis(29_500);
+const BEAT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 type Io = TokioIo<TlsStream<Tapped>>;
@@ -170,7 +173,8 @@ impl Connection {
             tokio::select! {
                 biased;
                 () = self.closed() => return self.retire(),
-                () = sleep_until(next) => {}
+                // A look on the beat costs nothing, and mostly finds that the deadline has moved.
+                () = sleep_until(next.min(next_beat(BEAT))) => {}
             }
         }
     }
