@@ -62,7 +62,11 @@ pub fn run(subject: &Subject) -> Figures {
     readers.await_version(SLICES, version(&last));
     let last = cloud.write(node_updates().next().unwrap());
     readers.await_version(ALL_NODES, version(&last));
+    let log = rig.log();
+    let forwards = |resource: &str| f64::from(log.contains(&format!("forwarding {resource}")));
     Figures::from([
+        (SlicesForwarded, forwards("endpointslices")),
+        (NodesForwarded, forwards("nodes")),
         (PeakMemory, rig.memory("VmHWM").max(first_peak)),
         (BusyFlash, reserve + rate * DAY),
         (BusyCpu, used.cpu / used.time * DAY),

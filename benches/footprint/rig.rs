@@ -165,6 +165,10 @@ impl<'a> Rig<'a> {
         }
     }
 
+    pub fn log(&self) -> String {
+        self.agent.as_ref().unwrap().log()
+    }
+
     /// A line of `/proc/PID/status`, in bytes.
     pub fn memory(&self, field: &str) -> f64 {
         self.agent.as_ref().unwrap().memory(field) as f64 * 1024.0

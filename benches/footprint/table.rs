@@ -38,6 +38,8 @@ pub enum Measure {
     ProxyMemory,
     BusyFlash,
     BusyCpu,
+    SlicesForwarded,
+    NodesForwarded,
 }
 
 /// In seconds and bytes.
@@ -50,6 +52,7 @@ type Unit = (&'static str, f64);
 const MIB: Unit = ("MiB", 1_048_576.0);
 const MB: Unit = ("MB", 1e6);
 const KB: Unit = ("kB", 1e3);
+const YES: Unit = ("", 1.0);
 const S: Unit = ("s", 1.0);
 const MS: Unit = ("ms", 1e-3);
 
@@ -92,12 +95,17 @@ impl Measure {
             ProxyMemory => ("kube-proxy's memory", MIB),
             BusyFlash => ("Flash, the first day", MB),
             BusyCpu => ("CPU, a day", S),
+            SlicesForwarded => ("EndpointSlices at times left to the server", YES),
+            NodesForwarded => ("Nodes at times left to the server", YES),
         }
     }
 
     pub fn show(self, figure: f64) -> String {
         let (unit, size) = self.label().1;
-        format!("{} {unit}", digits(figure / size))
+        match unit {
+            "" => if figure > 0.0 { "yes" } else { "no" }.into(),
+            _ => format!("{} {unit}", digits(figure / size)),
+        }
     }
 
     fn target(self, part: Part) -> Option<Target> {
