@@ -17,8 +17,8 @@ use crate::services::SERVICES;
 use round::{PASSING, Round};
 
 const QUICK_ROUNDS: usize = 4;
-/// Enough to reach the limit on entries, however slow the machine.
-const WARMING_ROUNDS: usize = 100;
+/// How long the first half goes on once the replica is full, however slow the machine.
+const FULL_ROUNDS: usize = 50;
 /// Answers are kept until they must make room, so these are bounds and not starting points.
 const MAX_ENTRIES: u64 = 4096;
 const QUOTA_MIB: u64 = 32;
@@ -112,17 +112,15 @@ fn whatever_is_repeated_the_agent_returns_to_where_it_began() {
         random: &mut random,
     };
     let half = Duration::from_secs(30 * setting("HOLDFAST_MINUTES", 0) as u64);
-    let least = if half.is_zero() {
-        QUICK_ROUNDS
-    } else {
-        WARMING_ROUNDS
-    };
-    let mut rounds = 0;
+    let (mut rounds, mut least) = (0, QUICK_ROUNDS);
     let mut go_on = || {
         let began = Instant::now();
         while rounds < least || began.elapsed() < half {
             round.run(rounds % 4 == 1);
             rounds += 1;
+            if !half.is_zero() && Vitals::of(&site).entries < MAX_ENTRIES * 9 / 10 {
+                least = rounds + FULL_ROUNDS;
+            }
             if rounds % 50 == 0 {
                 println!("in round {rounds}: {:?}", Vitals::of(&site));
             }
