@@ -75,8 +75,11 @@ impl Selection {
             .filter(|name| self.labels.is_empty() && !name.contains([',', '\\']))
     }
 
+    /// The server drops blanks, and terms with neither a field nor a value.
     pub fn has_selectors(&self) -> bool {
-        !self.labels.is_empty() || !self.fields.is_empty()
+        let is_dropped = |term: &str| matches!(term, "" | "=" | "==" | "!=");
+        !self.labels.trim_matches([' ', '\t', '\r', '\n']).is_empty()
+            || !self.fields.split(',').all(is_dropped)
     }
 }
 
@@ -565,5 +568,24 @@ mod tests {
             pods("fieldSelector=metadata.name=b,metadata.name=a")
         );
         assert_ne!(pods("includeObject=Object"), pods(""));
+    }
+
+    #[test]
+    fn a_selector_that_the_server_drops_is_none() {
+        for (labels, fields, expected) in [
+            (" \t", "", false),
+            ("", "!=", false),
+            ("", ",=,==", false),
+            ("", "=,a=", true),
+            ("", "=a", true),
+            (" a", "", true),
+        ] {
+            let selection = Selection {
+                namespace: String::new(),
+                labels: labels.into(),
+                fields: fields.into(),
+            };
+            assert_eq!(selection.has_selectors(), expected, "{selection:?}");
+        }
     }
 }
