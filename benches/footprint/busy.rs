@@ -55,6 +55,8 @@ pub fn run(subject: &Subject) -> Figures {
     let (first, began) = (await_batch(&rig), rig.usage());
     let second = await_batch(&rig);
     let rate = (second.0 - first.0) as f64 / (second.1 - first.1).as_secs_f64();
+    // A day may end just after a batch that has not been paid for.
+    let overdraft = (rig.disk.written_bytes() - second.0) as f64;
     let used = rig.usage_since(began);
 
     assert!(changing.iter().all(|task| !task.is_finished()));
@@ -68,7 +70,7 @@ pub fn run(subject: &Subject) -> Figures {
         (SlicesForwarded, forwards("endpointslices")),
         (NodesForwarded, forwards("nodes")),
         (PeakMemory, rig.memory("VmHWM").max(first_peak)),
-        (BusyFlash, reserve + rate * DAY),
+        (BusyFlash, reserve + rate * DAY + overdraft),
         (BusyCpu, used.cpu / used.time * DAY),
     ])
 }

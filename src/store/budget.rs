@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 const DAY: f64 = 86_400.0;
-/// The share that may be spent at once. The rest trickles in, so no day exceeds the whole.
+/// The share that may be spent at once, and the share that trickles in over a day. The rest is for
+/// the commit that overdraws, and for what the file system writes beyond its charge.
 const BURST: f64 = 0.25;
+const TRICKLE: f64 = 0.65;
 
 pub struct Budget {
     capacity: f64,
@@ -19,7 +21,7 @@ impl Budget {
         let daily = bytes_per_day.max(1) as f64;
         Self {
             capacity: daily * BURST,
-            per_second: daily * (1.0 - BURST) / DAY,
+            per_second: daily * TRICKLE / DAY,
             level: Mutex::new((daily * BURST, Instant::now())),
         }
     }
@@ -61,8 +63,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_greedy_writer_gets_the_budget_in_a_day_and_one_commit_more() {
-        let (daily, commit) = (100_000_000, 300_000);
+    fn a_greedy_writer_of_large_batches_gets_most_of_the_budget_and_no_more() {
+        let (daily, commit) = (1_000_000_000, 40_000_000);
         let budget = Budget::new(daily);
         let start = Instant::now();
         let mut written = 0;
@@ -73,9 +75,6 @@ mod tests {
                 written += commit;
             }
         }
-        assert!(
-            (daily - commit..=daily + commit).contains(&written),
-            "{written}"
-        );
+        assert_eq!(written, 920_000_000);
     }
 }

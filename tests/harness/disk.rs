@@ -14,6 +14,8 @@ use super::teardown::Teardown;
 
 pub struct Disk {
     pub path: PathBuf,
+    /// A loop device keeps counting from one use to the next.
+    written_before: u64,
     _teardown: Teardown,
 }
 
@@ -39,7 +41,13 @@ impl Disk {
                 .arg(&image),
         );
         output(Command::new("mount").arg("-oloop").args([&image, &path]));
-        Self { path, _teardown }
+        let mut disk = Self {
+            path,
+            written_before: 0,
+            _teardown,
+        };
+        disk.written_before = disk.written_bytes();
+        disk
     }
 
     /// What has reached the device so far, the journal included.
@@ -48,7 +56,7 @@ impl Disk {
         let (major, minor) = (libc::major(device), libc::minor(device));
         let counts = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat")).unwrap();
         let sectors: u64 = counts.split_whitespace().nth(6).unwrap().parse().unwrap();
-        sectors * 512
+        sectors * 512 - self.written_before
     }
 
     pub fn sync(&self) {
