@@ -1,6 +1,5 @@
 //! The lab's real node: kubelet, kube-proxy and running pods behind the agent.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::sync::Barrier;
 use std::thread::sleep;
@@ -30,12 +29,11 @@ pub fn run(subject: &Subject, quiet: &Barrier) -> Figures {
     rig.lab.run(&["kube-proxy", AGENT_URL]);
     rig.lab.apply("lab/pod.yaml");
     eventually("the first pod serves", || !rig.lab.pages().is_empty());
-    let pages = rig.lab.pages();
     drop(mine);
     rig.settled_usage_since(rig.usage());
 
     let mine = turn();
-    let power_on = power_on_offline(&mut rig, &pages);
+    let power_on = power_on_offline(&mut rig);
     rig.lab.run(&["heal"]);
     cloud.add_pods(|spec| {
         let token = json!({"path": "token", "expirationSeconds": TOKEN_SECONDS});
@@ -76,14 +74,15 @@ pub fn run(subject: &Subject, quiet: &Barrier) -> Figures {
     ])
 }
 
-fn power_on_offline(rig: &mut Rig, pages: &BTreeSet<String>) -> f64 {
+fn power_on_offline(rig: &mut Rig) -> f64 {
     rig.stop(false);
     rig.lab.power_off();
     rig.lab.run(&["cut", "drop"]);
     let began = Instant::now();
     rig.launch();
     rig.lab.run(&["node-up", AGENT_URL]);
-    rig.lab.await_pages(pages);
+    // Any page will do: it tells of the pod's token, which yurthub makes up when offline.
+    eventually("the pod serves again", || !rig.lab.pages().is_empty());
     began.elapsed().as_secs_f64()
 }
 
