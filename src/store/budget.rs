@@ -1,5 +1,6 @@
 //! The daily write budget, as a bucket that refills by the monotonic clock.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ pub struct Budget {
     capacity: f64,
     per_second: f64,
     level: Mutex<(f64, Instant)>,
+    resumed: AtomicU64,
 }
 
 impl Budget {
@@ -23,6 +25,7 @@ impl Budget {
             capacity: daily * BURST,
             per_second: daily * TRICKLE / DAY,
             level: Mutex::new((daily * BURST, Instant::now())),
+            resumed: AtomicU64::new(0),
         }
     }
 
@@ -42,8 +45,10 @@ impl Budget {
 
     /// Carries on from an earlier run. No clock can be trusted with the time in between, so that
     /// earns nothing. A debt is forgiven, since the budget may have been lowered.
+    /// Each file has a count of the same spending, and the higher one holds.
     pub fn resume(&self, spent: u64, now: Instant) {
-        self.spend(spent.min(self.spend(0, now).max(0.0) as u64), now);
+        let more = spent.saturating_sub(self.resumed.fetch_max(spent, Relaxed));
+        self.spend(more.min(self.spend(0, now).max(0.0) as u64), now);
     }
 
     /// How long until the debt is paid, if there is one.
@@ -76,5 +81,14 @@ mod tests {
             }
         }
         assert_eq!(written, 920_000_000);
+    }
+
+    #[test]
+    fn two_counts_of_the_same_spending_are_not_added() {
+        for counts in [[100, 60], [60, 100]] {
+            let (budget, now) = (Budget::new(1000), Instant::now());
+            counts.iter().for_each(|&spent| budget.resume(spent, now));
+            assert_eq!(budget.spent(now), 100);
+        }
     }
 }

@@ -343,6 +343,14 @@ async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
 
 #[tokio::test]
 async fn a_restart_does_not_bring_the_budget_back() {
+    for tier in Tier::ALL {
+        let written = written_over_restarts(tier).await;
+        assert!((1..=2 << 20).contains(&written), "{tier:?}: {written}");
+    }
+}
+
+/// By a writer that stops when the budget is short.
+async fn written_over_restarts(tier: Tier) -> usize {
     let dir = tempfile::tempdir().unwrap();
     let mut noise = vec![0; 200_000];
     let mut written = 0;
@@ -352,8 +360,8 @@ async fn a_restart_does_not_bring_the_budget_back() {
             ..settings(dir.path())
         })
         .unwrap();
-        store.found::<u32>(Tier::Bulk, "test").await;
-        let set = store.create(Tier::Bulk, "test", false);
+        store.found::<u32>(tier, "test").await;
+        let set = store.create(tier, "test", false);
         fastrand::fill(&mut noise);
         if store.common.budget.is_ample(std::time::Instant::now()) {
             set.write(&1, [("key", Some(&*noise))], Urgency::Now)
@@ -363,7 +371,7 @@ async fn a_restart_does_not_bring_the_budget_back() {
         drop(set);
         close(store).await;
     }
-    assert!((1..=2 << 20).contains(&written), "{written}");
+    written
 }
 
 #[tokio::test]

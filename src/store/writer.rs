@@ -319,9 +319,7 @@ fn reconcile(shelf: &Shelf, headers: Headers) {
         }
         return;
     }
-    if shelf.tier == Tier::Bulk {
-        common.budget.resume(spent, Instant::now());
-    }
+    common.budget.resume(spent, Instant::now());
     let mut unreadable = 0;
     for (id, header) in headers {
         match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
