@@ -108,6 +108,11 @@ impl Fleet {
         })
     }
 
+    pub fn not_watching(&self) -> Vec<&str> {
+        let idle = (self.reflectors.iter()).filter(|reflector| !reflector.watching.load(Relaxed));
+        idle.map(|reflector| &*reflector.path).collect()
+    }
+
     pub fn bytes(&self) -> u64 {
         let links = self.sites.iter().map(|site| &site.link);
         links.map(|link| link.bytes_up() + link.bytes_down()).sum()
