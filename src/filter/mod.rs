@@ -68,11 +68,11 @@ impl Facts {
     ) -> impl Iterator<Item = Filter> + 'a {
         self.enabled.iter().copied().filter(move |filter| {
             let (group, plural, own, gets) = filter.scope();
-            let added = self.clients.get(filter).into_iter().flatten();
-            let mut clients = own.iter().copied().chain(added.map(String::as_str));
-            resource.is(group, plural)
-                && (gets || !get)
-                && clients.any(|name| name.eq_ignore_ascii_case(client))
+            resource.is(group, plural) && (gets || !get) && {
+                let added = self.clients.get(filter).into_iter().flatten();
+                let mut clients = own.iter().copied().chain(added.map(String::as_str));
+                clients.any(|name| name.eq_ignore_ascii_case(client))
+            }
         })
     }
 }

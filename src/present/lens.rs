@@ -113,12 +113,9 @@ impl Lens {
     }
 
     pub(super) fn tells_apart(&self, old: &Surroundings, new: &Surroundings) -> bool {
-        let filtered = [old, new].iter().any(|each| self.is_filtered(each));
-        let corrected = [old, new]
-            .iter()
-            .any(|each| each.local.bears_on(&self.resource));
-        (filtered && !Arc::ptr_eq(&old.facts, &new.facts))
-            || (corrected && !Arc::ptr_eq(&old.local, &new.local))
+        let corrected = |each: &Surroundings| each.local.bears_on(&self.resource);
+        (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_filtered(old) || self.is_filtered(new)))
+            || (!Arc::ptr_eq(&old.local, &new.local) && (corrected(old) || corrected(new)))
     }
 
     pub(super) fn selects(&self, key: &str, json: &[u8]) -> bool {

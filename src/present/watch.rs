@@ -147,20 +147,17 @@ impl Watcher {
                     let (sight, review_at) = (&self.sight, self.review_at);
                     let outdated = async {
                         let sight = sight.as_ref()?;
-                        let waiting = async {
-                            if let Some(due) = review_at {
-                                sleep_until(due).await;
-                            }
-                            sight.outdated().await
-                        };
-                        Some(Box::pin(waiting).await)
+                        if let Some(due) = review_at {
+                            Box::pin(sleep_until(due)).await;
+                        }
+                        Some(sight.outdated().await)
                     };
                     // Events first: a review is of the state that the client has reached.
                     tokio::select! {
                         biased;
                         step = self.subscription.next() => match step {
                             // It may be megabytes, and is not copied.
-                            Step::Events(events) if self.sight.is_none() && events.len() == 1 => {
+                            Step::Events(events) if events.len() == 1 && self.leaves_alone(&events[0]) => {
                                 return Ok(Some((events[0].line.clone(), self)));
                             }
                             Step::Events(events) => self.events(&events, &mut out),
@@ -175,6 +172,16 @@ impl Watcher {
             }
         }
         Ok(Some((out.into(), self)))
+    }
+
+    fn leaves_alone(&self, event: &Event) -> bool {
+        self.sight
+            .as_deref()
+            .is_none_or(|Sight { lens, around, .. }| {
+                self.subscription.previous(event.version).is_none()
+                    && lens.selects(&event.key, &event.object)
+                    && !lens.concerns(around, &event.key, &event.object)
+            })
     }
 
     fn events(&self, events: &[Arc<Event>], out: &mut Vec<u8>) {

@@ -1,10 +1,11 @@
 //! Writes an HTTP/1.1 response to a socket, with no buffer of its own.
 
 use std::future::pending;
-use std::io;
+use std::io::{self, Cursor};
+use std::pin::pin;
 use std::time::SystemTime;
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use http_body_util::BodyExt;
 use hyper::Response;
 use hyper::body::Body as _;
@@ -22,6 +23,20 @@ pub fn encode_head(head: Response<()>) -> Vec<u8> {
     }
     out.extend(b"\r\n");
     out
+}
+
+/// The line that begins a chunk. `format!` would cost each event an allocation.
+fn chunk_size(mut size: usize) -> impl Buf {
+    let mut line = Cursor::new(*b"0000000000000000\r\n");
+    for at in (0..16).rev() {
+        line.get_mut()[at] = b"0123456789abcdef"[size % 16];
+        line.set_position(at as u64);
+        size /= 16;
+        if size == 0 {
+            break;
+        }
+    }
+    line
 }
 
 /// Returns when the client has gone. One that has sent its next request is still there.
@@ -55,10 +70,16 @@ pub fn write_response<'a>(
     async move {
         stream.write_all(&head).await?;
         drop(head);
+        let mut stopped = pin!(async {
+            match &mut stopping {
+                Some(stopping) => drop(stopping.changed().await),
+                None => pending().await,
+            }
+        });
         loop {
             let frame = tokio::select! {
                 biased;
-                Some(_) = async { Some(stopping.as_mut()?.changed().await) } => None,
+                () = &mut stopped => None,
                 cause = hung_up(stream) => return Err(cause),
                 frame = body.frame() => frame,
             };
@@ -71,10 +92,25 @@ pub fn write_response<'a>(
             if length.is_some() {
                 stream.write_all(&data).await?;
             } else if !data.is_empty() {
-                let size = Bytes::from(format!("{:x}\r\n", data.len()));
-                let mut chunk = size.chain(data).chain(&b"\r\n"[..]);
+                let mut chunk = chunk_size(data.len()).chain(data).chain(&b"\r\n"[..]);
                 stream.write_all_buf(&mut chunk).await?;
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chunks_size_is_in_hexadecimal() {
+        for size in [1, 15, 16, 0xabc, 1 << 20, usize::MAX] {
+            let mut line = chunk_size(size);
+            assert_eq!(
+                line.copy_to_bytes(line.remaining()),
+                format!("{size:x}\r\n")
+            );
         }
     }
 }

@@ -139,9 +139,11 @@ impl SetState {
     }
 
     pub fn add_pending(&mut self, row: RowId, value: Encoded) {
-        self.drop_pending(&row);
-        self.pending_bytes += row_cost(&row.0, value.as_deref());
-        self.pending.insert(row, value);
+        let key = row.0.clone();
+        self.pending_bytes += row_cost(&key, value.as_deref());
+        if let Some(replaced) = self.pending.insert(row, value) {
+            self.pending_bytes -= row_cost(&key, replaced.as_deref());
+        }
     }
 
     pub fn drop_pending(&mut self, row: &RowId) {
