@@ -85,6 +85,10 @@ impl Herd {
 
     fn suffer(&self, kind: Break, outage: Duration) -> [Load; 2] {
         let sites = || self.fleets.iter().flat_map(|fleet| &fleet.sites);
+        // A watch that began before its view is the server's, and ends with the link.
+        let held = &self.fleets[1];
+        let local = held.served_locally();
+        assert!(local.len() * 2 > held.reflectors.len(), "{}", local.len());
         for fleet in &self.fleets {
             fleet.silent_link.store(kind == Break::BlackHole, Relaxed);
         }
@@ -101,14 +105,9 @@ impl Herd {
             self.cluster.stop();
             self.cluster.resume();
         }
-        let ended = self.fleets[1].not_watching();
-        println!("{kind:?} ended these watches behind agents: {ended:?}");
         let rest = outage.saturating_sub(cut.elapsed());
-        // A large fleet's start swamps the server. A few watches then begin before their view
-        // does, and are forwarded; those end with the link, and must be taken up offline.
-        let held = &self.fleets[1];
         throughout(rest, "the agents' readers notice nothing", || {
-            held.not_watching().len() <= held.reflectors.len() / 200
+            local.iter().all(|reader| reader.watching.load(Relaxed))
         });
         eventually("all of them are served offline", || held.has_reached(0));
 
