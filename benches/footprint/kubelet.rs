@@ -86,24 +86,42 @@ fn power_on_offline(rig: &mut Rig) -> f64 {
     began.elapsed().as_secs_f64()
 }
 
-/// Watches for a token's life. The samples with no renewal in or just before them give the idle
-/// rate, and the rest of the writes are the renewals'.
+/// Counts so far.
+#[derive(Clone, Copy)]
+struct Sample {
+    flash: f64,
+    renewals: usize,
+    relists: usize,
+}
+
+/// Watches for a token's life. A renewal costs what was written above the rate of the samples with
+/// none in or just before them. Samples with a relist say nothing of that, and count as idle.
 fn flash_a_day(rig: &Rig) -> f64 {
-    let sample = || (rig.disk.written_bytes() as f64, token_requests(rig));
+    let sample = || Sample {
+        flash: rig.disk.written_bytes() as f64,
+        renewals: token_requests(rig),
+        relists: rig.relists(),
+    };
     let mut samples = vec![sample()];
     let began = Instant::now();
     while began.elapsed().as_secs() < TOKEN_SECONDS {
         sleep((SAMPLE * samples.len() as u32).saturating_sub(began.elapsed()));
         samples.push(sample());
     }
-    let calm = samples.windows(3).filter(|three| three[0].1 == three[2].1);
-    let calm: Vec<_> = calm.map(|three| three[2].0 - three[1].0).collect();
-    let idle = calm.iter().sum::<f64>() / calm.len() as f64 / SAMPLE.as_secs_f64();
     let (first, last) = (samples[0], samples[samples.len() - 1]);
-    let renewals = last.1 - first.1;
+    let renewals = last.renewals - first.renewals;
     assert!(renewals >= PODS, "only {renewals} tokens were renewed");
-    let each = (last.0 - first.0 - idle * began.elapsed().as_secs_f64()) / renewals as f64;
-    idle * DAY + each.max(0.0) * PODS as f64 * USUAL_RENEWALS_A_DAY
+
+    let plain = (samples.windows(3)).filter(|three| three[0].relists == three[2].relists);
+    let (calm, renewing): (Vec<_>, Vec<_>) =
+        plain.partition(|three| three[0].renewals == three[2].renewals);
+    let written = |three: &&[Sample]| three[2].flash - three[1].flash;
+    let renewed = |three: &&[Sample]| three[2].renewals - three[1].renewals;
+    let usual = calm.iter().map(written).sum::<f64>() / calm.len() as f64;
+    let above = renewing.iter().map(written).sum::<f64>() - usual * renewing.len() as f64;
+    let each = above.max(0.0) / renewing.iter().map(renewed).sum::<usize>() as f64;
+    let idle = (last.flash - first.flash - each * renewals as f64) / began.elapsed().as_secs_f64();
+    idle * DAY + each * PODS as f64 * USUAL_RENEWALS_A_DAY
 }
 
 fn token_requests(rig: &Rig) -> usize {

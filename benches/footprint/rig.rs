@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use nix::time::clock_getcpuclockid;
@@ -14,7 +15,7 @@ use crate::harness::lab::Lab;
 use crate::harness::process::{Daemon, command};
 use crate::harness::scratch;
 use crate::harness::settings::setting;
-use crate::harness::wait::eventually;
+use crate::harness::wait::{PATIENCE, eventually, within};
 
 pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10261));
 pub const DAY: f64 = 86_400.0;
@@ -199,13 +200,43 @@ impl<'a> Rig<'a> {
     /// The same a minute from now, since an agent may put its writes off.
     pub fn settled_usage_since(&self, before: Usage) -> Usage {
         let late = setting("HOLDFAST_LATE_SECONDS", 60);
-        std::thread::sleep(Duration::from_secs(late as u64));
+        sleep(Duration::from_secs(late as u64));
+        self.await_calm();
         self.usage_since(before)
     }
-}
 
-pub fn idle_time() -> Duration {
-    Duration::from_secs(setting("HOLDFAST_IDLE_SECONDS", 600) as u64)
+    /// Until it is not storing a list, which takes yurthub minutes on the large node.
+    pub fn await_calm(&self) {
+        within(PATIENCE * 10, "the agent's disk is calm", || {
+            let before = self.disk.written_bytes();
+            sleep(Duration::from_secs(2));
+            self.disk.written_bytes() - before < 200_000
+        });
+    }
+
+    /// How often it has listed unasked. yurthub does, to check its cache, and stores all it gets.
+    pub fn relists(&self) -> usize {
+        self.log().matches("resourceVersionMatch=Exact").count()
+    }
+
+    /// What it uses while left alone: in all, and in the minutes with no such list.
+    pub fn idle(&self) -> (Usage, Usage) {
+        self.await_calm();
+        let (began, mut listing) = (self.usage(), Vec::new());
+        for _ in 0..setting("HOLDFAST_IDLE_SECONDS", 600).div_ceil(60) {
+            let (relists, before) = (self.relists(), self.usage());
+            sleep(Duration::from_secs(60));
+            if self.relists() != relists {
+                self.await_calm();
+                listing.push(self.usage_since(before));
+            }
+        }
+        let all = self.usage_since(began);
+        (
+            all,
+            listing.iter().fold(all, |rest, each| rest.less(*each, 1.0)),
+        )
+    }
 }
 
 /// Of all its threads, in seconds.

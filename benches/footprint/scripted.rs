@@ -12,7 +12,7 @@ use crate::harness::lab::turn;
 use crate::harness::reflector::{Reflector, SERVICES, SLICES, collections};
 use crate::harness::wait::PATIENCE;
 use crate::readers::{Accounts, Readers, ask, through_agent};
-use crate::rig::{DAY, Rig, Subject, Usage, finish, idle_time};
+use crate::rig::{DAY, Rig, Subject, Usage, finish};
 use crate::table::{Figures, Measure::*, median};
 
 const POD_LIST: &str = "/api/v1/pods";
@@ -38,10 +38,8 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
     let sync = rig.settled_usage_since(before);
 
     quiet.wait();
-    let before = rig.usage();
-    sleep(idle_time());
-    let idle = rig.usage_since(before);
-    let sync = sync.above(idle);
+    let (idle, usual) = rig.idle();
+    let sync = sync.above(usual);
     let mut figures = Figures::from([
         (Binary, subject.path().metadata().unwrap().len() as f64),
         (IdleMemory, rig.memory("VmRSS")),
@@ -55,18 +53,22 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
     ]);
     quiet.wait();
 
-    let writes = cloud.slice_updates().take(SLICE_UPDATES);
-    let (used, delay) = update(&rig, &cloud, &readers, SLICES, 20.0, writes);
-    let (used, count) = (used.above(idle), SLICE_UPDATES as f64);
+    let (used, delay) = undisturbed(|| {
+        let writes = cloud.slice_updates().take(SLICE_UPDATES);
+        update(&rig, &cloud, &readers, SLICES, 20.0, writes)
+    });
+    let (used, count) = (used.above(usual), SLICE_UPDATES as f64);
     figures.extend([
         (SliceCpu, used.cpu / count),
         (SliceFlash, used.flash / count),
         (SliceUplink, used.uplink / count),
         (SliceDelay, delay),
     ]);
-    let writes = pod_updates().take(POD_UPDATES);
-    let (used, delay) = update(&rig, &cloud, &readers, POD_LIST, 5.0, writes);
-    let (used, count) = (used.above(idle), POD_UPDATES as f64);
+    let (used, delay) = undisturbed(|| {
+        let writes = pod_updates().take(POD_UPDATES);
+        update(&rig, &cloud, &readers, POD_LIST, 5.0, writes)
+    });
+    let (used, count) = (used.above(usual), POD_UPDATES as f64);
     figures.extend([
         (PodCpu, used.cpu / count),
         (PodFlash, used.flash / count),
@@ -77,13 +79,14 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
 
     rig.settled_usage_since(before);
     let mine = turn();
+    rig.await_calm();
     let before = rig.usage();
     drop(readers);
     rig.stop(true);
     rig.start();
     let readers = Readers::start(&accounts, &rig.edge);
     drop(mine);
-    let restart = rig.settled_usage_since(before).above(idle);
+    let restart = rig.settled_usage_since(before).above(usual);
 
     drop(readers);
     figures.extend([
@@ -95,7 +98,13 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
     figures
 }
 
+fn undisturbed<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let found = (0..12).find_map(|_| attempt());
+    found.expect("the agent does not list again during every attempt")
+}
+
 /// Also returns how much later the first of the readers has an update than a direct watch.
+/// `None` if the agent listed meanwhile, which is no cost of the updates.
 fn update(
     rig: &Rig,
     cloud: &Cloud,
@@ -103,11 +112,13 @@ fn update(
     collection: &str,
     per_second: f64,
     writes: impl Iterator<Item = Write> + Send + 'static,
-) -> (Usage, f64) {
+) -> Option<(Usage, f64)> {
     let mine = turn();
     let (reader, mut direct) = (readers.of(collection).next().unwrap(), Readers::default());
     direct.add(&cloud.direct(), &reader.path, &cloud.runtime);
     direct.await_watching();
+    rig.await_calm();
+    let relists = rig.relists();
     let before = rig.usage();
     let versions = finish(&cloud.runtime, cloud.pace(per_second, writes));
     for each in [readers, &direct] {
@@ -121,7 +132,9 @@ fn update(
     });
     let delay = median(delays.collect());
     drop((direct, mine));
-    (rig.settled_usage_since(before), delay)
+    (rig.relists() == relists).then_some(())?;
+    let used = rig.settled_usage_since(before);
+    (rig.relists() == relists).then_some((used, delay))
 }
 
 /// Of a pod, as kubelet gets one before it reports on it.
@@ -155,8 +168,11 @@ fn catch_up(rig: &Rig, cloud: &Cloud, readers: &Readers) -> f64 {
     healed.elapsed().as_secs_f64()
 }
 
+/// Infinite if a list stays incomplete.
 fn start_in_a_black_hole(rig: &mut Rig, services: usize) -> f64 {
     let _mine = turn();
+    // Killed while it stores a list, yurthub would have only part of it.
+    rig.await_calm();
     rig.stop(false);
     rig.lab.run(&["cut", "drop"]);
     let kubelet = through_agent("kubelet", None);
@@ -168,11 +184,18 @@ fn start_in_a_black_hole(rig: &mut Rig, services: usize) -> f64 {
         let reader = Reflector::new(&kubelet, &path);
         async move {
             while reader.list().await.is_err() || reader.listed.load(Relaxed) != items {
-                assert!(began.elapsed() < PATIENCE, "no whole list of {path}");
+                if began.elapsed() > PATIENCE {
+                    eprintln!("{} of {items} items in {path}", reader.listed.load(Relaxed));
+                    return false;
+                }
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
+            true
         }
     });
-    finish(&rig.edge, futures_util::future::join_all(listing));
-    began.elapsed().as_secs_f64()
+    let whole = finish(&rig.edge, futures_util::future::join_all(listing));
+    match whole.contains(&false) {
+        true => f64::INFINITY,
+        false => began.elapsed().as_secs_f64(),
+    }
 }

@@ -104,6 +104,7 @@ impl Measure {
         let (unit, size) = self.label().1;
         match unit {
             "" => if figure > 0.0 { "yes" } else { "no" }.into(),
+            _ if figure.is_infinite() => "never".into(),
             _ => format!("{} {unit}", digits(figure / size)),
         }
     }
