@@ -53,16 +53,21 @@ fn a_server_restored_from_a_backup_is_followed_back_in_time() {
     site.heal();
     watch.expect_gone();
     let relist = format!("{}&resourceVersion=0", site.pods());
-    let list = site.local.get(&relist).ok();
-    assert_eq!(names(&list), ["backed-up", "new"]);
-    let mut watch = site.local.watch(&site.pods(), &after(&list));
+    assert_eq!(names(&site.local.get(&relist).ok()), ["backed-up", "new"]);
+    // If another view noticed the restore during that list, one more follows, and ends any watch.
     site.add_pod("newer", json!({}));
-    watch.expect("ADDED", "newer");
+    eventually("the view follows again", || {
+        names(&site.local.get(&relist).ok()).len() == 3
+    });
+    let list = site.local.get(&relist).ok();
+    let mut watch = site.local.watch(&site.pods(), &after(&list));
+    site.add_pod("newest", json!({}));
+    watch.expect("ADDED", "newest");
 
     site.reboot_offline();
     assert_eq!(
         names(&site.local.get(&relist).ok()),
-        ["backed-up", "new", "newer"]
+        ["backed-up", "new", "newer", "newest"]
     );
 }
 
