@@ -1,8 +1,11 @@
 //! The static build's allocator.
 //!
 //! zig's musl keeps freed memory for objects of the same size alone, so each kind of burst would add
-//! its own peak to the program's size for good. dlmalloc reuses it for any. So small blocks are
-//! dlmalloc's, and large ones musl's, which maps and unmaps each.
+//! its own peak to the program's size for good. dlmalloc reuses it for any. So only large blocks
+//! are musl's, which maps and unmaps each.
+//!
+//! Small blocks have a heap of their own. Many of them last, and among passing buffers each would
+//! keep a page from being given back.
 
 #![expect(unsafe_code, reason = "an allocator cannot be written without it")]
 
@@ -13,13 +16,24 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use dlmalloc::Dlmalloc;
 use nix::libc;
 
+const MEDIUM_BYTES: usize = 2 << 10;
 const LARGE_BYTES: usize = 64 << 10;
 /// Less than this is not worth giving back.
-const SLACK_BYTES: usize = 128 << 10;
+const SLACK_BYTES: usize = 64 << 10;
 const WORD: usize = size_of::<usize>();
 
-/// Its lock is the standard library's, since parking_lot's allocates.
-pub struct Allocator(Mutex<Heap>);
+/// Its locks are the standard library's, since parking_lot's allocate.
+pub struct Allocator {
+    small: Mutex<Heap>,
+    medium: Mutex<Heap>,
+}
+
+#[derive(PartialEq)]
+enum Class {
+    Small,
+    Medium,
+    Large,
+}
 
 struct Heap {
     blocks: Dlmalloc<Pages>,
@@ -28,7 +42,7 @@ struct Heap {
     peak: usize,
 }
 
-/// dlmalloc's source of memory, which it keeps for good. [`Allocator::trim`] empties the pages.
+/// dlmalloc's source of memory, which it keeps for good. [`Heap::trim`] empties the pages.
 struct Pages {
     closed: bool,
 }
@@ -84,35 +98,73 @@ unsafe impl dlmalloc::Allocator for Pages {
 
 impl Allocator {
     const fn new() -> Self {
-        Self(Mutex::new(Heap {
+        Self {
+            small: Mutex::new(Heap::new()),
+            medium: Mutex::new(Heap::new()),
+        }
+    }
+
+    /// The heap for blocks of that size. Large ones have none.
+    fn heap(&self, size: usize) -> Option<MutexGuard<'_, Heap>> {
+        let heap = match Class::of(size) {
+            Class::Small => &self.small,
+            Class::Medium => &self.medium,
+            Class::Large => return None,
+        };
+        Some(heap.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Gives the kernel the free pages between the blocks.
+    pub fn trim(&self) {
+        for heap in [&self.small, &self.medium] {
+            heap.lock().unwrap_or_else(PoisonError::into_inner).trim();
+        }
+    }
+}
+
+impl Class {
+    fn of(size: usize) -> Self {
+        match size {
+            ..MEDIUM_BYTES => Self::Small,
+            MEDIUM_BYTES..LARGE_BYTES => Self::Medium,
+            LARGE_BYTES.. => Self::Large,
+        }
+    }
+}
+
+impl Heap {
+    const fn new() -> Self {
+        Self {
             blocks: Dlmalloc::new_with_allocator(Pages { closed: false }),
             used: 0,
             peak: 0,
-        }))
+        }
     }
 
-    fn heap(&self) -> MutexGuard<'_, Heap> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn count(&mut self, freed: usize, taken: usize) {
+        self.used = self.used - freed + taken;
+        self.peak = self.peak.max(self.used);
     }
 
-    /// Gives the kernel the free pages between the blocks. dlmalloc does not tell where those are,
-    /// so all its free space is allocated, largest first, emptied, and freed again.
-    pub fn trim(&self) {
-        let (mut heap, page) = (self.heap(), page_size());
-        if heap.peak < heap.used + SLACK_BYTES {
+    /// dlmalloc does not tell where its free pages are, so all its free space is allocated, largest
+    /// first, emptied, and freed again.
+    fn trim(&mut self) {
+        if self.peak < self.used + SLACK_BYTES {
             return;
         }
-        heap.peak = heap.used;
-        heap.blocks.allocator_mut().closed = true;
+        self.peak = self.used;
+        self.blocks.allocator_mut().closed = true;
+        let page = page_size();
         // Each block begins with the address of the one before.
         let (mut last, mut size): (*mut u8, usize) = (null_mut(), 64 << 20);
         // SAFETY: only blocks that have just been allocated are written or emptied, within their
         // bounds and past their first word when emptied. Each is freed once.
         unsafe {
             while size > page {
-                let block = heap.blocks.c_malloc(size);
+                let block = self.blocks.c_malloc(size);
                 if block.is_null() {
-                    size -= size / 8;
+                    // In small steps, since every split of a gap dirties a page.
+                    size -= size / 32;
                     continue;
                 }
                 block.cast::<*mut u8>().write(last);
@@ -124,17 +176,10 @@ impl Allocator {
             while !last.is_null() {
                 let block = last;
                 last = block.cast::<*mut u8>().read();
-                heap.blocks.c_free(block);
+                self.blocks.c_free(block);
             }
         }
-        heap.blocks.allocator_mut().closed = false;
-    }
-}
-
-impl Heap {
-    fn count(&mut self, freed: usize, taken: usize) {
-        self.used = self.used - freed + taken;
-        self.peak = self.peak.max(self.used);
+        self.blocks.allocator_mut().closed = false;
     }
 }
 
@@ -144,10 +189,9 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are passed on.
         unsafe {
-            if layout.size() >= LARGE_BYTES {
+            let Some(mut heap) = self.heap(layout.size()) else {
                 return System.alloc(layout);
-            }
-            let mut heap = self.heap();
+            };
             heap.count(0, layout.size());
             heap.blocks.malloc(layout.size(), layout.align())
         }
@@ -156,7 +200,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above. A new block holds the bytes that are zeroed.
         unsafe {
-            if layout.size() >= LARGE_BYTES {
+            if Class::of(layout.size()) == Class::Large {
                 return System.alloc_zeroed(layout);
             }
             let block = self.alloc(layout);
@@ -170,10 +214,9 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's promises are passed on.
         unsafe {
-            if layout.size() >= LARGE_BYTES {
+            let Some(mut heap) = self.heap(layout.size()) else {
                 return System.dealloc(block, layout);
-            }
-            let mut heap = self.heap();
+            };
             heap.count(layout.size(), 0);
             heap.blocks.free(block, layout.size(), layout.align())
         }
@@ -183,22 +226,19 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller promises that `size` makes a layout with this alignment. A new block
         // cannot overlap the old, and both hold the bytes that are copied.
         unsafe {
-            match (layout.size() >= LARGE_BYTES, size >= LARGE_BYTES) {
-                (true, true) => System.realloc(block, layout, size),
-                (false, false) => {
-                    let mut heap = self.heap();
-                    heap.count(layout.size(), size);
-                    (heap.blocks).realloc(block, layout.size(), layout.align(), size)
+            if Class::of(size) != Class::of(layout.size()) {
+                let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                if !moved.is_null() {
+                    moved.copy_from_nonoverlapping(block, layout.size().min(size));
+                    self.dealloc(block, layout);
                 }
-                _ => {
-                    let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
-                    if !moved.is_null() {
-                        moved.copy_from_nonoverlapping(block, layout.size().min(size));
-                        self.dealloc(block, layout);
-                    }
-                    moved
-                }
+                return moved;
             }
+            let Some(mut heap) = self.heap(size) else {
+                return System.realloc(block, layout, size);
+            };
+            heap.count(layout.size(), size);
+            (heap.blocks).realloc(block, layout.size(), layout.align(), size)
         }
     }
 }
@@ -212,6 +252,49 @@ mod tests {
         // SAFETY: it writes one byte for the one page.
         assert_eq!(unsafe { libc::mincore(page.cast(), 1, &mut state) }, 0);
         state & 1 == 1
+    }
+
+    #[test]
+    fn a_resized_block_keeps_its_bytes_from_any_class_to_any() {
+        let allocator = Allocator::new();
+        let sizes = [MEDIUM_BYTES, LARGE_BYTES].map(|edge| [edge / 2, edge - 1, edge, edge + 1]);
+        for &from in sizes.as_flattened() {
+            for &to in sizes.as_flattened() {
+                let [old, new] = [from, to].map(|size| Layout::from_size_align(size, 32).unwrap());
+                // SAFETY: the block is used within its size, and freed with its layout.
+                unsafe {
+                    let block = allocator.alloc(old);
+                    block.write_bytes(7, from);
+                    let block = allocator.realloc(block, old, to);
+                    let bytes = std::slice::from_raw_parts(block, from.min(to));
+                    assert!(bytes.iter().all(|&byte| byte == 7), "{from} to {to}");
+                    assert_eq!(block.addr() % 32, 0);
+                    allocator.dealloc(block, new);
+                }
+            }
+        }
+        for heap in [allocator.small, allocator.medium] {
+            assert_eq!(heap.into_inner().unwrap().used, 0);
+        }
+    }
+
+    #[test]
+    fn small_blocks_do_not_keep_the_pages_of_buffers_made_between_them() {
+        let allocator = Allocator::new();
+        let (small, buffer) = (Layout::new::<[u8; 64]>(), Layout::new::<[u8; 4096]>());
+        // SAFETY: each buffer is filled within its size, and freed with its layout.
+        let buffers = unsafe {
+            let buffers = [(); 200].map(|()| {
+                allocator.alloc(small);
+                allocator.alloc_zeroed(buffer)
+            });
+            for block in buffers {
+                allocator.dealloc(block, buffer);
+            }
+            buffers
+        };
+        allocator.trim();
+        assert!(buffers.into_iter().filter(|&it| is_resident(it)).count() < 50);
     }
 
     #[test]
