@@ -87,7 +87,12 @@ impl Round<'_> {
                 client.get(&object).expect(absent);
                 let resource = format!("/apis/{}/v1/{}", self.name(), self.name());
                 client.get(&resource).expect(absent);
-                client.post(&resource, &json!({})).expect(absent);
+                let mut written = client.post(&resource, &json!({}));
+                // A follower with a departed pod's token gets 401, which ends a shared connection.
+                if String::from_utf8_lossy(&written.body).contains("may or may not") {
+                    written = client.post(&resource, &json!({}));
+                }
+                written.expect(absent);
                 client.bearer(&self.name()).get(&object).expect(401);
             }
             if online {
