@@ -89,7 +89,7 @@ impl Round<'_> {
                 client.get(&resource).expect(absent);
                 let mut written = client.post(&resource, &json!({}));
                 // A follower with a departed pod's token gets 401, which ends a shared connection.
-                if String::from_utf8_lossy(&written.body).contains("may or may not") {
+                if written.text().contains("may or may not") {
                     written = client.post(&resource, &json!({}));
                 }
                 written.expect(absent);
