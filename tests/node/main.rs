@@ -21,3 +21,4 @@ mod outage;
 mod services;
 mod streams;
 mod swap;
+mod upgrade;

@@ -1,0 +1,1 @@
+//! Offline, a write is applied as the server would apply it, or refused.

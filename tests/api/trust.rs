@@ -1,0 +1,1 @@
+//! A pod trusts the agent wherever it would trust the API server.

@@ -1,0 +1,1 @@
+//! An upgrade from the last release in the middle of an outage.
