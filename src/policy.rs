@@ -14,6 +14,8 @@ pub const CONDITION: &str = "Autonomy";
 pub const REASON_ENABLED: &str = "autonomy enabled successfully";
 pub const REASON_DISABLED: &str = "autonomy disabled";
 pub const REASON_CACHE_FAILED: &str = "cache failed";
+/// The controller sets this one, with the status Unknown, once kubelet reports without its agent.
+pub const REASON_AGENT_GONE: &str = "AgentGone";
 
 /// Node annotations by which an agent behind NAT reports to the controller's metrics.
 pub const AGENT_VERSION: &str = "holdfast/version";
