@@ -1,4 +1,5 @@
-//! Whatever a release stored opens, whole, in every later one.
+//! Whatever a release stored opens, whole, in every later one. OS images roll back, so the last
+//! release also opens what this build stores.
 //!
 //! Each archive in `tests/stores` holds a root directory, and the answers that it must give offline.
 //! `HOLDFAST_KEEP=NAME` adds one from this build. None is ever changed or removed.
@@ -19,11 +20,12 @@ use crate::harness::ports::free_address;
 use crate::harness::process::output;
 use crate::harness::scratch;
 use crate::harness::site::Site;
-use crate::harness::wait::eventually;
+use crate::harness::wait::{PATIENCE, eventually};
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 use crate::services::{SERVICES, SLICES, add_service, add_slice, allow};
 
 const STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores");
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released");
 const NODE: &str = "released";
 
 #[derive(Serialize, Deserialize)]
@@ -53,14 +55,14 @@ impl Question {
     }
 }
 
-/// Gives both files each kind of set, and leaves them as a kill does. Returns the archive.
-fn make() -> PathBuf {
-    let cluster = Cluster::start(&[]);
-    let site = Site::prepare_as(cluster, NODE);
+type Answers = Vec<(Question, (u16, Value))>;
+
+/// Starts the site, and gives both files each kind of set.
+fn fill(site: Site) -> (Site, Answers) {
     allow(&site, &site.user(), "", &["endpointslices"]);
     let reader = site.add_account("reader");
     allow(&site, &reader, "", &["endpointslices", "configmaps"]);
-    let mut site = site.started();
+    let site = site.started();
     site.create("secrets", &secret("password", &noise(100)));
     site.set("mounted", &"longer than a page ".repeat(500));
     site.set("other", "é€");
@@ -73,8 +75,9 @@ fn make() -> PathBuf {
     add_service(&site, json!({"name": "web"}), json!({}));
     add_slice(&site, "web", json!([{"addresses": ["10.0.0.5"]}]));
     site.await_right(&site.only("secrets", "password"));
-    eventually("both pods are delivered", || {
-        items(&site.local.get(&site.pods()).ok()).len() == 2
+    let mut first = run_pod(&site, "first");
+    eventually("the pods are delivered", || {
+        items(&site.local.get(&site.pods()).ok()).len() == 3
     });
 
     let (token, maps) = (Some(site.token("reader")), site.path("configmaps"));
@@ -118,12 +121,81 @@ fn make() -> PathBuf {
         post: Some(json!({"spec": {"audiences": ["vault"], "boundObjectRef": bound}})),
     });
     answers.push((201, token_in(&issued).into()));
+    first.extend(questions.into_iter().zip(answers));
+    (site, first)
+}
+
+/// A new pod, with an account of its own and a token from kubelet, reads and writes.
+fn run_pod(site: &Site, name: &str) -> Answers {
+    site.grant(&site.add_account(name));
+    let volumes =
+        json!([{"name": "t", "projected": {"sources": [{"serviceAccountToken": {"path": "t"}}]}}]);
+    let pod = site.add_pod(
+        name,
+        json!({"serviceAccountName": name, "volumes": volumes}),
+    );
+    site.local.get(&site.pods()).ok();
+    let bound =
+        json!({"kind": "Pod", "apiVersion": "v1", "name": name, "uid": pod["metadata"]["uid"]});
+    let request = json!({"spec": {"boundObjectRef": bound}});
+    let tokens = site.path(&format!("serviceaccounts/{name}/token"));
+    eventually("the node may ask for its token", || {
+        site.direct.post(&tokens, &request).status == 201
+    });
+    let issue = || token_in(&site.local.post(&tokens, &request).ok()).to_owned();
+
+    let (first, secrets) = (issue(), site.path("secrets"));
+    let client = site.local.bearer(&first);
+    let own = format!("{secrets}/{name}");
+    client.post(&secrets, &secret(name, "created")).ok();
+    let reads = [
+        site.only("secrets", name),
+        own.clone(),
+        site.path("secrets/absent"),
+        site.path("services"),
+    ];
+    reads.iter().for_each(|path| _ = client.get(path));
+    client.put(&own, &secret(name, "updated")).ok();
+    let ask = |path: &String, token: &str| Question {
+        path: path.clone(),
+        accept: JSON.into(),
+        token: Some(token.into()),
+        post: None,
+    };
+    let given = reads
+        .each_ref()
+        .map(|path| ask(path, &first).ask(&site.agent));
+
+    // The pod has not presented its next token yet.
+    let renewed = issue();
+    let asked = reads.iter().map(|path| ask(path, &renewed));
+    let mut answers = Vec::from_iter(asked.zip(given));
+    let replay = Question {
+        token: None,
+        post: Some(request),
+        ..ask(&tokens, "")
+    };
+    answers.push((replay, (201, renewed.into())));
+    answers
+}
+
+#[track_caller]
+fn assert_answers(agent: &Agent, expected: &Answers, case: &str) {
+    for (question, answer) in expected {
+        assert_eq!(question.ask(agent), *answer, "{case}: {}", question.path);
+    }
+    assert!(!agent.log().contains("damaged"), "{}", agent.log());
+}
+
+/// Leaves the files as a kill does. Returns the archive.
+fn make() -> PathBuf {
+    let (mut site, answers) = fill(Site::prepare_as(Cluster::start(&[]), NODE));
     // The stop writes what was put off.
     site.restart_offline();
     site.agent.kill();
 
     let directory = site.agent.root.parent().unwrap();
-    let expected = json!(Vec::from_iter(questions.iter().zip(answers)));
+    let expected = json!(answers);
     fs::write(directory.join("answers.json"), expected.to_string()).unwrap();
     fs::copy(&site.credential.authority, directory.join("ca.crt")).unwrap();
     let mut tar = Command::new("tar");
@@ -146,15 +218,11 @@ fn assert_opens_whole(archive: &Path) {
     let mut agent = Agent::new(NODE, &credential.kubeconfig(&nowhere));
     agent.root = directory.join("root");
     let expected = fs::read(directory.join("answers.json")).unwrap();
-    let expected: Vec<(Question, (u16, Value))> = serde_json::from_slice(&expected).unwrap();
+    let expected: Answers = serde_json::from_slice(&expected).unwrap();
     // The second time, it is as this build has left it.
     for _ in 0..2 {
         agent.start();
-        for (question, answer) in &expected {
-            let (path, given) = (&question.path, question.ask(&agent));
-            assert_eq!(given, *answer, "{archive:?}: {path}");
-        }
-        assert!(!agent.log().contains("damaged"), "{}", agent.log());
+        assert_answers(&agent, &expected, &archive.display().to_string());
         assert!(agent.terminate().success());
     }
 }
@@ -175,4 +243,45 @@ fn this_builds_store_can_be_kept_for_later_ones() {
         assert!(!kept.exists(), "{kept:?} exists");
         fs::copy(archive, kept).unwrap();
     }
+}
+
+/// The two take turns on one root directory. Each opens it offline, and then adds to it online.
+fn go_back_and_forth(released_first: bool) {
+    let mut site = Site::prepare(Cluster::start(&[]));
+    let released = format!("{}/holdfast", output(&mut Command::new(RELEASED)).trim());
+    let mut programs = [site.agent.program.clone(), vec![released]];
+    programs.rotate_left(released_first.into());
+    site.agent.program = programs[0].clone();
+    let (mut site, mut answers) = fill(site);
+    let authority = site.agent.authority();
+
+    for turn in 1..=3 {
+        assert!(site.agent.terminate().success());
+        site.agent.program = programs[turn % 2].clone();
+        let case = format!("turn {turn}, of {:?}", site.agent.program);
+        // The second time, it is as a kill of this program leaves it.
+        for _ in 0..2 {
+            site.reboot_offline();
+            assert_answers(&site.agent, &answers, &case);
+        }
+        assert_eq!(site.agent.authority(), authority, "{case}");
+
+        site.link.heal();
+        site.agent.start();
+        site.agent.await_link("up", PATIENCE);
+        answers.extend(run_pod(&site, &format!("turn-{turn}")));
+        let pods = answers.iter_mut().find(|it| it.0.path == site.pods());
+        let (question, answer) = pods.unwrap();
+        *answer = question.ask(&site.agent);
+    }
+}
+
+#[test]
+fn the_last_release_opens_this_builds_store_whole() {
+    go_back_and_forth(false);
+}
+
+#[test]
+fn the_last_releases_store_stays_whole_through_an_upgrade_and_a_rollback() {
+    go_back_and_forth(true);
 }
