@@ -1,11 +1,12 @@
 //! Makes sure that the store's contents are served only in the cluster that they came from.
 
+use std::mem::replace;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::StatusCode;
-use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until};
 
 use super::Replica;
 use crate::api::body::Reply;
@@ -14,29 +15,43 @@ use crate::api::list::ListMeta;
 use crate::api::object::Object;
 use crate::api::path::Resource;
 use crate::api::status;
+use crate::host;
 use crate::store::ClusterMarks;
 use crate::uplink::{Credential, Outgoing, Patience};
 
-const RETRY: Duration = Duration::from_secs(10);
+/// How often a question that got no answer is asked again, and the CA bundle is looked at.
+const INTERVAL: Duration = Duration::from_secs(10);
+/// The same while the store is withheld, when the whole node waits for the answer.
+const URGENT_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Default)]
-struct Checks {
-    /// The link's epoch when the server was last asked.
+/// While this stays the same, so does the cluster at the other end of the link.
+#[derive(Clone, PartialEq)]
+struct Occasion {
     epoch: u64,
-    /// It has answered in this run.
-    settled: bool,
+    configured: ClusterMarks,
 }
 
 #[derive(Default)]
-pub struct Cluster(watch::Sender<Checks>);
+struct Checks {
+    asked: Option<Occasion>,
+    answered: Option<Occasion>,
+}
 
-/// How the configuration compares with the one that the store was filled under.
+#[derive(Default)]
+pub struct Cluster {
+    checks: watch::Sender<Checks>,
+    /// Somebody waits for the server to be asked.
+    wanted: Notify,
+}
+
+/// How the configuration compares with the last one under which the server was heard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Resemblance {
     Same,
-    /// The CA was rotated or the server moved. The server settles it if it can be reached.
-    Partial,
-    /// Both differ, so nothing is served until the server has been asked.
+    /// Only the address differs. The server settles it if it can be reached.
+    Moved,
+    /// The CA bundles share no key, so nothing is served until the server has answered. A known
+    /// address proves nothing: many clusters are reached at the same one.
     None,
 }
 
@@ -45,18 +60,18 @@ fn overlaps(stored: &[String], now: &[String]) -> bool {
 }
 
 fn resemblance(stored: &ClusterMarks, now: &ClusterMarks) -> Resemblance {
-    match (
-        overlaps(&stored.authorities, &now.authorities),
-        overlaps(&stored.servers, &now.servers),
-    ) {
-        (true, true) => Resemblance::Same,
-        (false, false) => Resemblance::None,
-        _ => Resemblance::Partial,
+    if !overlaps(&stored.authorities, &now.authorities) {
+        Resemblance::None
+    } else if overlaps(&stored.servers, &now.servers) {
+        Resemblance::Same
+    } else {
+        Resemblance::Moved
     }
 }
 
-/// Either object can be deleted and made again, so one that matches is enough.
-fn is_same_cluster(stored: &ClusterMarks, seen: &ClusterMarks) -> bool {
+/// Either object can be deleted and made again, so one that matches is enough. `None` if a server
+/// with another CA has shown neither.
+fn is_same_cluster(stored: &ClusterMarks, seen: &ClusterMarks) -> Option<bool> {
     let matches = |stored: &Option<String>, seen: &Option<String>| {
         stored.as_ref().zip(seen.as_ref()).map(|(a, b)| a == b)
     };
@@ -64,55 +79,69 @@ fn is_same_cluster(stored: &ClusterMarks, seen: &ClusterMarks) -> bool {
         matches(&stored.service_uid, &seen.service_uid),
         matches(&stored.node_uid, &seen.node_uid),
     ) {
-        (Some(true), _) | (_, Some(true)) => true,
-        (Some(false), _) => false,
-        (None, Some(false)) => overlaps(&stored.authorities, &seen.authorities),
-        (None, None) => resemblance(stored, seen) != Resemblance::None,
+        (Some(true), _) | (_, Some(true)) => Some(true),
+        (Some(false), _) => Some(false),
+        _ if overlaps(&stored.authorities, &seen.authorities) => Some(true),
+        _ => (seen.service_uid.is_some() || seen.node_uid.is_some()).then_some(false),
     }
 }
+
+const IN_DOUBT: &str = "the store was filled under another CA, and is withheld until the API server shows that this is the same cluster";
 
 pub fn in_doubt() -> Reply {
-    status::unavailable(
-        "the stored data is from another server and CA, and is withheld until the API server shows that this is the same cluster",
-    )
+    status::unavailable(IN_DOUBT)
 }
 
-/// Asks whichever server is there each time that may be another.
+/// Asks whichever server is there each time that may be another. It also asks after each change of
+/// the CA bundle, so that the store knows every step of a rotation.
 pub async fn watch(replica: Arc<Replica>) {
-    if replica.resemblance() == Resemblance::None {
-        tracing::warn!(
-            "the store was filled from another server and CA; it is not served until the API server shows that this is the same cluster"
-        );
-    }
-    let mut link = replica.uplink.changes();
-    let mut settled_epoch = 0;
-    while let Ok(epoch) = link
-        .wait_for(|link| link.serves(&Credential::Node) && link.epoch != settled_epoch)
-        .await
-        .map(|link| link.epoch)
-    {
-        let settled = Box::pin(replica.check_cluster()).await.is_some();
-        replica.cluster.0.send_modify(|checks| {
-            *checks = Checks {
-                epoch,
-                settled: settled || checks.settled,
-            }
-        });
-        if settled {
-            settled_epoch = epoch;
-        } else {
-            let _ = tokio::time::timeout(RETRY, link.wait_for(|link| link.epoch != epoch)).await;
+    let (cluster, mut link) = (&replica.cluster, replica.uplink.changes());
+    let mut was_withheld = false;
+    loop {
+        let online = link.borrow_and_update().serves(&Credential::Node);
+        let occasion = Some(replica.occasion());
+        if online {
+            let known = cluster.checks.borrow().answered == occasion;
+            let answered = known || Box::pin(replica.check_cluster()).await.is_some();
+            cluster.checks.send_modify(|checks| {
+                if answered {
+                    checks.answered.clone_from(&occasion);
+                }
+                checks.asked = occasion;
+            });
+        }
+        let withheld = replica.resemblance() == Resemblance::None;
+        if !replace(&mut was_withheld, withheld) && withheld {
+            tracing::warn!("{IN_DOUBT}");
+        }
+        let due = match withheld && online {
+            true => Instant::now() + URGENT_INTERVAL,
+            false => host::next_beat(INTERVAL),
+        };
+        tokio::select! {
+            _ = link.changed() => {}
+            () = cluster.wanted.notified() => {}
+            () = sleep_until(due) => {}
         }
     }
 }
 
 impl Replica {
-    /// Returns once the current server has been asked, or cannot be.
+    /// Returns once what the current server says may be mixed with what is stored, or it cannot be
+    /// reached.
     pub(super) async fn cluster_checked(&self) {
-        let (mut checks, mut link) = (self.cluster.0.subscribe(), self.uplink.changes());
-        loop {
-            let now = *link.borrow_and_update();
-            if checks.borrow_and_update().epoch == now.epoch || !now.serves(&Credential::Node) {
+        self.until_asked(|| self.resemblance() != Resemblance::None)
+            .await;
+    }
+
+    /// Returns once the current server has been asked and `enough` holds, or it cannot be reached.
+    async fn until_asked(&self, enough: impl Fn() -> bool) {
+        let (mut checks, mut link) = (self.cluster.checks.subscribe(), self.uplink.changes());
+        while link.borrow_and_update().serves(&Credential::Node) {
+            let occasion = Some(self.occasion());
+            if checks.borrow_and_update().asked != occasion {
+                self.cluster.wanted.notify_one();
+            } else if enough() {
                 return;
             }
             tokio::select! {
@@ -137,16 +166,29 @@ impl Replica {
             self.uplink
                 .is_online(&Credential::Node, Patience::Full)
                 .await;
-            self.cluster_checked().await;
+            self.until_asked(|| true).await;
         }
         self.resemblance() != Resemblance::None
     }
 
+    /// The URLs of the API servers.
+    pub fn servers(&self) -> Vec<String> {
+        self.uplink.servers()
+    }
+
     fn resemblance(&self) -> Resemblance {
-        if self.cluster.0.borrow().settled {
-            Resemblance::Same
-        } else {
-            resemblance(&self.store.cluster(), &self.configured())
+        let now = self.configured();
+        match &self.cluster.checks.borrow().answered {
+            // A bad disk may keep the store's own marks from following.
+            Some(answered) => resemblance(&answered.configured, &now),
+            None => resemblance(&self.store.cluster(), &now),
+        }
+    }
+
+    fn occasion(&self) -> Occasion {
+        Occasion {
+            epoch: self.uplink.link().epoch,
+            configured: self.configured(),
         }
     }
 
@@ -167,7 +209,7 @@ impl Replica {
         if !service_matches || stored.node_uid.is_none() {
             seen.node_uid = self.node_uid().await?;
         }
-        if is_same_cluster(&stored, &seen) {
+        if is_same_cluster(&stored, &seen)? {
             seen.service_uid = seen.service_uid.or(stored.service_uid);
             seen.node_uid = seen.node_uid.or(stored.node_uid);
             self.store.set_cluster(seen);
@@ -242,17 +284,21 @@ mod tests {
     fn only_another_cluster_counts_as_another() {
         let stored = marks(["s", "n", "ca", "url"]);
         for (seen, same) in [
-            (["s", "n2", "ca2", "url2"], true),
-            (["s2", "n", "ca", "url"], true),
-            (["s2", "n2", "ca", "url"], false),
-            (["s2", "", "ca", "url"], false),
-            (["", "n2", "ca", "url2"], true),
-            (["", "n2", "ca2", "url"], false),
-            (["", "", "ca2", "url"], true),
-            (["", "", "ca2", "url2"], false),
+            (["s", "n2", "ca2", "url2"], Some(true)),
+            (["s2", "n", "ca", "url"], Some(true)),
+            (["s2", "n2", "ca", "url"], Some(false)),
+            (["s2", "", "ca", "url"], Some(false)),
+            (["", "n2", "ca", "url2"], Some(true)),
+            (["", "n2", "ca2", "url"], Some(false)),
+            (["", "", "ca", "url2"], Some(true)),
+            (["", "", "ca2", "url"], None),
+            (["", "", "ca2", "url2"], None),
         ] {
             assert_eq!(is_same_cluster(&stored, &marks(seen)), same, "{seen:?}");
-            assert!(is_same_cluster(&ClusterMarks::default(), &marks(seen)));
+            assert_eq!(
+                is_same_cluster(&ClusterMarks::default(), &marks(seen)),
+                Some(true)
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! One redb file: its tables, and the transactions on them.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -23,6 +23,11 @@ const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
 
 /// The kernel caches the file anyway.
 const CACHE_BYTES: usize = 128 << 10;
+
+/// The one file format that our redb reads and writes.
+const FILE_FORMAT: u8 = 3;
+/// Where a file gives its format: first in each of its header's two commit slots.
+const FILE_FORMAT_AT: [usize; 2] = [64, 192];
 
 /// Sorts by set, then key, then age.
 pub fn place(id: u64, key: &str, seq: u64) -> Vec<u8> {
@@ -123,6 +128,23 @@ pub fn is_damage(cause: &Error) -> bool {
     }
 }
 
+/// redb calls a file of another format corrupted, but the release that wrote it can still read it.
+/// Damage does not change both slots alike, and leave the file's first bytes.
+fn check_format(medium: &impl StorageBackend) -> Result<(), Error> {
+    let mut header = [0; 256];
+    if medium.len()? < header.len() as u64 {
+        return Ok(());
+    }
+    medium.read(0, &mut header)?;
+    let [format, again] = FILE_FORMAT_AT.map(|at| header[at]);
+    if !header.starts_with(b"redb") || format != again || matches!(format, 0 | FILE_FORMAT) {
+        return Ok(());
+    }
+    Err(Error::Io(io::Error::other(format!(
+        "a database file has redb's format {format} and this release reads only {FILE_FORMAT}; it is left as it is, so install the release that wrote it or move the store away"
+    ))))
+}
+
 pub struct DbFile {
     db: Database,
     pub writable: bool,
@@ -130,6 +152,7 @@ pub struct DbFile {
 
 impl DbFile {
     pub fn open(medium: impl StorageBackend, writable: bool) -> Result<Self, Error> {
+        check_format(&medium)?;
         // Without the check, a damaged page gives wrong reads or a panic.
         let db = Database::builder()
             .set_cache_size(CACHE_BYTES)
@@ -191,7 +214,7 @@ impl DbFile {
             for change in changes {
                 apply(&mut rows, codec, change)?;
                 let id = change.id.to_be_bytes();
-                let header = serde_json::to_vec(&change.header).map_err(std::io::Error::from)?;
+                let header = serde_json::to_vec(&change.header).map_err(io::Error::from)?;
                 headers.insert(&id[..], &codec.encode(&id, &header, false)[..])?;
             }
         }
@@ -225,9 +248,7 @@ fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Res
                     && Sample::is_needed_for(value)
                 {
                     let place = place(*id, key, *seq);
-                    let plain = sample
-                        .decode(&place, value)
-                        .map_err(std::io::Error::other)?;
+                    let plain = sample.decode(&place, value).map_err(io::Error::other)?;
                     *value = codec.encode(&place, &plain, false).into();
                 }
             }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Tier;
 use super::codec::Key;
+use super::owner::{self, Way};
 use crate::host::files;
 
 /// The format that this release writes, and the newest that it reads.
@@ -62,9 +63,24 @@ struct Manifest {
     node_check: Option<u32>,
     #[serde(default)]
     cluster: ClusterMarks,
+    /// That of `cluster.authorities`, where a flipped bit would have the store withheld.
+    authorities_check: Option<u32>,
 }
 
 impl Manifest {
+    fn sealed(&self) -> Self {
+        let check = |text: &str| Some(crc32fast::hash(text.as_bytes()));
+        Self {
+            node_check: check(&self.node),
+            authorities_check: check(&self.cluster.authorities.join(",")),
+            ..self.clone()
+        }
+    }
+
+    fn was_online(&self) -> bool {
+        self.cluster != ClusterMarks::default()
+    }
+
     /// `None` if it is damaged.
     fn parse(bytes: &[u8]) -> Option<Self> {
         let Formats {
@@ -83,8 +99,9 @@ impl Manifest {
             })
         } else {
             whole.filter(|whole| {
-                let check = crc32fast::hash(whole.node.as_bytes());
-                whole.node_check.is_none_or(|stored| stored == check)
+                let due = whole.sealed();
+                whole.node_check.or(due.node_check) == due.node_check
+                    && whole.authorities_check.or(due.authorities_check) == due.authorities_check
             })
         }
     }
@@ -164,8 +181,7 @@ impl Home {
             format: FORMAT,
             oldest_reader: FORMAT,
             node: node.into(),
-            node_check: Some(crc32fast::hash(node.as_bytes())),
-            cluster: ClusterMarks::default(),
+            ..Manifest::default()
         };
         let is_locked = lock.is_some();
         let home = Self {
@@ -183,7 +199,7 @@ impl Home {
         Ok(home)
     }
 
-    /// Takes in the manifest and the key. After an error it has changed nothing.
+    /// Takes in the manifest and the key. After an error it can be tried again.
     fn examine(&self) -> io::Result<Standing> {
         let text = files::read(&self.path(MANIFEST))?;
         let stored = text.as_deref().and_then(Manifest::parse);
@@ -192,22 +208,44 @@ impl Home {
         }
         let mut key = files::read(&self.path(KEY))?.and_then(|key| Key::try_from(key).ok());
         let own = self.manifest.lock().0.clone();
-        let stranger = stored.as_ref().and_then(|stored| {
-            if stored.node != own.node {
-                return Some(format!("node {:?}, not {:?}", stored.node, own.node));
-            }
+        let owner = match &stored {
+            Some(stored) => Some(stored.node.clone()),
+            None => owner::named(&self.root)?,
+        };
+        let other_node = owner.filter(|owner| *owner != own.node);
+        let stranger = match &other_node {
+            Some(node) => Some(format!("node {node:?}, not {:?}", own.node)),
             // Only a store that is read late can have been overtaken by the server's answer.
-            (stored.cluster.contradict(&own.cluster)).then(|| "another cluster".into())
-        });
+            None => (stored.as_ref())
+                .filter(|stored| stored.cluster.contradict(&own.cluster))
+                .map(|_| "another cluster".into()),
+        };
         let mut used = text.is_some();
-        if let Some(owner) = &stranger {
-            if let Err(reason) = move_aside(&self.dir, owner) {
+        if let Some(stranger) = &stranger {
+            let previous = read_manifest(&owner::previous(&self.dir))?;
+            let was_online = |it: &Option<Manifest>| it.as_ref().is_some_and(Manifest::was_online);
+            let way = match &previous {
+                Some(previous) if other_node.is_some() && previous.node == own.node => Way::Swap,
+                _ if was_online(&previous) && !was_online(&stored) => Way::Discard,
+                _ => Way::Aside,
+            };
+            let leaving =
+                other_node.map_or(Ok(()), |_| owner::pack_authority(&self.root, &self.dir));
+            if let Err(cause) = leaving.and_then(|()| way.clear(&self.dir, stranger)) {
+                let reason = format!("it belongs to {stranger} and cannot be moved away: {cause}");
                 return Ok(Standing::OffLimits(reason));
+            }
+            if way == Way::Swap {
+                return self.examine();
             }
             (key, used) = (None, false);
         } else if stored.is_none() && (used || self.has_rows()) {
             // It counts as none: the rows prove themselves.
             self.report(MANIFEST);
+        }
+        // A full or read-only disk must not keep the store from being read.
+        if let Err(cause) = owner::settle(&self.root, &self.dir, &own.node) {
+            tracing::warn!("cannot record whose the node's CA is: {cause}");
         }
 
         let mut unsaved = Unsaved {
@@ -220,7 +258,7 @@ impl Home {
             None => {}
         }
         if let Some(mut stored) = stored.filter(|_| stranger.is_none()) {
-            unsaved.manifest = std::mem::replace(&mut stored.node_check, own.node_check).is_none();
+            unsaved.manifest = stored != stored.sealed();
             let mut manifest = self.manifest.lock();
             if manifest.1 {
                 stored.cluster = std::mem::take(&mut manifest.0.cluster);
@@ -256,7 +294,7 @@ impl Home {
         unsaved.manifest = unsaved.manifest
             || changed
             || differs(MANIFEST, &|found| {
-                Manifest::parse(found).as_ref() == Some(&manifest)
+                Manifest::parse(found) == Some(manifest.sealed())
             });
         unsaved.key || unsaved.manifest
     }
@@ -338,7 +376,7 @@ impl Home {
         let manifest = {
             let mut manifest = self.manifest.lock();
             unsaved.manifest |= std::mem::take(&mut manifest.1);
-            unsaved.manifest.then(|| manifest.0.clone())
+            unsaved.manifest.then(|| manifest.0.sealed())
         };
         if let Some(manifest) = manifest {
             files::replace(&self.path(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
@@ -353,8 +391,15 @@ impl Home {
     }
 }
 
+/// The node that there is a store for. A manifest that cannot be read does not make it nobody's.
 pub fn owner(root: &Path) -> Option<String> {
-    Some(read_manifest(&dir_in(root)).ok()??.node).filter(|node| !node.is_empty())
+    let dir = dir_in(root);
+    let node = match read_manifest(&dir) {
+        Ok(Some(manifest)) => manifest.node,
+        Ok(None) if !dir.join(Tier::Boot.file_name()).exists() => return None,
+        _ => owner::named(root).ok()??,
+    };
+    Some(node).filter(|node| !node.is_empty())
 }
 
 fn dir_in(root: &Path) -> PathBuf {
@@ -404,17 +449,4 @@ fn too_new(stored: &Manifest, dir: &Path) -> Option<String> {
             stored.format
         )
     })
-}
-
-/// The store is kept, since the cause may be no more than a mistyped --node-name.
-fn move_aside(dir: &Path, owner: &str) -> Result<(), String> {
-    let aside = dir.with_extension("previous");
-    let _ = fs::remove_dir_all(&aside);
-    fs::rename(dir, &aside)
-        .map_err(|cause| format!("it belongs to {owner} and cannot be moved away: {cause}"))?;
-    tracing::error!(
-        "the store belongs to {owner}; moved it to {} and starting empty",
-        aside.display()
-    );
-    Ok(())
 }

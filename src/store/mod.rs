@@ -12,6 +12,7 @@ mod health;
 mod home;
 mod loading;
 mod medium;
+mod owner;
 mod patrol;
 mod register;
 mod set;
@@ -33,6 +34,7 @@ use tokio::sync::watch;
 
 pub use home::{ClusterMarks, OpenError};
 pub use loading::Loading;
+pub use owner::POD_AUTHORITY;
 pub use patrol::Depth;
 pub use register::Register;
 pub use set::{Set, Stage};

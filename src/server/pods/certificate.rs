@@ -20,14 +20,15 @@ use crate::certs::{Authority, Certified};
 use crate::host::files;
 use crate::replica::Replica;
 use crate::server::local_address;
+use crate::store::POD_AUTHORITY;
 
-const FILE: &str = "pod-ca.pem";
 /// A burst of changes to Services is looked at once.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
+const READ_PAUSE: Duration = Duration::from_secs(5);
 
 /// The stored CA, or else a new one once that is on flash.
 pub fn authority(root: &Path) -> Result<Authority, Failure> {
-    let path = root.join(FILE);
+    let path = root.join(POD_AUTHORITY);
     let cannot = |verb, cause| format!("cannot {verb} the node's CA {}: {cause}", path.display());
     match fs::read(&path) {
         Ok(stored) => {
@@ -109,12 +110,15 @@ pub async fn follow(
     let services = Resource::services;
     let mut observer = replica.observe(services(), Selection::default()).await;
     let (mut named, mut renewed) = (Vec::new(), false);
+    let mut listed = false;
     loop {
-        observer.news();
+        listed = observer.news().map_or(listed, |content| content.is_some());
         let stored = replica.stored_object(services(), "default", "kubernetes");
         let found = Box::pin(stored)
             .await
             .map(|reply| cluster_ips(reply.body()));
+        // The disk may have stalled, or the store be withheld. No news comes when that passes.
+        let unread = listed && found.is_none();
         if let Some(found) = found.filter(|found| *found != named) {
             (named, renewed) = (found, true);
         }
@@ -133,6 +137,7 @@ pub async fn follow(
         };
         tokio::select! {
             () = services_change => {}
+            () = tokio::time::sleep(READ_PAUSE), if unread => {}
             Ok(()) = signed.changed() => renewed = true,
         }
     }
