@@ -5,17 +5,22 @@ mod images;
 mod redirect;
 mod services;
 mod topology;
+mod trust;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use clap::ValueEnum;
 use serde_json::Value;
 
 pub use topology::Topology;
+pub use trust::token_holders;
 
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
+
+type Names = &'static [&'static str];
 
 /// They run in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -43,6 +48,12 @@ pub struct Facts {
     pub listener: Option<SocketAddr>,
     /// The certificate that they verify it with, as PEM.
     pub authority: Option<String>,
+    /// The listener shows a certificate from the cluster's CA instead.
+    pub cluster_signed: bool,
+    /// The seconds of this boot before pods were sent to the agent.
+    pub before_redirect: Range<u64>,
+    /// The URLs of the API servers.
+    pub servers: Vec<String>,
     /// No running container is older than that certificate's place in its volume.
     pub all_trust: bool,
     pub pool: Option<String>,
@@ -67,8 +78,8 @@ impl Facts {
         get: bool,
     ) -> impl Iterator<Item = Filter> + 'a {
         self.enabled.iter().copied().filter(move |filter| {
-            let (group, plural, own, gets) = filter.scope();
-            resource.is(group, plural) && (gets || !get) && {
+            let (group, plurals, own, gets) = filter.scope();
+            plurals.iter().any(|plural| resource.is(group, plural)) && (gets || !get) && {
                 let added = self.clients.get(filter).into_iter().flatten();
                 let mut clients = own.iter().copied().chain(added.map(String::as_str));
                 clients.any(|name| name.eq_ignore_ascii_case(client))
@@ -94,20 +105,21 @@ impl Filter {
         )
     }
 
-    /// Its resource, its own clients, and whether it takes gets too.
-    fn scope(self) -> (&'static str, &'static str, &'static [&'static str], bool) {
+    /// Its group and resources, its own clients, and whether it takes gets too.
+    fn scope(self) -> (&'static str, Names, Names, bool) {
         const SLICES: &str = "discovery.k8s.io";
         match self {
-            Self::MasterService => ("", "services", &["kubelet"], false),
-            Self::ServiceEnvUpdater | Self::ImagePullPolicy => ("", "pods", &["kubelet"], true),
-            Self::InClusterConfig | Self::RootCa => ("", "configmaps", &["kubelet"], true),
+            Self::MasterService => ("", &["services"], &["kubelet"], false),
+            Self::ServiceEnvUpdater | Self::ImagePullPolicy => ("", &["pods"], &["kubelet"], true),
+            Self::InClusterConfig => ("", &["configmaps"], &["kubelet"], true),
+            Self::RootCa => ("", &["configmaps", "pods"], &["kubelet"], true),
             Self::DiscardCloudService | Self::NodePortIsolation => {
-                ("", "services", &["kube-proxy"], false)
+                ("", &["services"], &["kube-proxy"], false)
             }
-            Self::ForwardKubeSvcTraffic => (SLICES, "endpointslices", &["kube-proxy"], false),
+            Self::ForwardKubeSvcTraffic => (SLICES, &["endpointslices"], &["kube-proxy"], false),
             Self::ServiceTopology => (
                 SLICES,
-                "endpointslices",
+                &["endpointslices"],
                 &["kube-proxy", "coredns", "nginx-ingress-controller"],
                 false,
             ),
@@ -116,7 +128,7 @@ impl Filter {
 
     /// Whether any filter would change a ConfigMap of this name.
     pub fn takes_config_map(name: &str) -> bool {
-        [redirect::ROOT_CA, redirect::KUBE_PROXY].contains(&name)
+        [trust::ROOT_CA, redirect::KUBE_PROXY].contains(&name)
     }
 
     /// Whether it could change this object. Cheap, so that most objects are never taken apart.
@@ -126,7 +138,7 @@ impl Filter {
             Self::MasterService | Self::ForwardKubeSvcTraffic => key == "default/kubernetes",
             Self::ServiceEnvUpdater => mentions("\"KUBERNETES_SERVICE_"),
             Self::InClusterConfig => split_key(key) == ("kube-system", redirect::KUBE_PROXY),
-            Self::RootCa => split_key(key).1 == redirect::ROOT_CA,
+            Self::RootCa => split_key(key).1 == trust::ROOT_CA || trust::concerns_pod(facts, json),
             Self::DiscardCloudService => key == services::TUNNEL || mentions(services::DISCARD),
             Self::NodePortIsolation => mentions(services::LISTEN),
             Self::ServiceTopology => topology::of_slice(facts, key, json).is_some(),
@@ -143,7 +155,10 @@ impl Filter {
             }
             (Self::ServiceTopology, _) => topology::confine(facts, key, json, object),
             (Self::ImagePullPolicy, _) => images::pull_if_absent(object),
-            (Self::RootCa, _) => redirect::add_authority(facts.authority.as_deref(), object),
+            (Self::RootCa, _) if object["spec"].is_object() => trust::pod(facts, object),
+            (Self::RootCa, _) if split_key(key).1 == trust::ROOT_CA => {
+                trust::config_map(facts, object)
+            }
             (Self::MasterService, Some(to)) => redirect::service(to, object),
             (Self::ServiceEnvUpdater, Some(to)) => redirect::environment(to, object),
             (Self::InClusterConfig, Some(_)) => redirect::kube_proxy_config(object),

@@ -1,4 +1,4 @@
-//! The filters that send pods to the agent, and make them trust it.
+//! The filters that send pods to the agent.
 
 use std::net::SocketAddr;
 
@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use crate::api::object::items_mut;
 
-pub const ROOT_CA: &str = "kube-root-ca.crt";
 pub const KUBE_PROXY: &str = "kube-proxy";
 
 /// `masterservice`. kubelet makes each container's `KUBERNETES_SERVICE_*` from this Service.
@@ -57,13 +56,4 @@ pub fn kube_proxy_config(config_map: &mut Value) {
         _ => line.to_owned(),
     };
     *config = config.split_inclusive('\n').map(disable).collect();
-}
-
-/// `rootca`. The cluster's own stays first, for programs that read only one.
-pub fn add_authority(authority: Option<&str>, config_map: &mut Value) {
-    if let (Some(authority), Some(Value::String(bundle))) =
-        (authority, config_map.pointer_mut("/data/ca.crt"))
-    {
-        *bundle = format!("{}\n{authority}", bundle.trim_end());
-    }
 }

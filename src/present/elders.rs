@@ -2,20 +2,18 @@
 //! cluster IP, and trust only the cluster's CA.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
+use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::Presenter;
-use crate::api::object::items;
-use crate::api::pod::{container_statuses, started};
 use crate::host::clock;
 use crate::store::{Register, Store, Tier};
 
 const KEY: &str = "since";
-const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Moment {
@@ -27,12 +25,17 @@ struct Moment {
 pub struct Redirection {
     register: Arc<Register<Moment>>,
     boot: String,
+    /// When this boot began, in seconds since 1970.
+    booted: u64,
     pub changed: Notify,
 }
 
 impl Redirection {
     pub fn start(store: &Store) -> Self {
+        let uptime = ClockId::CLOCK_BOOTTIME.now();
+        let uptime = uptime.map_or(u64::MAX, |it| it.tv_sec().try_into().unwrap_or(0));
         Self {
+            booted: clock::now().unwrap_or_default().saturating_sub(uptime),
             register: Register::start(store, Tier::Boot, "redirection"),
             boot: clock::boot_id(),
             changed: Notify::new(),
@@ -51,6 +54,11 @@ impl Redirection {
         })
     }
 
+    /// When the elders started. Just after a boot, the cloud still has earlier containers running.
+    pub fn before(&self) -> Range<u64> {
+        self.since().map_or(0..0, |since| self.booted..since)
+    }
+
     async fn set(&self, moment: Option<Moment>) {
         match moment {
             Some(moment) => self.register.insert(KEY, moment),
@@ -59,22 +67,6 @@ impl Redirection {
         self.changed.notify_one();
         self.register.commit().await;
     }
-}
-
-/// Those of a pod's containers that hold a token for the API server, and started before `since`.
-pub fn of_pod(pod: &Value, since: u64) -> Vec<String> {
-    let holds_token = |name: &Value| {
-        let containers = items(pod, "/spec/initContainers").chain(items(pod, "/spec/containers"));
-        containers
-            .filter(|container| container["name"] == *name)
-            .flat_map(|container| items(container, "/volumeMounts"))
-            .any(|mount| mount["mountPath"] == TOKEN_MOUNT)
-    };
-    container_statuses(&pod["status"])
-        .filter(|status| started(status, "running").is_some_and(|at| at < since))
-        .filter(|status| holds_token(&status["name"]))
-        .filter_map(|status| status["name"].as_str().map(String::from))
-        .collect()
 }
 
 impl Presenter {

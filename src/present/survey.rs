@@ -9,11 +9,11 @@ use tokio::sync::watch::Receiver;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{PodListener, Presenter, Settings, Surveyed, elders};
+use super::{PodListener, Presenter, Settings, Surveyed};
 use crate::api::call::Selection;
 use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
-use crate::filter::{Facts, Filter, Topology};
+use crate::filter::{Facts, Filter, Topology, token_holders};
 use crate::replica::Observer;
 
 /// A boot waits no longer for the listener.
@@ -135,6 +135,7 @@ pub async fn run(
     presenter.reports.loaded().await;
     presenter.redirection.loaded().await;
     presenter.show_reports();
+    survey.change(|facts| facts.servers = replica.servers());
     survey.take_listener(&mut listener);
     survey.read_config().await;
     survey.reach(Surveyed::BootFile);
@@ -188,7 +189,9 @@ impl Survey {
         let listener = listener.borrow_and_update().clone();
         self.change(|facts| {
             (facts.listener, facts.authority) = (listener.address, listener.authority);
+            facts.cluster_signed = listener.cluster_signed;
             facts.all_trust |= listener.cluster_signed;
+            facts.before_redirect = self.presenter.redirection.before();
         });
         if listener.cluster_signed {
             self.presenter.elders.lock().clear();
@@ -281,7 +284,7 @@ impl Survey {
             None => Some(true),
             Some(since) => {
                 let visit = |key: &str, pod: &Value| {
-                    let containers = elders::of_pod(pod, since);
+                    let containers = token_holders(pod, &(0..since));
                     found.extend((!containers.is_empty()).then(|| (key.to_owned(), containers)));
                 };
                 let known = read(&mut self.pods, &["\"running\""], visit).await;

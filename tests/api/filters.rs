@@ -115,12 +115,7 @@ fn kubelet_alone_is_shown_the_way_to_the_agent_and_the_store_stays_as_the_server
         );
         assert_eq!(container["imagePullPolicy"], "IfNotPresent");
         let bundle = first(&kubelet, &root_ca)["data"]["ca.crt"].take();
-        assert!(
-            bundle
-                .as_str()
-                .unwrap()
-                .starts_with("CLUSTER\n-----BEGIN CERTIFICATE-----")
-        );
+        assert_eq!(bundle, site.agent.authority() + "CLUSTER\n");
         assert_eq!(
             first(&kubelet, &kube_proxy)["data"]["config.conf"],
             config.replacen("kubeconfig", "#kubeconfig", 1)
