@@ -1,6 +1,7 @@
 //! Watch histories. Many clients follow objects that keep changing, through faults of the link, the
 //! agent and the servers. What each was told is checked against what the server did.
 
+mod callers;
 mod check;
 mod churn;
 mod faults;
