@@ -1,4 +1,4 @@
-//! The body of a TokenRequest, which is the only protobuf that the agent reads.
+//! The body of a TokenRequest, and the little protobuf that the agent reads.
 
 use serde::Deserialize;
 
@@ -83,7 +83,7 @@ fn protobuf_spec(envelope: &[u8]) -> Option<Spec> {
 }
 
 /// Every value of the length-delimited field `number`. `None` if the message is malformed.
-fn values(mut message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
+pub fn values(mut message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
     const VARINT: u64 = 0;
     const FIXED_64: u64 = 1;
     const DELIMITED: u64 = 2;
