@@ -22,9 +22,13 @@ const ENDPOINT: &str = "echo $KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT";
 #[test]
 fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     let mut lab = Lab::start_without_agent();
-    prepare_cluster(&lab);
+    install_cluster_parts(&lab);
+    lab.apply("node/manifests/elder.yaml");
     let audited = install_beside_a_running_pod(&mut lab);
-    start_workloads(&lab);
+    lab.apply("node/manifests/once.yaml");
+    start_shop(&lab);
+    lab.await_condition("pod/once", "Ready", "True");
+    assert_the_first_certificate_is_enough(&lab);
     assert_one_watch_each(&lab, audited);
     let before = addresses(&lab);
 
@@ -54,17 +58,19 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
         service_answers(&lab)
     });
     assert_clients_keep_to_their_own(&lab);
+    assert_eq!(lab.exec("elder", ENDPOINT).unwrap(), POD_LISTENER);
+    assert_the_first_certificate_is_enough(&lab);
     let starts = fs::read_to_string(lab.dir.join("node/lib/once/starts")).unwrap();
     assert_eq!(starts, "started\n", "a finished pod ran again");
 }
 
-fn prepare_cluster(lab: &Lab) {
+/// kube-proxy, the images of kubectl and CoreDNS, and the chart.
+pub fn install_cluster_parts(lab: &Lab) {
     let tools = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/tools");
     let coredns = Path::new(output(command(tools).arg("coredns")).trim()).join("coredns");
     let _turn = turn();
     lab.run(&["kube-proxy-pod"]);
     lab.run(&["image", "kubectl", "busybox"]);
-    lab.apply("node/manifests/elder.yaml");
     lab.run(&["image", coredns.to_str().unwrap()]);
     lab.inside("cloud", || release(lab).install(&["replicas=0"]));
 }
@@ -108,7 +114,8 @@ fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
     audited
 }
 
-fn start_workloads(lab: &Lab) {
+/// The node's own DNS, and a client and a server that have both used the API.
+pub fn start_shop(lab: &Lab) {
     lab.inside("cloud", || {
         release(lab).install(&[
             "replicas=0",
@@ -118,8 +125,6 @@ fn start_workloads(lab: &Lab) {
         ]);
     });
     lab.apply("node/manifests/shop.yaml");
-    lab.apply("node/manifests/once.yaml");
-    lab.await_condition("pod/once", "Ready", "True");
     eventually("the Service answers", || service_answers(lab));
     assert_eq!(lab.exec("client", ENDPOINT).unwrap(), POD_LISTENER);
     assert_clients_keep_to_their_own(lab);
@@ -154,6 +159,12 @@ fn power_on(lab: &mut Lab) {
     assert!(all < SERVICES_RETURN, "they took {all:?}");
 }
 
+#[track_caller]
+pub fn await_services(lab: &Lab) {
+    eventually("the Service's name resolves", || resolves(lab));
+    eventually("the Service answers", || service_answers(lab));
+}
+
 fn resolves(lab: &Lab) -> bool {
     let query = "timeout 1 nslookup -type=a server.default.svc.cluster.local";
     lab.exec("client", query)
@@ -180,11 +191,23 @@ fn by_cluster_ip(lab: &Lab, pod: &str, authority: &str, what: &str) -> Result<St
 }
 
 #[track_caller]
-fn assert_clients_keep_to_their_own(lab: &Lab) {
+pub fn assert_clients_keep_to_their_own(lab: &Lab) {
     for (pod, other) in [("client", "server"), ("server", "client")] {
         assert_eq!(read(lab, pod, pod).unwrap(), pod);
         let refusal = read(lab, pod, other).unwrap_err();
         assert!(refusal.contains("(Forbidden)"), "{refusal}");
+    }
+}
+
+/// Each pod has both CAs, and dials what its environment names: the API server, or the agent.
+#[track_caller]
+fn assert_the_first_certificate_is_enough(lab: &Lab) {
+    let get = "cd /var/run/secrets/kubernetes.io/serviceaccount && sed /END/q ca.crt >/tmp/first.crt \
+         && kubectl --server=https://$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT \
+         --certificate-authority=/tmp/first.crt --token=$(cat token) get --raw /api >/dev/null \
+         && grep -c BEGIN ca.crt";
+    for pod in ["elder", "client"] {
+        assert_eq!(lab.exec(pod, get), Ok("2".into()), "{pod}");
     }
 }
 
