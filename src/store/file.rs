@@ -357,3 +357,81 @@ fn settle(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+
+    use redb::BackendError;
+
+    use super::super::medium::Shadowed;
+    use super::*;
+
+    /// Fails the one read at which the count reaches zero.
+    #[derive(Debug)]
+    struct Failing(Shadowed, Arc<AtomicIsize>);
+
+    impl StorageBackend for Failing {
+        fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+            match self.1.fetch_sub(1, Relaxed) {
+                0 => Err(io::Error::from(nix::errno::Errno::EIO).into()),
+                _ => self.0.read(offset, out),
+            }
+        }
+
+        fn len(&self) -> Result<u64, BackendError> {
+            self.0.len()
+        }
+
+        fn set_len(&self, len: u64) -> Result<(), BackendError> {
+            self.0.set_len(len)
+        }
+
+        fn sync_data(&self) -> Result<(), BackendError> {
+            self.0.sync_data()
+        }
+
+        fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+            self.0.write(offset, data)
+        }
+    }
+
+    /// After a power cut redb falls back on the commit before one that it cannot verify.
+    #[test]
+    fn no_failed_read_passes_for_damage_or_for_a_torn_commit() {
+        const COMMITS: u64 = 8;
+        let dir = tempfile::tempdir().unwrap();
+        let [closed, cut] = ["closed", "cut"].map(|name| dir.path().join(name));
+        let db = Database::create(&closed).unwrap();
+        for id in 0..COMMITS {
+            let transaction = db.begin_write().unwrap();
+            let mut table = transaction.open_table(HEADERS).unwrap();
+            table.insert(&id.to_be_bytes()[..], &[0; 3000][..]).unwrap();
+            drop(table);
+            transaction.commit().unwrap();
+        }
+        std::fs::copy(&closed, &cut).unwrap();
+        drop(db);
+
+        let codec = Codec::new(&Default::default());
+        for path in [closed, cut] {
+            let header = std::fs::read(&path).unwrap();
+            assert_eq!(FILE_FORMAT_AT.map(|at| header[at]), [FILE_FORMAT; 2]);
+            for failing in 0.. {
+                let left = Arc::new(AtomicIsize::new(failing));
+                let file = Shadowed::new(std::fs::File::open(&path).unwrap()).unwrap();
+                let opened = DbFile::open(Failing(file, left.clone()), false);
+                match opened.and_then(|file| file.headers(&codec)) {
+                    Ok(headers) => {
+                        assert_eq!(headers.len() as u64, COMMITS, "{path:?}, read {failing}")
+                    }
+                    Err(cause) => assert!(!is_damage(&cause), "{path:?}, read {failing}: {cause}"),
+                }
+                if left.load(Relaxed) >= 0 {
+                    assert!(failing > COMMITS as isize);
+                    break;
+                }
+            }
+        }
+    }
+}
