@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::agent::Agent;
+use crate::harness::agent::{Agent, words};
 use crate::harness::cluster::Cluster;
 use crate::harness::http::query;
 use crate::harness::link::Link;
@@ -205,6 +205,22 @@ fn after_wrong_names_the_right_one_has_its_store_and_its_ca_again() {
     site.reboot_offline();
     assert_eq!(names(&pods(&site)), ["web"]);
     assert_eq!(site.agent.authority(), original);
+}
+
+/// Without its certificate, only the store tells the agent that this box has worked.
+#[test]
+fn a_manifest_that_cannot_be_read_at_first_does_not_make_the_store_nobodys() {
+    let mut site = warm_site();
+    assert!(site.agent.terminate().success());
+    fs::write(&site.credential.certificate, "").unwrap();
+    let strace = format!(
+        "strace -D -f -qq -P {}/store/manifest.json -e trace=read -e inject=read:error=EIO:when=1",
+        site.agent.root.display()
+    );
+    site.agent.program.splice(..0, words(&strace));
+    site.reboot_offline();
+    assert_eq!(names(&pods(&site)), ["web"]);
+    assert!(site.agent.log().contains("(INJECTED)"));
 }
 
 #[test]

@@ -209,7 +209,7 @@ fn an_unwell_server_is_no_worse_for_pods_than_none() {
     let finished = json!({"status": {"phase": "Succeeded"}});
     let path = node.site.path("pods/job/status");
     let kubelet = node.site.local.with("user-agent", "kubelet");
- kubelet.patch(&path, &finished).refused(500);
+    kubelet.patch(&path, &finished).refused(500);
 
     node.reboot();
     let site = &node.site;
