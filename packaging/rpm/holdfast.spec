@@ -33,7 +33,7 @@ cp -a "%{staged}/." "%{buildroot}"
 
 %preun -f %{_sourcedir}/preun
 
-%postun -f %{_sourcedir}/postun
+%postun -f %{_topdir}/postun
 
 %files
 %dir /etc/holdfast
