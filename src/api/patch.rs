@@ -46,11 +46,12 @@ pub fn merge(target: &mut Value, patch: &Value, strategic: bool) {
 }
 
 fn merge_list(target: &mut Value, changes: &[Value], key: &str) {
+    let replaces = |change: &Value| change["$patch"] == "replace";
     let mut items = match target.take() {
-        Value::Array(items) => items,
+        Value::Array(items) if !changes.iter().any(replaces) => items,
         _ => Vec::new(),
     };
-    for change in changes {
+    for change in changes.iter().filter(|change| !replaces(change)) {
         let at = items.iter().position(|item| item[key] == change[key]);
         match at {
             _ if change["$patch"] == "delete" => items.retain(|item| item[key] != change[key]),

@@ -5,6 +5,7 @@ use hyper::Method;
 use crate::api::call::{Call, Get, Subject};
 use crate::api::object::Object;
 use crate::api::path::Target;
+use crate::api::token::values;
 
 const LEASES: &str = "kube-node-lease";
 
@@ -69,18 +70,17 @@ impl Chore {
     }
 }
 
-/// Whether the object to be created has this name. Protobuf is not decoded: the name is the first
-/// field of the metadata, so it stands there behind that field's tag and its length.
-pub fn names(body: &[u8], name: &str) -> bool {
-    if !body.starts_with(b"k8s\0") {
-        return Object::parse(body).is_ok_and(|object| object.metadata.name == name);
-    }
-    let length = match u8::try_from(name.len()) {
-        Ok(short @ ..0x80) => vec![short],
-        Ok(long) => vec![long, 1],
-        Err(_) => return false,
+/// The name of the object in a request's body, which is JSON or protobuf.
+pub fn name_in(body: &[u8]) -> Option<String> {
+    // From the generated.proto of runtime.Unknown, of any object, and of its ObjectMeta.
+    const RAW: u64 = 2;
+    const METADATA: u64 = 1;
+    const NAME: u64 = 1;
+    let Some(envelope) = body.strip_prefix(b"k8s\0") else {
+        return Some(Object::parse(body).ok()?.metadata.name.into());
     };
-    memchr::memmem::find(body, &[&[0x0a], &length[..], name.as_bytes()].concat()).is_some()
+    let metadata = values(values(envelope, RAW)?.pop()?, METADATA)?.concat();
+    String::from_utf8(values(&metadata, NAME)?.pop()?.into()).ok()
 }
 
 /// A Lease for kubelet to renew. Its version makes the first renewal online a conflict, after which
@@ -143,7 +143,7 @@ mod tests {
             (br#"{"metadata":{"name":"edge-1"}}"#, true),
             (br#"{"metadata":{"name":"edge-10"}}"#, false),
         ] {
-            assert_eq!(names(body, "edge-1"), expected);
+            assert_eq!(name_in(body).unwrap() == "edge-1", expected);
         }
     }
 }

@@ -2,6 +2,7 @@
 //! answered here, because refusing them would stop pods or fill the journal.
 
 mod chore;
+mod report;
 mod status;
 mod token;
 
@@ -13,6 +14,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 
 pub use chore::Chore;
+use report::StatusPatch;
 
 use crate::access::{Access, Caller};
 use crate::api::body::Reply;
@@ -20,7 +22,7 @@ use crate::api::call::Call;
 use crate::api::form::Form;
 use crate::api::path::Resource;
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
-use crate::present::Presenter;
+use crate::present::{Presenter, Reader};
 use crate::replica::Replica;
 use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
 
@@ -72,6 +74,9 @@ impl Housekeeping {
         request.heartbeat = chore.is_heartbeat();
         let method = request.head.method.clone();
         let content_type = request.head.headers.get(CONTENT_TYPE).cloned();
+        // Only kubelet repeats what the cloud has not heard. Anyone else's patch would be lost.
+        let is_kubelet = Reader::name_in(&request.head) == "kubelet";
+        let patch = || StatusPatch::parse(content_type.as_ref()?, &body).filter(|_| is_kubelet);
         let write = match call {
             Call::Write(write) if self.replica.records_write(&Caller::node(), write) => Some(write),
             _ => None,
@@ -100,8 +105,7 @@ impl Housekeeping {
                         self.status_was_heard(namespace, name);
                     } else if is_unheard(reply.status()) {
                         // kubelet is told, and tries again; but the power may go first.
-                        self.keep_status((namespace, name), content_type.as_ref(), &body)
-                            .await;
+                        self.keep_status(namespace, name, patch()).await;
                     }
                 }
                 return reply;
@@ -109,6 +113,10 @@ impl Housekeeping {
             Err(cause) => cause,
         };
 
+        // A server that is slow, or has dropped one connection, is not away.
+        let is_away = matches!(cause, UplinkError::NodeRejected)
+            || !self.uplink.link().serves(&Credential::Node);
+        let is_own = || chore::name_in(&body).is_some_and(|name| name == self.node);
         let echo = |code: StatusCode| {
             let mut reply = json_reply(code, body.clone());
             if let Some(value) = &content_type {
@@ -117,21 +125,23 @@ impl Housekeeping {
             reply
         };
         let answer = match chore {
-            Chore::Register if chore::names(&body, &self.node) => registered()
+            Chore::Register if is_own() => registered()
                 .await
                 .map(|_| already_exists("nodes", &self.node)),
-            Chore::ReadLease => Some(json_reply(StatusCode::OK, chore::lease(&self.node))),
-            Chore::CreateLease if chore::names(&body, &self.node) => {
-                Some(echo(StatusCode::CREATED))
+            Chore::PodStatus { namespace, name } => {
+                let kept = self.keep_status(&namespace, &name, patch()).await;
+                kept.filter(|_| is_away)
             }
-            Chore::RenewLease => Some(echo(StatusCode::OK)),
+            _ if !is_away => None,
+            Chore::ReadLease => Some(json_reply(StatusCode::OK, chore::lease(&self.node))),
+            Chore::CreateLease if is_own() => Some(echo(StatusCode::CREATED)),
+            Chore::RenewLease if is_own() => Some(echo(StatusCode::OK)),
             // With the cloud's copy kubelet keeps sending its whole difference, so the cloud
             // catches up without any replay.
-            Chore::NodeStatus => registered().await,
-            Chore::PodStatus { namespace, name } => {
-                self.keep_status((&namespace, &name), content_type.as_ref(), &body)
-                    .await
-            }
+            Chore::NodeStatus => registered().await.filter(|stored| {
+                let node = serde_json::from_slice(stored.body());
+                (patch().zip(node.ok())).is_some_and(|(patch, node)| patch.will_be_repeated(&node))
+            }),
             _ => None,
         };
         answer.unwrap_or_else(|| unavailable(&cause.to_string()))

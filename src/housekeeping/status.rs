@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::Housekeeping;
+use super::report::{MERGE_PATCH, StatusPatch};
 use crate::api::body::Reply;
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
 use crate::api::pod::has_ended;
-use crate::api::{patch, status};
+use crate::api::status;
 use crate::present::Report;
 use crate::uplink::{Credential, Outgoing};
 
@@ -25,7 +25,6 @@ const UNHEARD_TIME: Duration = Duration::from_secs(15);
 const HEARD_TIME: Duration = Duration::from_secs(1);
 const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
-const MERGE_PATCH: &str = "application/merge-patch+json";
 
 #[derive(Default)]
 pub struct Statuses {
@@ -38,18 +37,14 @@ impl Housekeeping {
     /// Takes a status that could not be sent, and answers with the cloud's copy.
     pub(super) async fn keep_status(
         &self,
-        (namespace, name): (&str, &str),
-        content_type: Option<&HeaderValue>,
-        body: &[u8],
+        namespace: &str,
+        name: &str,
+        patch: Option<StatusPatch>,
     ) -> Option<Reply> {
-        let stored = self.local_pod(namespace, name).await?;
+        let (patch, stored) = (patch?, self.local_pod(namespace, name).await?);
         let mut pod: Value = serde_json::from_slice(stored.body()).ok()?;
-        let Ok(change @ Value::Object(_)) = serde_json::from_slice(body) else {
-            return Some(stored);
-        };
-        let uid = &change["metadata"]["uid"];
-        if (!uid.is_null() && *uid != pod["metadata"]["uid"]) || !change["status"].is_object() {
-            return Some(stored);
+        if !patch.will_be_repeated(&pod) {
+            return None;
         }
         let key = object::key(namespace, name);
         let earlier = self.presenter.reports().await.remove(&key);
@@ -59,13 +54,7 @@ impl Housekeeping {
         let mut merged = finished
             .as_ref()
             .map_or_else(|| pod["status"].take(), Report::status);
-        let kind = content_type
-            .and_then(|kind| kind.to_str().ok())
-            .unwrap_or_default();
-        if !kind.contains("patch") {
-            merged = Value::Null;
-        }
-        patch::merge(&mut merged, &change["status"], kind.contains("strategic"));
+        patch.apply_to(&mut merged);
         *pod.get_mut("status")? = merged;
         let report = Report::of(&pod);
         if report.finished || finished.is_none() {
@@ -130,13 +119,7 @@ impl Housekeeping {
         }
         if report.finished {
             let (namespace, name) = split_key(key);
-            let stored = self.local_pod(namespace, name).await;
-            let pod = stored.and_then(|pod| serde_json::from_slice::<Value>(pod.body()).ok());
-            let unheard = match pod {
-                Some(pod) => pod["metadata"]["uid"] == report.uid && !has_ended(&pod["status"]),
-                None => self.replica.current_pods().is_none(),
-            };
-            if unheard {
+            if self.may_be_unheard(key, &report).await {
                 self.statuses
                     .due
                     .lock()
@@ -145,6 +128,21 @@ impl Housekeeping {
             }
         }
         self.presenter.report(key, None).await;
+    }
+
+    /// Only the stored pods can say that the cloud has heard of an end. Not being able to read
+    /// them says nothing.
+    async fn may_be_unheard(&self, key: &str, report: &Report) -> bool {
+        let Some(pods) = self.replica.current_pods() else {
+            return true;
+        };
+        let is_running =
+            |pod: Value| pod["metadata"]["uid"] == report.uid && !has_ended(&pod["status"]);
+        match pods.rows.get(key).await {
+            Ok(Some(pod)) => serde_json::from_slice(&pod).map_or(true, is_running),
+            Ok(None) => false,
+            Err(_) => true,
+        }
     }
 
     /// kubelet is shown this pod as finished, so it sees no difference to send.
