@@ -25,6 +25,9 @@ _holdfast() {
             holdfast,clock)
                 cmd="holdfast__subcmd__clock"
                 ;;
+            holdfast,config)
+                cmd="holdfast__subcmd__config"
+                ;;
             holdfast,help)
                 cmd="holdfast__subcmd__help"
                 ;;
@@ -33,6 +36,18 @@ _holdfast() {
                 ;;
             holdfast,status)
                 cmd="holdfast__subcmd__status"
+                ;;
+            holdfast__subcmd__config,check)
+                cmd="holdfast__subcmd__config__subcmd__check"
+                ;;
+            holdfast__subcmd__config,help)
+                cmd="holdfast__subcmd__config__subcmd__help"
+                ;;
+            holdfast__subcmd__config__subcmd__help,check)
+                cmd="holdfast__subcmd__config__subcmd__help__subcmd__check"
+                ;;
+            holdfast__subcmd__config__subcmd__help,help)
+                cmd="holdfast__subcmd__config__subcmd__help__subcmd__help"
                 ;;
             holdfast__subcmd__help,cache)
                 cmd="holdfast__subcmd__help__subcmd__cache"
@@ -43,6 +58,9 @@ _holdfast() {
             holdfast__subcmd__help,clock)
                 cmd="holdfast__subcmd__help__subcmd__clock"
                 ;;
+            holdfast__subcmd__help,config)
+                cmd="holdfast__subcmd__help__subcmd__config"
+                ;;
             holdfast__subcmd__help,help)
                 cmd="holdfast__subcmd__help__subcmd__help"
                 ;;
@@ -51,6 +69,9 @@ _holdfast() {
                 ;;
             holdfast__subcmd__help,status)
                 cmd="holdfast__subcmd__help__subcmd__status"
+                ;;
+            holdfast__subcmd__help__subcmd__config,check)
+                cmd="holdfast__subcmd__help__subcmd__config__subcmd__check"
                 ;;
             holdfast__subcmd__help__subcmd__kubelet,attach)
                 cmd="holdfast__subcmd__help__subcmd__kubelet__subcmd__attach"
@@ -83,7 +104,7 @@ _holdfast() {
 
     case "${cmd}" in
         holdfast)
-            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --namespace --disk-cache-path --kubelet-root-dir --pod-manifest-path --help --version status check cache kubelet clock help"
+            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --namespace --disk-cache-path --kubelet-root-dir --pod-manifest-path --help --version status check cache config kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -338,8 +359,102 @@ _holdfast() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        holdfast__subcmd__config)
+            opts="-h --config --root-dir --help check help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__config__subcmd__check)
+            opts="-o -h --output --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --output)
+                    COMPREPLY=($(compgen -W "text json" -- "${cur}"))
+                    return 0
+                    ;;
+                -o)
+                    COMPREPLY=($(compgen -W "text json" -- "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__config__subcmd__help)
+            opts="check help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__config__subcmd__help__subcmd__check)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 4 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__config__subcmd__help__subcmd__help)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 4 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         holdfast__subcmd__help)
-            opts="status check cache kubelet clock help"
+            opts="status check cache config kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -383,6 +498,34 @@ _holdfast() {
         holdfast__subcmd__help__subcmd__clock)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__help__subcmd__config)
+            opts="check"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__help__subcmd__config__subcmd__check)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 4 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi

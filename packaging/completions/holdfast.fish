@@ -75,6 +75,7 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -s V -l version -d 'Prin
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "check" -d 'Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "cache" -d 'List what is stored, or print stored objects. Also works while the agent is stopped'
+complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "config" -d 'Test config files before they are rolled out'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "kubelet" -d 'Move kubelet behind the agent, or back'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "clock" -d 'Step the clock forward, never back, to when this node was last online. For use at boot'
 complete -c holdfast -n "__fish_holdfast_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
@@ -95,6 +96,18 @@ complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -l config -d 'A
 complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -l show-secrets -d 'Print the values and annotations of Secrets too'
 complete -c holdfast -n "__fish_holdfast_using_subcommand cache" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and not __fish_seen_subcommand_from check help" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and not __fish_seen_subcommand_from check help" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and not __fish_seen_subcommand_from check help" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and not __fish_seen_subcommand_from check help" -f -a "check" -d 'Name every mistake in the config files, and exit with 2 if there is one'
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and not __fish_seen_subcommand_from check help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from check" -s o -l output -d 'How to print the answer' -r -f -a "text\t''
+json\t''"
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from check" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from check" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from check" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from help" -f -a "check" -d 'Name every mistake in the config files, and exit with 2 if there is one'
+complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
@@ -117,11 +130,13 @@ complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_se
 complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -s h -l help -d 'Print help'
-complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'
-complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "check" -d 'Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not'
-complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "cache" -d 'List what is stored, or print stored objects. Also works while the agent is stopped'
-complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "kubelet" -d 'Move kubelet behind the agent, or back'
-complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "clock" -d 'Step the clock forward, never back, to when this node was last online. For use at boot'
-complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache kubelet clock help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "status" -d 'Show the link, autonomy, the store and the certificate on one screen'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "check" -d 'Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "cache" -d 'List what is stored, or print stored objects. Also works while the agent is stopped'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "config" -d 'Test config files before they are rolled out'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "kubelet" -d 'Move kubelet behind the agent, or back'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "clock" -d 'Step the clock forward, never back, to when this node was last online. For use at boot'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_seen_subcommand_from status check cache config kubelet clock help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from config" -f -a "check" -d 'Name every mistake in the config files, and exit with 2 if there is one'
 complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
 complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'

@@ -40,10 +40,30 @@ pub struct Gap {
     pub need: Option<Need>,
     /// The pods that need it; none if all do.
     pub pods: BTreeSet<String>,
+    /// Whether a container of one of them has ever started.
+    pub has_run: bool,
     pub cause: Cause,
 }
 
 impl Gap {
+    /// Whether its pods could not start online either. That is no fault of the node's.
+    pub fn is_the_pods_own(&self) -> bool {
+        let answered = |code| {
+            let refusal = format!("the API server answered {code}");
+            matches!(&self.cause, Cause::Failed(reason) if reason.starts_with(&refusal))
+        };
+        match (&self.need, &self.cause) {
+            (None, _) => false,
+            (_, Cause::Absent | Cause::Unbound) => true,
+            // A node is refused an attachment that does not exist, and a token that its pod may
+            // not have. For a pod that has run, a 403 is more likely a restarting server's.
+            (Some(Need::Token { .. } | Need::Attachment { .. }), _) => {
+                answered(404) || (!self.has_run && [400, 403, 422].into_iter().any(answered))
+            }
+            _ => false,
+        }
+    }
+
     pub fn describe(&self) -> String {
         let what = &self.what;
         match &self.cause {
@@ -60,6 +80,8 @@ impl Gap {
 pub struct Audit {
     pub gaps: Vec<Gap>,
     pub pods: Arc<Vec<Pod>>,
+    /// If not, `pods` are those last read, and there may be other gaps.
+    pub knows_pods: bool,
 }
 
 /// Lets an idle node's audits cost next to nothing.
@@ -91,6 +113,7 @@ impl Manager {
                 what: what.into(),
                 need: None,
                 pods: BTreeSet::new(),
+                has_run: false,
                 cause,
             })
         };
@@ -105,10 +128,9 @@ impl Manager {
             );
         }
         let pods_before = auditor.pods_from;
-        let pods = self
-            .read_pods(&mut auditor)
-            .await
-            .and(self.replica.held_pods());
+        let read = self.read_pods(&mut auditor).await;
+        let knows_pods = read.is_ok() && self.replica.current_pods().is_some();
+        let pods = read.and(self.replica.held_pods());
         for (what, held) in [
             ("the list of this node's pods", pods),
             ("the list of Services", self.replica.held_services()),
@@ -138,33 +160,38 @@ impl Manager {
                 auditor.met.clear();
             }
         }
-        self.note_writers(&auditor.pods);
+        if knows_pods {
+            self.note_writers(&auditor.pods);
+        }
         Audit {
             gaps,
             pods: auditor.pods.clone(),
+            knows_pods,
         }
     }
 
     /// Keeps the reasons, which could not be had again after a restart without the cloud.
-    pub(super) async fn remember(&self, gaps: &[Gap]) {
+    /// Others are dropped only if these gaps are `all` that there are.
+    pub(super) async fn remember(&self, gaps: &[Gap], all: bool) {
         let reasons = gaps.iter().filter_map(|gap| match &gap.cause {
-            Cause::Failed(reason) => Some((&gap.what, Note::Missing(reason.clone()))),
+            Cause::Failed(reason) => Some((&gap.what[..], Note::Missing(reason.clone()))),
             _ => None,
         });
         let reasons: BTreeMap<_, _> = reasons.collect();
-        let known = self.notes.read(|notes| {
-            notes
-                .iter()
-                .filter(|(_, note)| matches!(note, Note::Missing(_)))
-                .eq(reasons.iter().map(|(what, note)| (*what, note)))
+        let mut changed = false;
+        self.notes.retain(|what, note| {
+            let is_reason = matches!(note, Note::Missing(_));
+            let stays = !is_reason || !all || reasons.contains_key(what);
+            changed |= !stays;
+            stays
         });
-        if !known {
-            self.notes.retain(|what, note| {
-                !matches!(note, Note::Missing(_)) || reasons.keys().any(|kept| *kept == what)
-            });
-            reasons
-                .into_iter()
-                .for_each(|(what, note)| self.notes.insert_with(what, note, Urgency::Now));
+        for (what, note) in reasons {
+            if self.notes.read(|notes| notes.get(what) != Some(&note)) {
+                self.notes.insert_with(what, note, Urgency::Now);
+                changed = true;
+            }
+        }
+        if changed {
             self.notes.commit().await;
         }
     }
@@ -220,12 +247,12 @@ impl Manager {
                             what: name(&need, pod),
                             need: Some(need.clone()),
                             pods: BTreeSet::new(),
+                            has_run: false,
                             cause: cause.clone(),
                         };
-                        gaps.entry(need.clone())
-                            .or_insert_with(gap)
-                            .pods
-                            .insert(pod.key.clone());
+                        let gap = gaps.entry(need.clone()).or_insert_with(gap);
+                        gap.pods.insert(pod.key.clone());
+                        gap.has_run |= !pod.starts.is_empty();
                     }
                 }
             }

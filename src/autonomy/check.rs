@@ -8,6 +8,7 @@ use super::Manager;
 use super::audit::{Audit, Cause, Gap};
 use super::pod::Pod;
 use super::publish::Node;
+use crate::config::Mistake;
 use crate::filter::Filter;
 use crate::migrate::Gaps;
 use crate::policy::Autonomy;
@@ -79,6 +80,14 @@ impl Verdict {
         }
     }
 
+    /// They are no obstacles, since the agent starts in spite of them.
+    pub fn with_mistakes(mut self, mistakes: &[Mistake]) -> Self {
+        let fix = "correct it, try `holdfast config check`, and restart the agent; until then the last good value applies";
+        let finding = |mistake: &Mistake| Finding::new("config", mistake.to_string(), fix);
+        self.warnings.splice(..0, mistakes.iter().map(finding));
+        self
+    }
+
     /// Adds what an import from yurthub could not cover, if the node relies on one.
     pub fn with_import(mut self, gaps: Option<Gaps>) -> Self {
         let Some(gaps) = gaps else { return self };
@@ -106,8 +115,16 @@ impl Manager {
     }
 
     pub(super) fn verdict(&self, audit: &Audit, node: Option<&Node>) -> Verdict {
-        let mut obstacles: Vec<_> = audit.gaps.iter().map(Finding::of_gap).collect();
-        let mut warnings = Vec::new();
+        let (mut obstacles, mut warnings) = (Vec::new(), Vec::new());
+        for gap in &audit.gaps {
+            let mut finding = Finding::of_gap(gap);
+            if gap.is_the_pods_own() {
+                finding.problem += "; the pod cannot start, online or offline";
+                warnings.push(finding);
+            } else {
+                obstacles.push(finding);
+            }
+        }
         if !self.serves_kubelet() {
             let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
             obstacles.push(Finding::new(

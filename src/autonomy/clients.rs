@@ -39,6 +39,10 @@ impl Clients {
             .is_some_and(|called| called.elapsed() < KUBELET_SILENCE)
     }
 
+    pub(super) fn kubelet_called_since(&self, then: Instant) -> bool {
+        (self.kubelet_called.lock()).is_some_and(|called| called > then)
+    }
+
     pub fn not_covered(&self, client: &str, resource: &str, reason: &str) {
         let entry = Uncovered {
             client: client.into(),

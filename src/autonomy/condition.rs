@@ -92,6 +92,7 @@ mod tests {
             what: format!("Secret a/{n}"),
             need: None,
             pods: ["a/web".into()].into(),
+            has_run: true,
             cause: Cause::Failed("é".repeat(400)),
         };
         (0..count).map(gap).collect()

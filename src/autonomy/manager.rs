@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use super::Manager;
 use super::audit::{Audit, Cause};
 use super::condition::{Condition, STRIKES};
-use super::publish::{Annotations, Node};
+use super::heartbeat::Claim;
+use super::publish::{Annotations, Node, places_of};
 use super::repair::Repairs;
 use crate::host::next_beat;
 use crate::policy;
@@ -67,6 +68,8 @@ struct Reporter {
     backoff: Backoff,
     /// Set while writes fail.
     not_before: Option<Instant>,
+    /// When the Node was found to say that the agent is gone.
+    lapsed: Option<Instant>,
 }
 
 /// Has the store look for damage, also whenever the link returns, and mend it while that is up.
@@ -103,12 +106,15 @@ pub async fn run(manager: Arc<Manager>) {
         events: VecDeque::new(),
         backoff: Backoff::new(Duration::from_secs(2)),
         not_before: None,
+        lapsed: None,
     };
     let (mut node, mut node_from) = (None, None);
     loop {
         let mut audit = Box::pin(manager.audit(false)).await;
         let last_chance = strikes.count + 1 >= STRIKES;
         Box::pin(repairs.mend(&manager, &mut audit.gaps, last_chance)).await;
+        let lacking = audit.gaps.clone();
+        audit.gaps.retain(|gap| !gap.is_the_pods_own());
         let was_bad = strikes.count >= STRIKES;
         strikes.note(!audit.gaps.is_empty(), Instant::now());
         let blames_disk = (audit.gaps.iter()).any(|gap| matches!(gap.cause, Cause::Disk(_)));
@@ -127,7 +133,7 @@ pub async fn run(manager: Arc<Manager>) {
         }
         // What a first strike finds is mostly gone a moment later, and not worth a write.
         if strikes.count != 1 {
-            manager.remember(&audit.gaps).await;
+            manager.remember(&lacking, audit.knows_pods).await;
         }
 
         let seen @ (changed, confirmed) = manager.replica.node_state();
@@ -165,10 +171,21 @@ impl Reporter {
     }
 
     async fn report(&mut self, manager: &Manager, node: &Node, audit: &Audit, strikes: u32) {
-        if self.not_before.is_some_and(|due| Instant::now() < due) {
+        let now = timestamp(SystemTime::now());
+        let current = node.condition.as_ref();
+        let condition = Condition::next(current, node.requests_autonomy(), strikes, &audit.gaps);
+        // Before it is written, so that no heartbeat brings the old one back.
+        *manager.claim.lock() = match &condition {
+            Some(condition) => Claim::Condition(node.entry(condition, &now)),
+            None => Claim::Nothing,
+        };
+        self.lapsed = (node.has_lapsed()).then(|| self.lapsed.unwrap_or_else(Instant::now));
+        // The controller is right for as long as kubelet goes round the agent.
+        let is_unused = (self.lapsed).is_some_and(|at| !manager.clients.kubelet_called_since(at));
+        if is_unused || self.not_before.is_some_and(|due| Instant::now() < due) {
             return;
         }
-        match self.write(manager, node, audit, strikes).await {
+        match self.write(manager, node, condition, &now).await {
             Ok(()) => {
                 self.not_before = None;
                 self.backoff.reset();
@@ -189,16 +206,9 @@ impl Reporter {
         &mut self,
         manager: &Manager,
         node: &Node,
-        audit: &Audit,
-        strikes: u32,
+        condition: Option<Condition>,
+        now: &str,
     ) -> Result<(), String> {
-        let now = timestamp(SystemTime::now());
-        let condition = Condition::next(
-            node.condition.as_ref(),
-            node.requests_autonomy(),
-            strikes,
-            &audit.gaps,
-        );
         let mut annotations = Annotations::from([
             (
                 policy::AGENT_VERSION,
@@ -207,6 +217,10 @@ impl Reporter {
             (
                 policy::CERTIFICATE_EXPIRY,
                 manager.uplink.certificate_expiry().map(timestamp),
+            ),
+            (
+                policy::CONFIG_MISTAKES,
+                places_of(&manager.configuration.mistakes()),
             ),
         ]);
         if let Some(ready) = *manager.verdict.borrow() {
@@ -218,10 +232,10 @@ impl Reporter {
             annotations.insert(policy::CHECK, Some(word.into()));
         }
 
-        if let Some(patch) = node.patch(condition.as_ref(), annotations, &now) {
+        if let Some(patch) = node.patch(condition.as_ref(), annotations, now) {
             manager.patch_node(&patch).await?;
             self.events
-                .extend(node.event(&manager.node, condition.as_ref(), &now));
+                .extend(node.event(&manager.node, condition.as_ref(), now));
             if self.events.len() > MAX_UNSENT_EVENTS {
                 self.events.pop_front();
             }

@@ -7,6 +7,7 @@ mod clients;
 mod clock;
 mod condition;
 mod dns;
+mod heartbeat;
 mod manager;
 mod missing;
 mod pod;
@@ -27,12 +28,14 @@ pub use silence::last_server_time;
 pub use status::Status;
 
 use crate::access::Access;
+use crate::config::Configuration;
 use crate::migrate;
 use crate::present::Presenter;
 use crate::replica::Replica;
 use crate::store::{Register, Store, Tier};
 use crate::uplink::Uplink;
 use audit::Auditor;
+use heartbeat::Claim;
 use silence::Silence;
 use writers::Writers;
 
@@ -60,16 +63,19 @@ pub struct Manager {
     presenter: Arc<Presenter>,
     access: Arc<Access>,
     imported: migrate::Outcome,
+    configuration: Arc<Configuration>,
     notes: Arc<Register<Note>>,
     auditor: tokio::sync::Mutex<Auditor>,
     silence: parking_lot::Mutex<Silence>,
     /// The last settled answer to "could this node reboot offline?".
     verdict: watch::Sender<Option<bool>>,
+    claim: parking_lot::Mutex<Claim>,
     pub clients: Clients,
     pub writers: Writers,
 }
 
 impl Manager {
+    #[expect(clippy::too_many_arguments, reason = "it looks at every other part")]
     pub fn start(
         node: &str,
         store: Store,
@@ -78,6 +84,7 @@ impl Manager {
         presenter: Arc<Presenter>,
         access: Arc<Access>,
         imported: migrate::Outcome,
+        configuration: Arc<Configuration>,
     ) -> Arc<Self> {
         let manager = Arc::new(Self {
             node: node.into(),
@@ -88,9 +95,11 @@ impl Manager {
             presenter,
             access,
             imported,
+            configuration,
             auditor: Default::default(),
             silence: parking_lot::Mutex::new(Silence::new()),
             verdict: watch::Sender::new(None),
+            claim: Default::default(),
             clients: Clients::default(),
             writers: Writers::default(),
         });
@@ -100,6 +109,7 @@ impl Manager {
 
     /// From now on audits, repairs and writes to the Node.
     pub fn take_charge(self: &Arc<Self>) {
+        *self.claim.lock() = Claim::AsStored;
         tokio::spawn(manager::run(self.clone()));
     }
 

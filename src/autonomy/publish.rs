@@ -14,9 +14,12 @@ use crate::api::call::Write;
 use crate::api::object::items;
 use crate::api::path::{Resource, Target};
 use crate::api::status;
+use crate::config::Mistake;
 use crate::policy::{self, Autonomy, BadDuration};
 use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
 use crate::uplink::{Credential, Outgoing};
+
+const MAX_MISTAKES: usize = 5;
 
 /// What the agent reports besides the condition. `None` removes an annotation.
 pub type Annotations = BTreeMap<&'static str, Option<String>>;
@@ -40,6 +43,7 @@ impl Node {
             policy::AGENT_VERSION,
             policy::CERTIFICATE_EXPIRY,
             policy::CHECK,
+            policy::CONFIG_MISTAKES,
         ];
         Some(Self {
             uid: metadata["uid"].as_str()?.into(),
@@ -61,6 +65,22 @@ impl Node {
             .is_ok_and(|autonomy| *autonomy != Autonomy::No)
     }
 
+    /// The controller has missed the agent's heartbeat.
+    pub fn has_lapsed(&self) -> bool {
+        (self.condition.as_ref()).is_some_and(|it| it.reason == policy::REASON_AGENT_GONE)
+    }
+
+    /// The item of the Node's conditions that says `next`.
+    pub fn entry(&self, next: &Condition, now: &str) -> Value {
+        let next = shown(next);
+        let same_status = (self.condition.as_ref()).is_some_and(|it| it.status == next.status);
+        json!({
+            "type": policy::CONDITION, "status": next.status, "reason": next.reason, "message": next.message,
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": if same_status { self.last_transition.clone() } else { now.into() },
+        })
+    }
+
     /// A strategic merge patch, which leaves kubelet's conditions alone; `None` if nothing differs.
     pub fn patch(
         &self,
@@ -73,17 +93,8 @@ impl Node {
         if !annotations.is_empty() {
             patch["metadata"] = json!({"annotations": annotations});
         }
-        let next = condition.map(shown);
-        if let Some(next) = next.filter(|next| Some(next) != self.condition.as_ref()) {
-            let same_status = self
-                .condition
-                .as_ref()
-                .is_some_and(|current| current.status == next.status);
-            patch["status"] = json!({"conditions": [{
-                "type": policy::CONDITION, "status": next.status, "reason": next.reason, "message": next.message,
-                "lastHeartbeatTime": now,
-                "lastTransitionTime": if same_status { self.last_transition.clone() } else { now.into() },
-            }]});
+        if let Some(next) = condition.filter(|next| Some(shown(next)) != self.condition) {
+            patch["status"] = json!({"conditions": [self.entry(next, now)]});
         }
         (patch != json!({})).then_some(patch)
     }
@@ -112,6 +123,13 @@ impl Node {
     }
 }
 
+/// The value of [`policy::CONFIG_MISTAKES`].
+pub fn places_of(mistakes: &[Mistake]) -> Option<String> {
+    let place = |it: &Mistake| json!({"file": plain(&it.file), "line": it.line, "key": it.key});
+    let places: Value = mistakes.iter().take(MAX_MISTAKES).map(place).collect();
+    (!mistakes.is_empty()).then(|| places.to_string())
+}
+
 /// As kubectl may print it. The message quotes names from pods' specs, which can hold anything.
 fn shown(condition: &Condition) -> Condition {
     let lines: Vec<_> = condition.message.split('\n').map(plain).collect();
@@ -122,6 +140,7 @@ fn shown(condition: &Condition) -> Condition {
 }
 
 impl Manager {
+    /// `None` also if it cannot be read just now.
     pub(super) async fn read_node(&self) -> Option<Node> {
         Node::parse(
             self.replica

@@ -30,6 +30,7 @@ pub struct Status {
     #[serde(default)]
     pub lends_by_uid_alone: bool,
     pub link: Link,
+    /// Also `None` while the stored Node cannot be read.
     pub autonomy: Option<AutonomyStatus>,
     pub store: Option<StoreStatus>,
     pub certificate_expiry: Option<String>,
@@ -142,13 +143,18 @@ impl Manager {
         let _ = tokio::time::timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = self.read_node().await;
+        let is_stored = self.replica.node_state().0.is_some();
+        let knows_request =
+            node.is_some() || !is_stored || self.replica.held_node().await == Ok(None);
         let silent_for = self.silent_for();
         let duration = match node.as_ref().map(|node| &node.autonomy) {
             Some(Ok(Autonomy::For(duration))) => Some(*duration),
             _ => None,
         };
         let mut verdict = self.verdict(&audit, node.as_ref());
-        verdict.warnings.extend(self.dns_warning(&audit.pods).await);
+        if audit.knows_pods {
+            verdict.warnings.extend(self.dns_warning(&audit.pods).await);
+        }
         let noted = noted_server_time(&self.notes);
         let passed =
             noted.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(at)));
@@ -157,7 +163,7 @@ impl Manager {
         verdict.warnings.splice(..0, clock);
         let status = Status::new(&self.node, "edge", &self.uplink, silent_for, verdict);
         Status {
-            autonomy: Some(AutonomyStatus {
+            autonomy: knows_request.then(|| AutonomyStatus {
                 requested: node.as_ref().is_some_and(|node| node.requests_autonomy()),
                 duration_seconds: duration.map(|duration| duration.as_secs()),
                 seconds_left: duration

@@ -6,18 +6,20 @@ use std::path::Path;
 use super::ask::{self, AskError};
 use super::commands::Output;
 use crate::autonomy::{Finding, Verdict};
+use crate::config::Mistake;
 use crate::migrate;
 use crate::telemetry::text::plain;
 
-/// Returns whether the node could reboot offline.
-pub fn run(root: &Path, output: Output) -> Result<bool, AskError> {
+/// Returns whether the node could reboot offline. A running agent knows the `mistakes` itself.
+pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, AskError> {
     let verdict = match ask::status(root) {
         Ok(status) => status.check,
         Err(stopped @ AskError::NotRunning(_)) => Verdict::without_manager(
             stopped.to_string(),
             "start it, or give the --root-dir that it runs with",
         )
-        .with_import(migrate::outcome_in(root)),
+        .with_import(migrate::outcome_in(root))
+        .with_mistakes(mistakes),
         Err(other) => return Err(other),
     };
     output.print(&verdict, render)?;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::ask::AskError;
+use super::config::Config;
 use super::kubelet::Kubelet;
 use crate::replica::Query;
 use crate::telemetry::text::plain_json;
@@ -17,6 +18,9 @@ pub enum Command {
     Check(Output),
     /// List what is stored, or print stored objects. Also works while the agent is stopped
     Cache(Cache),
+    /// Test config files before they are rolled out
+    #[command(subcommand)]
+    Config(Config),
     /// Move kubelet behind the agent, or back
     Kubelet(Kubelet),
     /// Step the clock forward, never back, to when this node was last online. For use at boot

@@ -1,105 +1,143 @@
 //! The command line, filled up from the config files.
 
-use std::collections::BTreeMap;
-use std::error::Error;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
-use clap::{Arg, CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use super::commands::Command;
 use super::flags::Flags;
+use super::keys::{self, Values};
+use super::trials::{self, Occasion};
 use super::yurthub;
-use crate::config::{Setting, read_settings};
+use crate::config::{Configuration, LastGood, Review, Setting, read_settings};
+use crate::store::Store;
 use crate::telemetry::text::plain;
 
-pub fn parse(mut arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
-    yurthub::respell(&mut arguments);
-    let mut command = yurthub::adapt(Flags::command(), &arguments);
-    let matches = command.try_get_matches_from_mut(&arguments)?;
-    let typed = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
-    let flags = Flags::from_arg_matches(&matches)?;
-    // The way back must stay open when the config is what has gone wrong.
-    if matches!(&flags.command, Some(Command::Kubelet(kubelet)) if kubelet.detaches()) {
-        return Ok(flags);
+/// What was typed, which beats every file.
+pub struct CommandLine {
+    arguments: Vec<OsString>,
+    /// The keys that it sets.
+    typed: Vec<String>,
+}
+
+impl CommandLine {
+    pub fn parse(mut arguments: Vec<OsString>) -> Result<(Self, ArgMatches), clap::Error> {
+        yurthub::respell(&mut arguments);
+        let mut command = yurthub::adapt(Flags::command(), &arguments);
+        let matches = command.try_get_matches_from_mut(&arguments)?;
+        let is_typed = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
+        let typed = command
+            .get_arguments()
+            .filter(|flag| !["help", "version"].contains(&flag.get_id().as_str()))
+            .filter(|flag| is_typed(flag.get_id().as_str()))
+            .filter_map(|flag| Some(flag.get_long()?.to_owned()))
+            .collect();
+        Ok((Self { arguments, typed }, matches))
     }
 
-    let (settings, mut faults) = read_settings(&flags.config, typed("config"));
-    let mut configured = BTreeMap::new();
-    for setting in &settings {
-        let flag = settable(&command).find(|flag| flag.get_long() == Some(&setting.key));
-        match argument(setting, flag) {
-            Ok(_) if flag.is_some_and(|flag| typed(flag.get_id().as_str())) => {}
-            Ok(argument) => drop(configured.insert(&setting.key, argument)),
-            Err(fault) => faults.push(setting.fault(&fault)),
-        }
+    pub fn sets(&self, key: &str) -> bool {
+        self.typed.iter().any(|typed| typed == key)
     }
-    if !faults.is_empty() {
-        let faults: Vec<_> = faults.iter().map(|fault| plain(fault)).collect();
-        let message = faults.join("\n       ") + "\n";
+
+    pub fn with(&self, values: &Values) -> Result<Flags, clap::Error> {
+        let configured = values.values().filter(|setting| !self.sets(&setting.key));
+        let command = yurthub::adapt(Flags::command(), &self.arguments);
+        let configured: Vec<_> = configured
+            .filter_map(|setting| keys::argument(&command, setting))
+            .collect();
+        let (mut arguments, start) = (self.arguments.clone(), self.arguments.len().min(1));
+        arguments.splice(start..start, configured);
+        let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(&arguments)?)?;
+        flags.as_yurthub = yurthub::is_named(&arguments);
+        flags.kubeconfig_typed = self.sets("kubeconfig");
+        Ok(flags)
+    }
+
+    /// The values that apply, and the mistakes that the files hold.
+    pub fn review(
+        &self,
+        settings: &[Setting],
+        last_good: Option<&Values>,
+        occasion: Occasion,
+    ) -> (Values, Review) {
+        let (mut values, mut mistakes) = keys::resolve(settings, last_good);
+        let node_name = match self.sets("node-name") {
+            true => self.with(&values).ok().map(|flags| Setting {
+                file: "the command line".into(),
+                line: 0,
+                key: "node-name".into(),
+                value: Ok(flags.node_name.unwrap_or_default()),
+            }),
+            false => values.get("node-name").cloned(),
+        };
+        mistakes.extend(trials::run(self, &mut values, last_good, occasion));
+        let review = Review {
+            mistakes,
+            node_name,
+        };
+        (values, review)
+    }
+}
+
+/// Fails for a wrong argument, and for a mistake in the files at an agent's first start.
+pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
+    let (line, matches) = CommandLine::parse(arguments)?;
+    let typed = line.with(&Values::new())?;
+    let occasion = match &typed.command {
+        // The way back must stay open when the config is what has gone wrong.
+        Some(Command::Kubelet(kubelet)) if kubelet.detaches() => return Ok(typed),
+        Some(Command::Config(_)) => Occasion::Node,
+        Some(_) => Occasion::Command,
+        None => Occasion::Start,
+    };
+    let (file, must_exist) = (typed.config, line.sets("config"));
+    let settings = read_settings(&file, must_exist);
+
+    // The line that names the root directory may be the broken one. The unit's own leads to it.
+    let state = match occasion {
+        _ if line.sets("root-dir") => None,
+        Occasion::Start => std::env::var_os("STATE_DIRECTORY").map(PathBuf::from),
+        _ => Some(typed.root_dir),
+    };
+    let named = line.with(&keys::resolve(&settings, None).0)?.root_dir;
+    let found = LastGood::find(state.as_deref(), &named);
+    let has_worked = !matches!(found, Ok(None)) || Store::node_of(&named).is_some();
+    let is_readable = found.is_ok();
+    let last_good = found.ok().flatten();
+    // Another release may have written them.
+    let last_good = last_good.map(|settings| keys::resolve(&settings, None).0);
+
+    let (values, review) = line.review(&settings, last_good.as_ref(), occasion);
+    if occasion == Occasion::Start && !has_worked && !review.mistakes.is_empty() {
+        let mistakes = review.mistakes.iter().map(|each| plain(&each.to_string()));
+        let message = mistakes.collect::<Vec<_>>().join("\n       ") + "\n";
         return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
     }
-    let start = arguments.len().min(1);
-    arguments.splice(start..start, configured.into_values().flatten());
-    let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(&arguments)?)?;
-    flags.as_yurthub = yurthub::is_named(&arguments);
+    let mut flags = line.with(&values)?;
     flags.remarks = yurthub::remarks(&matches);
     flags.remarks.extend(flags.filters.remarks());
-    flags.kubeconfig_typed = typed("kubeconfig");
+
+    // What could not be read just now must not be written over with less.
+    let applied = (is_readable || review.mistakes.is_empty()).then(|| LastGood {
+        settings: values.values().cloned().collect(),
+        root: flags.root_dir.clone(),
+        state,
+    });
+    let read = move || read_settings(&file, must_exist);
+    let again = move |settings: &[Setting]| line.review(settings, Some(&values), Occasion::Node).1;
+    let configuration = Configuration::new(has_worked, applied, (settings, review), read, again);
+    flags.configuration = Some(Arc::new(configuration));
     Ok(flags)
-}
-
-/// The flags that a file can set.
-pub fn settable(command: &clap::Command) -> impl Iterator<Item = &Arg> {
-    let excluded = |flag: &Arg| ["config", "help", "version"].contains(&flag.get_id().as_str());
-    command
-        .get_arguments()
-        .filter(move |flag| !excluded(flag) && !flag.is_hide_set())
-}
-
-/// `None` for an empty value, which brings back the default.
-fn argument(setting: &Setting, flag: Option<&Arg>) -> Result<Option<OsString>, String> {
-    let Setting { key, value, .. } = setting;
-    let mut argument = OsString::from(format!("--{key}="));
-    let names = flag.and_then(Arg::get_value_names).unwrap_or_default();
-    if names.iter().any(|name| name == "FILE" || name == "DIR") {
-        // The agent and the commands start in different directories.
-        argument.push(beside(&setting.file, value));
-    } else {
-        argument.push(value);
-    }
-    let refusal = Flags::try_parse_from(["holdfast".into(), argument.clone()]).err();
-    let hint = |kind, lead: &str| {
-        let hint = refusal.as_ref()?.get(kind)?.to_string().replace("--", "");
-        (!hint.is_empty()).then(|| format!("{lead}{hint}"))
-    };
-    match (flag, &refusal) {
-        (None, _) => Err(format!(
-            "unknown key {key:?}{}",
-            hint(ContextKind::SuggestedArg, "; the nearest is ").unwrap_or_default()
-        )),
-        _ if value.is_empty() => Ok(None),
-        (_, None) => Ok(Some(argument)),
-        (_, Some(refusal)) => {
-            let cause = refusal.source().map(ToString::to_string);
-            let cause = cause.or(hint(ContextKind::ValidValue, "write one of "));
-            Err(format!(
-                "{key} cannot be {value:?}: {}",
-                cause.unwrap_or_else(|| refusal.kind().to_string())
-            ))
-        }
-    }
-}
-
-fn beside(file: &Path, path: &str) -> PathBuf {
-    file.parent().unwrap_or(file).join(path)
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::path::Path;
 
     use super::*;
     use crate::agent::Settings;
@@ -156,10 +194,10 @@ mod tests {
         let content = "# a\ncache-sise = 1GB\n\nlb-mode = random\nproxy-port = 70000\nhelp = 1";
         let error = settings(&[("h.conf", content)], &[]).err().unwrap();
         for part in [
-            "h.conf, line 2: unknown key \"cache-sise\"; the nearest is cache-size",
-            "line 4: lb-mode cannot be \"random\": write one of rr, priority",
-            "line 5: proxy-port cannot be \"70000\": 70000 is not in",
-            "line 6: unknown key \"help\"",
+            "h.conf, line 2: cache-sise: there is no such key; the nearest is cache-size",
+            "line 4: lb-mode: write one of rr, priority",
+            "line 5: proxy-port: write a number from 0 to 65535",
+            "line 6: help: there is no such key",
         ] {
             assert!(error.contains(part), "{part}: {error}");
         }

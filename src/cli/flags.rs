@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
@@ -15,7 +16,7 @@ use super::values::switches;
 use super::yurthub::YurthubFlags;
 use crate::access::Borrower;
 use crate::agent::Settings;
-use crate::config::{node_name, parse_size};
+use crate::config::{Configuration, node_name, parse_size};
 use crate::server::EdgeSettings;
 use crate::uplink::Balancing;
 use crate::{enroll, store};
@@ -69,6 +70,8 @@ pub struct Flags {
     /// For the log, on arguments that have no effect.
     #[arg(skip)]
     pub remarks: Vec<String>,
+    #[arg(skip)]
+    pub configuration: Option<Arc<Configuration>>,
 
     /// The node's own kubeconfig, which points at the real API server
     #[arg(
@@ -82,7 +85,7 @@ pub struct Flags {
     context: Option<String>,
     /// This node's name in the cluster [default: the one in its certificate, else the host name]
     #[arg(long, value_name = "NAME", value_parser = node_name)]
-    node_name: Option<String>,
+    pub node_name: Option<String>,
     /// Where the replica is kept; it must survive a reboot
     #[arg(
         long,
@@ -92,7 +95,7 @@ pub struct Flags {
     )]
     pub root_dir: PathBuf,
     /// What kind of node this is
-    #[arg(long, value_name = "MODE", default_value = "edge")]
+    #[arg(long, value_name = "MODE", default_value = "edge", ignore_case = true)]
     working_mode: WorkingMode,
 
     /// API servers, separated by commas [default: the kubeconfig's]
@@ -108,6 +111,7 @@ pub struct Flags {
         long,
         value_name = "MODE",
         default_value = "rr",
+        ignore_case = true,
         help_heading = "Uplink"
     )]
     lb_mode: Balancing,
@@ -188,8 +192,10 @@ impl Flags {
         let in_cloud = self.working_mode == WorkingMode::Cloud;
         let (mode, bootstrap) = self.joining.settings()?;
         self.server_addr.retain(|server| !server.trim().is_empty());
+        let configuration = self.configuration.unwrap_or_default();
         Ok(Settings {
             enroll: enroll::Settings {
+                configuration: configuration.clone(),
                 mode,
                 bootstrap,
                 as_yurthub: self.as_yurthub,
@@ -202,6 +208,7 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
+                configuration,
                 present: self
                     .filters
                     .settings(self.yurthub.namespace.clone(), in_cloud),
@@ -243,8 +250,9 @@ fn write_budget(text: &str) -> Result<u64, String> {
 }
 
 fn flush_interval(text: &str) -> Result<Duration, String> {
-    let interval = humantime::parse_duration(text.trim())
-        .map_err(|cause| format!("{cause}; write it like 30s, 5min or 1h 30m"))?;
+    // Without humantime's words, which quote a part of the value.
+    let interval =
+        humantime::parse_duration(text.trim()).map_err(|_| "write it like 30s, 5min or 1h 30m")?;
     Some(interval)
         .filter(|interval| interval.as_secs() <= 86_400)
         .ok_or_else(|| "it must be at most a day (`m` is minutes, `M` is months)".into())

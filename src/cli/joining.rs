@@ -9,7 +9,7 @@ use crate::enroll::{Bootstrap, JoinToken, Mode, Pin};
 #[command(next_help_heading = "Joining")]
 pub struct JoiningFlags {
     /// Whose certificate to use [default: token with --bootstrap-file or --join-token, else kubeletcertificate]
-    #[arg(long, value_name = "MODE")]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
     bootstrap_mode: Option<Mode>,
     /// A kubeconfig with which to ask for a certificate when the node has none that works
     #[arg(long, value_name = "FILE", value_parser = optional_path)]

@@ -8,13 +8,14 @@ use std::path::Path;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::configured::settable;
 use super::flags::Flags;
+use super::keys::settable;
 
 const CONFIG_HEAD: &str = "\
 # holdfast's settings: any flag of holdfast(1), as `key = value`. A kubeadm node needs none.
 # Files in holdfast.conf.d/ that end in .conf override this one, and the command line overrides all.
-# An empty value brings back the default. Restart the agent after a change.
+# An empty value brings back the default. After a change, run `holdfast config check`, and restart
+# the agent.
 ";
 
 const MAN_TAIL: &str = "\
@@ -24,12 +25,14 @@ const MAN_TAIL: &str = "\
 Any of the options, as lines of \\fIkey\\fR = \\fIvalue\\fR.
 .TP
 /var/lib/holdfast
-The replica, its key, and the CA that pods trust. It must survive a reboot.
+The replica, its key, the CA that pods trust, and the last good settings. It must survive a reboot.
 .TP
 /var/lib/kubelet/holdfast.env, /var/lib/kubelet/holdfast.kubeconfig
 What points kubelet at the agent.
 .SH EXIT STATUS
-0 on success, 2 for a wrong option or setting, and 1 for any other failure, a failed check included.
+0 on success, 2 for a wrong option, and 1 for any other failure, a failed check included.
+A mistake in a config file gives 2 from \\fBholdfast config check\\fR, and at the agent's first start.
+An agent that has worked before starts all the same, with the last good values.
 ";
 
 fn man_page() -> String {

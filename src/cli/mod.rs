@@ -6,28 +6,35 @@ mod cache;
 mod check;
 mod clock;
 mod commands;
+mod config;
 mod configured;
 mod filters;
 mod flags;
 mod joining;
+mod keys;
 mod kubelet;
 #[cfg(test)]
 mod manual;
 mod pod_listener;
 mod status;
 mod text;
+mod trials;
 mod values;
 mod yurthub;
 
 use std::error::Error;
 use std::io::{ErrorKind, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
+use crate::config::Mistake;
 use crate::telemetry::text::plain;
 use crate::{agent, telemetry};
 use ask::AskError;
 use commands::Command;
+use flags::Flags;
+
+/// The exit status for a wrong argument or setting.
+const MISTAKEN: u8 = 2;
 
 /// Whatever is only printed before the program ends.
 type Failure = Box<dyn Error + Send + Sync>;
@@ -39,11 +46,11 @@ pub fn main() -> ExitCode {
         Err(help) if !help.use_stderr() => help.exit(),
         Err(cause) => {
             telemetry::refuse_arguments(&cause);
-            return ExitCode::from(2);
+            return ExitCode::from(MISTAKEN);
         }
     };
     let outcome = match flags.command.take() {
-        Some(command) => run(command, &flags.root_dir),
+        Some(command) => run(command, flags),
         None => {
             telemetry::start(flags.log_level, Some(telemetry::Limit::default()));
             let remarks = std::mem::take(&mut flags.remarks);
@@ -51,40 +58,51 @@ pub fn main() -> ExitCode {
                 Ok(settings) => settings,
                 Err(cause) => {
                     telemetry::last_words(&format!("error: {cause}"));
-                    return ExitCode::from(2);
+                    return ExitCode::from(MISTAKEN);
                 }
             };
             // As one line, since the log limits how often any one place may speak.
             if !remarks.is_empty() {
                 tracing::info!("{}", remarks.join(". "));
             }
-            agent::run(settings).map(|()| true)
+            agent::run(settings).map(|()| ExitCode::SUCCESS)
         }
     };
-    match outcome {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
-        Err(cause) => {
-            telemetry::last_words(&format!("holdfast: {cause}"));
-            ExitCode::FAILURE
+    outcome.unwrap_or_else(|cause| {
+        telemetry::last_words(&format!("holdfast: {cause}"));
+        match cause.is::<Mistake>() {
+            true => ExitCode::from(MISTAKEN),
+            false => ExitCode::FAILURE,
         }
-    }
+    })
 }
 
-/// Returns whether the answer was yes.
-fn run(command: Command, root: &Path) -> Result<bool, Failure> {
+fn run(command: Command, flags: Flags) -> Result<ExitCode, Failure> {
+    let root = &flags.root_dir.clone();
+    let mistakes = flags.configuration.clone().unwrap_or_default().mistakes();
     let say =
         |text: String| writeln!(std::io::stdout(), "{}", plain(&text)).map_err(AskError::Output);
+    let exit = |yes: bool, otherwise: u8| ExitCode::from(if yes { 0 } else { otherwise });
     let result = match command {
-        Command::Check(output) => return Ok(check::run(root, output)?),
+        Command::Check(output) => return Ok(exit(check::run(root, output, &mistakes)?, 1)),
+        Command::Config(config) => return Ok(exit(config.run(flags)?, MISTAKEN)),
         Command::Status(output) => status::run(root, output),
         Command::Cache(cache) => cache::run(root, cache.output, &cache.query()),
         Command::Kubelet(kubelet) => say(kubelet.run(root)?),
         Command::Clock => say(clock::run(root)?),
     };
     match result {
+        Ok(()) => Ok(ExitCode::SUCCESS),
         // As when piped into `head`.
-        Err(AskError::Output(cause)) if cause.kind() == ErrorKind::BrokenPipe => Ok(true),
-        result => Ok(result.map(|()| true)?),
+        Err(AskError::Output(cause)) if cause.kind() == ErrorKind::BrokenPipe => {
+            Ok(ExitCode::SUCCESS)
+        }
+        Err(cause) => {
+            // They may be why no agent answers.
+            for mistake in mistakes {
+                telemetry::last_words(&format!("holdfast: {mistake}"));
+            }
+            Err(cause.into())
+        }
     }
 }

@@ -43,6 +43,15 @@ fn render(status: &Status) -> String {
             "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node".into()
         })),
     );
+    let (mistakes, warnings): (Vec<_>, Vec<_>) =
+        (check.warnings.iter()).partition(|warning| warning.kind == "config");
+    if !mistakes.is_empty() {
+        add(
+            "Config",
+            "has mistakes, so the last good values apply".into(),
+            mistakes.into_iter().map(describe).collect(),
+        );
+    }
     let state = if link.up { "up" } else { "down" };
     add(
         "Link",
@@ -74,6 +83,9 @@ fn render(status: &Status) -> String {
             )
         });
         add("Autonomy", request, condition.collect());
+    } else if status.store.is_some() {
+        let cause = "unknown, since the stored Node cannot be read";
+        add("Autonomy", cause.into(), Vec::new());
     }
     if let Some(store) = &status.store {
         let age = match store.age_seconds {
@@ -92,7 +104,7 @@ fn render(status: &Status) -> String {
             Vec::new(),
         );
     }
-    let (credentials, warnings): (Vec<_>, Vec<_>) = (check.warnings.iter())
+    let (credentials, warnings): (Vec<_>, Vec<_>) = (warnings.into_iter())
         .partition(|warning| ["credentials", "clock"].contains(&warning.kind.as_str()));
     let serving = status.serving_certificate_expiry.iter();
     let serving = serving.map(|expiry| format!("the one for pods expires {expiry}"));

@@ -4,39 +4,41 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use serde::{Deserialize, Serialize};
+
 use super::decode_text;
 
-#[derive(Debug, PartialEq)]
+/// A line that is meant to set something, or a file that cannot be read.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Setting {
     pub file: PathBuf,
+    /// 0 for the whole file.
     pub line: usize,
+    /// The line's first word, which may be a token pasted in the wrong place.
     pub key: String,
-    pub value: String,
+    /// Or why there is none, in words that quote nothing of the line.
+    pub value: Result<String, String>,
 }
 
-impl Setting {
-    pub fn fault(&self, what: &str) -> String {
-        format!("{}, line {}: {what}", self.file.display(), self.line)
+/// What `file` sets, and then each `FILE.d/*.conf` in the order of their names.
+pub fn read_settings(file: &Path, must_exist: bool) -> Vec<Setting> {
+    let unreadable = |path: &Path, cause| Setting {
+        file: path.into(),
+        line: 0,
+        key: String::new(),
+        value: Err(format!("cannot read it: {cause}")),
+    };
+    let read = |path: &Path| match fs::read(path) {
+        Ok(bytes) => parse(path, &decode_text(&bytes)),
+        Err(cause) if cause.kind() == ErrorKind::NotFound && path == file && !must_exist => vec![],
+        Err(cause) => vec![unreadable(path, cause)],
+    };
+    let (mut settings, directory) = (read(file), file.with_added_extension("d"));
+    match drop_ins(&directory) {
+        Ok(paths) => settings.extend(paths.iter().flat_map(|path| read(path))),
+        Err(cause) => settings.push(unreadable(&directory, cause)),
     }
-}
-
-/// What `file` sets, and then each `FILE.d/*.conf` in the order of their names. Every fault is named.
-pub fn read_settings(file: &Path, must_exist: bool) -> (Vec<Setting>, Vec<String>) {
-    let (mut settings, mut faults) = (Vec::new(), Vec::new());
-    let unreadable = |path: &Path, cause| format!("cannot read {}: {cause}", path.display());
-    let directory = file.with_added_extension("d");
-    let drop_ins = drop_ins(&directory).unwrap_or_else(|cause| {
-        faults.push(unreadable(&directory, cause));
-        Vec::new()
-    });
-    for path in [file.to_owned()].into_iter().chain(drop_ins) {
-        match fs::read(&path) {
-            Ok(bytes) => settings.extend(parse(&path, &decode_text(&bytes), &mut faults)),
-            Err(cause) if cause.kind() == ErrorKind::NotFound && path == file && !must_exist => {}
-            Err(cause) => faults.push(unreadable(&path, cause)),
-        }
-    }
-    (settings, faults)
+    settings
 }
 
 fn drop_ins(directory: &Path) -> io::Result<Vec<PathBuf>> {
@@ -55,34 +57,32 @@ fn drop_ins(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn parse(file: &Path, text: &str, faults: &mut Vec<String>) -> Vec<Setting> {
+fn parse(file: &Path, text: &str) -> Vec<Setting> {
     let mut settings: Vec<Setting> = Vec::new();
     let lines = text.lines().flat_map(|line| line.split('\r'));
     for (line, number) in lines.map(str::trim).zip(1..) {
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
-        let (key, value) = line.split_once('=').unwrap_or_default();
-        let mut setting = Setting {
+        let line = line.trim_start_matches("--");
+        let rest = line.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "-_".contains(c));
+        let key = &line[..line.len() - rest.len()];
+        let earlier = (settings.iter()).find(|other| other.key == key && other.value.is_ok());
+        let value = rest.trim_start().strip_prefix('=');
+        let value = match (value.filter(|_| !key.is_empty()).map(unquote), earlier) {
+            (None, _) => Err("write it as `key = value`".into()),
+            (Some(None), _) => Err("quotes must enclose the whole value".into()),
+            (Some(Some(value)), Some(earlier)) if earlier.value.as_deref() != Ok(value) => {
+                Err(format!("line {} sets it too", earlier.line))
+            }
+            (Some(Some(value)), _) => Ok(value.into()),
+        };
+        settings.push(Setting {
             file: file.into(),
             line: number,
-            key: key.trim().trim_start_matches("--").into(),
-            value: String::new(),
-        };
-        let earlier = settings.iter().find(|other| other.key == setting.key);
-        match (unquote(value), earlier) {
-            // The line is not quoted, since it may be a token pasted in the wrong place.
-            _ if setting.key.is_empty() || setting.key.contains(char::is_whitespace) => {
-                faults.push(setting.fault("write it as `key = value`"))
-            }
-            (None, _) => faults.push(setting.fault("quotes must enclose the whole value")),
-            (Some(value), Some(earlier)) if earlier.value != value => faults
-                .push(setting.fault(&format!("line {} sets {} too", earlier.line, setting.key))),
-            (Some(value), _) => {
-                setting.value = value.into();
-                settings.push(setting);
-            }
-        }
+            key: key.into(),
+            value,
+        });
     }
     settings
 }
@@ -107,13 +107,18 @@ mod fuzz;
 mod tests {
     use super::*;
 
-    fn read(content: &[u8]) -> (Vec<(String, String)>, String) {
+    fn read(content: &[u8]) -> (Vec<(String, String)>, Vec<String>) {
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().join("a.conf");
         fs::write(&file, content).unwrap();
-        let (settings, faults) = read_settings(&file, true);
-        let pairs = settings.into_iter().map(|each| (each.key, each.value));
-        (pairs.collect(), faults.join("\n"))
+        let (mut pairs, mut faults) = (Vec::new(), Vec::new());
+        for setting in read_settings(&file, true) {
+            match setting.value {
+                Ok(value) => pairs.push((setting.key, value)),
+                Err(fault) => faults.push(format!("line {}: {fault}", setting.line)),
+            }
+        }
+        (pairs, faults)
     }
 
     #[test]
@@ -140,15 +145,11 @@ mod tests {
     #[test]
     fn every_fault_is_named_with_its_line_and_without_its_text() {
         let (_, faults) = read(b"a = 1\r\n\r\nhunter2\r\na = 2\r\nb = \"open\r\nc: d = e\r\n");
-        let lines: Vec<_> = faults
-            .lines()
-            .map(|fault| fault.split_once("a.conf, ").unwrap().1)
-            .collect();
         assert_eq!(
-            lines,
+            faults,
             [
                 "line 3: write it as `key = value`",
-                "line 4: line 1 sets a too",
+                "line 4: line 1 sets it too",
                 "line 5: quotes must enclose the whole value",
                 "line 6: write it as `key = value`"
             ]

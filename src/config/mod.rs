@@ -1,12 +1,18 @@
 //! What the operator writes: config files, kubeconfigs, names and quantities.
 
+mod configuration;
 mod file;
 mod kubeconfig;
+mod last_good;
+mod mistake;
 mod names;
 mod units;
 
+pub use configuration::{Configuration, Review};
 pub use file::{Setting, read_settings};
 pub use kubeconfig::{CredentialError, Kubeconfig, Plugin};
+pub use last_good::LastGood;
+pub use mistake::Mistake;
 pub use names::{namespace_name, node_name};
 pub use units::parse_size;
 

@@ -13,6 +13,7 @@ use super::renewal::Horizon;
 use super::source::{self, Held, Place, Reading};
 use super::{Mode, Settings, client};
 use crate::certs::Subject;
+use crate::config::Configuration;
 use crate::host::blocking;
 use crate::replica::Replica;
 use crate::telemetry::text::timestamp;
@@ -102,6 +103,10 @@ impl Keyring {
             let horizon = Horizon::new(&self.node, replica);
             tokio::spawn(client::run(self.clone(), horizon));
         }
+    }
+
+    pub fn configuration(&self) -> &Arc<Configuration> {
+        &self.settings.configuration
     }
 
     pub fn serving_expiry(&self) -> Option<SystemTime> {

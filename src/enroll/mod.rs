@@ -17,12 +17,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::task::{JoinHandle, spawn_blocking};
+
 pub use bootstrap::Bootstrap;
 pub use discovery::{JoinToken, Pin};
 pub use keyring::Keyring;
+pub use source::certified_node;
 
 use crate::certs::Credentials;
-use crate::config::node_name;
+use crate::config::{Configuration, node_name};
 use crate::host::{blocking, next_beat};
 use crate::uplink::{Balancing, Endpoint, Proxies, Uplink};
 use keyring::{Topic, Trouble};
@@ -46,6 +49,7 @@ pub enum Mode {
 }
 
 pub struct Settings {
+    pub configuration: Arc<Configuration>,
     pub mode: Mode,
     pub bootstrap: Bootstrap,
     /// Then its files are read, and its kinds of certificate are asked for.
@@ -55,6 +59,7 @@ pub struct Settings {
     /// Whether a kubeconfig that is not there is one that has not been written yet, and no mistake.
     pub may_wait: bool,
     pub context: Option<String>,
+    /// The name in the node's certificate beats it.
     pub node: Option<String>,
     /// If there are none, the kubeconfig's.
     pub servers: Vec<String>,
@@ -80,9 +85,19 @@ pub struct Enrolment {
 impl Enrolment {
     /// `stored_node` is the node that there is something stored for, if any.
     pub fn start(
-        settings: Settings,
+        mut settings: Settings,
         stored_node: Option<String>,
     ) -> Result<(Self, Standing), Failure> {
+        let certified = certified_node(&settings, stored_node.as_deref());
+        if let Some(node) = &certified {
+            settings.configuration.certify(node)?;
+        }
+        // kubelet's certificate may yet change its name, and the agent's own does not.
+        let joins = settings.mode == Mode::Token;
+        if joins && settings.node.is_some() && certified.is_some() {
+            settings.node.clone_from(&certified);
+        }
+        settings.configuration.log_mistakes();
         let Reading {
             mut place,
             credentials,
@@ -95,13 +110,13 @@ impl Enrolment {
             .iter()
             .map(|url| Endpoint::new(url, place.tls_server_name.as_deref(), &proxies));
         let uplink = Uplink::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
-        let joins = settings.mode == Mode::Token;
         let standing = match (&credentials, stored_node) {
             (Ok(_), _) => Standing::Joined(place.node.clone().map_or_else(host_name, Ok)?),
             // The store is what brings the pods back, so a file that a power cut has torn must not
             // stop it, nor make it seem another node's.
             (Err(_), Some(stored)) if joins || settings.may_wait || !place.servers.is_empty() => {
-                Standing::Joined(place.node.get_or_insert(stored).clone())
+                let node = certified.or(place.node.take()).unwrap_or(stored);
+                Standing::Joined(place.node.insert(node).clone())
             }
             (Err(_), None) if joins => {
                 settings.bootstrap.could_join(&place, &held)?;
@@ -135,6 +150,7 @@ impl Enrolment {
     /// credentials stay in use while the files are unusable.
     pub async fn follow(mut self) {
         let keyring = self.keyring.clone();
+        let mut looking = None;
         loop {
             // Off the runtime's thread, since the files may be on the disk that hangs.
             let (reading, saved) = blocking(keyring.clone().reader()).await;
@@ -151,7 +167,13 @@ impl Enrolment {
             if moved && saved {
                 return;
             }
+            let works = !self.waiting && reading.credentials.is_ok();
             Box::pin(self.take(reading)).await;
+            let configuration = keyring.configuration().clone();
+            // Not waited for, since the credentials may be on a disk that does answer.
+            if looking.as_ref().is_none_or(JoinHandle::is_finished) {
+                looking = Some(spawn_blocking(move || configuration.look_after(works)));
+            }
             let interval = match self.waiting {
                 true => WAITING_INTERVAL,
                 false => JOINED_INTERVAL,

@@ -10,6 +10,7 @@ use super::pki::{Issued, Pki, Stem};
 use super::{Mode, Settings};
 use crate::certs::{self, Certified, Credentials};
 use crate::config::{CredentialError, Kubeconfig, Plugin, node_name};
+use crate::host::files;
 
 /// yurthub reads these, whatever kubelet's kubeconfig says.
 const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
@@ -108,7 +109,9 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
                 .is_some_and(|label| pem.starts_with(label))
         })
         .and_then(|pem| Certified::parse(&pem).ok())
-        .filter(|own| settings.node.is_none() || node_of(own) == settings.node)
+        .filter(|own| {
+            settings.mode != Mode::Token || settings.node.is_none() || node_of(own) == settings.node
+        })
         .filter(|_| !held.roots.is_empty());
     if held.own.is_some() {
         credentials = Ok(Credentials {
@@ -117,14 +120,30 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
             token: None,
         });
     }
-    if let (None, Ok(credentials)) = (&place.node, &credentials) {
-        place.node = credentials.client.as_ref().and_then(node_of);
-    }
+    let client = credentials.iter().flat_map(|found| &found.client).next();
+    place.node = client.and_then(node_of).or(place.node);
     Reading {
         place,
         credentials,
         held,
         plugin,
+    }
+}
+
+/// The name that the node's certificate gives it. If that cannot be read just now, the `stored`
+/// one stands for it. The agent's own certificate counts only on the node that it has worked for:
+/// a box may also be told to join under another name.
+pub fn certified_node(settings: &Settings, stored: Option<&str>) -> Option<String> {
+    if settings.mode == Mode::Token {
+        let pem = files::read(&Pki::of(settings).current(Stem::Client)).transpose()?;
+        let own = pem.ok().and_then(|pem| String::from_utf8(pem).ok());
+        let own = own.and_then(|pem| Certified::parse(&pem).ok());
+        let is_its = own.is_none_or(|own| node_of(&own).as_deref() == stored);
+        return stored.filter(|_| is_its).map(String::from);
+    }
+    match read(settings, None).credentials {
+        Ok(credentials) => node_of(&credentials.client?),
+        Err(_) => stored.map(String::from),
     }
 }
 

@@ -27,6 +27,8 @@ use crate::replica::{Query, inspect};
 
 const FILE: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
+/// For the config files, which may be on a disk that hangs.
+const REREAD_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -210,6 +212,9 @@ impl Control {
             (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, uplink),
         };
         status.add_credentials(&self.keyring);
+        let configuration = self.keyring.configuration().clone();
+        let _ = tokio::time::timeout(REREAD_TIME, blocking(move || configuration.reread())).await;
+        status.check = (status.check).with_mistakes(&self.keyring.configuration().mistakes());
         status.lends_by_uid_alone = self.lending.is_by_uid_alone();
         if !matches!(self.role, Role::Waiting(_)) {
             if self.in_cloud {

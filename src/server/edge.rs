@@ -18,6 +18,7 @@ use crate::api::object::mentions;
 use crate::api::path::{Path, Resource};
 use crate::api::{body, status};
 use crate::autonomy::Manager;
+use crate::config::Configuration;
 use crate::housekeeping::{Chore, Housekeeping};
 use crate::migrate::{self, Import};
 use crate::present::{self, PodListener, Presenter, Reader};
@@ -31,6 +32,7 @@ const MAX_BODY_BYTES: usize = 3 << 20;
 const MAX_QUESTION_BYTES: usize = 8 << 10;
 
 pub struct EdgeSettings {
+    pub configuration: Arc<Configuration>,
     pub also_shared: Vec<Resource>,
     pub present: present::Settings,
     pub import: Option<migrate::Settings>,
@@ -89,6 +91,7 @@ impl Edge {
                 presenter.clone(),
                 access.clone(),
                 imported,
+                settings.configuration,
             ),
             store,
             uplink,
@@ -98,7 +101,7 @@ impl Edge {
         })
     }
 
-    pub(super) async fn for_node(&self, call: Call, head: Parts, body: Incoming) -> Answer {
+    pub(super) async fn for_node(&self, call: Call, mut head: Parts, body: Incoming) -> Answer {
         let chore = self.housekeeping.chore(&head.method, &call);
         let reader = Reader {
             caller: Caller::node(),
@@ -115,9 +118,11 @@ impl Edge {
         };
         answer(match Limited::new(body, MAX_BODY_BYTES).collect().await {
             Ok(body) => {
-                let handling = self
-                    .housekeeping
-                    .handle(chore, &call, head, body.to_bytes());
+                let mut body = body.to_bytes();
+                if chore == Chore::NodeStatus {
+                    body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;
+                }
+                let handling = self.housekeeping.handle(chore, &call, head, body);
                 match (Box::pin(handling).await, &call) {
                     (reply, Call::Write(write)) => {
                         self.presenter.object(&reader, &write.target, reply).await

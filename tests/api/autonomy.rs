@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::harness::cluster::Cluster;
+use crate::harness::http::Client;
 use crate::harness::objects::{items, secret, version};
 use crate::harness::process::output;
 use crate::harness::site::Site;
-use crate::harness::wait::eventually;
+use crate::harness::wait::{PATIENCE, eventually, throughout};
 use crate::operator::*;
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 
@@ -78,31 +79,29 @@ fn the_condition_follows_all_three_annotations_and_leaves_kubelets_alone() {
 }
 
 #[test]
-fn a_missing_secret_turns_the_condition_bad_once_and_its_return_turns_it_back() {
-    let mut site = Site::stock();
+fn a_secret_that_cannot_be_stored_turns_the_condition_bad_once_and_then_back() {
+    let mut site = site_without_secrets();
     let kubelet = watch_pods(&site);
     annotate(&site, DURATION, Some("1h"));
     site.create("secrets", &secret("password", "x"));
-    let volumes = json!([
-        {"name": "a", "secret": {"secretName": "password"}},
-        {"name": "b", "secret": {"secretName": "extra", "optional": true}},
-    ]);
+    await_check_passes(&site);
+    await_condition(&site, "True", ENABLED);
+
+    let volumes = json!([{"name": "a", "secret": {"secretName": "password"}}]);
     site.add_pod(
         "web",
         json!({"volumes": volumes, "containers": [{"name": "main", "image": "pause:1"}]}),
     );
-    site.local.get(&site.pods()).ok();
-    await_check_passes(&site);
-    await_condition(&site, "True", ENABLED);
-
-    site.admin.delete(&site.path("secrets/password")).ok();
-    let deleted = Instant::now();
+    let added = Instant::now();
     let bad = await_condition(&site, "Unknown", FAILED);
-    assert!((Duration::from_secs(19)..Duration::from_secs(60)).contains(&deleted.elapsed()));
+    assert!((Duration::from_secs(19)..Duration::from_secs(60)).contains(&added.elapsed()));
     let name = &site.name;
-    assert_eq!(
-        bad["message"],
-        format!("pod {name}/web: Secret {name}/password does not exist in the cluster")
+    let cause = format!(
+        "pod {name}/web: Secret {name}/password is not stored: the API server answered 403"
+    );
+    assert!(
+        bad["message"].as_str().unwrap().starts_with(&cause),
+        "{bad}"
     );
     assert_eq!(annotation(&site, "holdfast/check"), "fail");
 
@@ -117,7 +116,7 @@ fn a_missing_secret_turns_the_condition_bad_once_and_its_return_turns_it_back() 
 
     annotate(&site, DURATION, None);
     await_condition(&site, "False", FAILED);
-    site.create("secrets", &secret("password", "y"));
+    site.grant(&limited_user(&site));
     await_condition(&site, "False", DISABLED);
     eventually("the second event is sent", || events(&site).len() > 1);
     assert_eq!(
@@ -128,35 +127,162 @@ fn a_missing_secret_turns_the_condition_bad_once_and_its_return_turns_it_back() 
 }
 
 #[test]
+fn pods_that_cannot_start_online_either_are_warned_of_and_the_node_stays_autonomous() {
+    let site = Site::stock();
+    let _kubelet = watch_pods(&site);
+    annotate(&site, DURATION, Some("1h"));
+    await_condition(&site, "True", ENABLED);
+
+    let (name, storage) = (&site.name, json!({"storage": "1Gi"}));
+    let volume = json!({
+        "accessModes": ["ReadWriteOnce"], "capacity": storage,
+        "claimRef": {"namespace": name, "name": "unattached"}, "csi": {"driver": name, "volumeHandle": "1"},
+    });
+    let volume = json!({"metadata": {"name": name}, "spec": volume});
+    site.admin.post("/api/v1/persistentvolumes", &volume).ok();
+    for (claim, volume) in [("unbound", ""), ("unattached", name)] {
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": storage}, "volumeName": volume});
+        let claim = json!({"metadata": {"name": claim}, "spec": spec});
+        site.create("persistentvolumeclaims", &claim);
+    }
+    let claim = |name: &str| json!({"name": "a", "persistentVolumeClaim": {"claimName": name}});
+    let token = json!({"sources": [{"serviceAccountToken": {"path": "t"}}]});
+    let broken = [
+        ("no-account", json!({"name": "a", "projected": token})),
+        ("no-claim", claim("absent")),
+        (
+            "no-config-map",
+            json!({"name": "a", "configMap": {"name": "absent"}}),
+        ),
+        (
+            "no-secret",
+            json!({"name": "a", "secret": {"secretName": "absent"}}),
+        ),
+        ("unattached", claim("unattached")),
+        ("unbound", claim("unbound")),
+    ];
+    let containers = json!([{"name": "main", "image": "pause:1"}]);
+    for (pod, volume) in &broken {
+        site.add_pod(pod, json!({"volumes": [volume], "containers": containers}));
+    }
+    let optional = json!([{"name": "a", "secret": {"secretName": "extra", "optional": true}}]);
+    site.add_pod(
+        "sound",
+        json!({"volumes": optional, "containers": containers}),
+    );
+    site.admin
+        .delete(&site.path("serviceaccounts/default"))
+        .ok();
+
+    throughout(Duration::from_secs(32), "the node is autonomous", || {
+        condition(&site)["status"] == "True"
+    });
+    let verdict = json(&site, "check");
+    assert_eq!(verdict["obstacles"], json!([]));
+    let warnings = verdict["warnings"].as_array().unwrap().iter();
+    let mut warned: Vec<_> = (warnings.filter(|warning| warning["kind"] == "missing"))
+        .map(|warning| warning["pods"][0].as_str().unwrap().to_owned())
+        .collect();
+    warned.sort();
+    assert_eq!(warned, broken.map(|(pod, _)| format!("{name}/{pod}")));
+    assert_eq!(annotation(&site, "holdfast/check"), "pass");
+    assert_eq!(events(&site), [""; 0]);
+}
+
+/// Reports as kubelet does: its own conditions' heartbeats, and the order of all that it was shown.
+fn report(kubelet: &Client, site: &Site, order: &[&str], second: u32) -> String {
+    let beat = format!("2026-01-01T00:00:{second:02}Z");
+    let own = order.iter().filter(|kind| **kind != "Autonomy");
+    let own = own.map(|kind| json!({"type": kind, "status": "True", "lastHeartbeatTime": beat}));
+    let order: Value = order.iter().map(|kind| json!({"type": kind})).collect();
+    let status =
+        json!({"$setElementOrder/conditions": order, "conditions": own.collect::<Value>()});
+    let path = format!("{}/status", site.node());
+    kubelet.patch(&path, &json!({"status": status})).ok();
+    beat
+}
+
+#[test]
+fn each_of_kubelets_reports_renews_the_whole_condition_with_no_request_of_the_agents() {
+    let mut site = Site::stock();
+    let _kubelet = watch_pods(&site);
+    annotate(&site, DURATION, Some("1h"));
+    let mut expected = await_condition(&site, "True", ENABLED);
+    eventually("the verdict is there", || {
+        annotation(&site, "holdfast/check") == "pass"
+    });
+    let patches = |site: &Site| {
+        let requests = site.cluster.requests_by(&site.user());
+        requests.iter().filter(|it| it["verb"] == "patch").count()
+    };
+    let (before, kubelet) = (patches(&site), site.local.with("user-agent", "kubelet/v1"));
+    let orders: [&[&str]; 4] = [
+        &["PIDPressure", "Ready"],
+        &["Autonomy", "PIDPressure", "Ready"],
+        &["PIDPressure", "Autonomy", "Ready"],
+        &["PIDPressure", "Ready", "Autonomy"],
+    ];
+    for (order, second) in orders.iter().zip(0..) {
+        expected["lastHeartbeatTime"] = report(&kubelet, &site, order, second).into();
+        assert_eq!(condition(&site), expected, "{order:?}");
+    }
+    eventually("only kubelet's patches were sent", || {
+        patches(&site) == before + orders.len()
+    });
+
+    // kubelet reports as soon as the agent listens.
+    site.agent.start();
+    site.agent.await_link("up", PATIENCE);
+    expected["lastHeartbeatTime"] = report(&kubelet, &site, orders[3], 10).into();
+    assert_eq!(condition(&site), expected);
+
+    let removal = json!({"status": {"conditions": [{"type": "Autonomy", "$patch": "delete"}]}});
+    let path = format!("{}/status", site.node());
+    site.admin.patch(&path, &removal).ok();
+    report(&kubelet, &site, orders[3], 11);
+    let back = condition(&site);
+    assert!(
+        back["status"] == "True" && back["reason"] == ENABLED,
+        "{back}"
+    );
+}
+
+#[test]
+fn a_verdict_that_has_lapsed_is_restored_only_once_kubelet_is_back() {
+    let site = Site::stock();
+    // Not every client that watches the pods is kubelet.
+    let _watcher = watch_pods(&site);
+    let lease = site.add_lease();
+    let renew = || site.local.put(&lease, &site.admin.get(&lease).ok()).ok();
+    annotate(&site, DURATION, Some("1h"));
+    await_condition(&site, "True", ENABLED);
+    eventually("the verdict is there", || {
+        annotation(&site, "holdfast/check") == "pass"
+    });
+
+    renew();
+    let gone = json!({"type": "Autonomy", "status": "Unknown", "reason": "AgentGone"});
+    let lapse = json!({"metadata": {"annotations": {"holdfast/check": null, "holdfast/version": null}}, "status": {"conditions": [gone]}});
+    let lapsed = site.admin.patch(&format!("{}/status", site.node()), &lapse);
+    let lapsed = version(&lapsed.ok());
+    throughout(Duration::from_secs(3), "the Node is left alone", || {
+        version(&site.admin.get(&site.node()).ok()) == lapsed
+    });
+
+    renew();
+    await_condition(&site, "True", ENABLED);
+    assert_eq!(annotation(&site, "holdfast/check"), "pass");
+}
+
+#[test]
 fn what_could_not_be_fetched_keeps_its_reason_across_a_restart_and_is_fetched_again() {
-    // A credential that may read what a node does, but for RuntimeClasses.
-    let mut site = Site::prepare(Cluster::shared());
-    let user = format!("limited-{}", site.name);
-    let rbac = "/apis/rbac.authorization.k8s.io/v1";
-    let rules = json!([{"apiGroups": [""], "resources": ["*"], "verbs": ["*"]}]);
-    site.admin
-        .post(
-            &format!("{rbac}/clusterroles"),
-            &json!({"metadata": {"name": user}, "rules": rules}),
-        )
-        .ok();
-    let binding = json!({"metadata": {"generateName": user}, "roleRef": {"kind": "ClusterRole", "name": user}, "subjects": [{"kind": "User", "name": user}]});
-    site.admin
-        .post(&format!("{rbac}/clusterrolebindings"), &binding)
-        .ok();
+    let mut site = site_without_secrets();
     site.admin
         .post(
             "/apis/node.k8s.io/v1/runtimeclasses",
             &json!({"metadata": {"name": site.name}, "handler": "runc"}),
         )
         .ok();
-    site.agent.configure(
-        &site
-            .cluster
-            .authority
-            .issue(&format!("/CN={user}"))
-            .kubeconfig(&site.link.url()),
-    );
     eventually("the pod is admitted", || {
         let spec = json!({"nodeName": site.name, "runtimeClassName": site.name, "automountServiceAccountToken": false, "containers": [{"name": "main", "image": "pause:1"}]});
         site.admin
@@ -167,7 +293,6 @@ fn what_could_not_be_fetched_keeps_its_reason_across_a_restart_and_is_fetched_ag
             .status
             == 201
     });
-    site = site.started();
 
     let message = await_condition(&site, "False", FAILED)["message"].to_string();
     assert!(
@@ -186,7 +311,7 @@ fn what_could_not_be_fetched_keeps_its_reason_across_a_restart_and_is_fetched_ag
     );
 
     site.heal();
-    site.grant(&user);
+    site.grant(&limited_user(&site));
     await_condition(&site, "False", DISABLED);
 }
 
@@ -269,7 +394,10 @@ fn a_claim_is_audited_through_to_its_volume_and_attachment() {
             &json!({"metadata": {"name": name}, "spec": {"attachRequired": false}}),
         )
         .ok();
-    await_check_passes(&site);
+    eventually("nothing is missing", || {
+        let (code, said) = text(&site, "check");
+        code == 0 && !said.contains("VolumeAttachment")
+    });
 }
 
 #[test]

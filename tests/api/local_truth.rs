@@ -4,9 +4,12 @@ use serde_json::{Value, json};
 
 use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, query};
-use crate::harness::objects::{after, condition, items, version};
+use crate::harness::objects::{after, condition, items, noise, version};
+use crate::harness::process::{Daemon, command};
+use crate::harness::scratch;
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
+use crate::operator::{self, DURATION, annotate, await_condition};
 use crate::services::{add_service, add_slice, addresses, prepare, reader, slices_of};
 
 fn kubelet(site: &Site) -> Client {
@@ -193,4 +196,41 @@ fn a_pod_that_ran_to_its_end_stays_finished_and_the_cloud_is_told() {
     eventually("the cloud knows", || {
         phases(&site.admin) == json!(["Succeeded", "Running"])
     });
+}
+
+#[test]
+fn a_disk_that_cannot_be_read_for_a_while_forgets_neither_a_pods_end_nor_the_request() {
+    let site = Site::stock();
+    add_running_pod(&site, "done", json!({"restartPolicy": "Never"}));
+    annotate(&site, DURATION, Some("1h"));
+    // Too large for the agent to keep in memory.
+    let padding = json!({"metadata": {"annotations": {"padding": noise(250_000)}}});
+    let pod = site.path("pods/done");
+    for object in [&pod, &site.node()] {
+        site.admin.patch(object, &padding).ok();
+        site.local.get(object).ok();
+    }
+    await_condition(&site, "True", "autonomy enabled successfully");
+    site.cut();
+    report(
+        &kubelet(&site),
+        &site,
+        "done",
+        json!({"phase": "Succeeded"}),
+    );
+
+    let mut strace = command("strace");
+    strace.args(["-f", "-p", &site.agent.pid().to_string(), "-P"]);
+    strace.arg(site.agent.root.join("store/boot.redb"));
+    strace.args(["-e", "trace=pread64", "-e", "inject=pread64:error=EIO"]);
+    let mut strace = Daemon::start(strace, scratch::directory().join("strace.log"));
+    eventually("a read fails", || {
+        let status = operator::json(&site, "status");
+        assert_ne!(status["autonomy"]["requested"], false, "{status}");
+        strace.log().contains("(INJECTED)")
+    });
+    site.heal();
+    let has_heard = || site.admin.get(&pod).ok()["status"]["phase"] == "Succeeded";
+    eventually("the cloud knows", has_heard);
+    strace.terminate();
 }

@@ -5,6 +5,7 @@ use std::process::Output;
 use serde_json::{Value, json};
 
 use crate::harness::agent::BINARY;
+use crate::harness::cluster::Cluster;
 pub use crate::harness::objects::DURATION;
 use crate::harness::objects::after;
 use crate::harness::process::command;
@@ -40,6 +41,30 @@ pub fn json(site: &Site, arguments: &str) -> Value {
 #[track_caller]
 pub fn await_check_passes(site: &Site) {
     eventually("the check passes", || run(site, "check").status.success());
+}
+
+/// Who the node of a [`site_without_secrets`] is.
+pub fn limited_user(site: &Site) -> String {
+    format!("limited-{}", site.name)
+}
+
+/// A site whose agent cannot fetch a Secret or a RuntimeClass, for want of the right.
+pub fn site_without_secrets() -> Site {
+    let site = Site::prepare(Cluster::shared());
+    let (user, rbac) = (limited_user(&site), "/apis/rbac.authorization.k8s.io/v1");
+    let resources = ["nodes", "nodes/status", "pods", "services", "events"];
+    let rules = json!([{"apiGroups": [""], "resources": resources, "verbs": ["*"]}]);
+    let role = json!({"metadata": {"name": user}, "rules": rules});
+    site.admin.post(&format!("{rbac}/clusterroles"), &role).ok();
+    let binding = json!({"metadata": {"generateName": user}, "roleRef": {"kind": "ClusterRole", "name": user}, "subjects": [{"kind": "User", "name": user}]});
+    let bindings = format!("{rbac}/clusterrolebindings");
+    site.admin.post(&bindings, &binding).ok();
+    let limited = site.admin.with("impersonate-user", &user);
+    eventually("the role is in force", || limited.answers(&site.node()));
+    let credential = site.cluster.authority.issue(&format!("/CN={user}"));
+    site.agent
+        .configure(&credential.kubeconfig(&site.link.url()));
+    site.started()
 }
 
 /// kubelet goes through the agent for as long as this is held.

@@ -38,7 +38,7 @@ fn assert_shown(text: &str) {
 
 #[test]
 fn names_in_a_pods_spec_reach_the_terminal_and_the_cloud_as_text_and_json_keeps_them() {
-    let site = Site::stock();
+    let site = site_without_secrets();
     let _kubelet = watch_pods(&site);
     annotate(&site, DURATION, Some("1h"));
     // The server takes any name here. Once escaped, these are longer than an event may be.
@@ -163,8 +163,12 @@ fn arguments_and_file_names_reach_error_messages_as_text() {
     for command in ["status", "check", "cache"] {
         refusal(BINARY, &[command, "--root-dir", absent]);
     }
+    refusal(
+        BINARY,
+        &["--config", config, "status", "--root-dir", absent],
+    );
     // The program's own line breaks stay.
-    let faults = refusal(BINARY, &["--config", config, "status"]);
+    let faults = refusal(BINARY, &["--config", config, "config", "check"]);
     assert_eq!(faults.lines().count(), 2, "{faults}");
 
     #[cfg(feature = "controller")]

@@ -10,7 +10,7 @@ use crate::harness::disk::Disk;
 use crate::harness::fake_pod::UNREACHABLE;
 use crate::harness::lab::Lab;
 use crate::harness::objects::{
-    condition, items, name, noise, ready_endpoints, taints, toleration_seconds,
+    DURATION, condition, items, name, noise, ready_endpoints, taints, toleration_seconds,
 };
 use crate::harness::wait::{PATIENCE, eventually, throughout, within};
 
@@ -178,6 +178,32 @@ impl Web<'_> {
 
 fn grant(node: &Value) -> Option<&str> {
     node["metadata"]["labels"]["node.autonomy.openyurt.io/status"].as_str()
+}
+
+#[test]
+fn the_agents_heartbeat_rides_on_each_of_kubelets_reports() {
+    let lab = Lab::start(&[]);
+    let beat = |kind: &str| {
+        let field = format!(r#"{{.status.conditions[?(@.type=="{kind}")].lastHeartbeatTime}}"#);
+        lab.kubectl(&format!("get node edge-1 -o jsonpath={field}"))
+    };
+    lab.kubectl(&format!("annotate node edge-1 {DURATION}=1h"));
+    lab.await_condition("node/edge-1", "Autonomy", "True");
+    for round in 0..2 {
+        let before = beat("Ready");
+        // kubelet reports at once when the Node says something other than it would.
+        let wrong = json!({"status": {"nodeInfo": {"osImage": format!("wrong-{round}")}}});
+        lab.kubectl(&format!(
+            "patch node edge-1 --subresource=status -p {wrong}"
+        ));
+        eventually("kubelet reports", || beat("Ready") != before);
+        eventually("the two heartbeats are one", || {
+            beat("Autonomy") == beat("Ready")
+        });
+        assert_eq!(lab.condition("node/edge-1", "Autonomy"), "True");
+    }
+    let log = lab.log("kubelet");
+    assert!(!log.contains("failed to patch status"), "{log}");
 }
 
 #[test]

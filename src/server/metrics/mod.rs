@@ -52,6 +52,8 @@ impl Metrics {
         let mut page = Page::default();
         page.gauge("holdfast_build_info", "The agent's version.")
             .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
+        page.gauge("holdfast_config_mistakes", "Mistakes in the config files.")
+            .value(self.keyring.configuration().mistakes().len() as u64);
         link(&mut page, &proxy.uplink);
         requests(&mut page, &proxy.requests);
         let client = proxy.uplink.certificate_expiry();

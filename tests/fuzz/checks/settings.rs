@@ -5,17 +5,19 @@ use crate::fuzz::Check;
 
 impl Check {
     pub fn settings(input: &[u8]) {
-        let (text, file, mut faults) = (decode_text(input), Path::new("f"), Vec::new());
-        let settings = parse(file, &text, &mut faults);
+        let (text, file) = (decode_text(input), Path::new("f"));
+        let settings = parse(file, &text);
         // No line is passed over in silence.
         let lines = text.split(['\n', '\r']).map(str::trim);
         let meant = lines.filter(|line| !line.is_empty() && !line.starts_with(['#', ';']));
-        assert_eq!(settings.len() + faults.len(), meant.count());
+        assert_eq!(settings.len(), meant.count());
 
         for setting in settings {
-            if !setting.value.contains(['"', '\'', '“', '”', '‘', '’']) {
-                let line = format!("--{} = \"{}\" # why", setting.key, setting.value);
-                let again = parse(file, &line, &mut faults).pop();
+            if let Ok(value) = &setting.value
+                && !value.contains(['"', '\'', '“', '”', '‘', '’'])
+            {
+                let line = format!("--{} = \"{value}\" # why", setting.key);
+                let again = parse(file, &line).pop();
                 let again = again.map(|again| (again.key, again.value));
                 assert_eq!(again, Some((setting.key, setting.value)));
             }

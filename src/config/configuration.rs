@@ -1,0 +1,117 @@
+//! A running agent's config files. Their values apply at a start, but a mistake is told as soon
+//! as it arrives, while there is still time to mend it.
+
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use super::{LastGood, Mistake, Setting};
+
+const NODE_NAME: &str = "node-name";
+
+/// What was found in the files.
+#[derive(Default)]
+pub struct Review {
+    pub mistakes: Vec<Mistake>,
+    /// Only the node's certificate can tell whether that is one too.
+    pub node_name: Option<Setting>,
+}
+
+impl Review {
+    /// The one mistake that quotes its value, since only both names explain it.
+    pub fn contradiction(&self, certified: &str) -> Option<Mistake> {
+        let setting = self.node_name.as_ref()?;
+        let given = super::node_name(setting.value.as_ref().ok()?).ok()?;
+        // A bootstrap token is a valid name.
+        let is_token = given.split('.').map(str::len).eq([6, 16]);
+        let shown = if is_token { "another name" } else { &given };
+        let problem = format!("it says {shown}, but this node's certificate says {certified}");
+        (given != certified).then(|| Mistake::new(setting, NODE_NAME, problem))
+    }
+}
+
+type Read = Box<dyn Fn() -> Vec<Setting> + Send + Sync>;
+type Reviewer = Box<dyn Fn(&[Setting]) -> Review + Send + Sync>;
+
+#[derive(Default)]
+pub struct Configuration {
+    /// Then no mistake stops the start.
+    has_worked: bool,
+    /// Until they are saved as the last good ones.
+    applied: Mutex<Option<LastGood>>,
+    /// Never locked across disk I/O.
+    seen: Mutex<(Vec<Setting>, Review)>,
+    files: Option<(Read, Reviewer)>,
+    certified: OnceLock<String>,
+}
+
+impl Configuration {
+    pub fn new(
+        has_worked: bool,
+        applied: Option<LastGood>,
+        seen: (Vec<Setting>, Review),
+        read: impl Fn() -> Vec<Setting> + Send + Sync + 'static,
+        review: impl Fn(&[Setting]) -> Review + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            has_worked,
+            applied: Mutex::new(applied),
+            seen: Mutex::new(seen),
+            files: Some((Box::new(read), Box::new(review))),
+            certified: OnceLock::new(),
+        }
+    }
+
+    /// Takes in the name in the node's certificate. Another in the settings fails a first start.
+    pub fn certify(&self, node: &str) -> Result<(), Mistake> {
+        let _ = self.certified.set(node.into());
+        let Some(mistake) = self.seen.lock().1.contradiction(node) else {
+            return Ok(());
+        };
+        if let Some(applied) = &mut *self.applied.lock() {
+            applied.settings.retain(|setting| setting.key != NODE_NAME);
+        }
+        if self.has_worked {
+            Ok(())
+        } else {
+            Err(mistake)
+        }
+    }
+
+    pub fn mistakes(&self) -> Vec<Mistake> {
+        let review = &self.seen.lock().1;
+        let name = (self.certified.get()).and_then(|node| review.contradiction(node));
+        review.mistakes.iter().cloned().chain(name).collect()
+    }
+
+    pub fn log_mistakes(&self) {
+        for mistake in self.mistakes() {
+            tracing::warn!(event = "config", "{mistake}; the last good value applies");
+        }
+    }
+
+    /// Blocks.
+    pub fn reread(&self) {
+        let Some((read, review)) = &self.files else {
+            return;
+        };
+        let settings = read();
+        if settings != self.seen.lock().0 {
+            let review = review(&settings);
+            *self.seen.lock() = (settings, review);
+            self.log_mistakes();
+        }
+    }
+
+    /// Blocks. If the agent `works` with the values that it started with, they are good ones.
+    pub fn look_after(&self, works: bool) {
+        self.reread();
+        let applied = self.applied.lock().take_if(|_| works);
+        if let Some(applied) = applied
+            && let Err(cause) = applied.save()
+        {
+            tracing::debug!("cannot keep the last good settings yet: {cause}");
+            *self.applied.lock() = Some(applied);
+        }
+    }
+}
