@@ -27,7 +27,6 @@ pub const CHECK_PASS: &str = "pass";
 pub const CHECK_FAIL: &str = "fail";
 /// The first mistakes in the agent's config files, as a JSON array of objects with `file`, `line`
 /// and `key`; absent if there are none. It never holds a value, which may be a token.
-#[allow(dead_code)]
 pub const CONFIG_MISTAKES: &str = "holdfast/config-mistakes";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

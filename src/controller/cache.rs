@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::{Arc, Weak};
 
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::api::Api;
 use super::follow::{Seen, follow};
+use super::history::History;
 use super::node::Node;
 use super::pod::Pod;
 
@@ -135,7 +137,12 @@ impl Cache {
                 }
                 self.listed.send_modify(|listed| listed.0 = true);
             }
-            Seen::Applied(node) => {
+            Seen::Applied(mut node) => {
+                let last = state.nodes.get(&node.name);
+                // Between one list and the next, versions were missed.
+                let unbroken = last.is_some_and(|last| last.list == list);
+                let previous = last.map(|last| &*last.object);
+                node.history = History::of(&node, previous, unbroken, Timestamp::now());
                 announce(&state.subscribers, &Change::Node(node.name.clone()));
                 let (name, object) = (node.name.clone(), Arc::new(node));
                 state.nodes.insert(name, Entry { object, list });

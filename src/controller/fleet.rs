@@ -2,6 +2,7 @@
 //!
 //! They are read from the cache at each scrape, so a deleted node leaves no series behind.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,13 +10,20 @@ use k8s_openapi::jiff::Timestamp;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
+use serde::Deserialize;
 
 use super::cache::Cache;
 use super::node::Node;
 use super::standing::{Standing, standing};
+use super::verdict::has_lapsed;
 use crate::policy::{self, Autonomy};
 
 const MAX_VERSION: usize = 48;
+const MAX_MISTAKES: usize = 5;
+const MAX_FILE: usize = 200;
+const MAX_KEY: usize = 64;
+/// A longer list of mistakes is not read.
+const MAX_MISTAKES_BYTES: usize = 32 << 10;
 
 pub struct Fleet {
     pub cache: Arc<Cache>,
@@ -24,6 +32,14 @@ pub struct Fleet {
 
 /// A node's value of one metric, and its labels besides `node`.
 type Sample = Option<(i64, Vec<(&'static str, String)>)>;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Mistake {
+    file: String,
+    line: u32,
+    key: String,
+}
 
 impl fmt::Debug for Fleet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,20 +85,47 @@ impl Collector for Fleet {
             "holdfast_node_autonomy_state",
             "Where a node that asks for autonomy stands.",
             &|node| state(node, self.require_grant),
-        )
+        )?;
+        let name = "holdfast_node_config_mistake";
+        let help = "A mistake in the agent's config files.";
+        let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for labels in nodes.iter().flat_map(|node| mistakes(node)) {
+            metric.encode_family(&labels)?.encode_gauge(&1)?;
+        }
+        Ok(())
     }
 }
 
+/// A node writes its annotations as it likes, and the encoder escapes nothing.
+fn label_value(text: &str, length: usize) -> String {
+    let harmless = |c: char| c.is_ascii_alphanumeric() || ".+-/@".contains(c);
+    (text.chars().take(length))
+        .map(|c| if harmless(c) { c } else { '_' })
+        .collect()
+}
+
 fn version(node: &Node) -> Sample {
-    // A node writes this as it likes, and the encoder escapes nothing.
-    let harmless = |c: char| c.is_ascii_alphanumeric() || ".+-".contains(c);
-    let version = (node
-        .annotation(policy::AGENT_VERSION)?
-        .chars()
-        .take(MAX_VERSION))
-    .map(|c| if harmless(c) { c } else { '_' })
-    .collect();
+    let version = label_value(node.annotation(policy::AGENT_VERSION)?, MAX_VERSION);
     Some((1, vec![("version", version)]))
+}
+
+/// A set, since a series must not be served twice.
+fn mistakes(node: &Node) -> BTreeSet<[(&'static str, String); 4]> {
+    let Some(text) = node.annotation(policy::CONFIG_MISTAKES) else {
+        return BTreeSet::new();
+    };
+    let read = (text.len() <= MAX_MISTAKES_BYTES).then(|| serde_json::from_str(text).ok());
+    // A list that cannot be read still says that something is wrong.
+    let mistakes: Vec<Mistake> = read.flatten().unwrap_or_else(|| vec![Mistake::default()]);
+    let labels = |mistake: &Mistake| {
+        [
+            ("node", node.name.clone()),
+            ("file", label_value(&mistake.file, MAX_FILE)),
+            ("line", mistake.line.to_string()),
+            ("key", label_value(&mistake.key, MAX_KEY)),
+        ]
+    };
+    mistakes.iter().take(MAX_MISTAKES).map(labels).collect()
 }
 
 fn certificate_expiry(node: &Node) -> Sample {
@@ -104,6 +147,7 @@ fn condition(node: &Node) -> Sample {
         policy::REASON_ENABLED,
         policy::REASON_DISABLED,
         policy::REASON_CACHE_FAILED,
+        policy::REASON_AGENT_GONE,
     ];
     let reason = known.into_iter().find(|known| *known == condition.reason);
     let labels = vec![
@@ -129,6 +173,7 @@ fn state(node: &Node, require_grant: bool) -> Sample {
         (Ok(Autonomy::No), _) => return None,
         (Err(_), _) => "invalid",
         (_, Standing::Ordinary) => "refused",
+        (_, Standing::Healthy) if has_lapsed(node) => "agent_gone",
         (_, Standing::Healthy) => "healthy",
         (_, Standing::Held { .. }) => "held",
         (_, Standing::Lapsed) => "ended",

@@ -7,6 +7,7 @@ mod flags;
 mod fleet;
 mod follow;
 mod health;
+mod history;
 mod leader;
 mod lifecycle;
 mod listener;
@@ -14,6 +15,7 @@ mod node;
 mod pod;
 mod protect;
 mod standing;
+mod verdict;
 mod webhook;
 
 use std::future::pending;

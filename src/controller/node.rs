@@ -1,4 +1,7 @@
 //! The little of a Node that the controllers read.
+//!
+//! Times that others wrote stay text until they are needed: Kubernetes allows some that jiff does
+//! not, and one of those must not hide the Node.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::history::History;
 use crate::policy::{self, Autonomy, BadDuration};
 
 pub const NOT_READY: &str = "node.kubernetes.io/not-ready";
@@ -39,6 +43,8 @@ pub struct Node {
     pub taints: Vec<Taint>,
     pub unschedulable: bool,
     pub conditions: Vec<Condition>,
+    /// The cache fills this in.
+    pub history: History,
 }
 
 /// Whole, so that a list of them can be written back.
@@ -50,7 +56,17 @@ pub struct Taint {
     pub value: String,
     pub effect: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub time_added: Option<Time>,
+    pub time_added: Option<String>,
+}
+
+impl Taint {
+    pub fn added(&self) -> Option<Timestamp> {
+        self.time_added.as_ref()?.parse().ok()
+    }
+
+    fn is_for_outage(&self) -> bool {
+        [NOT_READY, UNREACHABLE].contains(&self.key.as_str())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -59,8 +75,9 @@ pub struct Condition {
     pub r#type: String,
     pub status: Truth,
     pub reason: String,
-    pub last_heartbeat_time: Option<Time>,
-    pub last_transition_time: Option<Time>,
+    pub message: String,
+    pub last_heartbeat_time: Option<String>,
+    pub last_transition_time: Option<String>,
 }
 
 /// A condition's status.
@@ -92,6 +109,16 @@ impl Node {
 
     pub fn ready(&self) -> Option<Truth> {
         self.condition("Ready").map(|ready| ready.status)
+    }
+
+    /// The NoExecute taints for not being Ready.
+    pub fn outage_taints(&self) -> impl Iterator<Item = &Taint> {
+        (self.taints.iter()).filter(|taint| taint.effect == NO_EXECUTE && taint.is_for_outage())
+    }
+
+    /// All other NoExecute taints.
+    pub fn other_taints(&self) -> impl Iterator<Item = &Taint> {
+        (self.taints.iter()).filter(|taint| taint.effect == NO_EXECUTE && !taint.is_for_outage())
     }
 
     /// What its annotations ask for.
@@ -149,6 +176,7 @@ impl From<Wire> for Node {
             taints: wire.spec.taints,
             unschedulable: wire.spec.unschedulable,
             conditions: wire.status.conditions,
+            history: History::default(),
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -18,8 +20,10 @@ pub struct Pod {
     pub name: Box<str>,
     pub uid: Box<str>,
     pub resource_version: Box<str>,
+    pub created: Timestamp,
     pub node: Box<str>,
-    /// `None` if it has none at all, kept or not, which a JSON patch must know.
+    /// `None` if it has none at all, kept or not, which a JSON patch must know. Those written
+    /// through `pods/status` are dropped: a node may do that, and may not change tolerations.
     pub annotations: Option<Box<[Annotation]>>,
     pub tolerations: Box<[Toleration]>,
     /// It belongs to a DaemonSet or mirrors a static pod, so it has nowhere to move to.
@@ -28,8 +32,9 @@ pub struct Pod {
     pub running: bool,
     pub ready: Option<Truth>,
     pub ready_reason: Box<str>,
-    /// ContainersReady and every readiness gate are True: kubelet's last word was Ready.
-    pub fit: bool,
+    pub containers_ready: bool,
+    /// Every readiness gate is True.
+    pub gates_open: bool,
 }
 
 pub type Annotation = (Box<str>, Box<str>);
@@ -39,6 +44,8 @@ pub type Annotation = (Box<str>, Box<str>);
 pub struct Toleration {
     /// Empty matches every key.
     pub key: Box<str>,
+    pub operator: Operator,
+    pub value: Box<str>,
     pub effect: Effect,
     #[serde(rename = "tolerationSeconds")]
     pub seconds: Option<i64>,
@@ -54,7 +61,25 @@ pub enum Effect {
     Scheduling,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum Operator {
+    #[default]
+    #[serde(alias = "")]
+    Equal,
+    #[serde(other)]
+    Exists,
+}
+
 impl Pod {
+    /// The index of the toleration that the evictor takes for a NoExecute taint: the first to match.
+    pub fn toleration_of(&self, key: &str, value: &str) -> Option<usize> {
+        self.tolerations.iter().position(|toleration| {
+            toleration.effect != Effect::Scheduling
+                && ["", key].contains(&&*toleration.key)
+                && (toleration.operator == Operator::Exists || *toleration.value == *value)
+        })
+    }
+
     pub fn path(&self) -> String {
         format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
     }
@@ -83,7 +108,39 @@ struct Metadata {
     resource_version: Box<str>,
     annotations: BTreeMap<Box<str>, Box<str>>,
     owner_references: Vec<Owner>,
+    creation_timestamp: Option<Time>,
     deletion_timestamp: Option<IgnoredAny>,
+    managed_fields: Vec<Manager>,
+}
+
+/// The API server's record of who wrote what. No write to a subresource can alter it at will.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Manager {
+    subresource: String,
+    #[serde(rename = "fieldsV1")]
+    fields: Fields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Fields {
+    #[serde(rename = "f:metadata")]
+    metadata: MetadataFields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct MetadataFields {
+    #[serde(rename = "f:annotations")]
+    annotations: BTreeMap<String, IgnoredAny>,
+}
+
+impl Manager {
+    fn wrote_through_status(&self, annotation: &str) -> bool {
+        let mut fields = self.fields.metadata.annotations.keys();
+        self.subresource == "status" && fields.any(|f| f.strip_prefix("f:") == Some(annotation))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -133,12 +190,16 @@ impl From<Wire> for Pod {
         let ready = condition("Ready");
         let annotations = metadata.annotations;
         let mirror = annotations.get(MIRROR).is_some_and(|hash| !hash.is_empty());
-        let kept = |(key, _): &Annotation| KEPT.iter().any(|prefix| key.starts_with(prefix));
+        let kept = |(key, _): &Annotation| {
+            KEPT.iter().any(|prefix| key.starts_with(prefix))
+                && !(metadata.managed_fields.iter()).any(|by| by.wrote_through_status(key))
+        };
         Self {
             namespace: metadata.namespace,
             name: metadata.name,
             uid: metadata.uid,
             resource_version: metadata.resource_version,
+            created: metadata.creation_timestamp.map(|t| t.0).unwrap_or_default(),
             node: spec.node_name,
             annotations: (!annotations.is_empty())
                 .then(|| annotations.into_iter().filter(kept).collect()),
@@ -148,8 +209,8 @@ impl From<Wire> for Pod {
             running: status.phase == "Running",
             ready: ready.map(|c| c.status),
             ready_reason: ready.map(|c| c.reason.clone()).unwrap_or_default(),
-            fit: holds("ContainersReady")
-                && (spec.readiness_gates.iter()).all(|gate| holds(&gate.condition_type)),
+            containers_ready: holds("ContainersReady"),
+            gates_open: (spec.readiness_gates.iter()).all(|gate| holds(&gate.condition_type)),
         }
     }
 }

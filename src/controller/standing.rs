@@ -1,13 +1,12 @@
 //! What a node is owed at this moment. Pure.
-//!
-//! The times on a silent Node were written in the cloud, so the node's own clock plays no part.
 
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
 use super::node::{Node, Truth};
-use crate::policy::{self, Autonomy};
+use super::verdict::cache_failed;
+use crate::policy::Autonomy;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
@@ -25,10 +24,7 @@ pub enum Standing {
 
 /// The request, unless `--require-grant` refuses it.
 pub fn granted(node: &Node, require_grant: bool) -> Autonomy {
-    let cache_failed = node
-        .condition(policy::CONDITION)
-        .is_some_and(|c| c.reason == policy::REASON_CACHE_FAILED);
-    if require_grant && cache_failed {
+    if require_grant && cache_failed(node) {
         return Autonomy::No;
     }
     node.request().unwrap_or_default()
@@ -56,12 +52,10 @@ pub fn holds(node: &Node, require_grant: bool, now: Timestamp) -> bool {
     )
 }
 
-/// When its Ready condition became Unknown, if it is.
+/// If it is silent: since when it has not been Ready.
 pub fn silent_since(node: &Node) -> Option<Timestamp> {
-    let ready = node
-        .condition("Ready")
-        .filter(|ready| ready.status == Truth::Unknown)?;
-    Some((ready.last_transition_time.as_ref()).map_or(node.created, |time| time.0))
+    let outage = node.history.outage.as_ref()?;
+    (node.ready() == Some(Truth::Unknown)).then_some(outage.began)
 }
 
 pub fn after(start: Timestamp, duration: Duration) -> Timestamp {

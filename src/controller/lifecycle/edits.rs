@@ -83,7 +83,7 @@ fn taints(node: &Node, evict: bool, now: Timestamp) -> Option<Vec<Taint>> {
         key: key.to_owned(),
         value: String::new(),
         effect: effect.to_owned(),
-        time_added: Some(Time(now)),
+        time_added: Some(format!("{now:.0}")),
     });
     Some(kept.into_iter().cloned().chain(added).collect())
 }

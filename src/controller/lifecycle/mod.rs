@@ -25,6 +25,7 @@ pub async fn run(context: Context, flags: Flags) {
     let tasks = Tasks {
         context,
         metrics,
+        marking: Default::default(),
         period: flags.node_monitor_period,
         monitor: Mutex::new(Monitor::new(flags)),
     };

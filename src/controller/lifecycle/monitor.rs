@@ -5,8 +5,6 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-
 use super::Flags;
 use super::edits::is_evicting;
 use super::zone::{Census, Disruption, Throttle};
@@ -77,7 +75,7 @@ pub fn zone_of(node: &Node) -> String {
     }
 }
 
-fn heartbeat(node: &Node) -> Option<&Option<Time>> {
+fn heartbeat(node: &Node) -> Option<&Option<String>> {
     Some(&node.condition("Ready")?.last_heartbeat_time)
 }
 
@@ -316,7 +314,7 @@ mod tests {
         world.nodes.push(node("a4", None));
         assert!(world.run(10, &["a1"]).is_empty());
         Arc::make_mut(&mut world.nodes[1]).conditions[0].last_heartbeat_time =
-            Some(Time(Default::default()));
+            Some("1970-01-01T00:00:00Z".into());
         assert_eq!(world.run(1, &["a1"]), ["a3"]);
         assert_eq!(world.run(2, &["a1"]), ["a3"]);
         assert_eq!(world.run(1, &["a1"]), ["a3", "a4"]);

@@ -1,7 +1,8 @@
 //! The loops that carry out the monitor's decisions. A write that fails is worked out afresh on a
 //! later round, so none of them keeps a queue.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -9,14 +10,14 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::metrics::Metrics;
 use super::monitor::{Findings, Monitor, zone_of};
 use super::{edits, leases};
 use crate::controller::Context;
-use crate::controller::api::Patch;
+use crate::controller::api::{Api, Patch};
 use crate::controller::events::Severity::{Normal, Warning};
 use crate::controller::node::{Node, Truth};
 use crate::controller::standing::holds;
@@ -26,6 +27,9 @@ const WRITERS: usize = 8;
 /// A zone has one turn in each round, so this caps its rate at 10 a second, as in Kubernetes.
 const TAINT_ROUND: Duration = Duration::from_millis(100);
 const POD_ROUND: Duration = Duration::from_millis(500);
+/// A pod's mark that takes longer goes on by itself, among at most so many.
+const PATIENCE: Duration = Duration::from_millis(500);
+const MAX_MARKING: usize = 64;
 /// The reconciler ends a hold on time and says why on each pod, so it gets a head start.
 const HOLD_SLACK: Duration = Duration::from_secs(5);
 
@@ -34,6 +38,8 @@ pub struct Tasks {
     pub monitor: Mutex<Monitor>,
     pub metrics: Metrics,
     pub period: Duration,
+    /// The UIDs of the pods that are being marked.
+    pub marking: Arc<Mutex<HashSet<Box<str>>>>,
 }
 
 impl Tasks {
@@ -94,7 +100,7 @@ impl Tasks {
         let start = Instant::now();
         let patch = edits::unknown(node, Timestamp::now());
         let path = format!("{}/status", node.path());
-        if self.write(&path, Patch::Strategic, &patch).await {
+        if write(&self.context.api, &path, Patch::Strategic, &patch).await {
             info!("node {} is silent", node.name);
             if node.ready() == Some(Truth::True) {
                 let message = format!("Node {} status is now: NodeNotReady", node.name);
@@ -133,7 +139,7 @@ impl Tasks {
     }
 
     async fn taint(&self, node: &Node, patch: Value, its_turn: bool) {
-        if self.write(&node.path(), Patch::Merge, &patch).await && its_turn {
+        if write(&self.context.api, &node.path(), Patch::Merge, &patch).await && its_turn {
             info!("tainted node {} NoExecute", node.name);
             let zone = zone_of(node);
             self.monitor.lock().tainted(&zone, Instant::now());
@@ -162,7 +168,7 @@ impl Tasks {
     }
 
     async fn mark_pods_on(&self, name: &str) {
-        let Context { cache, events, .. } = &self.context;
+        let cache = &self.context.cache;
         for pod in cache.pods_on(name) {
             let Some(patch) = edits::not_ready(&pod, Timestamp::now()) else {
                 continue;
@@ -171,24 +177,28 @@ impl Tasks {
             if !cache.node(name).is_some_and(|node| self.must_mark(&node)) {
                 return;
             }
-            let path = format!("{}/status", pod.path());
-            if self.write(&path, Patch::Strategic, &patch).await {
-                events.pod(&pod, Warning, "NodeNotReady", "Node is not ready");
+            let (context, marking) = (self.context.clone(), self.marking.clone());
+            if marking.lock().len() >= MAX_MARKING || !marking.lock().insert(pod.uid.clone()) {
+                continue;
             }
+            let mark = tokio::spawn(async move {
+                let path = format!("{}/status", pod.path());
+                if write(&context.api, &path, Patch::Strategic, &patch).await {
+                    (context.events).pod(&pod, Warning, "NodeNotReady", "Node is not ready");
+                }
+                marking.lock().remove(&pod.uid);
+            });
+            let _ = timeout(PATIENCE, mark).await;
         }
     }
+}
 
-    async fn write(&self, path: &str, kind: Patch, patch: &Value) -> bool {
-        let outcome = self
-            .context
-            .api
-            .patch::<IgnoredAny>(path, kind, patch)
-            .await;
-        match &outcome {
-            Ok(_) => {}
-            Err(cause) if cause.is_stale() => debug!("{path} has changed meanwhile"),
-            Err(cause) => warn!("cannot patch {path}: {cause}"),
-        }
-        outcome.is_ok()
+async fn write(api: &Api, path: &str, kind: Patch, patch: &Value) -> bool {
+    let outcome = api.patch::<IgnoredAny>(path, kind, patch).await;
+    match &outcome {
+        Ok(_) => {}
+        Err(cause) if cause.is_stale() => debug!("{path} has changed meanwhile"),
+        Err(cause) => warn!("cannot patch {path}: {cause}"),
     }
+    outcome.is_ok()
 }

@@ -1,22 +1,24 @@
-//! One pass over a node and its pods.
+//! One look at a node and its pods, which finds the writes that they need.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
-use super::marks;
+use super::attempts::{Attempt, Attempts};
+use super::marks::{self, Pods};
 use super::readiness::{Turn, released_at, turn};
 use super::tolerations::{Step, Terms};
-use super::writes::Writer;
-use crate::controller::Context;
-use crate::controller::api::Error;
+use super::writes::{Failure, Write};
 use crate::controller::events::Severity;
 use crate::controller::node::Node;
 use crate::controller::pod::Pod;
-use crate::controller::standing::{Standing, standing};
+use crate::controller::standing::{Standing, after, standing};
+use crate::controller::{Context, verdict};
+use crate::policy::REASON_AGENT_GONE;
 
 /// How long the evictor is given to notice that a pod's seconds were cleared.
 const CANCELLATION: Duration = Duration::from_secs(3);
@@ -24,107 +26,122 @@ const CANCELLATION: Duration = Duration::from_secs(3);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// The API server forgets an event after an hour.
 const WARN_AGAIN: Duration = Duration::from_secs(50 * 60);
+/// The deadline of a write that cannot bring an eviction on, and so yields to those that are near.
+const SOON: Duration = Duration::from_secs(30);
 
 /// What one pass hands to the next. Losing it costs a little time, and nothing else.
 #[derive(Default)]
 pub struct Memory {
-    /// When another pass is due even if nothing changes.
-    pub due: Option<Instant>,
+    pub attempts: Attempts,
     /// By UID: since when a pod's seconds have been clear.
     cleared: HashMap<Box<str>, Instant>,
-    /// Versions of pods that we have written over, and that the cache may still show.
-    superseded: HashSet<Box<str>>,
-    /// The last event about a bad duration.
-    warned: Option<(String, Instant)>,
+    /// By reason: the last event about a trouble that lasts.
+    warned: HashMap<&'static str, (String, Instant)>,
     /// The last event about readiness, until the node is heard from as Ready.
     announced: Option<Turn>,
-    failures: u32,
 }
 
 impl Memory {
     pub fn is_blank(&self) -> bool {
-        self.due.is_none()
-            && self.superseded.is_empty()
-            && self.warned.is_none()
+        self.attempts.is_empty()
+            && self.cleared.is_empty()
+            && self.warned.is_empty()
             && self.announced.is_none()
     }
+}
 
-    fn wake_by(&mut self, time: Instant) {
-        self.due = Some(self.due.map_or(time, |due| due.min(time)));
-    }
+#[derive(Default)]
+pub struct Findings {
+    /// Those that can be sent now, each with the time by which it matters, if it is urgent.
+    pub writes: Vec<(Write, Option<Timestamp>)>,
+    /// When another pass is due even if nothing changes.
+    pub due: Option<Instant>,
+    pub pods_not_updated: usize,
 }
 
 struct Pass<'a> {
     context: &'a Context,
-    writer: &'a Writer,
-    node: &'a Node,
-    memory: Memory,
-    /// The first error that the watch will not clear up.
-    failure: Option<Error>,
+    node: Arc<Node>,
+    memory: &'a mut Memory,
+    findings: Findings,
+    now: Timestamp,
+    /// Why each pod that cannot be updated cannot.
+    refusals: HashMap<String, String>,
 }
 
-pub async fn pass(context: &Context, writer: &Writer, name: &str, memory: Memory) -> Memory {
-    // The pods of a Node that does not exist are those of an ordinary one.
-    let node = context.cache.node(name).unwrap_or_default();
-    let cached = context.cache.pods_on(name);
+pub fn pass(context: &Context, name: &str, memory: &mut Memory) -> Findings {
+    let pods = context.cache.pods_on(name);
     let mut pass = Pass {
         context,
-        writer,
-        node: &node,
-        memory: Memory {
-            due: None,
-            ..memory
-        },
-        failure: None,
+        // The pods of a Node that does not exist are those of an ordinary one.
+        node: context.cache.node(name).unwrap_or_default(),
+        memory,
+        findings: Findings::default(),
+        now: Timestamp::now(),
+        refusals: HashMap::new(),
     };
-    let (behind, mut pods): (Vec<_>, Vec<_>) = (cached.iter())
-        .map(|pod| Pod::clone(pod))
-        .partition(|pod| pass.memory.superseded.contains(&pod.resource_version));
-    if behind.is_empty() {
-        pass.memory.superseded = HashSet::new();
+    let turned = pass.readiness(&pods);
+    let tolerating = pass.tolerations(&pods);
+    if turned || !marks::is_being_withdrawn(&pass.node) {
+        pass.marks(tolerating);
     }
+    pass.warn_of_troubles();
+    pass.memory.attempts.forget_unwanted();
+    pass.findings
+}
 
-    pass.warn_of_bad_duration();
-    let turned = pass.readiness(&mut pods).await && behind.is_empty();
-    pass.tolerations(&pods).await;
-    if turned || !marks::is_being_withdrawn(&node) {
-        pass.marks().await;
-    }
-
-    let mut memory = pass.memory;
-    match pass.failure {
-        None => memory.failures = 0,
-        Some(cause) => {
-            warn!("cannot bring node {name} and its pods up to date: {cause}");
-            let pause = Duration::from_millis(500 << memory.failures.min(5));
-            memory.wake_by(Instant::now() + crate::controller::jittered(2 * pause));
-            memory.failures = memory.failures.saturating_add(1);
+/// Takes note of how a write has ended.
+pub fn conclude(
+    context: &Context,
+    name: &str,
+    memory: &mut Memory,
+    write: &Write,
+    outcome: Result<(), Failure>,
+) {
+    let node = context.cache.node(name).unwrap_or_default();
+    match (write, &outcome) {
+        (_, Err(cause)) if cause.is_stale() => {}
+        (_, Err(cause)) => match write.pod() {
+            Some(pod) => warn!("cannot update pod {}/{}: {cause}", pod.namespace, pod.name),
+            None => warn!("cannot update node {name}: {cause}"),
+        },
+        (Write::Readiness(_, turn), Ok(())) => {
+            if turn.is_for_node() && memory.announced.replace(*turn) != Some(*turn) {
+                let (severity, state) = match turn.takes_out() {
+                    true => (Severity::Warning, "NotReady"),
+                    false => (Severity::Normal, "Ready again"),
+                };
+                let message = format!("{}: marking its pods {state}", turn.message());
+                announce(context, &node, severity, turn.reason(), &message);
+            }
+        }
+        (Write::Tolerations(pod, edit), Ok(())) => {
+            debug!("pod {}/{}: {edit:?}", pod.namespace, pod.name);
+            memory.cleared.remove(&pod.uid);
+        }
+        (Write::Marks(_, patch), Ok(())) => debug!("node {name}: {patch}"),
+        (Write::Lapse(..), Ok(())) => {
+            let message = "kubelet reports without the holdfast agent, so the node's pods would \
+                           not come back after a reboot without the cloud";
+            announce(
+                context,
+                &node,
+                Severity::Warning,
+                REASON_AGENT_GONE,
+                message,
+            );
         }
     }
-    memory
+    memory.attempts.end(write, outcome);
 }
 
 impl Pass<'_> {
-    fn warn_of_bad_duration(&mut self) {
-        let Err(bad) = self.node.request() else {
-            self.memory.warned = None;
-            return;
-        };
-        let message = format!("{bad}. Until then this node is not autonomous");
-        let said = |(last, at): &(String, Instant)| *last == message && at.elapsed() < WARN_AGAIN;
-        if !self.memory.warned.as_ref().is_some_and(said) {
-            self.announce(Severity::Warning, "InvalidAutonomyDuration", &message);
-            self.memory.warned = Some((message, Instant::now()));
-        }
-    }
-
-    /// Whether every pod is now as it should be.
-    async fn readiness(&mut self, pods: &mut [Pod]) -> bool {
-        let now = Timestamp::now();
-        let mut standing = standing(self.node, self.context.require_grant, now);
+    /// Whether every pod is as it should be.
+    fn readiness(&mut self, pods: &[Arc<Pod>]) -> bool {
+        let mut standing = standing(&self.node, self.context.require_grant, self.now);
         if standing == Standing::Ordinary {
-            match released_at(self.node) {
-                Some(end) if end <= now => standing = Standing::Lapsed,
+            match released_at(&self.node) {
+                Some(end) if end <= self.now => standing = Standing::Lapsed,
                 Some(end) => self.wake_at(end),
                 None => {}
             }
@@ -134,90 +151,130 @@ impl Pass<'_> {
             Standing::Healthy | Standing::Ordinary => self.memory.announced = None,
             _ => {}
         }
+        let was_faulty = (self.node.history.outage.as_ref()).is_some_and(|o| o.was_faulty);
+        if was_faulty && matches!(standing, Standing::Held { .. }) {
+            standing = Standing::Faulty;
+        }
         let mut complete = true;
         for pod in pods {
-            let Some(turn) = turn(pod, standing) else {
-                continue;
-            };
-            let outcome = self.writer.readiness(pod, turn).await;
-            let Some(written) = self.wrote(pod, outcome) else {
+            if let Some(turn) = turn(pod, standing) {
+                let soon = after(self.now, SOON);
+                self.want(Write::Readiness(pod.clone(), turn), Some(soon));
                 complete = false;
-                continue;
-            };
-            *pod = written;
-            if self.memory.announced.replace(turn) != Some(turn) {
-                let (severity, state) = match turn {
-                    Turn::Restore => (Severity::Normal, "Ready again"),
-                    _ => (Severity::Warning, "NotReady"),
-                };
-                let message = format!("{}: marking its pods {state}", turn.message());
-                self.announce(severity, turn.reason(), &message);
             }
         }
         complete
     }
 
-    async fn tolerations(&mut self, pods: &[Pod]) {
-        let terms = Terms::of(self.node, self.context.require_grant);
-        if let Some(overdue) = terms.overdue_at().filter(|at| *at > Timestamp::now()) {
-            self.wake_at(overdue);
-        }
-        let cleared = std::mem::take(&mut self.memory.cleared);
+    /// Whether every pod is as it should be.
+    fn tolerations(&mut self, pods: &[Arc<Pod>]) -> bool {
+        let (node, cleared) = (self.node.clone(), std::mem::take(&mut self.memory.cleared));
+        let mut complete = true;
         for pod in pods {
-            let edit = match terms.step(pod, Timestamp::now()) {
-                None => continue,
-                Some(Step::Write(edit)) => edit,
-                Some(Step::WriteOnceCancelled(edit)) => {
+            let terms = Terms::of(&node, pod, self.context.require_grant);
+            if let Some(overdue) = terms.overdue_at().filter(|at| *at > self.now) {
+                self.wake_at(overdue);
+            }
+            let Some(step) = terms.step(self.now) else {
+                continue;
+            };
+            complete = false;
+            let edit = match step {
+                Step::Write(edit) => edit,
+                Step::WriteOnceCancelled(edit) => {
                     let since = cleared.get(&pod.uid).copied().unwrap_or_else(Instant::now);
                     self.memory.cleared.insert(pod.uid.clone(), since);
                     if since.elapsed() < CANCELLATION {
-                        self.memory.wake_by(since + CANCELLATION);
+                        self.wake_by(since + CANCELLATION);
                         continue;
                     }
                     edit
                 }
             };
-            let outcome = self.writer.tolerations(pod, &edit).await;
-            if self.wrote(pod, outcome).is_some() {
-                debug!("pod {}/{}: {edit:?}", pod.namespace, pod.name);
-                self.memory.cleared.remove(&pod.uid);
-            }
+            let deadline = terms.nearest_deadline().or(self.soon_if_in_outage());
+            self.want(Write::Tolerations(pod.clone(), edit), deadline);
+        }
+        complete
+    }
+
+    fn marks(&mut self, tolerating: bool) {
+        let node = self.node.clone();
+        let pods = match tolerating {
+            _ if !self.refusals.is_empty() => Pods::CannotBeUpdated,
+            true => Pods::UpToDate,
+            false => Pods::BeingUpdated,
+        };
+        if let Some(patch) = verdict::lapse(&node, self.now) {
+            self.want(Write::Lapse(node.clone(), patch), None);
+        }
+        if let Some(patch) = marks::patch(&node, pods) {
+            self.want(Write::Marks(node, patch), self.soon_if_in_outage());
         }
     }
 
-    async fn marks(&mut self) {
-        if let Some(patch) = marks::patch(self.node) {
-            let outcome = self.writer.marks(self.node, &patch).await;
-            if self.succeeded(outcome).is_some() {
-                debug!("node {}: {patch}", self.node.name);
-            }
+    fn soon_if_in_outage(&self) -> Option<Timestamp> {
+        (self.node.history.outage.is_some()).then(|| after(self.now, SOON))
+    }
+
+    fn want(&mut self, write: Write, deadline: Option<Timestamp>) {
+        let attempt = self.memory.attempts.consider(&write, deadline.is_some());
+        if let Some((pod, cause)) = write.pod().zip(self.memory.attempts.refusal(&write)) {
+            let name = format!("{}/{}", pod.namespace, pod.name);
+            self.refusals.insert(name, cause.to_string());
+        }
+        match attempt {
+            Attempt::Now => self.findings.writes.push((write, deadline)),
+            Attempt::At(time) => self.wake_by(time),
+            Attempt::Made => {}
         }
     }
 
-    fn wrote(&mut self, pod: &Pod, outcome: Result<Pod, Error>) -> Option<Pod> {
-        let written = self.succeeded(outcome)?;
-        if written.resource_version != pod.resource_version {
-            self.memory.superseded.insert(pod.resource_version.clone());
-        }
-        Some(written)
+    fn warn_of_troubles(&mut self) {
+        let bad = (self.node.request().err())
+            .map(|bad| format!("{bad}. Until then this node is not autonomous"));
+        self.warn("InvalidAutonomyDuration", bad);
+        let refused = self.refusals.iter().min().map(|(pod, cause)| {
+            format!(
+                "Pod {pod} cannot be updated, so it does not follow the node's autonomy: {cause}"
+            )
+        });
+        self.warn("FailedPodUpdate", refused);
+        self.findings.pods_not_updated = self.refusals.len();
     }
 
-    fn succeeded<T>(&mut self, outcome: Result<T, Error>) -> Option<T> {
-        match outcome {
-            Ok(written) => return Some(written),
-            Err(cause) if cause.is_stale() => {}
-            Err(cause) => drop(self.failure.get_or_insert(cause)),
-        }
-        None
+    fn warn(&mut self, reason: &'static str, message: Option<String>) {
+        let last = self.memory.warned.remove(reason);
+        let Some(message) = message else { return };
+        // The next failure of a write may be worded otherwise, and is no news.
+        let subject = message.split(": ").next().unwrap_or_default().to_owned();
+        let said = last.filter(|(said, at)| *said == subject && at.elapsed() < WARN_AGAIN);
+        let at = said.map(|(_, at)| at).unwrap_or_else(|| {
+            announce(
+                self.context,
+                &self.node,
+                Severity::Warning,
+                reason,
+                &message,
+            );
+            Instant::now()
+        });
+        self.memory.warned.insert(reason, (subject, at));
     }
 
     fn wake_at(&mut self, time: Timestamp) {
-        let wait = Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default();
-        self.memory.wake_by(Instant::now() + wait.min(LONGEST_WAIT));
+        let wait = Duration::try_from(time.duration_since(self.now)).unwrap_or_default();
+        self.wake_by(Instant::now() + wait.min(LONGEST_WAIT));
     }
 
-    fn announce(&self, severity: Severity, reason: &str, message: &str) {
-        info!("node {}: {message}", self.node.name);
-        (self.context.events).node(self.node, severity, reason, message);
+    fn wake_by(&mut self, time: Instant) {
+        self.findings.due = Some(self.findings.due.map_or(time, |due| due.min(time)));
+    }
+}
+
+fn announce(context: &Context, node: &Node, severity: Severity, reason: &str, message: &str) {
+    // The Node may have been deleted before its pods.
+    if !node.name.is_empty() {
+        info!("node {}: {message}", node.name);
+        context.events.node(node, severity, reason, message);
     }
 }

@@ -16,27 +16,47 @@ const HEAD_START: Duration = Duration::from_secs(10);
 pub enum Turn {
     /// Back to Ready: the webhook missed a call, or the hold began or was lengthened late.
     Restore,
+    /// Back to Ready: the node's fault has passed, and it may fall silent before kubelet says so.
+    NodeRecovered,
     HoldEnded,
     NodeFaulty,
+    /// What kubelet would do, if it could be told.
+    GateClosed,
+    Terminating,
 }
 
 impl Turn {
+    pub fn takes_out(self) -> bool {
+        !matches!(self, Self::Restore | Self::NodeRecovered)
+    }
+
+    /// Whether its cause is the node's, and not one pod's.
+    pub fn is_for_node(self) -> bool {
+        !matches!(self, Self::GateClosed | Self::Terminating)
+    }
+
     /// For the condition, and for the Node's event.
     pub fn reason(self) -> &'static str {
         match self {
             Self::Restore => "AutonomyHolding",
+            Self::NodeRecovered => "NodeRecovered",
             Self::HoldEnded => "AutonomyEnded",
             Self::NodeFaulty => "NodeFaulty",
+            Self::GateClosed => "ReadinessGateClosed",
+            Self::Terminating => "Terminating",
         }
     }
 
     pub fn message(self) -> &'static str {
         match self {
             Self::Restore => "The node is silent, and within its autonomy duration",
+            Self::NodeRecovered => "The node reports that it is Ready again",
             Self::HoldEnded => "The node is silent, and its autonomy has ended",
             Self::NodeFaulty => {
                 "The node reports that it is not Ready, which autonomy does not cover"
             }
+            Self::GateClosed => "The node is silent, and a readiness gate of the pod is not True",
+            Self::Terminating => "The node is silent, and the pod is being deleted",
         }
     }
 }
@@ -52,14 +72,21 @@ pub fn released_at(node: &Node) -> Option<Timestamp> {
 }
 
 pub fn turn(pod: &Pod, standing: Standing) -> Option<Turn> {
+    let fit = pod.containers_ready && pod.gates_open && pod.running && !pod.terminating;
+    let marked_for = |turn: Turn| *pod.ready_reason == *turn.reason();
     match (standing, pod.ready?) {
         (Standing::Lapsed, Truth::True) => Some(Turn::HoldEnded),
         (Standing::Faulty, Truth::True) => Some(Turn::NodeFaulty),
+        (Standing::Held { .. }, Truth::True) if pod.terminating => Some(Turn::Terminating),
+        (Standing::Held { .. }, Truth::True) if !pod.gates_open => Some(Turn::GateClosed),
         (Standing::Held { .. }, Truth::False) => {
-            // kubelet always gives a reason, and a lifecycle controller never does. A pod that
-            // was taken out because its node was faulty stays out when the node then falls silent.
-            let for_silence = ["", Turn::HoldEnded.reason()].contains(&&*pod.ready_reason);
-            (for_silence && pod.fit && pod.running && !pod.terminating).then_some(Turn::Restore)
+            // kubelet always gives a reason of its own, and a lifecycle controller gives none.
+            let ours = [Turn::HoldEnded, Turn::NodeFaulty, Turn::GateClosed];
+            let marked = pod.ready_reason.is_empty() || ours.into_iter().any(marked_for);
+            (marked && fit).then_some(Turn::Restore)
+        }
+        (Standing::Healthy, Truth::False) => {
+            (marked_for(Turn::NodeFaulty) && fit).then_some(Turn::NodeRecovered)
         }
         _ => None,
     }
@@ -110,7 +137,7 @@ mod tests {
             pod("False", "", "False", "True"),
             pod("False", "", "True", "False"),
             pod("False", "ReadinessGatesNotReady", "True", "True"),
-            pod("False", "NodeFaulty", "True", "True"),
+            pod("False", "NodeFaulty", "False", "True"),
         ] {
             assert_eq!(turn(&unfit, HELD), None, "{unfit:?}");
         }

@@ -1,13 +1,13 @@
 //! Seeded histories of a node and a pod, against a model of Kubernetes' evictor.
 
 use fastrand::Rng;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
+use super::marks::{self, Pods};
 use super::tolerations::{Edit, Step, Terms};
-use super::{Agenda, Memory, marks};
+use crate::controller::history::History;
 use crate::controller::node::{Condition, NO_EXECUTE, NOT_READY, Node, Taint, Truth, UNREACHABLE};
-use crate::controller::pod::{Effect, Pod, Toleration};
+use crate::controller::pod::{Effect, Operator, Pod, Toleration};
 use crate::controller::standing::holds;
 use crate::policy::{self, DEPRECATED, DURATION, EDGE_WORKER};
 
@@ -22,33 +22,58 @@ fn taint(key: &str, added: i64) -> Taint {
     Taint {
         key: key.into(),
         effect: NO_EXECUTE.into(),
-        time_added: Some(Time(at(added))),
+        time_added: Some(at(added).to_string()),
         ..Taint::default()
     }
 }
 
 /// Unless Ready, it has been so and tainted since second 0.
 fn node(duration: &str, status: Truth) -> Node {
-    Node {
-        annotations: [(DURATION.into(), duration.into())].into(),
-        conditions: vec![Condition {
-            r#type: "Ready".into(),
-            status,
-            last_transition_time: Some(Time(at(0))),
-            ..Condition::default()
-        }],
-        taints: match status {
-            Truth::True => vec![],
-            Truth::False => vec![taint(NOT_READY, 0)],
-            Truth::Unknown => vec![taint(UNREACHABLE, 0)],
+    first_seen(
+        0,
+        Node {
+            annotations: [(DURATION.into(), duration.into())].into(),
+            conditions: vec![Condition {
+                r#type: "Ready".into(),
+                status,
+                last_transition_time: Some(at(0).to_string()),
+                ..Condition::default()
+            }],
+            taints: match status {
+                Truth::True => vec![],
+                Truth::False => vec![taint(NOT_READY, 0)],
+                Truth::Unknown => vec![taint(UNREACHABLE, 0)],
+            },
+            ..Node::default()
         },
-        ..Node::default()
+    )
+}
+
+fn first_seen(now: i64, mut node: Node) -> Node {
+    node.history = History::of(&node, None, false, at(now));
+    node
+}
+
+/// Gives it the marks that the controller would write.
+fn mark(node: &mut Node) {
+    let patch = marks::patch(node, Pods::UpToDate).unwrap_or_default();
+    for (key, value) in patch["metadata"]["annotations"]
+        .as_object()
+        .into_iter()
+        .flatten()
+    {
+        match value.as_str() {
+            Some(value) => node.annotations.insert(key.clone(), value.into()),
+            None => node.annotations.remove(key),
+        };
     }
 }
 
 fn toleration(key: &str, seconds: Option<i64>) -> Toleration {
     Toleration {
         key: key.into(),
+        operator: Operator::Exists,
+        value: "".into(),
         effect: Effect::NoExecute,
         seconds,
     }
@@ -80,7 +105,7 @@ fn any_toleration(rng: &mut Rng) -> Toleration {
             ..toleration(key, None)
         },
         1 => toleration(key, None),
-        _ => toleration(key, rng.choice([-1, 0, 5, 30, 300])),
+        _ => toleration(key, rng.choice([-1, 0, 5, 30, 300, 7200])),
     }
 }
 
@@ -108,7 +133,7 @@ fn any_node(rng: &mut Rng, statuses: &[Truth]) -> Node {
         3 => node.taints.clear(),
         _ => {}
     }
-    node
+    first_seen(0, node)
 }
 
 fn apply(pod: &mut Pod, edit: Edit) {
@@ -126,7 +151,7 @@ fn apply(pod: &mut Pod, edit: Edit) {
 
 /// Makes one write, if one is wanted.
 fn step(pod: &mut Pod, node: &Node, now: i64) -> bool {
-    match Terms::of(node, false).step(pod, at(now)) {
+    match Terms::of(node, pod, false).step(at(now)) {
         Some(Step::Write(edit) | Step::WriteOnceCancelled(edit)) => apply(pod, edit),
         None => return false,
     }
@@ -166,18 +191,26 @@ fn the_result_does_not_depend_on_what_came_before() {
         let rng = &mut Rng::with_seed(seed);
         let (own, used) = any_history(rng);
         let last = any_node(rng, &[Truth::True, Truth::False, Truth::Unknown]);
-        assert_eq!(settled(used, &last), settled(own, &last), "seed {seed}");
+        let (used, own) = (settled(used, &last), settled(own, &last));
+        // While a timer runs, the same deadline may have been set at different moments.
+        let deadline = |pod| Terms::of(&last, pod, false).overdue_at();
+        match deadline(&own) {
+            None => assert_eq!(used, own, "seed {seed}"),
+            some => assert_eq!(deadline(&used), some, "seed {seed}"),
+        }
     }
 }
 
 #[test]
-fn withdrawing_or_a_fault_restores_each_pod_exactly() {
+fn withdrawing_or_a_fault_before_its_taint_restores_each_pod_exactly() {
     for seed in 0..SEEDS {
         let (own, used) = any_history(&mut Rng::with_seed(seed));
+        let mut faulty = node("1h", Truth::False);
+        faulty.taints.clear();
         for last in [
             node("", Truth::True),
             node("", Truth::Unknown),
-            node("1h", Truth::False),
+            first_seen(0, faulty),
         ] {
             assert_eq!(settled(used.clone(), &last), own, "seed {seed}");
         }
@@ -185,7 +218,7 @@ fn withdrawing_or_a_fault_restores_each_pod_exactly() {
 }
 
 #[test]
-fn every_entry_for_an_outage_gets_the_duration_and_no_other_does() {
+fn an_entry_for_an_outage_gets_the_duration_unless_its_author_asked_for_longer() {
     let own = pod(&[
         (NOT_READY, None),
         (UNREACHABLE, Some(5)),
@@ -197,7 +230,7 @@ fn every_entry_for_an_outage_gets_the_duration_and_no_other_does() {
     let finite = settled(own.clone(), &node("30s", Truth::True));
     assert_eq!(
         seconds(&finite),
-        [Some(30), Some(30), Some(30), Some(7), Some(30), None]
+        [None, Some(30), Some(600), Some(7), Some(30), None]
     );
     let forever = settled(own.clone(), &node("0", Truth::True));
     assert_eq!(seconds(&forever), [None, None, None, Some(7), None, None]);
@@ -212,9 +245,10 @@ fn every_entry_for_an_outage_gets_the_duration_and_no_other_does() {
 fn a_wildcard_does_not_shield_its_pod_from_somebody_elses_taint() {
     let mut node = node("0", Truth::True);
     let protected = settled(pod(&[("", Some(60))]), &node);
-    node.taints.push(taint(MAINTENANCE, 0));
+    node.taints.push(taint(MAINTENANCE, 990));
+    node = first_seen(990, node);
     assert_eq!(seconds(&protected), [None]);
-    assert_eq!(seconds(&settled(protected, &node)), [Some(60)]);
+    assert_eq!(seconds(&settled(protected, &node)), [Some(50)]);
     let answered = pod(&[(MAINTENANCE, None), ("", Some(60))]);
     assert_eq!(seconds(&settled(answered, &node)), [None, None]);
 }
@@ -271,16 +305,13 @@ fn a_pod_is_evicted_when_the_last_duration_ends_however_often_it_changed() {
 #[test]
 fn restarts_of_the_evictor_do_not_put_eviction_off() {
     let mut node = node("100s", Truth::Unknown);
-    let remembered = &marks::patch(&node).unwrap()["metadata"]["annotations"];
-    let remembered: Vec<_> = (remembered.as_object().unwrap().iter())
-        .map(|(key, value)| (key.clone(), value.as_str().unwrap().to_string()))
-        .collect();
-    node.annotations.extend(remembered);
+    mark(&mut node);
     let mut pod = settled(default_pod(), &self::node("100s", Truth::True));
     let mut timer = None;
     let evicted = (0..1000).find(|&now| {
         if now % 45 == 0 {
             node.taints = vec![taint(UNREACHABLE, now)];
+            node = first_seen(now, node.clone());
             timer = None;
         }
         step(&mut pod, &node, now);
@@ -290,9 +321,10 @@ fn restarts_of_the_evictor_do_not_put_eviction_off() {
     assert_eq!(evicted, Some(111));
 
     // What was remembered of that outage does not shorten the next.
-    node.conditions[0].last_transition_time = Some(Time(at(500)));
+    node.conditions[0].last_transition_time = Some(at(500).to_string());
     node.taints = vec![taint(UNREACHABLE, 505)];
-    assert_eq!(marks::tainted_since(&node), Some(at(505)));
+    let outage = first_seen(510, node).history.outage.unwrap();
+    assert_eq!(outage.tainted, Some(at(505)));
 }
 
 #[test]
@@ -312,20 +344,85 @@ fn a_hold_needs_a_request_time_left_no_fault_and_any_required_grant() {
     assert!(holds(&failed, false, at(0)) && !holds(&failed, true, at(0)));
 }
 
+/// Every second exactly, which the same check against a real control plane cannot be.
 #[test]
-fn nodes_in_an_outage_go_first_and_a_change_during_a_pass_gets_another() {
-    let mut agenda = Agenda::default();
-    let begin = |agenda: &mut Agenda| agenda.begin().map(|(name, _)| name);
-    for (name, urgent) in [("a", false), ("b", false), ("a", false), ("b", true)] {
-        agenda.add(name.into(), urgent);
+fn a_pod_is_evicted_on_the_second_whatever_its_node_does_and_however_often_we_restart() {
+    let mut evictions = 0;
+    for seed in 0..SEEDS {
+        let rng = &mut Rng::with_seed(seed);
+        let [own, patience] = [[20, 300, 400], [5, 60, 900]].map(|all| rng.choice(all));
+        let mut pod = pod(&[
+            (NOT_READY, own),
+            (UNREACHABLE, own),
+            (MAINTENANCE, patience),
+        ]);
+        let mut duration = Some(100);
+        let mut node = node("100s", Truth::True);
+        pod = settled(pod, &node);
+        let (mut down, mut faulty, mut maintained, mut timer) = (None, None, None, None);
+        let mut changed = 0;
+        for now in 1..600 {
+            let before = node.clone();
+            if now - changed > 2 && rng.u8(..20) == 0 {
+                changed = now;
+                match rng.u8(..7) {
+                    0 => duration = [None, Some(30), Some(100), Some(3600)][rng.usize(..4)],
+                    1 => maintained = maintained.xor(Some(now)),
+                    2 => node.conditions[0].status = Truth::True,
+                    3 | 4 => node.conditions[0].status = Truth::False,
+                    _ => node.conditions[0].status = Truth::Unknown,
+                }
+            }
+            let status = node.conditions[0].status;
+            if Some(status) != before.ready() {
+                node.conditions[0].last_transition_time = Some(at(now).to_string());
+                node.taints = match status {
+                    Truth::True => vec![],
+                    Truth::False => vec![taint(NOT_READY, now)],
+                    Truth::Unknown => vec![taint(UNREACHABLE, now)],
+                };
+            }
+            node.taints.retain(|taint| taint.key != MAINTENANCE);
+            (node.taints).extend(maintained.map(|since| taint(MAINTENANCE, since)));
+            (node.annotations).insert(DURATION.into(), format!("{}s", duration.unwrap_or(0)));
+            let restarted = changed != now && rng.u8(..30) == 0;
+            let previous = Some(&before).filter(|_| !restarted);
+            node.history = History::of(&node, previous, true, at(now));
+            mark(&mut node);
+
+            // The evictor sees each change of the taints before we do.
+            for ours in [false, true] {
+                if ours {
+                    step(&mut pod, &node, now);
+                }
+                let used = (node.taints.iter()).filter_map(|t| pod.toleration_of(&t.key, ""));
+                let least = used.filter_map(|i| pod.tolerations[i].seconds).min();
+                timer = least.and_then(|seconds| timer.or(Some(now + seconds)));
+            }
+
+            down = down.or(Some(now)).filter(|_| status != Truth::True);
+            faulty = down.and(faulty.or((status == Truth::False).then_some(now)));
+            let (own, patience) = (own.unwrap(), patience.unwrap());
+            let allowed = duration.map(|d| if own > 300 { own.max(d) } else { d });
+            let outage = match status {
+                Truth::False => faulty.map(|since| since + own),
+                _ => down.zip(allowed).map(|(since, allowed)| since + allowed),
+            };
+            let due = (outage
+                .into_iter()
+                .chain(maintained.map(|since| since + patience)))
+            .min();
+            if timer.is_some_and(|timer| timer <= now) {
+                assert!(
+                    due.is_some_and(|due| due <= now),
+                    "seed {seed}: early at {now}"
+                );
+                evictions += 1;
+                break;
+            }
+            let late = due.is_some_and(|due| now > due.max(changed));
+            assert!(!late, "seed {seed}: late at {now}, for {due:?}");
+        }
     }
-    assert_eq!(begin(&mut agenda).unwrap(), "b");
-    agenda.add("b".into(), true);
-    assert_eq!(begin(&mut agenda).unwrap(), "a");
-    assert_eq!(begin(&mut agenda), None);
-    for name in ["a", "b"] {
-        agenda.end(name.into(), Memory::default());
-    }
-    assert_eq!(begin(&mut agenda).unwrap(), "b");
-    assert_eq!(begin(&mut agenda), None);
+    assert!(evictions > SEEDS / 2, "{evictions}");
 }

@@ -1,16 +1,15 @@
 //! What a pod's `tolerationSeconds` should be, and the next write that gets it there. Pure.
 //!
-//! Once Kubernetes' evictor has started a pod's timer it ignores a change from one finite value to
-//! another. So a running timer is first cancelled, by clearing the seconds, and then set again.
-//! Each write leaves on the pod all that the next one needs.
+//! Kubernetes' evictor keeps one timer for a pod, and once that runs it ignores other taints and
+//! other seconds. So a wrong timer is first cancelled, by clearing the seconds, and then set to what
+//! remains. Each write leaves on the pod all that the next one needs.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::marks::{is_outage_taint, tainted_since};
-use crate::controller::node::{NO_EXECUTE, NOT_READY, Node, Truth, UNREACHABLE};
+use crate::controller::node::{NOT_READY, Node, Truth, UNREACHABLE};
 use crate::controller::pod::{Effect, Pod};
 use crate::controller::standing::{after, granted};
 use crate::policy::Autonomy;
@@ -30,24 +29,19 @@ const OPENYURT: [(&str, &str); 2] = [
         "apps.openyurt.io/original-unreachable-toleration-duration",
     ),
 ];
-const WILDCARD: &str = "";
+/// The empty one matches every taint.
+const OUTAGE_KEYS: [&str; 3] = [NOT_READY, UNREACHABLE, ""];
+/// What Kubernetes gives a pod that says nothing. More than this was its author's choice.
+const DEFAULT_SECONDS: i64 = 300;
+/// Not much more overflows the evictor's timer.
+const ENDLESS_SECONDS: i64 = 9_000_000_000;
 /// A pod that is still there this long after its deadline has had its timer started over, as
 /// happens whenever kube-controller-manager restarts.
 const OVERDUE: Duration = Duration::from_secs(10);
 
+/// `None` is for ever.
 type Seconds = Option<i64>;
 type Originals = BTreeMap<String, Vec<Seconds>>;
-
-/// What a node means for its pods.
-pub struct Terms<'a> {
-    autonomy: Autonomy,
-    /// Known once a silent node has been tainted.
-    deadline: Option<Timestamp>,
-    /// A taint may be on, or about to be.
-    in_outage: bool,
-    /// The keys of NoExecute taints that have nothing to do with an outage.
-    other_taints: Vec<&'a str>,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -63,152 +57,237 @@ pub struct Edit {
     pub annotations: Vec<(&'static str, Option<String>)>,
 }
 
-/// A toleration whose seconds we may change.
+/// What a node means for one of its pods.
+pub struct Terms<'a> {
+    node: &'a Node,
+    pod: &'a Pod,
+    autonomy: Autonomy,
+    entries: Vec<Entry<'a>>,
+}
+
+/// A NoExecute toleration.
 struct Entry<'a> {
     index: usize,
     key: &'a str,
     present: Seconds,
-    original: Seconds,
-    /// A wildcard that also decides how long the pod bears somebody else's taint.
-    shared: bool,
+    own: Seconds,
+    /// What it should be for a timer that starts with its taint.
+    whole: Seconds,
+    /// The evictor goes by it, or may be about to.
+    in_use: bool,
+    outage_deadline: Option<Timestamp>,
+    /// For somebody else's taint.
+    other_deadline: Option<Timestamp>,
+}
+
+impl Entry<'_> {
+    fn is_for_outage(&self) -> bool {
+        OUTAGE_KEYS.contains(&self.key)
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        (self.outage_deadline.into_iter().chain(self.other_deadline)).min()
+    }
 }
 
 impl<'a> Terms<'a> {
-    pub fn of(node: &'a Node, require_grant: bool) -> Self {
-        let autonomy = match node.ready() {
-            Some(Truth::False) => Autonomy::No,
-            _ => granted(node, require_grant),
-        };
-        Self {
-            autonomy,
-            deadline: match autonomy {
-                Autonomy::For(duration) => tainted_since(node).map(|since| after(since, duration)),
-                _ => None,
+    pub fn of(node: &'a Node, pod: &'a Pod, require_grant: bool) -> Self {
+        let mut terms = Self {
+            node,
+            pod,
+            autonomy: match pod.pinned {
+                true => Autonomy::No,
+                false => granted(node, require_grant),
             },
-            in_outage: node.ready().is_some_and(|ready| ready != Truth::True)
-                || node.taints.iter().any(is_outage_taint),
-            other_taints: (node.taints.iter())
-                .filter(|taint| taint.effect == NO_EXECUTE && !is_outage_taint(taint))
-                .map(|taint| taint.key.as_str())
-                .collect(),
+            entries: entries(pod),
+        };
+        terms.weigh_outage();
+        terms.weigh_other_taints();
+        terms
+    }
+
+    fn weigh_outage(&mut self) {
+        let (node, pod) = (self.node, self.pod);
+        let outage = node.history.outage.as_ref();
+        let faulty = node.ready() == Some(Truth::False);
+        let used = pod.toleration_of(if faulty { NOT_READY } else { UNREACHABLE }, "");
+        let own = (self.entries.iter().find(|entry| Some(entry.index) == used)).and_then(|e| e.own);
+        let deadline = outage.zip(own).and_then(|(outage, own)| {
+            let own_end = |since: Timestamp| end(since.max(pod.created), own);
+            match self.autonomy {
+                // From the fault, not from a silence before it: each boot begins as not Ready.
+                _ if faulty => own_end(outage.tainted_as_faulty?),
+                Autonomy::For(duration) if own > DEFAULT_SECONDS => {
+                    Some(end(outage.tainted?, seconds(duration))?.max(own_end(outage.tainted?)?))
+                }
+                Autonomy::For(duration) => end(outage.tainted?, seconds(duration)),
+                Autonomy::No | Autonomy::Forever => None,
+            }
+        });
+        for entry in self.entries.iter_mut().filter(|e| e.is_for_outage()) {
+            entry.in_use = outage.is_some() || node.outage_taints().next().is_some();
+            entry.outage_deadline = entry.own.and(deadline);
+            entry.whole = entry.own.and_then(|own| match self.autonomy {
+                _ if faulty => Some(own),
+                Autonomy::No => Some(own),
+                Autonomy::For(duration) if own > DEFAULT_SECONDS => {
+                    Some(own.max(seconds(duration)))
+                }
+                Autonomy::For(duration) => Some(seconds(duration)),
+                Autonomy::Forever => None,
+            });
         }
     }
 
-    /// When [`Self::step`] will answer differently though nothing else has changed.
+    /// Autonomy shields no pod from these, even if one toleration answers them and an outage alike.
+    fn weigh_other_taints(&mut self) {
+        for taint in self.node.other_taints() {
+            let used = self.pod.toleration_of(&taint.key, &taint.value);
+            let Some(entry) = self.entries.iter_mut().find(|e| Some(e.index) == used) else {
+                continue;
+            };
+            let since = self.node.history.other_taints.get(&taint.key);
+            let deadline = (since.zip(entry.own))
+                .and_then(|(since, own)| end(self.pod.created.max(*since), own));
+            entry.other_deadline = entry.other_deadline.into_iter().chain(deadline).min();
+            (entry.in_use, entry.whole) = (true, entry.own);
+        }
+    }
+
+    /// When the pod is to be evicted. That of an ordinary pod is Kubernetes' business.
+    fn deadline(&self) -> Option<Timestamp> {
+        let deadlines = self.entries.iter().filter_map(Entry::deadline);
+        deadlines.min().filter(|_| self.autonomy != Autonomy::No)
+    }
+
+    /// When the pod is to be evicted, or will be as its seconds stand, whichever is sooner.
+    pub fn nearest_deadline(&self) -> Option<Timestamp> {
+        let set = (self.pod.annotation(EVICT_AT)).and_then(|text| text.parse().ok());
+        let running = set.or_else(|| {
+            let in_use = self.entries.iter().filter(|entry| entry.in_use);
+            let tainted = self.node.history.outage.as_ref()?.tainted?;
+            end(tainted, in_use.filter_map(|entry| entry.present).min()?)
+        });
+        running.into_iter().chain(self.deadline()).min()
+    }
+
+    /// When [`Self::step`] may answer differently though nothing else has changed.
     pub fn overdue_at(&self) -> Option<Timestamp> {
-        self.deadline.map(|deadline| after(deadline, OVERDUE))
+        self.deadline().map(|deadline| after(deadline, OVERDUE))
     }
 
     /// `None` when the pod is as it should be.
-    pub fn step(&self, pod: &Pod, now: Timestamp) -> Option<Step> {
-        if pod.terminating {
+    pub fn step(&self, now: Timestamp) -> Option<Step> {
+        if self.pod.terminating {
             return None;
         }
-        let (originals, entries) = self.entries(pod);
-        let protected = self.autonomy != Autonomy::No && !pod.pinned && !entries.is_empty();
-        let ruled = |entry: &Entry| protected && !entry.shared;
-        let present = entries.iter().filter(|e| ruled(e)).map(|e| e.present);
-        let (seconds, evict_at) = self.ruling(present.collect(), pod.annotation(EVICT_AT), now);
-        let wanted = |entry: &Entry| {
-            if ruled(entry) {
-                seconds
-            } else {
-                entry.original
+        let overdue = self.overdue_at().is_some_and(|overdue| now >= overdue);
+        let disturbed = self.pod.annotation(EVICT_AT).is_some()
+            || (self.entries.iter()).any(|entry| entry.in_use && entry.present != entry.whole);
+        match self.deadline() {
+            Some(deadline) if disturbed || overdue || self.outage_misleads_evictor() => {
+                self.count_down(deadline, overdue, now)
             }
-        };
-
-        let sets_timer = (self.in_outage || entries.iter().any(|entry| entry.shared))
-            && entries.iter().any(|entry| wanted(entry).is_some())
-            && (entries.iter().any(|entry| wanted(entry) != entry.present)
-                || pod.annotation(EVICT_AT) != evict_at.as_deref());
-        if sets_timer && entries.iter().any(|entry| entry.present.is_some()) {
-            return edit(pod, &entries, |_| None, Some(&originals), None).map(Step::Write);
+            _ if disturbed => self.set_timer(|entry| entry.whole, None),
+            _ => self.edit(|entry| entry.whole, None).map(Step::Write),
         }
-        let edit = edit(
-            pod,
-            &entries,
-            wanted,
-            protected.then_some(&originals),
-            evict_at,
-        )?;
-        Some(if sets_timer {
-            Step::WriteOnceCancelled(edit)
+    }
+
+    /// Whether the timer that the first taint started may be the wrong one.
+    fn outage_misleads_evictor(&self) -> bool {
+        let swapped = (self.node.history.outage.as_ref())
+            .is_some_and(|outage| outage.was_silent && outage.was_faulty);
+        self.entries.iter().any(|e| e.outage_deadline.is_some())
+            && (swapped || self.entries.iter().any(|e| e.other_deadline.is_some()))
+    }
+
+    fn count_down(&self, deadline: Timestamp, overdue: bool, now: Timestamp) -> Option<Step> {
+        let stamp = deadline.to_string();
+        let runs = |entry: &Entry| {
+            entry.deadline() == Some(deadline) && entry.present.is_some_and(|s| s == 0 || !overdue)
+        };
+        if self.pod.annotation(EVICT_AT) == Some(&stamp) && self.entries.iter().any(runs) {
+            return None;
+        }
+        let remainder = |entry: &Entry| match entry.deadline() {
+            Some(deadline) => Some((deadline.as_second() - now.as_second()).max(0)),
+            // A taint that is about to go must not set the timer.
+            None if entry.in_use => None,
+            None => entry.whole,
+        };
+        self.set_timer(remainder, Some(stamp))
+    }
+
+    fn set_timer(&self, wanted: impl Fn(&Entry) -> Seconds, stamp: Option<String>) -> Option<Step> {
+        let in_use = || self.entries.iter().filter(|entry| entry.in_use);
+        if in_use().all(|entry| wanted(entry).is_none()) {
+            self.edit(wanted, stamp).map(Step::Write)
+        } else if in_use().any(|entry| entry.present.is_some()) {
+            let cleared = |entry: &Entry| entry.present.filter(|_| !entry.in_use);
+            self.edit(cleared, None).map(Step::Write)
         } else {
-            Step::Write(edit)
+            self.edit(wanted, stamp).map(Step::WriteOnceCancelled)
+        }
+    }
+
+    /// The difference between the pod and this state, if there is any.
+    fn edit(&self, wanted: impl Fn(&Entry) -> Seconds, evict_at: Option<String>) -> Option<Edit> {
+        let entries = || self.entries.iter();
+        let seconds: Vec<_> = (entries().filter(|entry| wanted(entry) != entry.present))
+            .map(|entry| (entry.index, wanted(entry)))
+            .collect();
+        let changed: Vec<_> = (entries().filter(|entry| wanted(entry) != entry.own))
+            .map(|entry| entry.key)
+            .collect();
+        let recorded =
+            |e: &&Entry| !changed.is_empty() && (e.is_for_outage() || changed.contains(&e.key));
+        let mut originals = Originals::new();
+        for entry in entries().filter(recorded) {
+            (originals.entry(entry.key.into()).or_default()).push(entry.own);
+        }
+        let record = (serde_json::to_string(&originals).ok()).filter(|_| !originals.is_empty());
+        let mut annotations = vec![(ORIGINALS, record), (EVICT_AT, evict_at)];
+        annotations.extend(OPENYURT.map(|(key, annotation)| {
+            let first = originals.get(key).and_then(|all| *all.first()?);
+            (annotation, first.map(|seconds| seconds.to_string()))
+        }));
+        annotations.retain(|(key, value)| self.pod.annotation(key) != value.as_deref());
+        (!seconds.is_empty() || !annotations.is_empty()).then_some(Edit {
+            seconds,
+            annotations,
         })
     }
+}
 
-    /// The seconds and the [`EVICT_AT`] for the entries that the node rules, given their present ones.
-    fn ruling(
-        &self,
-        mut present: Vec<Seconds>,
-        evict_at: Option<&str>,
-        now: Timestamp,
-    ) -> (Seconds, Option<String>) {
-        let (Autonomy::For(duration), false) = (self.autonomy, present.is_empty()) else {
-            return (None, None);
-        };
-        let whole = i64::try_from(duration.as_secs()).unwrap_or(i64::MAX);
-        let Some(deadline) = self.deadline else {
-            return (Some(whole), None);
-        };
-        let stamp = deadline.to_string();
-        if self.overdue_at().is_some_and(|overdue| now >= overdue) {
-            return (Some(0), Some(stamp));
+/// Each as if no taint were near.
+fn entries(pod: &Pod) -> Vec<Entry<'_>> {
+    let recorded: Option<Originals> =
+        (pod.annotation(ORIGINALS)).and_then(|text| serde_json::from_str(text).ok());
+    let mut entries: Vec<Entry> = Vec::new();
+    for (index, toleration) in pod.tolerations.iter().enumerate() {
+        if toleration.effect != Effect::NoExecute {
+            continue;
         }
-        present.dedup();
-        match (&present[..], evict_at) {
-            // The timer that the taint started is the right one.
-            (&[Some(seconds)], None) if seconds == whole => (Some(whole), None),
-            (&[Some(remainder)], Some(at)) if at == stamp => (Some(remainder), Some(stamp)),
-            _ => {
-                let remainder = deadline.as_second() - now.as_second();
-                (Some(remainder.clamp(0, whole)), Some(stamp))
-            }
+        let (key, present) = (&*toleration.key, toleration.seconds);
+        let place = entries.iter().filter(|earlier| earlier.key == key).count();
+        let own = match &recorded {
+            // An entry with no record has not been touched.
+            Some(recorded) => recorded.get(key).and_then(|all| all.get(place).copied()),
+            None => left_by_openyurt(pod, key).map(Some),
         }
+        .unwrap_or(present);
+        entries.push(Entry {
+            index,
+            key,
+            present,
+            own,
+            whole: own,
+            in_use: false,
+            outage_deadline: None,
+            other_deadline: None,
+        });
     }
-
-    fn entries<'p>(&self, pod: &'p Pod) -> (Originals, Vec<Entry<'p>>) {
-        let recorded: Option<Originals> =
-            (pod.annotation(ORIGINALS)).and_then(|text| serde_json::from_str(text).ok());
-        let mut originals = Originals::new();
-        let mut entries = Vec::new();
-        for (index, toleration) in pod.tolerations.iter().enumerate() {
-            let (key, present) = (&*toleration.key, toleration.seconds);
-            if toleration.effect != Effect::NoExecute
-                || ![NOT_READY, UNREACHABLE, WILDCARD].contains(&key)
-            {
-                continue;
-            }
-            let of_key = originals.entry(key.into()).or_default();
-            let original = match &recorded {
-                // An entry that was appended since has no record, and has not been touched.
-                Some(recorded) => recorded
-                    .get(key)
-                    .and_then(|all| all.get(of_key.len()).copied()),
-                None => left_by_openyurt(pod, key).map(Some),
-            }
-            .unwrap_or(present);
-            of_key.push(original);
-            // Seconds on this one would put an end to bearing every other taint too.
-            if key == WILDCARD && original.is_none() {
-                continue;
-            }
-            // For each taint the evictor takes the first toleration that matches.
-            let answered_earlier = |taint: &&str| {
-                (pod.tolerations[..index].iter())
-                    .any(|earlier| *earlier.key == **taint && earlier.effect != Effect::Scheduling)
-            };
-            entries.push(Entry {
-                index,
-                key,
-                present,
-                original,
-                shared: key == WILDCARD && !self.other_taints.iter().all(answered_earlier),
-            });
-        }
-        (originals, entries)
-    }
+    entries
 }
 
 fn left_by_openyurt(pod: &Pod, key: &str) -> Option<i64> {
@@ -216,30 +295,11 @@ fn left_by_openyurt(pod: &Pod, key: &str) -> Option<i64> {
     pod.annotation(annotation)?.parse().ok()
 }
 
-/// The difference between the pod and this state, if there is any.
-fn edit(
-    pod: &Pod,
-    entries: &[Entry],
-    wanted: impl Fn(&Entry) -> Seconds,
-    originals: Option<&Originals>,
-    evict_at: Option<String>,
-) -> Option<Edit> {
-    let seconds: Vec<_> = (entries.iter())
-        .filter(|entry| wanted(entry) != entry.present)
-        .map(|entry| (entry.index, wanted(entry)))
-        .collect();
-    let record = originals.and_then(|originals| serde_json::to_string(originals).ok());
-    let mut annotations = vec![(ORIGINALS, record), (EVICT_AT, evict_at)];
-    annotations.extend(OPENYURT.map(|(key, annotation)| {
-        let first = originals.and(entries.iter().find(|entry| entry.key == key));
-        (
-            annotation,
-            first.and_then(|entry| Some(entry.original?.to_string())),
-        )
-    }));
-    annotations.retain(|(key, value)| pod.annotation(key) != value.as_deref());
-    (!seconds.is_empty() || !annotations.is_empty()).then_some(Edit {
-        seconds,
-        annotations,
-    })
+fn seconds(duration: Duration) -> i64 {
+    i64::try_from(duration.as_secs()).unwrap_or(i64::MAX)
+}
+
+fn end(start: Timestamp, seconds: i64) -> Option<Timestamp> {
+    let length = Duration::from_secs(seconds.try_into().unwrap_or(0));
+    (seconds < ENDLESS_SECONDS).then(|| after(start, length))
 }

@@ -18,8 +18,7 @@ use tokio::time::timeout;
 use super::PATH;
 use crate::controller::Context;
 use crate::controller::listener::{Reply, reply, text};
-use crate::controller::node::Node;
-use crate::controller::standing::{Standing, standing};
+use crate::controller::standing::holds;
 
 /// Callers are not authenticated, so these bound memory. A larger pod is left to the reconciler.
 const MAX_BODY: usize = 1 << 20;
@@ -100,7 +99,7 @@ impl Reviewer {
         let mut response = json!({"uid": update.uid, "allowed": true});
         let mut verdict = "passed";
         if let Some(patch) = undo(&update)
-            && self.is_held(&update.old_object.spec.node_name).await
+            && self.is_held(&update.old_object.spec.node_name)
         {
             response["patchType"] = json!("JSONPatch");
             response["patch"] = json!(BASE64_STANDARD.encode(patch.to_string()));
@@ -115,25 +114,11 @@ impl Reviewer {
         reply(StatusCode::OK, "application/json", review.to_string())
     }
 
-    async fn is_held(&self, name: &str) -> bool {
-        let Context {
-            api,
-            cache,
-            require_grant,
-            ..
-        } = &self.context;
-        let judge = |node: &Node| standing(node, *require_grant, Timestamp::now());
-        let Some(cached) = cache.node(name) else {
-            return false;
-        };
-        let mut standing = judge(&cached);
-        // The mark comes a moment after the node is written as Unknown, and may outrun our watch.
-        if standing == Standing::Healthy
-            && let Ok(Ok(node)) = timeout(PATIENCE, api.get(&cached.path())).await
-        {
-            standing = judge(&node);
-        }
-        matches!(standing, Standing::Held { .. })
+    /// A node that looks Ready is held too. Its marks may outrun our watch, or come after it has
+    /// returned: the node controller goes through its pods one by one.
+    fn is_held(&self, name: &str) -> bool {
+        (self.context.cache.node(name))
+            .is_some_and(|node| holds(&node, self.context.require_grant, Timestamp::now()))
     }
 }
 

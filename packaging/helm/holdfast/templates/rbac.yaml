@@ -15,7 +15,7 @@ rules:
     resources: [pods]
     verbs: [list, watch, patch]
   - apiGroups: [""]
-    resources: [pods/status]
+    resources: [nodes/status, pods/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]
@@ -24,11 +24,6 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [holdfast-controller]
     verbs: [list, watch, patch]
-  {{- if .Values.nodeLifecycle }}
-  - apiGroups: [""]
-    resources: [nodes/status]
-    verbs: [patch]
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
