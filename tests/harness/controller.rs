@@ -1,9 +1,9 @@
 //! One replica of the built controller, on loopback ports of its own.
 
-use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::{env, fs};
 
 use serde_json::Value;
 
@@ -45,14 +45,16 @@ impl Controller {
         }
     }
 
-    /// Starts it, after SIGKILL if it is running, and does not wait.
+    /// Starts it, after SIGKILL if it is running, and does not wait. `HOLDFAST_TEST_CONTROLLER`
+    /// names another build to run.
     pub fn spawn(&mut self) -> &mut Daemon {
         self.kill();
-        let mut command = command(self.network.as_ref().map_or(BINARY, |_| "nsenter"));
+        let binary = env::var("HOLDFAST_TEST_CONTROLLER").unwrap_or_else(|_| BINARY.into());
+        let mut command = command(self.network.as_ref().map_or(&*binary, |_| "nsenter"));
         if let Some(network) = &self.network {
             command
                 .arg(format!("--net={}", network.display()))
-                .arg(BINARY);
+                .arg(&binary);
         }
         command
             .arg(format!("--kubeconfig={}", self.kubeconfig.display()))

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::fake_pod::FakePod;
 use super::http::Client;
 use super::objects::{condition, lease, now, taints};
+use super::wait::eventually;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -66,9 +67,13 @@ impl FakeNode {
         *self.beating.lock().unwrap() = false;
     }
 
+    pub fn renew_lease_again(&self) {
+        *self.beating.lock().unwrap() = true;
+    }
+
     /// Renews its Lease again, and reports Ready with no pressure.
     pub fn resume(&self) {
-        *self.beating.lock().unwrap() = true;
+        self.renew_lease_again();
         self.report_all(&[
             ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
             ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
@@ -116,6 +121,28 @@ impl FakeNode {
     #[track_caller]
     pub fn patch(&self, patch: &Value) {
         self.admin.patch(&self.path, patch).ok();
+    }
+
+    /// Adds or removes a NoExecute taint as `kubectl taint` does, with no time.
+    pub fn taint(&self, key: &str, on: bool) {
+        eventually("the taints are written", || {
+            let node = self.get();
+            let all = node["spec"]["taints"].as_array().into_iter().flatten();
+            let mut taints: Vec<_> = all.filter(|taint| taint["key"] != key).cloned().collect();
+            taints.extend(on.then(|| json!({"key": key, "effect": "NoExecute"})));
+            let patch = json!({
+                "metadata": {"resourceVersion": node["metadata"]["resourceVersion"]},
+                "spec": {"taints": taints},
+            });
+            self.admin.patch(&self.path, &patch).status == 200
+        });
+    }
+
+    /// Talks to the API server with its kubelet's rights.
+    pub fn kubelet(&self) -> Client {
+        (self.admin)
+            .with("impersonate-user", &format!("system:node:{}", self.name))
+            .with("impersonate-group", "system:nodes")
     }
 
     pub fn get(&self) -> Value {

@@ -13,10 +13,13 @@ pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 
 /// The fields of a pod that tolerates both taints for this long, and not for the default 300 s.
 pub fn tolerating(seconds: u64) -> Value {
-    let tolerations = [NOT_READY, UNREACHABLE].map(|key| {
-        json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds})
-    });
+    let tolerations = [NOT_READY, UNREACHABLE].map(|key| toleration(key, Some(seconds)));
     json!({"spec": {"tolerations": tolerations}})
+}
+
+/// `None` is for ever.
+pub fn toleration(key: &str, seconds: Option<u64>) -> Value {
+    json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds})
 }
 
 pub struct FakePod {

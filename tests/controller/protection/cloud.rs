@@ -1,16 +1,18 @@
 //! A control plane on which any number of nodes may fall silent, and what tests ask of it.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
+use std::thread;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::obstacles::Obstacles;
 use crate::harness::controller::Controller;
 use crate::harness::fake_node::FakeNode;
 use crate::harness::fake_pod::{FakePod, UNREACHABLE};
 use crate::harness::objects::{after, condition};
 use crate::harness::wait::eventually;
-use crate::plane::{Options, Plane, unique};
+use crate::plane::{GRACE, Options, Plane, unique};
 
 pub const DURATION: &str = "node.openyurt.io/autonomy-duration";
 pub const CONFIGURATION: &str =
@@ -18,39 +20,100 @@ pub const CONFIGURATION: &str =
 pub const HELD: &str = r#"holdfast_controller_webhook_reviews_total{verdict="held"}"#;
 const GRANT: &str = "node.autonomy.openyurt.io/status";
 
+/// Somebody else's NoExecute taint.
+pub const MAINTENANCE: &str = "example.com/maintenance";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Webhook,
+    NodeLifecycle,
+}
+
 pub struct Cloud {
     pub plane: Plane,
     /// Nothing is evicted while every node is silent.
     _steady: FakeNode,
+    /// That of a shared cloud.
+    controller: Option<Mutex<Controller>>,
+    obstacles: OnceLock<Obstacles>,
 }
 
-static SHARED: LazyLock<(Cloud, Mutex<Controller>)> = LazyLock::new(|| {
-    let cloud = Cloud::start();
-    let controller = cloud.plane.controller(&[]);
-    cloud.await_webhook(&controller);
-    (cloud, Mutex::new(controller))
-});
+static WITH_WEBHOOK: LazyLock<Cloud> = LazyLock::new(|| Cloud::controlled(Mode::Webhook));
+static WITH_LIFECYCLE: LazyLock<Cloud> = LazyLock::new(|| Cloud::controlled(Mode::NodeLifecycle));
+
+/// Runs a test on a shared cloud of each mode, at once.
+pub fn in_both_modes(test: impl Fn(&Cloud) + Sync) {
+    for_each_mode(|mode| match mode {
+        Mode::Webhook => test(&WITH_WEBHOOK),
+        Mode::NodeLifecycle => test(&WITH_LIFECYCLE),
+    });
+}
+
+pub fn for_each_mode(test: impl Fn(Mode) + Sync) {
+    let test = &test;
+    thread::scope(|scope| {
+        for mode in [Mode::Webhook, Mode::NodeLifecycle] {
+            let name = format!("{} ({mode:?})", thread::current().name().unwrap());
+            let named = thread::Builder::new().name(name);
+            named.spawn_scoped(scope, move || test(mode)).unwrap();
+        }
+    });
+}
 
 impl Cloud {
     pub fn start() -> Self {
+        Self::in_mode(Mode::Webhook, GRACE)
+    }
+
+    pub fn in_mode(mode: Mode, grace: Duration) -> Self {
         let plane = Plane::start(Options {
-            lifecycle_flags: vec!["--unhealthy-zone-threshold=1".into()],
-            controllers: vec!["replicaset-controller"],
-            ..Options::default()
+            lifecycle_flags: vec![
+                "--unhealthy-zone-threshold=1".into(),
+                format!("--node-monitor-grace-period={}s", grace.as_secs()),
+            ],
+            // Without the stock lifecycle controller, eviction needs the DaemonSet one's index.
+            controllers: match mode {
+                Mode::Webhook => vec!["replicaset-controller"],
+                Mode::NodeLifecycle => vec!["daemonset-controller"],
+            },
+            stock_lifecycle: mode == Mode::Webhook,
+            node_lifecycle: mode == Mode::NodeLifecycle,
         });
         Self {
             _steady: plane.node("steady"),
             plane,
+            controller: None,
+            obstacles: OnceLock::new(),
         }
+    }
+
+    fn controlled(mode: Mode) -> Self {
+        let mut cloud = Self::in_mode(mode, GRACE);
+        let controller = cloud.plane.controller(&[]);
+        if mode == Mode::Webhook {
+            cloud.await_webhook(&controller);
+        }
+        cloud.controller = Some(Mutex::new(controller));
+        cloud
     }
 
     /// With a controller that has default flags and is never stopped.
     pub fn shared() -> &'static Self {
-        &SHARED.0
+        &WITH_WEBHOOK
     }
 
-    pub fn shared_metrics() -> String {
-        SHARED.1.lock().unwrap().metrics()
+    /// A shared cloud's series for this node, with `N` for the label that names it.
+    pub fn series(&self, node: &FakeNode) -> Vec<String> {
+        let metrics = self.controller.as_ref().unwrap().lock().unwrap().metrics();
+        let own = format!("node=\"{}\"", node.name);
+        (metrics.lines().filter(|line| line.contains(&own)))
+            .map(|line| line.replace(&own, "N"))
+            .collect()
+    }
+
+    pub fn obstacles(&self) -> &Obstacles {
+        self.obstacles
+            .get_or_init(|| Obstacles::install(&self.plane))
     }
 
     /// Waits until the API server's calls reach this replica.
@@ -136,11 +199,16 @@ pub fn await_seconds(pod: &FakePod, seconds: Option<i64>) {
 /// Silences the node, and returns when it was tainted for that.
 pub fn cut(node: &FakeNode) -> Value {
     node.fall_silent();
+    await_taint(node, UNREACHABLE)
+}
+
+/// Returns when this NoExecute taint was added.
+pub fn await_taint(node: &FakeNode, key: &str) -> Value {
     let mut added = Value::Null;
-    eventually("the node is tainted as unreachable", || {
+    eventually(&format!("the node has the taint {key}"), || {
         let node = node.get();
         let mut taints = node["spec"]["taints"].as_array().into_iter().flatten();
-        let taint = taints.find(|t| t["key"] == UNREACHABLE && t["effect"] == "NoExecute");
+        let taint = taints.find(|t| t["key"] == key && t["effect"] == "NoExecute");
         added = taint.map_or(Value::Null, |taint| taint["timeAdded"].clone());
         added.is_string()
     });

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::cloud::{Cloud, DURATION, await_seconds, grant};
+use super::cloud::{Cloud, DURATION, await_seconds, grant, in_both_modes};
 use crate::harness::chart::ACCOUNT;
-use crate::harness::fake_pod::{FakePod, NOT_READY, UNREACHABLE, tolerating};
+use crate::harness::fake_pod::{FakePod, NOT_READY, UNREACHABLE, tolerating, toleration};
 use crate::harness::wait::eventually;
 use crate::plane::unique;
 
@@ -23,22 +23,22 @@ fn written_by_its_owner(pod: &FakePod) -> (Value, Value) {
 #[test]
 fn every_way_of_withdrawing_restores_odd_pods_exactly() {
     let node = Cloud::shared().plane.node(&unique("edge"));
-    let entry = |key: &str, seconds: Option<i64>| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds});
     let odd = json!({
         "metadata": {"annotations": {"example.com/note": "kept"}},
         "spec": {"tolerations": [
             {"key": "dedicated", "value": "edge", "effect": "NoSchedule"},
-            entry(NOT_READY, None),
-            entry(UNREACHABLE, Some(5)),
-            entry(UNREACHABLE, Some(600)),
+            toleration(NOT_READY, None),
+            toleration(UNREACHABLE, Some(5)),
+            toleration(UNREACHABLE, Some(600)),
         ]},
     });
-    let wildcard = json!({"spec": {"tolerations": [entry("", Some(60))]}});
+    let wildcard = json!({"spec": {"tolerations": [toleration("", Some(60))]}});
     let pods = [odd, wildcard, json!({})].map(|fields| node.pod_with(&unique("odd"), &fields));
     let before = pods.each_ref().map(written_by_its_owner);
     let ruled = |s: Option<i64>| {
         eventually(&format!("all tolerate for {s:?}"), || {
-            pods.each_ref().map(seconds) == [vec![None, s, s, s], vec![s], vec![s, s]]
+            pods.each_ref().map(seconds)
+                == [vec![None, None, s, s.and(Some(600))], vec![s], vec![s, s]]
         });
     };
     let restored = || {
@@ -85,6 +85,66 @@ fn a_pod_from_openyurt_that_is_older_than_its_node_is_taken_over() {
 }
 
 #[test]
+fn a_duration_shortens_no_toleration_that_is_longer_than_the_default() {
+    in_both_modes(|cloud| {
+        let node = cloud.plane.node(&unique("edge"));
+        let pods = [None, Some(7200), Some(301), Some(5), Some(300)].map(|own| {
+            let tolerations = [NOT_READY, UNREACHABLE].map(|key| toleration(key, own));
+            node.pod_with(
+                &unique("web"),
+                &json!({"spec": {"tolerations": tolerations}}),
+            )
+        });
+        for (duration, expected) in [
+            (
+                "3h",
+                [None, Some(10800), Some(10800), Some(10800), Some(10800)],
+            ),
+            ("30s", [None, Some(7200), Some(301), Some(30), Some(30)]),
+        ] {
+            node.annotate(DURATION, Some(duration));
+            for (pod, seconds) in pods.iter().zip(expected).rev() {
+                await_seconds(pod, seconds);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_node_cannot_set_its_pods_tolerations_by_writing_the_controllers_records() {
+    in_both_modes(|cloud| {
+        let node = cloud.plane.node(&unique("ordinary"));
+        let ours = json!({NOT_READY: [null], UNREACHABLE: [null]}).to_string();
+        let records = [
+            json!({"holdfast/original-tolerations": ours}),
+            json!({"apps.openyurt.io/original-unreachable-toleration-duration": "99999"}),
+        ];
+        let pods = records.map(|annotations| {
+            let pod = node.pod(&unique("web"));
+            let patch = json!({"metadata": {"annotations": annotations}});
+            node.kubelet()
+                .patch(&format!("{}/status", pod.path), &patch)
+                .ok();
+            pod
+        });
+        // Once this one is restored, the controller has been over the node's pods.
+        let mut fields = tolerating(7);
+        fields["metadata"]["annotations"] = json!({"holdfast/original-tolerations": json!({NOT_READY: [9], UNREACHABLE: [9]}).to_string()});
+        await_seconds(&node.pod_with(&unique("witness"), &fields), Some(9));
+        for pod in &pods {
+            assert_eq!(pod.toleration_seconds(), [Some(300); 2]);
+        }
+
+        // Nor do they pass for the pods' own once the node has had autonomy.
+        for (duration, seconds) in [(Some("1h"), 3600), (None, 300)] {
+            node.annotate(DURATION, duration);
+            pods.iter()
+                .for_each(|pod| await_seconds(pod, Some(seconds)));
+        }
+    });
+}
+
+#[test]
 fn the_label_follows_the_condition_and_nothing_else_is_written() {
     let cloud = Cloud::shared();
     let node = cloud.edge("1h");
@@ -119,10 +179,7 @@ fn a_bad_duration_that_got_past_admission_is_warned_of_once_and_protects_nothing
     let pod = node.pod(&unique("web"));
     await_seconds(&pod, Some(3600));
     // The admission policy lets a node write anything to its own Node.
-    let kubelet = (cloud.plane.admin)
-        .with("impersonate-user", &format!("system:node:{}", node.name))
-        .with("impersonate-group", "system:nodes");
-    kubelet
+    node.kubelet()
         .patch(
             &node.path,
             &json!({"metadata": {"annotations": {DURATION: "1d"}}}),
@@ -145,14 +202,7 @@ fn metrics_show_what_an_agent_reports_within_bounds_until_its_node_is_deleted() 
         "holdfast/certificate-expiry": "2030-01-01T00:00:00Z",
         "holdfast/check": "fail",
     }}}));
-    let own = format!("node=\"{}\"", node.name);
-    let series = || -> Vec<String> {
-        (Cloud::shared_metrics()
-            .lines()
-            .filter(|line| line.contains(&own)))
-        .map(|line| line.replace(&own, "N"))
-        .collect()
-    };
+    let series = || cloud.series(&node);
     eventually("the report is seen", || series().len() == 6);
     let version = format!("1.2.3____{}", "x".repeat(39));
     assert_eq!(
