@@ -40,7 +40,7 @@ fn render(status: &Status) -> String {
             status.working_mode
         ),
         Vec::from_iter(status.lends_by_uid_alone.then(|| {
-            "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node".into()
+            "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node; attach kubelet, or restart it if it is attached".into()
         })),
     );
     let (mistakes, warnings): (Vec<_>, Vec<_>) =
