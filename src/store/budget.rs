@@ -29,6 +29,16 @@ impl Budget {
         }
     }
 
+    /// What may be spent at once.
+    pub fn capacity(&self) -> f64 {
+        self.capacity
+    }
+
+    /// How long that takes to come back.
+    pub fn refill_time(&self) -> Duration {
+        Duration::from_secs_f64(self.capacity / self.per_second)
+    }
+
     /// Takes `bytes` out, into debt if need be, and returns what is left.
     pub fn spend(&self, bytes: u64, now: Instant) -> f64 {
         let mut level = self.level.lock();

@@ -16,7 +16,7 @@ use super::{Common, Tier};
 /// The most that the bulk file leaves unsynced. A boot commit may have to wait for that much.
 const BULK_STRIDE: u64 = 512 << 10;
 /// About what a journalling file system adds to a sync.
-const SYNC_COST: u64 = 16 << 10;
+pub const SYNC_COST: u64 = 16 << 10;
 
 /// A file whose writes are charged to the budget.
 pub struct Metered {

@@ -16,6 +16,7 @@ mod owner;
 mod patrol;
 mod register;
 mod set;
+mod share;
 mod shelf;
 mod snapshot;
 mod versions;
@@ -38,6 +39,7 @@ pub use owner::POD_AUTHORITY;
 pub use patrol::Depth;
 pub use register::Register;
 pub use set::{Set, Stage};
+pub use share::Share;
 pub use shelf::Urgency;
 pub use snapshot::{Row, Snapshot};
 
@@ -45,6 +47,7 @@ use budget::Budget;
 use codec::Codec;
 use health::Health;
 use home::Home;
+use share::Shares;
 use shelf::Shelf;
 
 /// redb rounds large values up to a power of two, leaves pages half full and grows a file by
@@ -99,7 +102,8 @@ pub enum StoreError {
 struct Common {
     home: Arc<Home>,
     codec: Codec,
-    budget: Budget,
+    budget: Arc<Budget>,
+    shares: Shares,
     health: Health,
     quota: u64,
     /// Held by a boot commit. The bulk file's syncs wait for it.
@@ -139,7 +143,8 @@ impl Store {
         let home = Arc::new(home);
         let common = Arc::new(Common {
             codec: Codec::new(&home.key()),
-            budget: Budget::new(settings.write_budget),
+            budget: Arc::new(Budget::new(settings.write_budget)),
+            shares: Shares::default(),
             health: Health::new(home.clone()),
             quota: settings.quota,
             boot_turn: parking_lot::Mutex::new(()),
@@ -172,6 +177,11 @@ impl Store {
         Set::create(self.shelf(tier), kind, secret)
     }
 
+    /// An owner's share of the write budget; see [`Set::charge_to`].
+    pub fn share(&self, owner: &str) -> Arc<Share> {
+        self.common.shares.of(owner, &self.common.budget)
+    }
+
     /// The sets of one kind that an earlier run left, with their headers. On a bad disk this may
     /// take for ever; see [`Loading`].
     pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Set, M)> {
@@ -201,9 +211,10 @@ impl Store {
         self.payload() > self.capacity()
     }
 
-    /// Whether half of the memory for the bulk file's unwritten changes is taken.
+    /// Whether half of the memory for the bulk file's unwritten changes is taken, leaving aside
+    /// those of owners who have spent their shares.
     pub fn is_congested(&self) -> bool {
-        self.shelf(Tier::Bulk).state.lock().is_half_full()
+        self.shelf(Tier::Bulk).state.lock().is_congested()
     }
 
     /// Fires when a damaged file took its sets with it.

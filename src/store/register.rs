@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::watch;
 
-use super::{Loading, Set, Store, StoreError, Tier, Urgency};
+use super::{Loading, Set, Share, Store, StoreError, Tier, Urgency};
 
 const READ_PAUSE: Duration = Duration::from_secs(1);
 
@@ -143,16 +143,30 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> Register<V> {
 
     /// Returns once the entries are on flash; see [`Set::commit`]. Writes them again if they were lost.
     pub async fn commit(&self) {
-        let set = {
-            let mut contents = self.contents.lock();
-            if contents.set.as_ref().is_none_or(Set::is_gone) {
-                self.rewrite(&mut contents);
-            }
-            contents.set.clone()
-        };
-        if let Some(set) = set {
+        if let Some(set) = self.intact_set() {
             set.commit().await;
         }
+    }
+
+    /// See [`Set::commit_for`].
+    pub async fn commit_for(&self, share: &Arc<Share>) {
+        if let Some(set) = self.intact_set() {
+            set.commit_for(share).await;
+        }
+    }
+
+    /// [`Register::commit`], whatever the budget; see [`Set::exempt`].
+    pub async fn commit_exempt(&self) {
+        self.intact_set().inspect(Set::exempt);
+        self.commit().await;
+    }
+
+    fn intact_set(&self) -> Option<Set> {
+        let mut contents = self.contents.lock();
+        if contents.set.as_ref().is_none_or(Set::is_gone) {
+            self.rewrite(&mut contents);
+        }
+        contents.set.clone()
     }
 
     fn write(&self, contents: &mut Contents<V>, key: &str, value: Option<&[u8]>, urgency: Urgency) {

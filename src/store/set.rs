@@ -1,6 +1,7 @@
 //! Changing a set. Each set has one writer at a time.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,10 +11,13 @@ use super::codec::Sample;
 use super::file::place;
 use super::health::SLOW;
 use super::shelf::{Encoded, Header, STALL, SetState, Shelf, Urgency};
-use super::{Snapshot, StoreError, Tier};
+use super::{Share, Snapshot, StoreError, Tier};
 
 /// How much of a stage is held in memory before it is written out.
 const STAGE_BYTES: u64 = 512 << 10;
+
+/// About what a commit of one small change writes.
+const COMMIT_BYTES: u64 = 48 << 10;
 
 /// With fewer rows waiting, a sample would cost more than it saves.
 const SAMPLED_ROWS: usize = 50;
@@ -77,6 +81,21 @@ impl Set {
                 })
             })
             .collect()
+    }
+
+    /// From now on its writes to flash count against a share, and wait while that is spent.
+    pub fn charge_to(&self, share: Arc<Share>) {
+        let _ = self.edit(Urgency::Whenever, |set| set.share = Some(share));
+    }
+
+    /// Has what was written so far go to flash now, whatever the budget. For what is rare, and must
+    /// not be undone by a power cut.
+    pub fn exempt(&self) {
+        let _ = self.edit(Urgency::Now, |set| {
+            set.exempt = set.edits;
+            set.urgency = set.urgency.map(|_| Urgency::Now);
+        });
+        self.shelf.wake_writer.notify_one();
     }
 
     /// Whether a reboot would find some state of it.
@@ -175,7 +194,7 @@ impl Set {
     }
 
     /// Returns once what was written is on flash, or once that is not worth waiting for: the disk
-    /// fails or stalls, or the budget is spent. The store then catches up by itself.
+    /// fails or stalls, or the budget or its share is spent. The store then catches up by itself.
     pub async fn commit(&self) {
         let edits = self.edit(Urgency::Whenever, |set| {
             (set.saved < set.edits).then_some(set.edits)
@@ -185,16 +204,39 @@ impl Set {
             set.urgency = set.urgency.map(|_| Urgency::Now)
         });
         let saved = self.shelf.wait_until(|state| {
-            state.behind
-                || state
-                    .sets
-                    .get(&self.id)
-                    .is_none_or(|set| set.saved >= edits)
-                || self.shelf.budget_debt().is_some()
+            let is_done = |set: &SetState| {
+                set.saved >= edits
+                    || set.deferred
+                    || (!set.is_exempt() && self.shelf.budget_debt().is_some())
+            };
+            state.behind || state.sets.get(&self.id).is_none_or(|set| is_done(set))
         });
         if tokio::time::timeout(STALL, saved).await.is_err() {
             self.shelf.common.health.stalled();
             self.shelf.fell_behind(SLOW);
+        }
+    }
+
+    /// [`Set::commit`] for the sake of a share's owner, if that can afford it and changes are waiting
+    /// for their batch.
+    pub async fn commit_for(&self, share: &Arc<Share>) {
+        let facts = self.edit(Urgency::Whenever, |set| {
+            let is_own = set
+                .share
+                .as_ref()
+                .is_some_and(|own| Arc::ptr_eq(own, share));
+            (
+                set.saved < set.edits && set.urgency != Some(Urgency::Whenever),
+                is_own,
+            )
+        });
+        if let Ok((true, is_own)) = facts
+            && share.is_ample()
+        {
+            if !is_own {
+                share.spend(COMMIT_BYTES, Instant::now());
+            }
+            self.commit().await;
         }
     }
 
@@ -231,7 +273,7 @@ impl Set {
     }
 
     fn check_room(&self) -> Result<(), StoreError> {
-        if !self.shelf.state.lock().is_full() {
+        if !self.shelf.state.lock().is_full(self.id) {
             return Ok(());
         }
         // The change will be delivered unstored. The bulk file may lag; what a boot needs may not.
@@ -249,6 +291,10 @@ impl Set {
     ) -> Result<T, StoreError> {
         let mut state = self.shelf.state.lock();
         let result = state.edit(self.id, change)?;
+        let urgency = match state.is_deferred(self.id) {
+            true => urgency.min(Urgency::Batch),
+            false => urgency,
+        };
         if state.schedule(urgency) {
             self.shelf.wake_writer.notify_one();
         }

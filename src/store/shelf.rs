@@ -14,7 +14,7 @@ use super::codec::Sample;
 use super::file::{DbFile, Headers};
 use super::patrol::{Depth, Flaw};
 use super::versions::Horizons;
-use super::{Common, StoreError, Tier};
+use super::{Common, Share, StoreError, Tier};
 use crate::telemetry::metrics::Histogram;
 
 /// A commit that takes longer has failed, as far as those waiting for it are concerned.
@@ -82,6 +82,13 @@ pub struct SetState {
     pub published_on_flash: bool,
     /// Left by an earlier run, and not handed to its owner yet.
     pub unclaimed: bool,
+    /// Some commit has taken it up, whatever came of that.
+    pub maybe_on_flash: bool,
+    pub share: Option<Arc<Share>>,
+    /// Its changes wait for that share to come back.
+    pub deferred: bool,
+    /// This many of its changes are written whatever the budget.
+    pub exempt: u64,
 }
 
 pub fn row_cost(key: &str, value: Option<&[u8]>) -> u64 {
@@ -103,6 +110,10 @@ impl SetState {
             flash_seq: None,
             published_on_flash: false,
             unclaimed: false,
+            maybe_on_flash: false,
+            share: None,
+            deferred: false,
+            exempt: 0,
         }
     }
 
@@ -111,6 +122,7 @@ impl SetState {
             flash_seq: Some(header.seq),
             published_on_flash: true,
             unclaimed: true,
+            maybe_on_flash: true,
             ..Self::new(header)
         }
     }
@@ -156,6 +168,14 @@ impl SetState {
         }
     }
 
+    pub fn is_exempt(&self) -> bool {
+        self.saved < self.exempt
+    }
+
+    fn deferred_bytes(&self) -> u64 {
+        if self.deferred { self.pending_bytes } else { 0 }
+    }
+
     fn payload(&self) -> u64 {
         let meta = self.header.meta.as_ref().map_or(0, |meta| meta.get().len());
         self.header.bytes + self.pending_bytes + meta as u64
@@ -173,6 +193,8 @@ pub struct ShelfState {
     flush_interval: Duration,
     payload: u64,
     pending_bytes: u64,
+    /// How many of those are of deferred sets.
+    deferred_bytes: u64,
     /// Some set is to be written now.
     pub urgent: bool,
     /// When all of them are.
@@ -210,7 +232,8 @@ impl ShelfState {
         if let Some(set) = self.sets.remove(&id) {
             self.payload -= set.payload();
             self.pending_bytes -= set.pending_bytes;
-            self.removed.push(id);
+            self.deferred_bytes -= set.deferred_bytes();
+            self.removed.extend(set.maybe_on_flash.then_some(id));
             self.revision += 1;
         }
     }
@@ -222,8 +245,10 @@ impl ShelfState {
         change: impl FnOnce(&mut SetState) -> T,
     ) -> Result<T, StoreError> {
         let set = self.sets.get_mut(&id).ok_or(StoreError::Gone)?;
-        let (payload, pending) = (set.payload(), set.pending_bytes);
+        let (payload, pending, deferred) = (set.payload(), set.pending_bytes, set.deferred_bytes());
         let result = change(set);
+        set.deferred = !set.is_exempt() && set.share.as_deref().is_some_and(Share::is_spent);
+        self.deferred_bytes = self.deferred_bytes + set.deferred_bytes() - deferred;
         self.payload = self.payload + set.payload() - payload;
         self.pending_bytes = self.pending_bytes + set.pending_bytes - pending;
         Ok(result)
@@ -251,8 +276,25 @@ impl ShelfState {
             .collect()
     }
 
-    pub fn is_full(&self) -> bool {
-        self.pending_bytes > MAX_PENDING_BYTES
+    /// Works out anew which of the sets with unwritten changes are deferred, and looks again later if any is.
+    pub fn review_shares(&mut self) {
+        let is_waiting = |set: &SetState| set.share.is_some() && set.urgency.is_some();
+        let waiting = (self.sets.iter()).filter_map(|(&id, set)| is_waiting(set).then_some(id));
+        for id in Vec::from_iter(waiting) {
+            let _ = self.edit(id, |_| ());
+            if self.is_deferred(id) {
+                self.batch_due_by(Instant::now() + self.flush_interval.max(STALL));
+            }
+        }
+    }
+
+    pub fn is_deferred(&self, id: u64) -> bool {
+        self.sets.get(&id).is_some_and(|set| set.deferred)
+    }
+
+    /// Whether a set's next rows must be refused. Deferred sets leave half of the room to the others.
+    pub fn is_full(&self, id: u64) -> bool {
+        self.pending_bytes > MAX_PENDING_BYTES / if self.is_deferred(id) { 2 } else { 1 }
     }
 
     /// Whether more waits than would if the disk and the budget kept up.
@@ -260,8 +302,12 @@ impl ShelfState {
         self.pending_bytes > BATCH_BYTES
     }
 
-    pub fn is_half_full(&self) -> bool {
-        self.pending_bytes > MAX_PENDING_BYTES / 2
+    pub fn is_congested(&self) -> bool {
+        self.writable_bytes() > MAX_PENDING_BYTES / 2
+    }
+
+    fn writable_bytes(&self) -> u64 {
+        self.pending_bytes - self.deferred_bytes
     }
 
     /// Brings the next write forward as needed. Returns whether the writer must look again.
@@ -271,7 +317,7 @@ impl ShelfState {
         match urgency {
             Urgency::Whenever => {}
             Urgency::Now => self.urgent = true,
-            Urgency::Batch if self.has_backlog() => self.batch_due_by(now),
+            Urgency::Batch if self.writable_bytes() > BATCH_BYTES => self.batch_due_by(now),
             Urgency::Batch => self.batch_due_by(now + self.flush_interval),
         }
         before != (self.urgent, self.batch_due)

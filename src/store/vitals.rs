@@ -70,6 +70,11 @@ impl Store {
         self.shelf(Tier::Bulk).budget_debt().is_some()
     }
 
+    /// The owners whose changes wait in memory, since they have spent their share of the budget.
+    pub fn over_share(&self) -> Vec<String> {
+        self.common.shares.spent()
+    }
+
     /// A disk that hangs holds one thread, however often it is asked.
     async fn on_disk<T: Send + 'static>(
         &self,

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -10,13 +11,15 @@ use redb::Error;
 
 use super::file::{Change, DbFile, Headers, is_damage};
 use super::home::owner_only;
-use super::medium::{Metered, Shadowed};
+use super::medium::{Metered, SYNC_COST, Shadowed};
 use super::patrol::{self, FileId, file_id};
-use super::shelf::{Header, SetState, Shelf, ShelfState, Urgency};
-use super::{FILE_OVERHEAD, Tier};
+use super::shelf::{Header, SetState, Shelf, ShelfState, Urgency, row_cost};
+use super::{FILE_OVERHEAD, Share, Tier};
 
 /// Commits are at least this far apart, so that a burst of changes shares a few.
 const GROUPING: Duration = Duration::from_millis(20);
+/// A change dirties at least a page for its header and one for its rows.
+const CHANGE_BYTES: u64 = 8 << 10;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(10);
 
@@ -69,6 +72,25 @@ struct Batch {
     /// For each change, the set's count of edits and its header at the time.
     before: Vec<(u64, Header)>,
     removed: Vec<u64>,
+    /// For each change, who pays for it.
+    shares: Vec<Option<Arc<Share>>>,
+}
+
+impl Batch {
+    /// Divides what the commit wrote among its changes, by their size.
+    fn charge(&self, written: u64) {
+        let size = |change: &Change| {
+            let rows = change.rows.iter();
+            let costs = rows.map(|((key, _), value)| row_cost(key, value.as_deref()));
+            CHANGE_BYTES + costs.sum::<u64>()
+        };
+        let total: u64 = self.changes.iter().map(size).sum();
+        for (change, share) in self.changes.iter().zip(&self.shares) {
+            if let Some(share) = share {
+                share.spend(written.saturating_mul(size(change)) / total, Instant::now());
+            }
+        }
+    }
 }
 
 impl Writer {
@@ -117,6 +139,7 @@ impl Writer {
             if due.is_some_and(|due| due <= now)
                 && !state.reopen
                 && let Some(debt) = shelf.budget_debt()
+                && !state.sets.values().any(|set| set.is_exempt())
             {
                 if !std::mem::replace(&mut self.short_of_budget, true) {
                     tracing::warn!(
@@ -148,9 +171,11 @@ impl Writer {
         shelf.common.home.prepare()?;
         let spent = shelf.common.budget.spent(Instant::now());
         let Some(mut batch) = collect(&mut shelf.state.lock(), everything, stopping, spent) else {
+            // Whoever waits for a set that has just been deferred must hear of it.
+            shelf.progress.send_replace(());
             return Ok(());
         };
-        let began = Instant::now();
+        let (began, written) = (Instant::now(), shelf.written_bytes.load(Relaxed));
         let result = {
             let _turn = (shelf.tier == Tier::Boot).then(|| shelf.common.boot_turn.lock());
             let file = shelf.file.read();
@@ -170,6 +195,7 @@ impl Writer {
             let _ = self.open(true);
             return Err(cause);
         }
+        batch.charge(shelf.written_bytes.load(Relaxed) - written + SYNC_COST);
         record(&mut shelf.state.lock(), batch);
         shelf.progress.send_replace(());
         self.compact_if_oversized()
@@ -353,7 +379,10 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
     } else {
         riders
     };
-    if state.removed.is_empty() && !state.sets.values().any(|set| set.urgency >= Some(reason)) {
+    state.review_shares();
+    let may_go = |set: &SetState| stopping || !set.deferred;
+    let calls_for_it = |set: &SetState| may_go(set) && set.urgency >= Some(reason);
+    if state.removed.is_empty() && !state.sets.values().any(|set| calls_for_it(set)) {
         return None;
     }
     state.commits += 1;
@@ -361,6 +390,7 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
         changes: Vec::new(),
         before: Vec::new(),
         removed: state.removed.clone(),
+        shares: Vec::new(),
     };
     for (&id, set) in &mut state.sets {
         let sweep = set.staging.is_none()
@@ -369,10 +399,11 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
                     .header
                     .garbage
                     .is_some_and(|seq| set.pins.iter().all(|&pin| pin >= seq)));
-        if set.urgency < Some(riders) && !(sweep && everything) {
+        if !may_go(set) || (set.urgency < Some(riders) && !(sweep && everything)) {
             continue;
         }
-        set.urgency = None;
+        (set.urgency, set.maybe_on_flash) = (None, true);
+        batch.shares.push(set.share.clone());
         batch.before.push((set.edits, set.header.clone()));
         batch.changes.push(Change {
             id,
