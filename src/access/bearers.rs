@@ -1,14 +1,15 @@
 //! Which identity each bearer token has, according to the API server. Only digests are kept.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::future::join;
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Residents, digest};
+use super::{Identity, Residents, digest, jwt};
 use crate::store::{Register, Store, Tier};
 use crate::uplink::{Credential, Outgoing, Patience, Uplink};
 
@@ -20,6 +21,8 @@ const TOKEN_FACTS: &str = "authentication.kubernetes.io/";
 /// How many tokens are remembered for one holder, and in all. The oldest go first.
 const PER_HOLDER: usize = 8;
 const IN_ALL: usize = 2048;
+/// The API server takes a token for this long after its expiry.
+const LEEWAY_SECONDS: u64 = 60;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,6 +31,8 @@ struct Bearer {
     /// The pod that the token is bound to, and whether that runs on this node.
     pod_uid: Option<String>,
     local: bool,
+    /// In seconds since 1970, if the token says.
+    expiry: Option<u64>,
     order: u64,
     #[serde(skip)]
     learnt: Option<Instant>,
@@ -77,7 +82,11 @@ pub fn token_of(authorization: &HeaderValue) -> Option<&[u8]> {
 }
 
 pub struct Bearers {
-    register: Arc<Register<Bearer>>,
+    /// All of them, in the bulk file, since pods can present new tokens without end.
+    all: Arc<Register<Bearer>>,
+    /// Those of this node's pods once more, in the boot file with the tokens themselves.
+    local: Arc<Register<Bearer>>,
+    store: Store,
     uplink: Arc<Uplink>,
     node: String,
 }
@@ -85,28 +94,57 @@ pub struct Bearers {
 impl Bearers {
     pub fn start(store: &Store, uplink: Arc<Uplink>, node: &str) -> Self {
         Self {
-            register: Register::start(store, Tier::Bulk, "bearers"),
+            all: Register::start(store, Tier::Bulk, "bearers"),
+            local: Register::start(store, Tier::Boot, "localBearers"),
+            store: store.clone(),
             uplink,
             node: node.into(),
         }
     }
 
+    /// The first that `look` finds. It waits for the bulk file only if the boot file has none.
+    async fn find<T>(&self, look: impl Fn(&BTreeMap<String, Bearer>) -> Option<T>) -> Option<T> {
+        for register in [&self.local, &self.all] {
+            register.loaded().await;
+            if let Some(found) = register.read(&look) {
+                return Some(found);
+            }
+        }
+        None
+    }
+
     pub async fn known(&self, authorization: &HeaderValue) -> Option<Identity> {
         let key = digest(token_of(authorization)?);
-        self.register.loaded().await;
-        self.register
-            .read(|entries| entries.get(&key).map(|bearer| bearer.identity.clone()))
+        self.find(|entries| Some(entries.get(&key)?.identity.clone()))
+            .await
+    }
+
+    /// Whether the token is bound to a pod of this node.
+    pub async fn is_local(&self, token: &[u8]) -> bool {
+        let key = digest(token);
+        self.find(|entries| Some(entries.get(&key)?.local)).await == Some(true)
     }
 
     /// Whether any token of this user has been presented.
     pub async fn has_user(&self, user: &str) -> bool {
-        let is_users = |bearer: &Bearer| matches!(&bearer.identity, Identity::User { name, .. } if **name == *user);
-        self.register.loaded().await;
-        self.register.read(|entries| entries.values().any(is_users))
+        let is_users = |bearer: &Bearer| bearer.identity.user() == Some(user);
+        let found = self.find(|entries| entries.values().any(is_users).then_some(()));
+        found.await.is_some()
     }
 
+    pub async fn identities(&self) -> BTreeSet<Identity> {
+        let mut identities = BTreeSet::new();
+        for register in [&self.local, &self.all] {
+            register.loaded().await;
+            register
+                .read(|entries| identities.extend(entries.values().map(|it| it.identity.clone())));
+        }
+        identities
+    }
+
+    /// Asks the server, and notes its answer for the next [commit](Self::commit).
     pub async fn review(&self, authorization: &HeaderValue) -> Option<Identity> {
-        let key = digest(token_of(authorization)?);
+        let token = token_of(authorization)?;
         let credential = Credential::Caller(authorization.clone());
         self.uplink
             .is_online(&credential, Patience::Full)
@@ -126,59 +164,138 @@ impl Bearers {
             pod_uid: user.fact("pod-uid").map(String::from),
             local: user.fact("node-name") == Some(&self.node),
             identity: user.into_identity(),
+            expiry: None,
             order: 0,
             learnt: None,
         };
         let identity = bearer.identity.clone();
-        self.remember(&key, bearer).await;
+        self.remember(token, bearer);
         Some(identity)
     }
 
     /// For a token that the server has issued to the same pod as an earlier one, and then failed to
     /// review. Otherwise that pod would have nothing offline.
     pub async fn succeed(&self, earlier: &str, token: &str) {
-        let [earlier, key] = [earlier, token].map(|token| digest(token.as_bytes()));
-        let bearer = self.register.read(|entries| {
-            let unknown = !entries.contains_key(&key);
-            entries.get(&earlier).filter(|_| unknown).cloned()
-        });
-        if let Some(bearer) = bearer {
-            self.remember(&key, bearer).await;
+        let find = async |token: &str| {
+            let key = digest(token.as_bytes());
+            self.find(|entries| entries.get(&key).cloned()).await
+        };
+        if find(token).await.is_none()
+            && let Some(bearer) = find(earlier).await
+        {
+            self.remember(token.as_bytes(), bearer);
         }
     }
 
-    async fn remember(&self, key: &str, mut bearer: Bearer) {
-        let newest = |entries: &BTreeMap<_, Bearer>| entries.values().map(|it| it.order).max();
-        bearer.order = self.register.read(newest).map_or(0, |order| order + 1);
-        bearer.learnt = Some(Instant::now());
-        self.register.insert(key, bearer.clone());
+    fn remember(&self, token: &[u8], mut bearer: Bearer) {
         let order = |bearer: &Bearer| bearer.order;
-        self.register.keep_newest(PER_HOLDER, order, |other| {
-            other.identity == bearer.identity && other.pod_uid == bearer.pod_uid
-        });
-        self.register
-            .keep_newest(IN_ALL, order, |other| !other.local);
-        self.register.commit().await;
+        let newest =
+            [&self.local, &self.all].map(|it| it.read(|all| all.values().map(order).max()));
+        bearer.order = newest[0].max(newest[1]).map_or(0, |order| order + 1);
+        (bearer.learnt, bearer.expiry) = (Some(Instant::now()), jwt::expiry(token));
+        for register in [&self.all]
+            .into_iter()
+            .chain(bearer.local.then_some(&self.local))
+        {
+            register.insert(&digest(token), bearer.clone());
+            register.keep_newest(PER_HOLDER, order, |other| {
+                other.identity == bearer.identity && other.pod_uid == bearer.pod_uid
+            });
+        }
+        self.all.keep_newest(IN_ALL, order, |other| !other.local);
     }
 
-    pub fn forget(&self, authorization: &HeaderValue) {
-        let refused = token_of(authorization).map(digest);
-        self.register
-            .retain(|key, _| refused.as_deref() != Some(key));
+    pub async fn commit(&self) {
+        join(self.local.commit(), self.all.commit()).await;
     }
 
-    pub async fn retain(&self, residents: &Residents) {
-        self.register.loaded().await;
-        self.register.retain(|_, bearer| match &bearer.pod_uid {
-            Some(uid) if bearer.local => residents.may_hold(uid, bearer.learnt),
-            _ => true,
+    /// The same for a token that a pod has brought, at the expense of its user.
+    pub async fn commit_for(&self, user: &str) {
+        let share = self.store.share(user);
+        join(self.local.commit_for(&share), self.all.commit_for(&share)).await;
+    }
+
+    /// Returns once a power cut would not bring it back.
+    pub async fn forget(&self, authorization: &HeaderValue) {
+        let Some(refused) = token_of(authorization).map(digest) else {
+            return;
+        };
+        for register in [&self.local, &self.all] {
+            if register.read(|entries| entries.contains_key(&refused)) {
+                register.retain(|key, _| key != refused);
+                register.commit_exempt().await;
+            }
+        }
+    }
+
+    /// Drops the tokens of pods that have left, and any other that had expired by `now`. Returns
+    /// the users of the former.
+    pub async fn retain(&self, residents: &Residents, now: Option<u64>) -> BTreeSet<String> {
+        self.local.loaded().await;
+        self.all.loaded().await;
+        // Older servers do not say which node a token's pod is on.
+        let is_resident = |bearer: &Bearer| {
+            bearer
+                .pod_uid
+                .as_ref()
+                .is_some_and(|uid| residents.present.contains(uid))
+        };
+        let missing: Vec<_> = self.all.read(|entries| {
+            let is_copied = |key: &String| self.local.read(|local| local.contains_key(key));
+            let missing = entries
+                .iter()
+                .filter(|(key, bearer)| is_resident(bearer) && !is_copied(key));
+            missing
+                .map(|(key, bearer)| {
+                    (
+                        key.clone(),
+                        Bearer {
+                            local: true,
+                            ..bearer.clone()
+                        },
+                    )
+                })
+                .collect()
         });
-        self.register.commit().await;
+        for (key, bearer) in missing {
+            self.all.insert(&key, bearer.clone());
+            self.local.insert(&key, bearer);
+        }
+        let mut departed = BTreeSet::new();
+        for register in [&self.local, &self.all] {
+            let mut dropped = false;
+            register.retain(|_, bearer| {
+                let stays = match &bearer.pod_uid {
+                    Some(uid) if bearer.local => residents.may_hold(uid, bearer.learnt),
+                    _ => bearer.expiry.is_none_or(|expiry| !has_passed(expiry, now)),
+                };
+                departed.extend(
+                    bearer
+                        .identity
+                        .user()
+                        .filter(|_| bearer.local && !stays)
+                        .map(String::from),
+                );
+                dropped |= !stays;
+                stays
+            });
+            if dropped {
+                register.commit().await;
+            }
+        }
+        self.local.commit().await;
+        departed
     }
 
     pub fn clear(&self) {
-        self.register.retain(|_, _| false);
+        self.local.retain(|_, _| false);
+        self.all.retain(|_, _| false);
     }
+}
+
+/// Whether the API server would refuse a token with this expiry at that time.
+pub fn has_passed(expiry: u64, now: Option<u64>) -> bool {
+    now.is_some_and(|now| expiry.saturating_add(LEEWAY_SECONDS) < now)
 }
 
 #[cfg(test)]

@@ -1,23 +1,22 @@
 //! Who may read what of a shared view, according to the API server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::visitors::is_visitor;
-use super::{Caller, Identity, digest};
+use super::{Attributes, Caller, Identity, digest};
 use crate::api::call::Selection;
 use crate::api::path::Resource;
 use crate::store::{Register, Store, Tier};
-use crate::uplink::{Credential, Outgoing, Patience, Uplink};
+use crate::uplink::{Credential, Patience, Uplink};
 
-const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 /// How long a yes stands for one token while the link is up.
 const FRESH: Duration = Duration::from_secs(10);
 /// How many questions are remembered for one identity, and in all. The oldest go first.
@@ -33,9 +32,22 @@ pub enum Verb {
 pub struct Question<'a> {
     pub resource: &'a Resource,
     pub selection: &'a Selection,
-    /// The one object that the selection allows, if so.
-    pub name: Option<&'a str>,
     pub verb: Verb,
+}
+
+/// One verb of a stored grant.
+pub struct Right {
+    pub suspended: bool,
+    key: String,
+    verb: Verb,
+    resource: Resource,
+    selection: Selection,
+}
+
+impl Right {
+    pub fn attributes(&self) -> Attributes {
+        self.verb.attributes(&self.resource, &self.selection)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,6 +57,9 @@ struct Grant {
     selection: Selection,
     /// The last answer for each verb. As with a view of one's own, either stands in for the other.
     allowed: [Option<bool>; 2],
+    /// For each verb, whether its "no" only stands in for an answer that the server has not given.
+    #[serde(default)]
+    suspended: [bool; 2],
     order: u64,
 }
 
@@ -57,6 +72,7 @@ impl Grant {
 pub struct Grants {
     register: Arc<Register<Grant>>,
     fresh: Mutex<BTreeMap<String, Instant>>,
+    store: Store,
     uplink: Arc<Uplink>,
 }
 
@@ -65,6 +81,7 @@ impl Grants {
         Self {
             register: Register::start(store, Tier::Bulk, "grants"),
             fresh: Mutex::default(),
+            store: store.clone(),
             uplink,
         }
     }
@@ -110,13 +127,15 @@ impl Grants {
         let mut answers = known.unwrap_or_default();
         answers[question.verb as usize] = Some(allowed);
         // Rights mostly go together, so the other must not outlive this one unasked.
-        for verb in [Verb::List, Verb::Watch] {
+        for verb in Verb::ALL {
             if !allowed && answers[verb as usize] == Some(true) {
                 answers[verb as usize] = self.ask(caller, question, verb).await.ok();
             }
         }
         if known != Some(answers) {
-            self.note(&key, &caller.identity, question, answers).await;
+            self.note(&key, &caller.identity, question, answers);
+            let withdrawn = !allowed && known.is_some_and(|known| known.contains(&Some(true)));
+            self.commit(&caller.identity, withdrawn).await;
         }
         let mut fresh = self.fresh.lock();
         fresh.retain(|_, at| at.elapsed() < FRESH);
@@ -145,40 +164,102 @@ impl Grants {
         self.register.retain(|_, _| false);
     }
 
-    /// An error has the server's code, if it gave one.
+    /// Those that the identity has, and those that are suspended.
+    pub async fn rights(&self, identity: &Identity) -> Vec<Right> {
+        self.register.loaded().await;
+        let mut rights = Vec::new();
+        self.register.read(|grants| {
+            for (key, grant) in grants
+                .iter()
+                .filter(|(_, grant)| grant.identity == *identity)
+            {
+                let is_held = |verb: &Verb| {
+                    let allowed = grant.allowed[*verb as usize] == Some(true);
+                    grant.suspended[*verb as usize] || allowed
+                };
+                rights.extend(Verb::ALL.into_iter().filter(is_held).map(|verb| Right {
+                    suspended: grant.suspended[verb as usize],
+                    key: key.clone(),
+                    verb,
+                    resource: grant.resource.clone(),
+                    selection: grant.selection.clone(),
+                }));
+            }
+        });
+        rights
+    }
+
+    /// Takes in what the server now says of some rights. One that it says nothing of is suspended.
+    pub async fn take_verdicts(&self, identity: &Identity, verdicts: &[(&Right, Option<bool>)]) {
+        let (mut changed, mut withdrawn) = (false, false);
+        for &(Right { key, verb, .. }, allowed) in verdicts {
+            let Some(mut grant) = self.register.read(|grants| grants.get(key).cloned()) else {
+                continue;
+            };
+            let before = (grant.allowed, grant.suspended);
+            grant.allowed[*verb as usize] = Some(allowed == Some(true));
+            grant.suspended[*verb as usize] = allowed.is_none();
+            if before != (grant.allowed, grant.suspended) {
+                self.register.insert(key, grant);
+                self.fresh.lock().clear();
+                changed = true;
+                withdrawn |= allowed == Some(false);
+            }
+        }
+        if changed {
+            self.commit(identity, withdrawn).await;
+        }
+    }
+
+    pub fn identities(&self) -> BTreeSet<Identity> {
+        let identity = |grant: &Grant| grant.identity.clone();
+        self.register
+            .read(|grants| grants.values().map(identity).collect())
+    }
+
+    pub fn forget(&self, identity: &Identity) {
+        self.register.retain(|_, grant| grant.identity != *identity);
+    }
+
+    /// A pod can ask ever-new questions, but cannot by itself lose a right.
+    async fn commit(&self, identity: &Identity, withdrawn: bool) {
+        match identity.user() {
+            Some(user) if !withdrawn => self.register.commit_for(&self.store.share(user)).await,
+            _ => self.register.commit_exempt().await,
+        }
+    }
+
     async fn ask(
         &self,
         caller: &Caller,
         question: &Question<'_>,
         verb: Verb,
     ) -> Result<bool, Option<StatusCode>> {
-        let review = Outgoing::post(REVIEWS, question.review(verb).to_string().into());
-        let reply = self
-            .uplink
-            .fetch(&caller.credential, review)
-            .await
-            .or(Err(None))?;
-        let review: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
-        review["status"]["allowed"]
-            .as_bool()
-            .ok_or(Some(reply.status()))
+        let attributes = verb.attributes(question.resource, question.selection);
+        attributes.are_allowed(&self.uplink, caller).await
     }
 
-    async fn note(
+    fn note(
         &self,
         key: &str,
         identity: &Identity,
         question: &Question<'_>,
         answers: [Option<bool>; 2],
     ) {
-        let newest = self
-            .register
-            .read(|grants| grants.values().map(|grant| grant.order).max());
+        let (newest, mut suspended) = self.register.read(|grants| {
+            let suspended = grants.get(key).map(|grant| grant.suspended);
+            (
+                grants.values().map(|grant| grant.order).max(),
+                suspended.unwrap_or_default(),
+            )
+        });
+        suspended[question.verb as usize] = false;
         let grant = Grant {
             identity: identity.clone(),
             resource: question.resource.clone(),
             selection: question.selection.clone(),
             allowed: answers,
+            suspended,
             order: newest.map_or(0, |order| order + 1),
         };
         self.register.insert(key, grant);
@@ -186,7 +267,6 @@ impl Grants {
         self.register
             .keep_newest(PER_IDENTITY, order, |other| other.identity == *identity);
         self.register.keep_newest(IN_ALL, order, |_| true);
-        self.register.commit().await;
     }
 }
 
@@ -195,32 +275,11 @@ fn is_open_to_visitors(resource: &Resource) -> bool {
     [Resource::services(), Resource::slices()].contains(resource)
 }
 
-impl Question<'_> {
-    fn review(&self, verb: Verb) -> Value {
-        let Self {
-            resource,
-            selection,
-            ..
-        } = self;
-        let mut attributes = json!({
-            "verb": if verb == Verb::List { "list" } else { "watch" },
-            "group": resource.group(),
-            "version": resource.api_version.rsplit('/').next(),
-            "resource": resource.plural,
-            "namespace": selection.namespace,
-            "name": self.name,
-        });
-        for (field, raw) in [
-            ("labelSelector", &selection.labels),
-            ("fieldSelector", &selection.fields),
-        ] {
-            if !raw.is_empty() {
-                attributes[field] = json!({"rawSelector": raw});
-            }
-        }
-        json!({
-            "kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1",
-            "spec": {"resourceAttributes": attributes},
-        })
+impl Verb {
+    const ALL: [Self; 2] = [Self::List, Self::Watch];
+
+    fn attributes(self, resource: &Resource, selection: &Selection) -> Attributes {
+        let verb = if self == Self::List { "list" } else { "watch" };
+        Attributes::of_collection(verb, resource, selection)
     }
 }

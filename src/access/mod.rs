@@ -1,8 +1,11 @@
 //! Who is calling.
 
 mod bearers;
+mod floor;
 mod grants;
+mod jwt;
 mod lending;
+mod review;
 mod tokens;
 mod visitors;
 
@@ -14,8 +17,10 @@ use futures_util::future::join_all;
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
-pub use grants::{Question, Verb};
+pub use floor::ClockFloor;
+pub use grants::{Question, Right, Verb};
 pub use lending::{Borrower, Lending};
+pub use review::Attributes;
 pub use tokens::Tokens;
 pub use visitors::Arrival;
 
@@ -39,6 +44,16 @@ pub enum Identity {
     Node,
     /// A token's, as the API server reported it. The digest covers all that authorizers look at.
     User { name: Arc<str>, digest: Arc<str> },
+}
+
+impl Identity {
+    /// The user name, unless it is the node's.
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::Node => None,
+            Self::User { name, .. } => Some(name),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +94,7 @@ impl Residents {
 pub struct Access {
     pub tokens: Tokens,
     pub grants: Grants,
+    pub floor: ClockFloor,
     bearers: Bearers,
     visitors: Visitors,
 }
@@ -88,6 +104,7 @@ impl Access {
         Self {
             tokens: Tokens::start(store),
             grants: Grants::start(store, uplink.clone()),
+            floor: ClockFloor::new(uplink.clone()),
             bearers: Bearers::start(store, uplink, node),
             visitors: Visitors::start(store),
         }
@@ -100,7 +117,56 @@ impl Access {
     /// The caller behind a header that has been seen before.
     pub async fn recognise(&self, authorization: &HeaderValue) -> Option<Caller> {
         let identity = self.bearers.known(authorization).await?;
+        if self.has_expired(authorization).await {
+            // After a reboot the floor may be lower.
+            self.revoke(authorization).await;
+            return None;
+        }
         Some(self.caller(identity, authorization).await)
+    }
+
+    /// Whether a token has expired by the clock's floor. That of one of this node's pods never has,
+    /// since offline it can get no other.
+    pub async fn has_expired(&self, authorization: &HeaderValue) -> bool {
+        let Some(token) = bearers::token_of(authorization) else {
+            return false;
+        };
+        let Some(expiry) = jwt::expiry(token) else {
+            return false;
+        };
+        if !bearers::has_passed(expiry, self.floor.now().await)
+            || self.bearers.is_local(token).await
+        {
+            return false;
+        }
+        match jwt::pod_uid(token) {
+            Some(pod_uid) => !self.tokens.has_pod(&pod_uid).await,
+            None => true,
+        }
+    }
+
+    /// A caller in whose name the agent can ask about an identity's data: the node, or one of its pods.
+    pub async fn caller_of(&self, identity: &Identity) -> Option<Caller> {
+        if *identity == Identity::Node {
+            return Some(Caller::node());
+        }
+        for token in self.recorded(identity).await {
+            let caller = self.recognise(&certs::bearer(&token)?).await;
+            if caller
+                .as_ref()
+                .is_some_and(|caller| caller.identity == *identity)
+            {
+                return caller;
+            }
+        }
+        None
+    }
+
+    /// Those that some known token has, and those of imported pods.
+    pub async fn identities(&self) -> BTreeSet<Identity> {
+        let mut identities = self.bearers.identities().await;
+        identities.extend(self.visitors.identities().await);
+        identities
     }
 
     /// The caller behind a header, asking the API server if it is new.
@@ -109,7 +175,13 @@ impl Access {
             return Some(caller);
         }
         let identity = self.bearers.review(authorization).await?;
-        Box::pin(self.introduce_recorded(&identity)).await;
+        // Those that were recorded before their service account called.
+        let recorded = self.recorded(&identity).await;
+        let learnt = Box::pin(join_all(recorded.iter().map(|token| self.introduce(token)))).await;
+        match identity.user() {
+            Some(user) if !learnt.contains(&true) => self.bearers.commit_for(user).await,
+            _ => self.bearers.commit().await,
+        }
         Some(self.caller(identity, authorization).await)
     }
 
@@ -127,32 +199,37 @@ impl Access {
         // A token for another audience is no good to the API server. And most service accounts
         // never call, so they are not worth the request until they do.
         let key = Tokens::key(namespace, service_account, pod_uid, audiences);
-        if audiences.is_empty() && self.bearers.has_user(&user).await {
+        let calls = audiences.is_empty() && self.bearers.has_user(&user).await;
+        if calls {
             self.introduce(&token).await;
             if let Some(earlier) = self.tokens.last(&key).await {
                 self.bearers.succeed(&earlier, &token).await;
             }
         }
         self.tokens.record(&key, pod_uid, token).await;
-    }
-
-    /// Catches up on the tokens that were recorded before their service account called.
-    async fn introduce_recorded(&self, identity: &Identity) {
-        if let Identity::User { name, .. } = identity
-            && let Some(account) = name.strip_prefix(SERVICE_ACCOUNT)
-            && let Some((namespace, service_account)) = account.split_once(':')
-        {
-            let recorded = self.tokens.of_account(namespace, service_account).await;
-            join_all(recorded.iter().map(|token| self.introduce(token))).await;
+        if calls {
+            self.bearers.commit().await;
         }
     }
 
-    async fn introduce(&self, token: &str) {
-        if let Some(authorization) = certs::bearer(token)
-            && self.bearers.known(&authorization).await.is_none()
-        {
-            self.bearers.review(&authorization).await;
+    /// The tokens that kubelet has got for the pods of an identity's service account.
+    async fn recorded(&self, identity: &Identity) -> Vec<String> {
+        let account = identity
+            .user()
+            .and_then(|user| user.strip_prefix(SERVICE_ACCOUNT));
+        match account.and_then(|account| account.split_once(':')) {
+            Some((namespace, name)) => self.tokens.of_account(namespace, name).await,
+            None => Vec::new(),
         }
+    }
+
+    /// Returns whether the token was new, and the server has said whose it is.
+    async fn introduce(&self, token: &str) -> bool {
+        let Some(authorization) = certs::bearer(token) else {
+            return false;
+        };
+        self.bearers.known(&authorization).await.is_none()
+            && self.bearers.review(&authorization).await.is_some()
     }
 
     /// Takes over the pods of an import, and the real tokens that they hold. Returns how many
@@ -209,18 +286,19 @@ impl Access {
                 self.introduce(&token).await;
             }
         }
+        self.bearers.commit().await;
         !pods.is_empty()
     }
 
     /// The API server has refused this header, so it must not work offline either.
-    pub fn revoke(&self, authorization: &HeaderValue) {
-        self.bearers.forget(authorization);
+    pub async fn revoke(&self, authorization: &HeaderValue) {
+        self.bearers.forget(authorization).await;
     }
 
-    /// Drops the tokens of pods that have left.
-    pub async fn retain(&self, residents: &Residents) {
+    /// Drops the tokens of pods that have left, and returns their users. Others go when they expire.
+    pub async fn retain(&self, residents: &Residents) -> BTreeSet<String> {
         self.tokens.retain(residents).await;
-        self.bearers.retain(residents).await;
+        self.bearers.retain(residents, self.floor.now().await).await
     }
 
     pub fn clear(&self) {

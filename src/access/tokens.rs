@@ -91,6 +91,12 @@ impl Tokens {
         })
     }
 
+    pub(super) async fn has_pod(&self, pod_uid: &str) -> bool {
+        self.0.loaded().await;
+        self.0
+            .read(|entries| entries.values().any(|issued| issued.pod_uid == pod_uid))
+    }
+
     pub async fn has(&self, key: &str) -> bool {
         self.0.loaded().await;
         self.0.read(|entries| entries.contains_key(key))

@@ -9,8 +9,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::jwt::parts;
 use super::{Identity, account_user, digest};
 use crate::store::{Register, Store, Tier};
 
@@ -46,13 +46,6 @@ impl Arrival {
 
 pub fn is_visitor(identity: &Identity) -> bool {
     matches!(identity, Identity::User { digest, .. } if **digest == *UNVERIFIED)
-}
-
-/// The header and the claims, if it is a JWT.
-fn parts(token: &[u8]) -> Option<[Value; 2]> {
-    let mut parts = token.split(|&byte| byte == b'.');
-    let mut part = || serde_json::from_slice(&URL_SAFE_NO_PAD.decode(parts.next()?).ok()?).ok();
-    Some([part()?, part()?])
 }
 
 /// Whether yurthub or this agent invented it offline, so that no server could accept it.
@@ -130,6 +123,12 @@ impl Visitors {
         };
         self.0
             .read(|all| Some(all.values().find(holds)?.identity.clone()))
+    }
+
+    pub async fn identities(&self) -> Vec<Identity> {
+        self.0.loaded().await;
+        self.0
+            .read(|all| all.values().map(|it| it.identity.clone()).collect())
     }
 
     /// The UIDs of their pods.

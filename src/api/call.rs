@@ -37,6 +37,8 @@ pub struct Get {
     pub forms: Vec<Form>,
     /// Query parameters that may change the answer, encoded.
     pub extra: String,
+    /// It names no version, so the server may not answer from a cache that lags.
+    pub latest: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -73,6 +75,12 @@ impl Selection {
         self.fields
             .strip_prefix("metadata.name=")
             .filter(|name| self.labels.is_empty() && !name.contains([',', '\\']))
+    }
+
+    /// The one name that it allows, whatever else selects. Authorizers are told it.
+    pub fn required_name(&self) -> Option<&str> {
+        let mut terms = self.fields.split(',');
+        terms.find_map(|term| term.strip_prefix("metadata.name="))
     }
 
     /// The server drops blanks, and terms with neither a field nor a value.
@@ -149,7 +157,7 @@ pub struct Watch {
 
 #[derive(Debug, PartialEq)]
 pub struct Write {
-    /// Has a name, unless the object is being created.
+    /// Has a name, unless an object is being created or a collection deleted.
     pub target: Target,
     /// Whether the reply can be had as a whole object in JSON.
     pub accepts_json: bool,
@@ -200,10 +208,9 @@ impl Call {
                 return None;
             };
             // Deleting a collection returns a list of any size.
-            if target.name.is_empty() && request.method != Method::POST {
-                return None;
-            }
-            let accepts_json = Form::accepted(accept, false).first() == Some(&Form::Full);
+            let of_one_object = !target.name.is_empty() || request.method == Method::POST;
+            let accepts_json =
+                of_one_object && Form::accepted(accept, false).first() == Some(&Form::Full);
             return query.take("dryRun").is_none().then_some(Self::Write(Write {
                 target,
                 accepts_json,
@@ -220,6 +227,7 @@ impl Call {
                     subject,
                     forms: forms(false)?,
                     extra: query.rest(),
+                    latest: true,
                 }));
             }
             Path::Resource(target) if !target.name.is_empty() => {
@@ -230,7 +238,8 @@ impl Call {
                     return None;
                 }
                 // The server fails on a malformed version with 500, which would pass for an outage.
-                let version = query.take("resourceVersion").unwrap_or("0".into());
+                let version = query.take("resourceVersion");
+                let (latest, version) = (version.is_none(), version.unwrap_or("0".into()));
                 if version.parse::<Version>().is_err() && !invented::is_invented(&version) {
                     return None;
                 }
@@ -238,6 +247,7 @@ impl Call {
                     subject: Subject::Object(target),
                     forms: forms(false)?,
                     extra: query.rest(),
+                    latest,
                 }));
             }
             Path::Resource(target) => (target, query.flag("watch").unwrap_or(false)),

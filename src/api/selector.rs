@@ -98,13 +98,6 @@ impl Selector {
         &self.namespace
     }
 
-    /// The one name that it allows, which authorizers are told.
-    pub fn name(&self) -> Option<&str> {
-        let mut fields = self.fields.iter();
-        let (_, name, _) = fields.find(|(field, _, equal)| *field == Field::Name && *equal)?;
-        Some(name)
-    }
-
     pub fn matches(&self, key: &str, json: &[u8]) -> bool {
         let (namespace, name) = split_key(key);
         let service = std::cell::LazyCell::new(|| {

@@ -47,6 +47,15 @@ pub fn unauthorized(message: &str) -> Reply {
     )
 }
 
+pub fn forbidden(message: &str) -> Reply {
+    failure(
+        StatusCode::FORBIDDEN,
+        "Forbidden",
+        &format!("holdfast: {message}"),
+        None,
+    )
+}
+
 pub fn bad_request(message: &str) -> Reply {
     failure(
         StatusCode::BAD_REQUEST,

@@ -34,6 +34,10 @@ impl Silence {
 
 pub async fn run(manager: Arc<Manager>) {
     manager.notes.loaded().await;
+    manager
+        .access
+        .floor
+        .resume(noted_server_time(&manager.notes));
     let mut link = manager.uplink.changes();
     let mut written: Option<Instant> = None;
     loop {

@@ -72,6 +72,12 @@ pub struct StoreStatus {
     pub entries: usize,
     /// How long ago the server last vouched for it; `None` if that is unknown.
     pub age_seconds: Option<u64>,
+    /// The write budget is spent, so a power cut would lose the changes that no boot needs.
+    #[serde(default)]
+    pub over_budget: bool,
+    /// The users whose own changes it would lose, since they have spent their share.
+    #[serde(default)]
+    pub over_share: Vec<String>,
 }
 
 impl Status {
@@ -176,6 +182,8 @@ impl Manager {
                 quota_bytes: self.store.quota(),
                 entries: self.replica.entries(),
                 age_seconds: silent_for.map(|silent| silent.as_secs()),
+                over_budget: self.store.is_over_budget(),
+                over_share: self.store.over_share(),
             }),
             not_covered: self.clients.uncovered(),
             ..status

@@ -89,9 +89,18 @@ fn render(status: &Status) -> String {
     }
     if let Some(store) = &status.store {
         let age = match store.age_seconds {
+            _ if link.up && (store.over_budget || !store.over_share.is_empty()) => {
+                "current only in memory".into()
+            }
             _ if link.up => "current".into(),
             Some(age) => format!("{} old", duration(age)),
             None => "of unknown age".into(),
+        };
+        let waiting = match store.over_budget {
+            true => vec!["the write budget is spent: a power cut would lose the changes that no boot needs".into()],
+            false => Vec::from_iter(store.over_share.iter().map(|user| {
+                format!("{user} has spent its share of the write budget: a power cut would lose its changes")
+            })),
         };
         let used = store.bytes.map_or_else(|| "?".into(), size);
         add(
@@ -101,7 +110,7 @@ fn render(status: &Status) -> String {
                 size(store.quota_bytes),
                 store.entries
             ),
-            Vec::new(),
+            waiting,
         );
     }
     let (credentials, warnings): (Vec<_>, Vec<_>) = (warnings.into_iter())

@@ -17,7 +17,7 @@ use crate::api::call::List;
 use crate::api::list::{Frame, ListMeta};
 use crate::api::object;
 use crate::api::selector::Selector;
-use crate::replica::{Listing, Outcome};
+use crate::replica::{Listing, Outcome, Part};
 use crate::store::{Row, Snapshot, StoreError};
 
 /// A continue token of ours. It grants nothing: the view is found by the request and its caller.
@@ -114,13 +114,13 @@ impl Presenter {
         place: Option<&Place>,
     ) -> (Outcome<Listing>, Option<Selector>) {
         let replica = &self.replica;
-        let read = async |caller: &Caller, list: &List| match place {
+        let read = async |caller: &Caller, list: &List, part: Option<Part<'_>>| match place {
             Some(place) => {
                 replica
                     .continue_list(caller, &list.collection, place.state, place.version)
                     .await
             }
-            None => replica.list(caller, list).await,
+            None => replica.list(caller, list, part).await,
         };
         let asked = &list.collection;
         if place.is_none_or(|place| place.shared)
@@ -131,12 +131,20 @@ impl Presenter {
                 continue_token: None,
                 ..*list
             };
-            let outcome = Box::pin(read(&Caller::node(), &whole)).await;
+            let (selection, is_whole) = (
+                &asked.selection,
+                asked.selection == whole.collection.selection,
+            );
+            let part = (!is_whole).then_some(Part {
+                selection,
+                selector: &selector,
+            });
+            let outcome = Box::pin(read(&Caller::node(), &whole, part)).await;
             if let Some(outcome) = replica.shared(caller, asked, outcome) {
                 return (outcome, Some(selector));
             }
         }
-        (Box::pin(read(caller, list)).await, None)
+        (Box::pin(read(caller, list, None)).await, None)
     }
 }
 

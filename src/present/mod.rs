@@ -7,6 +7,7 @@ mod relay;
 mod reports;
 mod sight;
 mod survey;
+mod warning;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,6 +21,7 @@ use tokio::sync::watch::{Receiver, Sender};
 pub use lens::Reader;
 pub use reports::Report;
 pub use survey::{FILTER_CONFIG, PoolSource};
+pub use warning::Warnings;
 
 use crate::api::JSON;
 use crate::api::body::{Body, BodyError};
@@ -140,6 +142,9 @@ fn respond(content: &Content, body: Body) -> Response<Body> {
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    if let Some(stale) = content.stale {
+        response.extensions_mut().insert(stale);
+    }
     for warning in content
         .head
         .warnings

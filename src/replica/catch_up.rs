@@ -8,26 +8,46 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Replica;
 use super::failure::Failure;
+use super::key::{Role, ViewKey};
 use super::pager::{Paged, Pager};
 use super::view::{Content, Head, State, View};
 use crate::access::Caller;
+use crate::api::call::Selection;
+use crate::api::form::Form;
 use crate::api::object::Object;
+use crate::api::selector::Selector;
 use crate::store::StoreError;
 
 /// Covers a commit that is about to be given up on.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// What one client selects of a shared view.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub selection: &'a Selection,
+    pub selector: &'a Selector,
+}
+
 impl Replica {
     /// Lists on the server, and waits until the view has reached that version or holds the same
     /// objects. A quiet view never reaches it, since versions count every change in the cluster.
-    /// `None` if neither happens.
+    /// `None` if neither happens. With a `part`, only that is listed, and only that is the latest.
     pub(super) async fn catch_up(
         &self,
         view: &View,
         caller: &Caller,
+        part: Option<Part<'_>>,
     ) -> Result<Option<Content>, Failure> {
         let hasher = RandomState::new();
-        let mut pager = Pager::new(self, view, caller, None);
+        let narrow = part.map(|part| {
+            let key = ViewKey {
+                // Names and versions are all that is compared.
+                form: Form::Metadata,
+                ..ViewKey::of_node(view.key.resource.clone(), part.selection.clone())
+            };
+            Box::new(View::new(Role::Other, key, self.feed_bytes.clone()))
+        });
+        let mut pager = Pager::new(self, narrow.as_deref().unwrap_or(view), caller, None);
         // Sums of hashes do not depend on order. A page that comes twice spoils it, and costs a relist.
         let mut listed: u64 = 0;
         loop {
@@ -56,7 +76,11 @@ impl Replica {
             };
             content
                 .rows
-                .for_each(|row| held = held.wrapping_add(hash(&row.key, &row.value)))
+                .for_each(|row| {
+                    if part.is_none_or(|part| part.selector.matches(&row.key, &row.value)) {
+                        held = held.wrapping_add(hash(&row.key, &row.value));
+                    }
+                })
                 .await?;
             if held == listed && first == version {
                 let head = Head {

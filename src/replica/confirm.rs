@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
+use super::catch_up::Part;
+use super::entry::CacheEntry;
 use super::failure::Failure;
 use super::view::{Ask, Content, Phase, State, Verdict, View};
 use super::{Replica, follower};
 use crate::access::Caller;
+use crate::store::Urgency;
 use crate::uplink::{ANSWER_TIMEOUT, Credential, UplinkError};
 
 /// How long a client waits on a server that sends nothing, if the replica can answer instead.
@@ -18,11 +21,13 @@ const LONGEST_WAIT: Duration = Duration::from_secs(55);
 
 /// What a request needs of a view.
 #[derive(Clone, Copy)]
-pub struct Want {
+pub struct Want<'a> {
     /// A state, rather than only the events from now on.
     pub state: bool,
     pub latest: bool,
     pub watch: bool,
+    /// The client is shown only this part of a shared view.
+    pub part: Option<Part<'a>>,
 }
 
 pub enum Confirmation {
@@ -45,9 +50,9 @@ impl Replica {
         self: &Arc<Self>,
         view: &Arc<View>,
         caller: &Caller,
-        want: Want,
+        want: Want<'_>,
     ) -> Confirmation {
-        let began = Instant::now();
+        let (began, asked) = (Instant::now(), self.next_use());
         let mut confirming = Box::pin(self.confirm_slowly(view, caller, want));
         let silence = if want.latest {
             ANSWER_TIMEOUT
@@ -59,7 +64,13 @@ impl Replica {
         loop {
             let stored = view.read(|state| state.shown.is_some());
             tokio::select! {
-                confirmation = &mut confirming => return confirmation,
+                confirmation = &mut confirming => {
+                    if want.latest && want.part.is_none() && matches!(confirmation, Confirmation::Confirmed(_)) {
+                        let entry = CacheEntry::View(view.clone());
+                        self.mark(&entry, Urgency::Batch, |marks| marks.caught_up(asked));
+                    }
+                    return confirmation;
+                }
                 () = sleep_until(deadline()), if stored => if Instant::now() >= deadline() {
                     return Confirmation::NoAnswer(UplinkError::Timeout.into());
                 },
@@ -71,7 +82,7 @@ impl Replica {
         self: &Arc<Self>,
         view: &Arc<View>,
         caller: &Caller,
-        want: Want,
+        want: Want<'_>,
     ) -> Confirmation {
         let ask = if want.latest {
             Ask::Latest
@@ -96,7 +107,7 @@ impl Replica {
 
         let mut caught_up = None;
         let checked = if want.latest && !(fresh && own) {
-            self.catch_up(view, caller)
+            self.catch_up(view, caller, want.part)
                 .await
                 .map(|content| caught_up = Some(content))
         } else if !own && caller.credential != Credential::Node {
@@ -106,11 +117,7 @@ impl Replica {
             Ok(())
         };
         if let Err(failure) = checked {
-            // One dead token must not end the watches of the identity's others.
-            if failure.code() == Some(hyper::StatusCode::UNAUTHORIZED) && !caller.vouched {
-                return Confirmation::Refused(failure);
-            }
-            return self.judge(view, caller, failure, false).into();
+            return self.unconfirmed(view, caller, failure);
         }
         view.update_quietly(|state| state.caller = caller.clone());
         match caught_up {
@@ -123,12 +130,33 @@ impl Replica {
         }
     }
 
+    /// Has the server confirm only that the caller may still read the view.
+    pub(super) async fn confirm_right(&self, view: &Arc<View>, caller: &Caller) -> Confirmation {
+        if caller.credential == Credential::Node && view.read(|state| state.marks.refusal.is_none())
+        {
+            return Confirmation::Confirmed(None);
+        }
+        match timeout(CONFIRM_TIMEOUT, self.probe(view, caller, 0)).await {
+            Ok(Ok(_)) => Confirmation::Confirmed(None),
+            Ok(Err(failure)) => self.unconfirmed(view, caller, failure),
+            Err(_) => Confirmation::NoAnswer(UplinkError::Timeout.into()),
+        }
+    }
+
+    fn unconfirmed(&self, view: &Arc<View>, caller: &Caller, failure: Failure) -> Confirmation {
+        // One dead token must not end the watches of the identity's others.
+        if failure.code() == Some(hyper::StatusCode::UNAUTHORIZED) && !caller.vouched {
+            return Confirmation::Refused(failure);
+        }
+        self.judge(view, caller, failure, false).into()
+    }
+
     /// Asks the follower, unless it is already doing what is wanted, and waits for the result.
     async fn progress(
         self: &Arc<Self>,
         view: &Arc<View>,
         caller: &Caller,
-        want: Want,
+        want: Want<'_>,
         ask: Ask,
     ) -> Progress {
         let enough = if want.state {

@@ -5,7 +5,6 @@ use std::time::Duration;
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use crate::access::{Caller, Identity};
 use crate::api::body::{BodyError, Reply};
@@ -13,9 +12,6 @@ use crate::api::list::ListError;
 use crate::api::status;
 use crate::store::StoreError;
 use crate::uplink::UplinkError;
-
-/// A restarting server gives false 403s for minutes.
-const DENIAL_PERIOD: Duration = Duration::from_secs(600);
 
 /// Why a question got no usable answer.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -150,80 +146,4 @@ pub fn typed_reply(code: u16, content_type: &str, body: bytes::Bytes) -> Reply {
         reply.headers_mut().insert(CONTENT_TYPE, value);
     }
     reply
-}
-
-/// What views and records store about themselves.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Marks {
-    /// Another view has seen the server go back, so this one's version may be of a lost history.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub doubted: bool,
-    /// When it was last asked for, counted in uses.
-    pub used: u64,
-    /// A pod has needed it, so it leaves when none does.
-    pub for_pods: bool,
-    /// What the server last said in its place.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub refusal: Option<Box<Refusal>>,
-    #[serde(skip)]
-    denied_since: Option<Instant>,
-}
-
-/// What a 403 calls for.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Denial {
-    Suspend,
-    AlreadySuspended,
-    Delete,
-}
-
-impl Marks {
-    /// `ready_for` is how long the server has been ready.
-    pub fn deny(&mut self, reply: &Reply, ready_for: Duration, now: Instant) -> Denial {
-        let denied_for = now - *self.denied_since.get_or_insert(now);
-        let before = self.refusal.replace(Box::new(Refusal::of(reply)));
-        if denied_for.min(ready_for) >= DENIAL_PERIOD {
-            Denial::Delete
-        } else if before.is_some_and(|before| before.code == reply.status()) {
-            Denial::AlreadySuspended
-        } else {
-            Denial::Suspend
-        }
-    }
-
-    /// Replaces the refusal, and returns whether that is a change.
-    pub fn answered(&mut self, refusal: Option<Refusal>) -> bool {
-        self.denied_since = None;
-        std::mem::replace(&mut self.refusal, refusal.map(Box::new)) != self.refusal
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_ready_server_that_denies_for_ten_minutes_deletes() {
-        let (mut marks, start, forbidden) = (
-            Marks::default(),
-            Instant::now(),
-            status::json_reply(StatusCode::FORBIDDEN, "no"),
-        );
-        let minutes = |count: u64| Duration::from_secs(60 * count);
-        let deny = |marks: &mut Marks, at: u64, ready_for: u64| {
-            marks.deny(&forbidden, minutes(ready_for), start + minutes(at))
-        };
-        assert_eq!(deny(&mut marks, 0, 100), Denial::Suspend);
-        assert_eq!(deny(&mut marks, 9, 109), Denial::AlreadySuspended);
-        assert_eq!(deny(&mut marks, 11, 1), Denial::AlreadySuspended);
-        assert_eq!(
-            marks.refusal.as_ref().unwrap().reply().body(),
-            forbidden.body()
-        );
-
-        assert!(marks.answered(None));
-        assert_eq!(deny(&mut marks, 30, 20), Denial::Suspend);
-        assert_eq!(deny(&mut marks, 40, 30), Denial::Delete);
-    }
 }

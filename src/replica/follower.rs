@@ -98,6 +98,7 @@ impl Follower {
             self.view.update(|state| state.phase = Phase::Waiting);
             self.rest(pause).await;
         }
+        self.view.no_longer_followed(None);
     }
 
     /// Waits for the pause and for the link, unless a client asks or nobody cares any more.
@@ -151,6 +152,11 @@ impl Follower {
         let (began, timeout) = (Instant::now(), opened.timeout);
         let result = self.follow(opened).await;
         let lasted = began.elapsed();
+        self.view.update_quietly(|state| {
+            if state.phase == Phase::Live {
+                state.marks.confirmed = self.replica.access.floor.last_heard();
+            }
+        });
         if lasted >= SETTLED {
             self.backoff.reset();
         }
@@ -197,11 +203,7 @@ impl Follower {
         let mut reached = 0;
         match (stored, self.next) {
             (Some(version), Next::Check { since }) if !must_list => {
-                let version = version.max(view.read(|state| state.furthest));
-                reached = replica
-                    .check_reached(&view, &job.caller, version, since)
-                    .await
-                    .map_err(listing)?;
+                reached = self.check(job, version, since).await.map_err(listing)?;
             }
             (Some(_), _) if !must_list => {}
             _ => {
@@ -249,6 +251,32 @@ impl Follower {
             timeout,
             reached,
         }))
+    }
+
+    /// Makes sure that the server has reached the view's version, and that of its furthest watcher.
+    /// A watcher can name any version, so if only that is too high, only that watcher pays.
+    async fn check(
+        &self,
+        job: &Job,
+        version: Version,
+        since: Option<Instant>,
+    ) -> Result<Version, Failure> {
+        let (replica, view) = (&self.replica, &self.view);
+        let furthest = view.read(|state| state.furthest).max(version);
+        match replica
+            .check_reached(view, &job.caller, furthest, since)
+            .await
+        {
+            Err(failure)
+                if furthest > version
+                    && failure.reply().is_some_and(status::is_version_too_large) =>
+            {
+                let reached = replica.probe(view, &job.caller, version).await?;
+                view.update(|state| state.end_watchers_beyond(reached));
+                Ok(reached)
+            }
+            checked => checked,
+        }
     }
 
     async fn follow(
@@ -304,10 +332,14 @@ impl Follower {
     }
 
     fn went_live(&mut self) {
-        self.view.update(|state| {
+        let was_followed = self.view.update(|state| {
             state.phase = Phase::Live;
             state.ask = state.ask.filter(|ask| *ask == Ask::Relist);
+            std::mem::replace(&mut state.marks.followed, true)
         });
+        if !was_followed {
+            self.view.save(Urgency::Whenever);
+        }
         if std::mem::take(&mut self.troubled) {
             tracing::info!("following {} again", self.view.key);
         }
@@ -351,6 +383,11 @@ impl Follower {
         if batch.iter().any(|event| event.kind != EventType::Deleted) {
             self.replica.room_for(view)?;
         }
+        let deleted = batch
+            .iter()
+            .filter(|event| event.kind == EventType::Deleted);
+        let deleted = Vec::from_iter(deleted.map(|event| (&*event.key, event.version)));
+        self.replica.objects_left(view, &deleted).await;
         let mut labels = view.update_quietly(|state| std::mem::take(&mut state.labels));
         let previous = self.replica.replaced_by(view, &batch, &mut labels).await?;
         let batch: Vec<_> = batch.into_iter().map(Arc::new).collect();
@@ -375,12 +412,8 @@ impl Follower {
             announce,
         )
         .await?;
-        for event in batch
-            .iter()
-            .filter(|event| event.kind == EventType::Deleted)
-        {
-            self.replica.forget_deleted(&view.key, &event.key);
-            if view.role == Role::Pods {
+        for event in &batch {
+            if view.role == Role::Pods && event.kind == EventType::Deleted {
                 self.replica.pod_left(&event.object);
             }
         }
@@ -466,6 +499,18 @@ impl Follower {
             });
         }
         let verdict = self.replica.judge(&view, &job.caller, failure, watching);
+        // A client's own refusal is followed up where it is answered.
+        if let Verdict::Refused(failure) = &verdict
+            && failure.code() == Some(StatusCode::FORBIDDEN)
+            && unseen
+        {
+            let request = crc32fast::hash(view.key.uri(&[]).as_bytes());
+            tokio::spawn(
+                self.replica
+                    .clone()
+                    .was_forbidden(job.caller.clone(), request),
+            );
+        }
         self.report(job, verdict);
         self.backoff.pause(LONGEST_PAUSE)
     }

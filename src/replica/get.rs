@@ -1,24 +1,29 @@
-//! Gets and writes: sent to the server, with their answers kept for an outage.
+//! Gets: sent to the server, with their answers kept for an outage.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use hyper::{Method, Response, StatusCode};
+use hyper::{Response, StatusCode};
 
 use super::Replica;
+use super::change::Change;
+use super::entry::CacheEntry;
 use super::failure::{content_type, is_kept_refusal, is_no_answer, unanswered};
 use super::key::{RecordKey, ViewKey, is_replicated};
+use super::monotonic::CATCH_UP_TIMEOUT;
+use super::overlap::{InFlight, Order, order};
+use super::record::version_in;
+use super::refresh::is_built_in;
 use super::view::{Phase, View};
 use crate::access::{Caller, Identity};
+use crate::api::JSON;
 use crate::api::body::{self, Body, Reply};
-use crate::api::call::{Get, Subject, Write};
-use crate::api::object::{Object, node_name};
-use crate::api::{JSON, status};
+use crate::api::call::{Get, Subject};
+use crate::api::object::node_name;
 use crate::store::Tier;
 use crate::uplink::{ANSWER_TIMEOUT, Outgoing, Patience, UplinkError};
 
-/// How long a reply waits for the follower to have stored the same object.
-const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a get is repeated while other replies keep overtaking it.
+const REFETCHES: usize = 3;
 
 impl Replica {
     /// Whether [`Replica::get`] takes this get.
@@ -26,7 +31,7 @@ impl Replica {
         !matches!(&get.subject, Subject::Object(target) if !is_replicated(&target.resource))
     }
 
-    pub async fn get(&self, caller: &Caller, get: &Get, mut request: Outgoing) -> Reply {
+    pub async fn get(self: &Arc<Self>, caller: &Caller, get: &Get, mut request: Outgoing) -> Reply {
         let key = RecordKey::new(&caller.identity, get, &get.forms[0]);
         let recall = || self.recall(&caller.identity, get);
         if !self
@@ -47,6 +52,7 @@ impl Replica {
         }
 
         request.ask_for_json(&get.forms);
+        let in_flight = self.overlaps.begin(key.clone());
         let mut sending = Box::pin(self.uplink.ask(&caller.credential, request));
         let response = match tokio::time::timeout(ANSWER_TIMEOUT, &mut sending).await {
             Ok(response) => response,
@@ -63,16 +69,22 @@ impl Replica {
                     .unwrap_or_else(|| unanswered(None, &cause.to_string()));
             }
         };
-        if is_no_answer(
-            reply.status(),
-            caller,
-            self.is_record_needed(&key) || self.holder(&key).is_some_and(|view| view.is_needed()),
-        ) {
+        if is_no_answer(reply.status(), caller, self.is_record_needed(&key)) {
             return recall()
                 .await
                 .unwrap_or_else(|| unanswered(Some(reply), ""));
         }
-        self.note(key, &reply).await;
+        self.ready(key.tier()).await;
+        let is_news = self
+            .note_in_order(caller, &in_flight, get.latest, &reply)
+            .await;
+        // The node's clients are many, and kubelet must not wait for the lists of the others.
+        if is_news
+            && caller.identity != Identity::Node
+            && let Some(change) = Change::of_get(&key, &reply)
+        {
+            Box::pin(self.reflect(caller, &change)).await;
+        }
         reply
     }
 
@@ -90,69 +102,59 @@ impl Replica {
         reply.map_err(UplinkError::Broken)
     }
 
-    /// Whether the reply to a write may replace something stored, and so must go to
-    /// [`Replica::written`].
-    pub fn records_write(&self, caller: &Caller, write: &Write) -> bool {
-        let key = RecordKey::of_object(&caller.identity, &write.target);
-        let whole_object =
-            write.accepts_json && matches!(&*write.target.subresource, "" | "status");
-        let same_collection = |other: &RecordKey| {
-            other.is_same_object(&RecordKey {
-                name: other.name.clone(),
-                ..key.clone()
-            })
-        };
-        let recorded = || {
-            self.records
-                .lock()
-                .range(&key..)
-                .next()
-                .is_some_and(|(other, _)| {
-                    same_collection(other) && (key.name.is_empty() || other.name == key.name)
-                })
-        };
-        let shown_to_kubelet = key.is_csi_node()
-            || (key.is_plain() && (key.resource.is("", "pods") || key.resource.is("", "nodes")));
-        whole_object && (shown_to_kubelet || recorded())
-    }
-
-    /// Takes in the JSON reply to a write. kubelet, for one, gets its CSINode, finds none, creates
-    /// it and never reads it again.
-    pub async fn written(&self, caller: &Caller, write: &Write, method: &Method, reply: &Reply) {
-        let Ok(object) = Object::parse(reply.body()) else {
-            return;
-        };
-        let mut key = RecordKey::of_object(&caller.identity, &write.target);
-        if !reply.status().is_success() {
-            return;
-        }
-        if key.name.is_empty() {
-            key.name = object.metadata.name.to_string();
-        }
-        let recorded = self.records_of(&key);
-        if method == Method::DELETE {
-            // An object in the reply may be gone, or waiting for its finalizers.
-            let gone = (object.kind == "Status")
-                .then(|| status::not_found(&key.resource.plural, &key.name));
-            for key in recorded {
-                match &gone {
-                    Some(gone) => self.note(key, gone).await,
-                    None => self.forget(&key),
-                }
+    /// Keeps the reply to a get, unless what is stored may be newer. Returns whether it is news.
+    async fn note_in_order(
+        &self,
+        caller: &Caller,
+        request: &InFlight,
+        latest: bool,
+        reply: &Reply,
+    ) -> bool {
+        let key = &request.key;
+        let stored = self
+            .records
+            .lock()
+            .get(key)
+            .map(|record| record.answer.clone());
+        let stored = stored.filter(|answer| !answer.marks.doubted);
+        match order(stored.as_ref(), reply, request.is_overtaken(), latest) {
+            Order::Newer => {}
+            Order::Older => return false,
+            Order::Unknown => {
+                self.outdate(&CacheEntry::Record(key.clone()), &key.identity, None);
+                Box::pin(self.refetch(caller, key)).await;
+                return true;
             }
-        } else if object.kind != "Status" && (recorded.contains(&key) || key.is_csi_node()) {
-            self.note(
-                key,
-                &status::json_reply(StatusCode::OK, reply.body().clone()),
-            )
-            .await;
-        } else {
-            self.is_held(&key, reply).await;
+            Order::RolledBack if is_built_in(&key.resource) => self.doubt_all(None),
+            Order::RolledBack => {}
+        }
+        self.note(key.clone(), reply).await
+    }
+
+    /// Makes a get again, in its identity's name.
+    pub(super) async fn refetch(&self, caller: &Caller, key: &RecordKey) {
+        for _ in 0..REFETCHES {
+            let request = self.overlaps.begin(key.clone());
+            let outgoing = Outgoing::get(&key.uri(), &key.form.media_type(false));
+            let fetched = async {
+                let response =
+                    self.uplink
+                        .send_within(ANSWER_TIMEOUT, &caller.credential, outgoing);
+                self.buffer(caller, response.await?).await
+            };
+            let Ok(reply) = fetched.await else { return };
+            if is_no_answer(reply.status(), caller, self.is_record_needed(key)) {
+                return;
+            }
+            if !request.is_overtaken() {
+                self.note(key.clone(), &reply).await;
+                return;
+            }
         }
     }
 
-    /// Keeps what the server has said about a get.
-    pub(super) async fn note(&self, key: RecordKey, reply: &Reply) {
+    /// Keeps what the server has said about a get. Returns whether it is news.
+    pub(super) async fn note(&self, key: RecordKey, reply: &Reply) -> bool {
         // kubelet exits if it gets a 404 for its CSINode and cannot create one; and it asks for
         // every pod that has left.
         let unwanted_404 = key.is_csi_node() || (key.is_plain() && key.resource.is("", "pods"));
@@ -161,17 +163,20 @@ impl Replica {
             StatusCode::OK if self.is_held(&key, reply).await => self.forget(&key),
             StatusCode::NOT_FOUND if unwanted_404 => self.forget(&key),
             StatusCode::FORBIDDEN if self.records.lock().contains_key(&key) => {
-                self.deny_record(&key, reply)
+                if let Some(suspended) = self.deny(&CacheEntry::Record(key), reply) {
+                    suspended.commit().await;
+                }
             }
             code if code == StatusCode::OK || is_kept_refusal(code, &key.identity) => {
-                self.record(key, reply).await
+                return self.record(key, reply).await;
             }
             _ => {}
         }
+        false
     }
 
     /// The view of the small file that would hold this object.
-    fn holder(&self, key: &RecordKey) -> Option<Arc<View>> {
+    pub(super) fn holder(&self, key: &RecordKey) -> Option<Arc<View>> {
         let view = match key.resource.is("", "pods") {
             true => ViewKey::pods(&self.node),
             false => ViewKey::one_object(key.resource.clone(), &key.namespace, &key.name),
@@ -184,22 +189,19 @@ impl Replica {
     }
 
     /// Waits until a followed view has stored the object in `reply`, which then needs no record.
-    async fn is_held(&self, key: &RecordKey, reply: &Reply) -> bool {
+    pub(super) async fn is_held(&self, key: &RecordKey, reply: &Reply) -> bool {
         let Some(view) = self.holder(key) else {
             return false;
         };
         if key.resource.is("", "pods") && node_name(reply.body()) != self.node {
             return false;
         }
-        let version = Object::parse(reply.body())
-            .unwrap_or_default()
-            .metadata
-            .version();
+        let version = version_in(reply);
         let reached = view.until(|state| match state.version() {
             _ if state.phase < Phase::Asking => Some(false),
             stored => (stored >= Some(version)).then_some(true),
         });
-        tokio::time::timeout(FOLLOWER_TIMEOUT, reached)
+        tokio::time::timeout(CATCH_UP_TIMEOUT, reached)
             .await
             .unwrap_or(false)
     }

@@ -92,7 +92,13 @@ impl Replica {
             .lock()
             .get(key)
             .is_some_and(|record| record.set.is_on_flash());
-        match self.recall_key(key).await.filter(|_| on_flash) {
+        let unreadable = |_| Some(StoreError::Unreadable.to_string());
+        match self
+            .recall_key(key)
+            .await
+            .map_err(unreadable)?
+            .filter(|_| on_flash)
+        {
             Some(reply) if reply.status() == StatusCode::OK => Ok(Some(reply.into_body().into())),
             Some(reply) if reply.status() == StatusCode::NOT_FOUND => Ok(None),
             _ => Err(self.fetch_refusals.lock().get(key).cloned()),

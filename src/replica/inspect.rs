@@ -8,6 +8,7 @@ use serde_json::Value;
 use tokio::sync::mpsc::Sender;
 
 use super::key::is_secret;
+use super::marks::Marks;
 use super::{record, view};
 use crate::access::Identity;
 use crate::api::Version;
@@ -157,7 +158,7 @@ fn entries(store: &Store) -> Vec<(Entry, Set)> {
             )
         },
     );
-    let describe = |(entry, marks, set): (Entry, super::failure::Marks, Set)| {
+    let describe = |(entry, marks, set): (Entry, Marks, Set)| {
         (
             Entry {
                 bytes: set.size(),

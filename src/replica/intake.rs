@@ -8,8 +8,8 @@ use tokio::time::{sleep, timeout};
 
 use super::Replica;
 use super::confirm::{Confirmation, Want};
-use super::failure::Marks;
 use super::key::{RecordKey, Role, ViewKey, is_secret};
+use super::marks::Marks;
 use super::record::{self, Answer};
 use super::view::{self, Head, IMPORTED, Phase, State, View};
 use crate::access::{Caller, Identity};
@@ -75,7 +75,7 @@ impl<'a> Intake<'a> {
         if view.read(|state| state.set.is_some()) {
             return Ok(None);
         }
-        let set = view.new_set(&replica.store);
+        let set = view.new_set(replica);
         Ok(Some(Draft {
             replica,
             view,
@@ -282,6 +282,7 @@ impl Replica {
             state: true,
             latest: false,
             watch: false,
+            part: None,
         };
         let unwanted = view.key.identity != Identity::Node
             || matches!(self.confirm(view, &Caller::node(), want).await, Confirmation::Refused(_) if !view.is_needed());
@@ -296,19 +297,15 @@ impl Replica {
             self.forget(&key);
             return true;
         }
-        let path = match key.resource.plural.is_empty() {
-            true => key.name.clone(),
-            false => key.resource.path(&key.namespace, &key.name),
-        };
         let Ok(reply) = self
             .uplink
-            .fetch(&Credential::Node, Outgoing::get(&path, JSON))
+            .fetch(&Credential::Node, Outgoing::get(&key.uri(), JSON))
             .await
         else {
             return false;
         };
         match reply.status() {
-            StatusCode::OK | StatusCode::NOT_FOUND => self.note(key, &reply).await,
+            StatusCode::OK | StatusCode::NOT_FOUND => drop(self.note(key, &reply).await),
             code if status::is_no_answer(code) || self.is_record_needed(&key) => return false,
             _ => self.forget(&key),
         }

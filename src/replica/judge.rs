@@ -6,7 +6,8 @@ use hyper::StatusCode;
 use tokio::time::Instant;
 
 use super::Replica;
-use super::failure::{Denial, Failure, Refusal, is_kept_refusal, is_no_answer, wait_in_status};
+use super::entry::CacheEntry;
+use super::failure::{Failure, Refusal, is_kept_refusal, is_no_answer, wait_in_status};
 use super::view::{Head, State, Verdict, View};
 use crate::access::Caller;
 use crate::store::Urgency;
@@ -16,7 +17,7 @@ impl Replica {
     /// Does to a view what a failure calls for, and says what that means for its clients.
     pub(super) fn judge(
         &self,
-        view: &View,
+        view: &Arc<View>,
         caller: &Caller,
         failure: Failure,
         watching: bool,
@@ -48,15 +49,7 @@ impl Replica {
                 if reply.status() == StatusCode::FORBIDDEN
                     && view.read(|state| state.shown.is_some()) =>
             {
-                match view.update(|state| {
-                    state
-                        .marks
-                        .deny(reply, self.uplink.recheck_readiness(), Instant::now())
-                }) {
-                    Denial::Suspend => view.save(Urgency::Now),
-                    Denial::AlreadySuspended => {}
-                    Denial::Delete => view.discard(),
-                }
+                self.deny(&CacheEntry::View(view.clone()), reply);
             }
             Some(reply) if is_kept_refusal(reply.status(), &view.key.identity) => {
                 self.record_refusal(view, Refusal::of(reply))
@@ -79,9 +72,10 @@ impl Replica {
                 warnings: Vec::new(),
             });
             view.update(|state| {
-                state.set = Some(view.new_set(&self.store));
+                state.set = Some(view.new_set(self));
                 (state.written, state.shown) = (Some(head.clone()), Some(head));
                 state.marks.answered(Some(refusal));
+                state.marks.confirmed = self.access.floor.last_heard();
             });
             view.save(Urgency::Now);
         }

@@ -11,9 +11,11 @@ use tokio::time::{Instant, sleep_until};
 use super::failure::Failure;
 use super::key::{RecordKey, ViewKey, homes_of};
 use super::observe::changed;
+use super::owners::Orphans;
+use super::recall::Unreadable;
 use super::view::{Content, Phase, State, Verdict, View};
 use super::{Replica, follower};
-use crate::access::Residents;
+use crate::access::{Residents, account_user};
 use crate::api::JSON;
 use crate::api::path::Resource;
 use crate::host::next_beat;
@@ -36,6 +38,11 @@ struct Keeper {
     needs: BTreeSet<Need>,
     read_from: Option<(u64, u64)>,
     residents: Residents,
+    /// Their service accounts, as user names.
+    accounts: BTreeSet<String>,
+    /// Some pod could not be parsed, so nothing is known to be unneeded.
+    incomplete: bool,
+    orphans: Orphans,
     /// When each missing record may be asked for again.
     fetches: BTreeMap<RecordKey, (Instant, Backoff)>,
     /// The stored pod list in whose time the cluster was found to have no CSINode.
@@ -58,13 +65,16 @@ pub async fn run(replica: Arc<Replica>) {
         needs: BTreeSet::new(),
         read_from: None,
         residents,
+        accounts: BTreeSet::new(),
+        incomplete: false,
+        orphans: Orphans::default(),
         fetches: BTreeMap::new(),
         csi_node_absent: None,
     };
     loop {
         let (seen, content) = pods.read(|state| (changed(state), state.content()));
         // Without the pod list nothing is known to be unneeded.
-        let pause = match content {
+        let pause = match content.filter(|_| pods.read(|state| state.marks.refusal.is_none())) {
             Some(content) => Box::pin(keeper.pass(content))
                 .await
                 .unwrap_or_else(|cause| {
@@ -111,12 +121,13 @@ impl Keeper {
     /// Returns when the next pass is due.
     async fn pass(&mut self, pods: Content) -> Result<Duration, StoreError> {
         self.residents.departed.clear();
+        let mut departed = self.accounts.clone();
         if self.read_from != Some(pods.rows.id()) {
             self.read_pods(&pods).await?;
         }
         let pod_list = pods.rows.id().0;
         drop(pods);
-        self.replica.access.retain(&self.residents).await;
+        let mut complete = !self.incomplete;
 
         let (mut views, mut records) = (BTreeSet::new(), BTreeSet::new());
         let mut queue: Vec<_> = self.needs.iter().cloned().collect();
@@ -126,7 +137,10 @@ impl Keeper {
                 self.replica.set_needed(&self.replica.view_now(key.clone()));
             }
             if let Some(key) = record.filter(|key| records.insert(key.clone()) && view.is_none()) {
-                queue.extend(self.follow_up(&need, key).await);
+                match self.follow_up(&need, key).await {
+                    Ok(further) => queue.extend(further),
+                    Err(Unreadable) => complete = false,
+                }
             }
             views.extend(view);
         }
@@ -139,8 +153,14 @@ impl Keeper {
             .fetch_refusals
             .lock()
             .retain(|key, _| self.fetches.contains_key(key));
-        self.replica.keep_records(&records);
-        let all_removed = self.replica.keep_views(&views);
+        self.replica.keep_records(&records, complete);
+        let all_removed = !complete || self.replica.keep_views(&views);
+        if !self.incomplete {
+            departed.extend(self.replica.access.retain(&self.residents).await);
+            self.orphans
+                .collect(&self.replica, &self.accounts, &departed)
+                .await;
+        }
 
         if self.csi_node_absent != Some(pod_list)
             && self.fetch_csi_node().await == Some(StatusCode::NOT_FOUND)
@@ -185,46 +205,57 @@ impl Keeper {
 
     async fn read_pods(&mut self, pods: &Content) -> Result<(), StoreError> {
         let (mut wanted, mut present) = (BTreeSet::new(), BTreeSet::new());
+        let mut incomplete = false;
         let visit = |row: &crate::store::Row| match needs::of_pod(&row.value) {
             Ok(pod) => {
                 present.insert(pod.uid);
                 wanted.extend(pod.needs.into_iter().map(|needed| needed.need));
             }
-            Err(cause) => tracing::warn!(
-                "cannot tell what pod {:?} needs: {:?} error",
-                row.key,
-                cause.classify()
-            ),
+            Err(cause) => {
+                incomplete = true;
+                tracing::warn!(
+                    "cannot tell what pod {:?} needs: {:?} error",
+                    row.key,
+                    cause.classify()
+                );
+            }
         };
         pods.rows.for_each(visit).await?;
         self.residents = Residents {
             departed: &self.residents.present - &present,
             present,
         };
-        (self.needs, self.read_from) = (wanted, Some(pods.rows.id()));
+        let account = |need: &Need| match need {
+            Need::Token {
+                namespace,
+                service_account,
+                ..
+            } => Some(account_user(namespace, service_account)),
+            _ => None,
+        };
+        self.accounts = wanted.iter().filter_map(account).collect();
+        (self.needs, self.read_from, self.incomplete) = (wanted, Some(pods.rows.id()), incomplete);
         Ok(())
     }
 
     /// What a claim or a volume leads to. It is fetched while it is missing, or a claim is unbound.
-    async fn follow_up(&mut self, need: &Need, key: RecordKey) -> Vec<Need> {
+    async fn follow_up(&mut self, need: &Need, key: RecordKey) -> Result<Vec<Need>, Unreadable> {
         let replica = self.replica.clone();
         let stored = || async {
-            let reply = replica
-                .recall_key(&key)
-                .await
-                .filter(|reply| reply.status().is_success())?;
-            match need {
+            let reply = replica.recall_key(&key).await?;
+            let found = reply.filter(|reply| reply.status().is_success());
+            Ok(found.and_then(|reply| match need {
                 Need::Claim { .. } => needs::of_claim(reply.body())
                     .ok()
                     .filter(|volumes| !volumes.is_empty()),
                 Need::Volume { .. } => needs::of_volume(reply.body(), &replica.node).ok(),
                 _ => Some(Vec::new()),
-            }
+            }))
         };
         let recorded = replica.records.lock().contains_key(&key);
-        if let Some(further) = stored().await.filter(|_| recorded) {
+        if let Some(further) = stored().await?.filter(|_| recorded) {
             self.fetches.remove(&key);
-            return further;
+            return Ok(further);
         }
         let now = Instant::now();
         let (due, backoff) = self
@@ -242,13 +273,20 @@ impl Keeper {
             let request = Outgoing::get(&key.resource.path(&key.namespace, &key.name), JSON);
             match replica.uplink.fetch(&Credential::Node, request).await {
                 Ok(reply) if matches!(reply.status().as_u16(), 200 | 404) => {
-                    replica.note(key.clone(), &reply).await
+                    replica.note(key.clone(), &reply).await;
                 }
                 Ok(reply) => replica.fetch_refused(key.clone(), reply),
                 Err(_) => {}
             }
         }
-        stored().await.unwrap_or_default()
+        // One that is lost, and of which the server has said nothing since, may still lead somewhere.
+        let unknown = !matches!(need, Need::Attachment { .. })
+            && !replica.records.lock().contains_key(&key)
+            && !replica.fetch_refusals.lock().contains_key(&key);
+        match stored().await? {
+            None if unknown => Err(Unreadable),
+            further => Ok(further.unwrap_or_default()),
+        }
     }
 }
 
@@ -313,9 +351,11 @@ impl Replica {
         all_removed
     }
 
-    fn keep_records(&self, wanted: &BTreeSet<RecordKey>) {
+    /// Removes those that are no longer `wanted` only if that is `complete`.
+    fn keep_records(&self, wanted: &BTreeSet<RecordKey>, complete: bool) {
         self.records.lock().retain(|key, record| {
-            let needed = key.tier() == Tier::Boot && wanted.contains(key);
+            let needed = (key.tier() == Tier::Boot && wanted.contains(key))
+                || (record.answer.marks.for_pods && !complete);
             match (
                 std::mem::replace(&mut record.answer.marks.for_pods, needed),
                 needed,

@@ -247,6 +247,29 @@ impl RecordKey {
         }
     }
 
+    pub fn target(&self) -> Target {
+        Target {
+            resource: self.resource.clone(),
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            subresource: self.subresource.clone(),
+        }
+    }
+
+    /// The path and query that ask this question.
+    pub fn uri(&self) -> String {
+        let mut uri = match self.resource.plural.is_empty() {
+            true => self.name.clone(),
+            false => self.resource.path(&self.namespace, &self.name),
+        };
+        for (separator, part) in [('/', &self.subresource), ('?', &self.extra)] {
+            if !part.is_empty() {
+                uri = format!("{uri}{separator}{part}");
+            }
+        }
+        uri
+    }
+
     pub fn is_same_object(&self, other: &Self) -> bool {
         (&self.identity, &self.resource, &self.namespace, &self.name)
             == (

@@ -6,8 +6,10 @@
 
 mod catch_up;
 mod census;
+mod change;
 mod cluster;
 mod confirm;
+mod entry;
 mod events;
 mod failure;
 mod feed;
@@ -20,7 +22,11 @@ mod judge;
 mod keeper;
 mod key;
 mod labels;
+mod marks;
+mod monotonic;
 mod observe;
+mod overlap;
+mod owners;
 mod pacing;
 mod pager;
 mod portion;
@@ -28,11 +34,14 @@ mod quota;
 mod read;
 mod recall;
 mod record;
+mod refresh;
 mod relist;
+mod rights;
 mod sharing;
 mod subscription;
 mod turns;
 mod view;
+mod write;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -40,18 +49,20 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 
+pub use catch_up::Part;
 pub use census::Census;
+pub use change::Change;
 pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
 pub use intake::Intake;
 pub use observe::Observer;
 pub use read::{Listing, NEVER_STORED, Outcome};
 pub use subscription::{Step, Subscription};
-pub use view::Content;
+pub use view::{Content, Stale};
 
 use crate::access::{Access, Identity};
 use crate::api::Version;
@@ -62,8 +73,10 @@ use crate::uplink::Uplink;
 use cluster::Cluster;
 use feed::FeedBytes;
 use key::{RecordKey, ViewKey};
+use overlap::Overlaps;
 use pacing::Pacing;
 use record::Record;
+use rights::Rights;
 use sharing::Sharing;
 use view::View;
 
@@ -86,6 +99,10 @@ pub struct Replica {
     sharing: Sharing,
     cluster: Cluster,
     pacing: Pacing,
+    overlaps: Overlaps,
+    rights: Rights,
+    /// Fires when entries have become doubted.
+    doubts: Notify,
     feed_bytes: FeedBytes,
     /// Orders uses, for eviction. The wall clock cannot be trusted with that.
     uses: AtomicU64,
@@ -113,6 +130,9 @@ impl Replica {
             sharing: Sharing::new(also_shared),
             cluster: Cluster::default(),
             pacing: Pacing::default(),
+            overlaps: Overlaps::default(),
+            rights: Rights::default(),
+            doubts: Notify::new(),
             feed_bytes: FeedBytes::default(),
             uses: AtomicU64::new(0),
         });
@@ -121,6 +141,7 @@ impl Replica {
         }
         tokio::spawn(cluster::watch(replica.clone()));
         tokio::spawn(keeper::run(replica.clone()));
+        tokio::spawn(refresh::run(replica.clone()));
         tokio::spawn(replica.clone().tidy());
         replica
     }
@@ -139,12 +160,13 @@ impl Replica {
     async fn load(self: Arc<Self>, tier: Tier) {
         for (set, stored) in self.store.found::<view::Stored>(tier, view::KIND).await {
             self.uses.fetch_max(stored.marks.used, Relaxed);
+            let set = self.charged(set, &stored.key.identity);
             self.view_now(stored.key.as_ref().clone())
                 .adopt(set, stored);
         }
         for (set, stored) in self.store.found::<record::Stored>(tier, record::KIND).await {
             self.uses.fetch_max(stored.answer.marks.used, Relaxed);
-            self.adopt_record(set, stored);
+            self.adopt_record(self.charged(set, &stored.key.identity), stored);
         }
     }
 
@@ -208,6 +230,18 @@ impl Replica {
         views.retain(|_, view| view.tidy(now) || Arc::strong_count(view) > 1);
     }
 
+    /// A view that an earlier run followed, and this one does not, has been ageing since then.
+    async fn date_idle_views(&self) {
+        let earlier_run = self.access.floor.earlier_run().await;
+        if self.uplink.link().is_up() {
+            let mut views = self.all_views();
+            views.retain(|view| view.read(|state| state.phase == view::Phase::Idle));
+            views
+                .iter()
+                .for_each(|view| view.no_longer_followed(earlier_run));
+        }
+    }
+
     /// Forgets what the store no longer holds.
     fn drop_lost(&self) {
         self.records
@@ -246,8 +280,9 @@ impl Replica {
                 () = sleep_until(due) => {
                     due = host::next_beat(TIDY_INTERVAL);
                     self.tidy_views(Instant::now());
+                    self.date_idle_views().await;
                     self.pacing.tidy();
-                    self.make_room(None, false);
+                    self.make_room(None, None, false);
                     host::trim_memory();
                 }
             }

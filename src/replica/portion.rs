@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::Replica;
+use super::entry::CacheEntry;
 use super::key::{RecordKey, ViewKey};
-use super::quota::Victim;
 use super::view::View;
 use crate::access::Identity;
 
@@ -24,11 +24,11 @@ struct Portion {
     entries: usize,
     bytes: u64,
     /// Of what is not in use, the longest unused.
-    oldest: Option<(u64, Victim)>,
+    oldest: Option<(u64, CacheEntry)>,
 }
 
 impl Portion {
-    fn offer(&mut self, used: u64, entry: impl FnOnce() -> Victim) {
+    fn offer(&mut self, used: u64, entry: impl FnOnce() -> CacheEntry) {
         if self.oldest.as_ref().is_none_or(|(old, _)| used < *old) {
             self.oldest = Some((used, entry()));
         }
@@ -89,8 +89,8 @@ impl Replica {
             match (too_much(&portion), portion.oldest) {
                 (false, _) => return true,
                 (true, None) => return false,
-                (true, Some((_, Victim::Record(key)))) => self.forget(&key),
-                (true, Some((_, Victim::View(view)))) => {
+                (true, Some((_, CacheEntry::Record(key)))) => self.forget(&key),
+                (true, Some((_, CacheEntry::View(view)))) => {
                     view.discard();
                     self.views.lock().remove(&view.key);
                 }
@@ -116,22 +116,16 @@ impl Replica {
             let (bytes, used) = view.read(|state| (state.size(), state.marks.used));
             portion.bytes += bytes;
             if Arc::strong_count(view) == 1 {
-                portion.offer(used, || Victim::View(view.clone()));
+                portion.offer(used, || CacheEntry::View(view.clone()));
             }
         });
-        let first = RecordKey {
-            identity: identity.clone(),
-            ..RecordKey::default()
-        };
-        let records = self.records.lock();
-        let own = records.range(first..);
-        for (key, record) in own.take_while(|(key, _)| key.identity == *identity) {
+        self.visit_records(identity, |key, record| {
             let (namespace, resource) = (&key.namespace, &key.resource.plural);
             portion.entries +=
                 weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
             portion.bytes += record.set.size();
-            portion.offer(record.answer.marks.used, || Victim::Record(key.clone()));
-        }
+            portion.offer(record.answer.marks.used, || CacheEntry::Record(key.clone()));
+        });
         portion
     }
 
@@ -148,16 +142,5 @@ impl Replica {
                 }
             });
         }
-    }
-
-    fn visit_views(&self, identity: &Identity, mut visit: impl FnMut(&Arc<View>)) {
-        let first = ViewKey {
-            identity: identity.clone(),
-            ..ViewKey::default()
-        };
-        let views = self.views.lock();
-        let own = views.range::<ViewKey, _>(&first..);
-        own.take_while(|(key, _)| key.identity == *identity)
-            .for_each(|(_, view)| visit(view));
     }
 }

@@ -1,20 +1,37 @@
-//! Makes room under the quota: the longest unused goes first, and what a boot needs never.
+//! Makes room under the quota. The identity that has most gives up its longest unused, and what a
+//! boot needs never goes.
 
-use std::sync::Arc;
+use std::cmp::Reverse;
 
 use tokio::time::Instant;
 
 use super::Replica;
-use super::key::RecordKey;
+use super::entry::CacheEntry;
 use super::view::View;
+use crate::access::Identity;
 use crate::store::{StoreError, Tier};
 
 /// Each view and record costs some memory whatever its size.
 const MAX_ENTRIES: usize = 4096;
 
-pub enum Victim {
-    View(Arc<View>),
-    Record(RecordKey),
+/// What one identity has stored that no boot needs.
+#[derive(Default)]
+struct Usage {
+    entries: u64,
+    bytes: u64,
+    /// The longest unused, and whether it is followed. Those that are not go first.
+    oldest: Option<((bool, u64), CacheEntry)>,
+}
+
+impl Usage {
+    fn add(&mut self, bytes: u64, rank: Option<(bool, u64)>, entry: impl FnOnce() -> CacheEntry) {
+        (self.entries, self.bytes) = (self.entries + 1, self.bytes + bytes);
+        if let Some(rank) =
+            rank.filter(|rank| self.oldest.as_ref().is_none_or(|(old, _)| rank < old))
+        {
+            self.oldest = Some((rank, entry()));
+        }
+    }
 }
 
 impl Replica {
@@ -31,7 +48,8 @@ impl Replica {
         let hopeless = view.read(|state| state.size()) > self.store.capacity() / 2;
         // kubelet may ask for a new pod's Secret before the keeper has seen that pod.
         let for_a_boot = needed || view.role.tier() == Tier::Boot;
-        let made = (needed || !hopeless) && self.make_room(Some(view), for_a_boot);
+        let made = (needed || !hopeless)
+            && self.make_room(Some(&view.key.identity), Some(view), for_a_boot);
         if made || needed {
             Ok(())
         } else {
@@ -39,18 +57,23 @@ impl Replica {
         }
     }
 
-    /// Returns whether there is room. Followed views give way only to what a boot needs.
-    pub(super) fn make_room(&self, growing: Option<&View>, needed: bool) -> bool {
+    /// Returns whether there is room. Followed views give way only to what a boot needs, or to an identity that has less.
+    pub(super) fn make_room(
+        &self,
+        wanting: Option<&Identity>,
+        growing: Option<&View>,
+        needed: bool,
+    ) -> bool {
         while self.is_crowded() {
-            match self.victim(growing, needed) {
-                Some(Victim::View(view)) => {
+            match self.victim(wanting, growing, needed) {
+                Some(CacheEntry::View(view)) => {
                     tracing::debug!("dropping {} to make room", view.key);
                     if view.read(|state| state.is_followed(Instant::now())) {
                         view.store_failed(StoreError::NoRoom);
                     }
                     view.discard();
                 }
-                Some(Victim::Record(key)) => self.forget(&key),
+                Some(CacheEntry::Record(key)) => self.forget(&key),
                 None => return false,
             }
         }
@@ -65,34 +88,62 @@ impl Replica {
         entries() > MAX_ENTRIES || self.store.over_quota()
     }
 
-    fn victim(&self, growing: Option<&View>, needed: bool) -> Option<Victim> {
-        let now = Instant::now();
-        let views = self.all_views().into_iter().filter(|view| {
-            !view.is_needed() && !growing.is_some_and(|growing| std::ptr::eq(growing, &**view))
-        });
-        let views = views.filter_map(|view| {
-            let (followed, used) = view.read(|state| {
-                state
-                    .written
-                    .as_ref()
-                    .map(|_| (state.is_followed(now), state.marks.used))
-            })?;
-            (needed || !followed).then_some(((followed, used), Victim::View(view)))
-        });
-        let records = self.records.lock();
-        let record = records
-            .iter()
-            .filter(|(key, record)| !key.is_csi_node() && !record.answer.marks.for_pods)
-            .min_by_key(|(_, record)| record.answer.marks.used);
-        let record = record.map(|(key, record)| {
+    /// Of the identity that has most, and never of one that has less than the one that wants more.
+    fn victim(
+        &self,
+        wanting: Option<&Identity>,
+        growing: Option<&View>,
+        needed: bool,
+    ) -> Option<CacheEntry> {
+        let by_bytes = self.store.over_quota();
+        let mut usages = Vec::from_iter(self.identities().into_iter().map(|identity| {
+            let usage = self.usage(&identity, growing);
             (
-                (false, record.answer.marks.used),
-                Victim::Record(key.clone()),
+                if by_bytes { usage.bytes } else { usage.entries },
+                identity,
+                usage.oldest,
             )
+        }));
+        usages.sort_by_key(|(amount, ..)| Reverse(*amount));
+        for (_, identity, oldest) in usages {
+            let is_own = wanting == Some(&identity);
+            // kubelet's and the shared views serve everyone.
+            let gives_way = wanting.is_some() && !is_own && identity != Identity::Node;
+            match oldest {
+                Some(((followed, _), entry)) if !followed || needed || gives_way => {
+                    return Some(entry);
+                }
+                _ if is_own && !needed && identity != Identity::Node => return None,
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn usage(&self, identity: &Identity, growing: Option<&View>) -> Usage {
+        let (mut usage, now) = (Usage::default(), Instant::now());
+        self.visit_views(identity, |view| {
+            let is_growing = growing.is_some_and(|growing| std::ptr::eq(growing, &**view));
+            if !view.is_needed() {
+                view.read(|state| {
+                    let rank = (state.written.is_some() && !is_growing)
+                        .then(|| (state.is_followed(now), state.marks.used));
+                    // What the node follows serves all its clients, and is not held against the rest.
+                    let is_common = *identity == Identity::Node && state.is_followed(now);
+                    usage.add(if is_common { 0 } else { state.size() }, rank, || {
+                        CacheEntry::View(view.clone())
+                    });
+                });
+            }
         });
-        views
-            .chain(record)
-            .min_by_key(|(rank, _)| *rank)
-            .map(|(_, victim)| victim)
+        self.visit_records(identity, |key, record| {
+            let marks = &record.answer.marks;
+            if !key.is_csi_node() && !marks.for_pods {
+                usage.add(record.set.size(), Some((false, marks.used)), || {
+                    CacheEntry::Record(key.clone())
+                });
+            }
+        });
+        usage
     }
 }

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 
+use super::catch_up::Part;
 use super::confirm::{Confirmation, Want};
+use super::entry::CacheEntry;
 use super::failure::{Failure, unanswered};
 use super::key::{ViewKey, is_replicated};
-use super::view::{Content, IMPORTED, State, View};
+use super::view::{Content, IMPORTED, Phase, Stale, State, View};
 use super::{Replica, Subscription, follower};
-use crate::access::Caller;
+use crate::access::{Caller, Identity};
 use crate::api::body::Reply;
 use crate::api::call::{Collection, Freshness, List, Start, Watch};
 use crate::api::{Version, status};
@@ -20,7 +22,6 @@ use crate::uplink::Patience;
 /// Clients poll large collections with a tiny limit, just to see that they are there. Such a list
 /// refreshes its view only this often.
 const PEEK_LIMIT: u64 = 10;
-const PEEK_VIEW_BYTES: u64 = 256 << 10;
 const PEEK_REFRESH: Duration = Duration::from_secs(3600);
 
 pub const NEVER_STORED: &str = "Leases are never stored";
@@ -67,7 +68,13 @@ impl Listing {
 }
 
 impl Replica {
-    pub async fn list(self: &Arc<Self>, caller: &Caller, list: &List) -> Outcome<Listing> {
+    /// `part` is what the client is shown, if the view is a shared one.
+    pub async fn list(
+        self: &Arc<Self>,
+        caller: &Caller,
+        list: &List,
+        part: Option<Part<'_>>,
+    ) -> Outcome<Listing> {
         if let Some(reason) = self.uncovered(caller, &list.collection) {
             return Outcome::Uncovered(reason);
         }
@@ -79,14 +86,11 @@ impl Replica {
             )
             .await;
         let peek = list.limit.is_some_and(|limit| limit <= PEEK_LIMIT)
+            && view.is_large()
             && view.read(|state| {
                 state
-                    .set
-                    .as_ref()
-                    .is_some_and(|set| set.size() > PEEK_VIEW_BYTES)
-                    && state
-                        .listed_at
-                        .is_some_and(|at| at.elapsed() < PEEK_REFRESH)
+                    .listed_at
+                    .is_some_and(|at| at.elapsed() < PEEK_REFRESH)
             });
         let exact = matches!(list.freshness, Freshness::Exactly(_))
             && view.read(|state| state.shown.is_some());
@@ -97,7 +101,7 @@ impl Replica {
         let _following = (list.freshness != Freshness::Latest && self.can_resume(&view))
             .then(|| Subscription::new(view.clone()));
         match self
-            .content(&view, caller, online, Some(list.freshness), false)
+            .content(&view, caller, online, Some(list.freshness), false, part)
             .await
         {
             Err(Outcome::Reply(reply))
@@ -107,12 +111,18 @@ impl Replica {
             {
                 Outcome::Forward(None)
             }
-            Ok(content) => Outcome::Serve(Listing { view, content }),
+            Ok(content) => {
+                if caller.identity != Identity::Node {
+                    self.commit_for(&CacheEntry::View(view.clone()), &caller.identity)
+                        .await;
+                }
+                Outcome::Serve(Listing { view, content })
+            }
             Err(outcome) => outcome,
         }
     }
 
-    /// The state that an earlier page of this list came from.
+    /// The state that an earlier page of this list came from, if the caller could have a first page.
     pub async fn continue_list(
         self: &Arc<Self>,
         caller: &Caller,
@@ -120,23 +130,45 @@ impl Replica {
         id: (u64, u64),
         version: Version,
     ) -> Outcome<Listing> {
-        for form in &collection.forms {
-            let key = ViewKey::new(&caller.identity, collection, form);
-            let Some(view) = self.existing_view(&key).await else {
-                continue;
-            };
-            if let Some(refusal) = view.read(|state| state.marks.refusal.clone()) {
-                return Outcome::Reply(refusal.reply());
-            }
-            if let Some(content) = view.paged(id, version)
-                && self.is_this_cluster().await
-            {
-                return Outcome::Serve(Listing { view, content });
-            }
+        let changed = || {
+            Outcome::Reply(status::expired(
+                "the list that this continue token belongs to has changed; start it again without the token",
+            ))
+        };
+        if self.uncovered(caller, collection).is_some() {
+            return changed();
         }
-        Outcome::Reply(status::expired(
-            "the list that this continue token belongs to has changed; start it again without the token",
-        ))
+        let (mut view, online) = self.choose_view(caller, collection, false).await;
+        let checked = match online {
+            false => Confirmation::NoAnswer(self.uplink.obstacle().into()),
+            true => self.confirm_right(&view, caller).await,
+        };
+        // The first page may have been served offline, in another form.
+        for form in &collection.forms {
+            let other = self
+                .existing_view(&ViewKey::new(&caller.identity, collection, form))
+                .await;
+            view = other
+                .filter(|it| it.paged(id, version).is_some())
+                .unwrap_or(view);
+        }
+        let stale = match checked {
+            Confirmation::Confirmed(_) | Confirmation::Forward => None,
+            Confirmation::Refused(Failure::Refused(reply)) => return Outcome::Reply(*reply),
+            Confirmation::Refused(failure) | Confirmation::NoAnswer(failure) => {
+                match self.stored_content(&view, caller, failure, true).await {
+                    Ok(content) => content.stale,
+                    Err(reply) => return Outcome::Reply(reply),
+                }
+            }
+        };
+        match view.paged(id, version) {
+            Some(content) if self.is_this_cluster().await => {
+                let content = Content { stale, ..content };
+                Outcome::Serve(Listing { view, content })
+            }
+            _ => changed(),
+        }
     }
 
     /// The content is the state that the watch starts from, or for one that starts after a
@@ -167,14 +199,17 @@ impl Replica {
             // The list is for an outage to come.
             if after.is_none() || view.read(|state| state.shown.is_none()) {
                 let _ = self
-                    .content::<()>(&view, caller, online, freshness, false)
+                    .content::<()>(&view, caller, online, freshness, false, None)
                     .await;
             }
             return Outcome::Forward(None);
         }
 
         let mut subscription = Subscription::new(view.clone());
-        let content = match self.content(&view, caller, online, freshness, true).await {
+        let content = match self
+            .content(&view, caller, online, freshness, true, None)
+            .await
+        {
             Ok(content) if content.head.version > 0 => content,
             Ok(_) => return Outcome::Uncovered("its resource has no numeric versions"),
             Err(outcome) => return outcome,
@@ -274,18 +309,22 @@ impl Replica {
         online: bool,
         freshness: Option<Freshness>,
         watch: bool,
+        part: Option<Part<'_>>,
     ) -> Result<Content, Outcome<T>> {
         let (oldest, exact) = match freshness {
             Some(Freshness::NotOlderThan(version)) => (version, false),
             Some(Freshness::Exactly(version)) => (version, true),
             Some(Freshness::Latest) | None => (0, false),
         };
-        let latest =
-            freshness == Some(Freshness::Latest) || oldest > view.read(State::version).unwrap_or(0);
+        let version = view.read(State::version).unwrap_or(0);
+        let outdated = view.read(|state| state.marks.is_outdated_for(&caller.identity, version));
+        let latest = freshness == Some(Freshness::Latest)
+            || oldest > version
+            || (outdated && freshness.is_some());
         let confirmation = if !online {
             Confirmation::NoAnswer(self.uplink.obstacle().into())
         } else if view.read(|state| state.bypassed_until(tokio::time::Instant::now()).is_some()) {
-            return Err(Outcome::Uncovered(NO_ROOM));
+            return Err(self.unstored(view));
         } else {
             self.confirm(
                 view,
@@ -294,6 +333,7 @@ impl Replica {
                     state: freshness.is_some(),
                     latest,
                     watch,
+                    part,
                 },
             )
             .await
@@ -303,6 +343,9 @@ impl Replica {
                 .or_else(|| view.read(State::content))
                 .ok_or(Outcome::Forward(None))?,
             Confirmation::Forward => return Err(Outcome::Forward(None)),
+            Confirmation::Refused(Failure::Store(StoreError::NoRoom)) => {
+                return Err(self.unstored(view));
+            }
             Confirmation::Refused(failure) => {
                 // One that is repeated offline is an answer, and on flash first like any other.
                 let kept = |state: &State| state.marks.refusal.as_ref().and(state.set.clone());
@@ -312,7 +355,7 @@ impl Replica {
                 return Err(refused(view, failure, watch));
             }
             Confirmation::NoAnswer(failure) => self
-                .stored_content(view, failure)
+                .stored_content(view, caller, failure, freshness.is_some())
                 .await
                 .map_err(Outcome::Reply)?,
         };
@@ -338,15 +381,49 @@ impl Replica {
         }
     }
 
-    async fn stored_content(&self, view: &View, failure: Failure) -> Result<Content, Reply> {
+    /// What stands in for the server's answer. Without `state`, none of its objects will be sent.
+    async fn stored_content(
+        &self,
+        view: &View,
+        caller: &Caller,
+        failure: Failure,
+        state: bool,
+    ) -> Result<Content, Reply> {
         if !self.is_this_cluster().await {
             return Err(super::cluster::in_doubt());
         }
+        let stale = self.staleness(view).await;
         if let Some(refusal) = view.read(|state| state.marks.refusal.clone()) {
-            return Err(refusal.reply());
+            return Err(stale.mark(refusal.reply()));
         }
-        view.read(State::content)
-            .ok_or_else(|| unanswered(failure.reply().cloned(), &failure.to_string()))
+        let unanswered = || unanswered(failure.reply().cloned(), &failure.to_string());
+        let content = view.read(State::content).ok_or_else(unanswered)?;
+        match view.withheld(&caller.identity).filter(|_| state) {
+            Some(reason) => Err(status::unavailable(&format!("{failure}, and {reason}"))),
+            None => Ok(Content {
+                stale: Some(stale),
+                ..content
+            }),
+        }
+    }
+
+    pub(super) async fn staleness(&self, view: &View) -> Stale {
+        let floor = &self.access.floor;
+        let confirmed =
+            match view.read(|state| (state.phase, state.marks.followed, state.marks.confirmed)) {
+                (Phase::Live, ..) => floor.last_heard(),
+                (_, true, confirmed) => confirmed.max(floor.earlier_run().await),
+                (_, false, confirmed) => confirmed,
+            };
+        Stale { confirmed }
+    }
+
+    /// A pod that is about to be answered by the server alone will then have had something newer.
+    fn unstored<T>(&self, view: &Arc<View>) -> Outcome<T> {
+        if view.key.identity != Identity::Node {
+            self.outdate(&CacheEntry::View(view.clone()), &view.key.identity, None);
+        }
+        Outcome::Uncovered(NO_ROOM)
     }
 }
 
@@ -358,7 +435,6 @@ fn refused<T>(view: &View, failure: Failure, watch: bool) -> Outcome<T> {
         Failure::Refused(reply) if !watch && matches!(reply.status().as_u16(), 401 | 403 | 404) => {
             Outcome::Reply(*reply)
         }
-        Failure::Store(StoreError::NoRoom) => Outcome::Uncovered(NO_ROOM),
         Failure::Refused(reply) if reply.status() == StatusCode::FORBIDDEN => {
             Outcome::Uncovered("it may watch but not list")
         }

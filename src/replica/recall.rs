@@ -5,8 +5,8 @@ use hyper::StatusCode;
 use super::Replica;
 use super::failure::typed_reply;
 use super::key::RecordKey;
-use super::record::BODY;
-use super::view::State;
+use super::record::{Answer, BODY, Record};
+use super::view::{Stale, State};
 use crate::access::Identity;
 use crate::api::body::Reply;
 use crate::api::call::Get;
@@ -16,80 +16,104 @@ use crate::api::path::Resource;
 use crate::api::{Version, status};
 use crate::store::{StoreError, Tier};
 
+/// The store has no word on it just now, which is not to say that it holds nothing.
+pub struct Unreadable;
+
+type Found = Option<(Version, Reply)>;
+
 impl Replica {
     pub(super) async fn recall(&self, identity: &Identity, get: &Get) -> Option<Reply> {
         for form in &get.forms {
-            if let Some(reply) = self.recall_key(&RecordKey::new(identity, get, form)).await {
+            let key = RecordKey::new(identity, get, form);
+            if let Some(reply) = self.recall_key(&key).await.ok()? {
                 return Some(reply);
             }
         }
         None
     }
 
-    /// The node's stored copy of an object, if it has one.
+    /// The node's stored copy of an object, if it has one that can be read.
     pub async fn stored_object(
         &self,
         resource: Resource,
         namespace: &str,
         name: &str,
     ) -> Option<Reply> {
-        self.recall_key(&RecordKey::of_node(resource, namespace, name))
-            .await
-            .filter(|reply| reply.status() == StatusCode::OK)
+        let key = RecordKey::of_node(resource, namespace, name);
+        let mut reply = self.recall_key(&key).await.ok()??;
+        reply.extensions_mut().clear();
+        (reply.status() == StatusCode::OK).then_some(reply)
     }
 
-    pub(super) async fn recall_key(&self, key: &RecordKey) -> Option<Reply> {
+    pub(super) async fn recall_key(&self, key: &RecordKey) -> Result<Option<Reply>, Unreadable> {
         self.ready(key.tier()).await;
         if !self.is_this_cluster().await {
-            return None;
+            return Err(Unreadable);
         }
-        let recorded = self.recall_record(key).await;
+        let recorded = self.recall_record(key).await?;
         let forbidden = recorded
             .as_ref()
             .is_some_and(|(_, reply)| reply.status() == StatusCode::FORBIDDEN);
         if forbidden || !matches!(&*key.subresource, "" | "status") {
-            return recorded.map(|(_, reply)| reply);
+            return Ok(recorded.map(|(_, reply)| reply));
         }
         // A boot waits for the bulk file only if the small one has no answer.
-        let mut found = self.recall_from_views(key, Tier::Boot, recorded).await;
+        let mut found = self.recall_from_views(key, Tier::Boot, recorded).await?;
         let bulk = Tier::Bulk as usize;
         if found.is_none()
             || key.tier() == Tier::Bulk
             || (self.loading[bulk].is_done() && !self.held.borrow()[bulk])
         {
             self.ready(Tier::Bulk).await;
-            found = self.recall_from_views(key, Tier::Bulk, found).await;
+            found = self.recall_from_views(key, Tier::Bulk, found).await?;
         }
-        found.map(|(_, reply)| reply)
+        Ok(found.map(|(_, reply)| reply))
     }
 
-    async fn recall_record(&self, key: &RecordKey) -> Option<(Version, Reply)> {
-        let record = {
-            let mut records = self.records.lock();
-            let record = records.get_mut(key)?;
+    async fn recall_record(&self, key: &RecordKey) -> Result<Found, Unreadable> {
+        let needed = self.is_record_needed(key);
+        let record = self.records.lock().get_mut(key).map(|record| {
             record.answer.marks.used = self.next_use();
             record.clone()
+        });
+        let Some(Record { set, answer }) = record else {
+            return Ok(None);
         };
-        let answer = record.answer;
-        if let Some(refusal) = answer.marks.refusal {
-            return Some((answer.version, refusal.reply()));
+        let Answer { version, marks, .. } = &answer;
+        // What a view holds of the object may be older still.
+        if marks.withheld(&key.identity, *version, needed).is_some() && !marks.is_denied() {
+            return if marks.doubted {
+                Ok(None)
+            } else {
+                Err(Unreadable)
+            };
         }
-        match async { record.set.snapshot()?.get(BODY).await }.await {
-            Ok(body) => Some((
-                answer.version,
-                typed_reply(200, &answer.content_type, body?.into()),
-            )),
-            Err(StoreError::Damaged) => {
-                tracing::error!(
-                    "dropping the stored {} {:?}, which is damaged",
-                    key.resource,
-                    key.name
-                );
-                self.forget(key);
-                None
-            }
-            Err(_) => None,
-        }
+        let read = async || set.snapshot()?.get(BODY).await?.ok_or(StoreError::Gone);
+        let reply = match &marks.refusal {
+            Some(refusal) => refusal.reply(),
+            None => match read().await {
+                Ok(body) => typed_reply(200, &answer.content_type, body.into()),
+                Err(StoreError::Damaged) => {
+                    tracing::error!(
+                        "dropping the stored {} {:?}, which is damaged",
+                        key.resource,
+                        key.name
+                    );
+                    self.forget(key);
+                    return Ok(None);
+                }
+                Err(StoreError::Gone) => return Ok(None),
+                Err(StoreError::Unreadable | StoreError::NoRoom) => return Err(Unreadable),
+            },
+        };
+        let stale = Stale {
+            confirmed: marks.confirmed,
+        };
+        // The versions of a lost history cannot be compared.
+        Ok(Some((
+            if marks.doubted { 0 } else { *version },
+            stale.mark(reply),
+        )))
     }
 
     /// Returns the newest of `found` and what the views say.
@@ -97,16 +121,20 @@ impl Replica {
         &self,
         key: &RecordKey,
         tier: Tier,
-        mut found: Option<(Version, Reply)>,
-    ) -> Option<(Version, Reply)> {
-        let mut absent_at = 0;
+        mut found: Found,
+    ) -> Result<Found, Unreadable> {
+        let mut absent = None;
         let row_key = object::key(&key.namespace, &key.name);
         let own = self.views_of(&key.identity, &key.resource).into_iter();
         let shared = match tier {
             Tier::Boot => None,
             Tier::Bulk => self.granted(&key.identity, &key.resource).await,
         };
-        let shared = shared.map(|(view, parts)| (view, Some(parts)));
+        // Whoever has got the object may read it, whether or not it is still in the parts that it listed.
+        let has_got = found
+            .as_ref()
+            .is_some_and(|(_, reply)| reply.status().is_success());
+        let shared = shared.map(|(view, parts)| (view, Some(parts).filter(|_| !has_got)));
         for (view, parts) in own.map(|view| (view, None)).chain(shared) {
             let has_read = |row: &[u8]| {
                 let parts = parts.as_ref();
@@ -118,12 +146,14 @@ impl Replica {
             if !usable
                 || !view.key.may_hold(&key.namespace, &key.name)
                 || view.read(|state| state.marks.refusal.is_some())
+                || view.withheld(&key.identity).is_some()
             {
                 continue;
             }
             let Some(content) = view.read(State::content) else {
                 continue;
             };
+            let stale = self.staleness(&view).await;
             match content.rows.get(&row_key).await {
                 Ok(Some(row)) if !has_read(&row) => {}
                 Ok(Some(row)) => {
@@ -135,25 +165,37 @@ impl Replica {
                     let version = object.unwrap_or_default().metadata.version();
                     if found.as_ref().is_none_or(|(newest, _)| version > *newest) {
                         let body = content.head.frame.alone(&row, version).into_owned();
-                        found = Some((version, status::json_reply(StatusCode::OK, body)));
+                        found = Some((
+                            version,
+                            stale.mark(status::json_reply(StatusCode::OK, body)),
+                        ));
                     }
                 }
                 Ok(None) if view.key.is_exhaustive() => {
-                    absent_at = absent_at.max(content.head.version)
+                    let newer = absent.filter(|(at, _)| *at > content.head.version);
+                    absent = newer.or(Some((content.head.version, stale)));
                 }
                 Ok(None) => {}
-                Err(cause) => view.store_failed(cause),
+                Err(cause) => {
+                    view.store_failed(cause);
+                    // It may hold something newer. But a boot must not depend on the bulk file.
+                    if cause == StoreError::Unreadable && (found.is_none() || tier == key.tier()) {
+                        return Err(Unreadable);
+                    }
+                }
             }
         }
-        match found {
+        Ok(match (found, absent) {
             // It existed, and a later list that would hold it does not.
-            Some((version @ 1.., reply)) if version < absent_at && reply.status().is_success() => {
+            (Some((version @ 1.., reply)), Some((at, stale)))
+                if version < at && reply.status().is_success() =>
+            {
                 Some((
-                    absent_at,
-                    status::not_found(&key.resource.plural, &key.name),
+                    at,
+                    stale.mark(status::not_found(&key.resource.plural, &key.name)),
                 ))
             }
-            found => found,
-        }
+            (found, _) => found,
+        })
     }
 }

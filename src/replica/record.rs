@@ -1,14 +1,15 @@
 //! Recorded gets: the server's last answer about one object or discovery document.
 
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use super::Replica;
-use super::failure::{Denial, Marks, Refusal, content_type};
-use super::key::{RecordKey, ViewKey, is_secret};
+use super::failure::{Refusal, content_type};
+use super::key::{RecordKey, is_secret};
+use super::marks::Marks;
+use super::view::{IMPORTED, State};
 use crate::api::Version;
 use crate::api::body::Reply;
-use crate::api::object::{Object, split_key};
+use crate::api::object::Object;
 use crate::store::{Set, Tier, Urgency};
 
 pub const KIND: &str = "record";
@@ -24,6 +25,18 @@ pub struct Answer {
     /// The body's CRC-32 and length.
     digest: (u32, usize),
     pub marks: Marks,
+}
+
+impl Answer {
+    /// It keeps its body while a 403 suspends it.
+    pub fn has_body(&self) -> bool {
+        self.digest.1 > 0 || (self.marks.refusal.is_none() && self.version == IMPORTED)
+    }
+}
+
+/// 0 if it has none.
+pub fn version_in(reply: &Reply) -> Version {
+    Object::parse(reply.body()).map_or(0, |object| object.metadata.version())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,32 +74,20 @@ impl Replica {
         records.insert(key, Record { set, answer });
     }
 
-    /// Whether a boot depends on what is recorded.
+    /// Whether a boot depends on the answer to this get.
     pub(super) fn is_record_needed(&self, key: &RecordKey) -> bool {
-        key.is_csi_node()
-            || self
-                .records
-                .lock()
-                .get(key)
-                .is_some_and(|record| record.answer.marks.for_pods)
+        let for_pods = |record: &Record| record.answer.marks.for_pods;
+        let is_marked = self.records.lock().get(key).is_some_and(for_pods);
+        is_marked || key.is_csi_node() || self.holder(key).is_some_and(|view| view.is_needed())
     }
 
-    /// Records a 200 or a refusal. The first answer to a question, one that ends a 403, and every one
-    /// that a boot needs, is on flash when this returns.
-    pub(super) async fn record(&self, key: RecordKey, reply: &Reply) {
+    /// Records a 200 or a refusal, and returns whether that is news. The first answer to a question,
+    /// one that ends a 403, and every one that a boot needs, is on flash when this returns.
+    pub(super) async fn record(&self, key: RecordKey, reply: &Reply) -> bool {
         self.ready(key.tier()).await;
         // Before the old one is looked up, since making room may drop it.
         let admitted = self.admits_record(&key);
         let found = reply.status().is_success();
-        let version = if found {
-            Object::parse(reply.body()).map_or(0, |object| object.metadata.version())
-        } else {
-            self.views_of(&key.identity, &key.resource)
-                .iter()
-                .filter_map(|view| view.read(|state| state.version()))
-                .max()
-                .unwrap_or(0)
-        };
         let old = self
             .records
             .lock()
@@ -97,79 +98,81 @@ impl Replica {
             .as_ref()
             .map(|old| old.answer.clone())
             .unwrap_or_default();
-        let digest = if found {
-            (crc32fast::hash(reply.body()), reply.body().len())
+        let doubted = std::mem::take(&mut answer.marks.doubted);
+        let (version, digest) = if found {
+            let digest = (crc32fast::hash(reply.body()), reply.body().len());
+            (version_in(reply), digest)
         } else {
-            (0, 0)
+            let known = if doubted { 0 } else { answer.version };
+            (self.listed_version(&key).max(known), (0, 0))
         };
-        let was_denied = (answer.marks.refusal.as_ref()).is_some_and(|refusal| refusal.code == 403);
-        let refusal_changed = answer.marks.answered((!found).then(|| Refusal::of(reply)));
+        let was_denied = answer.marks.is_denied();
+        let marks_changed = answer.marks.answered((!found).then(|| Refusal::of(reply)))
+            | answer.marks.caught_up(u64::MAX)
+            | doubted;
         let changed = old.is_none()
-            || refusal_changed
+            || marks_changed
             || digest != answer.digest
             || (found && version != answer.version);
-        answer.version = if found {
-            version
-        } else {
-            version.max(answer.version)
-        };
-        (answer.content_type, answer.digest, answer.marks.used) =
-            (content_type(reply), digest, self.next_use());
+        (answer.version, answer.content_type, answer.digest) =
+            (version, content_type(reply), digest);
+        (answer.marks.used, answer.marks.confirmed) =
+            (self.next_use(), self.access.floor.last_heard());
+        if changed {
+            self.overlaps.overtake(|other| *other == key);
+        }
 
         let needed = key.is_csi_node() || answer.marks.for_pods;
-        if changed && !(admitted && self.make_room(None, needed)) && !needed {
-            return self.forget(&key);
+        if changed && !(admitted && self.make_room(Some(&key.identity), None, needed)) && !needed {
+            self.forget(&key);
+            return true;
         }
-        let urgency = if old.is_none() || (was_denied && found) || key.tier() == Tier::Boot {
+        let commits = old.is_none()
+            || (was_denied && found)
+            || key.tier() == Tier::Boot
+            || (changed && self.can_afford_commit(&key.identity));
+        let urgency = if commits {
             Urgency::Now
         } else {
             Urgency::Batch
         };
-        let set = old.map_or_else(
-            || {
-                self.store
-                    .create(key.tier(), KIND, is_secret(&key.resource))
-            },
-            |old| old.set,
-        );
+        let new_set = || {
+            let set = self
+                .store
+                .create(key.tier(), KIND, is_secret(&key.resource));
+            self.charged(set, &key.identity)
+        };
+        let set = old.as_ref().map_or_else(new_set, |old| old.set.clone());
         let stored = Stored { key, answer };
-        let written = !changed
-            || set
-                .write(
-                    &stored,
-                    [(BODY, found.then_some(&reply.body()[..]))],
-                    urgency,
-                )
-                .is_ok();
-        self.records.lock().insert(
-            stored.key.clone(),
-            Record {
-                set: set.clone(),
-                answer: stored.answer,
-            },
-        );
-        if !written {
-            self.forget(&stored.key);
-        } else if urgency == Urgency::Now {
+        let row = [(BODY, found.then_some(&reply.body()[..]))];
+        if changed && set.write(&stored, row, urgency).is_err() {
+            // For a boot, the answer before is better than none.
+            if old.is_none() || !needed {
+                set.remove();
+                self.forget(&stored.key);
+            }
+            return true;
+        }
+        let record = Record {
+            set: set.clone(),
+            answer: stored.answer,
+        };
+        self.records.lock().insert(stored.key, record);
+        if commits {
             set.commit().await;
         }
+        changed
     }
 
-    /// Suspends a record that the server now forbids.
-    pub(super) fn deny_record(&self, key: &RecordKey, reply: &Reply) {
-        let mut records = self.records.lock();
-        let Some(record) = records.get_mut(key) else {
-            return;
-        };
-        match record
-            .answer
-            .marks
-            .deny(reply, self.uplink.recheck_readiness(), Instant::now())
-        {
-            Denial::Suspend => record.save(key, Urgency::Now),
-            Denial::AlreadySuspended => {}
-            Denial::Delete => drop(records.remove(key).inspect(|record| record.set.remove())),
-        }
+    /// The newest version that the identity has listed of a record's resource.
+    fn listed_version(&self, key: &RecordKey) -> Version {
+        let views = self.views_of(&key.identity, &key.resource);
+        let version = |state: &State| state.version().filter(|_| !state.marks.doubted);
+        views
+            .iter()
+            .filter_map(|view| view.read(version))
+            .max()
+            .unwrap_or(0)
     }
 
     pub(super) fn forget(&self, key: &RecordKey) {
@@ -187,24 +190,5 @@ impl Replica {
             .take_while(|key| key.is_same_object(object))
             .cloned()
             .collect()
-    }
-
-    /// An object has left a view, so an older get of it must not bring it back.
-    pub(super) fn forget_deleted(&self, view: &ViewKey, object_key: &str) {
-        let (namespace, name) = split_key(object_key);
-        let object = RecordKey {
-            identity: view.identity.clone(),
-            ..RecordKey::of_node(view.resource.clone(), namespace, name)
-        };
-        for key in self.records_of(&object) {
-            if self
-                .records
-                .lock()
-                .get(&key)
-                .is_some_and(|record| record.answer.marks.refusal.is_none())
-            {
-                self.forget(&key);
-            }
-        }
     }
 }

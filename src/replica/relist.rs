@@ -13,11 +13,13 @@ use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
 use super::labels::Labels;
-use super::pager::{Paged, Pager};
+use super::pager::{Item, Paged, Pager};
+use super::refresh::is_built_in;
 use super::view::{self, Head, View};
 use crate::access::Caller;
 use crate::api::Version;
-use crate::api::path::Resource;
+use crate::api::form::Form;
+use crate::api::object::Object;
 use crate::store::{Set, Snapshot, Stage, StoreError, Tier, Urgency};
 
 /// The server keeps at least 75 s of events. A list that takes longer collects them as it goes, or
@@ -80,6 +82,8 @@ struct Relist<'a> {
     settled: BTreeSet<String>,
     deleted: Vec<String>,
     labels: Labels,
+    /// An object has a lower version than it had.
+    rolled_back: bool,
 }
 
 /// `latest` asks for the server's latest state, whatever version that has.
@@ -90,7 +94,7 @@ pub async fn relist(
     latest: bool,
 ) -> Result<(), Failure> {
     let set = view.update_quietly(|state| {
-        let create = || view.new_set(&replica.store);
+        let create = || view.new_set(replica);
         state.set.get_or_insert_with(create).clone()
     });
     let result = fill(replica, view, caller, &set, latest).await;
@@ -122,7 +126,7 @@ async fn fill(
                 if replica.sharing.goes_by_labels(&view.key) {
                     relist.labels.note(&item.key, Some(item.labels_digest));
                 }
-                relist.put(&item.key, Some(&item.json)).await?
+                relist.put_listed(&item).await?
             }
             Paged::Restart => {
                 drop(relist);
@@ -160,21 +164,6 @@ async fn fill(
         .await
 }
 
-/// An aggregated API counts versions in its own way, which says nothing about etcd.
-fn is_built_in(resource: &Resource) -> bool {
-    !resource.group().contains('.') || resource.group().ends_with(".k8s.io")
-}
-
-/// A restored server soon passes the versions of quiet views again, and they could not tell.
-fn doubt_others(replica: &Replica, witness: &View) {
-    for view in replica.all_views() {
-        if view.key != witness.key && view.read(|state| state.version() > Some(view::IMPORTED)) {
-            view.update(view::State::doubt);
-            view.save(Urgency::Now);
-        }
-    }
-}
-
 impl<'a> Relist<'a> {
     async fn begin(
         replica: &'a Replica,
@@ -195,11 +184,27 @@ impl<'a> Relist<'a> {
             settled: BTreeSet::new(),
             deleted: Vec::new(),
             labels: Labels::default(),
+            rolled_back: false,
         })
     }
 
-    async fn put(&mut self, key: &str, row: Option<&[u8]>) -> Result<(), StoreError> {
-        if !self.before.keeps(key, row) {
+    /// A restore with a bumped revision leaves the list's version high, and shows only in its objects.
+    async fn put_listed(&mut self, item: &Item) -> Result<(), StoreError> {
+        if self.put(&item.key, Some(&item.json)).await?
+            && self.view.key.form == Form::Full
+            && self.view.read(view::State::version) > Some(item.version.max(view::IMPORTED))
+            && let Some(old) = self.old_rows.get(&item.key).await?
+        {
+            let old = Object::parse(&old).unwrap_or_default().metadata.version();
+            self.rolled_back |= item.version < old;
+        }
+        Ok(())
+    }
+
+    /// Returns whether that is a change.
+    async fn put(&mut self, key: &str, row: Option<&[u8]>) -> Result<bool, StoreError> {
+        let changes = !self.before.keeps(key, row);
+        if changes {
             self.stage.put(key, row).await?;
             if row.is_some() {
                 self.replica.room_for(self.view)?;
@@ -207,7 +212,7 @@ impl<'a> Relist<'a> {
                 self.deleted.push(key.into());
             }
         }
-        Ok(())
+        Ok(changes)
     }
 
     /// Stages the events since the first page. They have the last word on their objects, whichever
@@ -260,16 +265,21 @@ impl<'a> Relist<'a> {
             stage,
             deleted,
             labels,
+            rolled_back,
             ..
         } = self;
         drop(old_rows);
+        let deleted = Vec::from_iter(deleted.iter().map(|key| (key.as_str(), head.version)));
+        replica.objects_left(view, &deleted).await;
         replica.room_for(view)?;
 
-        let (old, unsuspended) =
-            view.update_quietly(|state| (state.shown.clone(), state.marks.answered(None)));
+        let (old, unsuspended) = view.update_quietly(|state| {
+            state.marks.confirmed = replica.access.floor.last_heard();
+            (state.shown.clone(), state.marks.answered(None))
+        });
         let is_alike = |old: &Arc<Head>| old.frame == head.frame && old.version != view::IMPORTED;
         let unchanged = stage.is_empty() && old.as_ref().is_some_and(is_alike);
-        let went_back = old.as_ref().is_some_and(|old| head.version < old.version);
+        let went_back = rolled_back || old.as_ref().is_some_and(|old| head.version < old.version);
         // An object may have come and gone between two equal lists, but not if they hold the only
         // one that can be in them.
         let only_object = matches!(view.role, Role::Mounted | Role::Node) && before.rows.len() == 1;
@@ -283,22 +293,27 @@ impl<'a> Relist<'a> {
         let doubted = view.update_quietly(|state| std::mem::take(&mut state.marks.doubted));
         // After a crash the old version would be resumed from, once the server had reached it again.
         let diverged = went_back || (doubted && seamless.is_none());
-        let urgency = if unchanged && !diverged && !unsuspended {
+        let urgency = if unchanged && !doubted && !diverged && !unsuspended {
             Urgency::Whenever
-        } else if is_first || diverged || unsuspended || view.role.tier() == Tier::Boot {
+        } else if is_first
+            || diverged
+            || unsuspended
+            || view.role.tier() == Tier::Boot
+            || replica.can_afford_commit(&view.key.identity)
+        {
             Urgency::Now
         } else {
             Urgency::Batch
         };
         if let Some(old) = old.as_ref().filter(|_| went_back) {
             tracing::warn!(
-                "the API server went back from version {} to {}, as after a restore; replaced {}",
+                "the API server went back in time, as after a restore; replaced {} at version {} with version {}",
+                view.key,
                 old.version,
-                head.version,
-                view.key
+                head.version
             );
             if !doubted && head.version > 0 && is_built_in(&view.key.resource) {
-                doubt_others(replica, view);
+                replica.doubt_all(Some(view));
             }
         }
 
@@ -307,10 +322,8 @@ impl<'a> Relist<'a> {
             if !seamless {
                 state.feed.restart(version);
             }
-            // Watchers ahead of the server would silently skip events.
-            if std::mem::take(&mut state.furthest) > version || diverged {
-                state.breaks += 1;
-            }
+            state.end_watchers_beyond(version);
+            state.breaks += u64::from(diverged);
             state.listed_at = Some(Instant::now());
             state.labels = labels;
             state.bypass = None;
@@ -322,9 +335,6 @@ impl<'a> Relist<'a> {
             announce,
         )
         .await?;
-        deleted
-            .iter()
-            .for_each(|key| replica.forget_deleted(&view.key, key));
         Ok(())
     }
 }

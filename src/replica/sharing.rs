@@ -75,10 +75,15 @@ impl Replica {
         let question = Question {
             resource: &asked.resource,
             selection: &asked.selection,
-            name: selector.name(),
             verb,
         };
-        (suits && self.access.grants.allow(caller, &question).await).then_some(selector)
+        let outdated = whole.read(|state| {
+            state
+                .marks
+                .is_outdated_for(&caller.identity, state.version().unwrap_or(0))
+        });
+        (suits && !outdated && self.access.grants.allow(caller, &question).await)
+            .then_some(selector)
     }
 
     /// Takes what came of asking as the node. `None` if the caller has to ask for itself.

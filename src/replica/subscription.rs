@@ -30,6 +30,8 @@ pub struct Subscription {
     view: Arc<View>,
     dismissals: u64,
     breaks: u64,
+    unreached: u64,
+    start: Version,
     cursor: Version,
     /// For a view that is never followed: the watch is the server's again once that is back.
     until_online: Option<(Arc<Uplink>, Credential)>,
@@ -44,16 +46,18 @@ impl Subscription {
             view,
             dismissals,
             breaks,
+            unreached: 0,
+            start: 0,
             cursor: 0,
             until_online: None,
         }
     }
 
     pub(super) fn start_after(&mut self, cursor: Version) {
-        self.cursor = cursor;
-        (self.dismissals, self.breaks) = self.view.update_quietly(|state| {
+        (self.start, self.cursor) = (cursor, cursor);
+        (self.dismissals, self.breaks, self.unreached) = self.view.update_quietly(|state| {
             state.furthest = state.furthest.max(cursor);
-            (state.dismissals, state.breaks)
+            (state.dismissals, state.breaks, state.unreached.0)
         });
     }
 
@@ -126,7 +130,8 @@ impl Subscription {
     fn step(&self, state: &State) -> Option<(Step, Version)> {
         let feed = &state.feed;
         let events = feed.after(self.cursor);
-        if state.breaks != self.breaks || self.cursor < feed.floor {
+        let unreached = state.unreached.0 != self.unreached && self.start > state.unreached.1;
+        if state.breaks != self.breaks || unreached || self.cursor < feed.floor {
             Some((Step::Gone(feed.floor), self.cursor))
         } else if let Some(last) = events.last().map(|event| event.version) {
             Some((Step::Events(events), last))

@@ -7,14 +7,17 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use super::failure::{Failure, Marks};
+use super::Replica;
+use super::failure::Failure;
 use super::feed::{Feed, FeedBytes};
 use super::key::{Role, ViewKey, is_secret};
 use super::labels::Labels;
-use crate::access::Caller;
+use super::marks::Marks;
+use crate::access::{Caller, Identity};
 use crate::api::Version;
+use crate::api::body::Reply;
 use crate::api::list::Frame;
-use crate::store::{Set, Snapshot, Store, StoreError, Urgency};
+use crate::store::{Set, Snapshot, StoreError, Urgency};
 use crate::uplink::{Backoff, Credential};
 
 pub const KIND: &str = "view";
@@ -23,6 +26,8 @@ pub const KIND: &str = "view";
 /// even an earlier release, which would take up from it, can miss no event.
 pub const IMPORTED: Version = 1;
 
+/// A larger view is not listed at every excuse.
+const LARGE_BYTES: u64 = 256 << 10;
 /// How many lists may be between their pages, and for how long.
 const PAGED_LISTS: usize = 8;
 const PAGING_TIME: Duration = Duration::from_secs(300);
@@ -55,6 +60,21 @@ pub struct Stored {
 pub struct Content {
     pub head: Arc<Head>,
     pub rows: Snapshot,
+    pub stale: Option<Stale>,
+}
+
+/// Marks an answer that is given in place of the server's.
+#[derive(Clone, Copy)]
+pub struct Stale {
+    /// When the server last confirmed it, in seconds since 1970.
+    pub confirmed: Option<u64>,
+}
+
+impl Stale {
+    pub fn mark(self, mut reply: Reply) -> Reply {
+        reply.extensions_mut().insert(self);
+        reply
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,6 +138,8 @@ pub struct State {
     pub watchers: usize,
     /// The furthest version that a watcher has started from.
     pub furthest: Version,
+    /// How often the server was found not to have reached that, and the version that it last had.
+    pub unreached: (u64, Version),
     /// The node's pods need it now.
     pub needed: bool,
     pub linger_until: Instant,
@@ -164,6 +186,7 @@ impl State {
         Some(Content {
             head: self.shown.clone()?,
             rows,
+            stale: None,
         })
     }
 
@@ -172,6 +195,14 @@ impl State {
         self.marks.doubted = true;
         if self.phase != Phase::Idle {
             self.ask = Some(Ask::Relist);
+        }
+    }
+
+    /// Ends with 410 the watchers that started beyond what the server has, since they would
+    /// silently skip events.
+    pub fn end_watchers_beyond(&mut self, reached: Version) {
+        if std::mem::take(&mut self.furthest) > reached {
+            self.unreached = (self.unreached.0 + 1, reached);
         }
     }
 
@@ -203,6 +234,7 @@ impl View {
             paged: Vec::new(),
             watchers: 0,
             furthest: 0,
+            unreached: (0, 0),
             needed: false,
             linger_until: now,
             dismissals: 0,
@@ -271,8 +303,30 @@ impl View {
         }
     }
 
-    pub fn new_set(&self, store: &Store) -> Set {
-        store.create(self.role.tier(), KIND, is_secret(&self.key.resource))
+    pub fn new_set(&self, replica: &Replica) -> Set {
+        let secret = is_secret(&self.key.resource);
+        let set = replica.store.create(self.role.tier(), KIND, secret);
+        replica.charged(set, &self.key.identity)
+    }
+
+    /// Why it cannot stand in for the server, though it holds no refusal.
+    pub fn withheld(&self, reader: &Identity) -> Option<&'static str> {
+        let needed = self.is_needed();
+        self.read(|state| state.marks.withheld(reader, state.version()?, needed))
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.read(State::size) > LARGE_BYTES
+    }
+
+    /// Notes that no watch has kept it current since a time.
+    pub fn no_longer_followed(&self, since: Option<u64>) {
+        if self.read(|state| state.marks.followed) {
+            self.update_quietly(|State { marks, .. }| {
+                (marks.followed, marks.confirmed) = (false, marks.confirmed.max(since));
+            });
+            self.save(Urgency::Whenever);
+        }
     }
 
     /// Whether a boot depends on it.
@@ -357,6 +411,7 @@ impl View {
             }
             (state.written, state.shown, state.pinned) = (None, None, None);
             state.marks.answered(None);
+            state.marks.caught_up(u64::MAX);
             state.paged.clear();
             state.labels = Labels::default();
             state.feed.restart(0);

@@ -1,5 +1,6 @@
 //! An edge node's requests: each goes to the part that can also answer it offline.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -21,8 +22,8 @@ use crate::autonomy::Manager;
 use crate::config::Configuration;
 use crate::housekeeping::{Chore, Housekeeping};
 use crate::migrate::{self, Import};
-use crate::present::{self, PodListener, Presenter, Reader};
-use crate::replica::{NEVER_STORED, Outcome, Replica};
+use crate::present::{self, PodListener, Presenter, Reader, Warnings};
+use crate::replica::{Change, NEVER_STORED, Outcome, Replica, Stale};
 use crate::store::{Store, Tier};
 use crate::uplink::{Credential, Outgoing, Patience, Uplink};
 
@@ -47,6 +48,7 @@ pub struct Edge {
     uplink: Arc<Uplink>,
     access: Arc<Access>,
     housekeeping: Arc<Housekeeping>,
+    warnings: Warnings,
 }
 
 impl Edge {
@@ -98,6 +100,7 @@ impl Edge {
             replica,
             presenter,
             access,
+            warnings: Warnings::default(),
         })
     }
 
@@ -170,9 +173,13 @@ impl Edge {
         let request = Outgoing::new(head, payload(body));
         let Some(caller) = caller else {
             if reads && !self.uplink.link().is_up() {
-                return answer(status::unauthorized(
-                    "the API server cannot be reached, and has never vouched for this token on this node",
-                ));
+                // Clients exit at a 401, so one is given only where the server surely would.
+                return answer(match self.access.has_expired(&authorization).await {
+                    true => status::unauthorized("this token has expired"),
+                    false => status::unavailable(
+                        "the API server cannot be reached, and has not vouched for this token on this node",
+                    ),
+                });
             }
             let reason = if reads {
                 Some("the API server does not say whose its token is")
@@ -192,12 +199,9 @@ impl Edge {
         let name = Reader::name_in(&request.head);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, call, request).await;
-        if let Answer::Response(response) | Answer::Watch(response) = &answer
-            && response.status() == StatusCode::UNAUTHORIZED
-            && from_server
-            && !reader.caller.vouched
-        {
-            self.access.revoke(&authorization);
+        let refused = matches!(&answer, Answer::Response(response) | Answer::Watch(response) if response.status() == StatusCode::UNAUTHORIZED);
+        if refused && from_server && !reader.caller.vouched {
+            self.access.revoke(&authorization).await;
         }
         answer
     }
@@ -209,7 +213,27 @@ impl Edge {
         (!online.await).then_some(visitor)
     }
 
-    async fn dispatch(&self, reader: &Reader, call: Call, mut request: Outgoing) -> Answer {
+    /// Answers a request, and draws the consequences of that answer.
+    async fn dispatch(&self, reader: &Reader, call: Call, request: Outgoing) -> Answer {
+        let (caller, digest) = (&reader.caller, request_digest(&request.head, &call));
+        let mut answer = self.find_answer(reader, call, request).await;
+        let (Answer::Response(response) | Answer::Watch(response)) = &mut answer else {
+            return answer;
+        };
+        if response.extensions().get::<Stale>().is_some() {
+            self.warnings
+                .add(response, reader, &self.access.floor)
+                .await;
+        } else if response.status() == StatusCode::FORBIDDEN {
+            // In a task, so that a client cannot cut it short.
+            let _ = tokio::spawn(self.replica.clone().was_forbidden(caller.clone(), digest)).await;
+        } else if response.status().is_success() {
+            self.replica.was_allowed(caller, digest);
+        }
+        answer
+    }
+
+    async fn find_answer(&self, reader: &Reader, call: Call, mut request: Outgoing) -> Answer {
         let caller = &reader.caller;
         let outcome = match &call {
             _ if caller.identity != Identity::Node && is_too_long(&request.head) => {
@@ -226,7 +250,7 @@ impl Edge {
             Call::Invented => Outcome::Reply(status::expired(
                 "that resourceVersion is of an object as this node shows it; list again without one",
             )),
-            Call::Write(write) if self.replica.records_write(caller, write) => {
+            Call::Write(write) if Replica::may_be_changed_by(write) => {
                 return Box::pin(self.write(caller, write, request)).await;
             }
             Call::List(list) => self.presenter.list(reader, list).await,
@@ -290,28 +314,51 @@ impl Edge {
         answer
     }
 
-    /// Forwards a write whose result replaces something stored.
+    /// Forwards a write, and brings what its caller has stored up to date with it.
     async fn write(&self, caller: &Caller, write: &Write, mut request: Outgoing) -> Answer {
-        request.ask_for_json(&[Form::Full]);
         let method = request.head.method.clone();
+        let pending = self.replica.begin_write(caller, write, &method).await;
+        if pending.wants_reply {
+            request.ask_for_json(&[Form::Full]);
+        }
         let options = (method == Method::DELETE).then(|| request.overhear(MAX_QUESTION_BYTES));
         let response = match forward::send(&self.uplink, &caller.credential, request).await {
             Ok(response) => response,
             Err(refusal) => return answer(refusal),
         };
-        answer(match self.replica.buffer(caller, response).await {
-            Ok(reply) => {
-                // A delete's `dryRun` comes in its body. In JSON and protobuf its only value is this.
-                if !options.is_some_and(|options| mentions(&options.lock(), "All")) {
-                    self.replica.written(caller, write, &method, &reply).await;
+        if !response.status().is_success() {
+            return Answer::Response(response);
+        }
+        // A delete's `dryRun` comes in its body. In JSON and protobuf its only value is this.
+        let maybe_dry_run = options.is_some_and(|options| mentions(&options.lock(), "All"));
+        let unknown = Change::unknown(&write.target);
+        let (change, answer) = if maybe_dry_run || !pending.wants_reply {
+            (unknown, Answer::Response(response))
+        } else {
+            match self.replica.buffer(caller, response).await {
+                Ok(reply) => (
+                    Change::of_write(&write.target, &method, reply.body()),
+                    answer(reply),
+                ),
+                Err(cause) => {
+                    let message = format!("{cause}; the write may or may not have been made");
+                    (unknown, answer(status::unavailable(&message)))
                 }
-                reply
             }
-            Err(cause) => {
-                status::unavailable(&format!("{cause}; the write may or may not have been made"))
-            }
-        })
+        };
+        self.replica.end_write(caller, pending, &change).await;
+        answer
     }
+}
+
+/// Equal for requests that an authorizer would not tell apart.
+fn request_digest(head: &Parts, call: &Call) -> u32 {
+    let mut digest = crc32fast::Hasher::new();
+    (&head.method, head.uri.path(), std::mem::discriminant(call)).hash(&mut digest);
+    if let Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. }) = call {
+        collection.selection.hash(&mut digest);
+    }
+    digest.finalize()
 }
 
 fn is_too_long(head: &Parts) -> bool {
