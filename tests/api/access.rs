@@ -92,11 +92,10 @@ fn a_token_that_only_claims_an_identity_gets_nothing() {
 
     site.reboot_offline();
     site.local.bearer(&token).get(&path).ok();
-    site.local.bearer(&unsigned).get(&path).refused(401);
-    site.local
-        .bearer(&site.token("reader"))
-        .get(&path)
-        .refused(401);
+    // Offline a forged token cannot be told from a good one that is new, whose client a 401 would end.
+    for unknown in [unsigned, site.token("reader")] {
+        site.local.bearer(&unknown).get(&path).refused(503);
+    }
 }
 
 #[test]

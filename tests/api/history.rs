@@ -72,6 +72,40 @@ fn a_server_restored_from_a_backup_is_followed_back_in_time() {
 }
 
 #[test]
+fn nothing_of_a_history_that_a_restore_has_abandoned_is_served() {
+    let site = Site::prepare(Cluster::start(&[]));
+    site.grant(&site.user());
+    site.set("changed", "backed up");
+    site.cluster.back_up();
+    let mut site = site.started();
+    let paths =
+        ["configmaps/changed", "configmaps/abandoned", "configmaps"].map(|it| site.path(it));
+    for restore in [Cluster::restore, Cluster::restore_bumped] {
+        site.cluster.advance_to(site.cluster.revision() + 100);
+        site.set("changed", "abandoned");
+        site.set("abandoned", "");
+        let label = json!({"metadata": {"labels": {"history": "abandoned"}}});
+        site.local.patch(&site.node(), &label).ok();
+        paths
+            .iter()
+            .for_each(|path| drop(site.local.get(path).ok()));
+
+        site.cut();
+        restore(&site.cluster);
+        site.heal();
+        // No client asks, and yet each becomes the server's answer again.
+        site.await_stored(PATIENCE, |offline| {
+            let [changed, abandoned, list] = paths.each_ref().map(|path| offline.get(path));
+            [changed.status, abandoned.status, list.status] == [200, 404, 200]
+                && changed.ok()["data"]["value"] == "backed up"
+                && names(&list.ok()) == ["changed"]
+        });
+    }
+    site.reboot_offline();
+    assert_eq!(site.local.get(&paths[0]).ok()["data"]["value"], "backed up");
+}
+
+#[test]
 fn another_cluster_is_never_served_the_old_ones_data() {
     let mut site = Site::privileged();
     site.add_pod("old", json!({}));

@@ -207,5 +207,5 @@ fn a_token_leaves_with_its_pod() {
     site.cut();
     eventually("the token is forgotten", || !app.answers("/version"));
     site.restart_offline();
-    app.get("/version").refused(401);
+    app.get("/version").refused(503);
 }

@@ -41,22 +41,22 @@ fn the_nodes_identity_is_never_lent_and_its_secrets_are_never_shown() {
         format!("{list}&watch=true"),
         list,
     ];
-    let check = |site: &Site| {
+    let check = |site: &Site, unknown: u16| {
         for path in &paths {
             let status = |client: &Client| client.open("GET", path, &[]).unwrap().status;
             assert_eq!(status(&site.local), 200, "{path}");
             assert_eq!(status(&nobody), 401, "{path}");
-            assert_eq!(status(&nobody.bearer("forged")), 401, "{path}");
+            assert_eq!(status(&nobody.bearer("forged")), unknown, "{path}");
             assert_eq!(status(&stranger), 403, "{path}");
             let empty = status(&nobody.with("authorization", ""));
-            assert!(empty == 401 || empty == 403, "{path}: {empty}");
+            assert!(empty == unknown || empty == 403, "{path}: {empty}");
         }
         nobody.post(&site.path("secrets"), &named("a")).refused(401);
     };
-    check(&site);
+    check(&site, 401);
     site.restart_offline();
     site.agent.authority();
-    check(&site);
+    check(&site, 503);
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn a_token_recorded_before_its_account_first_called_works_offline() {
     site.reboot_offline();
     let app = mount(&site, &quiet);
     assert_eq!(names(&app.get(&path).ok()), ["a"]);
-    app.bearer(token_in(&foreign)).get(&path).refused(401);
+    app.bearer(token_in(&foreign)).get(&path).refused(503);
 }
 
 /// As a network plugin does, from the host and with a token in its kubeconfig.

@@ -20,8 +20,12 @@ pub fn prepare(cluster: std::sync::Arc<Cluster>) -> Site {
 
 /// Lets a user list and watch, in one namespace or, with none, in all.
 pub fn allow(site: &Site, user: &str, namespace: &str, resources: &[&str]) {
+    allow_verbs(site, user, namespace, resources, &["list", "watch"]);
+}
+
+pub fn allow_verbs(site: &Site, user: &str, namespace: &str, resources: &[&str], verbs: &[&str]) {
     let metadata = json!({"name": format!("{user}:{}", resources.join("-"))});
-    let rules = json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]);
+    let rules = json!([{"apiGroups": ["*"], "resources": resources, "verbs": verbs}]);
     let role = json!({"metadata": metadata, "rules": rules});
     site.admin.post(&format!("{RBAC}/clusterroles"), &role).ok();
     let binding = json!({
@@ -34,7 +38,7 @@ pub fn allow(site: &Site, user: &str, namespace: &str, resources: &[&str]) {
     };
     site.admin.post(&bindings, &binding).ok();
     let attributes =
-        json!({"verb": "watch", "resource": resources[0], "group": "x", "namespace": namespace});
+        json!({"verb": verbs[0], "resource": resources[0], "group": "x", "namespace": namespace});
     let review = json!({"spec": {"user": user, "resourceAttributes": attributes}});
     eventually("the right is in force", || {
         let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";

@@ -3,13 +3,18 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::json;
 
 use crate::harness::agent::words;
-use crate::harness::objects::{names, secret};
+use crate::harness::objects::{names, noise, secret};
+use crate::harness::pki::Authority;
+use crate::harness::ports::free_address;
+use crate::harness::process::{Daemon, command};
+use crate::harness::scratch;
 use crate::harness::site::Site;
-use crate::harness::wait::{PATIENCE, eventually};
+use crate::harness::wait::{PATIENCE, eventually, throughout};
 use crate::operator;
 
 /// A stopped agent that has stored the pod `web` and its Secret `db`.
@@ -76,6 +81,73 @@ fn a_read_error_that_passes_costs_nothing() {
         assert!(site.agent.log().contains("(INJECTED)"));
         assert!(contents(&site, is_small) == before);
     }
+}
+
+/// A running agent that has stored a pod, its claim and its volume. Returns the volume's path.
+fn site_with_volume() -> (Site, String) {
+    let site = Site::stock();
+    let (name, mode) = (&site.name, ["ReadWriteOnce"]);
+    let volume = json!({"metadata": {"name": name}, "spec": {
+        "capacity": {"storage": "1Gi"}, "accessModes": mode, "hostPath": {"path": "/data"},
+        "claimRef": {"namespace": name, "name": "data"},
+    }});
+    site.admin.post("/api/v1/persistentvolumes", &volume).ok();
+    // Too large for redb to keep in its cache, so that each look at it reads the disk.
+    let metadata = json!({"name": "data", "annotations": {"padding": noise(250_000)}});
+    let claim = json!({"accessModes": mode, "resources": {"requests": {"storage": "1Gi"}}, "volumeName": name});
+    site.create(
+        "persistentvolumeclaims",
+        &json!({"metadata": metadata, "spec": claim}),
+    );
+    let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    site.add_pod("web", json!({"volumes": volumes}));
+    let path = format!("/api/v1/persistentvolumes/{name}");
+    site.await_stored(PATIENCE, |offline| offline.answers(&path));
+    (site, path)
+}
+
+#[test]
+fn a_volume_is_kept_while_its_claim_cannot_be_read() {
+    let (mut site, volume) = site_with_volume();
+    assert!(site.agent.terminate().success());
+    site.link.reset();
+    site.agent.start();
+    site.local.get(&volume).ok();
+    // The link's return has the agent work out again what the pods need, and its first read stalls.
+    let mut strace = command("strace");
+    let stall = "-f -e trace=pread64 -e inject=pread64:delay_enter=5000000:when=1 -p";
+    strace.args(words(stall)).arg(site.agent.pid().to_string());
+    let strace = Daemon::start(strace, scratch::directory().join("strace.log"));
+    eventually("strace is attached", || strace.log().contains("attached"));
+    site.heal();
+    site.cut();
+    eventually("the stall has passed", || {
+        strace.log().contains("(DELAYED)")
+            && site
+                .local
+                .answers(&site.path("persistentvolumeclaims/data"))
+    });
+    drop(strace);
+    site.restart_offline();
+    site.local.get(&volume).ok();
+}
+
+#[test]
+fn a_volume_is_kept_while_the_store_is_withheld() {
+    let (mut site, volume) = site_with_volume();
+    assert!(site.agent.terminate().success());
+    let other = Authority::generate().issue(&format!("/O=system:nodes/CN={}", site.user()));
+    site.agent
+        .configure(&other.kubeconfig(&format!("https://{}", free_address())));
+    site.agent.launch();
+    throughout(Duration::from_secs(2), "it is withheld", || {
+        site.local.get(&volume).status == 503
+    });
+
+    site.agent
+        .configure(&site.credential.kubeconfig(&site.link.url()));
+    site.restart_offline();
+    site.local.get(&volume).ok();
 }
 
 /// The agent runs from memory, says why, and leaves every byte of the store.

@@ -2,7 +2,6 @@
 //!
 //! `HOLDFAST_MINUTES=12` outlasts the ten minutes after which a 403 is believed, and also stops etcd.
 
-mod front;
 mod node;
 mod phase;
 
@@ -11,13 +10,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use crate::front::{Asked, Fault};
 use crate::harness::cluster::Cluster;
 use crate::harness::objects::{items, name, secret};
 use crate::harness::settings::{seed, setting};
 use crate::harness::site::Site;
 use crate::harness::wait::{eventually, throughout};
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
-use front::{Asked, Fault};
 use node::Node;
 use phase::Phase;
 

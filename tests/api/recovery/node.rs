@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::front::Front;
+use crate::front::Front;
 use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, JSON, PROTOBUF, Reply, query};
-use crate::harness::link::Link;
 use crate::harness::objects::{after, lease, name, named, secret};
 use crate::harness::site::{LEASES, Site};
 use crate::harness::wait::{PATIENCE, eventually};
@@ -41,9 +40,7 @@ pub struct Node {
 impl Node {
     pub fn warm(cluster: Arc<Cluster>, seed: u64) -> Self {
         let mut site = services::prepare(cluster);
-        let front = Front::start(&site, seed);
-        site.link = Link::to(front.address);
-        (site.agent).configure(&site.credential.kubeconfig(&site.link.url()));
+        let front = Front::before(&mut site, seed);
         let site = site.started();
         site.set("settings", "1");
         site.set("kube-root-ca.crt", "");

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::front::Fault;
 use super::node::Node;
+use crate::front::Fault;
 use crate::harness::http::JSON;
 use crate::harness::process::output;
 use crate::harness::wait::{PATIENCE, eventually, within};
@@ -43,6 +43,7 @@ impl Phase {
                 in_watches: random.u8(..4) > 0,
                 readyz: [None, Some(500), codes.last().copied()][random.usize(..3)],
                 only: None,
+                but: None,
             })
         }));
         phases.extend([Self::Revoked, Self::Throttled]);

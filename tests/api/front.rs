@@ -23,8 +23,13 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 
 use crate::harness::http::{JSON, trusting};
+use crate::harness::link::Link;
 use crate::harness::multiplexed::{Failure, Multiplexed, RUNTIME};
 use crate::harness::site::Site;
+use crate::harness::wait::eventually;
+
+/// The reply to a request with this header is kept back.
+pub const HOLD: &str = "x-hold-reply";
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
@@ -40,6 +45,8 @@ pub struct Fault {
     pub readyz: Option<u16>,
     /// If set, requests whose path lacks this are let through.
     pub only: Option<&'static str>,
+    /// So are those whose path has this.
+    pub but: Option<&'static str>,
 }
 
 /// A request that came.
@@ -58,6 +65,8 @@ struct Inner {
     fault: watch::Sender<Fault>,
     random: Mutex<fastrand::Rng>,
     log: Mutex<Vec<Asked>>,
+    /// How many replies wait for [`Front::release`].
+    held: watch::Sender<usize>,
 }
 
 pub struct Front {
@@ -68,7 +77,7 @@ pub struct Front {
 
 impl Front {
     /// Whatever comes without a token goes on as the site's node.
-    pub fn start(site: &Site, seed: u64) -> Self {
+    fn start(site: &Site, seed: u64) -> Self {
         let upstream = |tls| Multiplexed::new(site.cluster.address, Some(tls));
         let authority = fs::read_to_string(&site.credential.authority).unwrap();
         let inner = Arc::new(Inner {
@@ -77,6 +86,7 @@ impl Front {
             fault: Default::default(),
             random: fastrand::Rng::with_seed(seed).into(),
             log: Mutex::default(),
+            held: Default::default(),
         });
         let mut tls = ServerConfig::clone(&site.cluster.serving.server_tls());
         tls.alpn_protocols = vec![b"h2".to_vec()];
@@ -86,6 +96,23 @@ impl Front {
             listener: RUNTIME.spawn(accept(listener, Arc::new(tls).into(), inner.clone())),
             inner,
         }
+    }
+
+    /// Puts itself between a site that has not been started and its server.
+    pub fn before(site: &mut Site, seed: u64) -> Self {
+        let front = Self::start(site, seed);
+        site.link = Link::to(front.address);
+        (site.agent).configure(&site.credential.kubeconfig(&site.link.url()));
+        front
+    }
+
+    /// Waits until the server has answered a request with the header [`HOLD`].
+    pub fn await_held(&self) {
+        eventually("a reply is held", || *self.inner.held.borrow() > 0);
+    }
+
+    pub fn release(&self) {
+        self.inner.held.send_replace(0);
     }
 
     pub fn set(&self, fault: Fault) {
@@ -130,6 +157,7 @@ impl Inner {
         let code = match head.uri.path() {
             "/readyz" => fault.readyz,
             path if fault.only.is_some_and(|only| !path.contains(only)) => None,
+            path if fault.but.is_some_and(|but| path.contains(but)) => None,
             _ => self.draw(&fault),
         };
         let response = if let Some(code) = code {
@@ -139,7 +167,12 @@ impl Inner {
                 true => &self.as_caller,
                 false => &self.as_node,
             };
+            let holds = head.headers.contains_key(HOLD);
             let response = upstream.send(Request::from_parts(head, body)).await?;
+            if holds {
+                self.held.send_modify(|held| *held += 1);
+                self.held.subscribe().wait_for(|held| *held == 0).await?;
+            }
             match response.status().is_success() && question.contains("watch=true") {
                 true => response.map(|events| self.clone().interruptible(events, faults)),
                 false => response.map(Body::new),

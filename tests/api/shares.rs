@@ -1,0 +1,136 @@
+//! One client cannot spend another's flash, store space, uplink or watches.
+
+use serde_json::json;
+
+use crate::harness::cluster::Cluster;
+use crate::harness::http::{Client, query};
+use crate::harness::metrics::Scrape;
+use crate::harness::objects::{after, names, noise, secret, version};
+use crate::harness::site::Site;
+use crate::harness::wait::PATIENCE;
+use crate::operator;
+use crate::services::{SERVICES, add_service, reader};
+
+fn account(site: &Site, name: &str) -> Client {
+    site.grant(&site.add_account(name));
+    site.local.bearer(&site.token(name))
+}
+
+/// A question that is new for each number, and selects everything.
+fn novel(path: &str, number: usize) -> String {
+    query(path, &format!("labelSelector=!absent{number}"))
+}
+
+#[test]
+fn a_pod_that_asks_ever_new_questions_spends_only_its_share_of_the_write_budget() {
+    const BUDGET: u64 = 80_000_000;
+    let mut site = Site::prepare(Cluster::shared());
+    site.agent.flag("--write-budget", &BUDGET.to_string());
+    site.agent.flag("--flush-interval", "1s");
+    let mut site = site.started();
+    site.create("secrets", &secret("large", &noise(400_000)));
+    let [greedy, modest] = ["greedy", "modest"].map(|name| account(&site, name));
+    let written = || Scrape::of(&site.agent).sum("holdfast_store_written_bytes_total", "");
+    let before = written();
+    for number in 0..60 {
+        assert_eq!(
+            names(&greedy.get(&novel(&site.path("secrets"), number)).ok()),
+            ["large"]
+        );
+    }
+    for number in 0..200 {
+        greedy.get(&novel(&site.path("services"), number)).ok();
+    }
+    // A quarter of the budget can be spent at once.
+    let spent = written() - before;
+    assert!(spent < BUDGET / 4 / 2, "{spent} bytes");
+    let (_, status) = operator::text(&site, "status");
+    assert!(
+        status.contains(":greedy") && !status.contains(":modest"),
+        "{status}"
+    );
+
+    assert!(status.contains("current only in memory"), "{status}");
+
+    add_service(&site, json!({"name": "later"}), json!({}));
+    site.await_stored(PATIENCE, |offline| {
+        offline.answers(&site.path("services/later"))
+    });
+    site.set("later", "");
+    modest.get(&site.path("configmaps")).ok();
+    site.reboot_offline();
+    assert_eq!(names(&modest.get(&site.path("configmaps")).ok()), ["later"]);
+}
+
+#[test]
+fn several_pods_that_fill_the_store_push_out_only_their_own() {
+    let mut site = Site::prepare(Cluster::shared());
+    site.agent.flag("--cache-size", "16MiB");
+    let mut site = site.started();
+    site.create("secrets", &secret("large", &noise(300_000)));
+    site.set("small", "");
+    let modest = account(&site, "modest");
+    modest.get(&site.path("configmaps")).ok();
+    site.local.get("/version").ok();
+    for name in ["a", "b", "c", "d"] {
+        let greedy = account(&site, name);
+        for number in 0..6 {
+            greedy.get(&novel(&site.path("secrets"), number)).ok();
+        }
+    }
+
+    site.reboot_offline();
+    assert_eq!(names(&modest.get(&site.path("configmaps")).ok()), ["small"]);
+    site.local.get("/version").ok();
+}
+
+#[test]
+fn a_watch_from_a_future_version_ends_no_other() {
+    let site = Site::stock();
+    let (careless, path) = (reader(&site, "careless"), site.path("services"));
+    let list = site.local.get(&path).ok();
+    let mut watch = site.local.watch(&path, &after(&list));
+    careless.get(SERVICES).ok();
+
+    // Offline its version cannot be checked.
+    site.cut();
+    let future = format!("resourceVersion={}", version(&list) + 1_000_000_000);
+    let mut ahead = careless.watch(SERVICES, &future);
+    site.heal();
+    ahead.expect_gone();
+    add_service(&site, json!({"name": "first"}), json!({}));
+    watch.expect("ADDED", "first");
+
+    careless
+        .get(&query(SERVICES, &format!("watch=1&{future}")))
+        .refused(410);
+    add_service(&site, json!({"name": "second"}), json!({}));
+    watch.expect("ADDED", "second");
+}
+
+#[test]
+fn a_list_of_one_namespaces_services_does_not_download_the_clusters() {
+    let site = Site::prepare(Cluster::start(&[]));
+    for number in 0..1000 {
+        let service =
+            json!({"metadata": {"name": format!("s{number}")}, "spec": {"clusterIP": "None"}});
+        site.admin
+            .post("/api/v1/namespaces/default/services", &service)
+            .ok();
+    }
+    let site = site.started();
+    let (app, path) = (reader(&site, "app"), site.path("services"));
+    let _followed = site
+        .local
+        .watch(SERVICES, &after(&site.local.get(SERVICES).ok()));
+    app.get("/version").ok();
+    let mut expected = Vec::new();
+    for name in ["a", "b", "c"] {
+        add_service(&site, json!({"name": name}), json!({}));
+        expected.push(name);
+        let before = site.link.bytes_down() + site.link.bytes_up();
+        assert_eq!(names(&app.get(&path).ok()), expected);
+        let cost = site.link.bytes_down() + site.link.bytes_up() - before;
+        assert!(cost < 6000, "{cost} bytes");
+    }
+}
