@@ -151,11 +151,11 @@ fn run(mode: Mode) {
         let [pods, nodes] =
             ["pods", "nodes"].map(|kind| cloud.plane.admin.get(&format!("/api/v1/{kind}")).ok());
         for History { edge, control, .. } in &mut histories {
-            if let Some(since) = away {
-                edge.restarted(since, clock());
-            }
             edge.check(&nodes, &pods, before, clock());
             control.check(&nodes, &pods, before, clock());
+            if let Some(since) = away {
+                edge.unattended(since, clock());
+            }
         }
         before = asked;
         clock() > length + LATE + 5.0

@@ -83,9 +83,9 @@ impl Subject {
         self.story.push(format!("{time:5.1} {what:?}"));
     }
 
-    /// The controller was away from `since` until `now`.
-    pub fn restarted(&mut self, since: f64, now: f64) {
-        self.note(now, "restarted");
+    /// The controller has been away from `since` until `now`.
+    pub fn unattended(&mut self, since: f64, now: f64) {
+        self.note(now, "no controller");
         // It cannot tell what it missed, or when a taint came, so it may count from now.
         if self.changed > since - LAG || self.facts.maintained {
             (self.late, self.faulty) = (Clocks::default(), None);
