@@ -9,7 +9,7 @@ use crate::access::Identity;
 use crate::api::Version;
 use crate::api::body::Reply;
 use crate::api::form::Form;
-use crate::api::object::Object;
+use crate::api::object::{Object, split_key};
 use crate::api::path::{Resource, Target};
 
 pub struct Change {
@@ -57,6 +57,17 @@ impl Change {
             target: target.clone(),
             state: Became::Unknown,
         }
+    }
+
+    /// Of the object that a view holds under this key.
+    pub fn of_row(resource: &Resource, key: &str) -> Self {
+        let (namespace, name) = split_key(key);
+        Self::unknown(&Target {
+            resource: resource.clone(),
+            namespace: namespace.into(),
+            name: name.into(),
+            subresource: String::new(),
+        })
     }
 
     /// From the body of a successful write's reply.

@@ -14,6 +14,7 @@ use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
 use super::relist::relist;
+use super::siblings::Siblings;
 use super::view::{Ask, Head, IMPORTED, Phase, Report, State, Verdict, View};
 use crate::access::{Caller, Identity};
 use crate::api::object::node_digest;
@@ -333,7 +334,7 @@ impl Follower {
 
     fn went_live(&mut self) {
         let was_followed = self.view.update(|state| {
-            state.phase = Phase::Live;
+            (state.phase, state.unwatchable) = (Phase::Live, false);
             state.ask = state.ask.filter(|ask| *ask == Ask::Relist);
             std::mem::replace(&mut state.marks.followed, true)
         });
@@ -388,6 +389,11 @@ impl Follower {
             .filter(|event| event.kind == EventType::Deleted);
         let deleted = Vec::from_iter(deleted.map(|event| (&*event.key, event.version)));
         self.replica.objects_left(view, &deleted).await;
+        let mut siblings = Siblings::of(&self.replica, view);
+        for event in &batch {
+            let row = event.row().and_then(|(_, row)| row);
+            siblings.note(&event.key, row, event.version).await;
+        }
         let mut labels = view.update_quietly(|state| std::mem::take(&mut state.labels));
         let previous = self.replica.replaced_by(view, &batch, &mut labels).await?;
         let batch: Vec<_> = batch.into_iter().map(Arc::new).collect();

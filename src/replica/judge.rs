@@ -44,7 +44,10 @@ impl Replica {
         view.update(State::dismiss);
         match reply {
             Some(reply) if reply.status() == StatusCode::UNAUTHORIZED => {}
-            _ if watching => return Verdict::Unwatchable,
+            _ if watching => {
+                view.update_quietly(|state| state.unwatchable = true);
+                return Verdict::Unwatchable;
+            }
             Some(reply)
                 if reply.status() == StatusCode::FORBIDDEN
                     && view.read(|state| state.shown.is_some()) =>

@@ -38,6 +38,7 @@ mod refresh;
 mod relist;
 mod rights;
 mod sharing;
+mod siblings;
 mod subscription;
 mod turns;
 mod view;

@@ -15,21 +15,20 @@ use super::view::{Ask, Phase, State, View};
 use super::{Replica, follower};
 use crate::access::{Caller, Identity};
 use crate::api::Version;
-use crate::api::object::{self, Object, split_key};
-use crate::api::path::Target;
+use crate::api::object::{self, Object};
 use crate::api::selector::Selector;
 use crate::store::Urgency;
 
 /// How long a reply waits for an event, and then for a list or a get.
 pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many of its views and records one reply waits for. The others are refreshed later.
-const AWAITED: usize = 8;
-/// Whoever writes once tends to write again, and a view that is followed needs no new list.
-const FOLLOW_ON: Duration = Duration::from_secs(600);
+pub const AWAITED: usize = 8;
+/// How long a view is followed on. One change tends to bring more, and then it needs no new list.
+pub const FOLLOW_ON: Duration = Duration::from_secs(600);
 
 /// How a view stands to a change.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+pub enum Standing {
     /// It shows the change, or is not affected by it.
     Current,
     /// Its watch will bring the change.
@@ -69,22 +68,25 @@ impl Replica {
         keys
     }
 
-    /// Opens the watches that will bring a write's event, while the write is on its way.
-    pub(super) fn follow_on(self: &Arc<Self>, caller: &Caller, views: &[Arc<View>]) {
-        for view in views
-            .iter()
-            .take(AWAITED)
-            .filter(|view| view.key.can_be_followed())
-        {
-            view.update(|state| {
-                state.linger_until = Instant::now() + FOLLOW_ON;
-                if state.phase < Phase::Asking && state.bypassed_until(Instant::now()).is_none() {
-                    state.caller = caller_for(view, caller);
-                    state.ask = state.ask.max(Some(Ask::Confirm));
-                    follower::start(self, view, state);
-                }
-            });
-        }
+    /// Has a view followed for a while, though no client watches it.
+    pub(super) fn follow_until(
+        self: &Arc<Self>,
+        caller: &Caller,
+        view: &Arc<View>,
+        until: Instant,
+    ) {
+        view.update(|state| {
+            let bypassed = state.bypassed_until(Instant::now()).is_some();
+            if !view.key.can_be_followed() || state.unwatchable || bypassed {
+                return;
+            }
+            state.linger_until = state.linger_until.max(until);
+            if state.phase < Phase::Asking {
+                state.caller = caller_for(view, caller);
+                state.ask = state.ask.max(Some(Ask::Confirm));
+                follower::start(self, view, state);
+            }
+        });
     }
 
     /// Returns once nothing older than the change can be served to the caller.
@@ -122,7 +124,7 @@ impl Replica {
         let identity = &caller.identity;
         let mut standing = standing(view, change).await;
         if wait && standing == Standing::EventDue && view.key.can_be_followed() {
-            self.follow_on(caller, std::slice::from_ref(view));
+            self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
             let came = timeout(CATCH_UP_TIMEOUT, event_comes(view, change)).await;
             if came == Ok(true) {
                 standing = Standing::Current;
@@ -173,13 +175,7 @@ impl Replica {
         let identity = &view.key.identity;
         let mut older = Vec::new();
         for &(object_key, left_at) in objects {
-            let (namespace, name) = split_key(object_key);
-            let change = Change::unknown(&Target {
-                resource: view.key.resource.clone(),
-                namespace: namespace.into(),
-                name: name.into(),
-                subresource: String::new(),
-            });
+            let change = Change::of_row(&view.key.resource, object_key);
             self.overlaps
                 .overtake(|key| change.concerns_record(identity, key));
             let is_older = |key: &RecordKey| {
@@ -233,7 +229,7 @@ async fn event_comes(view: &View, change: &Change) -> bool {
     }
 }
 
-async fn standing(view: &View, change: &Change) -> Standing {
+pub async fn standing(view: &View, change: &Change) -> Standing {
     let Some(content) = view.read(State::content) else {
         return Standing::Unknown;
     };

@@ -398,7 +398,9 @@ impl Replica {
         }
         let unanswered = || unanswered(failure.reply().cloned(), &failure.to_string());
         let content = view.read(State::content).ok_or_else(unanswered)?;
-        match view.withheld(&caller.identity).filter(|_| state) {
+        // Events are never older than what the client has, but it may have lost the right to them.
+        let matters = state || view.read(|state| state.marks.unreviewed);
+        match view.withheld(&caller.identity).filter(|_| matters) {
             Some(reason) => Err(status::unavailable(&format!("{failure}, and {reason}"))),
             None => Ok(Content {
                 stale: Some(stale),

@@ -1,6 +1,7 @@
 //! Asks the server again for what is withheld, so that the next outage finds it usable even if no
 //! client has asked since.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use crate::store::Urgency;
 use crate::uplink::Credential;
 
 const INTERVAL: Duration = Duration::from_secs(30);
+/// How many of one identity's views are listed each time, the last used first.
+const LISTS: usize = 8;
 /// A large view is listed no more often than this for its own sake.
 const LARGE_VIEW_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -101,14 +104,16 @@ impl Replica {
                 (marks.doubted || marks.is_outdated(version)) && !marks.is_denied()
             })
         });
+        let mut views = Vec::new();
         for entry in entries {
             match entry {
-                CacheEntry::View(view) if is_worth_a_list(&view) => {
-                    self.refresh(&view, &caller).await
-                }
-                CacheEntry::View(_) => {}
+                CacheEntry::View(view) => views.extend(is_worth_a_list(&view).then_some(view)),
                 CacheEntry::Record(key) => self.refetch(&caller, &key).await,
             }
+        }
+        views.sort_by_key(|view| Reverse(view.read(|state| state.marks.used)));
+        for view in views.iter().take(LISTS) {
+            self.refresh(view, &caller).await;
         }
     }
 }

@@ -15,6 +15,7 @@ use super::key::Role;
 use super::labels::Labels;
 use super::pager::{Item, Paged, Pager};
 use super::refresh::is_built_in;
+use super::siblings::Siblings;
 use super::view::{self, Head, View};
 use crate::access::Caller;
 use crate::api::Version;
@@ -71,7 +72,7 @@ impl Before {
 }
 
 struct Relist<'a> {
-    replica: &'a Replica,
+    replica: &'a Arc<Replica>,
     view: &'a View,
     caller: &'a Caller,
     old_rows: Snapshot,
@@ -84,11 +85,12 @@ struct Relist<'a> {
     labels: Labels,
     /// An object has a lower version than it had.
     rolled_back: bool,
+    siblings: Siblings<'a>,
 }
 
 /// `latest` asks for the server's latest state, whatever version that has.
 pub async fn relist(
-    replica: &Replica,
+    replica: &Arc<Replica>,
     view: &View,
     caller: &Caller,
     latest: bool,
@@ -107,7 +109,7 @@ pub async fn relist(
 }
 
 async fn fill(
-    replica: &Replica,
+    replica: &Arc<Replica>,
     view: &View,
     caller: &Caller,
     set: &Set,
@@ -166,7 +168,7 @@ async fn fill(
 
 impl<'a> Relist<'a> {
     async fn begin(
-        replica: &'a Replica,
+        replica: &'a Arc<Replica>,
         view: &'a View,
         caller: &'a Caller,
         set: &Set,
@@ -185,13 +187,19 @@ impl<'a> Relist<'a> {
             deleted: Vec::new(),
             labels: Labels::default(),
             rolled_back: false,
+            siblings: Siblings::of(replica, view),
         })
     }
 
     /// A restore with a bumped revision leaves the list's version high, and shows only in its objects.
     async fn put_listed(&mut self, item: &Item) -> Result<(), StoreError> {
-        if self.put(&item.key, Some(&item.json)).await?
-            && self.view.key.form == Form::Full
+        if !self.put(&item.key, Some(&item.json)).await? {
+            return Ok(());
+        }
+        self.siblings
+            .note(&item.key, Some(&item.json), item.version)
+            .await;
+        if self.view.key.form == Form::Full
             && self.view.read(view::State::version) > Some(item.version.max(view::IMPORTED))
             && let Some(old) = self.old_rows.get(&item.key).await?
         {
@@ -256,6 +264,7 @@ impl<'a> Relist<'a> {
         }
         for key in vanished {
             self.put(&key, None).await?;
+            self.siblings.note(&key, None, head.version).await;
         }
         let Self {
             replica,

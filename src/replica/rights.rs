@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use hyper::StatusCode;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
@@ -32,7 +33,7 @@ const REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
 /// One identity's recent refusals and reviews.
 #[derive(Default)]
 struct Account {
-    /// It can be asked in the name of this caller.
+    /// The last that the server has taken, for when none of its pods has a token on record.
     caller: Option<Caller>,
     refusals: VecDeque<(u32, Instant)>,
     /// Digests of the rights that it was found to have kept in spite of those. If it is refused the
@@ -216,7 +217,11 @@ impl Replica {
         let verdict = async |holding: &Holding| {
             (affords && Instant::now() < deadline).then_some(())?;
             let asked = holding.attributes().are_allowed(&self.uplink, caller);
-            timeout_at(deadline, asked).await.ok()?.ok()
+            let verdict = timeout_at(deadline, asked).await.ok()?;
+            if verdict == Err(Some(StatusCode::UNAUTHORIZED)) {
+                self.rights.with(identity, |account| account.caller = None);
+            }
+            verdict.ok()
         };
         let mut verdicts = Vec::new();
         for some in holdings.chunks(AT_ONCE) {

@@ -149,6 +149,8 @@ pub struct State {
 
     pub caller: Caller,
     pub phase: Phase,
+    /// The server refused its last watch.
+    pub unwatchable: bool,
     pub ask: Option<Ask>,
     pub attempts: u64,
     pub report: Option<Report>,
@@ -242,6 +244,7 @@ impl View {
             breaks: 1,
             caller: Caller::node(),
             phase: Phase::Idle,
+            unwatchable: false,
             ask: None,
             attempts: 0,
             report: None,

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use hyper::{Method, StatusCode};
+use tokio::time::Instant;
 
 use super::Replica;
 use super::change::{Became, Change};
 use super::entry::CacheEntry;
 use super::key::{RecordKey, is_replicated};
+use super::monotonic::{AWAITED, FOLLOW_ON};
 use super::overlap::InFlight;
 use crate::access::Caller;
 use crate::api::body::Reply;
@@ -50,7 +52,10 @@ impl Replica {
         let views = self.views_concerned(identity, &change).await;
         let online = self.uplink.link().serves(&caller.credential);
         if online && write.accepts_json {
-            self.follow_on(caller, &views);
+            // Their watches open while the write is on its way.
+            for view in views.iter().take(AWAITED) {
+                self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
+            }
         }
         let is_stored = key.is_csi_node()
             || !views.is_empty()

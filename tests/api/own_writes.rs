@@ -238,6 +238,36 @@ fn what_a_get_has_shown_is_not_undone_by_a_list_or_a_power_cut() {
 }
 
 #[test]
+fn what_one_list_or_watch_has_shown_reaches_the_others_that_hold_it() {
+    let mut site = Site::prepare(Cluster::shared());
+    site.agent.flag("--flush-interval", "1s");
+    let site = site.started();
+    site.grant(&site.add_account("app"));
+    let (token, all) = (site.token("app"), site.path("configmaps"));
+    let app = site.local.bearer(&token);
+    let [listed, watched] = ["listed", "watched"].map(|name| {
+        site.set(name, "old");
+        site.only("configmaps", name)
+    });
+    let await_new = |path: &str| {
+        site.await_stored(PATIENCE, |offline| {
+            values(&offline.bearer(&token).get(path).ok())
+                .iter()
+                .all(|it| it.ends_with("=new"))
+        })
+    };
+    for path in [&listed, &watched] {
+        app.get(path).ok();
+    }
+    site.set("listed", "new");
+    let mut watch = app.watch(&all, &after(&app.get(&all).ok()));
+    site.set("watched", "new");
+    watch.expect("MODIFIED", "watched");
+    await_new(&listed);
+    await_new(&watched);
+}
+
+#[test]
 fn an_object_that_leaves_a_selector_can_still_be_got_unless_it_was_deleted() {
     let mut site = Site::stock();
     let (app, path) = (app(&site), site.path("configmaps"));

@@ -18,7 +18,7 @@ use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, eventually, within};
 use crate::operator;
 use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
-use crate::services::{self, add_service, allow};
+use crate::services::{self, SERVICES, add_service, allow};
 
 fn default_account(site: &Site) -> String {
     format!("system:serviceaccount:{}:default", site.name)
@@ -41,6 +41,7 @@ fn read_all(site: &Site, app: &Client) -> [String; 4] {
     site.create("secrets", &secret("password", "x"));
     site.set("settings", "");
     add_service(site, json!({"name": "web"}), json!({}));
+    let _followed = site.local.watch(SERVICES, "");
     let paths =
         ["secrets", "configmaps/settings", "services", "limitranges"].map(|it| site.path(it));
     paths.iter().for_each(|path| drop(app.get(path).ok()));
@@ -275,8 +276,7 @@ fn what_an_account_has_read_leaves_with_its_last_pod() {
     site.grant(&user);
     let [first, second] = ["first", "second"].map(|pod| site.local.bearer(&mount(&site, pod)));
     let paths = read_all(&site, &first);
-    let count = stored_for(&site, &user).len();
-    assert_eq!(count, 3);
+    assert_eq!(stored_for(&site, &user).len(), 3);
 
     site.remove_pod("first");
     eventually("its token is refused", || {

@@ -115,7 +115,7 @@ fn a_volume_is_kept_while_its_claim_cannot_be_read() {
     site.local.get(&volume).ok();
     // The link's return has the agent work out again what the pods need, and its first read stalls.
     let mut strace = command("strace");
-    let stall = "-f -e trace=pread64 -e inject=pread64:delay_enter=5000000:when=1 -p";
+    let stall = "-f -e trace=pread64 -e inject=pread64:delay_enter=9000000:when=1 -p";
     strace.args(words(stall)).arg(site.agent.pid().to_string());
     let strace = Daemon::start(strace, scratch::directory().join("strace.log"));
     eventually("strace is attached", || strace.log().contains("attached"));
