@@ -88,7 +88,7 @@ fn flannel_finds_what_it_wrote_at_its_first_start_and_so_need_not_write_offline(
     let written = version(&online.patch(&status, &is_up).ok());
     while version(&watch.change()["object"]) < written {}
 
-    site.restart_offline();
+    site.reboot_offline();
     let offline = flannel(&site, &pod);
     let (nodes, mut watch) = start(&site, &offline);
     for node in nodes {
