@@ -179,7 +179,7 @@ impl Replica {
         }
     }
 
-    /// Those that are served, and those that are not for want of the right. Discovery is open to
+    /// Those that are served, 404s too, and those that are not for want of the right. Discovery is open to
     /// all, and the node's right to a shared view is not its readers' concern.
     async fn holdings(&self, identity: &Identity) -> (Vec<Holding>, Vec<Holding>) {
         let rights = self.access.grants.rights(identity).await;
@@ -189,7 +189,7 @@ impl Replica {
             !entry.resource().plural.is_empty()
                 && !is_shared
                 && !self.is_needed(entry)
-                && self.has_objects(entry)
+                && (self.has_objects(entry) || self.is_marked(entry, |marks, _| !marks.is_denied()))
         });
         let all = entries
             .map(Holding::Entry)
@@ -243,8 +243,9 @@ impl Replica {
     /// Returns the entry's set, if that must be committed.
     fn take_verdict(&self, entry: &CacheEntry, allowed: Option<bool>) -> Option<Set> {
         match allowed {
-            Some(true) => self.mark(entry, Urgency::Now, |marks| {
-                (marks.unreviewed || marks.is_denied()) && marks.answered(None)
+            Some(true) => self.mark(entry, Urgency::Now, |marks| match marks.is_denied() {
+                true => marks.answered(None),
+                false => std::mem::take(&mut marks.unreviewed),
             }),
             Some(false) => {
                 if let CacheEntry::View(view) = entry {

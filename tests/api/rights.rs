@@ -67,11 +67,13 @@ fn one_refusal_takes_all_that_the_identity_has_lost_and_no_more() {
         );
         let lost = read_all(&site, &app);
         app.get(&kept).ok();
+        let absent = site.path("secrets/absent");
+        app.get(&absent).refused(404);
         site.revoke(&user);
         assert_eq!(refused(&site, &app), 403);
 
         site.reboot_offline();
-        for path in lost.iter().chain([&site.path("secrets/password")]) {
+        for path in lost.iter().chain([&site.path("secrets/password"), &absent]) {
             let status = app.get(path).status;
             assert!(status == 403 || status == 503, "{path}: {status}");
         }
