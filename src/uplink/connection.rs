@@ -48,8 +48,19 @@ enum Sender {
 
 pub struct SendError {
     pub cause: BodyError,
-    /// The body, if the request never left.
-    pub unsent: Option<Body>,
+    /// The server has certainly not acted on the request, and never will.
+    pub unprocessed: bool,
+}
+
+/// Whether the server has said so: by a GOAWAY that names an earlier stream as its last, or by
+/// refusing this one (RFC 9113, section 8.7). h2 gives the earlier streams other errors.
+fn is_unprocessed(error: &hyper::Error) -> bool {
+    let cause =
+        std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
+    cause.is_some_and(|cause| {
+        cause.is_remote()
+            && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
+    })
 }
 
 pub struct Connection {
@@ -240,10 +251,11 @@ impl Slot {
         };
         head.uri = uri.parse().map_err(|cause| SendError {
             cause: Box::new(cause),
-            unsent: None,
+            unprocessed: false,
         })?;
         head.version = hyper::Version::HTTP_11;
 
+        let sent_before = self.0.line.sent.load(Relaxed);
         let sending = match &mut *self.0.sender.lock() {
             Some(Sender::Http1(sender)) => futures_util::future::Either::Left(
                 sender.try_send_request(Request::from_parts(head, body)),
@@ -254,13 +266,18 @@ impl Slot {
             None => {
                 return Err(SendError {
                     cause: "the connection was closed".into(),
-                    unsent: Some(body),
+                    unprocessed: true,
                 });
             }
         };
-        let response = sending.await.map_err(|mut failure| SendError {
-            unsent: failure.take_message().map(Request::into_body),
-            cause: failure.into_error().into(),
+        let response = sending.await.map_err(|mut failure| {
+            let never_left = failure.take_message().is_some()
+                || (self.0.is_closed() && self.0.line.sent.load(Relaxed) == sent_before);
+            let cause = failure.into_error();
+            SendError {
+                unprocessed: never_left || is_unprocessed(&cause),
+                cause: cause.into(),
+            }
         })?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             self.0.retire();

@@ -72,6 +72,7 @@ pub struct Sockets {
 pub struct Line {
     pub heard: Heard,
     pub server_heard: Arc<Heard>,
+    pub sent: AtomicU64,
     pub closed: watch::Sender<bool>,
     socket: Mutex<Option<std::net::TcpStream>>,
 }
@@ -126,6 +127,7 @@ impl Tapped {
     fn count_sent(&self, poll: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if let Poll::Ready(Ok(bytes)) = poll {
             self.sockets.sent.fetch_add(bytes as u64, Relaxed);
+            self.line.sent.fetch_add(bytes as u64, Relaxed);
         }
         poll
     }
@@ -208,6 +210,7 @@ pub async fn dial(
     let line = Arc::new(Line {
         heard: Heard::default(),
         server_heard,
+        sent: AtomicU64::new(0),
         closed: watch::Sender::new(false),
         socket: Mutex::new(Some(socket.into())),
     });

@@ -5,7 +5,7 @@ use tokio::time::timeout;
 
 use super::server::{Lane, Server};
 use super::tls::Tls;
-use super::{ANSWER_TIMEOUT, Outgoing, Payload, TlsError, Uplink, UplinkError};
+use super::{Outgoing, Payload, TlsError, Uplink, UplinkError};
 use crate::api::body::{self, Reply};
 use crate::certs::Credentials;
 
@@ -43,7 +43,7 @@ impl Uplink {
 impl Errand {
     /// From the first server that answers, so the request must be safe to repeat.
     pub async fn fetch(&self, mut request: Outgoing) -> Result<Reply, String> {
-        let token = self.tls.token.clone();
+        let (token, limit) = (self.tls.token.clone(), request.time_limit());
         let headers = &mut request.head.headers;
         headers.extend(token.map(|token| (AUTHORIZATION, token)));
         let Payload::Whole(payload) = request.payload else {
@@ -62,7 +62,7 @@ impl Errand {
                 let sent = slot.send(request.head.clone(), body::full(payload.clone()));
                 body::buffer(sent.await.map_err(|failure| failure.cause)?).await
             };
-            failure = match timeout(ANSWER_TIMEOUT, exchange).await {
+            failure = match timeout(limit, exchange).await {
                 Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(cause)) => UplinkError::Broken(cause).to_string(),
                 Err(_) => UplinkError::Timeout.to_string(),

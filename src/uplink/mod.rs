@@ -8,8 +8,10 @@ mod endpoint;
 mod errand;
 mod monitor;
 mod outgoing;
+mod replay;
 mod respite;
 mod server;
+mod strangers;
 mod tally;
 mod tls;
 mod usage;
@@ -21,12 +23,13 @@ use std::time::{Duration, SystemTime};
 use hyper::header::{AUTHORIZATION, DATE, HeaderMap, HeaderValue};
 use hyper::{Response, StatusCode};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 pub use backoff::Backoff;
 pub use endpoint::{Endpoint, Proxies};
 pub use errand::Errand;
 pub use outgoing::{Outgoing, Payload};
+pub use replay::KEPT_BODY_BYTES;
 pub use respite::LONGEST_RESPITE;
 pub use tally::{Count, Tally, Topic};
 pub use tls::TlsError;
@@ -34,13 +37,17 @@ pub use tls::TlsError;
 use crate::api::body::{self, Body, BodyError, Reply};
 use crate::certs::Credentials;
 use connection::SendError;
+use replay::Replay;
 use respite::Respite;
 use server::{Health, Lane, Server};
+use strangers::Strangers;
 use tls::Tls;
 
 /// How long a reply that holds one object may take. Under kubelet's own 10 s, and well over what a
 /// slow, busy link needs.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
+/// How often one server is offered a request that it did not take in.
+const ATTEMPTS: usize = 8;
 
 /// How often refusals may cause the servers to be asked whether they are ready.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
@@ -135,6 +142,7 @@ pub struct Uplink {
     server_time: parking_lot::Mutex<Option<(SystemTime, Instant)>>,
     rechecked: parking_lot::Mutex<Option<Instant>>,
     respite: Respite,
+    strangers: Strangers,
     traffic: Tally,
     outages: AtomicU64,
 }
@@ -164,6 +172,7 @@ impl Uplink {
             server_time: Default::default(),
             rechecked: Default::default(),
             respite: Respite::default(),
+            strangers: Strangers::default(),
             traffic: Tally::default(),
             outages: AtomicU64::new(0),
         });
@@ -317,12 +326,14 @@ impl Uplink {
         }
     }
 
-    /// Sends a request, to another server too if that is safe, and returns once its reply has begun.
+    /// Sends a request, and returns once its reply has begun. One that a server never took in goes
+    /// on another connection. A write that it may have taken in is not sent again.
     pub async fn send(
         &self,
         credential: &Credential,
         request: Outgoing,
     ) -> Result<Response<Body>, UplinkError> {
+        let writes = request.writes();
         let Outgoing {
             mut head,
             payload,
@@ -332,60 +343,63 @@ impl Uplink {
         let (lane, authorization) = match credential {
             Credential::Node if heartbeat => (Lane::Heartbeat, tls.token.as_ref()),
             Credential::Node => (Lane::Node, tls.token.as_ref()),
-            Credential::Caller(authorization) => (Lane::Callers, Some(authorization)),
+            Credential::Caller(own) => (self.strangers.lane(own), Some(own)),
         };
         head.headers.remove(AUTHORIZATION);
         head.headers
             .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
-        let (topic, of_node) = (Topic::of(&head), lane != Lane::Callers);
+        let (topic, of_node) = (Topic::of(&head), lane.is_nodes());
         let own_read = (of_node && topic.fills_a_view()).then(|| topic.clone());
         let counted = self.traffic.begin(topic, of_node, Count::Open);
-        let (body, repeat) = match payload {
-            Payload::Whole(bytes) => (
-                body::full(bytes.clone()),
-                head.method.is_safe().then_some(bytes),
-            ),
-            Payload::Stream(body) => (body, None),
-        };
-        let mut body = counted.request(body);
+        let replay = Replay::of(payload);
 
         let mut failure = self.obstacle();
         for server in self.candidates(credential) {
-            // Twice, because a server may close a connection just as it is picked.
-            for _ in 0..2 {
+            let mut has_broken = false;
+            for _ in 0..ATTEMPTS {
+                let Some(body) = replay.body() else {
+                    return Err(failure);
+                };
                 let Some(slot) = server.slot(lane, &head, &tls).await else {
                     break;
                 };
                 let connection = slot.connection().clone();
-                let sent = slot.send(head.clone(), body).await;
-                // The server closes a connection after a 401 on it, and that takes a moment to show.
-                // One pod's bad token must not fail the next pod's request.
-                let refused = |reply: &Response<Body>| reply.status() == StatusCode::UNAUTHORIZED;
-                if lane == Lane::Callers && sent.as_ref().ok().is_none_or(refused) {
+                let response = match slot.send(head.clone(), counted.request(body)).await {
+                    Ok(response) => response,
+                    Err(SendError { cause, unprocessed }) => {
+                        if unprocessed {
+                            connection.retire();
+                            continue;
+                        }
+                        failure = UplinkError::Broken(cause);
+                        if writes {
+                            return Err(failure);
+                        }
+                        match std::mem::replace(&mut has_broken, true) {
+                            true => break,
+                            false => continue,
+                        }
+                    }
+                };
+                let refused = response.status() == StatusCode::UNAUTHORIZED;
+                match credential {
+                    Credential::Node if refused => server.suspect.notify_one(),
+                    Credential::Node => {}
+                    Credential::Caller(own) => self.strangers.note(own, refused),
+                }
+                // The server's GOAWAY may still be on its way.
+                if refused && !of_node {
                     connection.retire();
                 }
-                let (cause, unsent) = match sent {
-                    Ok(response) => {
-                        if refused(&response) && lane != Lane::Callers {
-                            server.suspect.notify_one();
-                        }
-                        if lane == Lane::Heartbeat {
-                            self.note_time(response.headers());
-                        }
-                        let own_read =
-                            own_read.map(|topic| server.own_reads.begin(topic, true, Count::Open));
-                        return Ok(response.map(|body| match own_read {
-                            Some(open) => body::holding(counted.reply(body), open),
-                            None => counted.reply(body),
-                        }));
-                    }
-                    Err(SendError { cause, unsent }) => (cause, unsent),
-                };
-                failure = UplinkError::Broken(cause);
-                match unsent.or_else(|| repeat.clone().map(body::full)) {
-                    Some(again) => body = again,
-                    None => return Err(failure),
+                if lane == Lane::Heartbeat {
+                    self.note_time(response.headers());
                 }
+                let own_read =
+                    own_read.map(|topic| server.own_reads.begin(topic, true, Count::Open));
+                return Ok(response.map(|body| match own_read {
+                    Some(open) => body::holding(counted.reply(body), open),
+                    None => counted.reply(body),
+                }));
             }
         }
         Err(failure)
@@ -412,15 +426,31 @@ impl Uplink {
 
     /// Sends a request whose reply holds one object. Only the wait for its start is limited, since
     /// a large object on a slow link takes its time.
+    ///
+    /// A write is waited for as long as the link is alive. To give up would cancel it, and an
+    /// admission webhook alone may take 30 s.
     pub async fn fetch(
         &self,
         credential: &Credential,
         request: Outgoing,
     ) -> Result<Reply, UplinkError> {
-        let response = self
-            .send_within(ANSWER_TIMEOUT, credential, request)
-            .await?;
+        let writes = request.writes();
+        let response = tokio::select! {
+            biased;
+            response = self.send_within(request.time_limit(), credential, request) => response?,
+            () = self.fallen_silent(), if writes => return Err(UplinkError::Timeout),
+        };
         body::buffer(response).await.map_err(UplinkError::Broken)
+    }
+
+    /// Returns when no server has sent a byte for [`ANSWER_TIMEOUT`], from now on. On a link that
+    /// is alive, the answers to pings come more often.
+    async fn fallen_silent(&self) {
+        let mut silence = Duration::ZERO;
+        while silence < ANSWER_TIMEOUT {
+            sleep(ANSWER_TIMEOUT - silence).await;
+            silence = (self.last_heard()).map_or(Duration::MAX, |heard| heard.elapsed());
+        }
     }
 
     pub async fn send_within(

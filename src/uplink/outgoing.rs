@@ -1,6 +1,7 @@
 //! A request on its way to the API server.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -12,11 +13,20 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request};
 use parking_lot::Mutex;
 
+use super::ANSWER_TIMEOUT;
 use crate::api::JSON;
 use crate::api::body::Body;
 use crate::api::form::{Form, accept_header};
 
-/// A request's body. One that is held whole can be sent again.
+/// The server ends every request but a watch after 60 s.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(70);
+/// What is posted here is a question.
+const REVIEWS: [&str; 2] = [
+    "/apis/authentication.k8s.io/",
+    "/apis/authorization.k8s.io/",
+];
+
+/// A request's body.
 pub enum Payload {
     Whole(Bytes),
     Stream(Body),
@@ -73,6 +83,20 @@ impl Outgoing {
             .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         request.payload = Payload::Whole(json);
         request
+    }
+
+    /// Whether it may change something.
+    pub(super) fn writes(&self) -> bool {
+        let path = self.head.uri.path();
+        !self.head.method.is_safe() && !REVIEWS.iter().any(|group| path.starts_with(group))
+    }
+
+    /// How long its reply may take to begin, if that holds one object.
+    pub(super) fn time_limit(&self) -> Duration {
+        match self.writes() {
+            true => WRITE_TIMEOUT,
+            false => ANSWER_TIMEOUT,
+        }
     }
 
     /// A copy of the start of its body, which fills as that is sent.

@@ -22,6 +22,14 @@ pub enum Lane {
     Node,
     /// Without the client certificate.
     Callers,
+    /// The same, for callers whom the server may well refuse.
+    Strangers,
+}
+
+impl Lane {
+    pub fn is_nodes(self) -> bool {
+        matches!(self, Self::Heartbeat | Self::Node)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +57,7 @@ pub struct Server {
     pub health: watch::Sender<Health>,
     /// Asks the monitor for a probe.
     pub suspect: Notify,
-    pools: [Pool; 3],
+    pools: [Pool; 4],
     multiplexes: AtomicBool,
     stream_limit: AtomicUsize,
 }
@@ -135,7 +143,7 @@ impl Server {
     ) -> Result<Arc<Connection>, DialError> {
         let (stream, line) = dial(
             &self.endpoint,
-            tls.config(lane != Lane::Callers, !upgrade),
+            tls.config(lane.is_nodes(), !upgrade),
             self.heard.clone(),
             self.sockets.clone(),
         )

@@ -113,6 +113,11 @@ impl Link {
         self.wire.state.send_modify(|state| state.shape = shape);
     }
 
+    /// How many connections it carries now.
+    pub fn connections(&self) -> usize {
+        self.wire.state.receiver_count()
+    }
+
     /// Bytes delivered towards the server.
     pub fn bytes_up(&self) -> u64 {
         self.wire.up.bytes.load(Ordering::Relaxed)

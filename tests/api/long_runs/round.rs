@@ -73,7 +73,7 @@ impl Round<'_> {
     fn requests(&mut self, token: &str, online: bool) {
         let site = self.site;
         let pods = Client::new(site.agent.secure, Some(trusting(self.authority)));
-        let [found, absent] = if online { [200, 404] } else { [503; 2] };
+        let [found, absent, forged] = if online { [200, 404, 401] } else { [503; 3] };
         let config_maps = site.path("configmaps");
         for client in [
             site.local.clone(),
@@ -87,13 +87,8 @@ impl Round<'_> {
                 client.get(&object).expect(absent);
                 let resource = format!("/apis/{}/v1/{}", self.name(), self.name());
                 client.get(&resource).expect(absent);
-                let mut written = client.post(&resource, &json!({}));
-                // A follower with a departed pod's token gets 401, which ends a shared connection.
-                if written.text().contains("may or may not") {
-                    written = client.post(&resource, &json!({}));
-                }
-                written.expect(absent);
-                client.bearer(&self.name()).get(&object).expect(401);
+                client.post(&resource, &json!({})).expect(absent);
+                client.bearer(&self.name()).get(&object).expect(forged);
             }
             if online {
                 client.watch(&self.selected(&config_maps), "");
@@ -171,7 +166,8 @@ impl Round<'_> {
         self.requests(token, false);
         let status = site.path(&format!("pods/{}/status", name(pod)));
         let moved = json!({"status": {"podIP": "10.0.0.9"}});
-        site.local.patch(&status, &moved).ok();
+        let kubelet = site.local.with("user-agent", "kubelet");
+        kubelet.patch(&status, &moved).ok();
         request_token(site, pod, &self.name());
         site.link.heal();
         await_link(true);
