@@ -79,6 +79,9 @@ _holdfast() {
             holdfast__subcmd__help__subcmd__kubelet,detach)
                 cmd="holdfast__subcmd__help__subcmd__kubelet__subcmd__detach"
                 ;;
+            holdfast__subcmd__help__subcmd__kubelet,prepare)
+                cmd="holdfast__subcmd__help__subcmd__kubelet__subcmd__prepare"
+                ;;
             holdfast__subcmd__kubelet,attach)
                 cmd="holdfast__subcmd__kubelet__subcmd__attach"
                 ;;
@@ -88,6 +91,9 @@ _holdfast() {
             holdfast__subcmd__kubelet,help)
                 cmd="holdfast__subcmd__kubelet__subcmd__help"
                 ;;
+            holdfast__subcmd__kubelet,prepare)
+                cmd="holdfast__subcmd__kubelet__subcmd__prepare"
+                ;;
             holdfast__subcmd__kubelet__subcmd__help,attach)
                 cmd="holdfast__subcmd__kubelet__subcmd__help__subcmd__attach"
                 ;;
@@ -96,6 +102,9 @@ _holdfast() {
                 ;;
             holdfast__subcmd__kubelet__subcmd__help,help)
                 cmd="holdfast__subcmd__kubelet__subcmd__help__subcmd__help"
+                ;;
+            holdfast__subcmd__kubelet__subcmd__help,prepare)
+                cmd="holdfast__subcmd__kubelet__subcmd__help__subcmd__prepare"
                 ;;
             *)
                 ;;
@@ -552,7 +561,7 @@ _holdfast() {
             return 0
             ;;
         holdfast__subcmd__help__subcmd__kubelet)
-            opts="attach detach"
+            opts="attach detach prepare"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -593,6 +602,20 @@ _holdfast() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        holdfast__subcmd__help__subcmd__kubelet__subcmd__prepare)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 4 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         holdfast__subcmd__help__subcmd__status)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
@@ -608,7 +631,7 @@ _holdfast() {
             return 0
             ;;
         holdfast__subcmd__kubelet)
-            opts="-h --kubelet-dir --config --root-dir --help attach detach help"
+            opts="-h --kubelet-dir --config --root-dir --help attach detach prepare help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -686,7 +709,7 @@ _holdfast() {
             return 0
             ;;
         holdfast__subcmd__kubelet__subcmd__help)
-            opts="attach detach help"
+            opts="attach detach prepare help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -734,6 +757,46 @@ _holdfast() {
                 return 0
             fi
             case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__kubelet__subcmd__help__subcmd__prepare)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 4 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__kubelet__subcmd__prepare)
+            opts="-h --kubelet-dir --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --kubelet-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 *)
                     COMPREPLY=()
                     ;;

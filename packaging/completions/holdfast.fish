@@ -108,13 +108,14 @@ complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_see
 complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from check" -s h -l help -d 'Print help'
 complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from help" -f -a "check" -d 'Name every mistake in the config files, and exit with 2 if there is one'
 complete -c holdfast -n "__fish_holdfast_using_subcommand config; and __fish_seen_subcommand_from help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -s h -l help -d 'Print help'
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'
-complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -f -a "prepare" -d 'Give kubelet a secret if this host cannot tell it from a pod. Its unit runs this at each start'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and not __fish_seen_subcommand_from attach detach prepare help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from attach" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
@@ -124,8 +125,13 @@ complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_se
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from detach" -s h -l help -d 'Print help'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from prepare" -l kubelet-dir -d 'Where the two files for kubelet go' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from prepare" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from prepare" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from prepare" -s h -l help -d 'Print help'
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'
+complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "prepare" -d 'Give kubelet a secret if this host cannot tell it from a pod. Its unit runs this at each start'
 complete -c holdfast -n "__fish_holdfast_using_subcommand kubelet; and __fish_seen_subcommand_from help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
 complete -c holdfast -n "__fish_holdfast_using_subcommand clock" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
@@ -140,3 +146,4 @@ complete -c holdfast -n "__fish_holdfast_using_subcommand help; and not __fish_s
 complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from config" -f -a "check" -d 'Name every mistake in the config files, and exit with 2 if there is one'
 complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "attach" -d 'Point kubelet at the agent, and restart it. Refuses unless the agent is ready'
 complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "detach" -d 'Point kubelet back at the API server, and restart it'
+complete -c holdfast -n "__fish_holdfast_using_subcommand help; and __fish_seen_subcommand_from kubelet" -f -a "prepare" -d 'Give kubelet a secret if this host cannot tell it from a pod. Its unit runs this at each start'

@@ -48,7 +48,14 @@ impl Lending {
         self.by_uid_alone.load(Relaxed)
     }
 
-    /// Where the kernel cannot tell a pod's socket from the host's, the uid decides.
+    /// Whether it takes more than the uid to decide. Users who were named may not know kubelet's
+    /// secret, so for them the kernel's word must do.
+    pub fn depends_on_place(&self, peer: &Peer) -> bool {
+        let widens = |borrower: &Borrower| matches!(borrower, Borrower::Pods | Borrower::Anyone);
+        peer.is_privileged() && !self.borrowers.iter().any(widens)
+    }
+
+    /// Where nothing tells a pod's socket from the host's, the uid decides.
     pub fn check(&self, peer: Option<&Peer>) -> Result<(), String> {
         let allows = |borrower: Borrower| self.borrowers.contains(&borrower);
         let who = match peer {
@@ -86,7 +93,13 @@ mod tests {
         ] {
             let lending = Lending::new(900, &Vec::from_iter(flag.parse().ok()));
             assert_eq!(
-                lending.check(Some(&Peer { uid, in_pod })).is_ok(),
+                lending
+                    .check(Some(&Peer {
+                        uid,
+                        in_pod,
+                        inode: 1
+                    }))
+                    .is_ok(),
                 lent,
                 "{flag} {uid} {in_pod:?}"
             );

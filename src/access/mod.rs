@@ -110,10 +110,6 @@ impl Access {
         }
     }
 
-    pub async fn knows(&self, authorization: &HeaderValue) -> bool {
-        self.bearers.known(authorization).await.is_some()
-    }
-
     /// The caller behind a header that has been seen before.
     pub async fn recognise(&self, authorization: &HeaderValue) -> Option<Caller> {
         let identity = self.bearers.known(authorization).await?;

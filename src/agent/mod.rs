@@ -17,7 +17,7 @@ use crate::enroll::{self, Enrolment, Standing};
 use crate::host::clock;
 use crate::present::PodListener;
 use crate::server::control::Control;
-use crate::server::{self, Admin, Edge, EdgeSettings, Proxy, Role};
+use crate::server::{self, Admin, Edge, EdgeSettings, Limits, Proxy, Role};
 use crate::store::{self, Store};
 
 /// How long requests under way get to finish.
@@ -84,6 +84,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         let cached = import.is_some_and(|import| import.has_cache());
         Store::node_of(&settings.store.root_dir).or(settings.enroll.node.clone().filter(|_| cached))
     });
+    let has_worked = matches!(stored_node, Some(Some(_)));
     let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
     let keyring = enrolment.keyring.clone();
     let uplink = keyring.uplink.clone();
@@ -112,8 +113,13 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     let proxy_listener = server::listen(
         settings.proxy_address,
         "--bind-proxy-address and --proxy-port",
+        has_worked,
     )?;
-    let admin_listener = server::listen(settings.admin_address, "--bind-address and --serve-port")?;
+    let admin_listener = server::listen(
+        settings.admin_address,
+        "--bind-address and --serve-port",
+        has_worked,
+    )?;
     let (node, version) = (settings.store.node, env!("CARGO_PKG_VERSION"));
     let proxy_address = server::local_address(proxy_listener.local_addr()?);
     match &role {
@@ -139,12 +145,13 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         role: role.clone(),
     };
     control.start(settings.store.root_dir).await;
+    let limits = Arc::new(Limits::default());
     let proxy = Arc::new(Proxy {
         uplink: uplink.clone(),
         lending: lending.clone(),
         role: role.clone(),
         requests: Default::default(),
-        limits: Default::default(),
+        limits: limits.clone(),
     });
     let admin = Admin::new(settings.admin, &node, proxy.clone(), keyring.clone());
     let stopping = watch::Sender::new(false);
@@ -162,12 +169,14 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         proxy_listener,
         proxy,
         lending.clone(),
+        limits.clone(),
         stopping.subscribe(),
     ));
     tokio::spawn(server::serve(
         admin_listener,
         Arc::new(admin),
         lending,
+        limits,
         stopping.subscribe(),
     ));
     supervision::start(proxy_address, uplink, role.clone());

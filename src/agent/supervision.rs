@@ -10,6 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use crate::host::secret::Secret;
 use crate::server::Role;
 use crate::uplink::{Credential, Uplink};
 
@@ -77,9 +78,13 @@ async fn feed_watchdog(listener: SocketAddr, interval: Duration) {
 async fn probe(listener: SocketAddr) -> io::Result<()> {
     const GOOD: &[u8] = b"HTTP/1.1 200";
     let mut stream = TcpStream::connect(listener).await?;
-    stream
-        .write_all(b"OPTIONS * HTTP/1.1\r\nhost: holdfast\r\nconnection: close\r\n\r\n")
-        .await?;
+    // Without it, pods that use up their connections could have the agent restarted.
+    let secret = Secret::read()?.map(|it| format!("authorization: {}\r\n", it.authorization()));
+    let request = format!(
+        "OPTIONS * HTTP/1.1\r\nhost: holdfast\r\n{}connection: close\r\n\r\n",
+        secret.unwrap_or_default()
+    );
+    stream.write_all(request.as_bytes()).await?;
     let mut reply = Vec::new();
     stream.take(1024).read_to_end(&mut reply).await?;
     match reply.starts_with(GOOD) {

@@ -17,6 +17,8 @@ pub type Body = UnsyncBoxBody<Bytes, BodyError>;
 /// A response that is held whole.
 pub type Reply = Response<Bytes>;
 
+/// All pods together have only one object past this size arriving.
+pub const HUGE_OBJECT_BYTES: usize = 256 << 10;
 /// A little gzip can hold a lot, so it is let out in pieces of about this size.
 const INFLATED_PIECE: usize = 32 << 10;
 
@@ -98,17 +100,20 @@ impl Content {
 
 /// Reads a response that holds one object.
 pub async fn buffer(response: Response<Body>) -> Result<Reply, BodyError> {
-    buffer_in_turn(response, async {}).await
+    buffer_in_turn(response, async {}, async {}).await
 }
 
 /// The same. If the object turns out to be large, `turn` is awaited first, and held to the end.
-pub async fn buffer_in_turn<T>(
+/// So is `huge_turn`, once it is huge.
+pub async fn buffer_in_turn<T, H>(
     response: Response<Body>,
     turn: impl Future<Output = T>,
+    huge_turn: impl Future<Output = H>,
 ) -> Result<Reply, BodyError> {
     // The server compresses only what is large, and inflating takes memory of its own.
     let packed = response.headers().contains_key(CONTENT_ENCODING);
     let (mut turn, mut _held) = (Some(turn), None);
+    let (mut huge_turn, mut _held_huge) = (Some(huge_turn), None);
     if let Some(turn) = turn.take_if(|_| packed) {
         _held = Some(turn.await);
     }
@@ -117,6 +122,9 @@ pub async fn buffer_in_turn<T>(
     while let Some(piece) = content.next().await? {
         if let Some(turn) = turn.take_if(|_| whole.len() + piece.len() >= LARGE_OBJECT_BYTES) {
             _held = Some(turn.await);
+        }
+        if let Some(turn) = huge_turn.take_if(|_| whole.len() >= HUGE_OBJECT_BYTES) {
+            _held_huge = Some(turn.await);
         }
         whole.extend_from_slice(&piece);
         if whole.len() > MAX_OBJECT_BYTES {

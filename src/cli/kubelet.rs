@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Failure, ask};
-use crate::host::files;
 use crate::host::kubelet::Service;
+use crate::host::secret::{self, Secret};
+use crate::host::{Peer, files};
 use crate::server::control::Command;
 
 /// Where kubeadm's unit keeps `--kubeconfig` and `--bootstrap-kubeconfig`.
@@ -42,22 +43,24 @@ enum Action {
     },
     /// Point kubelet back at the API server, and restart it
     Detach,
+    /// Give kubelet a secret if this host cannot tell it from a pod. Its unit runs this at each start
+    Prepare,
 }
 
 impl Kubelet {
+    /// Whether it needs neither the agent nor its settings.
     pub fn detaches(&self) -> bool {
-        matches!(self.action, Action::Detach)
+        matches!(self.action, Action::Detach | Action::Prepare)
     }
 
     /// Returns what it did.
     pub fn run(&self, root: &Path) -> Result<String, Failure> {
         let directory = std::path::absolute(&self.kubelet_dir)?;
-        let files = Files {
-            environment: directory.join("holdfast.env"),
-            kubeconfig: directory.join("holdfast.kubeconfig"),
-        };
-        let Action::Attach { wait } = self.action else {
-            return files.detach();
+        let files = Files::of(&directory);
+        let wait = match self.action {
+            Action::Attach { wait } => wait,
+            Action::Detach => return files.detach(),
+            Action::Prepare => return files.prepare(),
         };
         loop {
             match listener(root) {
@@ -90,15 +93,36 @@ struct Files {
 }
 
 impl Files {
+    fn of(directory: &Path) -> Self {
+        Self {
+            environment: directory.join("holdfast.env"),
+            kubeconfig: directory.join("holdfast.kubeconfig"),
+        }
+    }
+
+    /// The copies that hold kubelet's secret. The drop-in reads them last.
+    fn with_secret() -> Self {
+        Self::of(Path::new(secret::DIRECTORY))
+    }
+
+    fn flags(&self) -> String {
+        format!(
+            "--kubeconfig={} --bootstrap-kubeconfig=",
+            self.kubeconfig.display()
+        )
+    }
+
+    /// What the environment file holds while kubelet is attached.
+    fn attached(&self) -> String {
+        format!("{VARIABLE}=\"{}\"\n", self.flags())
+    }
+
     fn is_detached(&self) -> bool {
         holds(&self.environment, DETACHED)
     }
 
     fn attach(&self, listener: &str, root: &Path) -> Result<String, Failure> {
-        let flags = format!(
-            "--kubeconfig={} --bootstrap-kubeconfig=",
-            self.kubeconfig.display()
-        );
+        let flags = self.flags();
         let service = Service::find();
         if let Some(objection) = service.as_ref().and_then(|unit| self.objection(unit)) {
             Err(format!("cannot attach kubelet: {objection}"))?;
@@ -111,7 +135,7 @@ impl Files {
              current-context: holdfast\n"
         );
         let moved = write(&self.kubeconfig, &kubeconfig)?;
-        let environment = format!("{VARIABLE}=\"{flags}\"\n");
+        let environment = self.attached();
         if !holds(&self.environment, &environment) {
             ask::ask(root, &Command::Attaching, &mut |_| Ok(()))?;
         }
@@ -123,6 +147,25 @@ impl Files {
                 self.settle(&service, true, moved)?
             ),
         })
+    }
+
+    /// The agent asks for the secret exactly while that exists, so it exists only for a kubelet
+    /// that is about to be given it.
+    fn prepare(&self) -> Result<String, Failure> {
+        if !holds(&self.environment, &self.attached()) || Peer::is_always_placed() {
+            if Path::new(secret::DIRECTORY).exists() {
+                fs::remove_dir_all(secret::DIRECTORY)?;
+            }
+            return Ok("kubelet needs no secret.".into());
+        }
+        let kubeconfig = fs::read_to_string(&self.kubeconfig)?;
+        let (before, after) = (kubeconfig.split_once("http://"))
+            .ok_or_else(|| format!("{} names no listener", self.kubeconfig.display()))?;
+        let (secret, copies) = (Secret::read_or_make()?, Self::with_secret());
+        let kubeconfig = format!("{before}http://{}@{after}", secret.user_info());
+        write(&copies.kubeconfig, &kubeconfig)?;
+        write(&copies.environment, &copies.attached())?;
+        Ok(format!("kubelet must start with {}", copies.flags()))
     }
 
     /// Why writing the files would change nothing.
@@ -161,7 +204,8 @@ impl Files {
         let Some(kubeconfigs) = service.kubeconfigs() else {
             return Ok(" from its next start");
         };
-        let is_ours = |path: &&str| Path::new(path) == self.kubeconfig;
+        let ours = [&self.kubeconfig, &Self::with_secret().kubeconfig];
+        let is_ours = |path: &&str| ours.iter().any(|ours| Path::new(path) == *ours);
         if kubeconfigs.last().is_some_and(is_ours) == attached && !moved {
             return Ok(" already");
         }

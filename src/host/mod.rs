@@ -5,10 +5,13 @@ mod allocator;
 mod beat;
 pub mod clock;
 pub mod files;
+pub mod holder;
 pub mod interface;
 pub mod kubelet;
 mod netlink;
 mod peer;
+pub mod priority;
+pub mod secret;
 mod threads;
 
 pub use beat::next_beat;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -20,9 +20,27 @@ pub struct Peer {
     /// Whether the socket was made in a pod's cgroup. `None` when this host cannot tell: Linux is
     /// older than 5.8 or lacks sock_diag, or the pods' cgroup2 hierarchy is not in our sight.
     pub in_pod: Option<bool>,
+    pub inode: u32,
 }
 
 impl Peer {
+    /// Whether it is root or the agent's own user.
+    pub fn is_privileged(&self) -> bool {
+        self.uid == 0 || self.uid == nix::unistd::geteuid().as_raw()
+    }
+
+    /// Whether this host can be relied on to tell pods' sockets from others. With cgroup v1 beside
+    /// v2, it may cease to once a container has started.
+    pub fn is_always_placed() -> bool {
+        let placed = || {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
+            let near = listener.local_addr().ok()?;
+            let far = TcpStream::connect(near).ok()?;
+            Self::of(near, far.local_addr().ok()?).ok()??.in_pod
+        };
+        Path::new(UNIFIED).join("cgroup.controllers").exists() && placed().is_some()
+    }
+
     /// The owner of the far end of an accepted connection, if that is a live socket on this host.
     pub fn of(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Peer>> {
         let (local, remote) = (canonical(local), canonical(remote));
@@ -41,14 +59,14 @@ impl Peer {
             ) => proc_net(remote, local)?,
             Err(errno) => return Err(errno.into()),
         };
-        let Some(Socket { uid, cgroup }) = socket else {
+        let Some(Socket { uid, inode, cgroup }) = socket else {
             return Ok(None);
         };
         let in_pod = match cgroup {
             Some(id) => in_pod(id, || sock_diag(local, remote).ok()??.cgroup)?,
             None => None,
         };
-        Ok(Some(Peer { uid, in_pod }))
+        Ok(Some(Peer { uid, in_pod, inode }))
     }
 }
 
@@ -56,6 +74,7 @@ impl Peer {
 #[derive(Debug, PartialEq)]
 struct Socket {
     uid: u32,
+    inode: u32,
     cgroup: Option<u64>,
 }
 
@@ -124,7 +143,8 @@ fn parse_reply(reply: &[u8]) -> nix::Result<Option<Socket>> {
         offset += length.max(4).next_multiple_of(4);
     }
     let uid = u32::from_ne_bytes(at(reply, UID_AT)?);
-    Ok(Some(Socket { uid, cgroup }))
+    let inode = u32::from_ne_bytes(at(reply, INODE_AT)?);
+    Ok(Some(Socket { uid, inode, cgroup }))
 }
 
 /// The slow way, for kernels without sock_diag. An IPv6 socket may hold an IPv4 connection.
@@ -135,21 +155,25 @@ fn proc_net(from: SocketAddr, to: SocketAddr) -> io::Result<Option<Socket>> {
             file => file?,
         };
         for row in BufReader::new(file).lines() {
-            if let Some(uid) = owner_in_row(&row?, from, to) {
-                return Ok(Some(Socket { uid, cgroup: None }));
+            if let Some(socket) = owner_in_row(&row?, from, to) {
+                return Ok(Some(socket));
             }
         }
     }
     Ok(None)
 }
 
-fn owner_in_row(row: &str, from: SocketAddr, to: SocketAddr) -> Option<u32> {
+fn owner_in_row(row: &str, from: SocketAddr, to: SocketAddr) -> Option<Socket> {
     let columns: Vec<_> = row.split_ascii_whitespace().collect();
     let [_, source, destination, _, _, _, _, uid, _, inode, ..] = columns[..] else {
         return None;
     };
     let live = row_address(source)? == from && row_address(destination)? == to && inode != "0";
-    uid.parse().ok().filter(|_| live)
+    live.then_some(Socket {
+        uid: uid.parse().ok()?,
+        inode: inode.parse().ok()?,
+        cgroup: None,
+    })
 }
 
 /// The address is printed as 32-bit words in the host's byte order.
@@ -168,6 +192,8 @@ fn row_address(text: &str) -> Option<SocketAddr> {
     Some(canonical(SocketAddr::new(ip, port)))
 }
 
+/// Where cgroup v2 is on a host that has no v1.
+const UNIFIED: &str = "/sys/fs/cgroup";
 const ROOT_CGROUP: u64 = 1;
 const REMEMBERED_CGROUPS: usize = 256;
 
@@ -182,6 +208,14 @@ fn in_pod(id: u64, own_cgroup: impl FnOnce() -> Option<u64>) -> io::Result<Optio
     else {
         return Ok(None);
     };
+    // Before Linux 5.15, the use of v1's network controllers puts every new socket in the root.
+    // Where even the agent has a cgroup of its own, no process is really there.
+    if id == ROOT_CGROUP
+        && mount != Path::new(UNIFIED)
+        && !(fs::read_to_string("/proc/self/cgroup")?.lines()).any(|line| line == "0::/")
+    {
+        return Ok(None);
+    }
     let whole = fs::metadata(&mount)?.ino() == ROOT_CGROUP;
     // In a cgroup namespace these two may be out of sight.
     let verdict = if !whole && (id == ROOT_CGROUP || own_cgroup() == Some(id)) {
@@ -241,7 +275,7 @@ fn search(mount: &Path, id: u64, whole: bool) -> io::Result<Option<bool>> {
 }
 
 /// `kubepods` under the cgroupfs driver; `kubepods.slice` or `ROOT-kubepods.slice` under systemd's.
-fn holds_pods(name: &str) -> bool {
+pub(super) fn holds_pods(name: &str) -> bool {
     name.split(['-', '.']).any(|word| word == "kubepods")
 }
 
@@ -252,7 +286,7 @@ mod fuzz;
 #[cfg(test)]
 mod tests {
     use std::io::Read;
-    use std::net::{Shutdown, TcpListener, TcpStream};
+    use std::net::Shutdown;
 
     use super::*;
 

@@ -13,7 +13,7 @@ use super::pacing::{Request, TURN};
 use super::turns::{Turn, Turns};
 use super::view::View;
 use crate::access::{Caller, Identity};
-use crate::api::body::{BodyError, Content};
+use crate::api::body::{BodyError, Content, HUGE_OBJECT_BYTES};
 use crate::api::watch::{Event, EventType, Lines};
 use crate::api::{LARGE_OBJECT_BYTES, Version, status};
 
@@ -21,6 +21,8 @@ use crate::api::{LARGE_OBJECT_BYTES, Version, status};
 const BATCH_BYTES: usize = 128 << 10;
 /// Each watch that waits for its turn holds the start of its event. More of one pod's are opened again later.
 const MAX_QUEUED: usize = 16;
+/// With so many of all pods, each may add only one.
+const MAX_QUEUED_IN_ALL: usize = 32;
 
 pub struct Events {
     content: Content,
@@ -28,6 +30,9 @@ pub struct Events {
     /// Where it queues for a large event, and the turn that it has.
     large: Option<(Arc<Turns>, Identity)>,
     turn: Option<Turn>,
+    /// The same once it is huge.
+    huge: Arc<Turns>,
+    huge_turn: Option<Turn>,
     /// How the stream ended, once the events before that have been handed out.
     end: Option<Result<(), Failure>>,
     /// How long the server took to accept it.
@@ -60,6 +65,8 @@ impl Events {
             large: (!view.role.goes_first())
                 .then(|| (replica.pacing.large.clone(), view.key.identity.clone())),
             turn: None,
+            huge: replica.pacing.huge.clone(),
+            huge_turn: None,
             end: None,
             round_trip: begun.sent.elapsed(),
         })
@@ -76,7 +83,7 @@ impl Events {
             // Boxed, so that an idle watch does not carry the room that this takes.
             true => Box::pin(self.next_in_turn()).await,
             false => {
-                self.turn = None;
+                (self.turn, self.huge_turn) = (None, None);
                 Some(self.content.next().await)
             }
         };
@@ -109,13 +116,21 @@ impl Events {
     /// `None` if the stream has stalled, and so has given up its turn.
     async fn next_in_turn(&mut self) -> Option<Result<Option<Bytes>, BodyError>> {
         if let (None, Some((turns, identity))) = (&self.turn, &self.large) {
-            if turns.queued(identity) >= MAX_QUEUED {
+            let own = turns.queued(identity);
+            if own >= MAX_QUEUED || (own > 0 && turns.queued_in_all() >= MAX_QUEUED_IN_ALL) {
                 return Some(Err("too many large events are arriving at once".into()));
             }
             self.turn = Some(turns.take(identity).await);
         }
+        if let (None, Some((_, identity))) = (&self.huge_turn, &self.large)
+            && self.lines.held() >= HUGE_OBJECT_BYTES
+        {
+            self.huge_turn = self.huge.take_for_pod(identity).await;
+        }
         let piece = tokio::time::timeout(TURN, self.content.next()).await.ok();
-        self.turn.take_if(|_| piece.is_none());
+        if piece.is_none() {
+            (self.turn, self.huge_turn) = (None, None);
+        }
         piece
     }
 

@@ -19,6 +19,7 @@ use crate::api::JSON;
 use crate::api::body::{self, Body, Reply};
 use crate::api::call::{Get, Subject};
 use crate::api::object::node_name;
+use crate::host::priority;
 use crate::store::Tier;
 use crate::uplink::{ANSWER_TIMEOUT, Outgoing, Patience, UplinkError};
 
@@ -95,10 +96,12 @@ impl Replica {
         response: Response<Body>,
     ) -> Result<Reply, UplinkError> {
         let turn = async {
-            let pod = Some(&caller.identity).filter(|identity| **identity != Identity::Node)?;
-            Some(self.pacing.large.take(pod).await)
+            priority::reserve_reply().await;
+            self.pacing.large.take_for_pod(&caller.identity).await
         };
-        let reply = body::buffer_in_turn(response, turn).await;
+        let huge_turn = self.pacing.huge.take_for_pod(&caller.identity);
+        let reply = body::buffer_in_turn(response, turn, huge_turn).await;
+        priority::settle_reply(reply.as_ref().map_or(0, |reply| reply.body().len()));
         reply.map_err(UplinkError::Broken)
     }
 

@@ -50,6 +50,8 @@ pub struct Pacing {
     small: Turns,
     /// Held while a large object arrives, since each is whole in memory, and for a moment several times.
     pub large: Arc<Turns>,
+    /// Held too while a pod's is huge.
+    pub huge: Arc<Turns>,
     last_progress: Mutex<Instant>,
     sightings: Mutex<BTreeMap<Resource, Arc<Sighting>>>,
     /// etcd's own version, when it was asked for, and in which of the link's epochs.
@@ -63,6 +65,7 @@ impl Default for Pacing {
             pages: Turns::new(PAGES),
             small: Turns::new(SMALL_REQUESTS),
             large: Arc::new(Turns::new(LARGE_OBJECTS)),
+            huge: Arc::new(Turns::new(1)),
             last_progress: Mutex::new(Instant::now()),
             sightings: Mutex::default(),
             revision: Mutex::default(),

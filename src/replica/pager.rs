@@ -14,7 +14,7 @@ use super::turns::Turn;
 use super::view::View;
 use crate::access::Caller;
 use crate::api::Version;
-use crate::api::body::Content;
+use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::form::Form;
 use crate::api::list::{Frame, ListMeta, Splitter};
 use crate::api::object::Object;
@@ -59,6 +59,7 @@ struct Page {
     bytes: usize,
     _turn: Option<Turn>,
     large: Option<Turn>,
+    huge: Option<Turn>,
 }
 
 pub struct Pager<'a> {
@@ -126,6 +127,11 @@ impl<'a> Pager<'a> {
             if one_object && page.large.is_none() && page.splitter.held() > LARGE_ITEM_BYTES {
                 page.large = Some(self.replica.pacing.large.take(&view.key.identity).await);
             }
+            if page.splitter.held() < HUGE_OBJECT_BYTES {
+                page.huge = None;
+            } else if page.huge.is_none() {
+                page.huge = (self.replica.pacing.huge.take_for_pod(&view.key.identity)).await;
+            }
             match page.content.next().await {
                 Ok(Some(piece)) if !is_hopeless(self.limit, page.items, page.began.elapsed()) => {
                     self.replica.pacing.progressed();
@@ -182,6 +188,7 @@ impl<'a> Pager<'a> {
             bytes: 0,
             _turn: begun.turn,
             large: None,
+            huge: None,
         })
     }
 

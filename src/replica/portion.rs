@@ -11,13 +11,14 @@ use super::key::{RecordKey, ViewKey};
 use super::view::View;
 use crate::access::Identity;
 
-/// How many views and records one identity may have.
+/// How many views and records one identity may have, and all pods' together.
 const ENTRIES: usize = 512;
+const ENTRIES_IN_ALL: usize = 1536;
 /// An entry counts once more for each of these in its question, which is held in memory.
 const QUESTION_BYTES: usize = 512;
 const MODEST_BYTES: u64 = 256 << 10;
-/// With this many followed, views are no longer followed on after their last watcher.
-const FOLLOWED: usize = 200;
+/// How many of all pods' views are followed on after their last watcher.
+const LINGERING: usize = 64;
 
 #[derive(Default)]
 struct Portion {
@@ -41,17 +42,21 @@ impl Replica {
         if key.identity == Identity::Node || self.views.lock().contains_key(key) {
             return true;
         }
-        self.end_lingering(&key.identity);
+        self.end_lingering();
         self.shrink(&key.identity, |portion| portion.entries >= ENTRIES)
+            && self.fits_among_pods(&key.identity)
     }
 
     /// Whether the record may be written.
     pub(super) fn admits_record(&self, key: &RecordKey) -> bool {
-        let entries = ENTRIES + usize::from(self.records.lock().contains_key(key));
+        let exists = self.records.lock().contains_key(key);
+        let entries = ENTRIES + usize::from(exists);
         let too_much =
             |portion: &Portion| portion.entries >= entries || portion.bytes > self.portion_bytes();
         key.identity == Identity::Node
-            || (!self.congests(&key.identity) && self.shrink(&key.identity, too_much))
+            || (!self.congests(&key.identity)
+                && self.shrink(&key.identity, too_much)
+                && (exists || self.fits_among_pods(&key.identity)))
     }
 
     /// Whether the view may grow within its identity's portion.
@@ -129,18 +134,32 @@ impl Replica {
         portion
     }
 
-    /// Otherwise a client that keeps changing its question would leave a trail of open watches.
-    fn end_lingering(&self, identity: &Identity) {
-        let (now, mut followed) = (Instant::now(), 0);
-        self.visit_views(identity, |view| {
-            followed += usize::from(view.read(|state| state.is_followed(now)));
+    /// Whether the identity may have one more entry. Those above an equal share make room.
+    fn fits_among_pods(&self, identity: &Identity) -> bool {
+        let pods = (self.identities().into_iter()).filter(|pod| *pod != Identity::Node);
+        let mut pods = Vec::from_iter(pods.map(|pod| (self.portion(&pod).entries, pod)));
+        let mut total: usize = pods.iter().map(|(entries, _)| entries).sum();
+        let equal = ENTRIES_IN_ALL / pods.len().max(1);
+        pods.sort_unstable();
+        while let Some((entries, pod)) = pods.pop().filter(|_| total >= ENTRIES_IN_ALL) {
+            let most = entries
+                .saturating_sub(total + 1 - ENTRIES_IN_ALL)
+                .max(equal);
+            self.shrink(&pod, |portion| portion.entries > most);
+            total = total + self.portion(&pod).entries - entries;
+        }
+        total < ENTRIES_IN_ALL || self.portion(identity).entries <= equal
+    }
+
+    /// Otherwise clients that keep changing their questions would leave a trail of open watches.
+    fn end_lingering(&self) {
+        let (now, mut views) = (Instant::now(), self.all_views());
+        views.retain(|view| {
+            view.key.identity != Identity::Node
+                && view.read(|state| state.watchers == 0 && now < state.linger_until)
         });
-        if followed >= FOLLOWED {
-            self.visit_views(identity, |view| {
-                if view.read(|state| now < state.linger_until) {
-                    view.update(|state| state.linger_until = now);
-                }
-            });
+        if views.len() >= LINGERING {
+            (views.iter()).for_each(|view| view.update(|state| state.linger_until = now));
         }
     }
 }

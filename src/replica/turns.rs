@@ -1,5 +1,6 @@
 //! Lets a few at a time do something, in the order of their asking. A pod's identity has at most
-//! half of the turns, and its further requests do not queue before anybody else's.
+//! half of the turns, and its further requests do not queue before anybody else's. The node has
+//! turns of its own, so it waits for no pod.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -10,6 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::access::Identity;
 
 pub struct Turns {
+    node: Arc<Semaphore>,
     all: Arc<Semaphore>,
     each: usize,
     pods: Mutex<BTreeMap<Identity, Weak<Semaphore>>>,
@@ -23,6 +25,7 @@ pub struct Turn {
 impl Turns {
     pub fn new(count: usize) -> Self {
         Self {
+            node: Arc::new(Semaphore::new(count)),
             all: Arc::new(Semaphore::new(count)),
             each: count.div_ceil(2),
             pods: Mutex::default(),
@@ -30,13 +33,26 @@ impl Turns {
     }
 
     pub async fn take(&self, identity: &Identity) -> Turn {
-        let own = match identity {
-            Identity::Node => None,
-            Identity::User { .. } => self.of(identity).acquire_owned().await.ok(),
+        let (own, all) = match identity {
+            Identity::Node => (None, &self.node),
+            Identity::User { .. } => (self.of(identity).acquire_owned().await.ok(), &self.all),
         };
         Turn {
-            _permits: [own, self.all.clone().acquire_owned().await.ok()],
+            _permits: [own, all.clone().acquire_owned().await.ok()],
         }
+    }
+
+    /// The same, but the node needs none.
+    pub async fn take_for_pod(&self, identity: &Identity) -> Option<Turn> {
+        match identity {
+            Identity::Node => None,
+            Identity::User { .. } => Some(self.take(identity).await),
+        }
+    }
+
+    /// How many of all pods have a turn or wait for one.
+    pub fn queued_in_all(&self) -> usize {
+        self.pods.lock().values().map(Weak::strong_count).sum()
     }
 
     /// How many of a pod's identity have a turn or wait for one.
@@ -74,8 +90,11 @@ mod tests {
         let taken = queue.iter_mut().filter_map(FutureExt::now_or_never);
         let taken: Vec<_> = taken.collect();
         assert_eq!((taken.len(), turns.queued(&greedy)), (2, 100));
-        let others = [Identity::Node, pod("modest"), Identity::Node];
+        let others = [pod("modest"), pod("other"), pod("late"), Identity::Node];
         let others = others.map(|identity| turns.take(&identity).now_or_never());
-        assert_eq!(others.each_ref().map(Option::is_some), [true, true, false]);
+        assert_eq!(
+            others.each_ref().map(Option::is_some),
+            [true, true, false, true]
+        );
     }
 }

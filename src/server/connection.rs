@@ -5,11 +5,11 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue, UPGRADE};
 use hyper::server::conn::http1;
@@ -19,20 +19,24 @@ use hyper::{Method, Request, Response, Version};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
-use super::limits::Connections;
+use super::client::{Client, Ends};
+use super::limits::Limits;
 use super::wire::{encode_head, hung_up, write_response};
 use crate::access::Lending;
 use crate::api::body::Body;
 use crate::api::status;
-use crate::host::Peer;
 
 /// Bounds a request's head, and what hyper holds for a client that reads slowly.
 const NODE_BUFFER: usize = 64 << 10;
 /// Less, since a pod can leave a head unfinished on each of its connections.
 pub const POD_BUFFER: usize = 32 << 10;
+/// What a pod's connection takes at worst.
+const POD_CONNECTION_BYTES: usize = POD_BUFFER + (24 << 10);
+/// kubelet has one for each watch.
+const NODE_CONNECTIONS: usize = 4096;
 /// Longer than Go's clients keep an idle connection, so that they close it first.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -40,7 +44,7 @@ pub enum Answer {
     Response(Response<Body>),
     /// One that is idle for most of a long life.
     Watch(Response<Body>),
-    /// A 101, and the server's end of what follows.
+    /// A 101, and the server's end of what follows. The head's extensions are held until that ends.
     Upgrade(Response<()>, Upgraded),
 }
 
@@ -62,81 +66,79 @@ pub trait Handler: Send + Sync + 'static {
     ) -> impl Future<Output = Answer> + Send;
 }
 
-/// By which listener a request came.
-pub enum Client {
-    Plain(Ends),
-    Pod(IpAddr),
+/// Hands a request to `handler`, within the limits if it is a pod's.
+fn handle<H: Handler>(
+    handler: Arc<H>,
+    request: Request<Incoming>,
+    client: Arc<Client>,
+) -> BoxFuture<'static, Answer> {
+    match client.account.clone() {
+        Some(account) => Box::pin(account.handle(handler, request, client)),
+        None => Box::pin(async move { handler.handle(request, &client).await }),
+    }
 }
 
-impl Client {
-    /// Whether it is one of the node's own processes, which no pod may crowd out.
-    pub fn is_node(&self, lending: &Lending) -> bool {
-        matches!(self, Self::Plain(ends) if lending.check(ends.peer()).is_ok())
-    }
+/// What decides on one listener's connections.
+pub struct Gate {
+    lending: Arc<Lending>,
+    limits: Arc<Limits>,
+    node_connections: Semaphore,
+}
 
-    pub fn address(&self) -> IpAddr {
-        match self {
-            Self::Plain(ends) => ends.remote.ip(),
-            Self::Pod(address) => *address,
+impl Gate {
+    pub fn new(lending: Arc<Lending>, limits: Arc<Limits>) -> Self {
+        Self {
+            lending,
+            limits,
+            node_connections: Semaphore::new(NODE_CONNECTIONS),
         }
     }
 }
 
-pub struct Ends {
-    local: SocketAddr,
-    remote: SocketAddr,
-    peer: OnceLock<Option<Peer>>,
-}
-
-impl Ends {
-    /// The process at the other end, if it is on this host and came by loopback.
-    pub fn peer(&self) -> Option<&Peer> {
-        self.is_loopback().then(|| self.look_up())?
-    }
-
-    /// Its user, also if it came by another of this host's addresses.
-    pub fn uid(&self) -> Option<u32> {
-        let from_here = self.is_loopback() || self.local.ip() == self.remote.ip();
-        Some(from_here.then(|| self.look_up())??.uid)
-    }
-
-    fn is_loopback(&self) -> bool {
-        [self.local, self.remote]
-            .iter()
-            .all(|address| address.ip().to_canonical().is_loopback())
-    }
-
-    fn look_up(&self) -> Option<&Peer> {
-        let ask_kernel = || {
-            let peer = Peer::of(self.local, self.remote).inspect_err(|cause| {
-                tracing::debug!("cannot tell who {} is: {cause}", self.remote)
-            });
-            peer.ok().flatten()
-        };
-        self.peer.get_or_init(ask_kernel).as_ref()
-    }
-}
-
 pub async fn serve(
-    mut stream: TcpStream,
+    stream: TcpStream,
     handler: Arc<impl Handler>,
-    connections: Arc<Connections>,
-    lending: Arc<Lending>,
-    mut stopping: watch::Receiver<bool>,
+    gate: Arc<Gate>,
+    stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let client = Arc::new(Client::Plain(Ends {
-        local: stream.local_addr()?,
-        remote: stream.peer_addr()?,
-        peer: OnceLock::new(),
-    }));
-    let (place, buffer) = match client.is_node(&lending) {
-        true => (connections.admit_node(), NODE_BUFFER),
-        false => (connections.admit_pod(&stream, client.address()), POD_BUFFER),
-    };
-    let _place = match place {
-        Ok(place) => place,
-        Err(reason) => return turn_away(stream, &reason),
+    let ends = Ends::of(&stream)?;
+    let (mut _place, mut account) = (None, None);
+    if Box::pin(ends.is_nodes(&stream, &gate.lending)).await {
+        _place = gate.node_connections.try_acquire().ok();
+        if _place.is_none() {
+            let reason = format!(
+                "too many connections from this node's own processes; the limit is {NODE_CONNECTIONS}"
+            );
+            tracing::warn!("refusing a connection: {reason}");
+            return turn_away(stream, &reason);
+        }
+    } else {
+        match (gate.limits).admit(&stream, ends.remote.ip(), POD_CONNECTION_BYTES) {
+            Ok(admitted) => account = Some(admitted),
+            Err(reason) => return turn_away(stream, &reason),
+        }
+    }
+    let client = Arc::new(Client {
+        ends: Some(ends),
+        account: account.clone(),
+    });
+    let serving = Box::pin(serve_requests(stream, handler, client, stopping));
+    match account {
+        Some(account) => account.unless_closed(serving).await.unwrap_or(Ok(())),
+        None => serving.await,
+    }
+}
+
+async fn serve_requests(
+    mut stream: TcpStream,
+    handler: Arc<impl Handler>,
+    client: Arc<Client>,
+    mut stopping: watch::Receiver<bool>,
+) -> io::Result<()> {
+    let buffer = match client.account {
+        Some(_) => POD_BUFFER,
+        None => NODE_BUFFER,
     };
     loop {
         let mut byte = [0];
@@ -159,7 +161,7 @@ pub async fn serve(
         let answer = match rest {
             Rest::Answer(answer) => answer,
             Rest::Request(request) => tokio::select! {
-                answer = Box::pin(handler.handle(*request, &client)) => Box::new(answer),
+                answer = handle(handler.clone(), *request, client.clone()) => Box::new(answer),
                 cause = hung_up(&stream) => return Err(cause),
             },
         };
@@ -246,7 +248,7 @@ async fn converse(
                 return std::future::pending().await;
             }
             let chunked = request.version() == Version::HTTP_11;
-            match handler.handle(request, &client).await {
+            match handle(handler, request, client).await {
                 Answer::Response(response) => return Ok::<_, Infallible>(response),
                 Answer::Watch(response) if !chunked || !response.status().is_success() => {
                     return Ok(response);
@@ -275,9 +277,10 @@ async fn converse(
 async fn tunnel(
     mut stream: TcpStream,
     unread: Bytes,
-    head: Response<()>,
+    mut head: Response<()>,
     upstream: Upgraded,
 ) -> io::Result<()> {
+    let _share = std::mem::take(head.extensions_mut());
     let mut upstream = TokioIo::new(upstream);
     stream.write_all(&encode_head(head)).await?;
     upstream.write_all(&unread).await?;

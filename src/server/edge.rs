@@ -140,9 +140,9 @@ impl Edge {
         })
     }
 
-    /// Whether the API server has vouched for this token before.
-    pub(super) async fn knows(&self, authorization: &HeaderValue) -> bool {
-        self.access.knows(authorization).await
+    /// Whose a token is, if the API server has vouched for it before.
+    pub(super) async fn identity_of(&self, authorization: &HeaderValue) -> Option<Identity> {
+        Some(self.access.recognise(authorization).await?.identity)
     }
 
     pub(super) async fn for_bearer(

@@ -13,6 +13,10 @@ use crate::api::body::{self, Body, Reply};
 use crate::api::status;
 use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
 
+/// Marks a response whose body comes straight from the server.
+#[derive(Clone)]
+pub struct Streamed;
+
 /// Removes what concerns only one hop. An upgrade's own headers concern the next too.
 pub fn strip_hop_headers(headers: &mut HeaderMap) {
     let upgrade = headers.remove(UPGRADE);
@@ -89,7 +93,10 @@ pub async fn send(
 pub async fn forward(uplink: &Uplink, credential: &Credential, request: Outgoing) -> Answer {
     let mut response = match send(uplink, credential, request).await {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => response,
-        Ok(response) => return Answer::Response(response),
+        Ok(mut response) => {
+            response.extensions_mut().insert(Streamed);
+            return Answer::Response(response);
+        }
         Err(refusal) => return answer(refusal),
     };
     match hyper::upgrade::on(&mut response).await {

@@ -1,7 +1,7 @@
 //! The listeners.
 
 mod admin;
-mod allowance;
+mod client;
 mod connection;
 pub mod control;
 mod edge;
@@ -10,7 +10,6 @@ mod limits;
 mod metrics;
 pub mod pods;
 mod route;
-mod unread;
 mod wire;
 
 use std::io;
@@ -18,16 +17,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
 pub use admin::{Admin, AdminSettings};
 pub use edge::{Edge, EdgeSettings};
+pub use limits::Limits;
 pub use route::Proxy;
 
 use crate::access::Lending;
-use connection::Handler;
-use limits::Connections;
+use connection::{Gate, Handler};
 
 /// kubelet opens a connection for each of its watches, hundreds at once on a full node.
 const BACKLOG: u32 = 1024;
@@ -60,8 +60,13 @@ pub struct ListenError {
     cause: io::Error,
 }
 
-/// `flags` names those that set the address.
-pub fn listen(address: SocketAddr, flags: &'static str) -> Result<TcpListener, ListenError> {
+/// `flags` names those that set the address. On a box that `has_worked`, an address that the host
+/// lacks is taken for one that is still to come, as by DHCP.
+pub fn listen(
+    address: SocketAddr,
+    flags: &'static str,
+    has_worked: bool,
+) -> Result<TcpListener, ListenError> {
     let listen = || {
         let socket = if address.is_ipv4() {
             TcpSocket::new_v4()
@@ -69,6 +74,7 @@ pub fn listen(address: SocketAddr, flags: &'static str) -> Result<TcpListener, L
             TcpSocket::new_v6()
         }?;
         socket.set_reuseaddr(true)?;
+        setsockopt(&socket, sockopt::IpFreebind, &has_worked)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
@@ -94,13 +100,13 @@ pub async fn serve(
     listener: TcpListener,
     handler: Arc<impl Handler>,
     lending: Arc<Lending>,
+    limits: Arc<Limits>,
     stopping: watch::Receiver<bool>,
 ) {
-    let connections = Arc::new(Connections::default());
+    let gate = Arc::new(Gate::new(lending, limits));
     accept(listener, stopping, |stream, _, stopping| {
-        let (handler, connections) = (handler.clone(), connections.clone());
-        let serving = connection::serve(stream, handler, connections, lending.clone(), stopping);
-        tokio::spawn(serving);
+        let (handler, gate) = (handler.clone(), gate.clone());
+        tokio::spawn(connection::serve(stream, handler, gate, stopping));
     })
     .await;
 }

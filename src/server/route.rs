@@ -8,13 +8,15 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
 
 use super::Role;
-use super::allowance::Party;
-use super::connection::{Answer, Client, Handler};
+use super::client::Client;
+use super::connection::{Answer, Handler};
 use super::forward::{self, answer, forward, payload};
-use super::limits::Requests;
+use super::limits::Limits;
 use crate::access::Lending;
+use crate::api::body::Reply;
 use crate::api::call::{Call, List, Watch};
 use crate::api::{path, status};
+use crate::host::secret::{self, Secret};
 use crate::uplink::{Count, Credential, Outgoing, Tally, Topic, Uplink};
 
 pub struct Proxy {
@@ -22,35 +24,61 @@ pub struct Proxy {
     pub lending: Arc<Lending>,
     pub role: Role,
     pub requests: Tally,
-    pub limits: Requests,
+    pub limits: Arc<Limits>,
 }
 
 impl Handler for Proxy {
     async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        let secret = take_secret(&mut head);
         let authorization = own_credentials(&head);
-        let party = match (&authorization, self.role.edge()) {
-            (None, _) if client.is_node(&self.lending) => {
-                return self.route(None, head, body, client).await;
-            }
-            // Anyone can make up tokens, so only one that is known has a share of its own.
-            (Some(token), Some(edge)) if edge.knows(token).await => self.limits.party_of(token),
-            (Some(token), None) => self.limits.party_of(token),
-            _ => Party::Address(client.address()),
-        };
-        let admitted = match self.limits.admit(party, &head) {
-            Ok(admitted) => admitted,
-            Err(excess) => return Answer::Response(self.limits.refuse(party, excess)),
-        };
-        let answer = self.route(authorization, head, body, client).await;
-        answer.map(|response| self.limits.deliver(admitted, response))
+        self.identify(client, authorization.as_ref()).await;
+        let routing = self.route(authorization.clone(), secret, head, body, client);
+        let answer = routing.await;
+        // A new token has been reviewed meanwhile.
+        self.identify(client, authorization.as_ref()).await;
+        answer
     }
 }
 
 impl Proxy {
+    /// Anyone can make up tokens, so only one that is known gets its identity's share.
+    async fn identify(&self, client: &Client, token: Option<&HeaderValue>) {
+        let account = client.account.as_ref().filter(|it| !it.is_identified());
+        let (Some(account), Some(token)) = (account, token) else {
+            return;
+        };
+        match self.role.edge() {
+            Some(edge) => {
+                if let Some(identity) = edge.identity_of(token).await {
+                    account.identify(identity);
+                }
+            }
+            None => account.identify(token),
+        }
+    }
+
+    /// Whether a request with no credentials may go as the node.
+    async fn lend(&self, client: &Client, secret: Option<HeaderValue>) -> Result<(), Reply> {
+        let Some(ends) = &client.ends else {
+            return Err(status::unauthorized(
+                "the listener for pods needs a bearer token",
+            ));
+        };
+        let peer = ends.peer(secret.as_ref().map(HeaderValue::as_bytes)).await;
+        let peer = peer.map_err(|cause| {
+            status::unavailable(&format!("cannot tell who is calling: {cause}"))
+        })?;
+        let lent = self
+            .lending
+            .check(peer.as_ref().filter(|_| ends.is_loopback()));
+        lent.map_err(|reason| status::unauthorized(&(reason + &secret::hint())))
+    }
+
     async fn route(
         &self,
         authorization: Option<HeaderValue>,
+        secret: Option<HeaderValue>,
         mut head: Parts,
         body: Incoming,
         client: &Client,
@@ -68,15 +96,10 @@ impl Proxy {
                 "this node has not joined a cluster yet",
             ));
         }
-        if authorization.is_none() {
-            let Client::Plain(ends) = client else {
-                return answer(status::unauthorized(
-                    "the listener for pods needs a bearer token",
-                ));
-            };
-            if let Err(reason) = self.lending.check(ends.peer()) {
-                return answer(status::unauthorized(&reason));
-            }
+        if authorization.is_none()
+            && let Err(refusal) = Box::pin(self.lend(client, secret)).await
+        {
+            return answer(refusal);
         }
         forward::strip_hop_headers(&mut head.headers);
         let call = Call::parse(&head);
@@ -127,6 +150,12 @@ impl Proxy {
             }
         }
     }
+}
+
+/// kubelet's secret is for the agent, and never leaves the node.
+pub fn take_secret(head: &mut Parts) -> Option<HeaderValue> {
+    let offered = Secret::is_offered_in(head.headers.get(AUTHORIZATION)?.as_bytes());
+    offered.then(|| head.headers.remove(AUTHORIZATION))?
 }
 
 /// What a request presents in its own name, whether or not it is any good. Such a request never

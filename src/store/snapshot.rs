@@ -150,7 +150,9 @@ impl Snapshot {
             )
         })?;
         let Some(scan) = scan else { return Ok(pending) };
+        let turn = crate::host::priority::disk_turn().await;
         let stored = tokio::time::timeout(READ_TIMEOUT, self.read_flash(scan)).await;
+        drop(turn);
         let mut page = stored.map_err(|_| StoreError::Unreadable)??;
         // Rows may have gone with their set while they were being read.
         if set.is_gone() {

@@ -21,6 +21,16 @@ use super::wait::{eventually, within};
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
 pub const AGENT_URL: &str = "http://127.0.0.1:10261";
+/// Runs a command in the node, in a mount namespace that has no cgroup v2.
+pub const ON_CGROUP_V1: [&str; 7] = [
+    "node",
+    "unshare",
+    "--mount",
+    "sh",
+    "-c",
+    r#"umount --all --lazy --types cgroup2 && exec "$@""#,
+    "sh",
+];
 const SERVE_PORT: u16 = 10267;
 
 /// Labs take turns at what is heavy or timed, so that one's start is not on another's stopwatch.
@@ -161,6 +171,14 @@ impl Lab {
         self.agent = Some(self.spawn_agent(place, "node", SERVE_PORT, flags));
     }
 
+    /// The same in the node, where the agent sees only cgroup v1. `before` begins its command.
+    #[track_caller]
+    pub fn start_agent_on_cgroup_v1(&mut self, before: &[&str]) {
+        self.agent = None;
+        let place = [&ON_CGROUP_V1[..], before].concat();
+        self.agent = Some(self.spawn_agent_by(&place, "node", SERVE_PORT, &[]));
+    }
+
     pub fn kill_agent(&mut self) {
         self.agent = None;
     }
@@ -186,6 +204,17 @@ impl Lab {
         serve_port: u16,
         flags: &[&str],
     ) -> Daemon {
+        self.spawn_agent_by(&[place], identity, serve_port, flags)
+    }
+
+    #[track_caller]
+    fn spawn_agent_by(
+        &self,
+        place: &[&str],
+        identity: &str,
+        serve_port: u16,
+        flags: &[&str],
+    ) -> Daemon {
         let dir = self.dir.display();
         let own = [
             format!("--kubeconfig={dir}/{identity}.kubeconfig"),
@@ -193,8 +222,10 @@ impl Lab {
             format!("--serve-port={serve_port}"),
         ];
         let own = own.each_ref().map(String::as_str);
-        let mut agent =
-            self.spawn(&[&[place, BINARY, "--node-name=edge-1"], &own[..], flags].concat());
+        // In the node it is the child of what is killed.
+        let binary = std::env::var("HOLDFAST_TEST_AGENT").unwrap_or(BINARY.into());
+        let program = ["setpriv", "--pdeathsig=KILL", &binary, "--node-name=edge-1"];
+        let mut agent = self.spawn(&[place, &program, &own[..], flags].concat());
         eventually("the agent is ready", || {
             agent.assert_running();
             self.fetch((Ipv4Addr::LOCALHOST, serve_port), "/v1/readyz")

@@ -4,28 +4,46 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
+use hyper::StatusCode;
 use hyper::body::Incoming;
+use hyper::header::HeaderValue;
 
 use super::text::Refusal;
-use crate::server::connection::Client;
+use crate::host::secret;
+use crate::server::client::Client;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Admits root and the agent's own user, in pods too: OpenYurt's jobs call from the host's network.
-pub fn root_only(client: &Client) -> Result<(), Refusal> {
-    let uid = match client {
-        Client::Plain(ends) => ends.uid(),
-        Client::Pod(_) => None,
+/// Where root, or the agent's own user, is calling from.
+#[derive(PartialEq)]
+pub enum Root {
+    OnHost,
+    InPod,
+}
+
+pub async fn root_only(client: &Client, secret: Option<HeaderValue>) -> Result<Root, Refusal> {
+    let peer = match &client.ends {
+        Some(ends) => ends.peer(secret.as_ref().map(HeaderValue::as_bytes)).await,
+        None => Ok(None),
     };
-    let who = match uid {
-        Some(uid) if uid == 0 || uid == nix::unistd::geteuid().as_raw() => return Ok(()),
-        Some(uid) => format!("uid {uid}"),
-        None => "outside its network namespace".into(),
-    };
-    Err(Refusal::forbidden(format!(
-        "this route is for root on this node, and the request came from {who}\n"
-    )))
+    match peer {
+        Ok(Some(peer)) if !peer.is_privileged() => Err(refuse(&format!("uid {}", peer.uid))),
+        Ok(Some(peer)) if peer.in_pod == Some(true) => Ok(Root::InPod),
+        Ok(Some(_)) => Ok(Root::OnHost),
+        Ok(None) => Err(refuse("outside its network namespace")),
+        Err(cause) => Err(Refusal::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("cannot tell who is calling: {cause}\n"),
+        )),
+    }
+}
+
+pub fn refuse(who: &str) -> Refusal {
+    Refusal::forbidden(format!(
+        "this route is for root on this node, and the request came from {who}{}\n",
+        secret::hint()
+    ))
 }
 
 pub async fn small_body(body: Incoming) -> Result<Bytes, Refusal> {

@@ -15,13 +15,16 @@ use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
-use super::connection::{Answer, Client, Handler};
+use super::client::Client;
+use super::connection::{Answer, Handler};
 use super::metrics::Metrics;
+use super::route::take_secret;
 use super::{Proxy, Role};
 use crate::api::body::{self, Body};
 use crate::enroll::Keyring;
 use crate::telemetry::metrics;
 use crate::uplink::Uplink;
+use guard::Root;
 use manifests::Manifests;
 use text::{Refusal, text, typed};
 
@@ -118,8 +121,14 @@ impl Admin {
         if let Some(wrong) = wrong_method(&route, request.method()) {
             return Ok(wrong);
         }
-        if !route.is_open() {
-            guard::root_only(client)?;
+        let (mut head, body) = request.into_parts();
+        if !route.is_open()
+            && guard::root_only(client, take_secret(&mut head)).await? == Root::InPod
+        {
+            return match route {
+                Route::Pods => self.static_pods().await,
+                _ => Err(guard::refuse("a pod")),
+            };
         }
         match route {
             Route::Health => Ok(text(StatusCode::OK, "OK")),
@@ -136,7 +145,7 @@ impl Admin {
                 "holdfast is not a Go program and has no Go profiles; see /metrics\n",
             )),
             Route::Pods => self.pods().await,
-            Route::Token => self.take_token(request.into_body()).await,
+            Route::Token => self.take_token(body).await,
             Route::Ota(order) => self.carry_out(&order).await,
         }
     }

@@ -1,13 +1,16 @@
 //! `/pods`: this node's pods, as a PodList.
 
+use http_body_util::BodyExt;
 use hyper::header::ACCEPT_ENCODING;
 use hyper::{Response, StatusCode};
+use serde_json::{Value, json};
 
 use super::text::{Refusal, typed};
 use super::{Admin, NOT_JOINED};
 use crate::access::Caller;
-use crate::api::body::Body;
+use crate::api::body::{self, Body, BodyError};
 use crate::api::call::{Collection, Freshness, List, Selection};
+use crate::api::list::Splitter;
 use crate::api::path::Resource;
 use crate::api::{JSON, status};
 use crate::present::Reader;
@@ -15,12 +18,35 @@ use crate::replica::Outcome;
 use crate::server::{Role, forward};
 use crate::uplink::{Credential, Outgoing};
 
+const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
+
 impl Admin {
     pub(super) async fn pods(&self) -> Result<Response<Body>, Refusal> {
         let listed = self.list_pods().await;
         listed
             .map(|body| typed(JSON, body))
             .map_err(|cause| Refusal::logged("Get pod list failed", &cause))
+    }
+
+    /// All that a pod gets. OpenYurt's upgrade worker waits until a static pod runs with a new hash.
+    pub(super) async fn static_pods(&self) -> Result<Response<Body>, Refusal> {
+        let listed = async {
+            let (mut list, mut splitter) = (self.list_pods().await?, Splitter::default());
+            let mut items = Vec::new();
+            while let Some(frame) = list.frame().await {
+                let piece = frame?.into_data().unwrap_or_default();
+                let mut rest = &piece[..];
+                while let Some(pod) = splitter.next_item(&mut rest)? {
+                    items.extend(outline(&serde_json::from_slice(&pod)?));
+                }
+            }
+            splitter.finish()?;
+            Ok(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items}))
+        };
+        let listed: Result<Value, BodyError> = listed.await;
+        listed
+            .map(|list| typed(JSON, body::full(list.to_string().into())))
+            .map_err(|cause| Refusal::logged("Get pod list failed", &cause.to_string()))
     }
 
     async fn list_pods(&self) -> Result<Body, String> {
@@ -61,4 +87,17 @@ impl Admin {
             Err(refusal) => Err(status::message(&refusal)),
         }
     }
+}
+
+/// `None` unless the pod is of a YurtStaticSet.
+fn outline(pod: &Value) -> Option<Value> {
+    let metadata = &pod["metadata"];
+    let hash = metadata["annotations"][STATIC_POD_HASH].as_str()?;
+    Some(json!({
+        "metadata": {
+            "namespace": metadata["namespace"], "name": metadata["name"],
+            "annotations": {STATIC_POD_HASH: hash},
+        },
+        "status": {"phase": pod["status"]["phase"]},
+    }))
 }

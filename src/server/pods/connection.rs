@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::copy_bidirectional;
@@ -20,44 +22,54 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::api::body::{self, Body};
-use crate::server::allowance::Share;
-use crate::server::connection::{Answer, Client, Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
+use crate::server::client::Client;
+use crate::server::connection::{Answer, Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
+use crate::server::limits::{Account, Metered};
 
 pub const HTTP2: &[u8] = b"h2";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How much of its requests' bodies a client may send ahead.
 const WINDOW: u32 = 64 << 10;
+/// How much may wait in TLS for the socket.
+const TLS_BUFFER: usize = 20 << 10;
 
 /// What lasts as long as the connection, or a tunnel that it has become.
 struct Session<H> {
     handler: Arc<H>,
     stopping: watch::Receiver<bool>,
-    client: Client,
-    _place: Share,
+    client: Arc<Client>,
+    account: Arc<Account>,
 }
 
 pub async fn serve(
     stream: TcpStream,
     acceptor: TlsAcceptor,
     handler: Arc<impl Handler>,
-    place: Share,
+    account: Arc<Account>,
     stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let session = Arc::new(Session {
         handler,
         stopping,
-        client: Client::Pod(stream.peer_addr()?.ip()),
-        _place: place,
+        client: Arc::new(Client {
+            ends: None,
+            account: Some(account.clone()),
+        }),
+        account: account.clone(),
     });
-    let stream = tokio::select! {
-        stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)) => stream??,
+    let handshake = acceptor.accept(Metered::new(stream, account.clone()));
+    let mut stream = tokio::select! {
+        stream = timeout(HANDSHAKE_TIMEOUT, account.in_turns(Box::pin(handshake))) => stream??,
         () = session.stopped() => return Ok(()),
     };
-    let multiplexed = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
+    let (socket, tls) = stream.get_mut();
+    let multiplexed = tls.alpn_protocol() == Some(HTTP2);
+    socket.multiplexed = multiplexed;
+    tls.set_buffer_limit(Some(TLS_BUFFER));
     let stream = TokioIo::new(Box::new(stream));
     let stopped = session.stopped();
-    let service = service_fn(move |request| Box::pin(session.clone().respond(request)));
+    let service = service_fn(move |request| session.clone().respond(request));
     let outcome = if multiplexed {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
@@ -70,10 +82,10 @@ pub async fn serve(
             .max_send_buf_size(POD_BUFFER);
         let mut connection = pin!(builder.serve_connection(stream, service));
         tokio::select! {
-            outcome = &mut connection => outcome,
+            outcome = account.in_turns(&mut connection) => outcome,
             () = stopped => {
                 connection.as_mut().graceful_shutdown();
-                connection.await
+                account.in_turns(connection).await
             }
         }
     } else {
@@ -99,25 +111,35 @@ impl<H: Handler> Session<H> {
         async move { drop(stopping.wait_for(|&stopping| stopping).await) }
     }
 
-    async fn respond(
+    fn respond(
         self: Arc<Self>,
         mut request: Request<Incoming>,
-    ) -> Result<Response<Body>, Infallible> {
+    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
         let upgrade = hyper::upgrade::on(&mut request);
-        Ok(match self.handler.handle(request, &self.client).await {
+        let answer = (self.account).handle(self.handler.clone(), request, self.client.clone());
+        Box::pin(async move { Ok(self.deliver(answer.await, upgrade)) })
+    }
+
+    fn deliver(self: Arc<Self>, answer: Answer, upgrade: OnUpgrade) -> Response<Body> {
+        match answer {
             Answer::Watch(response) if response.status().is_success() => response.map(|events| {
                 let events = BodyStream::new(events).take_until(self.stopped());
                 Body::new(StreamBody::new(events))
             }),
             Answer::Response(response) | Answer::Watch(response) => response,
-            Answer::Upgrade(head, upstream) => {
-                tokio::spawn(async move {
-                    let _session = self;
+            Answer::Upgrade(mut head, upstream) => {
+                let share = std::mem::take(head.extensions_mut());
+                let tunnel = async {
+                    let _share = share;
                     let mut client = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
                     copy_bidirectional(&mut client, &mut TokioIo::new(upstream)).await
+                };
+                tokio::spawn(async move {
+                    let session = self;
+                    session.account.unless_closed(tunnel).await
                 });
                 head.map(|()| body::full(Default::default()))
             }
-        })
+        }
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use super::limits::Connections;
+use super::limits::CONNECTION_BYTES;
 use super::{Edge, Proxy};
 use crate::certs::{Authority, Certified};
 use crate::enroll::Keyring;
@@ -83,13 +83,15 @@ pub async fn run(
         progress
             .send_if_modified(|now| std::mem::replace(&mut now.cluster_signed, signed) != signed);
     };
-    let connections = Connections::default();
     let accepting = super::accept(open.listener, stopping, |stream, client, stopping| {
-        let Ok(place) = connections.admit_pod(&stream, client) else {
+        let Ok(account) = proxy.limits.admit(&stream, client, CONNECTION_BYTES) else {
             return;
         };
         let (acceptor, proxy) = (faces.lock().acceptor(), proxy.clone());
-        tokio::spawn(connection::serve(stream, acceptor, proxy, place, stopping));
+        tokio::spawn(async move {
+            let serving = connection::serve(stream, acceptor, proxy, account.clone(), stopping);
+            account.unless_closed(Box::pin(serving)).await
+        });
     });
     tokio::select! {
         () = accepting => {}
@@ -141,7 +143,7 @@ async fn open(
         Some(_) => "--dummy-if-ip and --proxy-secure-port",
         None => "--bind-proxy-address and --proxy-secure-port",
     };
-    let listener = super::listen(settings.address, flags)?;
+    let listener = super::listen(settings.address, flags, false)?;
     let address = listener.local_addr()?;
     Ok(Open {
         faces: Faces::new(&authority, address, &[], signed)?,

@@ -1,7 +1,6 @@
 //! The ways in which one pod can ask for too much. Each checks how it is refused.
 
 use std::io::{ErrorKind, Read};
-use std::net::TcpStream;
 
 use futures_util::future::join_all;
 use hyper::Response;
@@ -77,13 +76,14 @@ impl Greedy<'_> {
         let unfinished = format!("GET / HTTP/1.1\r\npadding: {}", "x".repeat(30_000));
         let mut open = Vec::new();
         for _ in 0..200 {
-            if let Ok(mut stream) = self.pod.dial("http/1.1").await {
-                stream.write_all(unfinished.as_bytes()).await.unwrap();
-                open.push(stream);
-            }
+            open.extend(self.pod.dial("http/1.1").await);
         }
         // Those of an earlier flood may still be closing.
         assert!((64..=128).contains(&open.len()), "{}", open.len());
+        for stream in &mut open {
+            // Some are closed for what that takes.
+            let _ = stream.write_all(unfinished.as_bytes()).await;
+        }
         assert!(self.site.agent.log().contains("too many connections from"));
         at_worst();
     }
@@ -92,18 +92,19 @@ impl Greedy<'_> {
     fn plain_connections(&self, at_worst: impl Fn()) {
         let agent = &self.site.agent;
         let root = setfsuid(Uid::from_raw(65534));
-        let open = [agent.proxy, agent.serve]
-            .map(|listener| [(); 300].map(|()| TcpStream::connect(listener).unwrap()));
+        // From an address that no other pod of the test has.
+        let connect = |listener| [(); 300].map(|()| self.pod.connect_plain(listener));
+        let open = [agent.proxy, agent.serve].map(connect);
         setfsuid(root);
         for streams in &open {
             let mut refusal = String::new();
             (&streams[299]).read_to_string(&mut refusal).unwrap();
             assert!(refusal.starts_with("HTTP/1.1 429"), "{refusal}");
             assert!(refusal.contains("too many connections"), "{refusal}");
-            streams[0].set_nonblocking(true).unwrap();
-            let waiting = streams[0].peek(&mut [0]).unwrap_err();
-            assert_eq!(waiting.kind(), ErrorKind::WouldBlock);
         }
+        open[0][0].set_nonblocking(true).unwrap();
+        let waiting = open[0][0].peek(&mut [0]).unwrap_err();
+        assert_eq!(waiting.kind(), ErrorKind::WouldBlock);
         agent.health().get("/v1/healthz").expect(200);
         at_worst();
     }
@@ -112,10 +113,10 @@ impl Greedy<'_> {
     async fn watches(&mut self, at_worst: impl Fn()) {
         let site = self.site;
         site.set("watched", "");
-        let paths = [(); 300].map(|()| self.new_question("watched", 0) + "&watch=true");
+        let paths = [(); 450].map(|()| self.new_question("watched", 0) + "&watch=true");
         let replies = self.pod.stall(paths).await;
         let open = assert_refused(replies, "too many open requests").await;
-        assert!((150..=200).contains(&open.len()), "{}", open.len());
+        assert!((150..=300).contains(&open.len()), "{}", open.len());
         let before = site.link.bytes_down();
         site.set("watched", &"x".repeat(LARGE));
         eventually("many of the events have come", || {

@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::harness::http::Client;
+use crate::harness::http::{Client, query};
 use crate::harness::objects::{after, items, name, noise, secret};
 use crate::harness::site::Site;
 use crate::harness::watch::Watch;
 
 pub const PODS: usize = 110;
 pub const WATCHES: usize = 500;
+const SERVICES: &str = "/api/v1/services";
 /// kubelet gives up on a heartbeat after this.
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -20,11 +21,14 @@ pub struct FullNode<'a> {
     pods: Watch,
     /// kubelet's, one for each Secret.
     secrets: Vec<Watch>,
+    _services: Watch,
     /// A pod that asks for little.
     modest: Client,
     modest_watch: Watch,
     turn: usize,
     pub slowest: Duration,
+    /// Of the answers that the agent gives kubelet without the server.
+    pub kubelets_slowest: Duration,
 }
 
 fn secret_name(index: usize) -> String {
@@ -57,10 +61,12 @@ impl<'a> FullNode<'a> {
             lease: site.add_lease(),
             pods: follow(&site.local, &site.pods()),
             secrets: secrets.map(|path| follow(&site.local, &path)).collect(),
+            _services: follow(&site.local, SERVICES),
             modest_watch: follow(&modest, &site.only("configmaps", "modest")),
             modest,
             turn: 0,
             slowest: Duration::ZERO,
+            kubelets_slowest: Duration::ZERO,
         }
     }
 
@@ -73,8 +79,14 @@ impl<'a> FullNode<'a> {
             let took = std::mem::replace(&mut began, Instant::now()).elapsed();
             assert!(took < DEADLINE, "{what} took {took:?}");
             self.slowest = self.slowest.max(took);
+            took
         };
         let mark = json!({"metadata": {"labels": {"turn": turn.to_string()}}});
+
+        for list in [site.only("secrets", &secret_name(0)), SERVICES.into()] {
+            site.local.get(&query(&list, "resourceVersion=0")).ok();
+            self.kubelets_slowest = self.kubelets_slowest.max(lap("a stored list"));
+        }
 
         let renewed = site.local.patch(&self.lease, &mark).ok();
         assert_eq!(renewed, site.admin.get(&self.lease).ok());
@@ -107,7 +119,7 @@ impl<'a> FullNode<'a> {
         let modest = self.modest;
         move |site| {
             let secrets = (0..WATCHES).map(|index| site.only("secrets", &secret_name(index)));
-            for path in secrets.chain([site.pods(), "/api/v1/services".into()]) {
+            for path in secrets.chain([site.pods(), SERVICES.into()]) {
                 let [stored, cloud] = [&site.local, &site.admin].map(|from| from.get(&path).ok());
                 assert_eq!(items(&stored), items(&cloud), "{path}");
             }

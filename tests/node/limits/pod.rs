@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
 use rustls::ClientConfig;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
@@ -54,6 +56,20 @@ impl Pod {
         TlsConnector::from(Arc::new(tls))
             .connect(name, stream)
             .await
+    }
+
+    pub fn connect_plain(&self, listener: SocketAddr) -> std::net::TcpStream {
+        let socket = socket(
+            AddressFamily::Inet,
+            SockType::Stream,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        );
+        let socket = socket.unwrap();
+        let own = SocketAddr::from((self.address, 0));
+        bind(socket.as_raw_fd(), &SockaddrStorage::from(own)).unwrap();
+        connect(socket.as_raw_fd(), &SockaddrStorage::from(listener)).unwrap();
+        socket.into()
     }
 
     async fn connect(&self, window: u32) -> SendRequest<Empty<Bytes>> {

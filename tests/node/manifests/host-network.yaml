@@ -5,6 +5,6 @@ metadata: {name: host-network}
 spec:
   terminationGracePeriodSeconds: 1
   containers:
-    - name: main
+    - name: on-host-network
       image: localhost/busybox:lab
   hostNetwork: true

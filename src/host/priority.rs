@@ -1,0 +1,132 @@
+//! Where a pod's request waits for what it shares with the node's own, which never waits here.
+//!
+//! The code that reads the disk or a reply need not know for whom: that comes with the task.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout};
+
+/// Each party may always have one request being answered. These are for more: how many one party
+/// may have, and all together. The other requests wait.
+const OWN_EXTRAS: usize = 16;
+static EXTRAS: Semaphore = Semaphore::const_new(32);
+/// What is set aside for a large reply until its size is known, and for all that pods wait for.
+const REPLY_BYTES: usize = 1 << 20;
+static REPLIES: Semaphore = Semaphore::const_new(2 * REPLY_BYTES + REPLY_BYTES / 4);
+static DISK: Mutex<()> = Mutex::const_new(());
+static LAST_READ: parking_lot::Mutex<Option<Instant>> = parking_lot::Mutex::new(None);
+/// On a disk that is stuck for so long, reads must fail together and not one after another.
+const STUCK: Duration = Duration::from_secs(1);
+
+tokio::task_local! {
+    static CURRENT: Arc<PodRequest>;
+}
+
+/// One party's. Only the first in each queues with the other parties.
+pub struct Queues {
+    pub work: Mutex<()>,
+    first: Semaphore,
+    extras: Semaphore,
+    disk: Mutex<()>,
+    replies: Mutex<()>,
+}
+
+impl Default for Queues {
+    fn default() -> Self {
+        Self {
+            work: Mutex::default(),
+            first: Semaphore::new(1),
+            extras: Semaphore::new(OWN_EXTRAS),
+            disk: Mutex::default(),
+            replies: Mutex::default(),
+        }
+    }
+}
+
+/// The right to have a request answered.
+pub struct Slot<'a> {
+    /// Its memory is set aside already.
+    pub is_extra: bool,
+    _permits: [Option<SemaphorePermit<'a>>; 2],
+}
+
+impl Queues {
+    pub async fn slot(&self) -> Slot<'_> {
+        let extra = async {
+            [
+                self.extras.acquire().await.ok(),
+                EXTRAS.acquire().await.ok(),
+            ]
+        };
+        let (is_extra, _permits) = tokio::select! {
+            biased;
+            permits = extra => (true, permits),
+            first = self.first.acquire() => (false, [first.ok(), None]),
+        };
+        Slot { is_extra, _permits }
+    }
+}
+
+pub struct PodRequest {
+    queues: Arc<Queues>,
+    reply: parking_lot::Mutex<Option<SemaphorePermit<'static>>>,
+}
+
+impl PodRequest {
+    pub fn new(queues: Arc<Queues>) -> Arc<Self> {
+        let reply = parking_lot::Mutex::default();
+        Arc::new(Self { queues, reply })
+    }
+
+    pub async fn answer<T>(self: &Arc<Self>, answering: impl Future<Output = T>) -> T {
+        let answer = CURRENT.scope(self.clone(), answering).await;
+        self.reply.lock().take();
+        answer
+    }
+
+    /// For making the next piece of its reply.
+    pub fn step<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope(self.clone(), work)
+    }
+}
+
+/// To be held during a read. So the node's reads wait for at most one of the pods'.
+pub async fn disk_turn() -> Option<MutexGuard<'static, ()>> {
+    let request = CURRENT.try_with(Arc::clone).ok()?;
+    let mut waiting = pin!(async {
+        let _first = request.queues.disk.lock().await;
+        let turn = DISK.lock().await;
+        *LAST_READ.lock() = Some(Instant::now());
+        turn
+    });
+    loop {
+        match timeout(STUCK, &mut waiting).await {
+            Ok(turn) => return Some(turn),
+            Err(_) if LAST_READ.lock().is_some_and(|at| at.elapsed() < STUCK) => {}
+            Err(_) => return None,
+        }
+    }
+}
+
+/// Waits for room to read a large reply whole. That is kept until the request has been answered.
+pub async fn reserve_reply() {
+    if let Ok(request) = CURRENT.try_with(Arc::clone)
+        && request.reply.lock().is_none()
+    {
+        let _first = request.queues.replies.lock().await;
+        let room = REPLIES.acquire_many(REPLY_BYTES as u32).await;
+        *request.reply.lock() = room.ok();
+    }
+}
+
+/// Gives back what a reply of this size does not need.
+pub fn settle_reply(bytes: usize) {
+    let _ = CURRENT.try_with(|request| {
+        let mut room = request.reply.lock();
+        let room = room.as_mut()?;
+        room.split(room.num_permits().saturating_sub(bytes))
+    });
+}

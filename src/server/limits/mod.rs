@@ -1,0 +1,180 @@
+//! What pods may have of the agent's memory and time, so that none of them, and no number of them,
+//! can take what kubelet or another pod needs.
+
+mod ledger;
+mod metered;
+mod request;
+mod unread;
+
+use std::future::poll_fn;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::net::IpAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use metered::Metered;
+
+use crate::host::priority::Queues;
+use ledger::{Ledger, Party, Pool};
+use metered::Intake;
+
+/// What an idle connection takes, with TLS and HTTP/2.
+pub const CONNECTION_BYTES: usize = 40 << 10;
+/// The kernel would let megabytes wait for each stalled reader, and counts them as the agent's.
+const SOCKET_BYTES: usize = 64 << 10;
+
+/// Shared by all listeners.
+#[derive(Default)]
+pub struct Limits {
+    ledger: Mutex<Ledger>,
+    hasher: RandomState,
+    /// Pods' work takes turns, and between two of them the node's own goes first.
+    turns: tokio::sync::Mutex<()>,
+}
+
+/// A pod's connection, against which all that it causes is counted.
+pub struct Account {
+    limits: Arc<Limits>,
+    id: u64,
+    closed: watch::Receiver<bool>,
+    intake: Mutex<Intake>,
+}
+
+/// Given back when it is dropped.
+pub struct Share {
+    account: Arc<Account>,
+    pool: Pool,
+    amount: usize,
+    taken: Instant,
+}
+
+impl Limits {
+    /// `bytes` is what the connection takes at the least. An error says which limit has been reached.
+    pub fn admit(
+        self: &Arc<Self>,
+        stream: &TcpStream,
+        address: IpAddr,
+        bytes: usize,
+    ) -> Result<Arc<Account>, String> {
+        let _ = setsockopt(stream, sockopt::SndBuf, &SOCKET_BYTES);
+        let (id, closed) = self.ledger.lock().open(address);
+        let account = Arc::new(Account {
+            limits: self.clone(),
+            id,
+            closed,
+            intake: Mutex::default(),
+        });
+        if account.is_within_share(Pool::Open, 0) && account.grow(bytes) {
+            return Ok(account);
+        }
+        let refusal = format!("too many connections from {address}; {}", limit(Pool::Open));
+        tracing::warn!("refusing a connection: {refusal}");
+        Err(refusal)
+    }
+}
+
+fn limit(pool: Pool) -> String {
+    let [each, all] = [pool.limit().each, pool.limit().all].map(|bytes| bytes >> 10);
+    format!("the limit is {each} KiB for each identity and {all} KiB in all")
+}
+
+impl Account {
+    pub fn is_identified(&self) -> bool {
+        let party = self.limits.ledger.lock().party(self.id);
+        !matches!(party, Some(Party::Address(_)))
+    }
+
+    /// From now on it is counted against this identity, and not against its address.
+    pub fn identify(&self, identity: impl Hash) {
+        let party = Party::Identity(self.limits.hasher.hash_one(identity));
+        self.limits.ledger.lock().assign(self.id, party);
+    }
+
+    /// Does `work`, unless the connection must close first.
+    pub async fn unless_closed<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut closed = self.closed.clone();
+        tokio::select! {
+            biased;
+            _ = closed.wait_for(|&closed| closed) => None,
+            done = work => Some(done),
+        }
+    }
+
+    /// Does `work` one step at a time, each in its turn. It must hold no lock that the node needs.
+    pub async fn in_turns<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            self.turn().await;
+            self.intake.lock().begin_step();
+            let mut stepped = false;
+            let step = poll_fn(|cx| match std::mem::replace(&mut stepped, true) {
+                false => work.as_mut().poll(cx).map(Some),
+                true => Poll::Ready(None),
+            });
+            if let Some(done) = step.await {
+                return done;
+            }
+        }
+    }
+
+    fn queues(&self) -> Arc<Queues> {
+        self.limits.ledger.lock().queues(self.id, Instant::now())
+    }
+
+    async fn turn(&self) {
+        let queues = self.queues();
+        let _first = queues.work.lock().await;
+        let _turn = self.limits.turns.lock().await;
+        // It resumes once the sockets have been looked at, and what was ready has run.
+        tokio::task::yield_now().await;
+    }
+
+    fn is_within_share(&self, pool: Pool, taken: usize) -> bool {
+        (self.limits.ledger.lock()).is_within_share(self.id, pool, taken, Instant::now())
+    }
+
+    /// For as long as the connection lasts.
+    fn grow(&self, bytes: usize) -> bool {
+        (self.limits.ledger.lock()).take(self.id, Pool::Open, bytes, Instant::now())
+    }
+
+    /// Also past its own limit, for what cannot be refused.
+    fn hold(self: &Arc<Self>, pool: Pool, amount: usize) -> Option<Share> {
+        let taken = Instant::now();
+        let granted = self.limits.ledger.lock().take(self.id, pool, amount, taken);
+        granted.then(|| Share {
+            account: self.clone(),
+            pool,
+            amount,
+            taken,
+        })
+    }
+
+    fn take(self: &Arc<Self>, pool: Pool, amount: usize) -> Option<Share> {
+        (self.is_within_share(pool, 0)).then(|| self.hold(pool, amount))?
+    }
+
+    fn evict(&self) {
+        self.limits.ledger.lock().evict(self.id, Instant::now());
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.limits.ledger.lock().close(self.id);
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let Account { limits, id, .. } = &*self.account;
+        (limits.ledger.lock()).give_back(*id, self.pool, self.amount, self.taken);
+    }
+}

@@ -1,0 +1,118 @@
+//! A pod's request: let in or refused, and counted until its reply has been read.
+
+use std::sync::Arc;
+
+use hyper::body::{Body as _, Incoming};
+use hyper::header::UPGRADE;
+use hyper::{Request, Response};
+
+use super::ledger::Pool;
+use super::{Account, Share, limit, unread};
+use crate::api::body::{self, Body};
+use crate::api::status;
+use crate::host::priority::PodRequest;
+use crate::server::client::Client;
+use crate::server::connection::{Answer, Handler};
+use crate::uplink::KEPT_BODY_BYTES;
+
+/// What an open request takes besides its head: its tasks, and its view's watch on the server.
+const REQUEST_BYTES: usize = 8 << 10;
+/// And until it is answered: the state of that, and what the server sends ahead.
+const UNANSWERED_BYTES: usize = 64 << 10;
+/// A header's place in the maps of the request and of its copy for the server.
+const HEADER_BYTES: usize = 192;
+/// A connection to the server, and the buffers between the two.
+const UPGRADE_BYTES: usize = 128 << 10;
+
+fn weight(request: &Request<Incoming>) -> usize {
+    let headers = request.headers().iter();
+    let headers = headers.map(|(name, value)| HEADER_BYTES + name.as_str().len() + value.len());
+    // It is also held as a view's key, as selectors, and in the request to the server.
+    let target = request.uri().path_and_query();
+    let target = 4 * target.map_or(0, |target| target.as_str().len());
+    let length = request.body().size_hint().upper().unwrap_or(u64::MAX);
+    let body = length.min(KEPT_BODY_BYTES as u64) as usize;
+    let upgrade = usize::from(request.headers().contains_key(UPGRADE)) * UPGRADE_BYTES;
+    REQUEST_BYTES + headers.sum::<usize>() + target + body + upgrade
+}
+
+impl Account {
+    /// Decides at once, so that a request that is refused is not held while it waits for its turn.
+    pub fn handle<H: Handler>(
+        self: &Arc<Self>,
+        handler: Arc<H>,
+        request: Request<Incoming>,
+        client: Arc<Client>,
+    ) -> impl Future<Output = Answer> + Send + use<H> {
+        self.intake.lock().begin_request();
+        let admitted = match self.is_within_share(Pool::Unread, 0) {
+            true => self.take(Pool::Open, weight(&request)).ok_or(Pool::Open),
+            false => Err(Pool::Unread),
+        };
+        let answering = admitted
+            .map(|place| Box::pin(answer(place, handler, request, client)))
+            .map_err(|full| Box::new(self.refuse(full)));
+        async {
+            match answering {
+                Ok(answering) => answering.await,
+                Err(refusal) => Answer::Response(*refusal),
+            }
+        }
+    }
+
+    /// Even a refusal takes memory until it is read, so too many of them end the connection.
+    fn refuse(self: &Arc<Self>, full: Pool) -> Response<Body> {
+        let Some(share) = self.take(Pool::Refusals, 1) else {
+            self.evict();
+            return status::too_many("too many refusals have not been read").map(body::full);
+        };
+        let cause = match full {
+            Pool::Unread => "earlier replies have not been read",
+            Pool::Open | Pool::Refusals => "too many open requests",
+        };
+        let message = format!("{cause}; {}", limit(full));
+        tracing::warn!("refusing a pod's request: {message}");
+        status::too_many(&message).map(|reason| body::full(unread::holding(reason, share)))
+    }
+}
+
+async fn answer(
+    place: Share,
+    handler: Arc<impl Handler>,
+    request: Request<Incoming>,
+    client: Arc<Client>,
+) -> Answer {
+    let account = place.account.clone();
+    account.turn().await;
+    // An earlier request may have shown whose connection this is.
+    if !account.is_within_share(Pool::Open, place.amount) {
+        return Answer::Response(account.refuse(Pool::Open));
+    }
+    let queues = account.queues();
+    let slot = queues.slot().await;
+    let unanswered = (!slot.is_extra).then(|| account.hold(Pool::Open, UNANSWERED_BYTES));
+    if let Some(None) = unanswered {
+        return Answer::Response(account.refuse(Pool::Open));
+    }
+    let (repeatable, work) = (
+        request.method().is_safe(),
+        PodRequest::new(account.queues()),
+    );
+    match work
+        .answer(Box::pin(handler.handle(request, &client)))
+        .await
+    {
+        Answer::Upgrade(mut head, upstream) => {
+            head.extensions_mut().insert(Arc::new(place));
+            Answer::Upgrade(head, upstream)
+        }
+        Answer::Watch(response) => Answer::Watch(unread::count(response, place, work)),
+        Answer::Response(response) if !repeatable => {
+            Answer::Response(unread::count(response, place, work))
+        }
+        Answer::Response(response) => {
+            let counted = unread::count_or_refuse(response, place, work);
+            Answer::Response(counted.unwrap_or_else(|| account.refuse(Pool::Unread)))
+        }
+    }
+}
