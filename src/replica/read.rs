@@ -154,7 +154,10 @@ impl Replica {
         }
         let stale = match checked {
             Confirmation::Confirmed(_) | Confirmation::Forward => None,
-            Confirmation::Refused(Failure::Refused(reply)) => return Outcome::Reply(*reply),
+            Confirmation::Refused(Failure::Refused(reply)) => {
+                commit_refusal(&view).await;
+                return Outcome::Reply(*reply);
+            }
             Confirmation::Refused(failure) | Confirmation::NoAnswer(failure) => {
                 match self.stored_content(&view, caller, failure, true).await {
                     Ok(content) => content.stale,
@@ -347,11 +350,7 @@ impl Replica {
                 return Err(self.unstored(view));
             }
             Confirmation::Refused(failure) => {
-                // One that is repeated offline is an answer, and on flash first like any other.
-                let kept = |state: &State| state.marks.refusal.as_ref().and(state.set.clone());
-                if let Some(set) = view.read(kept) {
-                    set.commit().await;
-                }
+                commit_refusal(view).await;
                 return Err(refused(view, failure, watch));
             }
             Confirmation::NoAnswer(failure) => self
@@ -426,6 +425,14 @@ impl Replica {
             self.outdate(&CacheEntry::View(view.clone()), &view.key.identity, None);
         }
         Outcome::Uncovered(NO_ROOM)
+    }
+}
+
+/// One that is repeated offline is an answer, and on flash first like any other.
+async fn commit_refusal(view: &View) {
+    let kept = |state: &State| state.marks.refusal.as_ref().and(state.set.clone());
+    if let Some(set) = view.read(kept) {
+        set.commit().await;
     }
 }
 

@@ -154,7 +154,7 @@ fn each_pod_and_audience_gets_its_last_real_token_again() {
     site.local
         .bearer(token_in(&online[1]))
         .get("/version")
-        .refused(401);
+        .refused(503);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_pod_with_no_token_on_record_gets_one_that_grants_nothing() {
     let placeholder = request_token(&site, &unserved, "");
     let holder = site.local.bearer(token_in(&placeholder));
     assert!(!token_in(&placeholder).is_empty());
-    holder.get("/version").refused(401);
+    holder.get("/version").refused(503);
     site.heal();
     holder.get("/version").refused(401);
 }

@@ -109,7 +109,7 @@ fn no_client_can_swell_or_break_the_page() {
         let client = stranger.with("user-agent", &format!("a\"\\{index}"));
         client
             .get(&format!("/api/v1/%22%0A%5C{}", "x".repeat(5000)))
-            .expect(401);
+            .expect(503);
     }
     site.local.with("user-agent", "kubelet").get(&site.node());
     let scrape = Scrape::of(&site.agent);

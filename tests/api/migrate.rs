@@ -332,12 +332,12 @@ fn the_nodes_pods_read_services_until_first_contact_and_never_after() {
     }
     assert!(names(&coredns.get(namespaces).ok()).contains(&&*site.name));
     let elsewhere = request_token(site, &bare, "vault");
-    for stranger in [
-        token_in(&elsewhere),
-        &made_up_token("other"),
-        &site.token("default"),
+    for (stranger, code) in [
+        (token_in(&elsewhere), 503),
+        (&made_up_token("other"), 401),
+        (&site.token("default"), 503),
     ] {
-        site.local.bearer(stranger).get(SERVICES).refused(401);
+        site.local.bearer(stranger).get(SERVICES).refused(code);
     }
     let watches = [(&pods[1], SLICES), (&coredns, namespaces)];
     let watches = watches.map(|(pod, path)| pod.watch(path, "resourceVersion=1"));
