@@ -1,4 +1,4 @@
-//! Stands before the API server for one node, and gives the answers of a server that is unwell.
+//! Stands before the API server for one node, and gives the answers of a server that is unwell or slow.
 
 use std::mem::take;
 use std::net::SocketAddr;
@@ -15,7 +15,7 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::ServerConfig;
+use rustls::{ClientConfig, ServerConfig};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -60,8 +60,9 @@ pub struct Asked {
 }
 
 struct Inner {
-    as_node: Multiplexed,
-    as_caller: Multiplexed,
+    server: SocketAddr,
+    /// For the node, and for callers with tokens.
+    tls: [Arc<ClientConfig>; 2],
     fault: watch::Sender<Fault>,
     random: Mutex<fastrand::Rng>,
     log: Mutex<Vec<Asked>>,
@@ -78,11 +79,10 @@ pub struct Front {
 impl Front {
     /// Whatever comes without a token goes on as the site's node.
     fn start(site: &Site, seed: u64) -> Self {
-        let upstream = |tls| Multiplexed::new(site.cluster.address, Some(tls));
         let authority = fs::read_to_string(&site.credential.authority).unwrap();
         let inner = Arc::new(Inner {
-            as_node: upstream(site.credential.client_tls()),
-            as_caller: upstream(trusting(&authority)),
+            server: site.cluster.address,
+            tls: [site.credential.client_tls(), trusting(&authority)],
             fault: Default::default(),
             random: fastrand::Rng::with_seed(seed).into(),
             log: Mutex::default(),
@@ -140,7 +140,13 @@ async fn accept(listener: TcpListener, tls: TlsAcceptor, inner: Arc<Inner>) {
         connections.spawn(async move {
             socket.set_nodelay(true)?;
             let stream = TokioIo::new(tls.accept(socket).await?);
-            let service = service_fn(|request| inner.clone().serve(request));
+            // Each has its own, since the server allows only so many streams on one.
+            let upstreams = inner
+                .tls
+                .clone()
+                .map(|tls| Multiplexed::new(inner.server, Some(tls)));
+            let upstreams = Arc::new(upstreams);
+            let service = service_fn(|request| inner.clone().serve(upstreams.clone(), request));
             let builder = http2::Builder::new(TokioExecutor::new());
             Ok(builder.serve_connection(stream, service).await?)
         });
@@ -148,7 +154,11 @@ async fn accept(listener: TcpListener, tls: TlsAcceptor, inner: Arc<Inner>) {
 }
 
 impl Inner {
-    async fn serve(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
+    async fn serve(
+        self: Arc<Self>,
+        upstreams: Arc<[Multiplexed; 2]>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Failure> {
         let (at, question) = (Instant::now(), question(&request));
         let (head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
@@ -163,10 +173,7 @@ impl Inner {
         let response = if let Some(code) = code {
             refusal(code, &fault)
         } else {
-            let upstream = match head.headers.contains_key("authorization") {
-                true => &self.as_caller,
-                false => &self.as_node,
-            };
+            let upstream = &upstreams[usize::from(head.headers.contains_key("authorization"))];
             let holds = head.headers.contains_key(HOLD);
             let response = upstream.send(Request::from_parts(head, body)).await?;
             if holds {

@@ -5,8 +5,8 @@ use std::thread;
 use serde_json::{Value, json};
 
 use super::Outage;
-use super::front::{Front, HELD};
 use super::model::{Answer, Freshness, Model, Object, Question, SLOTS, State};
+use crate::front::{Front, HOLD};
 use crate::harness::http::{Client, query};
 use crate::harness::objects::{after, items, name, named};
 use crate::harness::site::Site;
@@ -178,18 +178,18 @@ impl Caller {
 
     fn overlap(&mut self, site: &Site, front: &Front, slot: usize) {
         let (question, own) = (Question::Get(slot), self.rng.u8(..4) == 0);
-        let (slow, path) = (self.client.with("user-agent", HELD), self.path(question));
+        let (slow, path) = (self.client.with(HOLD, "1"), self.path(question));
         let writer = if own { &self.client } else { &site.admin }.clone();
         let before = self.model.now();
         let first = thread::scope(|scope| {
             let first = scope.spawn(|| read(&slow, &path).0);
-            let held = front.held();
+            front.await_held();
             self.model.tell(format!("{question:?} is on its way back"));
             self.write(&writer, slot, own);
             if !own || self.rng.bool() {
                 self.ask(question, Freshness::Latest);
             }
-            drop(held);
+            front.release();
             first.join().unwrap()
         });
         // It was asked before the change, so either state is right.

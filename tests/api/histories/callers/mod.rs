@@ -3,17 +3,15 @@
 //! all of its questions again.
 
 mod caller;
-mod front;
 mod model;
 
 use std::collections::BTreeMap;
 
+use crate::front::Front;
 use crate::harness::cluster::Cluster;
-use crate::harness::link::Link;
 use crate::harness::settings::{seed, setting};
 use crate::harness::site::Site;
 use caller::Caller;
-use front::Front;
 
 /// Each has few kinds of step, since an answer that one kind stores would hide what another loses.
 const CALLERS: usize = 16;
@@ -30,10 +28,7 @@ enum Outage {
 fn no_caller_goes_back_in_time_loses_an_answer_or_keeps_a_withdrawn_right() {
     let mut rng = fastrand::Rng::with_seed(seed());
     let mut site = Site::prepare(Cluster::shared());
-    let front = Front::start(&site);
-    site.link = Link::to(front.address);
-    site.agent
-        .configure(&site.credential.kubeconfig(&site.link.url()));
+    let front = Front::before(&mut site, seed());
     let mut site = site.started();
 
     let (mut faults, mut judged) = (BTreeMap::<_, Vec<_>>::new(), 0);
