@@ -35,7 +35,7 @@ pub enum Pool {
 pub struct Limit {
     pub each: usize,
     pub all: usize,
-    /// So much is no reason to close a connection, and may come from the reserve.
+    /// So much is no reason to close a connection, and may be taken from the reserve at a time.
     modest: usize,
     reserve: usize,
 }
@@ -44,7 +44,7 @@ impl Pool {
     pub const fn limit(self) -> Limit {
         let (each, all, modest, reserve) = match self {
             Self::Open => (3 << 20, 8 << 20, 96 << 10, 0),
-            Self::Unread => (1 << 20, 3 << 19, 192 << 10, 1 << 20),
+            Self::Unread => (2 << 20, 3 << 19, 192 << 10, 1 << 20),
             Self::Refusals => (256, 512, 8, 0),
         };
         Limit {
@@ -157,14 +157,15 @@ impl Ledger {
             return false;
         };
         let (limit, own) = (pool.limit(), self.held(party, pool));
+        let all = limit.all + usize::from(amount <= limit.modest) * limit.reserve;
         if self.is_greedy(party, now) {
             // It is not blamed for this, or on a busy node it would never be forgiven.
-            if self.total[pool as usize] >= limit.all / 2 {
+            let total = self.total[pool as usize];
+            if total >= all || total - own >= limit.all / 2 {
                 return false;
             }
         } else {
-            let is_modest = own + amount <= limit.modest;
-            while self.total[pool as usize] >= limit.all + usize::from(is_modest) * limit.reserve {
+            while self.total[pool as usize] >= all {
                 let Some(victim) = self.victim(party, pool, now) else {
                     self.blame(id, 1, now);
                     return false;
@@ -298,6 +299,18 @@ mod tests {
             }
             (1..=ledger.opened).for_each(|id| ledger.close(id));
             assert_eq!((ledger.total, ledger.parties.len()), ([0; 3], 0));
+        }
+    }
+
+    #[test]
+    fn a_pod_can_read_two_large_objects_and_a_list_at_once_even_if_it_has_been_greedy() {
+        let (mut ledger, now) = (Ledger::default(), Instant::now());
+        let earlier = connect(&mut ledger, 1);
+        ledger.evict(earlier, now);
+        let pod = connect(&mut ledger, 1);
+        for piece in [1_000_000, 1_000_000, 64_000] {
+            assert!(ledger.is_within_share(pod, Pool::Unread, 0, now));
+            assert!(ledger.take(pod, Pool::Unread, piece, now));
         }
     }
 
