@@ -9,13 +9,16 @@ use std::time::Duration;
 use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
+use crate::api::body::HUGE_OBJECT_BYTES;
+
 /// Each party may always have one request being answered. These are for more: how many one party
 /// may have, and all together. The other requests wait.
 const OWN_EXTRAS: usize = 16;
-static EXTRAS: Semaphore = Semaphore::const_new(32);
-/// What is set aside for a large reply until its size is known, and for all that pods wait for.
-const REPLY_BYTES: usize = 1 << 20;
-static REPLIES: Semaphore = Semaphore::const_new(2 * REPLY_BYTES + REPLY_BYTES / 4);
+static EXTRAS: Semaphore = Semaphore::const_new(24);
+/// For large replies that are read whole, until their size is known and then until they are answered.
+static REPLIES: Semaphore = Semaphore::const_new(3 * HUGE_OBJECT_BYTES);
+/// Only one of them may be huge.
+static HUGE_REPLY: Mutex<()> = Mutex::const_new(());
 static DISK: Mutex<()> = Mutex::const_new(());
 static LAST_READ: parking_lot::Mutex<Option<Instant>> = parking_lot::Mutex::new(None);
 /// On a disk that is stuck for so long, reads must fail together and not one after another.
@@ -73,17 +76,22 @@ impl Queues {
 pub struct PodRequest {
     queues: Arc<Queues>,
     reply: parking_lot::Mutex<Option<SemaphorePermit<'static>>>,
+    huge: parking_lot::Mutex<Option<MutexGuard<'static, ()>>>,
 }
 
 impl PodRequest {
     pub fn new(queues: Arc<Queues>) -> Arc<Self> {
-        let reply = parking_lot::Mutex::default();
-        Arc::new(Self { queues, reply })
+        let (reply, huge) = Default::default();
+        Arc::new(Self {
+            queues,
+            reply,
+            huge,
+        })
     }
 
     pub async fn answer<T>(self: &Arc<Self>, answering: impl Future<Output = T>) -> T {
         let answer = CURRENT.scope(self.clone(), answering).await;
-        self.reply.lock().take();
+        drop((self.reply.lock().take(), self.huge.lock().take()));
         answer
     }
 
@@ -117,8 +125,18 @@ pub async fn reserve_reply() {
         && request.reply.lock().is_none()
     {
         let _first = request.queues.replies.lock().await;
-        let room = REPLIES.acquire_many(REPLY_BYTES as u32).await;
+        let room = REPLIES.acquire_many(HUGE_OBJECT_BYTES as u32).await;
         *request.reply.lock() = room.ok();
+    }
+}
+
+/// The same once it turns out to be huge.
+pub async fn reserve_huge_reply() {
+    if let Ok(request) = CURRENT.try_with(Arc::clone)
+        && request.huge.lock().is_none()
+    {
+        let turn = HUGE_REPLY.lock().await;
+        *request.huge.lock() = Some(turn);
     }
 }
 

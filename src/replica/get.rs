@@ -99,7 +99,10 @@ impl Replica {
             priority::reserve_reply().await;
             self.pacing.large.take_for_pod(&caller.identity).await
         };
-        let huge_turn = self.pacing.huge.take_for_pod(&caller.identity);
+        let huge_turn = async {
+            priority::reserve_huge_reply().await;
+            self.pacing.huge.take_for_pod(&caller.identity).await
+        };
         let reply = body::buffer_in_turn(response, turn, huge_turn).await;
         priority::settle_reply(reply.as_ref().map_or(0, |reply| reply.body().len()));
         reply.map_err(UplinkError::Broken)

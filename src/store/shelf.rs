@@ -292,9 +292,9 @@ impl ShelfState {
         self.sets.get(&id).is_some_and(|set| set.deferred)
     }
 
-    /// Whether a set's next rows must be refused. Deferred sets leave half of the room to the others.
+    /// Whether a set's next rows must be refused. Deferred sets leave most of the room to the others.
     pub fn is_full(&self, id: u64) -> bool {
-        self.pending_bytes > MAX_PENDING_BYTES / if self.is_deferred(id) { 2 } else { 1 }
+        self.pending_bytes > MAX_PENDING_BYTES / if self.is_deferred(id) { 4 } else { 1 }
     }
 
     /// Whether more waits than would if the disk and the budget kept up.

@@ -31,8 +31,8 @@ fn weight(request: &Request<Incoming>) -> usize {
     let target = request.uri().path_and_query();
     let target = 4 * target.map_or(0, |target| target.as_str().len());
     let length = request.body().size_hint().upper().unwrap_or(u64::MAX);
-    // It is kept in a buffer that doubles.
-    let body = 2 * length.min(KEPT_BODY_BYTES as u64) as usize;
+    // It is kept in a buffer that doubles, and copied for each attempt.
+    let body = 3 * length.min(KEPT_BODY_BYTES as u64) as usize;
     let upgrade = usize::from(request.headers().contains_key(UPGRADE)) * UPGRADE_BYTES;
     REQUEST_BYTES + headers.sum::<usize>() + target + body + upgrade
 }
