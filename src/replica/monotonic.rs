@@ -131,7 +131,15 @@ impl Replica {
             }
         }
         let entry = CacheEntry::View(view.clone());
+        // Its event may have come before the reply.
+        let has_had_event = |state: &State| {
+            let changed = state.shown.as_ref().map(|head| head.changed);
+            state.phase >= Phase::CatchingUp && changed.is_some() && changed == change.version()
+        };
         match standing {
+            Standing::Current if view.read(has_had_event) => {
+                self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
+            }
             Standing::Current => {}
             // It is followed for as long as there is a link, and served in any case.
             _ if *identity == Identity::Node && view.is_needed() => return,

@@ -13,7 +13,7 @@ use crate::store::StoreError;
 use crate::uplink::{Credential, Uplink};
 
 /// How long a view stays followed after its last watcher, who usually comes straight back.
-const LINGER: Duration = Duration::from_secs(30);
+pub const LINGER: Duration = Duration::from_secs(30);
 
 pub enum Step {
     Events(Vec<Arc<Event>>),

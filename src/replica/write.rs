@@ -9,8 +9,9 @@ use super::Replica;
 use super::change::{Became, Change};
 use super::entry::CacheEntry;
 use super::key::{RecordKey, is_replicated};
-use super::monotonic::{AWAITED, FOLLOW_ON};
+use super::monotonic::AWAITED;
 use super::overlap::InFlight;
+use super::subscription::LINGER;
 use crate::access::Caller;
 use crate::api::body::Reply;
 use crate::api::call::Write;
@@ -54,7 +55,7 @@ impl Replica {
         if online && write.accepts_json {
             // Their watches open while the write is on its way.
             for view in views.iter().take(AWAITED) {
-                self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
+                self.follow_until(caller, view, Instant::now() + LINGER);
             }
         }
         let is_stored = key.is_csi_node()
