@@ -24,9 +24,10 @@ fn novel(path: &str, number: usize) -> String {
 #[test]
 fn a_pod_that_asks_ever_new_questions_spends_only_its_share_of_the_write_budget() {
     const BUDGET: u64 = 80_000_000;
-    let mut site = Site::prepare(Cluster::shared());
+    // In a shared cluster, other tests' Services would be written too.
+    let mut site = Site::prepare(Cluster::start(&[]));
     site.agent.flag("--write-budget", &BUDGET.to_string());
-    site.agent.flag("--flush-interval", "1s");
+    site.agent.flag("--flush-interval", "5s");
     let mut site = site.started();
     site.create("secrets", &secret("large", &noise(400_000)));
     let [greedy, modest] = ["greedy", "modest"].map(|name| account(&site, name));
@@ -88,7 +89,7 @@ fn several_pods_that_fill_the_store_push_out_only_their_own() {
 fn a_watch_from_a_future_version_ends_no_other() {
     let site = Site::stock();
     let (careless, path) = (reader(&site, "careless"), site.path("services"));
-    let list = site.local.get(&path).ok();
+    let list = site.local.get(SERVICES).ok();
     let mut watch = site.local.watch(&path, &after(&list));
     careless.get(SERVICES).ok();
 
