@@ -18,8 +18,14 @@ pub use beat::next_beat;
 pub use peer::Peer;
 pub use threads::blocking;
 
-/// Gives the kernel what a burst has left free, in the static build.
+/// Gives the kernel what a burst has left free.
 pub fn trim_memory() {
     #[cfg(all(target_env = "musl", not(any(test, fuzzing))))]
     allocator::ALLOCATOR.trim();
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code, reason = "nix has no wrapper for it")]
+    // SAFETY: it takes no pointer, and touches only memory that is free.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
 }

@@ -53,6 +53,7 @@ impl Replica {
         want: Want<'_>,
     ) -> Confirmation {
         let (began, asked) = (Instant::now(), self.next_use());
+        let _waiter = view.waiter();
         let mut confirming = Box::pin(self.confirm_slowly(view, caller, want));
         let silence = if want.latest {
             ANSWER_TIMEOUT

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::api::Version;
+use crate::api::body::HUGE_OBJECT_BYTES;
 use crate::api::watch::Event;
 
 /// What one feed holds, and what all do together.
@@ -72,6 +73,11 @@ impl Feed {
     /// For a view that no watcher will read for a while.
     pub fn release(&mut self) {
         self.trim(|feed| feed.bytes > FAIR_BYTES);
+    }
+
+    /// For a pod's view that nobody watches. A client that returns and misses this much lists again.
+    pub fn shed_huge(&mut self) {
+        self.trim(|feed| feed.bytes > HUGE_OBJECT_BYTES);
     }
 
     fn crowds(&self) -> bool {

@@ -17,6 +17,7 @@ use super::relist::relist;
 use super::siblings::Siblings;
 use super::view::{Ask, Head, IMPORTED, Phase, Report, State, Verdict, View};
 use crate::access::{Caller, Identity};
+use crate::api::body::HUGE_OBJECT_BYTES;
 use crate::api::object::node_digest;
 use crate::api::watch::{Event, EventType};
 use crate::api::{Version, status};
@@ -326,7 +327,12 @@ impl Follower {
                 let_others_run().await;
                 // There can be hundreds of these, each with a megabyte in its newest event.
                 if view.role == Role::Mounted || view.key.identity != Identity::Node {
-                    view.update_quietly(|state| state.feed.give_way());
+                    view.update_quietly(|state| {
+                        state.feed.give_way();
+                        if state.watchers == 0 && view.key.identity != Identity::Node {
+                            state.feed.shed_huge();
+                        }
+                    });
                 }
             }
         }
@@ -418,6 +424,14 @@ impl Follower {
             announce,
         )
         .await?;
+        // It still has its turn, so many pods' huge objects do not pile up before the disk.
+        let is_huge = |event: &Arc<Event>| event.object.len() >= HUGE_OBJECT_BYTES;
+        if view.key.identity != Identity::Node
+            && batch.iter().any(is_huge)
+            && let Some(set) = view.read(|state| state.set.clone())
+        {
+            set.commit().await;
+        }
         for event in &batch {
             if view.role == Role::Pods && event.kind == EventType::Deleted {
                 self.replica.pod_left(&event.object);

@@ -158,7 +158,17 @@ impl Replica {
         let mut turn = if view.role.goes_first() {
             None
         } else {
-            Some(gate.take(&view.key.identity).await)
+            // Pods that ask and leave would otherwise queue up lists for nobody, without end.
+            let begins =
+                request == Request::Page && parameters.iter().all(|(name, _)| *name != "continue");
+            tokio::select! {
+                biased;
+                turn = gate.take(&view.key.identity) => Some(turn),
+                () = view.until_abandoned(), if begins => {
+                    view.update(State::dismiss);
+                    return Err(Failure::Link("nobody waits for it any more".into()));
+                }
+            }
         };
         // A mounted object's list costs no more than the watch that would be refused.
         let (expiries, resource) = (&self.pacing.expiries, &view.key.resource);

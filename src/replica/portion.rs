@@ -13,7 +13,7 @@ use crate::access::Identity;
 
 /// How many views and records one identity may have, and all pods' together.
 const ENTRIES: usize = 512;
-const ENTRIES_IN_ALL: usize = 1536;
+const ENTRIES_IN_ALL: usize = 1280;
 /// An entry counts once more for each of these in its question, which is held in memory.
 const QUESTION_BYTES: usize = 512;
 const MODEST_BYTES: u64 = 256 << 10;

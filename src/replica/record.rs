@@ -8,7 +8,7 @@ use super::key::{RecordKey, is_secret};
 use super::marks::Marks;
 use super::view::{IMPORTED, State};
 use crate::api::Version;
-use crate::api::body::Reply;
+use crate::api::body::{HUGE_OBJECT_BYTES, Reply};
 use crate::api::object::Object;
 use crate::store::{Set, Tier, Urgency};
 
@@ -130,6 +130,9 @@ impl Replica {
         let commits = old.is_none()
             || (was_denied && found)
             || key.tier() == Tier::Boot
+            || (changed
+                && reply.body().len() >= HUGE_OBJECT_BYTES
+                && key.identity.user().is_some())
             || (changed && self.can_afford_commit(&key.identity));
         let urgency = if commits {
             Urgency::Now

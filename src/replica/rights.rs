@@ -117,6 +117,13 @@ enum Unanswered {
 }
 
 impl Replica {
+    /// The same caller, but if its token is the one last seen, without another copy of that. Each of
+    /// its views keeps one.
+    pub fn interned(&self, caller: Caller) -> Caller {
+        let last = self.rights.last_caller(&caller.identity);
+        last.filter(|last| *last == caller).unwrap_or(caller)
+    }
+
     /// Notes that a request was not refused. `request` is a digest of its method and URI.
     pub fn was_allowed(&self, caller: &Caller, request: u32) {
         self.rights.with(&caller.identity, |account| {

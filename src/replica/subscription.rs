@@ -148,6 +148,9 @@ impl Drop for Subscription {
         if self.view.key.can_be_followed() {
             self.view.update(|state| {
                 state.watchers -= 1;
+                if state.watchers == 0 && self.view.key.identity.user().is_some() {
+                    state.feed.shed_huge();
+                }
                 if state.dismissals == self.dismissals {
                     state.linger_until = Instant::now() + LINGER;
                 }

@@ -136,6 +136,8 @@ pub struct State {
     paged: Vec<(Content, Instant)>,
 
     pub watchers: usize,
+    /// Requests that wait for the server to confirm it.
+    pub waiters: usize,
     /// The furthest version that a watcher has started from.
     pub furthest: Version,
     /// How often the server was found not to have reached that, and the version that it last had.
@@ -235,6 +237,7 @@ impl View {
             listed_at: None,
             paged: Vec::new(),
             watchers: 0,
+            waiters: 0,
             furthest: 0,
             unreached: (0, 0),
             needed: false,
@@ -304,6 +307,27 @@ impl View {
                 () = self.until(|state| (state.linger_until != linger_until).then_some(())) => {}
             }
         }
+    }
+
+    /// Counts a request among its waiters until the result is dropped.
+    pub fn waiter(&self) -> impl Drop {
+        struct Waiter<'a>(&'a View);
+        impl Drop for Waiter<'_> {
+            fn drop(&mut self) {
+                self.0.update(|state| state.waiters -= 1);
+            }
+        }
+        self.update_quietly(|state| state.waiters += 1);
+        Waiter(self)
+    }
+
+    /// Returns once it is a pod's, is still absent, and all who asked for it have gone.
+    pub async fn until_abandoned(&self) {
+        let is_pods = self.key.identity != Identity::Node;
+        let is_unwanted =
+            |state: &State| state.shown.is_none() && state.waiters + state.watchers == 0;
+        self.until(|state| (is_pods && is_unwanted(state)).then_some(()))
+            .await;
     }
 
     pub fn new_set(&self, replica: &Replica) -> Set {

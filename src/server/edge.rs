@@ -197,6 +197,7 @@ impl Edge {
             self.manager.writers.wrote(&caller.identity, &write.target);
         }
         let name = Reader::name_in(&request.head);
+        let caller = self.replica.interned(caller);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, call, request).await;
         let refused = matches!(&answer, Answer::Response(response) | Answer::Watch(response) if response.status() == StatusCode::UNAUTHORIZED);

@@ -134,8 +134,12 @@ impl Set {
         urgency: Urgency,
     ) -> Result<(), StoreError> {
         let rows: Vec<_> = rows.into_iter().collect();
-        if rows.iter().any(|(_, value)| value.is_some()) {
-            self.check_room()?;
+        if let Some(largest) = rows
+            .iter()
+            .filter_map(|(_, value)| value.map(<[u8]>::len))
+            .max()
+        {
+            self.check_room(largest)?;
         }
         self.write_regardless(meta, rows, urgency)
     }
@@ -272,8 +276,8 @@ impl Set {
         Some(set.sample.get_or_insert_with(|| Sample::of(value)).clone())
     }
 
-    fn check_room(&self) -> Result<(), StoreError> {
-        if !self.shelf.state.lock().is_full(self.id) {
+    fn check_room(&self, bytes: usize) -> Result<(), StoreError> {
+        if !self.shelf.state.lock().is_full(self.id, bytes) {
             return Ok(());
         }
         // The change will be delivered unstored. The bulk file may lag; what a boot needs may not.
@@ -315,7 +319,7 @@ pub struct Stage {
 
 impl Stage {
     pub async fn put(&mut self, key: &str, value: Option<&[u8]>) -> Result<(), StoreError> {
-        self.set.check_room()?;
+        self.set.check_room(value.map_or(0, <[u8]>::len))?;
         let value = self.set.encode(key, self.seq, value);
         let held = self.set.edit(Urgency::Whenever, |set| {
             set.add_pending((key.into(), self.seq), value);

@@ -23,6 +23,9 @@ pub const STALL: Duration = Duration::from_secs(5);
 const BATCH_BYTES: u64 = 1 << 20;
 /// With this much waiting, for a bad disk or for the budget, writes are refused.
 const MAX_PENDING_BYTES: u64 = 8 << 20;
+/// How much may wait for its share of the budget, and the largest row that may.
+const MAX_DEFERRED_BYTES: u64 = 2 << 20;
+const MAX_DEFERRED_ROW: usize = 256 << 10;
 /// What a row costs besides its key and value, in memory and on flash alike.
 const ROW_OVERHEAD: usize = 64;
 
@@ -292,9 +295,11 @@ impl ShelfState {
         self.sets.get(&id).is_some_and(|set| set.deferred)
     }
 
-    /// Whether a set's next rows must be refused. Deferred sets leave most of the room to the others.
-    pub fn is_full(&self, id: u64) -> bool {
-        self.pending_bytes > MAX_PENDING_BYTES / if self.is_deferred(id) { 4 } else { 1 }
+    /// Whether a set's next rows must be refused, the largest of which has so many bytes.
+    pub fn is_full(&self, id: u64, bytes: usize) -> bool {
+        self.pending_bytes > MAX_PENDING_BYTES
+            || (self.is_deferred(id)
+                && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > MAX_DEFERRED_ROW))
     }
 
     /// Whether more waits than would if the disk and the budget kept up.

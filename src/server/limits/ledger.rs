@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::host::priority::Queues;
+use crate::host::{self, priority::Queues};
 
 /// Whose share something comes out of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +43,7 @@ pub struct Limit {
 impl Pool {
     pub const fn limit(self) -> Limit {
         let (each, all, modest, reserve) = match self {
-            Self::Open => (3 << 20, 8 << 20, 96 << 10, 0),
+            Self::Open => (3 << 20, 27 << 18, 96 << 10, 0),
             Self::Unread => (2 << 20, 3 << 19, 192 << 10, 1 << 20),
             Self::Refusals => (256, 512, 8, 0),
         };
@@ -63,6 +63,8 @@ const STALLED: Duration = Duration::from_secs(1);
 const GREEDY_REFUSALS: u32 = 32;
 const FORGIVEN: Duration = Duration::from_secs(30);
 const REMEMBERED_PARTIES: usize = 1024;
+/// How often free memory goes back to the kernel while pods are being refused.
+const TRIM_INTERVAL: Duration = Duration::from_millis(200);
 
 type Amounts = [usize; 3];
 
@@ -84,6 +86,7 @@ pub struct Ledger {
     greedy_queues: Arc<Queues>,
     total: Amounts,
     refusals: BTreeMap<Party, (u32, Instant)>,
+    trimmed: Option<Instant>,
 }
 
 impl Ledger {
@@ -162,6 +165,7 @@ impl Ledger {
             // It is not blamed for this, or on a busy node it would never be forgiven.
             let total = self.total[pool as usize];
             if total >= all || total - own >= limit.all / 2 {
+                self.trim(now);
                 return false;
             }
         } else {
@@ -229,6 +233,7 @@ impl Ledger {
             return;
         };
         let parties = [connection.party, Party::Address(connection.address)];
+        self.trim(now);
         if self.refusals.len() >= REMEMBERED_PARTIES {
             self.refusals.clear();
         }
@@ -236,6 +241,14 @@ impl Ledger {
             let (count, last) = self.refusals.entry(party).or_insert((0, now));
             let earlier = if now < *last + FORGIVEN { *count } else { 0 };
             (*count, *last) = (earlier.saturating_add(refusals), now);
+        }
+    }
+
+    /// Or each kind of flood would add its peak to what the one before has left free.
+    fn trim(&mut self, now: Instant) {
+        if self.trimmed.is_none_or(|at| at + TRIM_INTERVAL <= now) {
+            self.trimmed = Some(now);
+            host::trim_memory();
         }
     }
 

@@ -13,11 +13,11 @@ use super::{Account, Share};
 
 /// How much of HTTP/2 is read in one turn. A few bytes of it can make a whole request.
 const STEP_BYTES: usize = 2 << 10;
-/// What is read between two requests is held twice at worst. An idle connection has room for the
+/// What is read between two requests is held three times at worst. An idle connection has room for the
 /// first of these, and no buffer takes more than the second.
 const INTAKE_BYTES: std::ops::Range<usize> = 4 << 10..48 << 10;
 /// What waits in TLS and HTTP while the socket is full.
-const BLOCKED_BYTES: usize = 48 << 10;
+const BLOCKED_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Intake {
@@ -41,7 +41,7 @@ impl Intake {
         self.since_request = (self.since_request + bytes).min(INTAKE_BYTES.end);
         let growth = (self.since_request).saturating_sub(self.most.max(INTAKE_BYTES.start));
         self.most = self.most.max(self.since_request);
-        2 * growth
+        3 * growth
     }
 }
 

@@ -26,7 +26,7 @@ use ledger::{Ledger, Party, Pool};
 use metered::Intake;
 
 /// What an idle connection takes, with TLS and HTTP/2.
-pub const CONNECTION_BYTES: usize = 40 << 10;
+pub const CONNECTION_BYTES: usize = 28 << 10;
 /// The kernel would let megabytes wait for each stalled reader, and counts them as the agent's.
 const SOCKET_BYTES: usize = 64 << 10;
 
@@ -141,7 +141,7 @@ impl Account {
     }
 
     /// For as long as the connection lasts.
-    fn grow(&self, bytes: usize) -> bool {
+    pub fn grow(&self, bytes: usize) -> bool {
         (self.limits.ledger.lock()).take(self.id, Pool::Open, bytes, Instant::now())
     }
 

@@ -32,6 +32,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const WINDOW: u32 = 64 << 10;
 /// How much may wait in TLS for the socket.
 const TLS_BUFFER: usize = 20 << 10;
+/// What a connection takes more with HTTP/1.1, for hyper's two buffers.
+const HTTP1_BYTES: usize = 16 << 10;
 
 /// What lasts as long as the connection, or a tunnel that it has become.
 struct Session<H> {
@@ -65,6 +67,9 @@ pub async fn serve(
     };
     let (socket, tls) = stream.get_mut();
     let multiplexed = tls.alpn_protocol() == Some(HTTP2);
+    if !multiplexed && !account.grow(HTTP1_BYTES) {
+        return Err(io::ErrorKind::OutOfMemory.into());
+    }
     socket.multiplexed = multiplexed;
     tls.set_buffer_limit(Some(TLS_BUFFER));
     let stream = TokioIo::new(Box::new(stream));
