@@ -212,7 +212,12 @@ impl Replica {
         if is_same_cluster(&stored, &seen)? {
             seen.service_uid = seen.service_uid.or(stored.service_uid);
             seen.node_uid = seen.node_uid.or(stored.node_uid);
+            let was_withheld = !overlaps(&stored.authorities, &seen.authorities);
             self.store.set_cluster(seen);
+            // Or a power cut would withhold again what is about to be served.
+            if was_withheld {
+                self.store.commit_cluster().await;
+            }
             return Some(());
         }
 

@@ -253,6 +253,11 @@ impl Store {
         }
     }
 
+    /// Returns once that is on flash, unless the disk fails or stalls.
+    pub async fn commit_cluster(&self) {
+        let _ = self.on_disk(Home::prepare).await;
+    }
+
     /// Removes every set. Returns once that is on flash, however long the disk takes, because only
     /// then may the store be marked as another cluster's.
     pub fn clear(&self) -> impl Future<Output = ()> + use<> {

@@ -76,7 +76,7 @@ impl Store {
     }
 
     /// A disk that hangs holds one thread, however often it is asked.
-    async fn on_disk<T: Send + 'static>(
+    pub(super) async fn on_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Home) -> T + Send + 'static,
     ) -> Option<T> {
