@@ -47,7 +47,7 @@ make_disks() {
   rm -rf --one-file-system "$image" "${vm:?}/var"
 }
 
-# boot ro|rw [QEMU_ARG...]: the guest's network stays down until `plug`.
+# boot ro|rw [QEMU_ARG...]: the guest's network stays down until `plug`. $kernel_flags go to its kernel.
 boot() {
   local machine console
   case $arch in
@@ -58,7 +58,7 @@ boot() {
   mkfifo "$vm"/remote.{in,out}
   exec 8<>"$vm/remote.in" 9<>"$vm/remote.out"
   "$lab" edge "${machine[@]}" -accel tcg -nodefaults -display none -no-reboot -serial "file:$vm/console" \
-    -kernel "$vm/kernel" -append "root=/dev/nvme0n1 rootwait $1 console=$console quiet panic=-1 mitigations=off cryptomgr.notests" \
+    -kernel "$vm/kernel" -append "root=/dev/nvme0n1 rootwait $1 console=$console quiet panic=-1 mitigations=off cryptomgr.notests ${kernel_flags:-}" \
     -device nvme,serial=1 \
     -drive "if=none,id=root,format=raw,file=$vm/root.disk" -device nvme-ns,drive=root,nsid=1 \
     -drive "if=none,id=var,format=raw,file=$vm/var.disk" -device nvme-ns,drive=var,nsid=2 \
