@@ -82,8 +82,9 @@ impl Replica {
                 .marks
                 .is_outdated_for(&caller.identity, state.version().unwrap_or(0))
         });
-        (suits && !outdated && self.access.grants.allow(caller, &question).await)
-            .then_some(selector)
+        // Boxed, or each of kubelet's hundreds of waiting watches would have room for a review.
+        let allowed = Box::pin(self.access.grants.allow(caller, &question));
+        (suits && !outdated && allowed.await).then_some(selector)
     }
 
     /// Takes what came of asking as the node. `None` if the caller has to ask for itself.
