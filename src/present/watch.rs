@@ -117,7 +117,7 @@ impl Presenter {
         };
         Outcome::Serve(super::respond(
             &content,
-            super::body(watcher, Watcher::next),
+            super::body(Box::new(watcher), Watcher::next),
         ))
     }
 }
@@ -133,7 +133,7 @@ impl Stage {
 }
 
 impl Watcher {
-    async fn next(mut self) -> Result<Option<(Bytes, Self)>, BodyError> {
+    async fn next(mut self: Box<Self>) -> Result<Option<(Bytes, Box<Self>)>, BodyError> {
         let mut out = Vec::new();
         while out.is_empty() {
             match self.stage {
@@ -150,7 +150,7 @@ impl Watcher {
                         if let Some(due) = review_at {
                             Box::pin(sleep_until(due)).await;
                         }
-                        Some(sight.outdated().await)
+                        Some(Box::pin(sight.outdated()).await)
                     };
                     // Events first: a review is of the state that the client has reached.
                     tokio::select! {

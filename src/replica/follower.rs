@@ -106,7 +106,8 @@ impl Follower {
     /// Waits for the pause and for the link, unless a client asks or nobody cares any more.
     async fn rest(&self, pause: Duration) {
         let view = &self.view;
-        let due = async {
+        // Pinned where they are, since each move would leave a copy in every view's task.
+        let due = pin!(async {
             match view.read(|state| state.bypassed_until(Instant::now())) {
                 Some(until) => {
                     let lifted = view.until(|state| state.bypass.is_none().then_some(()));
@@ -115,10 +116,10 @@ impl Follower {
                 None => sleep(pause).await,
             }
             sleep_until(view.read(|state| state.quiet_until)).await;
-        };
+        });
         let credential = view.read(|state| state.caller.credential.clone());
         let mut link = self.replica.uplink.changes();
-        let ready = async {
+        let ready = pin!(async {
             // A pause that began on a dead link must not outlast its healing.
             tokio::select! {
                 () = due => {}
@@ -135,7 +136,7 @@ impl Follower {
                     sleep(spread.mul_f64(0.1 + 0.9 * fastrand::f64())).await;
                 }
             }
-        };
+        });
         tokio::select! {
             () = ready => {}
             () = view.until(|state| state.ask.map(drop)) => {}
@@ -146,13 +147,14 @@ impl Follower {
     /// Returns how long to pause before the next one.
     async fn attempt(&mut self, job: &Job) -> Duration {
         // Boxed, so that an idle watch does not carry the room that listing takes.
-        let opened = match Box::pin(self.open(job)).await {
+        let mut opened = match Box::pin(self.open(job)).await {
             Ok(Some(opened)) => opened,
             Ok(None) => return Duration::ZERO,
             Err((failure, watching)) => return self.failed(job, failure, watching),
         };
         let (began, timeout) = (Instant::now(), opened.timeout);
-        let result = self.follow(opened).await;
+        let result = self.follow(&mut opened).await;
+        drop(opened);
         let lasted = began.elapsed();
         self.view.update_quietly(|state| {
             if state.phase == Phase::Live {
@@ -281,14 +283,8 @@ impl Follower {
         }
     }
 
-    async fn follow(
-        &mut self,
-        Opened {
-            mut events,
-            timeout,
-            reached,
-        }: Opened,
-    ) -> Result<(), Failure> {
+    async fn follow(&mut self, opened: &mut Opened) -> Result<(), Failure> {
+        let (events, timeout, reached) = (&mut opened.events, opened.timeout, opened.reached);
         let view = self.view.clone();
         let deadline = Instant::now() + timeout + SETTLED;
         let lull = events.round_trip.max(MIN_LULL);

@@ -125,7 +125,9 @@ pub async fn serve(
     });
     let serving = Box::pin(serve_requests(stream, handler, client, stopping));
     match account {
-        Some(account) => account.unless_closed(serving).await.unwrap_or(Ok(())),
+        Some(account) => Box::pin(account.unless_closed(serving))
+            .await
+            .unwrap_or(Ok(())),
         None => serving.await,
     }
 }
