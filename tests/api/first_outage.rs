@@ -62,6 +62,10 @@ fn containers_from_before_the_agent_are_named_and_not_redirected_until_the_last_
     });
     assert_eq!(named_by(&site, "warnings", "bypass").unwrap(), ["plain"]);
 
+    // A call counts once the pod listener is known, and is stored in the background.
+    let kubelet = site.local.with("user-agent", "kubelet");
+    kubelet.get(&site.pods()).ok();
+    assert!(site.agent.terminate().success());
     site.agent.start();
     let mut watch = proxy.watch(SLICES, "");
     assert_eq!(
