@@ -19,7 +19,8 @@ const RENEWAL: Duration = Duration::from_secs(10);
 #[test]
 fn heartbeats_bookmarks_and_unchanged_relists_write_nothing() {
     let span = Duration::from_secs(setting("HOLDFAST_IDLE_SECONDS", 0) as u64);
-    let mut site = Site::prepare(Cluster::shared());
+    // Every agent stores all Services, so in the shared cluster other tests would make it write.
+    let mut site = Site::prepare(Cluster::start(&[]));
     site.grant(&site.user());
     site.set("a", "");
     let volumes = json!([{"name": "a", "configMap": {"name": "a"}}]);
