@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -13,13 +13,16 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
 use super::agent::BINARY;
+use super::chart::Release;
 use super::http::Client;
+use super::pki::Authority;
 use super::process::{Daemon, command, output};
 use super::scratch;
 use super::teardown::Teardown;
 use super::wait::{eventually, within};
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
+pub const API_SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 77, 0, 1), 6443);
 pub const AGENT_URL: &str = "http://127.0.0.1:10261";
 /// Runs a command in the node, in a mount namespace that has no cgroup v2.
 pub const ON_CGROUP_V1: [&str; 7] = [
@@ -41,6 +44,10 @@ pub fn turn() -> MutexGuard<'static, ()> {
 
 pub struct Lab {
     pub dir: PathBuf,
+    /// The build of the agent that it starts.
+    pub program: PathBuf,
+    /// For each start of the agent.
+    pub flags: Vec<String>,
     name: String,
     stores: PathBuf,
     settings: Vec<(&'static str, &'static str)>,
@@ -90,6 +97,8 @@ impl Lab {
             _teardown: Teardown::new(r#"LAB_DIR=$2 "$1" down"#, &[&script, &dir]),
             stores: parent.unwrap_or(&dir).to_owned(),
             dir,
+            program: std::env::var_os("HOLDFAST_TEST_AGENT").map_or(BINARY.into(), PathBuf::from),
+            flags: Vec::new(),
             name,
             settings: settings.to_vec(),
             agent: None,
@@ -121,6 +130,13 @@ impl Lab {
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         self.run(&["kubectl", "apply", "-f", &format!("{TESTS}/{manifest}")]);
+    }
+
+    /// The chart, not yet installed. Use it [`inside`](Self::inside) the cloud.
+    pub fn release(&self) -> Release {
+        let pki = self.dir.join("pki");
+        let authority = Authority::at(pki.join("ca.crt"), pki.join("ca.key"));
+        Release::at(API_SERVER.into(), &authority)
     }
 
     /// Gives kubelet a file under `tests/` as a static pod.
@@ -221,10 +237,10 @@ impl Lab {
             format!("--root-dir={}/holdfast-{identity}", self.stores.display()),
             format!("--serve-port={serve_port}"),
         ];
-        let own = own.each_ref().map(String::as_str);
+        let own = Vec::from_iter(own.iter().chain(&self.flags).map(String::as_str));
         // In the node it is the child of what is killed.
-        let binary = std::env::var("HOLDFAST_TEST_AGENT").unwrap_or(BINARY.into());
-        let program = ["setpriv", "--pdeathsig=KILL", &binary, "--node-name=edge-1"];
+        let binary = self.program.to_str().unwrap();
+        let program = ["setpriv", "--pdeathsig=KILL", binary, "--node-name=edge-1"];
         let mut agent = self.spawn(&[place, &program, &own[..], flags].concat());
         eventually("the agent is ready", || {
             agent.assert_running();

@@ -1,15 +1,11 @@
 //! A lab's cloud with the chart installed, the controller running, and a second node that stays Ready.
 
-use std::net::{Ipv4Addr, SocketAddr};
-
 use serde_json::{Value, json};
 
-use crate::harness::chart::Release;
 use crate::harness::controller::Controller;
 use crate::harness::fake_node::FakeNode;
 use crate::harness::http::Client;
 use crate::harness::lab::Lab;
-use crate::harness::pki::Authority;
 
 /// Lab settings under which a silent node is soon Unknown.
 pub const QUICK_CLOUD: [(&str, &str); 3] = [
@@ -18,16 +14,6 @@ pub const QUICK_CLOUD: [(&str, &str); 3] = [
     ("LAB_MONITOR", "1s"),
 ];
 const NODE: &str = "/api/v1/nodes/edge-1";
-
-/// For use inside the cloud's network.
-pub fn release(lab: &Lab) -> Release {
-    let pki = lab.dir.join("pki");
-    let authority = Authority::at(pki.join("ca.crt"), pki.join("ca.key"));
-    Release::at(
-        SocketAddr::from((Ipv4Addr::new(10, 77, 0, 1), 6443)),
-        &authority,
-    )
-}
 
 pub struct Cloud {
     pub admin: Client,
@@ -40,7 +26,7 @@ impl Cloud {
     /// Runs `test` in the cloud's network. `value` is for the chart, and `flags` for the controller.
     pub fn run(lab: &Lab, value: &str, flags: &[&str], test: impl FnOnce(&Self) + Send) {
         lab.inside("cloud", || {
-            let release = release(lab);
+            let release = lab.release();
             // The only real node is to be cut off, so the controller runs beside the API server.
             release.install(&["replicas=0", value]);
             let mut controller = Controller::new(&release.account_kubeconfig());

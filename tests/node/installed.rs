@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::cloud::{QUICK_CLOUD, release};
+use crate::cloud::QUICK_CLOUD;
 use crate::harness::chart::NAMESPACE;
 use crate::harness::controller::BINARY;
 use crate::harness::fake_node::FakeNode;
@@ -17,7 +17,7 @@ fn the_charts_two_replicas_hold_a_pod_ready_through_their_service() {
     lab.run(&["kube-proxy"]);
     lab.run(&["image", BINARY]);
     lab.inside("cloud", || {
-        let release = release(&lab);
+        let release = lab.release();
         let admin = &release.admin;
         release.install(&[
             "image.repository=localhost/holdfast-controller",

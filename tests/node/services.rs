@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::cloud::release;
 use crate::harness::lab::{AGENT_URL, Lab, turn};
 use crate::harness::process::{command, output};
 use crate::harness::wait::{PATIENCE, eventually, throughout};
@@ -72,7 +71,7 @@ pub fn install_cluster_parts(lab: &Lab) {
     lab.run(&["kube-proxy-pod"]);
     lab.run(&["image", "kubectl", "busybox"]);
     lab.run(&["image", coredns.to_str().unwrap()]);
-    lab.inside("cloud", || release(lab).install(&["replicas=0"]));
+    lab.inside("cloud", || lab.release().install(&["replicas=0"]));
 }
 
 /// Returns the length that the audit log had when the agent last started.
@@ -117,7 +116,7 @@ fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
 /// The node's own DNS, and a client and a server that have both used the API.
 pub fn start_shop(lab: &Lab) {
     lab.inside("cloud", || {
-        release(lab).install(&[
+        lab.release().install(&[
             "replicas=0",
             "dns.enabled=true",
             "dns.image=localhost/coredns:lab",
