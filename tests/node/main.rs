@@ -17,6 +17,7 @@ mod identity;
 mod installed;
 mod interface;
 mod limits;
+mod lossy_link;
 mod outage;
 mod services;
 mod streams;

@@ -10,7 +10,7 @@ use crate::harness::lab::{AGENT_URL, Lab};
 use crate::harness::objects::names;
 use crate::harness::wait::eventually;
 
-const PODS_RETURN: Duration = Duration::from_secs(10);
+pub const PODS_RETURN: Duration = Duration::from_secs(10);
 const HEAL_IS_NOTICED: Duration = Duration::from_secs(10);
 const CUT_IS_NOTICED: Duration = Duration::from_secs(15);
 /// The cloud gives up on a silent node after two missed heartbeats, to keep the tests short.
@@ -84,7 +84,7 @@ fn reboot_without_the_cloud(cut: &str, gates: &'static str, deletion: &str) {
 }
 
 /// Starts the demo pod, and returns its page: a ConfigMap, two Secrets and the token's length.
-fn start_demo(lab: &Lab) -> String {
+pub fn start_demo(lab: &Lab) -> String {
     lab.apply("lab/pod.yaml");
     let mut page = None;
     eventually("the demo pod serves", || {
