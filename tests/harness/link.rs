@@ -32,6 +32,19 @@ pub struct Shape {
     pub bits_per_second: u32,
 }
 
+impl Shape {
+    /// A good mobile link, as far as its round trip goes.
+    pub const MOBILE: Self = Self::delay(100);
+
+    /// A round trip, and no limit on the rate.
+    pub const fn delay(round_trip_ms: u64) -> Self {
+        Self {
+            round_trip: Duration::from_millis(round_trip_ms),
+            bits_per_second: u32::MAX,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct State {
     /// Connections made in an earlier epoch are black-holed for good.

@@ -1,13 +1,13 @@
 //! What goes wrong. Objects keep changing meanwhile, as long as there is a server to write to.
 
-use std::time::Duration;
-
 use super::world::World;
 use crate::harness::link::{Link, Shape};
 use crate::harness::wait::PATIENCE;
 
 /// How many versions a restore loses at least: more than are written until all have noticed it.
 const LOST: u64 = 200;
+/// Until the agent watches at the other server: TCP, TLS, a probe, a check of the version, the watch.
+const ROUND_TRIPS_TO_SWITCH: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -71,10 +71,10 @@ impl Fault {
                 world.run_for(300);
             }
             Self::Stall => {
-                let stall = delay(world.rng.u64(200..2000));
-                world.links().iter().for_each(|link| link.shape(stall));
+                let stall = Shape::delay(world.rng.u64(300..2000));
+                world.shape_links(stall);
                 world.run_for(400);
-                world.links().iter().for_each(|link| link.shape(None));
+                world.shape_links(Shape::MOBILE);
             }
             Self::BlackHole => {
                 world.links().into_iter().for_each(Link::black_hole);
@@ -103,9 +103,11 @@ impl Fault {
             }
             Self::Lag => {
                 world.standby.start(&cluster);
-                world.standby.to_etcd.shape(delay(world.rng.u64(200..3000)));
+                let lag = Shape::delay(world.rng.u64(200..3000));
+                world.standby.to_etcd.shape(Some(lag));
                 world.run_for(300);
                 world.site.link.reset();
+                world.run_during(Shape::MOBILE.round_trip * ROUND_TRIPS_TO_SWITCH);
                 world.run_for(800);
                 world.standby.to_etcd.shape(None);
             }
@@ -139,13 +141,6 @@ impl Fault {
 
 fn cut(world: &World) {
     world.links().into_iter().for_each(Link::reset);
-}
-
-fn delay(round_trip_ms: u64) -> Option<Shape> {
-    Some(Shape {
-        round_trip: Duration::from_millis(round_trip_ms),
-        bits_per_second: u32::MAX,
-    })
 }
 
 fn restore(world: &mut World, bumped: bool) {

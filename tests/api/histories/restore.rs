@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::cluster::Cluster;
 use crate::harness::http::query;
+use crate::harness::link::Shape;
 use crate::harness::objects::{after, items, version};
 use crate::harness::site::Site;
 
@@ -14,6 +15,7 @@ fn value(list: &Value) -> &Value {
 #[test]
 fn a_restore_that_one_view_notices_is_not_forgotten_by_any() {
     let mut site = Site::prepare(Cluster::start(&[]));
+    site.link.shape(Some(Shape::MOBILE));
     site.grant(&site.user());
     site.agent.flag("--flush-interval", "60s");
     site.set("a", "backed up");

@@ -10,7 +10,7 @@ use super::questions::{self, Question};
 use super::reflector::{self, Diary, Habits};
 use super::standby::Standby;
 use crate::harness::cluster::Cluster;
-use crate::harness::link::Link;
+use crate::harness::link::{Link, Shape};
 use crate::harness::settings::seed;
 use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, within};
@@ -71,6 +71,7 @@ impl World {
             backup: None,
             totals: Totals::default(),
         };
+        world.shape_links(Shape::MOBILE);
         world.start_agent();
         for question in questions::all(&world.site) {
             for _ in 0..clients_per_question {
@@ -102,6 +103,10 @@ impl World {
         [&self.site.link, &self.standby.link]
     }
 
+    pub fn shape_links(&self, shape: Shape) {
+        self.links().iter().for_each(|link| link.shape(Some(shape)));
+    }
+
     pub fn heard(&self) -> usize {
         self.members
             .iter()
@@ -126,7 +131,12 @@ impl World {
 
     /// Keeps writing for a random time up to this.
     pub fn run_for(&mut self, longest_ms: u64) {
-        let end = Instant::now() + Duration::from_millis(self.rng.u64(..longest_ms));
+        let span = Duration::from_millis(self.rng.u64(..longest_ms));
+        self.run_during(span);
+    }
+
+    pub fn run_during(&mut self, span: Duration) {
+        let end = Instant::now() + span;
         self.run_until("the time is up", |_| Instant::now() >= end);
     }
 

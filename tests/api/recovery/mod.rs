@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::front::{Asked, Fault};
 use crate::harness::cluster::Cluster;
+use crate::harness::link::Shape;
 use crate::harness::objects::{items, name, secret};
 use crate::harness::settings::{seed, setting};
 use crate::harness::site::Site;
@@ -78,7 +79,8 @@ fn phases_of_refusals_cost_no_data_and_stop_no_boot() {
     let mut node = Node::warm(cluster, seed());
     let (longest_wait, busy, calm) = match long {
         true => (20, Duration::from_secs(10), Duration::from_secs(20)),
-        false => (2, Duration::ZERO, Duration::from_millis(500)),
+        // Long enough for an agent that never paused to exceed the limits, at one request per round trip.
+        false => (3, Duration::ZERO, Shape::MOBILE.round_trip * 12),
     };
     let (start, mut watches, mut denied) = (Instant::now(), node.watches(), false);
     for round in 0.. {

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::thread;
 
 use serde_json::{Value, json};
 
 use crate::front::Front;
 use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, JSON, PROTOBUF, Reply, query};
+use crate::harness::link::Shape;
 use crate::harness::objects::{after, lease, name, named, secret};
 use crate::harness::site::{LEASES, Site};
 use crate::harness::wait::{PATIENCE, eventually};
@@ -41,6 +43,7 @@ impl Node {
     pub fn warm(cluster: Arc<Cluster>, seed: u64) -> Self {
         let mut site = services::prepare(cluster);
         let front = Front::before(&mut site, seed);
+        site.link.shape(Some(Shape::MOBILE));
         let site = site.started();
         site.set("settings", "1");
         site.set("kube-root-ca.crt", "");
@@ -118,14 +121,14 @@ impl Node {
 
     /// Reads everything, until it is what the server holds.
     pub fn learn(&mut self) {
-        for read in self.boot.iter_mut().chain(&mut self.others) {
+        at_once(self.boot.iter_mut().chain(&mut self.others), |read| {
             eventually(&format!("{} is current", read.path), || {
                 let admin = self.site.admin.get(&read.path);
                 read.answer = gist(&self.site, admin);
                 let reply = read.client.get(&read.path);
                 reply.status == 200 && gist(&self.site, reply) == read.answer
             });
-        }
+        });
     }
 
     /// What pods do not need may take a minute to reach flash. A clean stop puts it there.
@@ -152,9 +155,9 @@ impl Node {
         let own_lease = format!("{LEASES}/{}?timeout=10s", site.name);
         let renewed = kubelet.put(&own_lease, &lease(&site.name, &site.name));
         assert_ne!(renewed.status, 404);
-        for read in &self.boot {
-            self.expect(read, read.client.get(&read.path));
-        }
+        at_once(&self.boot, |read| {
+            self.expect(read, read.client.get(&read.path))
+        });
         let asked = self.pods.iter().flat_map(|pod| [(pod, ""), (pod, "vault")]);
         let token = |(pod, audience)| {
             let token = token_in(&request_token(site, pod, audience)).to_owned();
@@ -175,12 +178,12 @@ impl Node {
     /// The other clients read. With `denied`, a 403 may have suspended their answers, and then they
     /// get that or the server's present refusal.
     pub fn read_others(&self, denied: bool) {
-        for read in &self.others {
+        at_once(&self.others, |read| {
             let reply = read.client.get(&read.path);
             if !(denied && matches!(reply.status, 403 | 429 | 500..)) {
                 self.expect(read, reply);
             }
-        }
+        });
     }
 
     /// What was stored when the node was warm, and is no longer.
@@ -205,6 +208,15 @@ impl Node {
     fn expect(&self, read: &Read, reply: Reply) {
         assert_eq!(gist(&self.site, reply), read.answer, "{}", read.path);
     }
+}
+
+/// As informers start: none waits out another's round trip.
+fn at_once<T: Send>(reads: impl IntoIterator<Item = T>, ask: impl Fn(T) + Sync) {
+    thread::scope(|scope| {
+        for read in reads {
+            scope.spawn(|| ask(read));
+        }
+    });
 }
 
 /// The site's own objects in a reply, less what changes by itself.

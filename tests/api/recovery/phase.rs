@@ -39,7 +39,7 @@ impl Phase {
         let mut phases = Vec::from(codes.map(|codes| {
             Self::Front(Fault {
                 codes: codes.into(),
-                retry_after: random.u64(2..=longest_wait),
+                retry_after: random.u64(3..=longest_wait),
                 in_watches: random.u8(..4) > 0,
                 readyz: [None, Some(500), codes.last().copied()][random.usize(..3)],
                 only: None,

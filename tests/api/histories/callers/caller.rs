@@ -1,5 +1,6 @@
 //! One service account, its namespace, and the steps that its history is made of.
 
+use std::sync::Mutex;
 use std::thread;
 
 use serde_json::{Value, json};
@@ -99,7 +100,8 @@ impl Caller {
         caller
     }
 
-    pub fn step(&mut self, site: &Site, front: &Front) {
+    /// The front holds back one caller's reply at a time.
+    pub fn step(&mut self, site: &Site, front: &Mutex<Front>) {
         let (slot, own) = (self.rng.usize(..SLOTS), self.client.clone());
         let lists = [Question::All, Question::Red, Question::Named(slot)];
         let list = self.list.or(self.rng.choice(lists)).unwrap();
@@ -118,7 +120,7 @@ impl Caller {
                 self.ask(list, freshness.unwrap());
             }
             Step::Watch => self.watch(list),
-            Step::OverlappingGets => self.overlap(site, front, slot),
+            Step::OverlappingGets => self.overlap(site, &front.lock().unwrap(), slot),
             Step::Writes => self.write(&own, slot, true),
             Step::DeletesAll => {
                 self.model.tell("it deletes the collection".into());

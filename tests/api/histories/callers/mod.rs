@@ -6,9 +6,12 @@ mod caller;
 mod model;
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::thread;
 
 use crate::front::Front;
 use crate::harness::cluster::Cluster;
+use crate::harness::link::Shape;
 use crate::harness::settings::{seed, setting};
 use crate::harness::site::Site;
 use caller::Caller;
@@ -28,7 +31,8 @@ enum Outage {
 fn no_caller_goes_back_in_time_loses_an_answer_or_keeps_a_withdrawn_right() {
     let mut rng = fastrand::Rng::with_seed(seed());
     let mut site = Site::prepare(Cluster::shared());
-    let front = Front::before(&mut site, seed());
+    let front = Mutex::new(Front::before(&mut site, seed()));
+    site.link.shape(Some(Shape::MOBILE));
     let mut site = site.started();
 
     let (mut faults, mut judged) = (BTreeMap::<_, Vec<_>>::new(), 0);
@@ -39,7 +43,12 @@ fn no_caller_goes_back_in_time_loses_an_answer_or_keeps_a_withdrawn_right() {
         rng.shuffle(&mut outages);
         for outage in outages {
             for _ in 0..STEPS_BETWEEN_OUTAGES {
-                callers.iter_mut().for_each(|it| it.step(&site, &front));
+                // All at once, so that they wait out their round trips together.
+                thread::scope(|scope| {
+                    for caller in &mut callers {
+                        scope.spawn(|| caller.step(&site, &front));
+                    }
+                });
             }
             match outage {
                 Outage::Cut => site.cut(),
