@@ -1,6 +1,5 @@
 //! The large node in a fleet that never rests, once its write budget has no reserve left.
 
-use std::net::Ipv4Addr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -11,7 +10,7 @@ use crate::harness::objects::{config_map, noise, now, version};
 use crate::harness::reflector::SLICES;
 use crate::harness::wait::{PATIENCE, within};
 use crate::readers::{Accounts, Readers, through_agent};
-use crate::rig::{DAY, Rig, Subject};
+use crate::rig::{ADMIN, DAY, Rig, Subject};
 use crate::table::{Figures, Measure::*};
 
 const NODES: usize = 2000;
@@ -84,7 +83,7 @@ fn spend_the_reserve(rig: &Rig, cloud: &Cloud, readers: &Readers) {
     };
     within(PATIENCE * 10, "the budget's reserve is spent", || {
         set(900_000);
-        let metrics = rig.lab.fetch((Ipv4Addr::LOCALHOST, 10267), "/metrics");
+        let metrics = rig.lab.fetch(ADMIN, "/metrics");
         metrics
             .unwrap()
             .contains("\nholdfast_store_write_budget_spent 1")

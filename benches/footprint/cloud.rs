@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -25,9 +25,10 @@ pub const PODS: usize = 50;
 pub const REFERENCE_SERVICES: usize = 1000;
 pub const LARGE_SERVICES: usize = 10_000;
 pub const CORE: &str = "/api/v1/namespaces/default";
-const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
-const SERVER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(10, 77, 0, 1), 6443));
+pub const SERVER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(10, 77, 0, 1), 6443));
+const READ: &[&str] = &["get", "list", "watch"];
 
 /// A method, a path and a body.
 pub type Write = (&'static str, String, Value);
@@ -37,7 +38,7 @@ pub struct Cloud {
     pub runtime: Runtime,
     authority: Authority,
     admin: Arc<Multiplexed>,
-    services: usize,
+    pub services: usize,
 }
 
 impl Cloud {
@@ -46,14 +47,14 @@ impl Cloud {
         let pki = lab.dir.join("pki");
         let authority = Authority::at(pki.join("ca.crt"), pki.join("ca.key"));
         let admin = authority.issue("/O=system:masters/CN=admin").client_tls();
-        let cloud = Self {
+        let mut cloud = Self {
             runtime: runtime_in(lab, "cloud"),
             authority,
             admin: Arc::new(Multiplexed::new(SERVER, Some(admin))),
-            services,
+            services: 0,
         };
         let read = ["configmaps", "endpoints", "endpointslices"];
-        cloud.allow("system:nodes", &read);
+        cloud.allow("system:nodes", READ, &read);
         let read = [
             "services",
             "endpointslices",
@@ -61,20 +62,25 @@ impl Cloud {
             "nodes",
             "namespaces",
         ];
-        cloud.allow("system:serviceaccounts:default", &read);
-        cloud.write_all((0..services).flat_map(|index| {
+        cloud.allow("system:serviceaccounts:default", READ, &read);
+        cloud.grow_to(services);
+        cloud
+    }
+
+    pub fn grow_to(&mut self, services: usize) {
+        self.write_all((self.services..services).flat_map(|index| {
             [
                 ("POST", format!("{CORE}/services"), service(index)),
                 ("POST", SLICES.into(), slice(index)),
             ]
         }));
-        cloud
+        self.services = self.services.max(services);
     }
 
-    fn allow(&self, group: &str, resources: &[&str]) {
-        let name = format!("bench:{group}");
+    pub fn allow(&self, group: &str, verbs: &[&str], resources: &[&str]) {
+        let name = format!("bench:{group}:{}", verbs.join("-"));
         let (mut role, mut binding) = (named(&name), named(&name));
-        role["rules"] = json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["get", "list", "watch"]}]);
+        role["rules"] = json!([{"apiGroups": ["*"], "resources": resources, "verbs": verbs}]);
         binding["roleRef"] = json!({"kind": "ClusterRole", "name": name});
         binding["subjects"] = json!([{"kind": "Group", "name": group}]);
         self.write(("POST", format!("{RBAC}/clusterroles"), role));
@@ -166,19 +172,20 @@ impl Cloud {
         finish(&self.runtime, stream::iter(sends).buffered(16).count());
     }
 
-    /// Makes the writes at an even pace, and gives the versions that they made.
+    /// Makes the writes at an even pace, and gives the versions that they made, and when.
     pub fn pace<I: Iterator<Item = Write> + Send + 'static>(
         &self,
         per_second: f64,
         writes: I,
-    ) -> impl Future<Output = Vec<u64>> + Send + use<I> {
+    ) -> impl Future<Output = Vec<(u64, Instant)>> + Send + use<I> {
         let admin = self.admin.clone();
         async move {
             let mut ticks = tokio::time::interval(Duration::from_secs_f64(1.0 / per_second));
             let mut versions = Vec::new();
             for write in writes {
                 ticks.tick().await;
-                versions.push(version(&send(admin.clone(), write).await));
+                let written = send(admin.clone(), write).await;
+                versions.push((version(&written), Instant::now()));
             }
             versions
         }
@@ -214,7 +221,7 @@ async fn send(admin: Arc<Multiplexed>, (method, path, body): Write) -> Value {
     serde_json::from_slice(&reply).unwrap()
 }
 
-fn service(index: usize) -> Value {
+pub fn service(index: usize) -> Value {
     let mut service = named(&format!("service-{index}"));
     service["spec"] = json!({
         "clusterIP": format!("10.96.{}.{}", 1 + index / 250, 1 + index % 250),
@@ -223,7 +230,7 @@ fn service(index: usize) -> Value {
     service
 }
 
-fn slice(index: usize) -> Value {
+pub fn slice(index: usize) -> Value {
     let name = format!("service-{index}");
     json!({
         "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
@@ -233,7 +240,7 @@ fn slice(index: usize) -> Value {
     })
 }
 
-fn endpoint(index: usize) -> Value {
+pub fn endpoint(index: usize) -> Value {
     let hex = |digits: usize| String::from_iter((0..digits).map(|_| fastrand::digit(16)));
     json!({
         "addresses": [format!("10.245.{}.{}", fastrand::u8(..), fastrand::u8(1..255))],

@@ -13,6 +13,7 @@ mod busy;
 mod chart;
 mod cloud;
 mod kubelet;
+mod link;
 mod readers;
 mod rig;
 mod scripted;
@@ -35,6 +36,7 @@ enum Part {
     Large,
     Kubelet,
     Busy,
+    Link,
 }
 
 #[derive(Parser)]
@@ -51,7 +53,7 @@ struct Flags {
         default_value = "reference,large,kubelet,busy"
     )]
     parts: Vec<Part>,
-    /// Of the reference node. The other parts run once
+    /// Of the reference node, and of the link's short rows. All else runs once
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
     /// Where to draw the reference node's ratios, as SVG
@@ -59,6 +61,8 @@ struct Flags {
     chart: Option<PathBuf>,
     #[arg(long, hide = true)]
     bench: bool,
+    #[command(flatten)]
+    link: link::Choice,
 }
 
 fn main() -> ExitCode {
@@ -77,7 +81,11 @@ fn main() -> ExitCode {
     }));
 
     let mut jobs = Vec::new();
-    for &part in flags.parts.iter().filter(|&&part| part != Part::Busy) {
+    for &part in flags
+        .parts
+        .iter()
+        .filter(|part| !matches!(part, Part::Busy | Part::Link))
+    {
         for _ in 0..if part == Part::Reference {
             flags.runs
         } else {
@@ -103,9 +111,12 @@ fn main() -> ExitCode {
         results.add(Part::Busy, &subjects[0], figures);
     }
 
-    let all_met = results.print();
+    let mut all_met = results.print();
     if let Some(path) = flags.chart {
         fs::write(path, chart::draw(&results)).unwrap();
+    }
+    if flags.parts.contains(&Part::Link) {
+        all_met &= link::run(&flags.link, &subjects, flags.runs.into());
     }
     ExitCode::from(u8::from(!all_met))
 }
@@ -116,6 +127,7 @@ fn run(part: Part, subject: &Subject, quiet: &Barrier) -> Figures {
         Part::Large => scripted::run(subject, cloud::LARGE_SERVICES, quiet),
         Part::Kubelet => kubelet::run(subject, quiet),
         Part::Busy => busy::run(subject),
+        Part::Link => unreachable!("it has a table of its own"),
     };
     eprintln!("{part:?}, {}: {figures:?}", subject.name());
     figures

@@ -1,5 +1,6 @@
 //! Scripted stand-ins for kubelet, kube-proxy and CoreDNS.
 
+use std::iter::{once, repeat_with};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
@@ -17,6 +18,9 @@ use crate::harness::wait::{PATIENCE, within};
 use crate::harness::wire::field;
 use crate::rig::PROXY;
 
+/// The server allows 100 streams, and kubelet needs some for its other requests.
+const WATCHES_A_CONNECTION: usize = 90;
+
 /// The programs' names, with their tokens.
 pub struct Accounts(Vec<(&'static str, Option<String>)>);
 
@@ -25,12 +29,16 @@ impl Accounts {
         let pods = ["kube-proxy", "coredns"].map(|name| (name, Some(cloud.token(name))));
         Self([("kubelet", None)].into_iter().chain(pods).collect())
     }
+
+    pub fn token(&self, program: &str) -> Option<String> {
+        self.0.iter().find(|(name, _)| *name == program)?.1.clone()
+    }
 }
 
 /// They stop when this is dropped.
 #[derive(Default)]
 pub struct Readers {
-    all: Vec<Arc<Reflector>>,
+    pub all: Vec<Arc<Reflector>>,
     tasks: JoinSet<()>,
 }
 
@@ -39,39 +47,53 @@ impl Readers {
     pub fn start(accounts: &Accounts, runtime: &Runtime) -> Self {
         let mut readers = Self::default();
         for (name, token) in &accounts.0 {
-            let program = through_agent(name, token.clone());
-            let mut paths = collections(name, NODE);
+            let program = readers.add_program(|| through_agent(name, token.clone()), runtime);
             if *name == "kubelet" {
-                let only = |kind: &str, name: &str| {
-                    format!("{CORE}/{kind}?fieldSelector=metadata.name%3D{name}")
-                };
-                paths.push(only("configmaps", "kube-root-ca.crt"));
-                for pod in pod_names() {
-                    paths.extend([only("configmaps", &pod), only("secrets", &pod)]);
-                }
-                readers
-                    .tasks
-                    .spawn_on(renew(program.clone()), runtime.handle());
-            }
-            for path in paths {
-                readers.add(&program, &path, runtime);
+                readers.tasks.spawn_on(renew(program), runtime.handle());
             }
         }
         readers.await_watching();
         readers
     }
 
-    pub fn add(&mut self, program: &Arc<Program>, path: &str, runtime: &Runtime) {
+    /// Begins all that one program follows, and returns its first client. It calls `connect` again
+    /// when a connection's streams are used up, as Go does.
+    pub fn add_program(
+        &mut self,
+        connect: impl Fn() -> Arc<Program>,
+        runtime: &Runtime,
+    ) -> Arc<Program> {
+        let first = connect();
+        let mut paths = collections(first.name, NODE);
+        if first.name == "kubelet" {
+            paths.push(only("configmaps", "kube-root-ca.crt"));
+            for pod in pod_names() {
+                paths.extend([only("configmaps", &pod), only("secrets", &pod)]);
+            }
+        }
+        let programs = once(first.clone()).chain(repeat_with(connect));
+        for (paths, program) in paths.chunks(WATCHES_A_CONNECTION).zip(programs) {
+            for path in paths {
+                self.add(&program, path, runtime);
+            }
+        }
+        first
+    }
+
+    pub fn add(&mut self, program: &Arc<Program>, path: &str, runtime: &Runtime) -> Arc<Reflector> {
         let reflector = Arc::new(Reflector::new(program, path));
         let reading = reflector.clone().run(fastrand::Rng::new());
         self.tasks.spawn_on(reading, runtime.handle());
-        self.all.push(reflector);
+        self.all.push(reflector.clone());
+        reflector
     }
 
     pub fn await_watching(&self) {
-        within(PATIENCE * 3, "every reader watches", || {
-            self.all.iter().all(|reader| reader.watching.load(Relaxed))
-        });
+        within(PATIENCE * 3, "every reader watches", || self.are_watching());
+    }
+
+    pub fn are_watching(&self) -> bool {
+        self.all.iter().all(|reader| reader.watching.load(Relaxed))
     }
 
     /// Those of a collection, kubelet's first and then kube-proxy's.
@@ -84,6 +106,11 @@ impl Readers {
             (self.of(collection)).all(|reader| reader.version.load(Relaxed) >= version)
         });
     }
+}
+
+/// The collection of one object, as kubelet follows what a pod mounts.
+pub fn only(kind: &str, name: &str) -> String {
+    format!("{CORE}/{kind}?fieldSelector=metadata.name%3D{name}")
 }
 
 pub fn through_agent(name: &'static str, token: Option<String>) -> Arc<Program> {
@@ -124,11 +151,16 @@ async fn renew(kubelet: Arc<Program>) {
     }
 }
 
-/// The seconds of `spec.renewTime` follow their tag, and take five bytes.
-fn renewed(lease: &[u8]) -> Option<Bytes> {
-    let time = [2, 2, 4]
+/// Its `spec.renewTime`.
+pub fn renew_time(lease: &[u8]) -> Option<&[u8]> {
+    [2, 2, 4]
         .into_iter()
-        .try_fold(lease.strip_prefix(b"k8s\0")?, field)?;
+        .try_fold(lease.strip_prefix(b"k8s\0")?, field)
+}
+
+/// The seconds of that time follow their tag, and take five bytes.
+pub fn renewed(lease: &[u8]) -> Option<Bytes> {
+    let time = renew_time(lease)?;
     let at = time.as_ptr().addr() - lease.as_ptr().addr() + 1;
     let now = SystemTime::UNIX_EPOCH.elapsed().ok()?.as_secs();
     let mut lease = lease.to_vec();

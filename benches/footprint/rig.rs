@@ -18,6 +18,7 @@ use crate::harness::settings::setting;
 use crate::harness::wait::{PATIENCE, eventually, within};
 
 pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10261));
+pub const ADMIN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 10267);
 pub const DAY: f64 = 86_400.0;
 
 /// The Services have no selectors, and no other controller has a part in the work.
@@ -57,7 +58,7 @@ impl Subject {
             Self::Holdfast(_) => "",
             Self::Yurthub(_) => {
                 "--v=2 --server-addr=https://10.77.0.1:6443 --nodepool-name=lab --working-mode=edge \
-                 --bootstrap-mode=kubeletcertificate --enable-node-pool=false"
+                 --bootstrap-mode=kubeletcertificate --enable-node-pool=false --root-dir=/var/lib/peer"
             }
         }
     }
@@ -129,6 +130,31 @@ impl<'a> Rig<'a> {
         }
     }
 
+    /// Kills the agent and empties its store. `next` is launched from now on. yurthub keeps its
+    /// certificate, where holdfast does not look for one.
+    pub fn replace(&mut self, next: &'a Subject) {
+        self.kill();
+        for store in ["lib/holdfast", "etc/kubernetes/cache"].map(|it| self.disk.path.join(it)) {
+            if store.exists() {
+                fs::remove_dir_all(store).unwrap();
+            }
+        }
+        self.subject = next;
+    }
+
+    /// Returns the most memory that an agent has had since the last call.
+    pub fn take_peak(&mut self) -> f64 {
+        self.kill();
+        std::mem::take(&mut self.earlier_peak)
+    }
+
+    fn kill(&mut self) {
+        if let Some(agent) = &mut self.agent {
+            agent.assert_running();
+            self.stop(false);
+        }
+    }
+
     /// Returns at once.
     pub fn launch(&mut self) {
         let mut agent = command("nsenter");
@@ -146,7 +172,7 @@ impl<'a> Rig<'a> {
         self.launch();
         eventually("the agent is ready", || {
             self.agent.as_mut().unwrap().assert_running();
-            let ready = self.lab.fetch((Ipv4Addr::LOCALHOST, 10267), "/v1/readyz");
+            let ready = self.lab.fetch(ADMIN, "/v1/readyz");
             if ready.is_none() && matches!(self.subject, Subject::Yurthub(_)) {
                 for request in self.lab.kubectl("get csr -oname").lines() {
                     self.lab.kubectl(&format!("certificate approve {request}"));
@@ -182,15 +208,19 @@ impl<'a> Rig<'a> {
     /// All so far.
     pub fn usage(&self) -> Usage {
         self.disk.sync();
-        let links = fs::read_to_string(format!("/proc/{}/net/dev", self.namespaces.pid())).unwrap();
-        let counts = links.split_once("wan:").unwrap().1.split_whitespace();
-        let both_ways = counts.step_by(8).take(2);
         Usage {
             time: self.born.elapsed().as_secs_f64(),
             cpu: self.earlier_cpu + self.agent.as_ref().map_or(0.0, |it| cpu_of(it.pid())),
             flash: self.disk.written_bytes() as f64,
-            uplink: both_ways.map(|count| count.parse::<f64>().unwrap()).sum(),
+            uplink: self.link_bytes().iter().sum(),
         }
+    }
+
+    /// What the node has received, and what it has sent.
+    pub fn link_bytes(&self) -> [f64; 2] {
+        let links = fs::read_to_string(format!("/proc/{}/net/dev", self.namespaces.pid())).unwrap();
+        let counts = Vec::from_iter(links.split_once("wan:").unwrap().1.split_whitespace());
+        [counts[0], counts[8]].map(|count| count.parse().unwrap())
     }
 
     pub fn usage_since(&self, before: Usage) -> Usage {

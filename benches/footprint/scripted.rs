@@ -122,11 +122,11 @@ fn update(
     let before = rig.usage();
     let versions = finish(&cloud.runtime, cloud.pace(per_second, writes));
     for each in [readers, &direct] {
-        each.await_version(collection, *versions.last().unwrap());
+        each.await_version(collection, versions.last().unwrap().0);
     }
     let [through, straight] = [reader, direct.of(collection).next().unwrap()]
         .map(|each| each.arrivals.lock().unwrap().clone());
-    let delays = versions.iter().map(|version| {
+    let delays = versions.iter().map(|(version, _)| {
         let (through, straight) = (through[version], straight[version]);
         (through - straight).as_secs_f64() - (straight - through).as_secs_f64()
     });

@@ -48,12 +48,12 @@ pub type Figures = BTreeMap<Measure, f64>;
 /// By part and agent, the figures of each run.
 pub struct Results(pub BTreeMap<(Part, &'static str), Vec<Figures>>);
 
-type Unit = (&'static str, f64);
-const MIB: Unit = ("MiB", 1_048_576.0);
-const MB: Unit = ("MB", 1e6);
+pub type Unit = (&'static str, f64);
+pub const MIB: Unit = ("MiB", 1_048_576.0);
+pub const MB: Unit = ("MB", 1e6);
 const KB: Unit = ("kB", 1e3);
 const YES: Unit = ("", 1.0);
-const S: Unit = ("s", 1.0);
+pub const S: Unit = ("s", 1.0);
 const MS: Unit = ("ms", 1e-3);
 
 enum Target {
@@ -116,7 +116,7 @@ impl Measure {
             (Part::Large, IdleMemory | PeakMemory | BlackHole) => 25.0,
             (Part::Large, SliceCpu) => 8.0,
             (Part::Large, SyncFlash) => 20.0,
-            (Part::Large | Part::Kubelet | Part::Busy, _) => return None,
+            (Part::Large | Part::Kubelet | Part::Busy | Part::Link, _) => return None,
             (_, BlackHole) => 100.0,
             (_, IdleFlash | RestartFlash) => 50.0,
             (_, SyncFlash | SliceFlash) => 20.0,
@@ -194,7 +194,7 @@ pub fn share(ratio: f64) -> String {
 }
 
 /// Three significant ones, or all before the point.
-fn digits(value: f64) -> String {
+pub fn digits(value: f64) -> String {
     let places = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0);
     let text = format!("{value:.*}", places as usize);
     match text.contains('.') {

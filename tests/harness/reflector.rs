@@ -1,7 +1,6 @@
 //! Lists and watches one collection as client-go's reflector does.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use tokio::time::sleep;
 
 use super::http::{JSON, PROTOBUF, query};
 use super::multiplexed::{Failure, Multiplexed};
-use super::wire::Encoding;
+use super::wire::{Encoding, unzipped};
 
 pub const SERVICES: &str = "/api/v1/services";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
@@ -38,6 +37,8 @@ pub struct Reflector {
     pub version: AtomicU64,
     /// How many items its last list had.
     pub listed: AtomicUsize,
+    /// Each list's version, and when its last byte came.
+    pub lists: Mutex<Vec<(u64, Instant)>>,
     pub watching: AtomicBool,
     /// When each event came, by its version.
     pub arrivals: Mutex<BTreeMap<u64, Instant>>,
@@ -115,10 +116,19 @@ impl Reflector {
             watch_seconds: if mounted { 1800 } else { 300 },
             version: 0.into(),
             listed: 0.into(),
+            lists: Mutex::default(),
             watching: false.into(),
             arrivals: Mutex::default(),
             silent_link: Arc::default(),
         }
+    }
+
+    /// When it first knew of that version, from an event or from a list.
+    pub fn had(&self, version: u64) -> Option<Instant> {
+        let (events, lists) = (self.arrivals.lock().unwrap(), self.lists.lock().unwrap());
+        let event = events.range(version..).next().map(|(_, at)| *at);
+        let list = lists.iter().find(|(listed, _)| *listed >= version);
+        event.into_iter().chain(list.map(|(_, at)| *at)).min()
     }
 
     pub async fn run(self: Arc<Self>, random: fastrand::Rng) {
@@ -143,15 +153,16 @@ impl Reflector {
         if matches!(response.status().as_u16(), 410 | 504) {
             response = self.get("").await?;
         }
-        let encoding = encoding(&response);
-        let zipped = response.headers().contains_key("content-encoding");
-        let mut list = response.collect().await?.to_bytes().to_vec();
-        if zipped {
-            let zipped = std::mem::take(&mut list);
-            flate2::read::GzDecoder::new(&zipped[..]).read_to_end(&mut list)?;
-        }
-        let (version, items) = encoding.list(&list).ok_or("not a list")?;
+        let (head, body) = response.into_parts();
+        let (body, arrived) = (body.collect().await?, Instant::now());
+        // Reading a large list must not hold up the other reflectors on this thread.
+        let read = tokio::task::spawn_blocking(move || {
+            let list = unzipped(&head.headers, body.to_bytes()).ok()?;
+            Encoding::of(&head.headers).list(&list)
+        });
+        let (version, items) = read.await?.ok_or("not a list")?;
         self.listed.store(items, Relaxed);
+        self.lists.lock().unwrap().push((version, arrived));
         Ok(version)
     }
 
@@ -186,7 +197,7 @@ impl Reflector {
 
     /// Returns whether the watch can be resumed.
     async fn follow(&self, mut response: Response<Incoming>) -> bool {
-        let (encoding, mut arrived) = (encoding(&response), Vec::new());
+        let (encoding, mut arrived) = (Encoding::of(response.headers()), Vec::new());
         while let Some(frame) = response.frame().await {
             let now = Instant::now();
             let Ok(frame) = frame else {
@@ -205,12 +216,5 @@ impl Reflector {
     async fn get(&self, parameters: &str) -> Result<Response<Incoming>, Failure> {
         let path = query(&self.path, parameters);
         self.program.send("GET", &path, Bytes::new()).await
-    }
-}
-
-fn encoding(response: &Response<Incoming>) -> Encoding {
-    match response.headers().get("content-type") {
-        Some(kind) if kind.as_bytes().starts_with(PROTOBUF.as_bytes()) => Encoding::Protobuf,
-        _ => Encoding::Json,
     }
 }

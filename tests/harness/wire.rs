@@ -1,7 +1,13 @@
 //! The little that a reflector must read of lists and watches, in JSON and in protobuf.
 
+use std::io::{self, Read};
+
+use bytes::Bytes;
+use hyper::HeaderMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+
+use super::http::PROTOBUF;
 
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -20,6 +26,8 @@ struct Object {
 struct Metadata {
     #[serde(default, rename = "resourceVersion")]
     version: String,
+    #[serde(default, rename = "continue")]
+    next_page: String,
 }
 
 #[derive(Deserialize)]
@@ -28,6 +36,27 @@ struct Event {
 }
 
 impl Encoding {
+    pub fn of(headers: &HeaderMap) -> Self {
+        match headers.get("content-type") {
+            Some(kind) if kind.as_bytes().starts_with(PROTOBUF.as_bytes()) => Self::Protobuf,
+            _ => Self::Json,
+        }
+    }
+
+    /// A list's `continue` token, which is empty on the last page.
+    pub fn next_page(self, list: &[u8]) -> Option<String> {
+        match self {
+            Self::Json => {
+                let list: Object = serde_json::from_slice(list).ok()?;
+                Some(list.metadata.next_page)
+            }
+            Self::Protobuf => {
+                let metadata = field(field(list.strip_prefix(b"k8s\0")?, 2)?, 1)?;
+                String::from_utf8(field(metadata, 3).unwrap_or_default().into()).ok()
+            }
+        }
+    }
+
     /// A list's version, and how many items it has.
     pub fn list(self, list: &[u8]) -> Option<(u64, usize)> {
         match self {
@@ -66,6 +95,16 @@ impl Encoding {
             }
         }
     }
+}
+
+/// The body of a reply with these headers, as it was before the server compressed it.
+pub fn unzipped(headers: &HeaderMap, body: Bytes) -> io::Result<Bytes> {
+    if !headers.contains_key("content-encoding") {
+        return Ok(body);
+    }
+    let mut content = Vec::new();
+    flate2::read::GzDecoder::new(&body[..]).read_to_end(&mut content)?;
+    Ok(content.into())
 }
 
 fn number(message: &[u8], path: &[usize]) -> Option<u64> {
