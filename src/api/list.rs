@@ -207,6 +207,12 @@ impl Splitter {
         self.item.len()
     }
 
+    /// Whether the list has said so far that another page follows.
+    pub fn is_continued(&self) -> bool {
+        let metadata = ListMeta::of(&[&self.envelope[..], b"]}"].concat());
+        metadata.is_ok_and(|it| it.continue_token.is_some_and(|token| !token.is_empty()))
+    }
+
     /// As much of the frame as came before the items. Lists of built-in kinds, whose items do not
     /// name their kind, have it there.
     pub fn frame_so_far(&self) -> Result<Frame, ListError> {

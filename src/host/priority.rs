@@ -16,7 +16,7 @@ use crate::api::body::HUGE_OBJECT_BYTES;
 const OWN_EXTRAS: usize = 16;
 static EXTRAS: Semaphore = Semaphore::const_new(24);
 /// For large replies that are read whole, until their size is known and then until they are answered.
-static REPLIES: Semaphore = Semaphore::const_new(3 * HUGE_OBJECT_BYTES);
+static REPLIES: Semaphore = Semaphore::const_new(5 * HUGE_OBJECT_BYTES);
 /// Only one of them may be huge.
 static HUGE_REPLY: Mutex<()> = Mutex::const_new(());
 static DISK: Mutex<()> = Mutex::const_new(());

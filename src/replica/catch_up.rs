@@ -4,12 +4,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::Replica;
 use super::failure::Failure;
 use super::key::{Role, ViewKey};
 use super::pager::{Paged, Pager};
+use super::refresh::is_built_in;
 use super::view::{Content, Head, State, View};
 use crate::access::Caller;
 use crate::api::call::Selection;
@@ -39,14 +40,18 @@ impl Replica {
         part: Option<Part<'_>>,
     ) -> Result<Option<Content>, Failure> {
         let hasher = RandomState::new();
-        let narrow = part.map(|part| {
+        // Names and versions are all that is compared. An aggregated API may not give those alone.
+        let key = &view.key;
+        let is_worth_it = part.is_some() || (view.is_large() && is_built_in(&key.resource));
+        let narrow = is_worth_it.then(|| {
             let key = ViewKey {
-                // Names and versions are all that is compared.
                 form: Form::Metadata,
-                ..ViewKey::of_node(view.key.resource.clone(), part.selection.clone())
+                selection: part.map_or(&key.selection, |part| part.selection).clone(),
+                ..ViewKey::clone(key)
             };
             Box::new(View::new(Role::Other, key, self.feed_bytes.clone()))
         });
+        let _waiter = narrow.as_deref().map(View::waiter);
         let mut pager = Pager::new(self, narrow.as_deref().unwrap_or(view), caller, None);
         // Sums of hashes do not depend on order. A page that comes twice spoils it, and costs a relist.
         let mut listed: u64 = 0;
@@ -61,7 +66,7 @@ impl Replica {
             }
         }
         let (first, version) = pager.versions.unwrap_or_default();
-        let deadline = Instant::now() + CATCH_UP_TIMEOUT;
+        let listed_at = Instant::now();
         loop {
             let content = view.read(State::content).ok_or(StoreError::Gone)?;
             if content.head.version >= version {
@@ -94,8 +99,9 @@ impl Replica {
             }
             let moved =
                 view.until(|state| (state.version() != Some(content.head.version)).then_some(()));
-            if timeout_at(deadline, moved).await.is_err() {
-                return Ok(None);
+            tokio::select! {
+                () = moved => {}
+                () = self.uplink.overdue(CATCH_UP_TIMEOUT, || listed_at) => return Ok(None),
             }
         }
     }

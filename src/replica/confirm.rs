@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::catch_up::Part;
 use super::entry::CacheEntry;
@@ -16,7 +16,7 @@ use crate::uplink::{ANSWER_TIMEOUT, Credential, UplinkError};
 
 /// How long a client waits on a server that sends nothing, if the replica can answer instead.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
-/// And on one that sends slowly. Clients give up after a minute.
+/// And on one that sends slowly, unless it has asked for the latest state.
 const LONGEST_WAIT: Duration = Duration::from_secs(55);
 
 /// What a request needs of a view.
@@ -54,28 +54,46 @@ impl Replica {
     ) -> Confirmation {
         let (began, asked) = (Instant::now(), self.next_use());
         let _waiter = view.waiter();
-        let mut confirming = Box::pin(self.confirm_slowly(view, caller, want));
-        let silence = if want.latest {
-            ANSWER_TIMEOUT
-        } else {
-            CONFIRM_TIMEOUT
-        };
-        let deadline =
-            || (began.max(self.pacing.last_progress()) + silence).min(began + LONGEST_WAIT);
-        loop {
-            let stored = view.read(|state| state.shown.is_some());
+        // Boxed, since hundreds of watches may be waiting here.
+        let confirmation = Box::pin(async {
             tokio::select! {
-                confirmation = &mut confirming => {
-                    if want.latest && want.part.is_none() && matches!(confirmation, Confirmation::Confirmed(_)) {
-                        let entry = CacheEntry::View(view.clone());
-                        self.mark(&entry, Urgency::Batch, |marks| marks.caught_up(asked));
-                    }
-                    return confirmation;
-                }
-                () = sleep_until(deadline()), if stored => if Instant::now() >= deadline() {
-                    return Confirmation::NoAnswer(UplinkError::Timeout.into());
-                },
+                biased;
+                confirmation = self.confirm_slowly(view, caller, want) => confirmation,
+                cause = self.until_hopeless(view, caller, want, began) => Confirmation::NoAnswer(cause.into()),
             }
+        });
+        let confirmation = confirmation.await;
+        if want.latest && want.part.is_none() && matches!(confirmation, Confirmation::Confirmed(_))
+        {
+            let entry = CacheEntry::View(view.clone());
+            self.mark(&entry, Urgency::Batch, |marks| marks.caught_up(asked));
+        }
+        confirmation
+    }
+
+    /// Returns when the link is lost, or a stored answer is better than more waiting.
+    async fn until_hopeless(
+        &self,
+        view: &View,
+        caller: &Caller,
+        want: Want<'_>,
+        began: Instant,
+    ) -> UplinkError {
+        let progressed = || began.max(self.pacing.last_progress());
+        let too_slow = async {
+            view.until(|state| state.shown.as_ref().map(drop)).await;
+            match want.latest {
+                true => self.uplink.overdue(ANSWER_TIMEOUT, progressed).await,
+                false => {
+                    let silent = self.uplink.overdue(CONFIRM_TIMEOUT, progressed);
+                    let _ = timeout_at(began + LONGEST_WAIT, silent).await;
+                }
+            }
+        };
+        let mut link = self.uplink.changes();
+        tokio::select! {
+            () = too_slow => UplinkError::Timeout,
+            _ = link.wait_for(|link| !link.serves(&caller.credential)) => self.uplink.obstacle(),
         }
     }
 
@@ -225,7 +243,7 @@ impl Replica {
             if let Some(progress) = view.until(progress).await {
                 return progress;
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            sleep(Duration::from_millis(100)).await;
         }
     }
 }

@@ -16,6 +16,7 @@ use crate::access::{Caller, Identity};
 use crate::api::body::{BodyError, Content, HUGE_OBJECT_BYTES};
 use crate::api::watch::{Event, EventType, Lines};
 use crate::api::{LARGE_OBJECT_BYTES, Version, status};
+use crate::uplink::{Widened, Window};
 
 /// Events that have already arrived share a commit, up to this much.
 const BATCH_BYTES: usize = 128 << 10;
@@ -29,7 +30,8 @@ pub struct Events {
     lines: Lines,
     /// Where it queues for a large event, and the turn that it has.
     large: Option<(Arc<Turns>, Identity)>,
-    turn: Option<Turn>,
+    turn: Option<(Turn, Widened)>,
+    window: Window,
     /// The same once it is huge.
     huge: Arc<Turns>,
     huge_turn: Option<Turn>,
@@ -60,9 +62,10 @@ impl Events {
             .ask_server(view, caller, Request::Watch, &parameters)
             .await?;
         Ok(Self {
+            window: Window::of(&begun.response),
             content: Content::of(begun.response).1,
             lines: Lines::default(),
-            large: (!view.role.goes_first())
+            large: (!replica.is_vital(view))
                 .then(|| (replica.pacing.large.clone(), view.key.identity.clone())),
             turn: None,
             huge: replica.pacing.huge.clone(),
@@ -120,12 +123,12 @@ impl Events {
             if own >= MAX_QUEUED || (own > 0 && turns.queued_in_all() >= MAX_QUEUED_IN_ALL) {
                 return Some(Err("too many large events are arriving at once".into()));
             }
-            self.turn = Some(turns.take(identity).await);
+            self.turn = Some((turns.take(identity).await, self.window.widen()));
         }
         if let (None, Some((_, identity))) = (&self.huge_turn, &self.large)
             && self.lines.held() >= HUGE_OBJECT_BYTES
         {
-            self.huge_turn = self.huge.take_for_pod(identity).await;
+            self.huge_turn = Some(self.huge.take(identity).await);
         }
         let piece = tokio::time::timeout(TURN, self.content.next()).await.ok();
         if piece.is_none() {

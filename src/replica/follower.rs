@@ -10,6 +10,7 @@ use hyper::StatusCode;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Replica;
+use super::backlog::Backlog;
 use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
@@ -39,7 +40,7 @@ const BEHIND_CHECKS: u32 = 2;
 /// get no bookmarks, so renewing them often ends in a list.
 const WATCH_TIME: Duration = Duration::from_secs(900);
 const ONE_OBJECT_WATCH_TIME: Duration = Duration::from_secs(6 * 3600);
-/// A watch that lasts this long has worked.
+/// A watch that lasts this long has worked, and so has one that brings anything.
 const SETTLED: Duration = Duration::from_secs(10);
 /// The server does not say when a resumed watch has caught up. It has when it reaches the version
 /// of the probe, or pauses for a round trip and at least this long.
@@ -55,6 +56,7 @@ pub fn start(replica: &Arc<Replica>, view: &Arc<View>, state: &mut State) {
             backoff: Backoff::new(FIRST_PAUSE),
             next: Next::Check { since: None },
             behind: 0,
+            backlog: None,
             node_digest: None,
             troubled: false,
         };
@@ -88,6 +90,8 @@ struct Follower {
     backoff: Backoff,
     next: Next,
     behind: u32,
+    /// Once a watch has brought a change, and until the next list.
+    backlog: Option<Box<Backlog>>,
     node_digest: Option<u32>,
     /// A failure has been logged, and no success since.
     troubled: bool,
@@ -153,6 +157,7 @@ impl Follower {
             Err((failure, watching)) => return self.failed(job, failure, watching),
         };
         let (began, timeout) = (Instant::now(), opened.timeout);
+        let version = self.view.read(State::version);
         let result = self.follow(&mut opened).await;
         drop(opened);
         let lasted = began.elapsed();
@@ -161,7 +166,8 @@ impl Follower {
                 state.marks.confirmed = self.replica.access.floor.last_heard();
             }
         });
-        if lasted >= SETTLED {
+        let has_worked = lasted >= SETTLED || self.view.read(State::version) > version;
+        if has_worked {
             self.backoff.reset();
         }
         let ran_its_time = result.is_ok() && lasted + SETTLED >= timeout;
@@ -176,7 +182,7 @@ impl Follower {
             }
         };
         match result {
-            Ok(()) if lasted >= SETTLED => Duration::ZERO,
+            Ok(()) if has_worked => Duration::ZERO,
             Ok(()) => self.backoff.pause(LONGEST_PAUSE),
             Err(failure) => self.failed(job, failure, true),
         }
@@ -203,6 +209,7 @@ impl Follower {
         let must_list = matches!(self.next, Next::List { .. })
             || job.ask == Some(Ask::Relist)
             || doubted
+            || self.has_missed_too_much()
             || !followed();
         let mut reached = 0;
         match (stored, self.next) {
@@ -222,7 +229,7 @@ impl Follower {
                     .await
                     .map_err(listing)?;
                 self.next = Next::Check { since: None };
-                self.node_digest = None;
+                (self.node_digest, self.backlog) = (None, None);
                 self.report(job, Verdict::Listed { latest });
             }
         }
@@ -255,6 +262,13 @@ impl Follower {
             timeout,
             reached,
         }))
+    }
+
+    fn has_missed_too_much(&self) -> bool {
+        let (Some(backlog), Next::Check { since: Some(broke) }) = (&self.backlog, self.next) else {
+            return false;
+        };
+        backlog.outweighs(self.view.read(State::size), broke, Instant::now())
     }
 
     /// Makes sure that the server has reached the view's version, and that of its furthest watcher.
@@ -367,6 +381,12 @@ impl Follower {
             }
             news && event.row().is_some()
         });
+        // kubelet's few are never worth a list, and there may be hundreds of them.
+        if !batch.is_empty() && view.role.tier() == Tier::Bulk {
+            let (bytes, now) = (batch.iter().map(|it| it.line.len()).sum(), Instant::now());
+            let backlog = self.backlog.get_or_insert_with(|| Backlog::new(now).into());
+            backlog.note(bytes, now);
+        }
         let mut urgency = Urgency::Whenever;
         for event in &batch {
             head.changed = event.version;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hyper::{Response, StatusCode};
+use tokio::time::Instant;
 
 use super::Replica;
 use super::change::Change;
@@ -21,7 +22,7 @@ use crate::api::call::{Get, Subject};
 use crate::api::object::node_name;
 use crate::host::priority;
 use crate::store::Tier;
-use crate::uplink::{ANSWER_TIMEOUT, Outgoing, Patience, UplinkError};
+use crate::uplink::{ANSWER_TIMEOUT, Outgoing, Patience, UplinkError, Window};
 
 /// How often a get is repeated while other replies keep overtaking it.
 const REFETCHES: usize = 3;
@@ -55,9 +56,10 @@ impl Replica {
         request.ask_for_json(&get.forms);
         let in_flight = self.overlaps.begin(key.clone());
         let mut sending = Box::pin(self.uplink.ask(&caller.credential, request));
-        let response = match tokio::time::timeout(ANSWER_TIMEOUT, &mut sending).await {
-            Ok(response) => response,
-            Err(_) => match recall().await {
+        let began = Instant::now();
+        let response = tokio::select! {
+            response = &mut sending => response,
+            () = self.uplink.overdue(ANSWER_TIMEOUT, || began) => match recall().await {
                 Some(stored) => return stored,
                 None => sending.await,
             },
@@ -89,21 +91,31 @@ impl Replica {
         reply
     }
 
-    /// Reads a reply that holds one object. Pods' large ones take turns; kubelet's are few, and must not wait.
+    /// Reads a reply that holds one object. Large ones take turns, and the node's huge one has
+    /// its turn until the reply is sent.
     pub async fn buffer(
         &self,
         caller: &Caller,
         response: Response<Body>,
     ) -> Result<Reply, UplinkError> {
+        let (window, identity) = (Window::of(&response), &caller.identity);
         let turn = async {
             priority::reserve_reply().await;
-            self.pacing.large.take_for_pod(&caller.identity).await
+            (self.pacing.large.take(identity).await, window.widen())
         };
+        let mut kept = None;
         let huge_turn = async {
             priority::reserve_huge_reply().await;
-            self.pacing.huge.take_for_pod(&caller.identity).await
+            match identity {
+                Identity::Node => kept = Some(self.pacing.huge_replies.take(identity).await),
+                Identity::User { .. } => return Some(self.pacing.huge.take(identity).await),
+            }
+            None
         };
-        let reply = body::buffer_in_turn(response, turn, huge_turn).await;
+        let mut reply = body::buffer_in_turn(response, turn, huge_turn).await;
+        if let (Ok(reply), Some(turn)) = (&mut reply, kept) {
+            reply.extensions_mut().insert(Arc::new(turn));
+        }
         priority::settle_reply(reply.as_ref().map_or(0, |reply| reply.body().len()));
         reply.map_err(UplinkError::Broken)
     }

@@ -4,6 +4,7 @@
 //! get. Clients are served from them online and offline alike; an outage only means that no new
 //! events arrive.
 
+mod backlog;
 mod catch_up;
 mod census;
 mod change;

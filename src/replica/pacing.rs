@@ -23,10 +23,13 @@ use crate::api::{JSON, Version, status};
 use crate::uplink::Outgoing;
 use expiry::Expiries;
 
-/// How many pages of lists, small requests and large objects are under way at once.
-const PAGES: usize = 2;
-const SMALL_REQUESTS: usize = 16;
-const LARGE_OBJECTS: usize = 2;
+// How many are under way at once: of the node, of all pods, and of one pod.
+const LARGE_PAGES: [usize; 3] = [2, 2, 1];
+/// kubelet asks for all that its pods mount together, and each round of turns costs a round trip.
+const SMALL_REQUESTS: [usize; 3] = [128, 16, 8];
+/// Fewer would leave a long link idle between one object's end and the next one's start.
+const LARGE_OBJECTS: [usize; 3] = [4, 5, 4];
+const HUGE_OBJECTS: [usize; 3] = [1, 1, 1];
 /// A request that gets no reply for this long gives up its turn, so that one broken API cannot
 /// hold up the rest.
 pub const TURN: Duration = Duration::from_secs(5);
@@ -46,12 +49,15 @@ struct Sighting {
 }
 
 pub struct Pacing {
-    pages: Turns,
+    /// Held by a page that is large, which may then arrive ahead of its reader.
+    pub pages: Turns,
     small: Turns,
     /// Held while a large object arrives, since each is whole in memory, and for a moment several times.
     pub large: Arc<Turns>,
-    /// Held too while a pod's is huge.
+    /// Held too while it is huge.
     pub huge: Arc<Turns>,
+    /// The same for the reply to a get, which may wait for a view to have its object.
+    pub huge_replies: Turns,
     last_progress: Mutex<Instant>,
     sightings: Mutex<BTreeMap<Resource, Arc<Sighting>>>,
     /// etcd's own version, when it was asked for, and in which of the link's epochs.
@@ -62,10 +68,11 @@ pub struct Pacing {
 impl Default for Pacing {
     fn default() -> Self {
         Self {
-            pages: Turns::new(PAGES),
+            pages: Turns::new(LARGE_PAGES),
             small: Turns::new(SMALL_REQUESTS),
             large: Arc::new(Turns::new(LARGE_OBJECTS)),
-            huge: Arc::new(Turns::new(1)),
+            huge: Arc::new(Turns::new(HUGE_OBJECTS)),
+            huge_replies: Turns::new(HUGE_OBJECTS),
             last_progress: Mutex::new(Instant::now()),
             sightings: Mutex::default(),
             revision: Mutex::default(),
@@ -135,12 +142,17 @@ pub struct Begun {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Request {
-    Page,
+    Page { large: bool },
     Probe,
     Watch,
 }
 
 impl Replica {
+    /// Whether it is one of the few that all clients depend on, whose objects take no turns.
+    pub(super) fn is_vital(&self, view: &View) -> bool {
+        view.role.goes_first() || self.sharing.is_shared(&view.key)
+    }
+
     /// Asks a view's question when its turn has come.
     pub(super) async fn ask_server(
         &self,
@@ -149,7 +161,8 @@ impl Replica {
         request: Request,
         parameters: &[(&str, &str)],
     ) -> Result<Begun, Failure> {
-        let large = request == Request::Page && view.key.selection.name().is_none();
+        let is_page = matches!(request, Request::Page { .. });
+        let large = request == Request::Page { large: true };
         let gate = if large {
             &self.pacing.pages
         } else {
@@ -159,8 +172,7 @@ impl Replica {
             None
         } else {
             // Pods that ask and leave would otherwise queue up lists for nobody, without end.
-            let begins =
-                request == Request::Page && parameters.iter().all(|(name, _)| *name != "continue");
+            let begins = is_page && parameters.iter().all(|(name, _)| *name != "continue");
             tokio::select! {
                 biased;
                 turn = gate.take(&view.key.identity) => Some(turn),
@@ -185,9 +197,12 @@ impl Replica {
         let accept = match request {
             // Its one object is thrown away, and may be a megabyte.
             Request::Probe => format!("{},{JSON}", Form::Metadata.media_type(true)),
-            Request::Page | Request::Watch => view.key.form.media_type(request == Request::Page),
+            Request::Page { .. } | Request::Watch => view.key.form.media_type(is_page),
         };
-        let outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
+        let mut outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
+        if large || (request != Request::Probe && self.is_vital(view)) {
+            outgoing.widen();
+        }
         let mut sending = Box::pin(self.uplink.send_within(
             REPLY_TIMEOUT,
             &caller.credential,

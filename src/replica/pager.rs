@@ -1,34 +1,34 @@
 //! A list from the server, object by object, in gzipped pages sized to the link.
 
+mod by_watch;
+mod limit;
+
 use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::header::WARNING;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Replica;
 use super::failure::Failure;
-use super::pacing::Request;
+use super::pacing::{Begun, Request, TURN};
 use super::turns::Turn;
 use super::view::View;
-use crate::access::Caller;
-use crate::api::Version;
+use crate::access::{Caller, Identity};
 use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::form::Form;
 use crate::api::list::{Frame, ListMeta, Splitter};
 use crate::api::object::Object;
+use crate::api::{LARGE_OBJECT_BYTES, Version};
+use crate::uplink::{Backoff, Widened, Window};
+use limit::{CUT_OFF, first_limit, is_hopeless, next_limit};
 
-const LARGE_ITEM_BYTES: usize = 64 << 10;
-const FIRST_LIMIT: u64 = 500;
-const MAX_LIMIT: u64 = 5000;
-/// Far under the 60 s at which the server cuts a list off.
-const PAGE_TIME: Duration = Duration::from_secs(10);
-/// The server compresses only replies over 128 KiB, so a smaller page would cost more bytes.
-const MIN_PAGE_BYTES: f64 = (192 << 10) as f64;
-/// After this long a page's pace is known, and one that breaks off was too large.
-const CUT_OFF: Duration = Duration::from_secs(15);
-const LONGEST_PAGE: Duration = Duration::from_secs(50);
+/// A page that has brought this much waits for a turn, and a list of few small objects never does.
+const LARGE_PAGE_BYTES: usize = 64 << 10;
+/// How long a list that has lost the link waits to go on. A continue token lasts about as long.
+const RESUME_TIME: Duration = Duration::from_secs(300);
+const FIRST_PAUSE: Duration = Duration::from_millis(400);
 
 pub struct Item {
     pub key: String,
@@ -57,8 +57,11 @@ struct Page {
     began: Instant,
     items: u64,
     bytes: usize,
-    _turn: Option<Turn>,
+    window: Window,
+    turn: Option<Turn>,
+    /// The turn of a list's one large object.
     large: Option<Turn>,
+    widened: Option<Widened>,
     huge: Option<Turn>,
 }
 
@@ -69,6 +72,12 @@ pub struct Pager<'a> {
     /// `None` for the latest state.
     not_older_than: Option<Version>,
     limit: u64,
+    /// Its pages are known to be large.
+    large: bool,
+    /// Its next object would take longer than the server gives a list.
+    oversized: bool,
+    /// While the link is lost: until when it is waited for, and the pauses between tries.
+    resuming: Option<(Instant, Backoff)>,
     page: Option<Page>,
     continue_token: Option<String>,
     done: bool,
@@ -87,12 +96,20 @@ impl<'a> Pager<'a> {
         caller: &'a Caller,
         not_older_than: Option<Version>,
     ) -> Self {
+        let (shared, one_object) = (
+            replica.sharing.is_shared(&view.key),
+            view.key.selection.name().is_some(),
+        );
         Self {
             replica,
             view,
             caller,
             not_older_than,
-            limit: FIRST_LIMIT,
+            limit: first_limit(replica.uplink.measured(), shared),
+            large: !one_object && (shared || view.is_large()),
+            // That begins with its version, which mostly shows that it need not come again.
+            oversized: one_object && view.is_large(),
+            resuming: None,
             page: None,
             continue_token: None,
             done: false,
@@ -105,8 +122,36 @@ impl<'a> Pager<'a> {
 
     /// After a page broke off, its items come again.
     pub async fn next(&mut self) -> Result<Paged, Failure> {
+        match self.read().await {
+            Err(Failure::Link(_)) if self.versions.is_some() && self.link_returns().await => {
+                Ok(Paged::Pause)
+            }
+            read => read,
+        }
+    }
+
+    async fn link_returns(&mut self) -> bool {
+        let begin = || (Instant::now() + RESUME_TIME, Backoff::new(FIRST_PAUSE));
+        let (until, backoff) = self.resuming.get_or_insert_with(begin);
+        let mut link = self.replica.uplink.changes();
+        let returned = async {
+            sleep(backoff.pause(TURN)).await;
+            let _ = (link.wait_for(|link| link.serves(&self.caller.credential))).await;
+            self.replica.cluster_checked().await;
+        };
+        timeout_at(*until, returned).await.is_ok()
+    }
+
+    async fn read(&mut self) -> Result<Paged, Failure> {
         if self.done {
             return Ok(Paged::End);
+        }
+        if self.oversized {
+            let item = Box::pin(self.next_by_watch()).await?;
+            self.oversized = false;
+            if let Some(item) = item {
+                return Ok(Paged::Item(item));
+            }
         }
         let mut page = match self.page.take() {
             Some(page) => page,
@@ -121,42 +166,69 @@ impl<'a> Pager<'a> {
                 self.page = Some(page);
                 return Ok(Paged::Item(item));
             }
-            // Other lists are few, but many of one object are under way at once.
-            let view = self.view;
-            let one_object = view.key.selection.name().is_some() && !view.role.goes_first();
-            if one_object && page.large.is_none() && page.splitter.held() > LARGE_ITEM_BYTES {
-                page.large = Some(self.replica.pacing.large.take(&view.key.identity).await);
+            if !self.take_turns(&mut page).await {
+                return Ok(self.begin_page_again());
             }
-            if page.splitter.held() < HUGE_OBJECT_BYTES {
-                page.huge = None;
-            } else if page.huge.is_none() {
-                page.huge = (self.replica.pacing.huge.take_for_pod(&view.key.identity)).await;
-            }
-            match page.content.next().await {
-                Ok(Some(piece)) if !is_hopeless(self.limit, page.items, page.began.elapsed()) => {
+            let next = page.content.next().await;
+            let took = page.began.elapsed();
+            let is_full = took >= CUT_OFF && page.splitter.is_continued();
+            match next {
+                Ok(Some(piece)) if !is_hopeless(self.limit, is_full, page.items, took) => {
                     self.replica.pacing.progressed();
                     page.bytes += piece.len();
                     page.unread = piece;
                 }
                 Ok(None) => return self.close(page),
-                Err(cause) if page.began.elapsed() < CUT_OFF || self.limit == 1 => {
+                Err(cause) if took < CUT_OFF || (page.items == 0 && !self.can_go_by_watch()) => {
                     return Err(cause.into());
                 }
                 Ok(Some(_)) | Err(_) => {
-                    let fits = next_limit(1, page.items, page.bytes, page.began.elapsed());
+                    let fits = next_limit(1, page.items, page.bytes, took);
                     self.limit = fits.min(self.limit / 2).max(1);
-                    return Ok(if self.versions.is_some() {
-                        Paged::Pause
-                    } else {
-                        Paged::Restart
-                    });
+                    self.oversized = page.items == 0;
+                    return Ok(self.begin_page_again());
                 }
             }
         }
     }
 
+    fn begin_page_again(&self) -> Paged {
+        match self.versions {
+            Some(_) => Paged::Pause,
+            None => Paged::Restart,
+        }
+    }
+
+    /// Takes those that the page has come to need. `false` if it should rather wait for its turn
+    /// before it is asked for, since the server's time for it is running.
+    async fn take_turns(&mut self, page: &mut Page) -> bool {
+        let (pacing, key) = (&self.replica.pacing, &self.view.key);
+        if self.view.role.goes_first() {
+            return true;
+        }
+        // Other lists are few, but many of one object are under way at once.
+        let one_object = key.selection.name().is_some();
+        if one_object && page.large.is_none() && page.splitter.held() >= LARGE_OBJECT_BYTES {
+            page.large = Some(pacing.large.take(&key.identity).await);
+            page.widened = Some(page.window.widen());
+        } else if !one_object && !self.large && page.bytes >= LARGE_PAGE_BYTES {
+            self.large = true;
+            let Ok(turn) = timeout(TURN, pacing.pages.take(&key.identity)).await else {
+                return false;
+            };
+            (page.turn, page.widened) = (Some(turn), Some(page.window.widen()));
+        }
+        if page.splitter.held() < HUGE_OBJECT_BYTES {
+            page.huge = None;
+        } else if page.huge.is_none() && (one_object || key.identity != Identity::Node) {
+            page.huge = Some(pacing.huge.take(&key.identity).await);
+        }
+        true
+    }
+
     async fn open(&mut self) -> Result<Page, Failure> {
-        let begun = match self.request().await {
+        let page = Request::Page { large: self.large };
+        let begun = match self.request(page, self.limit).await {
             Err(Failure::Refused(reply))
                 if reply.status() == StatusCode::GONE && self.continue_token.is_some() =>
             {
@@ -164,10 +236,11 @@ impl<'a> Pager<'a> {
                     .ok()
                     .and_then(|metadata| metadata.continue_token);
                 self.continue_token = Some(onward.ok_or(Failure::Refused(reply))?);
-                self.request().await?
+                self.request(page, self.limit).await?
             }
             begun => begun?,
         };
+        let window = Window::of(&begun.response);
         let (head, content) = Content::of(begun.response);
         self.warnings = head
             .headers()
@@ -186,15 +259,17 @@ impl<'a> Pager<'a> {
             began: Instant::now(),
             items: 0,
             bytes: 0,
-            _turn: begun.turn,
+            window,
+            turn: begun.turn,
             large: None,
+            widened: None,
             huge: None,
         })
     }
 
-    async fn request(&mut self) -> Result<super::pacing::Begun, Failure> {
+    async fn request(&mut self, request: Request, limit: u64) -> Result<Begun, Failure> {
         let (limit, version) = (
-            self.limit.to_string(),
+            limit.to_string(),
             self.not_older_than.map(|version| version.to_string()),
         );
         let mut parameters = vec![("limit", limit.as_str())];
@@ -207,7 +282,7 @@ impl<'a> Pager<'a> {
             (None, None) => {}
         }
         self.replica
-            .ask_server(self.view, self.caller, Request::Page, &parameters)
+            .ask_server(self.view, self.caller, request, &parameters)
             .await
     }
 
@@ -253,66 +328,24 @@ impl<'a> Pager<'a> {
                 "the reply is not in the form that was asked for".into(),
             ));
         }
-        let version = metadata.version();
         if self.versions.is_none() {
             self.replica
                 .pacing
-                .saw(&self.view.key.resource, version, page.sent);
+                .saw(&self.view.key.resource, metadata.version(), page.sent);
             self.frame = frame;
         }
-        self.versions = Some((self.versions.map_or(version, |(first, _)| first), version));
-        self.items += page.items;
         self.limit = next_limit(self.limit, page.items, page.bytes, page.began.elapsed());
-        self.continue_token = metadata.continue_token.filter(|token| !token.is_empty());
-        self.done = self.continue_token.is_none();
+        self.turn_page(metadata, page.items);
         Ok(if self.done { Paged::End } else { Paged::Pause })
     }
-}
 
-/// Whether the server would cut the page off if it turned out to be full.
-fn is_hopeless(limit: u64, items: u64, took: Duration) -> bool {
-    took >= CUT_OFF
-        && items > 0
-        && took.as_secs_f64() * limit as f64 > LONGEST_PAGE.as_secs_f64() * items as f64
-        && items < limit / 2
-}
-
-fn next_limit(limit: u64, items: u64, bytes: usize, took: Duration) -> u64 {
-    if items == 0 {
-        return limit;
-    }
-    let in_time = items as f64 * PAGE_TIME.as_secs_f64() / took.as_secs_f64().max(0.001);
-    let compressible = items as f64 * MIN_PAGE_BYTES / bytes.max(1) as f64;
-    (compressible.clamp(in_time, 3.0 * in_time) as u64).clamp(1, MAX_LIMIT)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_page_is_given_up_early_only_if_it_could_not_end_in_time() {
-        let hopeless =
-            |limit, items, seconds| is_hopeless(limit, items, Duration::from_secs(seconds));
-        assert!(hopeless(500, 40, 15));
-        assert!(
-            !hopeless(500, 40, 14)
-                && !hopeless(500, 200, 15)
-                && !hopeless(500, 0, 40)
-                && !hopeless(2, 1, 40)
-        );
-    }
-
-    #[test]
-    fn pages_fit_the_link_and_stay_large_enough_to_be_compressed() {
-        let seconds = Duration::from_secs;
-        assert_eq!(
-            next_limit(500, 500, 500 << 10, Duration::from_millis(20)),
-            MAX_LIMIT
-        );
-        assert_eq!(next_limit(500, 500, 5000 << 10, seconds(50)), 100);
-        assert_eq!(next_limit(500, 100, 100 << 10, seconds(13)), 192);
-        assert_eq!(next_limit(500, 1, 1 << 20, seconds(50)), 1);
-        assert_eq!(next_limit(500, 0, 100, seconds(1)), 500);
+    fn turn_page(&mut self, metadata: ListMeta, items: u64) {
+        let version = metadata.version();
+        let (first, last) = self.versions.unwrap_or((version, version));
+        self.versions = Some((first, last.max(version)));
+        self.items += items;
+        self.continue_token = metadata.continue_token.filter(|token| !token.is_empty());
+        self.done = self.continue_token.is_none();
+        self.resuming = None;
     }
 }

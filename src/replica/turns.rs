@@ -1,5 +1,5 @@
-//! Lets a few at a time do something, in the order of their asking. A pod's identity has at most
-//! half of the turns, and its further requests do not queue before anybody else's. The node has
+//! Lets a few at a time do something, in the order of their asking. A pod's identity cannot have
+//! all of the turns, and its further requests do not queue before anybody else's. The node has
 //! turns of its own, so it waits for no pod.
 
 use std::collections::BTreeMap;
@@ -23,11 +23,12 @@ pub struct Turn {
 }
 
 impl Turns {
-    pub fn new(count: usize) -> Self {
+    /// How many the node has, how many all pods have, and how many of those one identity may.
+    pub fn new([node, all, each]: [usize; 3]) -> Self {
         Self {
-            node: Arc::new(Semaphore::new(count)),
-            all: Arc::new(Semaphore::new(count)),
-            each: count.div_ceil(2),
+            node: Arc::new(Semaphore::new(node)),
+            all: Arc::new(Semaphore::new(all)),
+            each,
             pods: Mutex::default(),
         }
     }
@@ -39,14 +40,6 @@ impl Turns {
         };
         Turn {
             _permits: [own, all.clone().acquire_owned().await.ok()],
-        }
-    }
-
-    /// The same, but the node needs none.
-    pub async fn take_for_pod(&self, identity: &Identity) -> Option<Turn> {
-        match identity {
-            Identity::Node => None,
-            Identity::User { .. } => Some(self.take(identity).await),
         }
     }
 
@@ -85,7 +78,7 @@ mod tests {
             name: name.into(),
             digest: name.into(),
         };
-        let (turns, greedy) = (Turns::new(4), pod("greedy"));
+        let (turns, greedy) = (Turns::new([4, 4, 2]), pod("greedy"));
         let mut queue: Vec<_> = (0..100).map(|_| Box::pin(turns.take(&greedy))).collect();
         let taken = queue.iter_mut().filter_map(FutureExt::now_or_never);
         let taken: Vec<_> = taken.collect();

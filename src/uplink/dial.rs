@@ -4,7 +4,7 @@ use std::io;
 use std::net::Shutdown;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -74,6 +74,8 @@ pub struct Line {
     pub server_heard: Arc<Heard>,
     pub sent: AtomicU64,
     pub closed: watch::Sender<bool>,
+    /// The kernel has given the connection up.
+    pub timed_out: AtomicBool,
     socket: Mutex<Option<std::net::TcpStream>>,
 }
 
@@ -95,15 +97,16 @@ impl Line {
         self.closed.send_replace(true);
     }
 
-    /// For HTTP/1.1, which has no ping.
-    pub fn keep_alive(&self) -> nix::Result<()> {
+    /// Has the kernel probe after `idle` seconds of silence, and end the connection when so many
+    /// probes, `interval` seconds apart, go unanswered. They reach only as far as the first proxy.
+    pub fn keep_alive(&self, [idle, interval, probes]: [u32; 3]) -> nix::Result<()> {
         let Some(socket) = &*self.socket.lock() else {
             return Ok(());
         };
         setsockopt(socket, sockopt::KeepAlive, &true)?;
-        setsockopt(socket, sockopt::TcpKeepIdle, &15)?;
-        setsockopt(socket, sockopt::TcpKeepInterval, &4)?;
-        setsockopt(socket, sockopt::TcpKeepCount, &3)
+        setsockopt(socket, sockopt::TcpKeepIdle, &idle)?;
+        setsockopt(socket, sockopt::TcpKeepInterval, &interval)?;
+        setsockopt(socket, sockopt::TcpKeepCount, &probes)
     }
 }
 
@@ -154,6 +157,9 @@ impl AsyncRead for Tapped {
             let now = Some(Instant::now());
             *self.line.heard.0.lock() = now;
             *self.line.server_heard.0.lock() = now;
+        } else if matches!(&poll, Poll::Ready(Err(cause)) if cause.kind() == io::ErrorKind::TimedOut)
+        {
+            self.line.timed_out.store(true, Relaxed);
         }
         poll
     }
@@ -212,6 +218,7 @@ pub async fn dial(
         server_heard,
         sent: AtomicU64::new(0),
         closed: watch::Sender::new(false),
+        timed_out: AtomicBool::new(false),
         socket: Mutex::new(Some(socket.into())),
     });
 

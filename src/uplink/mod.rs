@@ -6,15 +6,19 @@ mod connection;
 mod dial;
 mod endpoint;
 mod errand;
+mod flow;
+mod http2;
 mod monitor;
 mod outgoing;
 mod replay;
 mod respite;
+mod sampler;
 mod server;
 mod strangers;
 mod tally;
 mod tls;
 mod usage;
+mod watchdog;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -23,11 +27,12 @@ use std::time::{Duration, SystemTime};
 use hyper::header::{AUTHORIZATION, DATE, HeaderMap, HeaderValue};
 use hyper::{Response, StatusCode};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 pub use backoff::Backoff;
 pub use endpoint::{Endpoint, Proxies};
 pub use errand::Errand;
+pub use flow::{Widened, Window};
 pub use outgoing::{Outgoing, Payload};
 pub use replay::KEPT_BODY_BYTES;
 pub use respite::LONGEST_RESPITE;
@@ -239,6 +244,29 @@ impl Uplink {
             .max()
     }
 
+    /// Returns when `limit` has passed since `since`, and since the link was last full. So it is
+    /// the server that has not answered, and no answer is waiting for its turn on the link.
+    pub async fn overdue(&self, limit: Duration, since: impl Fn() -> Instant) {
+        let congested = || {
+            self.servers
+                .iter()
+                .filter_map(|it| it.flow.last_queue())
+                .max()
+        };
+        let deadline = || congested().map_or_else(&since, |at| at.max(since())) + limit;
+        while Instant::now() < deadline() {
+            sleep_until(deadline()).await;
+        }
+    }
+
+    /// The longest round trip to a server, and the least rate in bytes a second that is known of one.
+    pub fn measured(&self) -> (Duration, f64) {
+        let flows = self.servers.iter().map(|server| &server.flow);
+        flows.fold((Duration::ZERO, f64::MAX), |(round_trip, rate), flow| {
+            (round_trip.max(flow.round_trip()), rate.min(flow.rate()))
+        })
+    }
+
     /// What the server's clock said when it was last heard.
     pub fn server_time(&self) -> Option<SystemTime> {
         let (told, then) = (*self.server_time.lock())?;
@@ -364,7 +392,12 @@ impl Uplink {
                     break;
                 };
                 let connection = slot.connection().clone();
-                let response = match slot.send(head.clone(), counted.request(body)).await {
+                let sent = tokio::select! {
+                    biased;
+                    sent = slot.send(head.clone(), counted.request(body)) => sent,
+                    never = server.watch_request(heartbeat) => never,
+                };
+                let response = match sent {
                     Ok(response) => response,
                     Err(SendError { cause, unprocessed }) => {
                         if unprocessed {

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use hyper::header::AUTHORIZATION;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::connection::Connection;
 use super::dial::DialError;
+use super::sampler::Sampler;
 use super::server::{Health, Lane, Server};
 use super::tls::Tls;
 use super::{ANSWER_TIMEOUT, Backoff, Outgoing, Uplink};
@@ -31,6 +33,7 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
     let mut refusals = Backoff::new(PROBE_INTERVAL);
     let mut previous: Option<Arc<Connection>> = None;
     let mut last_cause = String::new();
+    let (mut sampler, mut was_costly) = (Sampler::default(), false);
     loop {
         let Some(tls) = credentials.borrow_and_update().clone() else {
             set_down(
@@ -44,7 +47,15 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
         };
         let started = Instant::now();
         let wait = async {
-            let longest = match probe(&uplink, &server, &tls).await {
+            // Each attempt against a server that refuses us costs a handshake, which is enough.
+            let is_hopeful = !matches!(server.health(), Health::Up { .. }) && !was_costly;
+            let mut dialling = dial_ahead(&server, &tls, is_hopeful);
+            let probed = probe(&uplink, &server, &tls, &mut sampler).await;
+            if probed.is_ok() {
+                dialling.detach_all();
+            }
+            drop(dialling);
+            let longest = match probed {
                 Ok((connection, code)) => {
                     let same = previous
                         .replace(connection.clone())
@@ -78,6 +89,7 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
                     }
                 }
             };
+            was_costly = longest == LONGEST_COSTLY_PAUSE;
             sleep_until(started + backoff.pause(longest)).await;
         };
         tokio::select! {
@@ -87,11 +99,23 @@ pub async fn run(uplink: Arc<Uplink>, server: Arc<Server>) {
     }
 }
 
+/// Has the connections that will be needed next made beside the probe's. They are given up when the
+/// result is dropped.
+fn dial_ahead(server: &Arc<Server>, tls: &Arc<Tls>, wanted: bool) -> JoinSet<()> {
+    let mut dialling = JoinSet::new();
+    for lane in [Lane::Node, Lane::Callers].into_iter().filter(|_| wanted) {
+        let (server, tls) = (server.clone(), tls.clone());
+        dialling.spawn(async move { drop(server.reach(lane, false, &tls).await) });
+    }
+    dialling
+}
+
 /// Any reply shows that the server can be reached.
 async fn probe(
     uplink: &Uplink,
-    server: &Server,
+    server: &Arc<Server>,
     tls: &Tls,
+    sampler: &mut Sampler,
 ) -> Result<(Arc<Connection>, StatusCode), DialError> {
     let address = || server.endpoint.address.clone();
     let mut attempts = 0;
@@ -99,6 +123,7 @@ async fn probe(
         attempts += 1;
         let slot = server.reach(Lane::Heartbeat, false, tls).await?;
         let connection = slot.connection().clone();
+        sampler.follow(server, &connection);
         let mut head = Outgoing::get("/readyz", "*/*").head;
         head.headers
             .extend(tls.token.clone().map(|token| (AUTHORIZATION, token)));
@@ -119,7 +144,7 @@ async fn probe(
             Ok(Err(cause)) => return Err(DialError::Http(address(), cause)),
             // It answers pings, and so may answer others sooner than this.
             Err(_)
-                if connection.http2
+                if connection.is_http2()
                     && connection
                         .line
                         .heard
@@ -142,7 +167,7 @@ fn is_ready(code: StatusCode) -> bool {
 
 /// Returns when there is a reason to probe again.
 async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusals: &mut Backoff) {
-    let again = if code.is_server_error() || !connection.http2 {
+    let again = if code.is_server_error() || !connection.is_http2() {
         Some(PROBE_INTERVAL)
     } else if is_ready(code) {
         refusals.reset();

@@ -14,6 +14,7 @@ use hyper::{Method, Request};
 use parking_lot::Mutex;
 
 use super::ANSWER_TIMEOUT;
+use super::flow::Wide;
 use crate::api::JSON;
 use crate::api::body::Body;
 use crate::api::form::{Form, accept_header};
@@ -83,6 +84,11 @@ impl Outgoing {
             .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         request.payload = Payload::Whole(json);
         request
+    }
+
+    /// See [`Wide`].
+    pub fn widen(&mut self) {
+        self.head.extensions.insert(Wide);
     }
 
     /// Whether it may change something.

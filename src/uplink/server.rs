@@ -9,11 +9,16 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::connection::{Connection, MAX_STREAMS, Slot};
+use super::connection::{Connection, Slot};
 use super::dial::{DialError, Heard, Sockets, dial};
 use super::endpoint::Endpoint;
+use super::flow::Flow;
 use super::tally::Tally;
 use super::tls::Tls;
+use super::watchdog::Requests;
+
+/// On one connection, however many the server allows.
+const MAX_STREAMS: usize = 250;
 
 /// Requests in different lanes never share a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +58,8 @@ pub struct Server {
     pub endpoint: Endpoint,
     pub heard: Arc<Heard>,
     pub sockets: Arc<Sockets>,
+    pub flow: Arc<Flow>,
+    pub requests: Arc<Requests>,
     pub own_reads: Tally,
     pub health: watch::Sender<Health>,
     /// Asks the monitor for a probe.
@@ -68,6 +75,8 @@ impl Server {
             endpoint,
             heard: Arc::default(),
             sockets: Arc::default(),
+            flow: Flow::new(),
+            requests: Arc::default(),
             own_reads: Tally::default(),
             health: watch::Sender::new(Health::Unknown),
             suspect: Notify::new(),
@@ -83,7 +92,7 @@ impl Server {
 
     /// Takes the server's limits from a connection that has had a reply, and so its settings.
     pub fn learn_from(&self, connection: &Connection) {
-        self.multiplexes.store(connection.http2, Relaxed);
+        self.multiplexes.store(connection.is_http2(), Relaxed);
         if let Some(limit) = connection.stream_limit() {
             // A cancelled stream counts for a moment longer there than here.
             self.stream_limit
@@ -104,17 +113,17 @@ impl Server {
     /// An upgrade takes a whole HTTP/1.1 connection.
     pub async fn reach(&self, lane: Lane, upgrade: bool, tls: &Tls) -> Result<Slot, DialError> {
         let pool = &self.pools[lane as usize];
-        let limit = self.stream_limit.load(Relaxed);
+        let limit = || self.stream_limit.load(Relaxed);
         let multiplexes = self.multiplexes.load(Relaxed);
         let pooled = || {
             let mut connections = pool.connections.lock();
             connections.retain(|connection| !connection.is_closed());
             let suitable =
-                |connection: &&Arc<Connection>| connection.http2 == (multiplexes && !upgrade);
+                |connection: &&Arc<Connection>| connection.is_http2() == (multiplexes && !upgrade);
             connections
                 .iter()
                 .filter(suitable)
-                .find_map(|connection| connection.slot(limit))
+                .find_map(|connection| connection.slot(limit()))
         };
         if let Some(slot) = pooled() {
             return Ok(slot);
@@ -131,7 +140,7 @@ impl Server {
         let connection = Box::pin(self.connect(lane, upgrade, tls)).await?;
         pool.connections.lock().push(connection.clone());
         connection
-            .slot(limit)
+            .slot(limit())
             .ok_or_else(|| DialError::Http(self.endpoint.address.clone(), "closed at once".into()))
     }
 
@@ -148,9 +157,8 @@ impl Server {
             self.sockets.clone(),
         )
         .await?;
-        let connection =
-            Connection::start(&self.endpoint, stream, line, lane == Lane::Heartbeat).await;
-        connection.map_err(|cause| DialError::Http(self.endpoint.address.clone(), cause.into()))
+        let connection = Connection::start(self, lane, stream, line).await;
+        connection.map_err(|cause| DialError::Http(self.endpoint.address.clone(), cause))
     }
 
     pub fn retire_connections(&self) {
@@ -159,6 +167,17 @@ impl Server {
                 .lock()
                 .iter()
                 .for_each(|connection| connection.retire());
+        }
+    }
+
+    pub fn cut_connections_with_credit_over(&self, most: usize) {
+        for pool in &self.pools {
+            for connection in pool.connections.lock().iter() {
+                let credit = connection.session.as_ref().map(|it| it.flow.credit());
+                if credit > Some(most) {
+                    connection.line.cut();
+                }
+            }
         }
     }
 

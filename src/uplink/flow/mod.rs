@@ -1,0 +1,268 @@
+//! HTTP/2's flow control, fitted to the link.
+//!
+//! [`congestion`] finds how much the link holds. [`windows`] shares that out among connections, and
+//! memory among streams. Both are pure. [`frames`] puts their grants on the wire, and [`uploads`]
+//! paces the other direction.
+
+mod congestion;
+mod frames;
+mod uploads;
+mod windows;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use hyper::Response;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+pub use congestion::Sample;
+pub use frames::Controlled;
+pub use windows::{Expected, INITIAL_STREAM_WINDOW};
+
+use super::server::Lane;
+use congestion::Congestion;
+use uploads::Uploads;
+use windows::{ConnectionId, Grant, Windows};
+
+/// What h2 has of a reply. It is emptied to reset the stream, which frees what is unread.
+pub type Received = Arc<Mutex<Option<h2::RecvStream>>>;
+
+struct State {
+    windows: Windows,
+    /// Of the tasks that write to the connections.
+    wakers: BTreeMap<ConnectionId, Waker>,
+    replies: BTreeMap<(ConnectionId, u32), Received>,
+    /// Those that are to be reset, which cannot be done from within h2.
+    doomed: Vec<Received>,
+    last_queue: Option<Instant>,
+}
+
+/// Of one server.
+pub struct Flow {
+    state: Mutex<State>,
+    /// Fires when a ping should measure the link.
+    pub wants_sample: Notify,
+    /// The pods', and the node's.
+    uploads: [Uploads; 2],
+}
+
+impl Flow {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State {
+                windows: Windows::new(),
+                wakers: BTreeMap::new(),
+                replies: BTreeMap::new(),
+                doomed: Vec::new(),
+                last_queue: None,
+            }),
+            wants_sample: Notify::new(),
+            uploads: Default::default(),
+        })
+    }
+
+    pub fn connect(self: &Arc<Self>, lane: Lane) -> ConnectionFlow {
+        ConnectionFlow {
+            id: self.change(|windows, now| windows.connect(lane, now)),
+            flow: self.clone(),
+            lane,
+        }
+    }
+
+    /// Forgets what the link was like, since it may be another now.
+    pub fn restart(&self, round_trip: Duration) {
+        self.change(|windows, _| windows.congestion = Congestion::new(round_trip));
+    }
+
+    pub fn sampled(&self, sample: Sample, sent: Instant) {
+        self.change(|windows, now| {
+            windows.congestion.sampled(sample, sent);
+            windows.grant_all(now);
+        });
+    }
+
+    pub fn round_trip(&self) -> Duration {
+        self.state.lock().windows.congestion.round_trip
+    }
+
+    /// In bytes a second, as far as it has been filled.
+    pub fn rate(&self) -> f64 {
+        let congestion = &self.state.lock().windows.congestion;
+        congestion.window as f64 / congestion.target_delay().as_secs_f64()
+    }
+
+    /// When data last came through a full link.
+    pub fn last_queue(&self) -> Option<Instant> {
+        self.state.lock().last_queue
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Windows, Instant) -> T) -> T {
+        let State {
+            windows, wakers, ..
+        } = &mut *self.state.lock();
+        let result = change(windows, Instant::now());
+        for (_, waker) in wakers.extract_if(.., |id, _| windows.has_grants(*id)) {
+            waker.wake();
+        }
+        result
+    }
+}
+
+/// One connection's part in it.
+#[derive(Clone)]
+pub struct ConnectionFlow {
+    flow: Arc<Flow>,
+    id: ConnectionId,
+    lane: Lane,
+}
+
+impl ConnectionFlow {
+    pub fn open(&self, stream: u32, expected: Expected) -> StreamFlow {
+        (self.flow).change(|windows, now| windows.open(self.id, stream, expected, now));
+        StreamFlow(Address {
+            flow: self.flow.clone(),
+            connection: self.id,
+            stream,
+        })
+    }
+
+    /// What the server may still send.
+    pub fn credit(&self) -> usize {
+        self.flow.state.lock().windows.credit(self.id)
+    }
+
+    /// Waits until some of `wanted` bytes of a request's body may be sent, and returns how many.
+    pub async fn admit(
+        &self,
+        wanted: usize,
+        ping: impl Future<Output = Option<Duration>>,
+    ) -> usize {
+        if self.lane == Lane::Heartbeat {
+            return wanted;
+        }
+        // Links are mostly slower towards the server.
+        let guess = (self.flow.state.lock().windows.congestion.window / 4).max(16 << 10);
+        let drain = async {
+            let delay = ping.await.unwrap_or_default();
+            delay.saturating_sub(self.flow.round_trip())
+        };
+        let uploads = &self.flow.uploads[usize::from(self.lane.is_nodes())];
+        uploads.admit(wanted, guess, drain).await
+    }
+
+    /// To be called whenever h2 has run.
+    pub fn reset_doomed(&self) {
+        let doomed = std::mem::take(&mut self.flow.state.lock().doomed);
+        for reply in doomed {
+            reply.lock().take();
+        }
+    }
+
+    fn arrived(&self, stream: u32, bytes: usize, is_last: bool) {
+        let (flow, now) = (&self.flow, Instant::now());
+        let doomed =
+            flow.change(|windows, _| windows.arrived((self.id, stream), bytes, is_last, now));
+        let state = &mut *flow.state.lock();
+        (state.doomed).extend(doomed.and_then(|doomed| state.replies.remove(&doomed)));
+        if self.lane != Lane::Heartbeat {
+            if state.windows.congestion.has_queue() {
+                state.last_queue = Some(now);
+            }
+            if state.windows.congestion.wants_sample(now) {
+                flow.wants_sample.notify_waiters();
+            }
+        }
+    }
+
+    /// The waker is woken when there are more.
+    fn take_grants(&self, last_stream: u32, waker: &Waker) -> Vec<Grant> {
+        let mut state = self.flow.state.lock();
+        state.wakers.insert(self.id, waker.clone());
+        state.windows.take_grants(self.id, last_stream)
+    }
+
+    fn close(&self) {
+        let mut state = self.flow.state.lock();
+        state.windows.disconnect(self.id);
+        state.wakers.remove(&self.id);
+    }
+}
+
+#[derive(Clone)]
+struct Address {
+    flow: Arc<Flow>,
+    connection: ConnectionId,
+    stream: u32,
+}
+
+impl Address {
+    fn set_widened(&self, widened: bool) {
+        (self.flow).change(|windows, _| windows.set_widened(self.connection, self.stream, widened));
+    }
+}
+
+/// One stream's part in it, which ends when this is dropped.
+pub struct StreamFlow(Address);
+
+impl StreamFlow {
+    pub fn window(&self) -> Window {
+        Window(Some(self.0.clone()))
+    }
+
+    pub fn replied(&self, reply: Received) {
+        let Self(at) = self;
+        (at.flow.state.lock().replies).insert((at.connection, at.stream), reply);
+    }
+
+    pub fn read(&self, bytes: usize) {
+        let Self(at) = self;
+        (at.flow).change(|windows, now| windows.read(at.connection, at.stream, bytes, now));
+    }
+
+    pub fn drained(&self) {
+        let Self(at) = self;
+        (at.flow).change(|windows, _| windows.drained(at.connection, at.stream));
+    }
+}
+
+impl Drop for StreamFlow {
+    fn drop(&mut self) {
+        let Self(at) = self;
+        (at.flow).change(|windows, now| windows.close(at.connection, at.stream, now));
+        let _reply = (at.flow.state.lock().replies).remove(&(at.connection, at.stream));
+    }
+}
+
+/// Marks a request whose window is [widened](Window::widen) from the start, and for good.
+#[derive(Clone)]
+pub struct Wide;
+
+/// Lets a reader say that much is coming, before that shows.
+#[derive(Clone, Default)]
+pub struct Window(Option<Address>);
+
+impl Window {
+    /// Over HTTP/1.1 it does nothing.
+    pub fn of<B>(response: &Response<B>) -> Self {
+        response.extensions().get().cloned().unwrap_or_default()
+    }
+
+    /// Until the result is dropped, up to a megabyte may arrive before it is read. So callers
+    /// must see to it that only a few do this at once.
+    pub fn widen(&self) -> Widened {
+        self.0.iter().for_each(|at| at.set_widened(true));
+        Widened(self.clone())
+    }
+}
+
+pub struct Widened(Window);
+
+impl Drop for Widened {
+    fn drop(&mut self) {
+        self.0.0.iter().for_each(|at| at.set_widened(false));
+    }
+}

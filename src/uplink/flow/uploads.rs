@@ -1,0 +1,89 @@
+//! Keeps requests' bodies from filling the queue towards the server, where heartbeats would wait
+//! behind them.
+
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+/// How long the link may need for what has been sent.
+const BACKLOG: Duration = Duration::from_millis(1500);
+const MIN_ALLOWANCE: usize = 4 << 10;
+const MAX_GROWTH: f64 = 4.0;
+/// After so long the link may be another.
+const FORGOTTEN: Duration = Duration::from_secs(60);
+
+struct Bucket {
+    /// What the link is thought to carry in [`BACKLOG`].
+    allowance: usize,
+    /// What is thought to be on its way.
+    backlog: usize,
+    at: Instant,
+}
+
+#[derive(Default)]
+pub struct Uploads(Mutex<Option<Bucket>>);
+
+impl Uploads {
+    /// Returns how many of `wanted` bytes may be sent now. `guess` is the allowance for a link that
+    /// has not been measured. `drain` waits for all that was sent, and says how long that queued.
+    pub async fn admit(
+        &self,
+        wanted: usize,
+        guess: usize,
+        drain: impl Future<Output = Duration>,
+    ) -> usize {
+        let mut bucket = self.0.lock().await;
+        bucket.take_if(|bucket| bucket.at.elapsed() > FORGOTTEN);
+        let bucket = bucket.get_or_insert_with(|| Bucket {
+            allowance: guess,
+            backlog: 0,
+            at: Instant::now(),
+        });
+        let carried = bucket.allowance as f64 * bucket.at.elapsed().div_duration_f64(BACKLOG);
+        bucket.backlog = bucket.backlog.saturating_sub(carried as usize);
+        bucket.at = Instant::now();
+        if bucket.backlog + MIN_ALLOWANCE / 2 > bucket.allowance {
+            let growth = BACKLOG.div_duration_f64(drain.await).min(MAX_GROWTH);
+            *bucket = Bucket {
+                allowance: ((bucket.allowance as f64 * growth) as usize).max(MIN_ALLOWANCE),
+                backlog: 0,
+                at: Instant::now(),
+            };
+        }
+        let admitted = wanted.min(bucket.allowance - bucket.backlog);
+        bucket.backlog += admitted;
+        admitted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep_until;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_megabyte_takes_the_links_own_time_and_queues_little() {
+        for rate in [8e3, 1e5, 1.25e6] {
+            let (uploads, began) = (Uploads::default(), Instant::now());
+            let (mut left, mut idle_at) = (1 << 20, began);
+            while left > 0 {
+                let drain = async {
+                    let queued = idle_at.saturating_duration_since(Instant::now());
+                    sleep_until(idle_at).await;
+                    queued
+                };
+                let admitted = uploads.admit(left.min(16 << 10), 16 << 10, drain).await;
+                left -= admitted;
+                idle_at = idle_at.max(Instant::now());
+                idle_at += Duration::from_secs_f64(admitted as f64 / rate);
+                assert!(
+                    idle_at - Instant::now() < Duration::from_millis(2100),
+                    "{rate}"
+                );
+            }
+            assert!((idle_at - began).as_secs_f64() < 1.1e6 / rate, "{rate}");
+        }
+    }
+}
