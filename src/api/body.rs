@@ -70,9 +70,9 @@ impl Content {
         )
     }
 
-    /// Safe to cancel.
+    /// A piece may be empty, and then only shows that more is arriving. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Bytes>, BodyError> {
-        while self.unread.is_empty() {
+        if self.unread.is_empty() {
             match self.body.frame().await.transpose()? {
                 Some(frame) => self.unread = frame.into_data().unwrap_or_default(),
                 None => {

@@ -9,6 +9,7 @@ pub mod object;
 pub mod patch;
 pub mod path;
 pub mod pod;
+pub mod protobuf;
 pub mod selector;
 pub mod status;
 pub mod token;

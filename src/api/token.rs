@@ -1,6 +1,8 @@
-//! The body of a TokenRequest, and the little protobuf that the agent reads.
+//! The body of a TokenRequest.
 
 use serde::Deserialize;
+
+use super::protobuf::wire::{MAGIC, values};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TokenRequest {
@@ -39,7 +41,7 @@ struct Reference {
 impl TokenRequest {
     /// Reads JSON or Kubernetes protobuf. `None` if the body is neither.
     pub fn parse(body: &[u8]) -> Option<TokenRequest> {
-        let spec = match body.strip_prefix(b"k8s\0") {
+        let spec = match body.strip_prefix(MAGIC) {
             Some(envelope) => protobuf_spec(envelope)?,
             None => {
                 let body: Body = serde_json::from_slice(body).ok()?;
@@ -80,44 +82,6 @@ fn protobuf_spec(envelope: &[u8]) -> Option<Spec> {
             uid: bound_text(REFERENCE_UID)?,
         }),
     })
-}
-
-/// Every value of the length-delimited field `number`. `None` if the message is malformed.
-pub fn values(mut message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
-    const VARINT: u64 = 0;
-    const FIXED_64: u64 = 1;
-    const DELIMITED: u64 = 2;
-    const FIXED_32: u64 = 5;
-
-    let mut found = Vec::new();
-    while !message.is_empty() {
-        // No valid tag is longer, and Go would take the lower bits of one for another field's.
-        let tag = varint(&mut message).filter(|&tag| tag <= u32::MAX.into())?;
-        let length = match tag & 7 {
-            VARINT => varint(&mut message).map(|_| 0)?,
-            FIXED_64 => 8,
-            DELIMITED => usize::try_from(varint(&mut message)?).ok()?,
-            FIXED_32 => 4,
-            _ => return None,
-        };
-        let value = message.split_off(..length)?;
-        if tag == number << 3 | DELIMITED {
-            found.push(value);
-        }
-    }
-    Some(found)
-}
-
-fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = bytes.split_off_first()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte & 0x80 == 0 {
-            return Some(value);
-        }
-    }
-    None
 }
 
 /// The token in the server's JSON reply to a request.

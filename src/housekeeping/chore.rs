@@ -5,7 +5,7 @@ use hyper::Method;
 use crate::api::call::{Call, Get, Subject};
 use crate::api::object::Object;
 use crate::api::path::Target;
-use crate::api::token::values;
+use crate::api::protobuf::wire::{MAGIC, values};
 
 const LEASES: &str = "kube-node-lease";
 
@@ -76,7 +76,7 @@ pub fn name_in(body: &[u8]) -> Option<String> {
     const RAW: u64 = 2;
     const METADATA: u64 = 1;
     const NAME: u64 = 1;
-    let Some(envelope) = body.strip_prefix(b"k8s\0") else {
+    let Some(envelope) = body.strip_prefix(MAGIC) else {
         return Some(Object::parse(body).ok()?.metadata.name.into());
     };
     let metadata = values(values(envelope, RAW)?.pop()?, METADATA)?.concat();

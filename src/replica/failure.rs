@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Caller, Identity};
 use crate::api::body::{BodyError, Reply};
 use crate::api::list::ListError;
+use crate::api::protobuf::Doubt;
 use crate::api::status;
 use crate::store::StoreError;
 use crate::uplink::UplinkError;
@@ -23,6 +24,9 @@ pub enum Failure {
     Link(String),
     #[error("{0}")]
     Garbled(String),
+    /// The answer came as protobuf. Asked again, it comes as JSON.
+    #[error("the API server's protobuf could not be read")]
+    Protobuf,
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -49,7 +53,10 @@ impl From<UplinkError> for Failure {
 
 impl From<BodyError> for Failure {
     fn from(cause: BodyError) -> Self {
-        UplinkError::Broken(cause).into()
+        match cause.is::<Doubt>() {
+            true => Self::Protobuf,
+            false => UplinkError::Broken(cause).into(),
+        }
     }
 }
 

@@ -473,11 +473,16 @@ impl Follower {
                 since: Some(Instant::now()),
             };
         }
-        // These two are steps on the way, so whoever asked keeps waiting.
+        // These are steps on the way, so whoever asked keeps waiting.
         let go_on = |pause: Duration| {
             view.update(|state| state.ask = state.ask.max(job.ask));
             pause
         };
+        match failure {
+            Failure::Protobuf if watching => return Duration::ZERO,
+            Failure::Protobuf => return go_on(Duration::ZERO),
+            _ => {}
+        }
         if failure.code() == Some(StatusCode::GONE) && watching {
             self.next = Next::List { latest: false };
             let spread = if view.role.goes_first() {

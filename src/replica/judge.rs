@@ -28,7 +28,7 @@ impl Replica {
         }
         let needed = view.is_needed() && view.read(|state| state.shown.is_some());
         let reply = match &failure {
-            Failure::Link(_) => return Verdict::NoAnswer(failure),
+            Failure::Link(_) | Failure::Protobuf => return Verdict::NoAnswer(failure),
             Failure::Store(cause) => {
                 view.store_failed(*cause);
                 return Verdict::Refused(failure);

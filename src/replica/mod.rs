@@ -10,6 +10,7 @@ mod census;
 mod change;
 mod cluster;
 mod confirm;
+mod encoding;
 mod entry;
 mod events;
 mod failure;
@@ -73,6 +74,7 @@ use crate::host;
 use crate::store::{Loading, Store, Tier};
 use crate::uplink::Uplink;
 use cluster::Cluster;
+use encoding::Encodings;
 use feed::FeedBytes;
 use key::{RecordKey, ViewKey};
 use overlap::Overlaps;
@@ -99,6 +101,7 @@ pub struct Replica {
     /// The last change of the node's pods that the keeper has acted on.
     kept: watch::Sender<Option<Version>>,
     sharing: Sharing,
+    encodings: Encodings,
     cluster: Cluster,
     pacing: Pacing,
     overlaps: Overlaps,
@@ -130,6 +133,7 @@ impl Replica {
             held: Default::default(),
             kept: watch::Sender::new(None),
             sharing: Sharing::new(also_shared),
+            encodings: Encodings::default(),
             cluster: Cluster::default(),
             pacing: Pacing::default(),
             overlaps: Overlaps::default(),

@@ -19,6 +19,7 @@ use crate::api::body::{self, Body};
 use crate::api::form::Form;
 use crate::api::list::ListMeta;
 use crate::api::path::Resource;
+use crate::api::protobuf::PROTOBUF_OR_JSON;
 use crate::api::{JSON, Version, status};
 use crate::uplink::Outgoing;
 use expiry::Expiries;
@@ -194,9 +195,11 @@ impl Replica {
             return Err(Failure::Refused(Box::new(expired)));
         }
         let sent = Instant::now();
+        let protobuf = self.encodings.protobuf(&view.key, parameters);
         let accept = match request {
             // Its one object is thrown away, and may be a megabyte.
             Request::Probe => format!("{},{JSON}", Form::Metadata.media_type(true)),
+            _ if protobuf.is_some() => PROTOBUF_OR_JSON.into(),
             Request::Page { .. } | Request::Watch => view.key.form.media_type(is_page),
         };
         let mut outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
@@ -215,6 +218,10 @@ impl Replica {
                 sending.await
             }
         }?;
+        let response = match protobuf {
+            Some(protobuf) => protobuf.as_json(response),
+            None => response,
+        };
         if response.status() != hyper::StatusCode::OK {
             return Err(Failure::Refused(Box::new(body::buffer(response).await?)));
         }

@@ -20,6 +20,7 @@ use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::form::Form;
 use crate::api::list::{Frame, ListMeta, Splitter};
 use crate::api::object::Object;
+use crate::api::protobuf::Doubt;
 use crate::api::{LARGE_OBJECT_BYTES, Version};
 use crate::uplink::{Backoff, Widened, Window};
 use limit::{CUT_OFF, first_limit, is_hopeless, next_limit};
@@ -179,6 +180,8 @@ impl<'a> Pager<'a> {
                     page.unread = piece;
                 }
                 Ok(None) => return self.close(page),
+                // The page comes again, as JSON.
+                Err(cause) if cause.is::<Doubt>() => return Ok(self.begin_page_again()),
                 Err(cause) if took < CUT_OFF || (page.items == 0 && !self.can_go_by_watch()) => {
                     return Err(cause.into());
                 }

@@ -22,11 +22,12 @@ use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 
-use crate::harness::http::{JSON, trusting};
+use crate::harness::http::{JSON, PROTOBUF, trusting};
 use crate::harness::link::Link;
 use crate::harness::multiplexed::{Failure, Multiplexed, RUNTIME};
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
+use crate::protobuf::wire::{error_event, is_whole, make_unknown};
 
 /// The reply to a request with this header is kept back.
 pub const HOLD: &str = "x-hold-reply";
@@ -49,6 +50,17 @@ pub struct Fault {
     pub but: Option<&'static str>,
 }
 
+/// How the server seems to treat protobuf.
+#[derive(Clone, Copy, Default)]
+pub enum Protobuf {
+    #[default]
+    AsItIs,
+    /// It answers JSON instead.
+    Never,
+    /// This finalizer comes as a field that no version of Kubernetes has.
+    WithUnknownField(&'static str),
+}
+
 /// A request that came.
 #[derive(Debug)]
 pub struct Asked {
@@ -64,6 +76,7 @@ struct Inner {
     /// For the node, and for callers with tokens.
     tls: [Arc<ClientConfig>; 2],
     fault: watch::Sender<Fault>,
+    protobuf: Mutex<Protobuf>,
     random: Mutex<fastrand::Rng>,
     log: Mutex<Vec<Asked>>,
     /// How many replies wait for [`Front::release`].
@@ -84,6 +97,7 @@ impl Front {
             server: site.cluster.address,
             tls: [site.credential.client_tls(), trusting(&authority)],
             fault: Default::default(),
+            protobuf: Mutex::default(),
             random: fastrand::Rng::with_seed(seed).into(),
             log: Mutex::default(),
             held: Default::default(),
@@ -117,6 +131,10 @@ impl Front {
 
     pub fn set(&self, fault: Fault) {
         self.inner.fault.send_replace(fault);
+    }
+
+    pub fn set_protobuf(&self, protobuf: Protobuf) {
+        *self.inner.protobuf.lock().unwrap() = protobuf;
     }
 
     /// What has been answered since the last call, in the order of its coming.
@@ -160,10 +178,15 @@ impl Inner {
         request: Request<Incoming>,
     ) -> Result<Response<Body>, Failure> {
         let (at, question) = (Instant::now(), question(&request));
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
         let mut faults = self.fault.subscribe();
         let fault = faults.borrow_and_update().clone();
+        match *self.protobuf.lock().unwrap() {
+            Protobuf::AsItIs => None,
+            Protobuf::Never => head.headers.insert("accept", JSON.parse()?),
+            Protobuf::WithUnknownField(_) => head.headers.remove("accept-encoding"),
+        };
         let code = match head.uri.path() {
             "/readyz" => fault.readyz,
             path if fault.only.is_some_and(|only| !path.contains(only)) => None,
@@ -180,9 +203,18 @@ impl Inner {
                 self.held.send_modify(|held| *held += 1);
                 self.held.subscribe().wait_for(|held| *held == 0).await?;
             }
-            match response.status().is_success() && question.contains("watch=true") {
-                true => response.map(|events| self.clone().interruptible(events, faults)),
-                false => response.map(Body::new),
+            let kind = response.headers().get("content-type");
+            let protobuf =
+                kind.is_some_and(|kind| kind.as_bytes().starts_with(PROTOBUF.as_bytes()));
+            if response.status().is_success() && question.contains("watch=true") {
+                response.map(|events| self.clone().interruptible(events, protobuf, faults))
+            } else if protobuf {
+                let (head, body) = response.into_parts();
+                let mut body = Vec::from(body.collect().await?.to_bytes());
+                self.alter(&mut body);
+                Response::from_parts(head, full(body))
+            } else {
+                response.map(Body::new)
             }
         };
         let retry_after = response.headers().get("retry-after");
@@ -196,39 +228,60 @@ impl Inner {
         Ok(response)
     }
 
+    fn alter(&self, protobuf: &mut [u8]) {
+        if let Protobuf::WithUnknownField(finalizer) = *self.protobuf.lock().unwrap() {
+            make_unknown(protobuf, finalizer);
+        }
+    }
+
     fn draw(&self, fault: &Fault) -> Option<u16> {
         let code = self.random.lock().unwrap().choice(&fault.codes);
         code.copied().filter(|&code| code != 200)
     }
 
-    fn interruptible(self: Arc<Self>, events: Incoming, faults: watch::Receiver<Fault>) -> Body {
-        let start = Some((self, events, faults, true));
-        Body::new(StreamBody::new(unfold(start, async |state| {
-            let (inner, mut events, mut faults, between_events) = state?;
-            tokio::select! {
-                frame = events.frame() => {
-                    let frame = frame?;
-                    let data = frame.as_ref().ok().and_then(Frame::data_ref);
-                    let whole = data.is_none_or(|data| data.ends_with(b"\n"));
-                    Some((frame, Some((inner, events, faults, whole))))
-                }
-                line = inner.interruption(&mut faults), if between_events => {
-                    Some((Ok(Frame::data(line)), None))
+    /// Passes on whole events only, so that an error can follow any piece.
+    fn interruptible(
+        self: Arc<Self>,
+        events: Incoming,
+        protobuf: bool,
+        faults: watch::Receiver<Fault>,
+    ) -> Body {
+        let start = Some((self, events, faults));
+        Body::new(StreamBody::new(unfold(start, move |state| async move {
+            let (inner, mut events, mut faults) = state?;
+            let mut held = Vec::new();
+            while held.is_empty() || !is_whole(&held, protobuf) {
+                tokio::select! {
+                    frame = events.frame() => match frame? {
+                        Ok(frame) => held.extend(frame.into_data().unwrap_or_default()),
+                        Err(cause) => return Some((Err(cause), None)),
+                    },
+                    status = inner.interruption(&mut faults) => {
+                        return Some((Ok(Frame::data(error_event(&status, protobuf).into())), None));
+                    }
                 }
             }
+            if protobuf {
+                inner.alter(&mut held);
+            }
+            Some((Ok(Frame::data(held.into())), Some((inner, events, faults))))
         })))
     }
 
-    async fn interruption(&self, faults: &mut watch::Receiver<Fault>) -> Bytes {
+    /// The `Status` that a watch is to end with.
+    async fn interruption(&self, faults: &mut watch::Receiver<Fault>) -> Value {
         while faults.changed().await.is_ok() {
             let fault = faults.borrow_and_update().clone();
             if let Some(code) = self.draw(&fault).filter(|_| fault.in_watches) {
-                let event = json!({"type": "ERROR", "object": status(code, &fault)});
-                return format!("{event}\n").into();
+                return status(code, &fault);
             }
         }
         future::pending().await
     }
+}
+
+fn full(bytes: impl Into<Bytes>) -> Body {
+    Body::new(Full::new(bytes.into()).map_err(|never| match never {}))
 }
 
 fn question(request: &Request<Incoming>) -> String {
@@ -262,6 +315,8 @@ fn refusal(code: u16, fault: &Fault) -> Response<Body> {
         502 | 504 => ("text/html", "<html>no server is available</html>".into()),
         _ => (JSON, status.to_string()),
     };
-    let body = Body::new(Full::from(text).map_err(|never| match never {}));
-    response.header("content-type", kind).body(body).unwrap()
+    response
+        .header("content-type", kind)
+        .body(full(text))
+        .unwrap()
 }

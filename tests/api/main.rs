@@ -52,6 +52,7 @@ mod own_writes;
 mod plugins;
 mod pod_identities;
 mod pod_listener;
+mod protobuf;
 mod recovery;
 mod released;
 mod rights;

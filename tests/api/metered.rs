@@ -1,11 +1,12 @@
 //! What a node costs on a link that is paid for by the byte. docs/performance.md has the budget.
 
+use std::io::{copy, sink};
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::cluster::Cluster;
-use crate::harness::http::{Client, query};
+use crate::harness::http::{Client, JSON, PROTOBUF, query};
 use crate::harness::metrics::Scrape;
 use crate::harness::objects::{after, name, noise};
 use crate::harness::site::Site;
@@ -38,6 +39,14 @@ fn all_see_a_change(site: &Site, watches: &mut [[Watch; 2]], service: &str) {
     }
 }
 
+/// The bytes of the events since a list, on the server, as JSON and as protobuf.
+fn events_after(site: &Site, path: &str, list: &Value) -> [u64; 2] {
+    let path = query(&query(path, "watch=true&timeoutSeconds=1"), &after(list));
+    let open = |encoding| site.admin.with("accept", encoding).open("GET", &path, &[]);
+    let watches = [JSON, PROTOBUF].map(open);
+    watches.map(|watch| copy(&mut watch.unwrap(), &mut sink()).unwrap())
+}
+
 fn on_link(site: &Site) -> [u64; 2] {
     [site.link.bytes_up(), site.link.bytes_down()]
 }
@@ -56,6 +65,7 @@ fn three_clients_through_restarts_and_flaps_stay_within_the_budget() {
         "kubelet" => site.local.with("user-agent", "kubelet/v1.34.3"),
         _ => reader(&site, client),
     });
+    let beginning = site.admin.get(SLICES).ok();
     let mut watches = clients.each_ref().map(start);
     all_see_a_change(&site, &mut watches, "first");
     let sent = || RESOURCES.map(|resource| upstream(&site, &site.user(), resource));
@@ -92,21 +102,21 @@ fn three_clients_through_restarts_and_flaps_stay_within_the_budget() {
 
     let scrape = Scrape::of(&site.agent);
     let bodies = |labels: &str| scrape.sum("holdfast_uplink_body_bytes_total", labels);
-    for resource in RESOURCES {
+    for (resource, path) in RESOURCES.into_iter().zip([SERVICES, SLICES]) {
+        // The same events, but for bookmarks.
+        let is_near = |counted: u64, events: u64| counted.abs_diff(events) < events / 4;
+        let [json, protobuf] = events_after(&site, path, &beginning);
         let watch = format!("resource={resource} verb=watch");
         let open = "node_yurthub_target_for_multiplexer_requests_collector";
         assert_eq!(scrape.sum(open, &watch), 1);
         let fetched = bodies(&format!("client=holdfast direction=received {watch}"));
+        assert!(is_near(fetched, protobuf), "{fetched} {protobuf}");
         for client in CLIENTS {
             let served = scrape.sum(
                 "holdfast_served_bytes_total",
                 &format!("client={client} {watch}"),
             );
-            // The same events, but for bookmarks.
-            assert!(
-                fetched > 0 && served.abs_diff(fetched) < fetched / 4,
-                "{served} {fetched}"
-            );
+            assert!(is_near(served, json), "{served} {json}");
             assert_eq!(bodies(&format!("client={client} resource={resource}")), 0);
         }
     }

@@ -5,6 +5,7 @@
 
 mod body;
 mod heap;
+pub mod protobuf;
 #[cfg(test)]
 mod quick;
 mod request;
@@ -16,9 +17,10 @@ pub struct Check;
 type Checks = &'static [fn(&[u8])];
 
 /// Each has a file in `targets` and a directory in `seeds`.
-const TARGETS: [(&str, Checks); 6] = [
+const TARGETS: [(&str, Checks); 7] = [
     ("request", &[request::call, request::selectors]),
     ("stream", &[stream::list, stream::watch]),
+    ("protobuf", &[protobuf::response]),
     ("body", &[body::object, body::patch, body::token]),
     (
         "config",

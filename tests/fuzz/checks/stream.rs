@@ -9,7 +9,7 @@ use crate::api::object::Object;
 use crate::api::watch::{Event, Lines, write_bookmark, write_event};
 
 /// Whole, byte by byte, and in a size that the input chooses.
-fn piece_sizes(input: &[u8]) -> [usize; 3] {
+pub fn piece_sizes(input: &[u8]) -> [usize; 3] {
     [usize::MAX, 1, 2 + crc32fast::hash(input) as usize % 61]
 }
 
