@@ -130,8 +130,13 @@ impl Replica {
     /// Returns once what the current server says may be mixed with what is stored, or it cannot be
     /// reached.
     pub(super) async fn cluster_checked(&self) {
-        self.until_asked(|| self.resemblance() != Resemblance::None)
-            .await;
+        // A new store belongs to whichever cluster answers, so its first lists need not wait.
+        let is_new = self.store.cluster() == ClusterMarks::default()
+            && self.cluster.checks.borrow().asked.is_none();
+        if !is_new {
+            self.until_asked(|| self.resemblance() != Resemblance::None)
+                .await;
+        }
     }
 
     /// Returns once the current server has been asked and `enough` holds, or it cannot be reached.
@@ -204,10 +209,14 @@ impl Replica {
     async fn check_cluster(self: &Arc<Self>) -> Option<()> {
         let stored = self.store.cluster();
         let mut seen = self.configured();
-        seen.service_uid = self.service_uid().await?;
-        let service_matches = seen.service_uid.is_some() && seen.service_uid == stored.service_uid;
-        if !service_matches || stored.node_uid.is_none() {
-            seen.node_uid = self.node_uid().await?;
+        if stored.node_uid.is_none() {
+            let (service, node) = tokio::join!(self.service_uid(), self.node_uid());
+            (seen.service_uid, seen.node_uid) = (service?, node?);
+        } else {
+            seen.service_uid = self.service_uid().await?;
+            if seen.service_uid.is_none() || seen.service_uid != stored.service_uid {
+                seen.node_uid = self.node_uid().await?;
+            }
         }
         if is_same_cluster(&stored, &seen)? {
             seen.service_uid = seen.service_uid.or(stored.service_uid);
