@@ -21,6 +21,8 @@ const FIRST_PAUSE: Duration = Duration::from_secs(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 /// What kubelet asks for, and the server takes as leave to issue a token that outlives an outage.
 const LIFETIME_SECONDS: u64 = 3607;
+/// Requests that share a round trip. Their replies take some seconds on the slowest link.
+const AT_ONCE: usize = 12;
 
 struct Attempts {
     due: Instant,
@@ -39,32 +41,45 @@ impl Repairs {
         let mut earlier = std::mem::take(&mut self.0);
         // Tokens that are missed together are fetched together, and then share a commit.
         let first_due = Instant::now() + Backoff::new(FIRST_PAUSE).pause(LONGEST_PAUSE);
-        let mut obtained = Vec::new();
-        for mut gap in std::mem::take(gaps) {
-            if let Some(key) = gap.need.as_ref().and_then(Tokens::key_of) {
-                let mut attempts = earlier.remove(&key).unwrap_or_else(|| Attempts {
-                    due: first_due,
-                    backoff: Backoff::new(2 * FIRST_PAUSE),
-                    tried: false,
-                    refusal: None,
-                });
-                let due = attempts.due <= Instant::now() || (last_chance && !attempts.tried);
-                if due && manager.uplink.link().serves(&Credential::Node) {
-                    attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
-                    attempts.tried = true;
-                    match request_token(manager, &gap).await {
-                        Ok(token) => {
-                            obtained.push((gap.need, token));
-                            continue;
-                        }
-                        Err(refusal) => attempts.refusal = refusal.or(attempts.refusal),
-                    }
-                }
-                gap.cause = attempts.refusal.clone().map_or(gap.cause, Cause::Failed);
-                self.0.insert(key, attempts);
+        let mut due = Vec::new();
+        for gap in gaps.iter() {
+            let Some(key) = key_of(gap) else { continue };
+            let mut attempts = earlier.remove(&key).unwrap_or_else(|| Attempts {
+                due: first_due,
+                backoff: Backoff::new(2 * FIRST_PAUSE),
+                tried: false,
+                refusal: None,
+            });
+            let is_due = attempts.due <= Instant::now() || (last_chance && !attempts.tried);
+            if is_due && manager.uplink.link().serves(&Credential::Node) {
+                attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
+                attempts.tried = true;
+                due.push((key.clone(), gap));
             }
-            gaps.push(gap);
+            self.0.insert(key, attempts);
         }
+        let mut obtained = Vec::new();
+        for batch in due.chunks(AT_ONCE) {
+            let replies = join_all(batch.iter().map(|(_, gap)| request_token(manager, gap))).await;
+            for ((key, gap), reply) in batch.iter().zip(replies) {
+                match (reply, self.0.get_mut(key)) {
+                    (Ok(token), _) => {
+                        self.0.remove(key);
+                        obtained.push((gap.need.clone(), token));
+                    }
+                    (Err(Some(refusal)), Some(attempts)) => attempts.refusal = Some(refusal),
+                    (Err(_), _) => {}
+                }
+            }
+        }
+        gaps.retain_mut(|gap| {
+            let Some(key) = key_of(gap) else { return true };
+            let attempts = self.0.get(&key);
+            if let Some(refusal) = attempts.and_then(|attempts| attempts.refusal.clone()) {
+                gap.cause = Cause::Failed(refusal);
+            }
+            attempts.is_some()
+        });
         let recording = obtained.into_iter().map(async |(need, token)| {
             if let Some(Need::Token {
                 namespace,
@@ -81,6 +96,10 @@ impl Repairs {
         });
         join_all(recording).await;
     }
+}
+
+fn key_of(gap: &Gap) -> Option<String> {
+    gap.need.as_ref().and_then(Tokens::key_of)
 }
 
 /// An error holds the server's refusal, if it gave one.

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::Replica;
 use super::failure::Failure;
@@ -66,7 +66,9 @@ impl Replica {
             }
         }
         let (first, version) = pager.versions.unwrap_or_default();
-        let listed_at = Instant::now();
+        // Waiting for the watch is worth only as much as a list would take.
+        let listing = view.read(State::size) as f64 / self.uplink.measured().1;
+        let deadline = Instant::now() + CATCH_UP_TIMEOUT.max(Duration::from_secs_f64(listing));
         loop {
             let content = view.read(State::content).ok_or(StoreError::Gone)?;
             if content.head.version >= version {
@@ -99,9 +101,12 @@ impl Replica {
             }
             let moved =
                 view.until(|state| (state.version() != Some(content.head.version)).then_some(()));
-            tokio::select! {
-                () = moved => {}
-                () = self.uplink.overdue(CATCH_UP_TIMEOUT, || listed_at) => return Ok(None),
+            let pause = deadline.min(Instant::now() + CATCH_UP_TIMEOUT);
+            let has_moved = timeout_at(pause, moved).await.is_ok();
+            // The server has left nothing unanswered, so it must not be taken for silent.
+            self.pacing.progressed();
+            if !has_moved && pause == deadline {
+                return Ok(None);
             }
         }
     }

@@ -289,7 +289,7 @@ impl<'a> Pager<'a> {
             .await
     }
 
-    fn item(&self, page: &mut Page, json: Vec<u8>) -> Result<Item, Failure> {
+    fn item(&self, page: &mut Page, mut json: Vec<u8>) -> Result<Item, Failure> {
         let table = matches!(self.view.key.form, Form::Table(_));
         let object = if table {
             Object::of_row(&json)?
@@ -302,24 +302,21 @@ impl<'a> Pager<'a> {
             key = format!("{:012}", self.items + page.items);
         }
         page.items += 1;
-        if table || !object.kind.is_empty() || json == b"{}" {
-            return Ok(Item {
-                key,
-                version,
-                labels_digest,
-                json,
-            });
-        }
         // Watches name each object's kind and lists do not, and a view is filled by both.
-        let prefix = match &mut page.prefix {
-            Some(prefix) => prefix,
-            unknown => unknown.insert(page.splitter.frame_so_far()?.item_prefix()),
-        };
+        if !table && object.kind.is_empty() && json != b"{}" {
+            let prefix = match &mut page.prefix {
+                Some(prefix) => prefix,
+                unknown => unknown.insert(page.splitter.frame_so_far()?.item_prefix()),
+            };
+            // In place, since it may be a megabyte.
+            json.reserve_exact(prefix.len());
+            json.splice(..1, prefix.as_bytes().to_vec());
+        }
         Ok(Item {
             key,
             version,
             labels_digest,
-            json: [prefix.as_bytes(), &json[1..]].concat(),
+            json,
         })
     }
 

@@ -17,7 +17,7 @@ use hyper::service::service_fn;
 use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, Response, Version};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::timeout;
@@ -287,7 +287,5 @@ async fn tunnel(
     stream.write_all(&encode_head(head)).await?;
     upstream.write_all(&unread).await?;
     upstream.flush().await?;
-    copy_bidirectional(&mut stream, &mut upstream)
-        .await
-        .map(drop)
+    super::tunnel::carry(stream, upstream).await
 }

@@ -10,6 +10,7 @@ mod limits;
 mod metrics;
 pub mod pods;
 mod route;
+mod tunnel;
 mod wire;
 
 use std::io;

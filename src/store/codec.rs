@@ -54,7 +54,7 @@ impl Codec {
     pub fn encode(&self, place: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
         let mut packed = compress_prepend_size_with_dict(value, DICTIONARY);
         if !secret {
-            return [&[CHECKED], &checksum(place, &packed)[..], &packed].concat();
+            return tagged(CHECKED, &checksum(place, &packed), packed);
         }
         let mut nonce = [0; NONCE_LEN];
         SystemRandom::new()
@@ -67,7 +67,7 @@ impl Codec {
                 &mut packed,
             )
             .expect("values are far below the cipher's limit");
-        [&[SEALED], &nonce[..], &packed].concat()
+        tagged(SEALED, &nonce, packed)
     }
 
     pub fn decode(&self, place: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
@@ -112,12 +112,8 @@ impl Sample {
 
     pub fn encode(&self, place: &[u8], value: &[u8]) -> Vec<u8> {
         let packed = compress_prepend_size_with_dict(value, &self.0);
-        [
-            &[SAMPLED],
-            &checksum(place, &packed).map(|byte| !byte)[..],
-            &packed,
-        ]
-        .concat()
+        let inverted = checksum(place, &packed).map(|byte| !byte);
+        tagged(SAMPLED, &inverted, packed)
     }
 
     pub fn decode(&self, place: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
@@ -127,6 +123,13 @@ impl Sample {
             .and_then(|(_, packed)| unpack(packed, &self.0))
             .ok_or(StoreError::Damaged)
     }
+}
+
+/// In place, since a value may be a megabyte.
+fn tagged(tag: u8, proof: &[u8], mut packed: Vec<u8>) -> Vec<u8> {
+    packed.reserve_exact(1 + proof.len());
+    packed.splice(..0, [&[tag], proof].concat());
+    packed
 }
 
 fn unpack(packed: &[u8], dictionary: &[u8]) -> Option<Vec<u8>> {

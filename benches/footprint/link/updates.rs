@@ -21,6 +21,8 @@ const LARGE_SERVICE: usize = 20_000;
 const ITS_SLICES: usize = 3;
 const ENDPOINTS_A_SLICE: usize = 100;
 
+/// TCP starts slowly again after a pause. Without one, the watch that listed last would have a head start.
+const QUIET: Duration = Duration::from_secs(4);
 const STEADY: Duration = Duration::from_secs(20);
 const BEFORE_OUTAGE: Duration = Duration::from_secs(3);
 const OUTAGE: Duration = Duration::from_secs(30);
@@ -68,6 +70,7 @@ fn behind_direct(bed: &mut Testbed, flow: Flow) -> Figure {
     let (mut readers, watcher) = watching(bed, &PROGRAMS)?;
     let direct = readers.add(&bed.cloud.direct(), SLICES, &bed.rig.edge);
     await_watching(&readers, PATIENCE)?;
+    sleep(QUIET);
     let updates = flow.run(&bed.cloud, STEADY);
     let last = updates.last().unwrap().0;
     until(GRACE, || watcher.had(last).and(direct.had(last)).is_some())

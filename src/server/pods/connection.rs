@@ -15,7 +15,6 @@ use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -25,6 +24,7 @@ use crate::api::body::{self, Body};
 use crate::server::client::Client;
 use crate::server::connection::{Answer, Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
 use crate::server::limits::{Account, Metered};
+use crate::server::tunnel;
 
 pub const HTTP2: &[u8] = b"h2";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -136,8 +136,8 @@ impl<H: Handler> Session<H> {
                 let share = std::mem::take(head.extensions_mut());
                 let tunnel = async {
                     let _share = share;
-                    let mut client = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
-                    copy_bidirectional(&mut client, &mut TokioIo::new(upstream)).await
+                    let client = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
+                    tunnel::carry(client, TokioIo::new(upstream)).await
                 };
                 tokio::spawn(async move {
                     let session = self;

@@ -61,7 +61,7 @@ impl Flow {
                 last_queue: None,
             }),
             wants_sample: Notify::new(),
-            uploads: Default::default(),
+            uploads: [false, true].map(Uploads::new),
         })
     }
 

@@ -6,25 +6,36 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-/// How long the link may need for what has been sent.
-const BACKLOG: Duration = Duration::from_millis(1500);
+/// How long the link may need for what has been sent. kubelet's requests wait behind all of it, so
+/// pods get less, and pay with more round trips.
+const NODE_BACKLOG: Duration = Duration::from_millis(1500);
+const PODS_BACKLOG: Duration = Duration::from_millis(500);
 const MIN_ALLOWANCE: usize = 4 << 10;
 const MAX_GROWTH: f64 = 4.0;
 /// After so long the link may be another.
 const FORGOTTEN: Duration = Duration::from_secs(60);
 
 struct Bucket {
-    /// What the link is thought to carry in [`BACKLOG`].
+    /// What the link is thought to carry in the longest backlog.
     allowance: usize,
     /// What is thought to be on its way.
     backlog: usize,
     at: Instant,
 }
 
-#[derive(Default)]
-pub struct Uploads(Mutex<Option<Bucket>>);
+pub struct Uploads {
+    longest_backlog: Duration,
+    bucket: Mutex<Option<Bucket>>,
+}
 
 impl Uploads {
+    pub fn new(of_node: bool) -> Self {
+        Self {
+            longest_backlog: if of_node { NODE_BACKLOG } else { PODS_BACKLOG },
+            bucket: Mutex::default(),
+        }
+    }
+
     /// Returns how many of `wanted` bytes may be sent now. `guess` is the allowance for a link that
     /// has not been measured. `drain` waits for all that was sent, and says how long that queued.
     pub async fn admit(
@@ -33,18 +44,18 @@ impl Uploads {
         guess: usize,
         drain: impl Future<Output = Duration>,
     ) -> usize {
-        let mut bucket = self.0.lock().await;
+        let (mut bucket, longest) = (self.bucket.lock().await, self.longest_backlog);
         bucket.take_if(|bucket| bucket.at.elapsed() > FORGOTTEN);
         let bucket = bucket.get_or_insert_with(|| Bucket {
             allowance: guess,
             backlog: 0,
             at: Instant::now(),
         });
-        let carried = bucket.allowance as f64 * bucket.at.elapsed().div_duration_f64(BACKLOG);
+        let carried = bucket.allowance as f64 * bucket.at.elapsed().div_duration_f64(longest);
         bucket.backlog = bucket.backlog.saturating_sub(carried as usize);
         bucket.at = Instant::now();
         if bucket.backlog + MIN_ALLOWANCE / 2 > bucket.allowance {
-            let growth = BACKLOG.div_duration_f64(drain.await).min(MAX_GROWTH);
+            let growth = longest.div_duration_f64(drain.await).min(MAX_GROWTH);
             *bucket = Bucket {
                 allowance: ((bucket.allowance as f64 * growth) as usize).max(MIN_ALLOWANCE),
                 backlog: 0,
@@ -66,7 +77,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_megabyte_takes_the_links_own_time_and_queues_little() {
         for rate in [8e3, 1e5, 1.25e6] {
-            let (uploads, began) = (Uploads::default(), Instant::now());
+            let (uploads, began) = (Uploads::new(true), Instant::now());
             let (mut left, mut idle_at) = (1 << 20, began);
             while left > 0 {
                 let drain = async {

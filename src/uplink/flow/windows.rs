@@ -20,7 +20,8 @@ const WIDEST: usize = 1 << 20;
 /// A reader that keeps up gets this many times what it has read in a round trip.
 const STREAM_GAIN: usize = 4;
 /// Credit cannot be taken back. So if readers stop, and the node's or the pods' streams then hold
-/// this much beyond their initial windows, the one that holds most is reset.
+/// this much beyond their initial windows, the one that holds most is reset. Widened streams are
+/// spared, and count only against watches, which can be resumed.
 const MAX_UNREAD: usize = 5 << 19;
 
 /// HTTP/2's own, and all that heartbeats need.
@@ -199,21 +200,28 @@ impl Windows {
         if connection.arrivals.bytes >= self.congestion.window / 8 {
             connection.busy_until = now + delay;
         }
-        let mut excess = 0;
+        let (mut excess, mut is_watch) = (0, false);
         if let Some(stream) = connection.streams.get_mut(&stream) {
             stream.credit = stream.credit.saturating_sub(bytes);
             stream.unread += bytes;
             stream.ended = is_last;
-            excess = stream.excess();
+            (excess, is_watch) = (stream.excess(), !stream.awaited);
             if stream.awaited {
                 connection.moving_until = moving_until;
             }
         }
         self.grant(id, now);
-        if excess == 0 || self.peers(id).map(|(.., it)| it.excess()).sum::<usize>() <= MAX_UNREAD {
+        let too_much = |held: fn(&Stream) -> usize| {
+            excess > 0 && self.peers(id).map(|(.., it)| held(it)).sum::<usize>() > MAX_UNREAD
+        };
+        let (id, stream) = if is_watch && excess > OPENING_WINDOW && too_much(|it| it.unread) {
+            (id, stream)
+        } else if too_much(Stream::excess) {
+            let (id, stream, _) = self.peers(id).max_by_key(|(.., it)| it.excess())?;
+            (id, stream)
+        } else {
             return None;
-        }
-        let (id, stream, _) = self.peers(id).max_by_key(|(.., it)| it.excess())?;
+        };
         self.close(id, stream, now);
         Some((id, stream))
     }
@@ -372,6 +380,22 @@ mod tests {
             resets += flood(&mut windows, pods, stream).1.iter().count();
         }
         assert_eq!((resets, windows.peers(node).count()), (48, 1));
+    }
+
+    #[test]
+    fn beside_full_wide_windows_a_watch_is_reset_and_a_get_is_not() {
+        let (mut windows, [_, pods], now) = fast_link();
+        for stream in [1, 3] {
+            windows.open(pods, stream, GET, now);
+            windows.set_widened(pods, stream, true);
+            assert_eq!(flood(&mut windows, pods, stream).1, None);
+        }
+        for (stream, expected, reset) in [(5, WATCH, Some(5)), (7, GET, None)] {
+            windows.open(pods, stream, expected, now);
+            windows.read(pods, stream, WIDEST, now);
+            windows.drained(pods, stream);
+            assert_eq!(flood(&mut windows, pods, stream).1, reset);
+        }
     }
 
     #[test]
