@@ -54,6 +54,8 @@ async fn run(server: Arc<Server>, session: Arc<Session>) -> Option<()> {
             }
             if totals.last() == Some(&count(received)) {
                 totals.clear();
+            } else if began.elapsed() > 2 * server.flow.round_trip() {
+                server.flow.note_queue();
             }
             totals.push(count(received));
             if let Some([first, .., last]) = totals.last_chunk::<{ SLOW_SECONDS + 1 }>() {

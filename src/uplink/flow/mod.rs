@@ -95,6 +95,11 @@ impl Flow {
         congestion.window as f64 / congestion.target_delay().as_secs_f64()
     }
 
+    /// Data is arriving, and the answer to a ping is late.
+    pub fn note_queue(&self) {
+        self.state.lock().last_queue = Some(Instant::now());
+    }
+
     /// When data last came through a full link.
     pub fn last_queue(&self) -> Option<Instant> {
         self.state.lock().last_queue
