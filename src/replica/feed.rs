@@ -75,9 +75,12 @@ impl Feed {
         self.trim(|feed| feed.bytes > FAIR_BYTES);
     }
 
-    /// For a pod's view that nobody watches. A client that returns and misses this much lists again.
-    pub fn shed_huge(&mut self) {
-        self.trim(|feed| feed.bytes > HUGE_OBJECT_BYTES);
+    /// For a pod's view. A client that misses this much lists again.
+    pub fn shed_huge(&mut self, is_watched: bool) {
+        let kept_in_all = if is_watched { ALL_BYTES / 2 } else { 0 };
+        self.trim(|feed| {
+            feed.bytes > HUGE_OBJECT_BYTES && feed.all_bytes.load(Relaxed) > kept_in_all
+        });
     }
 
     fn crowds(&self) -> bool {

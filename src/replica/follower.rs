@@ -339,8 +339,8 @@ impl Follower {
                 if view.role == Role::Mounted || view.key.identity != Identity::Node {
                     view.update_quietly(|state| {
                         state.feed.give_way();
-                        if state.watchers == 0 && view.key.identity != Identity::Node {
-                            state.feed.shed_huge();
+                        if view.key.identity != Identity::Node {
+                            state.feed.shed_huge(state.watchers > 0);
                         }
                     });
                 }

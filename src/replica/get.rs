@@ -14,6 +14,7 @@ use super::monotonic::CATCH_UP_TIMEOUT;
 use super::overlap::{InFlight, Order, order};
 use super::record::version_in;
 use super::refresh::is_built_in;
+use super::turns::Turn;
 use super::view::{Phase, View};
 use crate::access::{Caller, Identity};
 use crate::api::JSON;
@@ -64,7 +65,7 @@ impl Replica {
                 None => sending.await,
             },
         };
-        let reply = match async { self.buffer(caller, response?).await }.await {
+        let mut reply = match async { self.buffer_in_turn(caller, response?).await }.await {
             Ok(reply) => reply,
             Err(cause) => {
                 return recall()
@@ -79,8 +80,12 @@ impl Replica {
         }
         self.ready(key.tier()).await;
         let is_news = self
-            .note_in_order(caller, &in_flight, get.latest, &reply)
+            .note_in_order(caller, &in_flight, get.latest, &mut reply)
             .await;
+        // A pod may be slow to read, and its lists may need the turn to catch up.
+        if caller.identity != Identity::Node {
+            end_turn(&mut reply);
+        }
         // The node's clients are many, and kubelet must not wait for the lists of the others.
         if is_news
             && caller.identity != Identity::Node
@@ -91,9 +96,19 @@ impl Replica {
         reply
     }
 
-    /// Reads a reply that holds one object. Large ones take turns, and the node's huge one has
-    /// its turn until the reply is sent.
+    /// Reads a reply that holds one object. Large ones take turns.
     pub async fn buffer(
+        &self,
+        caller: &Caller,
+        response: Response<Body>,
+    ) -> Result<Reply, UplinkError> {
+        let mut reply = self.buffer_in_turn(caller, response).await?;
+        end_turn(&mut reply);
+        Ok(reply)
+    }
+
+    /// The same, but a huge reply keeps its turn, since storing it takes several times its size.
+    async fn buffer_in_turn(
         &self,
         caller: &Caller,
         response: Response<Body>,
@@ -106,11 +121,11 @@ impl Replica {
         let mut kept = None;
         let huge_turn = async {
             priority::reserve_huge_reply().await;
-            match identity {
-                Identity::Node => kept = Some(self.pacing.huge_replies.take(identity).await),
-                Identity::User { .. } => return Some(self.pacing.huge.take(identity).await),
-            }
-            None
+            let turns = match identity {
+                Identity::Node => &self.pacing.huge_replies,
+                Identity::User { .. } => &self.pacing.huge,
+            };
+            kept = Some(turns.take(identity).await);
         };
         let mut reply = body::buffer_in_turn(response, turn, huge_turn).await;
         if let (Ok(reply), Some(turn)) = (&mut reply, kept) {
@@ -126,7 +141,7 @@ impl Replica {
         caller: &Caller,
         request: &InFlight,
         latest: bool,
-        reply: &Reply,
+        reply: &mut Reply,
     ) -> bool {
         let key = &request.key;
         let stored = self
@@ -140,6 +155,8 @@ impl Replica {
             Order::Older => return false,
             Order::Unknown => {
                 self.outdate(&CacheEntry::Record(key.clone()), &key.identity, None);
+                // The next reply may need it.
+                end_turn(reply);
                 Box::pin(self.refetch(caller, key)).await;
                 return true;
             }
@@ -223,4 +240,8 @@ impl Replica {
             .await
             .unwrap_or(false)
     }
+}
+
+fn end_turn(reply: &mut Reply) {
+    reply.extensions_mut().remove::<Arc<Turn>>();
 }

@@ -29,7 +29,7 @@ const LARGE_PAGES: [usize; 3] = [2, 2, 1];
 /// kubelet asks for all that its pods mount together, and each round of turns costs a round trip.
 const SMALL_REQUESTS: [usize; 3] = [128, 16, 8];
 /// Fewer would leave a long link idle between one object's end and the next one's start.
-const LARGE_OBJECTS: [usize; 3] = [3, 4, 3];
+const LARGE_OBJECTS: [usize; 3] = [3, 3, 2];
 const HUGE_OBJECTS: [usize; 3] = [1, 1, 1];
 /// A request that gets no reply for this long gives up its turn, so that one broken API cannot
 /// hold up the rest.

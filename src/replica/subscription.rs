@@ -149,7 +149,7 @@ impl Drop for Subscription {
             self.view.update(|state| {
                 state.watchers -= 1;
                 if state.watchers == 0 && self.view.key.identity.user().is_some() {
-                    state.feed.shed_huge();
+                    state.feed.shed_huge(false);
                 }
                 if state.dismissals == self.dismissals {
                     state.linger_until = Instant::now() + LINGER;

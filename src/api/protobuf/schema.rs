@@ -1,4 +1,4 @@
-//! The kinds that can be transcoded, with every field that Kubernetes 1.29 to 1.38 gives them.
+//! The kinds that can be transcoded, with every field that Kubernetes 1.34 gives them, and a few newer.
 //!
 //! Numbers are those of `generated.proto` in k8s.io/api and k8s.io/apimachinery. Names, their order
 //! and what is left out follow the Go structs in `types.go`.

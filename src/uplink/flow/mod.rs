@@ -9,7 +9,7 @@ mod frames;
 mod uploads;
 mod windows;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -34,8 +34,8 @@ pub type Received = Arc<Mutex<Option<h2::RecvStream>>>;
 struct State {
     windows: Windows,
     /// Of the tasks that write to the connections.
-    wakers: BTreeMap<ConnectionId, Waker>,
-    replies: BTreeMap<(ConnectionId, u32), Received>,
+    wakers: HashMap<ConnectionId, Waker>,
+    replies: HashMap<(ConnectionId, u32), Received>,
     /// Those that are to be reset, which cannot be done from within h2.
     doomed: Vec<Received>,
     last_queue: Option<Instant>,
@@ -55,8 +55,8 @@ impl Flow {
         Arc::new(Self {
             state: Mutex::new(State {
                 windows: Windows::new(),
-                wakers: BTreeMap::new(),
-                replies: BTreeMap::new(),
+                wakers: HashMap::new(),
+                replies: HashMap::new(),
                 doomed: Vec::new(),
                 last_queue: None,
             }),
@@ -110,7 +110,7 @@ impl Flow {
             windows, wakers, ..
         } = &mut *self.state.lock();
         let result = change(windows, Instant::now());
-        for (_, waker) in wakers.extract_if(.., |id, _| windows.has_grants(*id)) {
+        for (_, waker) in wakers.extract_if(|id, _| windows.has_grants(*id)) {
             waker.wake();
         }
         result

@@ -1,6 +1,6 @@
 //! Who is granted how much. A stream's window bounds memory, and a connection's the link's queue.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -81,7 +81,7 @@ impl Stream {
 struct Connection {
     lane: Lane,
     credit: usize,
-    streams: BTreeMap<u32, Stream>,
+    streams: HashMap<u32, Stream>,
     arrivals: Meter,
     /// Until when it counts as using its share of the link.
     busy_until: Instant,
@@ -103,7 +103,7 @@ impl Connection {
 /// Of all connections to one server.
 pub struct Windows {
     pub congestion: Congestion,
-    connections: BTreeMap<ConnectionId, Connection>,
+    connections: HashMap<ConnectionId, Connection>,
     next_id: ConnectionId,
 }
 
@@ -111,7 +111,7 @@ impl Windows {
     pub fn new() -> Self {
         Self {
             congestion: Congestion::new(Duration::ZERO),
-            connections: BTreeMap::new(),
+            connections: HashMap::new(),
             next_id: 0,
         }
     }
@@ -120,7 +120,7 @@ impl Windows {
         let connection = Connection {
             lane,
             credit: INITIAL_CONNECTION_WINDOW,
-            streams: BTreeMap::new(),
+            streams: HashMap::new(),
             arrivals: Meter::default(),
             busy_until: now,
             awaited: 0,
