@@ -42,7 +42,12 @@ impl Audit {
 
 fn kind(event: &Value) -> Kind {
     let object = |field| event["objectRef"][field].as_str().unwrap_or_default();
+    let uri = event["requestURI"].as_str().unwrap();
     match (object("resource"), object("subresource")) {
+        // The agent sends these only to learn whether a pod may still watch.
+        _ if uri.ends_with("&timeoutSeconds=1") || uri.contains("limit=1&resourceVersion=1&") => {
+            Kind::AccessReviews
+        }
         _ if event["verb"] == "watch" => Kind::RenewedWatches,
         ("leases", _) => Kind::Lease,
         ("nodes", "status") => Kind::NodeStatus,

@@ -81,7 +81,10 @@ impl Housekeeping {
             Call::Write(write) if self.replica.records_write(&Caller::node(), write) => Some(write),
             _ => None,
         };
-        if write.is_some() {
+        let is_cheaper =
+            chore == Chore::NodeStatus && write.is_some() && request.prefers_protobuf();
+        let protobuf = self.replica.node_protobuf().filter(|_| is_cheaper);
+        if write.is_some() && protobuf.is_none() {
             request.ask_for_json(&[Form::Full]);
         }
         let registered = || {
@@ -94,7 +97,8 @@ impl Housekeeping {
             Patience::Brief
         };
         let cause = match self.send(request, patience).await {
-            Ok(reply) => {
+            Ok(mut reply) => {
+                protobuf.inspect(|protobuf| protobuf.make_json(&mut reply));
                 if let Some(write) = write {
                     self.replica
                         .written(&Caller::node(), write, &method, &reply)

@@ -42,7 +42,7 @@ impl Replica {
         let hasher = RandomState::new();
         // Names and versions are all that is compared. An aggregated API may not give those alone.
         let key = &view.key;
-        let is_worth_it = part.is_some() || (view.is_large() && is_built_in(&key.resource));
+        let is_worth_it = part.is_some() || is_built_in(&key.resource);
         let narrow = is_worth_it.then(|| {
             let key = ViewKey {
                 form: Form::Metadata,

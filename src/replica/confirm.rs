@@ -124,19 +124,23 @@ impl Replica {
             Progress::Ended(_, verdict) => return verdict.into(),
         };
 
-        let mut caught_up = None;
+        let (mut caught_up, mut watching) = (None, false);
         let checked = if want.latest && !(fresh && own) {
             self.catch_up(view, caller, want.part)
                 .await
                 .map(|content| caught_up = Some(content))
         } else if !own && caller.credential != Credential::Node {
             // The server checks the token and its rights at every request, and so must we.
-            self.probe(view, caller, 0).await.map(drop)
+            watching = want.watch;
+            match watching {
+                true => self.probe_watch(view, caller).await,
+                false => self.probe(view, caller, 0).await.map(drop),
+            }
         } else {
             Ok(())
         };
         if let Err(failure) = checked {
-            return self.unconfirmed(view, caller, failure);
+            return self.unconfirmed(view, caller, failure, watching);
         }
         view.update_quietly(|state| state.caller = caller.clone());
         match caught_up {
@@ -157,17 +161,23 @@ impl Replica {
         }
         match timeout(CONFIRM_TIMEOUT, self.probe(view, caller, 0)).await {
             Ok(Ok(_)) => Confirmation::Confirmed(None),
-            Ok(Err(failure)) => self.unconfirmed(view, caller, failure),
+            Ok(Err(failure)) => self.unconfirmed(view, caller, failure, false),
             Err(_) => Confirmation::NoAnswer(UplinkError::Timeout.into()),
         }
     }
 
-    fn unconfirmed(&self, view: &Arc<View>, caller: &Caller, failure: Failure) -> Confirmation {
+    fn unconfirmed(
+        &self,
+        view: &Arc<View>,
+        caller: &Caller,
+        failure: Failure,
+        watching: bool,
+    ) -> Confirmation {
         // One dead token must not end the watches of the identity's others.
         if failure.code() == Some(hyper::StatusCode::UNAUTHORIZED) && !caller.vouched {
             return Confirmation::Refused(failure);
         }
-        self.judge(view, caller, failure, false).into()
+        self.judge(view, caller, failure, watching).into()
     }
 
     /// Asks the follower, unless it is already doing what is wanted, and waits for the result.

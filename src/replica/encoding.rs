@@ -1,5 +1,6 @@
-//! Which views cross the link as protobuf: the shared Services and EndpointSlices, for as long as
-//! every field is known. An event takes far fewer bytes so, and watches are not compressed.
+//! What crosses the link as protobuf, for as long as every field is known: the shared Services and
+//! EndpointSlices, and the changes of Nodes. An event takes far fewer bytes so, and watches are not
+//! compressed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,8 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use http_body_util::BodyExt;
 use hyper::Response;
 
+use super::Replica;
 use super::key::ViewKey;
-use crate::api::body::Body;
+use crate::api::body::{Body, Reply};
+use crate::api::form::Form;
 use crate::api::path::Resource;
 use crate::api::protobuf::{self, Doubt};
 
@@ -16,9 +19,9 @@ use crate::api::protobuf::{self, Doubt};
 /// and not as protobuf, and would then cost several times as much.
 const MIN_LIMIT: u64 = 500;
 
-pub struct Encodings([Arc<Protobuf>; 2]);
+pub struct Encodings([Arc<Protobuf>; 3]);
 
-/// One resource's use of protobuf.
+/// One resource's use of protobuf. After a [`Doubt`] it is asked for as JSON for the rest of the run.
 pub struct Protobuf {
     resource: Resource,
     given_up: AtomicBool,
@@ -26,38 +29,65 @@ pub struct Protobuf {
 
 impl Default for Encodings {
     fn default() -> Self {
-        Self([Resource::services(), Resource::slices()].map(|resource| {
+        let resources = [Resource::services(), Resource::slices(), nodes()];
+        Self(resources.map(|resource| {
             let given_up = AtomicBool::new(false);
             Arc::new(Protobuf { resource, given_up })
         }))
     }
 }
 
+fn nodes() -> Resource {
+    Resource::core("nodes")
+}
+
 impl Encodings {
     /// `None` if the list or watch with these parameters is to be asked for as JSON.
     pub fn protobuf(&self, view: &ViewKey, parameters: &[(&str, &str)]) -> Option<&Arc<Protobuf>> {
-        let small_page = parameters.iter().any(|&(name, value)| {
-            name == "limit" && value.parse().is_ok_and(|limit: u64| limit < MIN_LIMIT)
-        });
-        let found = self.0.iter().find(|each| each.resource == view.resource);
-        found.filter(|found| view.is_whole() && !small_page && !found.given_up.load(Relaxed))
+        let limit = parameters.iter().find(|(name, _)| *name == "limit");
+        let limit: Option<u64> = limit.and_then(|(_, value)| value.parse().ok());
+        let suits = match view.resource == nodes() {
+            true => view.form == Form::Full && limit.is_none(),
+            false => view.is_whole() && limit.is_none_or(|limit| limit >= MIN_LIMIT),
+        };
+        self.of(&view.resource).filter(|_| suits)
+    }
+
+    fn of(&self, resource: &Resource) -> Option<&Arc<Protobuf>> {
+        let found = self.0.iter().find(|each| each.resource == *resource);
+        found.filter(|found| !found.given_up.load(Relaxed))
+    }
+}
+
+impl Replica {
+    /// `None` if a Node is to be asked for as JSON.
+    pub fn node_protobuf(&self) -> Option<&Arc<Protobuf>> {
+        self.encodings.of(&nodes())
     }
 }
 
 impl Protobuf {
-    /// Once a body has failed with a [`Doubt`], the resource is asked for as JSON for the rest of the run.
     pub fn as_json(self: &Arc<Self>, response: Response<Body>) -> Response<Body> {
         let this = self.clone();
         protobuf::as_json(response).map(|body| {
             Body::new(body.map_err(move |cause| {
-                if let Some(doubt) = cause.downcast_ref::<Doubt>()
-                    && !this.given_up.swap(true, Relaxed)
-                {
-                    let plural = &this.resource.plural;
-                    tracing::info!("asking for {plural} as JSON instead of protobuf: {doubt}");
-                }
+                cause.downcast_ref().inspect(|doubt| this.give_up(doubt));
                 cause
             }))
         })
+    }
+
+    /// A write cannot be repeated, so its reply may have to stay protobuf.
+    pub fn make_json(&self, reply: &mut Reply) {
+        if let Err(doubt) = protobuf::make_json(reply) {
+            self.give_up(&doubt);
+        }
+    }
+
+    fn give_up(&self, doubt: &Doubt) {
+        if !self.given_up.swap(true, Relaxed) {
+            let plural = &self.resource.plural;
+            tracing::info!("asking for {plural} as JSON instead of protobuf: {doubt}");
+        }
     }
 }

@@ -262,6 +262,18 @@ impl Replica {
         Ok(reached)
     }
 
+    /// Opens a watch and drops it, to learn whether `caller` may. That costs half of a probe.
+    pub(super) async fn probe_watch(&self, view: &View, caller: &Caller) -> Result<(), Failure> {
+        let version = view.read(State::version).unwrap_or(1).to_string();
+        let parameters = [
+            ("watch", "true"),
+            ("resourceVersion", &version),
+            ("timeoutSeconds", "1"),
+        ];
+        let begun = self.ask_server(view, caller, Request::Watch, &parameters);
+        begun.await.map(drop)
+    }
+
     /// Like [`Replica::probe`], unless another request has found out since `since`.
     /// A watch from a version that the server has not reached gets 200 and silently skips events.
     pub(super) async fn check_reached(

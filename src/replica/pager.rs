@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use hyper::header::WARNING;
+use hyper::header::{CONTENT_ENCODING, WARNING};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Replica;
@@ -61,7 +61,7 @@ struct Page {
     window: Window,
     turn: Option<Turn>,
     /// The turn of a list's one large object.
-    large: Option<Turn>,
+    large: Option<(Turn, Widened)>,
     widened: Option<Widened>,
     huge: Option<Turn>,
 }
@@ -172,9 +172,11 @@ impl<'a> Pager<'a> {
             }
             let next = page.content.next().await;
             let took = page.began.elapsed();
-            let is_full = took >= CUT_OFF && page.splitter.is_continued();
+            // The last page may hold any number of items, and so may be about to end.
+            let gives_up =
+                is_hopeless(self.limit, page.items, took) && page.splitter.is_continued();
             match next {
-                Ok(Some(piece)) if !is_hopeless(self.limit, is_full, page.items, took) => {
+                Ok(Some(piece)) if !gives_up => {
                     self.replica.pacing.progressed();
                     page.bytes += piece.len();
                     page.unread = piece;
@@ -209,11 +211,9 @@ impl<'a> Pager<'a> {
         if self.view.role.goes_first() {
             return true;
         }
-        // Other lists are few, but many of one object are under way at once.
-        let one_object = key.selection.name().is_some();
+        let one_object = self.takes_large_turns();
         if one_object && page.large.is_none() && page.splitter.held() >= LARGE_OBJECT_BYTES {
-            page.large = Some(pacing.large.take(&key.identity).await);
-            page.widened = Some(page.window.widen());
+            page.large = Some(self.large_turn(&page.window).await);
         } else if !one_object && !self.large && page.bytes >= LARGE_PAGE_BYTES {
             self.large = true;
             let Ok(turn) = timeout(TURN, pacing.pages.take(&key.identity)).await else {
@@ -227,6 +227,16 @@ impl<'a> Pager<'a> {
             page.huge = Some(pacing.huge.take(&key.identity).await);
         }
         true
+    }
+
+    /// Other lists are few, but many of one object are under way at once.
+    fn takes_large_turns(&self) -> bool {
+        self.view.key.selection.name().is_some() && !self.view.role.goes_first()
+    }
+
+    async fn large_turn(&mut self, window: &Window) -> (Turn, Widened) {
+        let turns = &self.replica.pacing.large;
+        (turns.take(&self.view.key.identity).await, window.widen())
     }
 
     async fn open(&mut self) -> Result<Page, Failure> {
@@ -244,6 +254,12 @@ impl<'a> Pager<'a> {
             begun => begun?,
         };
         let window = Window::of(&begun.response);
+        // The server compresses only what is large, and inflating takes memory of its own.
+        let is_packed = begun.response.headers().contains_key(CONTENT_ENCODING);
+        let large = match is_packed && self.takes_large_turns() {
+            true => Some(self.large_turn(&window).await),
+            false => None,
+        };
         let (head, content) = Content::of(begun.response);
         self.warnings = head
             .headers()
@@ -264,7 +280,7 @@ impl<'a> Pager<'a> {
             bytes: 0,
             window,
             turn: begun.turn,
-            large: None,
+            large,
             widened: None,
             huge: None,
         })

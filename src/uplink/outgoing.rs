@@ -18,6 +18,7 @@ use super::flow::Wide;
 use crate::api::JSON;
 use crate::api::body::Body;
 use crate::api::form::{Form, accept_header};
+use crate::api::protobuf::PROTOBUF;
 
 /// The server ends every request but a watch after 60 s.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(70);
@@ -124,6 +125,16 @@ impl Outgoing {
             }
         }
         heard
+    }
+
+    /// Whether its first choice is the whole object as protobuf.
+    pub fn prefers_protobuf(&self) -> bool {
+        let accept = self
+            .head
+            .headers
+            .get(ACCEPT)
+            .and_then(|it| it.to_str().ok());
+        accept.and_then(|accept| accept.split(',').next()) == Some(PROTOBUF)
     }
 
     /// Has it answered whole, and in JSON.

@@ -70,7 +70,7 @@ fn write_members(
             continue;
         }
         let single = match field.holds {
-            Type::List(_) | Type::Map => None,
+            Type::List(_) | Type::Map(_) => None,
             _ => message.optional(field.number)?,
         };
         if let Some(Value::Varint(0) | Value::Delimited([])) = single
@@ -84,7 +84,7 @@ fn write_members(
         match (&field.holds, single) {
             (holds, Some(value)) => write_value(out, name, holds, value)?,
             (Type::List(holds), None) => write_list(out, name, holds, run)?,
-            (Type::Map, None) => write_map(out, name, run)?,
+            (Type::Map(holds), None) => write_map(out, name, holds, run)?,
             (_, None) => return Err(Doubt::Unexpected(name)),
         }
         out.push(b',');
@@ -116,7 +116,12 @@ fn write_list(
 }
 
 /// Both encodings sort the keys.
-fn write_map(out: &mut Vec<u8>, name: &'static str, mut run: &[u8]) -> Result<(), Doubt> {
+fn write_map(
+    out: &mut Vec<u8>,
+    name: &'static str,
+    holds: &Type,
+    mut run: &[u8],
+) -> Result<(), Doubt> {
     let mut last = None;
     out.push(b'{');
     while let Some((_, entry)) = wire::field(&mut run) {
@@ -129,7 +134,7 @@ fn write_map(out: &mut Vec<u8>, name: &'static str, mut run: &[u8]) -> Result<()
         }
         write_string(out, key);
         out.push(b':');
-        write_string(out, value);
+        write_value(out, name, holds, Value::Delimited(value))?;
         out.push(b',');
     }
     close(out, b'}');
@@ -167,6 +172,10 @@ fn write_value(
                 _ => return Err(odd),
             }
             either.finish()?;
+        }
+        (Type::Quantity, Value::Delimited(bytes)) => {
+            let [text] = parts(name, bytes)?;
+            write_string(out, text);
         }
         (Type::Json, Value::Delimited(bytes)) => {
             let [raw] = parts(name, bytes)?;

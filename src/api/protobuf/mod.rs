@@ -1,5 +1,5 @@
-//! Turns Services, EndpointSlices and `Status` from protobuf into the very JSON that the server would
-//! have written. Nothing is dropped or guessed: what the schemas do not explain is a [`Doubt`].
+//! Turns Services, EndpointSlices, Nodes and `Status` from protobuf into the very JSON that the server
+//! would have written. Nothing is dropped or guessed: what no schema explains is a [`Doubt`].
 
 mod json;
 mod message;
@@ -17,9 +17,9 @@ use hyper::{Response, StatusCode};
 pub use stream::{Expected, Transcoder};
 
 use super::JSON;
-use super::body::{Body, BodyError, Content};
+use super::body::{Body, BodyError, Content, Reply};
 
-const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 pub const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";
 
 /// A reason to ask for JSON instead.
@@ -63,6 +63,18 @@ pub fn as_json(response: Response<Body>) -> Response<Body> {
         )))
     });
     head.map(|()| Body::new(StreamBody::new(pieces)))
+}
+
+/// The same for a reply that holds one object. After a [`Doubt`] it is as it was.
+pub fn make_json(reply: &mut Reply) -> Result<(), Doubt> {
+    if reply.body().starts_with(wire::MAGIC) {
+        let mut transcoder = Transcoder::new(Expected::Object);
+        transcoder.push(reply.body());
+        *reply.body_mut() = transcoder.finish()?.into();
+        let json = HeaderValue::from_static(JSON);
+        reply.headers_mut().insert(CONTENT_TYPE, json);
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 //! Numbers are those of `generated.proto` in k8s.io/api and k8s.io/apimachinery. Names, their order
 //! and what is left out follow the Go structs in `types.go`.
 
-use Type::{Boolean, IntOrString, Integer, Json, List, Map, Struct, Text, Time};
+use Type::{Boolean, IntOrString, Integer, Json, List, Map, Quantity, Struct, Text, Time};
 
 pub type Schema = &'static [Field];
 
@@ -20,12 +20,13 @@ pub enum Type {
     Boolean,
     Time,
     IntOrString,
+    Quantity,
     /// `FieldsV1`, which is JSON in either encoding.
     Json,
     Struct(Schema),
     List(&'static Type),
-    /// From strings to strings.
-    Map,
+    /// From strings.
+    Map(&'static Type),
 }
 
 /// When Go leaves a field out of the JSON.
@@ -61,9 +62,10 @@ const fn field(number: u8, name: &'static str, holds: Type, omitted: Omitted) ->
 }
 
 /// Each with its `apiVersion` and `kind`.
-pub static KINDS: [(&str, &str, Schema); 3] = [
+pub static KINDS: [(&str, &str, Schema); 4] = [
     ("v1", "Service", SERVICE),
     ("discovery.k8s.io/v1", "EndpointSlice", ENDPOINT_SLICE),
+    ("v1", "Node", NODE),
     ("v1", "Status", STATUS),
 ];
 
@@ -75,7 +77,7 @@ const SERVICE: Schema = &[
 
 const SERVICE_SPEC: Schema = &[
     omitempty(1, "ports", List(&Struct(SERVICE_PORT))),
-    omitempty(2, "selector", Map),
+    omitempty(2, "selector", Map(&Text)),
     omitempty(3, "clusterIP", Text),
     omitempty(18, "clusterIPs", List(&Text)),
     omitempty(4, "type", Text),
@@ -145,7 +147,7 @@ const ENDPOINT: Schema = &[
     always(2, "conditions", Struct(ENDPOINT_CONDITIONS)),
     pointer(3, "hostname", Text),
     pointer(4, "targetRef", Struct(OBJECT_REFERENCE)),
-    omitempty(5, "deprecatedTopology", Map),
+    omitempty(5, "deprecatedTopology", Map(&Text)),
     pointer(6, "nodeName", Text),
     pointer(7, "zone", Text),
     pointer(8, "hints", Struct(ENDPOINT_HINTS)),
@@ -171,6 +173,94 @@ const ENDPOINT_PORT: Schema = &[
     pointer(4, "appProtocol", Text),
 ];
 
+const NODE: Schema = &[
+    always(1, "metadata", Struct(OBJECT_META)),
+    always(2, "spec", Struct(NODE_SPEC)),
+    always(3, "status", Struct(NODE_STATUS)),
+];
+
+/// `configSource` and the status's `config` are left out, since the server drops them.
+const NODE_SPEC: Schema = &[
+    omitempty(1, "podCIDR", Text),
+    omitempty(7, "podCIDRs", List(&Text)),
+    omitempty(3, "providerID", Text),
+    omitempty(4, "unschedulable", Boolean),
+    omitempty(5, "taints", List(&Struct(TAINT))),
+    omitempty(2, "externalID", Text),
+];
+
+const TAINT: Schema = &[
+    always(1, "key", Text),
+    omitempty(2, "value", Text),
+    always(3, "effect", Text),
+    pointer(4, "timeAdded", Time),
+];
+
+const NODE_STATUS: Schema = &[
+    omitempty(1, "capacity", Map(&Quantity)),
+    omitempty(2, "allocatable", Map(&Quantity)),
+    omitempty(3, "phase", Text),
+    omitempty(4, "conditions", List(&Struct(NODE_CONDITION))),
+    omitempty(5, "addresses", List(&Struct(NODE_ADDRESS))),
+    always(6, "daemonEndpoints", Struct(DAEMON_ENDPOINTS)),
+    always(7, "nodeInfo", Struct(NODE_SYSTEM_INFO)),
+    omitempty(8, "images", List(&Struct(CONTAINER_IMAGE))),
+    omitempty(9, "volumesInUse", List(&Text)),
+    omitempty(10, "volumesAttached", List(&Struct(ATTACHED_VOLUME))),
+    omitempty(12, "runtimeHandlers", List(&Struct(RUNTIME_HANDLER))),
+    pointer(13, "features", Struct(NODE_FEATURES)),
+];
+
+const NODE_CONDITION: Schema = &[
+    always(1, "type", Text),
+    always(2, "status", Text),
+    always(3, "lastHeartbeatTime", Time),
+    always(4, "lastTransitionTime", Time),
+    omitempty(5, "reason", Text),
+    omitempty(6, "message", Text),
+];
+
+const NODE_ADDRESS: Schema = &[always(1, "type", Text), always(2, "address", Text)];
+
+const DAEMON_ENDPOINTS: Schema = &[always(1, "kubeletEndpoint", Struct(DAEMON_ENDPOINT))];
+
+const DAEMON_ENDPOINT: Schema = &[always(1, "Port", Integer)];
+
+const NODE_SYSTEM_INFO: Schema = &[
+    always(1, "machineID", Text),
+    always(2, "systemUUID", Text),
+    always(3, "bootID", Text),
+    always(4, "kernelVersion", Text),
+    always(5, "osImage", Text),
+    always(6, "containerRuntimeVersion", Text),
+    always(7, "kubeletVersion", Text),
+    always(8, "kubeProxyVersion", Text),
+    always(9, "operatingSystem", Text),
+    always(10, "architecture", Text),
+    pointer(11, "swap", Struct(SWAP_STATUS)),
+];
+
+const SWAP_STATUS: Schema = &[pointer(1, "capacity", Integer)];
+
+const CONTAINER_IMAGE: Schema = &[
+    always(1, "names", List(&Text)),
+    omitempty(2, "sizeBytes", Integer),
+];
+
+const ATTACHED_VOLUME: Schema = &[always(1, "name", Text), always(2, "devicePath", Text)];
+
+const RUNTIME_HANDLER: Schema = &[
+    always(1, "name", Text),
+    pointer(2, "features", Struct(RUNTIME_HANDLER_FEATURES)),
+];
+
+const RUNTIME_HANDLER_FEATURES: Schema = &[
+    pointer(1, "recursiveReadOnlyMounts", Boolean),
+    pointer(2, "userNamespaces", Boolean),
+];
+
+const NODE_FEATURES: Schema = &[pointer(1, "supplementalGroupsPolicy", Boolean)];
+
 const OBJECT_REFERENCE: Schema = &[
     omitempty(1, "kind", Text),
     omitempty(2, "namespace", Text),
@@ -192,8 +282,8 @@ const OBJECT_META: Schema = &[
     omitempty(8, "creationTimestamp", Time),
     pointer(9, "deletionTimestamp", Time),
     pointer(10, "deletionGracePeriodSeconds", Integer),
-    omitempty(11, "labels", Map),
-    omitempty(12, "annotations", Map),
+    omitempty(11, "labels", Map(&Text)),
+    omitempty(12, "annotations", Map(&Text)),
     omitempty(13, "ownerReferences", List(&Struct(OWNER_REFERENCE))),
     omitempty(14, "finalizers", List(&Text)),
     omitempty(17, "managedFields", List(&Struct(MANAGED_FIELDS_ENTRY))),

@@ -23,14 +23,8 @@ pub fn first_limit((round_trip, rate): (Duration, f64), small_objects: bool) -> 
     }
 }
 
-/// Whether the server is likely to cut the page off. One that is not known to be full may be the
-/// last, and so is not given up for a large limit alone.
-pub fn is_hopeless(limit: u64, is_full: bool, items: u64, took: Duration) -> bool {
-    let limit = if is_full {
-        limit
-    } else {
-        limit.min(FIRST_LIMIT)
-    };
+/// Whether the server is likely to cut off a page that is known to have `limit` items.
+pub fn is_hopeless(limit: u64, items: u64, took: Duration) -> bool {
     took >= CUT_OFF
         && items > 0
         && took.as_secs_f64() * limit as f64 > LONGEST_PAGE.as_secs_f64() * items as f64
@@ -53,9 +47,8 @@ mod tests {
     #[test]
     fn a_page_is_given_up_early_only_if_it_could_not_end_in_time() {
         let hopeless =
-            |limit, items, seconds| is_hopeless(limit, true, items, Duration::from_secs(seconds));
+            |limit, items, seconds| is_hopeless(limit, items, Duration::from_secs(seconds));
         assert!(hopeless(500, 40, 15) && hopeless(5000, 600, 15));
-        assert!(!is_hopeless(5000, false, 600, CUT_OFF));
         assert!(
             !hopeless(500, 40, 14)
                 && !hopeless(500, 200, 15)

@@ -95,7 +95,7 @@ impl Congestion {
         let (interval, least) = match self.has_queue() {
             true => (FAST_SAMPLING, 0),
             false if self.arrivals.bytes >= self.window / 4 => (FAST_SAMPLING, NOTABLE_BYTES),
-            false => (SLOW_SAMPLING, NOTABLE_BYTES),
+            false => (SLOW_SAMPLING, FIRST_WINDOW / 2),
         };
         self.arrivals.bytes >= least && self.last.is_none_or(|(_, sent)| sent + interval <= now)
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 const NODE_BACKLOG: Duration = Duration::from_millis(1500);
 const PODS_BACKLOG: Duration = Duration::from_millis(500);
 const MIN_ALLOWANCE: usize = 4 << 10;
-const MAX_GROWTH: f64 = 4.0;
+const MAX_GROWTH: usize = 4;
 /// After so long the link may be another.
 const FORGOTTEN: Duration = Duration::from_secs(60);
 
@@ -21,6 +21,21 @@ struct Bucket {
     /// What is thought to be on its way.
     backlog: usize,
     at: Instant,
+    /// Since when there has been a backlog, and what has been sent since.
+    busy_since: Instant,
+    sent: usize,
+}
+
+impl Bucket {
+    fn new(allowance: usize) -> Self {
+        Self {
+            allowance,
+            backlog: 0,
+            at: Instant::now(),
+            busy_since: Instant::now(),
+            sent: 0,
+        }
+    }
 }
 
 pub struct Uploads {
@@ -46,24 +61,20 @@ impl Uploads {
     ) -> usize {
         let (mut bucket, longest) = (self.bucket.lock().await, self.longest_backlog);
         bucket.take_if(|bucket| bucket.at.elapsed() > FORGOTTEN);
-        let bucket = bucket.get_or_insert_with(|| Bucket {
-            allowance: guess,
-            backlog: 0,
-            at: Instant::now(),
-        });
+        let bucket = bucket.get_or_insert_with(|| Bucket::new(guess));
         let carried = bucket.allowance as f64 * bucket.at.elapsed().div_duration_f64(longest);
         bucket.backlog = bucket.backlog.saturating_sub(carried as usize);
         bucket.at = Instant::now();
-        if bucket.backlog + MIN_ALLOWANCE / 2 > bucket.allowance {
-            let growth = longest.div_duration_f64(drain.await).min(MAX_GROWTH);
-            *bucket = Bucket {
-                allowance: ((bucket.allowance as f64 * growth) as usize).max(MIN_ALLOWANCE),
-                backlog: 0,
-                at: Instant::now(),
-            };
+        if bucket.backlog == 0 {
+            *bucket = Bucket::new(bucket.allowance);
+        } else if bucket.backlog + MIN_ALLOWANCE / 2 > bucket.allowance {
+            let took = bucket.busy_since.elapsed() + drain.await;
+            let fitting = (bucket.sent as f64 * longest.div_duration_f64(took)) as usize;
+            *bucket = Bucket::new(fitting.clamp(MIN_ALLOWANCE, MAX_GROWTH * bucket.allowance));
         }
         let admitted = wanted.min(bucket.allowance - bucket.backlog);
         bucket.backlog += admitted;
+        bucket.sent += admitted;
         admitted
     }
 }

@@ -12,7 +12,7 @@ use crate::uplink::server::Lane;
 pub const INITIAL_STREAM_WINDOW: usize = 16 << 10;
 /// A few gets and lists at a time begin with this, which holds any reply that is not gzipped.
 const OPENING_WINDOW: usize = 128 << 10;
-const OPENINGS: usize = 8;
+const OPENINGS: usize = 4;
 /// A wide window is what this many bytes a second need, within these bounds.
 const FAST_LINK: f64 = 12.5e6;
 const NARROWEST_WIDE: usize = 64 << 10;

@@ -79,6 +79,7 @@ fn the_schemas_have_every_field_that_the_server_publishes() {
             "api.discovery.v1",
             "EndpointSlice",
         ),
+        ("api/v1", "api.core.v1", "Node"),
         ("api/v1", "apimachinery.pkg.apis.meta.v1", "Status"),
         ("api/v1", "apimachinery.pkg.apis.meta.v1", "ListMeta"),
     ] {
@@ -90,6 +91,9 @@ fn the_schemas_have_every_field_that_the_server_publishes() {
         // These two are in the envelope.
         published.remove(&format!("{kind}.kind"));
         published.remove(&format!("{kind}.apiVersion"));
+        // And these the server drops.
+        let dropped = ["Node.spec.configSource", "Node.status.config"];
+        published.retain(|path| !dropped.iter().any(|it| path.starts_with(it)));
         assert_eq!(&published - &known(kind), Paths::new());
     }
 }

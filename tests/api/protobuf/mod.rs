@@ -1,4 +1,4 @@
-//! The shared Services and EndpointSlices cross the link as protobuf, and no client can tell.
+//! The shared Services and EndpointSlices, and the changes of Nodes, cross the link as protobuf, and no client can tell.
 
 mod fields;
 mod objects;
@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use crate::front::{Front, Protobuf};
 use crate::harness::cluster::Cluster;
-use crate::harness::http::{Client, PROTOBUF, query};
+use crate::harness::http::{Client, JSON, PROTOBUF, query};
 use crate::harness::metrics::Scrape;
-use crate::harness::objects::{after, name, names};
+use crate::harness::objects::{after, name, named, names};
 use crate::harness::settings::seed;
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
@@ -166,6 +166,39 @@ fn every_field_comes_through_as_the_server_writes_it_by_watch_and_by_list() {
         let json = site.admin.get(path).body.len();
         assert!((1..json * 4 / 5).contains(&listed), "{listed} of {json}");
     }
+    assert!(!site.agent.log().contains(FELL_BACK));
+}
+
+#[test]
+fn every_field_of_a_node_comes_through_by_watch_and_in_the_reply_to_its_status() {
+    const NODES: &str = "/api/v1/nodes";
+    let site = Site::privileged_in(Cluster::start(&[]));
+    let mut rng = fastrand::Rng::with_seed(seed());
+    let mut both = watch_both(&site, &site.local, NODES);
+    assert!(try_add(&site, NODES, &objects::node("all")));
+    let mut taken = 0;
+    while taken < 40 {
+        let mut object = objects::node("some");
+        objects::thin_out(&mut object, &mut rng);
+        object["metadata"]["name"] = format!("some-{taken}").into();
+        taken += usize::from(try_add(&site, NODES, &object));
+    }
+    site.admin.delete(&format!("{NODES}/all")).ok();
+    site.admin.post(NODES, &named("last")).ok();
+    let mut used = Paths::from(["selfLink", "namespace"].map(|it| format!("Node.metadata.{it}")));
+    let events = assert_same_events(&mut both, "last");
+    for event in &events {
+        fields::add_used("Node", &event["object"], &mut used);
+    }
+    assert_eq!(&fields::known("Node") - &used, Paths::new());
+    let json: usize = events.iter().map(|event| event.to_string().len()).sum();
+    let watched = received(&site, "resource=nodes verb=watch");
+    assert!((1..json * 4 / 5).contains(&watched), "{watched} of {json}");
+
+    let kubelet = site.local.with("accept", &format!("{PROTOBUF},{JSON}"));
+    let status = json!({"status": objects::node("")["status"]});
+    let reply = kubelet.patch(&format!("{}/status", site.node()), &status);
+    assert_eq!(reply.text(), site.admin.get(&site.node()).text());
     assert!(!site.agent.log().contains(FELL_BACK));
 }
 

@@ -1,4 +1,4 @@
-//! Services and EndpointSlices with every field that a client can set, and with fewer.
+//! Services, EndpointSlices and Nodes with every field that a client can set, and with fewer.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -20,6 +20,38 @@ fn metadata(name: &str, api_version: &str) -> Value {
             "manager": "<tool>", "operation": "Apply", "apiVersion": api_version, "time": "1970-01-01T00:00:00Z",
             "fieldsType": "FieldsV1", "fieldsV1": fields, "subresource": "status",
         }],
+    })
+}
+
+pub fn node(name: &str) -> Value {
+    let resources =
+        json!({"cpu": "1500m", "memory": "1Gi", "example.com/none": "0", "pods": "1e2"});
+    let info = "machineID systemUUID bootID kernelVersion osImage containerRuntimeVersion \
+        kubeletVersion kubeProxyVersion operatingSystem architecture";
+    let mut info = Value::from_iter(info.split(' ').map(|field| (field, field)));
+    info["swap"] = json!({"capacity": 1_u64 << 40});
+    let time = "2027-01-01T00:00:00Z";
+    json!({
+        "metadata": metadata(name, "v1"),
+        "spec": {
+            "podCIDR": "10.9.0.0/24", "podCIDRs": ["10.9.0.0/24", "fd00::/64"], "providerID": "x://y",
+            "unschedulable": true, "externalID": "old",
+            "taints": [{"key": "a", "value": "b", "effect": "NoExecute", "timeAdded": time}, {"key": "c", "effect": "NoSchedule"}],
+        },
+        "status": {
+            "capacity": resources, "allocatable": resources, "phase": "Running",
+            "conditions": [
+                {"type": "Ready", "status": "True", "lastHeartbeatTime": time, "lastTransitionTime": time, "reason": "Why", "message": ODD},
+                {"type": "Bare", "status": ""},
+            ],
+            "addresses": [{"type": "InternalIP", "address": "192.0.2.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+            "nodeInfo": info,
+            "images": [{"names": ["a", "b"], "sizeBytes": 1_u64 << 33}, {}],
+            "volumesInUse": ["v"], "volumesAttached": [{"name": "v", "devicePath": ""}],
+            "runtimeHandlers": [{"name": "", "features": {"recursiveReadOnlyMounts": true, "userNamespaces": false}}, {"name": "runc"}],
+            "features": {"supplementalGroupsPolicy": false},
+        },
     })
 }
 
