@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::front::{Fault, Front};
 use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, query};
-use crate::harness::objects::{named, names, secret};
+use crate::harness::objects::{after, named, names, secret};
 use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, eventually, within};
 use crate::operator;
@@ -293,4 +293,24 @@ fn what_an_account_has_read_leaves_with_its_last_pod() {
     eventually("nothing of it is left", || {
         stored_for(&site, &user).is_empty()
     });
+}
+
+#[test]
+fn a_watch_of_a_followed_view_needs_the_right_to_watch_and_losing_that_keeps_the_list() {
+    let mut site = Site::stock();
+    let user = site.add_account("app");
+    site.grant(&user);
+    services::allow_verbs(&site, &user, &site.name, &["configmaps"], &["list"]);
+    site.set("settings", "");
+    let (app, path) = (
+        site.local.bearer(&site.token("app")),
+        site.path("configmaps"),
+    );
+    let from = after(&app.get(&path).ok());
+    let _followed = [(); 2].map(|()| app.watch(&path, &from));
+    site.revoke(&user);
+    let watch = query(&query(&path, "watch=true&timeoutSeconds=1"), &from);
+    app.get(&watch).refused(403);
+    site.reboot_offline();
+    assert_eq!(names(&app.get(&path).ok()), ["settings"]);
 }

@@ -55,6 +55,8 @@ pub struct Congestion {
     /// With no queue of our own making.
     pub round_trip: Duration,
     arrivals: Meter,
+    /// The same over a shorter time, in which a flight comes at the link's own rate.
+    flight: Meter,
     last: Option<(Sample, Instant)>,
 }
 
@@ -64,6 +66,7 @@ impl Congestion {
             window: FIRST_WINDOW,
             round_trip: round_trip.min(MAX_ROUND_TRIP),
             arrivals: Meter::default(),
+            flight: Meter::default(),
             last: None,
         }
     }
@@ -85,8 +88,13 @@ impl Congestion {
 
     pub fn arrived(&mut self, bytes: usize, now: Instant) {
         self.arrivals.add(bytes, self.span(), now);
+        let quarter = self.span() / 4;
+        self.flight.add(bytes, quarter, now);
         if !self.has_queue() {
-            self.resize(self.window.max(GAIN * self.arrivals.bytes));
+            // A ping would tell too late: credit cannot be taken back.
+            let fitting = self.flight.bytes as f64 * self.target_delay().div_duration_f64(quarter);
+            let grown = (GAIN * self.arrivals.bytes).min(fitting as usize);
+            self.resize(self.window.max(grown));
         }
     }
 
@@ -157,7 +165,7 @@ mod tests {
             };
             congestion.sampled(sample, sent);
         }
-        congestion.arrivals = Meter::default();
+        (congestion.arrivals, congestion.flight) = Default::default();
         last
     }
 
@@ -172,6 +180,15 @@ mod tests {
                 assert!(delay < longest, "{kbits} {round_trip}: {delay}");
             }
         }
+    }
+
+    #[test]
+    fn before_any_ping_the_window_stops_at_what_the_links_rate_calls_for() {
+        let (mut congestion, now) = (Congestion::new(Duration::from_millis(600)), Instant::now());
+        for packet in 0..3000 {
+            congestion.arrived(1250, now + Duration::from_millis(packet));
+        }
+        assert_eq!(congestion.window / 100_000, 11);
     }
 
     #[test]

@@ -149,14 +149,17 @@ impl ConnectionFlow {
         if self.lane == Lane::Heartbeat {
             return wanted;
         }
-        // Links are mostly slower towards the server.
-        let guess = (self.flow.state.lock().windows.congestion.window / 4).max(16 << 10);
+        let (guess, weight) = self.flow.change(|windows, _| {
+            // Links are mostly slower towards the server.
+            let guess = (windows.congestion.window / 4).max(16 << 10);
+            (guess, windows.upload_weight(self.lane))
+        });
         let drain = async {
             let delay = ping.await.unwrap_or_default();
             delay.saturating_sub(self.flow.round_trip())
         };
         let uploads = &self.flow.uploads[usize::from(self.lane.is_nodes())];
-        uploads.admit(wanted, guess, drain).await
+        uploads.admit(wanted, guess, weight, drain).await
     }
 
     /// To be called whenever h2 has run.

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 /// How long the link may need for what has been sent. kubelet's requests wait behind all of it, so
 /// pods get less, and pay with more round trips.
 const NODE_BACKLOG: Duration = Duration::from_millis(1500);
-const PODS_BACKLOG: Duration = Duration::from_millis(500);
+const PODS_BACKLOG: Duration = Duration::from_millis(350);
 const MIN_ALLOWANCE: usize = 4 << 10;
 const MAX_GROWTH: usize = 4;
 /// After so long the link may be another.
@@ -52,11 +52,13 @@ impl Uploads {
     }
 
     /// Returns how many of `wanted` bytes may be sent now. `guess` is the allowance for a link that
-    /// has not been measured. `drain` waits for all that was sent, and says how long that queued.
+    /// has not been measured. Each byte takes `weight` of that. `drain` waits for all that was sent,
+    /// and says how long that queued.
     pub async fn admit(
         &self,
         wanted: usize,
         guess: usize,
+        weight: usize,
         drain: impl Future<Output = Duration>,
     ) -> usize {
         let (mut bucket, longest) = (self.bucket.lock().await, self.longest_backlog);
@@ -72,8 +74,8 @@ impl Uploads {
             let fitting = (bucket.sent as f64 * longest.div_duration_f64(took)) as usize;
             *bucket = Bucket::new(fitting.clamp(MIN_ALLOWANCE, MAX_GROWTH * bucket.allowance));
         }
-        let admitted = wanted.min(bucket.allowance - bucket.backlog);
-        bucket.backlog += admitted;
+        let admitted = wanted.min((bucket.allowance - bucket.backlog) / weight);
+        bucket.backlog += admitted * weight;
         bucket.sent += admitted;
         admitted
     }
@@ -96,7 +98,7 @@ mod tests {
                     sleep_until(idle_at).await;
                     queued
                 };
-                let admitted = uploads.admit(left.min(16 << 10), 16 << 10, drain).await;
+                let admitted = uploads.admit(left.min(16 << 10), 16 << 10, 1, drain).await;
                 left -= admitted;
                 idle_at = idle_at.max(Instant::now());
                 idle_at += Duration::from_secs_f64(admitted as f64 / rate);

@@ -17,6 +17,8 @@ const OPENINGS: usize = 4;
 const FAST_LINK: f64 = 12.5e6;
 const NARROWEST_WIDE: usize = 64 << 10;
 const WIDEST: usize = 1 << 20;
+/// The pods' wide windows share this.
+const PODS_WIDE: usize = 3 << 19;
 /// A reader that keeps up gets this many times what it has read in a round trip.
 const STREAM_GAIN: usize = 4;
 /// Credit cannot be taken back. So if readers stop, and the node's or the pods' streams then hold
@@ -61,9 +63,10 @@ struct Stream {
 
 impl Stream {
     /// Small grants are put off, since each costs a packet.
-    fn due(&mut self) -> Option<usize> {
-        let due = self.window.saturating_sub(self.credit + self.unread);
-        let least = (self.window / 8).max(INITIAL_STREAM_WINDOW / 2);
+    fn due(&mut self, most: usize) -> Option<usize> {
+        let window = self.window.min(most).max(INITIAL_STREAM_WINDOW);
+        let due = window.saturating_sub(self.credit + self.unread);
+        let least = (window / 8).max(INITIAL_STREAM_WINDOW / 2);
         (!self.ended && due >= least).then(|| {
             self.credit += due;
             due
@@ -105,6 +108,8 @@ pub struct Windows {
     pub congestion: Congestion,
     connections: HashMap<ConnectionId, Connection>,
     next_id: ConnectionId,
+    /// The node waits for a reply.
+    pods_yield: bool,
 }
 
 impl Windows {
@@ -113,6 +118,7 @@ impl Windows {
             congestion: Congestion::new(Duration::ZERO),
             connections: HashMap::new(),
             next_id: 0,
+            pods_yield: false,
         }
     }
 
@@ -262,6 +268,14 @@ impl Windows {
         }
     }
 
+    /// Pods yield to the node in that direction too, where its acknowledgements travel.
+    pub fn upload_weight(&self, lane: Lane) -> usize {
+        match self.pods_yield && !lane.is_nodes() {
+            true => NODE_SHARES,
+            false => 1,
+        }
+    }
+
     pub fn has_grants(&self, id: ConnectionId) -> bool {
         (self.connections.get(&id)).is_some_and(|connection| !connection.unsent.is_empty())
     }
@@ -292,18 +306,32 @@ impl Windows {
             .flat_map(|(&id, it)| it.streams.iter().map(move |(&at, stream)| (id, at, stream)))
     }
 
-    fn change(&mut self, id: ConnectionId, stream: u32, change: impl FnOnce(&mut Stream)) {
-        if let Some(connection) = self.connections.get_mut(&id)
-            && let Some(state) = connection.streams.get_mut(&stream)
-        {
-            change(state);
-            (connection.unsent).extend(state.due().map(|due| (stream, due)));
-        }
+    fn change(
+        &mut self,
+        id: ConnectionId,
+        stream: u32,
+        change: impl FnOnce(&mut Stream),
+    ) -> Option<()> {
+        let connection = self.connections.get_mut(&id)?;
+        let state = connection.streams.get_mut(&stream)?;
+        change(state);
+        let most = match (connection.lane.is_nodes(), state.widened) {
+            (true, _) => usize::MAX,
+            // Their connection may have credit to spare, which a stream's would let loose at once.
+            _ if self.pods_yield => self.congestion.window / (2 * NODE_SHARES),
+            (false, true) => PODS_WIDE / self.peers(id).filter(|(.., it)| it.widened).count(),
+            (false, false) => usize::MAX,
+        };
+        let connection = self.connections.get_mut(&id)?;
+        let due = connection.streams.get_mut(&stream)?.due(most)?;
+        connection.unsent.push((stream, due));
+        Some(())
     }
 
     /// Tops a connection up to its share of the link. What has arrived has left the link, read or
     /// not, so no reader holds up another.
     fn grant(&mut self, id: ConnectionId, now: Instant) {
+        self.pods_yield = (self.connections.values()).any(|it| it.shares(now) == NODE_SHARES);
         let others = self.connections.iter().filter(|(other, _)| **other != id);
         let others: usize = others.map(|(_, other)| other.shares(now)).sum();
         let Some(connection) = self.connections.get_mut(&id) else {
@@ -385,7 +413,7 @@ mod tests {
     #[test]
     fn beside_full_wide_windows_a_watch_is_reset_and_a_get_is_not() {
         let (mut windows, [_, pods], now) = fast_link();
-        for stream in [1, 3] {
+        for stream in [1, 3, 9] {
             windows.open(pods, stream, GET, now);
             windows.set_widened(pods, stream, true);
             assert_eq!(flood(&mut windows, pods, stream).1, None);
@@ -410,6 +438,8 @@ mod tests {
         assert_eq!(next_flight(&mut windows, now), whole);
         windows.open(node, 3, GET, now);
         assert_eq!(next_flight(&mut windows, now), whole / 8);
+        let weights = [Lane::Node, Lane::Callers].map(|lane| windows.upload_weight(lane));
+        assert_eq!(weights, [1, NODE_SHARES]);
         windows.close(node, 3, now);
         assert_eq!(windows.credit(pods), whole);
         windows.open(node, 5, GET, now);
@@ -417,6 +447,22 @@ mod tests {
             next_flight(&mut windows, now + Duration::from_secs(5)),
             whole
         );
+    }
+
+    #[test]
+    fn pods_share_their_wide_windows_and_get_little_while_the_node_waits() {
+        let (mut windows, [node, pods], now) = fast_link();
+        let widen = |windows: &mut Windows, stream| {
+            windows.open(pods, stream, WATCH, now);
+            windows.set_widened(pods, stream, true);
+            windows.connections[&pods].streams[&stream].credit >> 10
+        };
+        assert_eq!(
+            [1, 3, 5].map(|it| widen(&mut windows, it)),
+            [1024, 768, 512]
+        );
+        windows.open(node, 1, GET, now);
+        assert_eq!(widen(&mut windows, 7), 109);
     }
 
     #[test]
