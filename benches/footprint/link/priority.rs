@@ -12,9 +12,9 @@ use crate::harness::http::query;
 use crate::harness::wait::PATIENCE;
 
 const SAMPLES: usize = 3;
-/// Before each, so that none finds a connection that the last has warmed.
-const PAUSE: Duration = Duration::from_secs(2);
-const FILLING: Duration = Duration::from_secs(4);
+/// Before each, so that none finds a connection that the last has warmed. TCP takes several round
+/// trips to forget, and the pods as many to fill the link.
+const PAUSE: Duration = Duration::from_secs(7);
 
 pub fn kubelet_among_pods(bed: &mut Testbed) -> Vec<Line> {
     let figures = measure(bed);
@@ -50,9 +50,10 @@ fn measure(bed: &mut Testbed) -> Result<[f64; 3], String> {
     let quiet = median_of(waits.by_ref().take(SAMPLES))?;
 
     let _load = Load::start(bed);
-    sleep(FILLING);
+    let first = waits.next().unwrap()?;
     let (began, [before, _]) = (Instant::now(), bed.rig.link_bytes());
-    let worst = (waits.take(SAMPLES)).try_fold(0.0, |worst, wait| wait.map(|it| it.max(worst)))?;
+    let worst =
+        (waits.take(SAMPLES - 1)).try_fold(first, |worst, wait| wait.map(|it| it.max(worst)))?;
     let rate = (bed.rig.link_bytes()[0] - before) / began.elapsed().as_secs_f64();
     Ok([quiet, worst - quiet, rate])
 }
