@@ -2,12 +2,14 @@
 
 use std::io;
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use nix::libc;
 use nix::sys::socket::{setsockopt, sockopt};
 use parking_lot::Mutex;
 use rustls::ClientConfig;
@@ -87,7 +89,7 @@ impl Line {
             let _ = setsockopt(
                 &socket,
                 sockopt::Linger,
-                &nix::libc::linger {
+                &libc::linger {
                     l_onoff: 1,
                     l_linger: 0,
                 },
@@ -107,6 +109,28 @@ impl Line {
         setsockopt(socket, sockopt::TcpKeepIdle, &idle)?;
         setsockopt(socket, sockopt::TcpKeepInterval, &interval)?;
         setsockopt(socket, sockopt::TcpKeepCount, &probes)
+    }
+
+    /// When the kernel last had an acknowledgement, as of a keepalive probe.
+    #[expect(unsafe_code, reason = "nix does not offer TCP_INFO")]
+    pub fn acknowledged(&self) -> Option<Instant> {
+        let socket = self.socket.lock();
+        let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: the struct is all integers, and the kernel writes at most `length` bytes of it.
+        let (failed, info) = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (socket, place) = (socket.as_ref()?.as_raw_fd(), (&raw mut info).cast());
+            let failed = libc::getsockopt(
+                socket,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                place,
+                &mut length,
+            );
+            (failed != 0, info)
+        };
+        let ago = Duration::from_millis(info.tcpi_last_ack_recv.into());
+        Instant::now().checked_sub(ago).filter(|_| !failed)
     }
 }
 

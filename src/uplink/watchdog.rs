@@ -84,7 +84,10 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
                 let session = session.clone();
                 tokio::spawn(async move { session.ping().await });
             }
-            let server_silent = ping_due.max(server_heard) + PONG_TIMEOUT;
+            // The kernel stops counting its unanswered probes when a renewal is sent.
+            let probed = requests.as_ref().and_then(|_| line.acknowledged());
+            let asked = probed.map_or(ping_due, |last| ping_due.min(last + HEARTBEAT_PING));
+            let server_silent = asked.max(server_heard) + PONG_TIMEOUT;
             let deadline = server_silent.min(heard + longest_silence);
             if deadline <= now {
                 connection.cut_for_silence(server_silent <= now);

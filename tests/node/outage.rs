@@ -128,6 +128,11 @@ fn a_pod_that_turned_ready_offline_turns_ready_in_the_cloud() {
         lab.kubectl("get pod gated -o jsonpath={.status.phase}") == "Running"
     });
 
+    // The worst moment, since the next renewal is furthest.
+    let renewal =
+        || lab.kubectl("get leases -n kube-node-lease -o jsonpath={.items[*].spec.renewTime}");
+    let last = renewal();
+    eventually("the Lease is renewed", || renewal() != last);
     lab.run(&["cut", "drop"]);
     lab.await_link("down", CUT_IS_NOTICED);
     lab.write_on_node("gate/open", "");
