@@ -1,7 +1,7 @@
 //! Keeps what the node's pods need: follows or fetches it whether or not kubelet asks, and removes
 //! it when its last pod has gone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ struct Keeper {
     incomplete: bool,
     orphans: Orphans,
     /// When each missing record may be asked for again.
-    fetches: BTreeMap<RecordKey, (Instant, Backoff)>,
+    fetches: HashMap<RecordKey, (Instant, Backoff)>,
     /// The stored pod list in whose time the cluster was found to have no CSINode.
     csi_node_absent: Option<u64>,
 }
@@ -68,7 +68,7 @@ pub async fn run(replica: Arc<Replica>) {
         accounts: BTreeSet::new(),
         incomplete: false,
         orphans: Orphans::default(),
-        fetches: BTreeMap::new(),
+        fetches: HashMap::new(),
         csi_node_absent: None,
     };
     loop {

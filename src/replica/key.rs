@@ -198,7 +198,7 @@ impl fmt::Display for ViewKey {
 }
 
 /// One get, made by one identity. A discovery document has no resource, and its path as its name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RecordKey {
     pub identity: Identity,

@@ -46,7 +46,7 @@ mod turns;
 mod view;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -94,7 +94,7 @@ pub struct Replica {
     views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
     records: Mutex<BTreeMap<RecordKey, Record>>,
     /// Why needed records could not be fetched.
-    fetch_refusals: Mutex<BTreeMap<RecordKey, String>>,
+    fetch_refusals: Mutex<HashMap<RecordKey, String>>,
     loading: [Loading; 2],
     /// For each file, whether requests wait for an import.
     held: watch::Sender<[bool; 2]>,

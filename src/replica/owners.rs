@@ -1,6 +1,6 @@
 //! Removes what an identity has stored once nobody is left who could read it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -13,7 +13,7 @@ const GRACE: Duration = Duration::from_secs(600);
 
 /// Since when each identity has had neither a pod nor a token.
 #[derive(Default)]
-pub struct Orphans(BTreeMap<Identity, Instant>);
+pub struct Orphans(HashMap<Identity, Instant>);
 
 impl Orphans {
     /// `accounts` are the service accounts of the node's pods, and `departed` those of pods that

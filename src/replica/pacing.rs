@@ -2,7 +2,7 @@
 
 mod expiry;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,7 +60,7 @@ pub struct Pacing {
     /// The same for the reply to a get, which may wait for a view to have its object.
     pub huge_replies: Turns,
     last_progress: Mutex<Instant>,
-    sightings: Mutex<BTreeMap<Resource, Arc<Sighting>>>,
+    sightings: Mutex<HashMap<Resource, Arc<Sighting>>>,
     /// etcd's own version, when it was asked for, and in which of the link's epochs.
     revision: Mutex<Option<(Version, Instant, u64)>>,
     expiries: Expiries,

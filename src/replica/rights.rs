@@ -1,7 +1,7 @@
 //! Rights mostly go together. So when the server refuses an identity one thing, it is asked about
 //! all that the identity has stored.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -72,7 +72,7 @@ impl Account {
 }
 
 #[derive(Default)]
-pub struct Rights(Mutex<BTreeMap<Identity, Account>>);
+pub struct Rights(Mutex<HashMap<Identity, Account>>);
 
 impl Rights {
     fn with<T>(&self, identity: &Identity, change: impl FnOnce(&mut Account) -> T) -> T {

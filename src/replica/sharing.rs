@@ -1,6 +1,6 @@
 //! Resources that every client reads whole get one view, followed as the node.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ const NEVER_HAD_PAUSE: Duration = Duration::from_secs(300);
 const HAD_PAUSE: Duration = Duration::from_secs(10);
 
 /// Each resource, and until when it is not shared after all.
-pub struct Sharing(Mutex<BTreeMap<Resource, Option<Instant>>>);
+pub struct Sharing(Mutex<HashMap<Resource, Option<Instant>>>);
 
 impl Sharing {
     pub fn new(further: &[Resource]) -> Self {

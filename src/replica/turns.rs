@@ -2,7 +2,7 @@
 //! all of the turns, and its further requests do not queue before anybody else's. The node has
 //! turns of its own, so it waits for no pod.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -14,7 +14,7 @@ pub struct Turns {
     node: Arc<Semaphore>,
     all: Arc<Semaphore>,
     each: usize,
-    pods: Mutex<BTreeMap<Identity, Weak<Semaphore>>>,
+    pods: Mutex<HashMap<Identity, Weak<Semaphore>>>,
 }
 
 /// Over when it is dropped.

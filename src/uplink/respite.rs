@@ -2,7 +2,7 @@
 //!
 //! A client that is served a stored answer never sees the `Retry-After`, so it is kept here.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ const MAX_QUESTIONS: usize = 1024;
 #[derive(Default)]
 pub struct Respite {
     hasher: RandomState,
-    refused: Mutex<BTreeMap<u64, (Instant, StatusCode)>>,
+    refused: Mutex<HashMap<u64, (Instant, StatusCode)>>,
 }
 
 impl Respite {

@@ -2,7 +2,7 @@
 //!
 //! After a server restart each of a node's Secrets would otherwise find that out by a watch of its own.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::api::path::Resource;
 const TRUSTED_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
-pub struct Expiries(Arc<Mutex<BTreeMap<Resource, (Version, Instant)>>>);
+pub struct Expiries(Arc<Mutex<HashMap<Resource, (Version, Instant)>>>);
 
 impl Expiries {
     /// The oldest version that a watch can start from, if that is known.
