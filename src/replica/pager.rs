@@ -58,6 +58,7 @@ struct Page {
     began: Instant,
     items: u64,
     bytes: usize,
+    is_packed: bool,
     window: Window,
     turn: Option<Turn>,
     /// The turn of a list's one large object.
@@ -214,7 +215,7 @@ impl<'a> Pager<'a> {
         let one_object = self.takes_large_turns();
         if one_object && page.large.is_none() && page.splitter.held() >= LARGE_OBJECT_BYTES {
             page.large = Some(self.large_turn(&page.window).await);
-        } else if !one_object && !self.large && page.bytes >= LARGE_PAGE_BYTES {
+        } else if !one_object && !self.large && (page.is_packed || page.bytes >= LARGE_PAGE_BYTES) {
             self.large = true;
             let Ok(turn) = timeout(TURN, pacing.pages.take(&key.identity)).await else {
                 return false;
@@ -278,6 +279,7 @@ impl<'a> Pager<'a> {
             began: Instant::now(),
             items: 0,
             bytes: 0,
+            is_packed,
             window,
             turn: begun.turn,
             large,
