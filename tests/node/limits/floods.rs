@@ -114,9 +114,11 @@ impl Greedy<'_> {
         let site = self.site;
         site.set("watched", "");
         let paths = [(); 450].map(|()| self.new_question("watched", 0) + "&watch=true");
+        // An identity has 3 MiB, and a request counts as 8 KiB and its head.
+        let most = (3 << 20) / ((8 << 10) + paths[0].len() + self.pod.token.len());
         let replies = self.pod.stall(paths).await;
         let open = assert_refused(replies, "too many open requests").await;
-        assert!((150..=300).contains(&open.len()), "{}", open.len());
+        assert!((150..=most).contains(&open.len()), "{}", open.len());
         let before = site.link.bytes_down();
         site.set("watched", &"x".repeat(LARGE));
         eventually("many of the events have come", || {
