@@ -23,6 +23,10 @@ pub const STALL: Duration = Duration::from_secs(5);
 const BATCH_BYTES: u64 = 1 << 20;
 /// With this much waiting, for a bad disk or for the budget, writes are refused.
 const MAX_PENDING_BYTES: u64 = 8 << 20;
+/// Past this much, an owner may have only so little waiting. That leaves room for the small changes
+/// of a full node's pods, and for the sets that have no owner.
+const CROWDED_BYTES: u64 = 6 << 20;
+const CROWDED_OWNER_BYTES: u64 = 8 << 10;
 /// How much may wait for its share of the budget, and the largest row that may.
 const MAX_DEFERRED_BYTES: u64 = 2 << 20;
 const MAX_DEFERRED_ROW: usize = 256 << 10;
@@ -300,6 +304,18 @@ impl ShelfState {
         self.pending_bytes > MAX_PENDING_BYTES
             || (self.is_deferred(id)
                 && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > MAX_DEFERRED_ROW))
+            || self.crowds_others(id, bytes as u64)
+    }
+
+    fn crowds_others(&self, id: u64, bytes: u64) -> bool {
+        let owner = |set: &SetState| set.share.as_ref().map(Arc::as_ptr);
+        let waiting = |own| {
+            let sets = self.sets.values().filter(|set| owner(set) == Some(own));
+            sets.map(|set| set.pending_bytes).sum::<u64>()
+        };
+        self.pending_bytes + bytes > CROWDED_BYTES
+            && (self.sets.get(&id).and_then(|set| owner(set)))
+                .is_some_and(|own| waiting(own) + bytes > CROWDED_OWNER_BYTES)
     }
 
     /// Whether more waits than would if the disk and the budget kept up.

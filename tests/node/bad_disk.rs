@@ -261,6 +261,32 @@ fn changes_keep_coming_when_more_is_unwritten_than_memory_may_hold() {
 }
 
 #[test]
+fn pods_that_each_hold_one_large_unwritten_object_leave_room_for_the_others() {
+    let disk = Disk::new();
+    let site = site_on(&disk).started();
+    let watch_as = |account: &str, name: &str| {
+        site.grant(&site.add_account(account));
+        let pod = site.agent.pod_client().bearer(&site.token(account));
+        let path = site.only("configmaps", name);
+        pod.watch(&path, &after(&pod.get(&path).ok()))
+    };
+    site.set("bulky", "");
+    let greedy = Vec::from_iter((0..12).map(|n| watch_as(&format!("greedy-{n}"), "bulky")));
+    let mut modest = watch_as("modest", "config");
+
+    disk.fill();
+    site.set("bulky", &noise(1_000_000));
+    eventually("a view is refused", || {
+        site.agent.log().contains("the store has no room for it")
+    });
+    for value in ["second", "third"] {
+        let changed = site.set("config", value);
+        assert_eq!(modest.expect("MODIFIED", "config"), changed);
+    }
+    drop(greedy);
+}
+
+#[test]
 fn what_was_stored_before_the_disk_filled_survives_a_power_cut() {
     let disk = Disk::new();
     let mut site = site_on(&disk).started();
