@@ -12,10 +12,12 @@ use tokio::time::Instant;
 
 use super::visitors::is_visitor;
 use super::{Attributes, Caller, Identity, digest};
+use crate::api::JSON;
 use crate::api::call::Selection;
 use crate::api::path::Resource;
+use crate::api::watch::EMPTY_WATCH;
 use crate::store::{Register, Store, Tier};
-use crate::uplink::{Credential, Patience, Uplink};
+use crate::uplink::{ANSWER_TIMEOUT, Credential, Outgoing, Patience, Uplink};
 
 /// How long a yes stands for one token while the link is up.
 const FRESH: Duration = Duration::from_secs(10);
@@ -116,7 +118,11 @@ impl Grants {
         {
             return stored();
         }
-        let allowed = match self.ask(caller, question, question.verb).await {
+        let answer = match question.verb == Verb::Watch && stored() {
+            true => self.try_watching(caller, question).await,
+            false => self.ask(caller, question, question.verb).await,
+        };
+        let allowed = match answer {
             Ok(allowed) => allowed,
             Err(Some(StatusCode::UNAUTHORIZED)) if !caller.vouched => return false,
             Err(_) => return stored(),
@@ -237,6 +243,23 @@ impl Grants {
     ) -> Result<bool, Option<StatusCode>> {
         let attributes = verb.attributes(question.resource, question.selection);
         attributes.are_allowed(&self.uplink, caller).await
+    }
+
+    /// Watches are renewed every few minutes, so the usual yes is had in the cheapest way.
+    async fn try_watching(
+        &self,
+        caller: &Caller,
+        question: &Question<'_>,
+    ) -> Result<bool, Option<StatusCode>> {
+        let uri = question.selection.uri(question.resource, "", &EMPTY_WATCH);
+        let (credential, request) = (&caller.credential, Outgoing::get(&uri, JSON));
+        let sending = self.uplink.send_within(ANSWER_TIMEOUT, credential, request);
+        let status = sending.await.or(Err(None))?.status();
+        match status {
+            StatusCode::OK => Ok(true),
+            StatusCode::UNAUTHORIZED => Err(Some(status)),
+            _ => self.ask(caller, question, Verb::Watch).await,
+        }
     }
 
     fn note(

@@ -58,6 +58,22 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// The request for it. `extra` is already encoded, and parameters with no value are left out.
+    pub fn uri(&self, resource: &Resource, extra: &str, parameters: &[(&str, &str)]) -> String {
+        let selectors = [
+            ("labelSelector", &*self.labels),
+            ("fieldSelector", &*self.fields),
+        ];
+        let given = selectors
+            .iter()
+            .chain(parameters)
+            .filter(|(_, value)| !value.is_empty());
+        let query = form_urlencoded::Serializer::for_suffix(extra.to_owned(), 0)
+            .extend_pairs(given)
+            .finish();
+        format!("{}?{query}", resource.path(&self.namespace, ""))
+    }
+
     pub fn by_field(namespace: &str, field: &str, value: &str) -> Self {
         Self {
             namespace: namespace.into(),

@@ -8,6 +8,14 @@ use super::list::{Frame, ListError};
 use super::object::Object;
 use super::{MAX_OBJECT_BYTES, Version};
 
+/// The parameters of a watch that only asks whether the caller may, for half the bytes of a review.
+/// The server accepts a version that it will never reach, and sends no event.
+pub const EMPTY_WATCH: [(&str, &str); 3] = [
+    ("watch", "true"),
+    ("resourceVersion", "9223372036854775807"),
+    ("timeoutSeconds", "1"),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum EventType {

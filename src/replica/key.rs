@@ -159,21 +159,7 @@ impl ViewKey {
 
     /// The path and query that ask this question, with more parameters.
     pub fn uri(&self, parameters: &[(&str, &str)]) -> String {
-        let selectors = [
-            ("labelSelector", &*self.selection.labels),
-            ("fieldSelector", &*self.selection.fields),
-        ];
-        let given = selectors
-            .iter()
-            .chain(parameters)
-            .filter(|(_, value)| !value.is_empty());
-        let query = form_urlencoded::Serializer::for_suffix(self.extra.clone(), 0)
-            .extend_pairs(given)
-            .finish();
-        format!(
-            "{}?{query}",
-            self.resource.path(&self.selection.namespace, "")
-        )
+        self.selection.uri(&self.resource, &self.extra, parameters)
     }
 }
 

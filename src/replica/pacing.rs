@@ -20,6 +20,7 @@ use crate::api::form::Form;
 use crate::api::list::ListMeta;
 use crate::api::path::Resource;
 use crate::api::protobuf::PROTOBUF_OR_JSON;
+use crate::api::watch::EMPTY_WATCH;
 use crate::api::{JSON, Version, status};
 use crate::uplink::Outgoing;
 use expiry::Expiries;
@@ -264,13 +265,7 @@ impl Replica {
 
     /// Opens a watch and drops it, to learn whether `caller` may. That costs half of a probe.
     pub(super) async fn probe_watch(&self, view: &View, caller: &Caller) -> Result<(), Failure> {
-        let version = view.read(State::version).unwrap_or(1).to_string();
-        let parameters = [
-            ("watch", "true"),
-            ("resourceVersion", &version),
-            ("timeoutSeconds", "1"),
-        ];
-        let begun = self.ask_server(view, caller, Request::Watch, &parameters);
+        let begun = self.ask_server(view, caller, Request::Watch, &EMPTY_WATCH);
         begun.await.map(drop)
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::cluster::Cluster;
+use crate::harness::cluster::{Cluster, is_probe};
 use crate::harness::http::{Client, query};
 use crate::harness::objects::{after, items, name, named, names, version};
 use crate::harness::site::Site;
@@ -12,15 +12,14 @@ use crate::services::{
     SERVICES, SLICES, add_service, add_slice, allow, prepare, reader, slices_of,
 };
 
-/// The cluster-wide watches, and the lists that are more than a probe, that a user has sent.
+/// The cluster-wide watches and lists that a user has sent, but for those that only check a right.
 pub fn upstream(site: &Site, user: &str, resource: &str) -> [usize; 2] {
     let requests = site.cluster.requests_by(user);
     ["watch", "list"].map(|verb| {
         let counts = |request: &&Value| {
-            let uri = request["requestURI"].as_str().unwrap();
             request["verb"] == verb
                 && request["objectRef"]["resource"] == resource
-                && !uri.split(['?', '&']).any(|part| part == "limit=1")
+                && !is_probe(request)
         };
         requests.iter().filter(counts).count()
     })

@@ -259,3 +259,10 @@ impl Cluster {
             .collect()
     }
 }
+
+/// Whether an audit event is of a list or a watch by which the agent only checks a right or a version.
+pub fn is_probe(event: &Value) -> bool {
+    let empty_watch = format!("resourceVersion={}", i64::MAX);
+    let mut parts = event["requestURI"].as_str().unwrap().split(['?', '&']);
+    parts.any(|part| part == "limit=1" || part == empty_watch)
+}

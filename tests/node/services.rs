@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use crate::harness::cluster::is_probe;
 use crate::harness::lab::{AGENT_URL, Lab, turn};
 use crate::harness::process::{command, output};
 use crate::harness::wait::{PATIENCE, eventually, throughout};
@@ -255,7 +256,7 @@ fn assert_one_watch_each(lab: &Lab, start: usize) {
                 .filter(|line| line.contains(resource))
                 .filter_map(|line| serde_json::from_str::<Value>(line).ok())
                 .filter(|event| event["objectRef"]["resource"] == resource)
-                .filter(|event| event["sourceIPs"][0] != "10.77.0.1");
+                .filter(|event| event["sourceIPs"][0] != "10.77.0.1" && !is_probe(event));
             let mut open = BTreeSet::new();
             for event in events {
                 let id = event["auditID"].to_string();
