@@ -1,31 +1,30 @@
 //! Edge autonomy for Kubernetes. This library exists for the programs in `src/bin`; see
 //! `docs/architecture.md` for how its modules fit together.
 
-mod access;
 mod agent;
 mod api;
+mod auth;
 mod autonomy;
+mod cache;
 mod certs;
 mod cli;
+mod compat;
 mod config;
 #[cfg(feature = "controller")]
 mod controller;
 mod enroll;
-mod filter;
 #[cfg(any(test, fuzzing))]
 #[path = "../tests/fuzz/checks/mod.rs"]
 pub mod fuzz;
 mod host;
-mod housekeeping;
-mod migrate;
 mod needs;
 mod policy;
-mod present;
-mod replica;
+mod render;
 mod server;
 mod store;
 mod telemetry;
-mod uplink;
+mod upstream;
+mod writes;
 
 #[doc(hidden)]
 pub use cli::main as agent_main;

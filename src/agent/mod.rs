@@ -12,10 +12,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::access::{Borrower, Lending};
+use crate::auth::{AllowedPeer, PeerAuthenticator};
 use crate::enroll::{self, Enrolment, Standing};
 use crate::host::clock;
-use crate::present::PodListener;
+use crate::render::PodListener;
 use crate::server::control::Control;
 use crate::server::{self, Admin, Edge, EdgeSettings, Limits, Proxy, Role};
 use crate::store::{self, Store};
@@ -34,7 +34,7 @@ pub struct Settings {
     pub admin_address: SocketAddr,
     pub admin: server::AdminSettings,
     pub pods: server::pods::Settings,
-    pub borrowers: Vec<Borrower>,
+    pub allowed_peers: Vec<AllowedPeer>,
     /// The node's name is filled in once it is known.
     pub store: store::Settings,
 }
@@ -77,7 +77,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     );
     // yurthub writes its stacks for this one, so it must not be fatal.
     let _ignored = signal(SignalKind::user_defined1())?;
-    // A cloud node's pods and kube-proxy count on yurthub's filters, which need the replica.
+    // A cloud node's pods and kube-proxy count on yurthub's filters, which need the cache.
     let stores = !settings.in_cloud || settings.enroll.as_yurthub;
     let stored_node = stores.then(|| {
         let import = settings.edge.import.as_ref();
@@ -86,8 +86,8 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     });
     let has_worked = matches!(stored_node, Some(Some(_)));
     let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
-    let keyring = enrolment.keyring.clone();
-    let uplink = keyring.uplink.clone();
+    let certificates = enrolment.certificates.clone();
+    let upstream = certificates.upstream.clone();
     let pod_listener = watch::Sender::new(PodListener::default());
     let role = match standing {
         Standing::Waiting(cause) => Role::Waiting(cause),
@@ -98,7 +98,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
                     &node,
                     settings.edge,
                     store,
-                    uplink.clone(),
+                    upstream.clone(),
                     pod_listener.subscribe(),
                 )),
                 None => Role::Cloud,
@@ -108,7 +108,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     if let Some(edge) = role.edge().filter(|_| !settings.in_cloud) {
         edge.manager.take_charge();
     }
-    keyring.start_applying(role.edge().map(|edge| edge.replica.clone()));
+    certificates.start_applying(role.edge().map(|edge| edge.cache.clone()));
 
     let proxy_listener = server::listen(
         settings.proxy_address,
@@ -135,32 +135,32 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     }
 
     let own_uid = nix::unistd::geteuid().as_raw();
-    let lending = Arc::new(Lending::new(own_uid, &settings.borrowers));
+    let peers = Arc::new(PeerAuthenticator::new(own_uid, &settings.allowed_peers));
     let control = Control {
-        lending: lending.clone(),
+        peers: peers.clone(),
         node: node.clone(),
         listener: proxy_address,
-        keyring: keyring.clone(),
+        certificates: certificates.clone(),
         in_cloud: settings.in_cloud,
         role: role.clone(),
     };
     control.start(settings.store.root_dir).await;
     let limits = Arc::new(Limits::default());
     let proxy = Arc::new(Proxy {
-        uplink: uplink.clone(),
-        lending: lending.clone(),
+        upstream: upstream.clone(),
+        peers: peers.clone(),
         role: role.clone(),
         requests: Default::default(),
         limits: limits.clone(),
     });
-    let admin = Admin::new(settings.admin, &node, proxy.clone(), keyring.clone());
+    let admin = Admin::new(settings.admin, &node, proxy.clone(), certificates.clone());
     let stopping = watch::Sender::new(false);
     if let Some(edge) = role.edge() {
         tokio::spawn(server::pods::run(
             settings.pods,
             edge.clone(),
             proxy.clone(),
-            keyring.clone(),
+            certificates.clone(),
             pod_listener,
             stopping.subscribe(),
         ));
@@ -168,18 +168,18 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     tokio::spawn(server::serve(
         proxy_listener,
         proxy,
-        lending.clone(),
+        peers.clone(),
         limits.clone(),
         stopping.subscribe(),
     ));
     tokio::spawn(server::serve(
         admin_listener,
         Arc::new(admin),
-        lending,
+        peers,
         limits,
         stopping.subscribe(),
     ));
-    supervision::start(proxy_address, uplink, role.clone());
+    supervision::start(proxy_address, upstream, role.clone());
 
     let end = tokio::select! {
         _ = terminate.recv() => End::Stop,

@@ -12,28 +12,28 @@ use tokio::time::{sleep, timeout};
 
 use crate::host::secret::Secret;
 use crate::server::Role;
-use crate::uplink::{Credential, Uplink};
+use crate::upstream::{Credential, Upstream};
 
-pub fn start(listener: SocketAddr, uplink: Arc<Uplink>, role: Role) {
+pub fn start(listener: SocketAddr, upstream: Arc<Upstream>, role: Role) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return;
     }
-    tokio::spawn(report(uplink, role));
+    tokio::spawn(report(upstream, role));
     if let Some(limit) = sd_notify::watchdog_enabled() {
         tokio::spawn(feed_watchdog(listener, limit / 3));
     }
 }
 
 /// Ready at once, even before the node has joined, since kubelet's start waits for it.
-async fn report(uplink: Arc<Uplink>, role: Role) {
-    let mut link = uplink.changes();
+async fn report(upstream: Arc<Upstream>, role: Role) {
+    let mut link = upstream.changes();
     let mut verdicts = role.edge().map(|edge| edge.manager.verdicts());
     let mut told = String::new();
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
         let link_is = match online {
             true => "online".into(),
-            false => format!("offline; {}", uplink.last_change().1),
+            false => format!("offline; {}", upstream.last_change().1),
         };
         let verdict = verdicts
             .as_mut()

@@ -20,7 +20,7 @@ pub enum ListError {
 /// What a list says besides its items and metadata.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Frame {
+pub struct ListHeader {
     pub kind: String,
     pub api_version: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -67,13 +67,13 @@ impl ListMeta {
     }
 }
 
-impl PartialEq for Frame {
+impl PartialEq for ListHeader {
     fn eq(&self, other: &Self) -> bool {
         self.opening() == other.opening()
     }
 }
 
-impl Frame {
+impl ListHeader {
     pub fn is_table(&self) -> bool {
         self.kind == "Table"
     }
@@ -215,13 +215,13 @@ impl Splitter {
 
     /// As much of the frame as came before the items. Lists of built-in kinds, whose items do not
     /// name their kind, have it there.
-    pub fn frame_so_far(&self) -> Result<Frame, ListError> {
+    pub fn frame_so_far(&self) -> Result<ListHeader, ListError> {
         Ok(serde_json::from_slice(
             &[&self.envelope[..], b"]}"].concat(),
         )?)
     }
 
-    pub fn finish(self) -> Result<(Frame, ListMeta), ListError> {
+    pub fn finish(self) -> Result<(ListHeader, ListMeta), ListError> {
         // Without this, any JSON object from a confused proxy would pass for an empty list.
         if self.depth != 0 || !self.seen_items {
             return Err(ListError::NotAList);
@@ -286,7 +286,7 @@ mod tests {
     fn split(
         list: &[u8],
         rng: &mut fastrand::Rng,
-    ) -> Result<(Vec<Vec<u8>>, Frame, ListMeta), ListError> {
+    ) -> Result<(Vec<Vec<u8>>, ListHeader, ListMeta), ListError> {
         let (mut splitter, mut items) = (Splitter::default(), Vec::new());
         for mut piece in list.chunks(rng.usize(1..40)) {
             while let Some(item) = splitter.next_item(&mut piece)? {
@@ -338,7 +338,7 @@ mod tests {
             let again = [
                 frame.opening().as_bytes(),
                 &items.join(&b','),
-                Frame::closing(&metadata).as_bytes(),
+                ListHeader::closing(&metadata).as_bytes(),
             ]
             .concat();
             assert!(!again.contains(&b'\n'));

@@ -1,15 +1,15 @@
 //! The Kubernetes wire: requests, list and watch streams, `Status`. No I/O of its own.
 
 pub mod body;
-pub mod call;
-pub mod form;
 pub mod invented;
 pub mod list;
+pub mod media_type;
 pub mod object;
 pub mod patch;
 pub mod path;
 pub mod pod;
 pub mod protobuf;
+pub mod request;
 pub mod selector;
 pub mod status;
 pub mod token;

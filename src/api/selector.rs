@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::call::{Selection, has_two_names};
 use super::object::{mentions, split_key};
 use super::path::Resource;
+use super::request::{Selection, has_two_names};
 
 #[derive(Debug)]
 enum Test {

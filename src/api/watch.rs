@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::list::{Frame, ListError};
+use super::list::{ListError, ListHeader};
 use super::object::Object;
 use super::{MAX_OBJECT_BYTES, Version};
 
@@ -152,7 +152,7 @@ pub fn write_event(out: &mut Vec<u8>, kind: &str, object: &[u8]) {
 
 pub fn write_bookmark(
     out: &mut Vec<u8>,
-    frame: &Frame,
+    frame: &ListHeader,
     version: Version,
     ends_initial_events: bool,
 ) {
@@ -174,7 +174,7 @@ mod tests {
 
     #[test]
     fn events_survive_being_cut_anywhere() {
-        let frame = Frame {
+        let frame = ListHeader {
             kind: "PodList".into(),
             api_version: "v1".into(),
             column_definitions: None,

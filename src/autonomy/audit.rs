@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use super::pod::Pod;
 use super::{Manager, Note};
-use crate::access::Tokens;
+use crate::auth::Tokens;
+use crate::cache::Lack;
 use crate::needs::{self, Need, Needed};
-use crate::replica::Lack;
-use crate::store::{Tier, Urgency};
+use crate::store::{Durability, Tier};
 
 /// While nothing changes, everything is read back this often, since flash also rots at rest.
 const REREAD_INTERVAL: Duration = Duration::from_secs(600);
@@ -102,8 +102,8 @@ pub struct Auditor {
 impl Manager {
     /// With `thorough`, nothing is taken from an earlier audit.
     pub(super) async fn audit(&self, thorough: bool) -> Audit {
-        self.replica.loaded().await;
-        self.replica.released(Tier::Bulk).await;
+        self.cache.loaded().await;
+        self.cache.released(Tier::Bulk).await;
         self.notes.loaded().await;
         let mut auditor = self.auditor.lock().await;
         let revision = self.store.revision();
@@ -121,7 +121,7 @@ impl Manager {
         let slowness = || (self.store.slowness(PROBATION)).filter(|_| auditor.distrusts_disk);
         if let Some(trouble) = self.store.trouble().await.or_else(slowness) {
             gap("the store", Cause::Disk(trouble));
-        } else if !self.replica.is_this_cluster().await {
+        } else if !self.cache.is_this_cluster().await {
             gap(
                 "the store",
                 Cause::Disk("it may belong to another cluster".into()),
@@ -129,11 +129,11 @@ impl Manager {
         }
         let pods_before = auditor.pods_from;
         let read = self.read_pods(&mut auditor).await;
-        let knows_pods = read.is_ok() && self.replica.current_pods().is_some();
-        let pods = read.and(self.replica.held_pods());
+        let knows_pods = read.is_ok() && self.cache.current_pods().is_some();
+        let pods = read.and(self.cache.held_pods());
         for (what, held) in [
             ("the list of this node's pods", pods),
-            ("the list of Services", self.replica.held_services()),
+            ("the list of Services", self.cache.held_services()),
         ] {
             if let Err(lack) = held {
                 gap(what, self.cause(what, lack));
@@ -148,7 +148,7 @@ impl Manager {
         }
         if !auditor.complete {
             let what = format!("Node {}", self.node);
-            match self.replica.held_node().await {
+            match self.cache.held_node().await {
                 Ok(Some(_)) => {}
                 Ok(None) => gap(&what, Cause::Absent),
                 Err(lack) => gap(&what, self.cause(&what, lack)),
@@ -187,7 +187,7 @@ impl Manager {
         });
         for (what, note) in reasons {
             if self.notes.read(|notes| notes.get(what) != Some(&note)) {
-                self.notes.insert_with(what, note, Urgency::Now);
+                self.notes.insert_with(what, note, Durability::Now);
                 changed = true;
             }
         }
@@ -206,7 +206,7 @@ impl Manager {
     }
 
     async fn read_pods(&self, auditor: &mut Auditor) -> Result<(), Lack> {
-        let content = self.replica.current_pods();
+        let content = self.cache.current_pods();
         let id = content.as_ref().map(|content| content.rows.id());
         if id == auditor.pods_from {
             return Ok(());
@@ -269,14 +269,14 @@ impl Manager {
     async fn look_for(&self, need: &Need, pod: &Pod) -> Result<Vec<Need>, Cause> {
         let lacking = |lack: Lack| self.cause(&name(need, pod), lack);
         if let Some(key) = Tokens::key_of(need) {
-            return if self.access.tokens.has_stored(&key).await {
+            return if self.auth.tokens.has_stored(&key).await {
                 Ok(Vec::new())
             } else {
                 Err(lacking(None))
             };
         }
         let unreadable = |_| Cause::Failed("it cannot be read".into());
-        match (need, self.replica.held_object(need).await.map_err(lacking)?) {
+        match (need, self.cache.held_object(need).await.map_err(lacking)?) {
             // A driver works without its object.
             (Need::CsiDriver { .. }, _) => Ok(Vec::new()),
             (_, None) => Err(Cause::Absent),
@@ -288,7 +288,7 @@ impl Manager {
                 if let Some(driver) = further
                     .iter()
                     .find(|need| matches!(need, Need::CsiDriver { .. }))
-                    && let Ok(Some(driver)) = self.replica.held_object(driver).await
+                    && let Ok(Some(driver)) = self.cache.held_object(driver).await
                     && serde_json::from_slice::<serde_json::Value>(&driver)
                         .is_ok_and(|driver| driver["spec"]["attachRequired"] == false)
                 {

@@ -8,10 +8,10 @@ use super::Manager;
 use super::audit::{Audit, Cause, Gap};
 use super::pod::Pod;
 use super::publish::Node;
+use crate::compat::yurthub::import::Gaps;
 use crate::config::Mistake;
-use crate::filter::Filter;
-use crate::migrate::Gaps;
 use crate::policy::Autonomy;
+use crate::render::filter::Filter;
 use crate::telemetry::text::timestamp;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -111,7 +111,7 @@ impl Verdict {
 
 impl Manager {
     pub(super) fn serves_kubelet(&self) -> bool {
-        self.replica.pods_are_watched() || self.clients.kubelet_called_lately()
+        self.cache.pods_are_watched() || self.clients.kubelet_called_lately()
     }
 
     pub(super) fn verdict(&self, audit: &Audit, node: Option<&Node>) -> Verdict {
@@ -133,9 +133,9 @@ impl Manager {
                 fix,
             ));
         }
-        let elders = self.presenter.elders();
+        let elders = self.renderer.elders();
         let pulls = !self
-            .presenter
+            .renderer
             .facts()
             .enabled
             .contains(&Filter::ImagePullPolicy);
@@ -182,7 +182,7 @@ impl Manager {
                 "correct the annotation; until then the node is not autonomous",
             )),
             autonomy => warnings.extend(certificate_warning(
-                self.uplink.certificate_expiry(),
+                self.upstream.certificate_expiry(),
                 autonomy.and_then(Result::ok).unwrap_or_default(),
                 SystemTime::now(),
             )),

@@ -14,7 +14,7 @@ impl Manager {
     pub(super) async fn dns_warning(&self, pods: &[Pod]) -> Option<Finding> {
         let (namespace, name) = SERVICE;
         let service = self
-            .replica
+            .cache
             .stored_object(Resource::services(), namespace, name);
         let service: Value = serde_json::from_slice(service.await?.body()).ok()?;
         let selector = service["spec"]["selector"].as_object()?;

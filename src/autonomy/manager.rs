@@ -17,7 +17,7 @@ use crate::host::next_beat;
 use crate::policy;
 use crate::store::Depth;
 use crate::telemetry::text::timestamp;
-use crate::uplink::{Backoff, Credential};
+use crate::upstream::{Backoff, Credential};
 
 /// Three strikes take 20 s, and the first comes at most 10 s after the fault.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
@@ -74,13 +74,13 @@ struct Reporter {
 
 /// Has the store look for damage, also whenever the link returns, and mend it while that is up.
 async fn patrol(manager: Arc<Manager>) {
-    let (store, mut link) = (&manager.store, manager.uplink.changes());
+    let (store, mut link) = (&manager.store, manager.upstream.changes());
     let mut due = Instant::now() + THOROUGH_INTERVAL;
     loop {
         let changed = timeout_at(next_beat(AUDIT_INTERVAL), link.changed())
             .await
             .is_ok();
-        let is_online = || manager.uplink.link().serves(&Credential::Node);
+        let is_online = || manager.upstream.link().serves(&Credential::Node);
         let began = Instant::now();
         let thorough = due <= began || (changed && is_online());
         if thorough {
@@ -136,7 +136,7 @@ pub async fn run(manager: Arc<Manager>) {
             manager.remember(&lacking, audit.knows_pods).await;
         }
 
-        let seen @ (changed, confirmed) = manager.replica.node_state();
+        let seen @ (changed, confirmed) = manager.cache.node_state();
         if node.is_none() || node_from != changed {
             (node, node_from) = (manager.read_node().await, changed);
         }
@@ -149,7 +149,7 @@ pub async fn run(manager: Arc<Manager>) {
             0 => next_beat(AUDIT_INTERVAL),
             _ => now + (MIN_INTERVAL + strikes.pause(now)).min(AUDIT_INTERVAL),
         };
-        let _ = timeout_at(due, manager.replica.node_state_leaves(seen)).await;
+        let _ = timeout_at(due, manager.cache.node_state_leaves(seen)).await;
         sleep_until(now + MIN_INTERVAL).await;
     }
 }
@@ -216,7 +216,7 @@ impl Reporter {
             ),
             (
                 policy::CERTIFICATE_EXPIRY,
-                manager.uplink.certificate_expiry().map(timestamp),
+                manager.upstream.certificate_expiry().map(timestamp),
             ),
             (
                 policy::CONFIG_MISTAKES,

@@ -27,13 +27,13 @@ pub use clients::Clients;
 pub use silence::last_server_time;
 pub use status::Status;
 
-use crate::access::Access;
+use crate::auth::Auth;
+use crate::cache::Cache;
+use crate::compat::yurthub::import;
 use crate::config::Configuration;
-use crate::migrate;
-use crate::present::Presenter;
-use crate::replica::Replica;
-use crate::store::{Register, Store, Tier};
-use crate::uplink::Uplink;
+use crate::render::Renderer;
+use crate::store::{PersistentMap, Store, Tier};
+use crate::upstream::Upstream;
 use audit::Auditor;
 use heartbeat::Claim;
 use silence::Silence;
@@ -51,20 +51,20 @@ enum Note {
     Writes(String),
 }
 
-fn notes(store: &Store) -> Arc<Register<Note>> {
-    Register::start(store, Tier::Boot, "autonomy")
+fn notes(store: &Store) -> Arc<PersistentMap<Note>> {
+    PersistentMap::start(store, Tier::Boot, "autonomy")
 }
 
 pub struct Manager {
     node: String,
     store: Store,
-    uplink: Arc<Uplink>,
-    replica: Arc<Replica>,
-    presenter: Arc<Presenter>,
-    access: Arc<Access>,
-    imported: migrate::Outcome,
+    upstream: Arc<Upstream>,
+    cache: Arc<Cache>,
+    renderer: Arc<Renderer>,
+    auth: Arc<Auth>,
+    imported: import::Outcome,
     configuration: Arc<Configuration>,
-    notes: Arc<Register<Note>>,
+    notes: Arc<PersistentMap<Note>>,
     auditor: tokio::sync::Mutex<Auditor>,
     silence: parking_lot::Mutex<Silence>,
     /// The last settled answer to "could this node reboot offline?".
@@ -79,21 +79,21 @@ impl Manager {
     pub fn start(
         node: &str,
         store: Store,
-        uplink: Arc<Uplink>,
-        replica: Arc<Replica>,
-        presenter: Arc<Presenter>,
-        access: Arc<Access>,
-        imported: migrate::Outcome,
+        upstream: Arc<Upstream>,
+        cache: Arc<Cache>,
+        renderer: Arc<Renderer>,
+        auth: Arc<Auth>,
+        imported: import::Outcome,
         configuration: Arc<Configuration>,
     ) -> Arc<Self> {
         let manager = Arc::new(Self {
             node: node.into(),
             notes: notes(&store),
             store,
-            uplink,
-            replica,
-            presenter,
-            access,
+            upstream,
+            cache,
+            renderer,
+            auth,
             imported,
             configuration,
             auditor: Default::default(),

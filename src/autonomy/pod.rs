@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use crate::access::account_user;
 use crate::api::object::items;
 use crate::api::pod;
+use crate::auth::account_user;
 use crate::needs::{self, Needed};
 
 #[derive(Debug, PartialEq, Eq)]

@@ -8,16 +8,16 @@ use serde_json::{Value, json};
 
 use super::Manager;
 use super::condition::Condition;
-use crate::access::Caller;
 use crate::api::STRATEGIC_PATCH;
-use crate::api::call::Write;
 use crate::api::object::items;
 use crate::api::path::{Resource, Target};
+use crate::api::request::Write;
 use crate::api::status;
+use crate::auth::Caller;
 use crate::config::Mistake;
 use crate::policy::{self, Autonomy, BadDuration};
 use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
-use crate::uplink::{Credential, Outgoing};
+use crate::upstream::{Credential, Outgoing};
 
 const MAX_MISTAKES: usize = 5;
 
@@ -143,14 +143,14 @@ impl Manager {
     /// `None` also if it cannot be read just now.
     pub(super) async fn read_node(&self) -> Option<Node> {
         Node::parse(
-            self.replica
+            self.cache
                 .stored_object(Resource::core("nodes"), "", &self.node)
                 .await?
                 .body(),
         )
     }
 
-    /// Returns once the replica has the result, so that the next look does not write it again.
+    /// Returns once the cache has the result, so that the next look does not write it again.
     pub(super) async fn patch_node(&self, patch: &Value) -> Result<(), String> {
         let target = Target {
             resource: Resource::core("nodes"),
@@ -164,7 +164,7 @@ impl Manager {
             patch.to_string().into(),
         );
         let reply = self.send(request).await?;
-        self.replica
+        self.cache
             .written(
                 &Caller::node(),
                 &Write {
@@ -187,7 +187,7 @@ impl Manager {
 
     async fn send(&self, request: Outgoing) -> Result<crate::api::body::Reply, String> {
         let reply = self
-            .uplink
+            .upstream
             .fetch(&Credential::Node, request)
             .await
             .map_err(|cause| cause.to_string())?;

@@ -1,4 +1,4 @@
-//! Obtains the tokens that kubelet got without the agent, or that were lost. The replica refetches
+//! Obtains the tokens that kubelet got without the agent, or that were lost. The cache refetches
 //! everything else by itself.
 
 use std::collections::BTreeMap;
@@ -10,11 +10,11 @@ use tokio::time::Instant;
 
 use super::Manager;
 use super::audit::{Cause, Gap};
-use crate::access::Tokens;
 use crate::api::path::Resource;
 use crate::api::status;
+use crate::auth::Tokens;
 use crate::needs::Need;
-use crate::uplink::{Backoff, Credential, Outgoing};
+use crate::upstream::{Backoff, Credential, Outgoing};
 
 /// A new pod's token is left to kubelet for at least half of this.
 const FIRST_PAUSE: Duration = Duration::from_secs(20);
@@ -51,7 +51,7 @@ impl Repairs {
                 refusal: None,
             });
             let is_due = attempts.due <= Instant::now() || (last_chance && !attempts.tried);
-            if is_due && manager.uplink.link().serves(&Credential::Node) {
+            if is_due && manager.upstream.link().serves(&Credential::Node) {
                 attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
                 attempts.tried = true;
                 due.push((key.clone(), gap));
@@ -88,9 +88,8 @@ impl Repairs {
                 audience,
             }) = &need
             {
-                let (access, audiences) = (&manager.access, Tokens::audiences(audience));
-                access
-                    .record_token(namespace, service_account, pod_uid, &audiences, token)
+                let (auth, audiences) = (&manager.auth, Tokens::audiences(audience));
+                auth.record_token(namespace, service_account, pod_uid, &audiences, token)
                     .await;
             }
         });
@@ -127,7 +126,7 @@ async fn request_token(manager: &Manager, gap: &Gap) -> Result<String, Option<St
     });
     let path = Resource::core("serviceaccounts").path(namespace, service_account) + "/token";
     let reply = manager
-        .uplink
+        .upstream
         .fetch(
             &Credential::Node,
             Outgoing::post(&path, request.to_string().into()),

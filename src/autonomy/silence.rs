@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Manager, Note};
 use crate::host::next_beat;
-use crate::store::{Register, Store, Urgency};
-use crate::uplink::Credential;
+use crate::store::{Durability, PersistentMap, Store};
+use crate::upstream::Credential;
 
 /// By this box's clock, which it is later compared with.
 const KEY: &str = "last online";
@@ -34,18 +34,15 @@ impl Silence {
 
 pub async fn run(manager: Arc<Manager>) {
     manager.notes.loaded().await;
-    manager
-        .access
-        .floor
-        .resume(noted_server_time(&manager.notes));
-    let mut link = manager.uplink.changes();
+    manager.auth.floor.resume(noted_server_time(&manager.notes));
+    let mut link = manager.upstream.changes();
     let mut written: Option<Instant> = None;
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
         let was_online = matches!(*manager.silence.lock(), Silence::None);
         if online || was_online {
             // A black hole is noticed late.
-            let heard = manager.uplink.last_heard().unwrap_or_else(Instant::now);
+            let heard = manager.upstream.last_heard().unwrap_or_else(Instant::now);
             *manager.silence.lock() = if online {
                 Silence::None
             } else {
@@ -58,13 +55,13 @@ pub async fn run(manager: Arc<Manager>) {
                 .as_secs();
             manager
                 .notes
-                .insert_with(KEY, Note::LastOnline(seconds), Urgency::Whenever);
-            if let Some(time) = manager.uplink.server_time() {
+                .insert_with(KEY, Note::LastOnline(seconds), Durability::Whenever);
+            if let Some(time) = manager.upstream.server_time() {
                 let since = time.duration_since(SystemTime::UNIX_EPOCH);
                 let note = Note::LastOnline(since.unwrap_or_default().as_secs());
                 manager
                     .notes
-                    .insert_with(SERVER_KEY, note, Urgency::Whenever);
+                    .insert_with(SERVER_KEY, note, Durability::Whenever);
             }
             // A link that flaps is not worth a write each time.
             let interval = if online {
@@ -91,7 +88,7 @@ pub async fn last_server_time(store: &Store) -> Option<u64> {
     noted_server_time(&notes)
 }
 
-pub(super) fn noted_server_time(notes: &Register<Note>) -> Option<u64> {
+pub(super) fn noted_server_time(notes: &PersistentMap<Note>) -> Option<u64> {
     match notes.read(|notes| notes.get(SERVER_KEY).cloned())? {
         Note::LastOnline(seconds) => Some(seconds),
         _ => None,
@@ -102,7 +99,7 @@ impl Manager {
     /// `None` if it was never online, or the clock has since gone back.
     pub(super) fn silent_for(&self) -> Option<Duration> {
         let started = match *self.silence.lock() {
-            _ if self.uplink.link().serves(&Credential::Node) => return Some(Duration::ZERO),
+            _ if self.upstream.link().serves(&Credential::Node) => return Some(Duration::ZERO),
             Silence::None => return Some(Duration::ZERO),
             Silence::Since(heard) => return Some(heard.elapsed()),
             Silence::SinceBefore(started) => started,

@@ -8,11 +8,11 @@ use super::clients::Uncovered;
 use super::condition::Condition;
 use super::silence::noted_server_time;
 use super::{Finding, Manager, Verdict, clock};
-use crate::enroll::Keyring;
+use crate::enroll::CertificateManager;
 use crate::policy::Autonomy;
 use crate::store::Depth;
 use crate::telemetry::text::timestamp;
-use crate::uplink::{Credential, Uplink};
+use crate::upstream::{Credential, Upstream};
 
 /// What a slower inspection of the store finds shows in the next status.
 const INSPECTION_TIME: Duration = Duration::from_secs(1);
@@ -81,26 +81,26 @@ pub struct StoreStatus {
 }
 
 impl Status {
-    pub fn of_cloud_node(node: &str, uplink: &Uplink) -> Self {
+    pub fn of_cloud_node(node: &str, upstream: &Upstream) -> Self {
         let check = Verdict::without_manager(
             "the agent runs with --working-mode=cloud, and stores nothing",
             "run it with --working-mode=edge",
         );
-        Self::new(node, "cloud", uplink, None, check)
+        Self::new(node, "cloud", upstream, None, check)
     }
 
-    pub fn before_joining(cause: &str, uplink: &Uplink) -> Self {
+    pub fn before_joining(cause: &str, upstream: &Upstream) -> Self {
         let check = Verdict::without_manager(
             format!("the agent is waiting for this node to join ({cause})"),
             "run `kubeadm join`, or say with --kubeconfig where the node's credentials are",
         );
-        Self::new("", "waiting", uplink, None, check)
+        Self::new("", "waiting", upstream, None, check)
     }
 
     /// Adds what stands between the node and its credentials.
-    pub fn add_credentials(&mut self, keyring: &Keyring) {
-        self.serving_certificate_expiry = keyring.serving_expiry().map(timestamp);
-        let troubles = keyring.troubles().into_iter();
+    pub fn add_credentials(&mut self, certificates: &CertificateManager) {
+        self.serving_certificate_expiry = certificates.serving_expiry().map(timestamp);
+        let troubles = certificates.troubles().into_iter();
         let findings = troubles.map(|it| Finding::new("credentials", it.problem, &it.fix));
         self.check.warnings.splice(..0, findings);
     }
@@ -108,12 +108,12 @@ impl Status {
     fn new(
         node: &str,
         working_mode: &str,
-        uplink: &Uplink,
+        upstream: &Upstream,
         silent_for: Option<Duration>,
         check: Verdict,
     ) -> Self {
-        let up = uplink.link().serves(&Credential::Node);
-        let (changed, cause) = uplink.last_change();
+        let up = upstream.link().serves(&Credential::Node);
+        let (changed, cause) = upstream.last_change();
         let lasted = silent_for
             .filter(|_| !up)
             .unwrap_or_else(|| changed.elapsed());
@@ -136,7 +136,7 @@ impl Status {
             },
             autonomy: None,
             store: None,
-            certificate_expiry: uplink.certificate_expiry().map(timestamp),
+            certificate_expiry: upstream.certificate_expiry().map(timestamp),
             serving_certificate_expiry: None,
             check,
             not_covered: Vec::new(),
@@ -149,9 +149,9 @@ impl Manager {
         let _ = tokio::time::timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = self.read_node().await;
-        let is_stored = self.replica.node_state().0.is_some();
+        let is_stored = self.cache.node_state().0.is_some();
         let knows_request =
-            node.is_some() || !is_stored || self.replica.held_node().await == Ok(None);
+            node.is_some() || !is_stored || self.cache.held_node().await == Ok(None);
         let silent_for = self.silent_for();
         let duration = match node.as_ref().map(|node| &node.autonomy) {
             Some(Ok(Autonomy::For(duration))) => Some(*duration),
@@ -164,10 +164,14 @@ impl Manager {
         let noted = noted_server_time(&self.notes);
         let passed =
             noted.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(at)));
-        let passed = passed.max(self.uplink.certificate_validity().map(|valid| valid.start));
-        let clock = clock::warning(SystemTime::now(), self.uplink.server_now(), passed);
+        let passed = passed.max(
+            self.upstream
+                .certificate_validity()
+                .map(|valid| valid.start),
+        );
+        let clock = clock::warning(SystemTime::now(), self.upstream.server_now(), passed);
         verdict.warnings.splice(..0, clock);
-        let status = Status::new(&self.node, "edge", &self.uplink, silent_for, verdict);
+        let status = Status::new(&self.node, "edge", &self.upstream, silent_for, verdict);
         Status {
             autonomy: knows_request.then(|| AutonomyStatus {
                 requested: node.as_ref().is_some_and(|node| node.requests_autonomy()),
@@ -180,7 +184,7 @@ impl Manager {
             store: Some(StoreStatus {
                 bytes: self.store.disk_bytes().await,
                 quota_bytes: self.store.quota(),
-                entries: self.replica.entries(),
+                entries: self.cache.entries(),
                 age_seconds: silent_for.map(|silent| silent.as_secs()),
                 over_budget: self.store.is_over_budget(),
                 over_share: self.store.over_share(),

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::pod::Pod;
 use super::{Finding, Manager, Note};
-use crate::access::Identity;
 use crate::api::path::Target;
+use crate::auth::Identity;
 use crate::host::clock;
 
 /// A write this soon after a container's start counts as part of it.

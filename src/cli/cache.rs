@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::ask::{AskError, ask};
 use super::commands::Output;
 use super::text::{size, table};
-use crate::replica::{Entry, Query, inspect};
+use crate::cache::{Entry, Query, inspect};
 use crate::server::control::Command;
 use crate::store::{Store, Tier};
 use crate::telemetry::text::plain_json;

@@ -6,8 +6,8 @@ use std::path::Path;
 use super::ask::{self, AskError};
 use super::commands::Output;
 use crate::autonomy::{Finding, Verdict};
+use crate::compat::yurthub::import;
 use crate::config::Mistake;
-use crate::migrate;
 use crate::telemetry::text::plain;
 
 /// Returns whether the node could reboot offline. A running agent knows the `mistakes` itself.
@@ -18,7 +18,7 @@ pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, As
             stopped.to_string(),
             "start it, or give the --root-dir that it runs with",
         )
-        .with_import(migrate::outcome_in(root))
+        .with_import(import::outcome_in(root))
         .with_mistakes(mistakes),
         Err(other) => return Err(other),
     };

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::ask::AskError;
 use super::config::Config;
 use super::kubelet::Kubelet;
-use crate::replica::Query;
+use crate::cache::Query;
 use crate::telemetry::text::plain_json;
 
 #[derive(clap::Subcommand)]
@@ -17,7 +17,7 @@ pub enum Command {
     /// Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not
     Check(Output),
     /// List what is stored, or print stored objects. Also works while the agent is stopped
-    Cache(Cache),
+    Cache(CacheArgs),
     /// Test config files before they are rolled out
     #[command(subcommand)]
     Config(Config),
@@ -62,7 +62,7 @@ impl Output {
 }
 
 #[derive(clap::Args)]
-pub struct Cache {
+pub struct CacheArgs {
     /// Print the stored objects of this resource, such as pods, secrets/db or deployments.apps
     resource: Option<String>,
     /// Only the one with this name
@@ -77,7 +77,7 @@ pub struct Cache {
     pub output: Output,
 }
 
-impl Cache {
+impl CacheArgs {
     pub fn query(&self) -> Query {
         let joined = self
             .resource

@@ -172,7 +172,7 @@ mod tests {
         ];
         let settings = settings(&files, &["--server-addr=c"]).unwrap();
         let ports = [settings.proxy_address, settings.admin_address].map(|each| each.port());
-        assert_eq!((ports, settings.borrowers.len()), ([1, 3], 2));
+        assert_eq!((ports, settings.allowed_peers.len()), ([1, 3], 2));
         let enroll = settings.enroll;
         assert_eq!((enroll.servers, enroll.context), (vec!["c".into()], None));
         assert!(enroll.may_wait && enroll.kubeconfig.is_absolute());

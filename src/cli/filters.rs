@@ -4,8 +4,8 @@ use clap::ValueEnum;
 
 use super::values::entry;
 use crate::api::path::Resource;
-use crate::filter::Filter;
-use crate::present::{PoolSource, Settings};
+use crate::render::filter::Filter;
+use crate::render::{PoolSource, Settings};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]

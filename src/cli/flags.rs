@@ -14,11 +14,11 @@ use super::joining::JoiningFlags;
 use super::pod_listener::PodListenerFlags;
 use super::values::switches;
 use super::yurthub::YurthubFlags;
-use crate::access::Borrower;
 use crate::agent::Settings;
+use crate::auth::AllowedPeer;
 use crate::config::{Configuration, node_name, parse_size};
 use crate::server::EdgeSettings;
-use crate::uplink::Balancing;
+use crate::upstream::Balancing;
 use crate::{enroll, store};
 
 /// Below this the two empty files would use it up.
@@ -156,7 +156,7 @@ pub struct Flags {
         value_delimiter = ',',
         help_heading = "Listeners"
     )]
-    lend_node_identity: Vec<Borrower>,
+    lend_node_identity: Vec<AllowedPeer>,
 
     /// Disk space for the replica, such as 200MB or 1GiB. What the node's pods need is kept even beyond it
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = cache_size, help_heading = "Storage")]
@@ -225,7 +225,7 @@ impl Flags {
                 self.bind_proxy_address,
                 self.root_dir.clone(),
             ),
-            borrowers: self.lend_node_identity,
+            allowed_peers: self.lend_node_identity,
             store: store::Settings {
                 root_dir: self.root_dir,
                 node: String::new(),

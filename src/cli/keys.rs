@@ -9,7 +9,7 @@ use clap::{Arg, Command, CommandFactory, FromArgMatches};
 
 use super::flags::Flags;
 use crate::config::{Mistake, Setting};
-use crate::uplink::{Endpoint, Proxies};
+use crate::upstream::{Endpoint, Proxies};
 
 /// Good lines, by their keys.
 pub type Values = BTreeMap<String, Setting>;

@@ -7,8 +7,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::values::{optional_path, switches};
+use crate::compat::yurthub::import;
 use crate::config::namespace_name;
-use crate::migrate;
 
 const LEASE: &str = "kubelet renews its own Lease, and the link is watched with pings";
 const LOG: &str = "see --log-level";
@@ -52,9 +52,9 @@ pub struct YurthubFlags {
 }
 
 impl YurthubFlags {
-    pub fn import(self) -> Option<migrate::Settings> {
-        Some(migrate::Settings {
-            cache: self.disk_cache_path.filter(|path| *path != *"")?,
+    pub fn import(self) -> Option<import::Settings> {
+        Some(import::Settings {
+            disk: self.disk_cache_path.filter(|path| *path != *"")?,
             kubelet_root: self.kubelet_root_dir,
         })
     }
@@ -129,7 +129,7 @@ pub fn remarks(matches: &ArgMatches) -> Vec<String> {
 mod tests {
     use crate::agent::Settings;
     use crate::cli::configured::parse;
-    use crate::filter::Filter;
+    use crate::render::filter::Filter;
 
     const UNIT: &str = "--node-name=n1 --nodepool-name=p --server-addr=https://a:6443,https://b:6443 \
         --bootstrap-mode=kubeletcertificate --bind-address=127.0.0.1 --working-mode=edge \
@@ -180,7 +180,7 @@ mod tests {
     fn the_name_decides_the_default_paths() {
         let paths = |line| {
             let (Settings { store, edge, .. }, _) = start(line).unwrap();
-            (store.root_dir, edge.import.map(|import| import.cache))
+            (store.root_dir, edge.import.map(|import| import.disk))
         };
         let cache = Some("/etc/kubernetes/cache".into());
         assert_eq!(paths("./yurthub"), ("/var/lib/yurthub".into(), cache));

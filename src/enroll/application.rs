@@ -7,12 +7,12 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::keyring::Trouble;
+use super::manager::Trouble;
 use crate::api::body::Reply;
 use crate::api::object::items;
 use crate::api::{JSON, status};
 use crate::certs::{self, Certified, Key, Subject};
-use crate::uplink::{Backoff, Credential, Errand, Outgoing, Uplink};
+use crate::upstream::{Backoff, BootstrapClient, Credential, Outgoing, Upstream};
 
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 /// How long an approver gets before the next form is handed in too, and a person is told.
@@ -24,14 +24,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// One way to ask. Each approver knows its own.
 #[derive(Clone, PartialEq)]
-pub struct Form {
+pub struct CsrTemplate {
     pub signer: &'static str,
     pub subject: Subject,
 }
 
-pub enum Courier<'a> {
-    Node(&'a Uplink),
-    Bootstrap(&'a Errand),
+pub enum CsrClient<'a> {
+    Node(&'a Upstream),
+    Bootstrap(&'a BootstrapClient),
 }
 
 pub enum Progress {
@@ -46,19 +46,19 @@ pub enum Progress {
 /// It keeps its key through failures, so that those leave no trail of requests in the cluster.
 struct Pending {
     key: Key,
-    forms: Vec<Form>,
+    forms: Vec<CsrTemplate>,
     /// Since the server took the first.
     since: Option<Instant>,
 }
 
-pub struct Application {
+pub struct Csr {
     pending: Option<Pending>,
     backoff: Backoff,
     /// No new request is made before this.
     earliest: Instant,
 }
 
-impl Application {
+impl Csr {
     pub fn new() -> Self {
         Self {
             pending: None,
@@ -92,8 +92,8 @@ impl Application {
     /// `forms` are in order of preference, and `now` is the server's time.
     pub async fn step(
         &mut self,
-        courier: &Courier<'_>,
-        forms: Vec<Form>,
+        courier: &CsrClient<'_>,
+        forms: Vec<CsrTemplate>,
         now: SystemTime,
     ) -> Progress {
         let pending = match self.pending.take().filter(|pending| pending.forms == forms) {
@@ -129,7 +129,7 @@ impl Application {
 
 impl Pending {
     /// Also tells whether that is the end of it.
-    async fn step(&mut self, courier: &Courier<'_>) -> (Progress, bool) {
+    async fn step(&mut self, courier: &CsrClient<'_>) -> (Progress, bool) {
         let (mut open, mut denial) = (None, None);
         let overdue = self.since.is_some_and(|at| at.elapsed() > APPROVAL_TIME);
         for (index, form) in self.forms.iter().enumerate() {
@@ -185,9 +185,9 @@ impl Pending {
     /// The request as the server has it, after handing it in if need be.
     async fn fetch(
         &self,
-        courier: &Courier<'_>,
+        courier: &CsrClient<'_>,
         name: &str,
-        form: &Form,
+        form: &CsrTemplate,
     ) -> Result<Value, Progress> {
         let path = format!("{REQUESTS}/{name}");
         let mut reply = courier.fetch(Outgoing::get(&path, JSON)).await?;
@@ -229,11 +229,11 @@ impl Pending {
     }
 }
 
-impl Courier<'_> {
+impl CsrClient<'_> {
     async fn fetch(&self, request: Outgoing) -> Result<Reply, Progress> {
         match self {
-            Self::Node(uplink) => {
-                let reply = uplink.fetch(&Credential::Node, request).await;
+            Self::Node(upstream) => {
+                let reply = upstream.fetch(&Credential::Node, request).await;
                 reply.map_err(|cause| failed(cause.to_string()))
             }
             Self::Bootstrap(errand) => errand.fetch(request).await.map_err(failed),

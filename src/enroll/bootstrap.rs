@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::Mode;
 use super::discovery::{self, JoinToken, Pin};
-use super::keyring::{Keyring, Trouble};
+use super::manager::{CertificateManager, Trouble};
 use super::pki::Pki;
 use super::source::{Held, Place};
 use crate::certs::{self, Credentials};
@@ -46,7 +46,7 @@ impl Bootstrap {
     }
 }
 
-impl Keyring {
+impl CertificateManager {
     /// A token that was handed over is the newest, so it comes first.
     pub(super) fn bootstrap_sources(&self) -> Vec<Source> {
         let (Bootstrap { file, token, .. }, pki) =
@@ -146,8 +146,10 @@ impl Keyring {
         roots: Vec<CertificateDer<'static>>,
         token: String,
     ) -> Result<(), String> {
-        let keyring = self.clone();
-        let store = move || Pki::of(&keyring.settings).store_token(&keyring.place, &roots, &token);
+        let certificates = self.clone();
+        let store = move || {
+            Pki::of(&certificates.settings).store_token(&certificates.place, &roots, &token)
+        };
         let stored = blocking(store).await;
         stored.map_err(|cause| format!("cannot store it under --root-dir: {cause}"))
     }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use rustls::pki_types::CertificateDer;
 
 use super::Mode;
-use super::application::{Application, Courier, Form, Progress, failed};
-use super::keyring::{Keyring, Topic, Trouble};
+use super::application::{Csr, CsrClient, CsrTemplate, Progress, failed};
+use super::manager::{CertificateManager, Topic, Trouble};
 use super::pki::Issued;
 use super::renewal::{Horizon, LONGEST_WAIT};
 use super::source::Held;
-use crate::uplink::{Credential, Patience};
+use crate::upstream::{Credential, Patience};
 
 pub const NODES: &str = "system:nodes";
 const HUBS: &str = "openyurt:yurthub";
@@ -20,20 +20,20 @@ const HUBS: &str = "openyurt:yurthub";
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 
 struct Applicant {
-    keyring: Arc<Keyring>,
+    certificates: Arc<CertificateManager>,
     horizon: Horizon,
-    application: Application,
+    application: Csr,
 }
 
-pub async fn run(keyring: Arc<Keyring>, horizon: Horizon) {
-    let uplink = keyring.uplink.clone();
-    let (mut link, mut held) = (uplink.changes(), keyring.held.subscribe());
+pub async fn run(certificates: Arc<CertificateManager>, horizon: Horizon) {
+    let upstream = certificates.upstream.clone();
+    let (mut link, mut held) = (upstream.changes(), certificates.held.subscribe());
     let mut applicant = Applicant {
-        keyring: keyring.clone(),
+        certificates: certificates.clone(),
         horizon,
-        application: Application::new(),
+        application: Csr::new(),
     };
-    uplink.is_online(&Credential::Node, Patience::Full).await;
+    upstream.is_online(&Credential::Node, Patience::Full).await;
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
         let now = held.borrow_and_update().clone();
@@ -44,14 +44,14 @@ pub async fn run(keyring: Arc<Keyring>, horizon: Horizon) {
         };
         let locked_out = !online
             && now.label.is_some()
-            && (keyring.is_refused() || uplink.certificate_expiry().is_none());
+            && (certificates.is_refused() || upstream.certificate_expiry().is_none());
         tokio::select! {
             () = tokio::time::sleep(pause.min(LONGEST_WAIT)) => {}
             _ = link.changed() => {}
             _ = held.changed() => {}
             () = applicant.horizon.changed() => {}
-            () = keyring.bootstrap_file_changes(LOOK_INTERVAL), if locked_out => applicant.application.forget(),
-            () = keyring.retry.notified() => applicant.application.forget(),
+            () = certificates.bootstrap_file_changes(LOOK_INTERVAL), if locked_out => applicant.application.forget(),
+            () = certificates.retry.notified() => applicant.application.forget(),
         }
     }
 }
@@ -59,8 +59,8 @@ pub async fn run(keyring: Arc<Keyring>, horizon: Horizon) {
 impl Applicant {
     /// Each of these returns how long there is nothing more to do.
     async fn renew(&mut self, held: &Held) -> Duration {
-        let keyring = self.keyring.clone();
-        let wanted = &keyring.settings.bootstrap.organizations;
+        let certificates = self.certificates.clone();
+        let wanted = &certificates.settings.bootstrap.organizations;
         let wait = match &held.own {
             None => LONGEST_WAIT,
             Some(own)
@@ -68,23 +68,25 @@ impl Applicant {
                     .iter()
                     .all(|name| own.organizations().contains(&&**name)) =>
             {
-                self.horizon.due_in(own, &keyring.uplink).await
+                self.horizon.due_in(own, &certificates.upstream).await
             }
             Some(_) => Duration::ZERO,
         };
         if !wait.is_zero() {
-            keyring.note(Topic::Client, None);
+            certificates.note(Topic::Client, None);
             return wait;
         }
         if !self.application.rest().is_zero() {
             return self.application.rest();
         }
-        let progress = self.step(&Courier::Node(&keyring.uplink), held).await;
+        let progress = self
+            .step(&CsrClient::Node(&certificates.upstream), held)
+            .await;
         self.conclude(progress, held, &held.roots)
     }
 
     async fn rejoin(&mut self, held: &Held) -> Duration {
-        let keyring = self.keyring.clone();
+        let certificates = self.certificates.clone();
         if held.label.is_none() {
             return LONGEST_WAIT;
         }
@@ -92,10 +94,14 @@ impl Applicant {
             return self.application.rest();
         }
         // With a certificate to show, an outage is no reason to ask for another.
-        let outage = keyring.uplink.certificate_expiry().is_some() && !keyring.is_refused();
+        let outage =
+            certificates.upstream.certificate_expiry().is_some() && !certificates.is_refused();
         let mut progress = None;
-        for source in keyring.bootstrap_sources() {
-            let credentials = match keyring.bootstrap_credentials(source, held, outage).await {
+        for source in certificates.bootstrap_sources() {
+            let credentials = match certificates
+                .bootstrap_credentials(source, held, outage)
+                .await
+            {
                 Ok(Some(credentials)) => credentials,
                 Ok(None) => continue,
                 Err(trouble) => {
@@ -103,8 +109,8 @@ impl Applicant {
                     continue;
                 }
             };
-            let outcome = match keyring.uplink.errand(&credentials) {
-                Ok(errand) => self.step(&Courier::Bootstrap(&errand), held).await,
+            let outcome = match certificates.upstream.errand(&credentials) {
+                Ok(errand) => self.step(&CsrClient::Bootstrap(&errand), held).await,
                 Err(cause) => failed(cause.to_string()),
             };
             let outcome = match outcome {
@@ -121,15 +127,15 @@ impl Applicant {
         let none = || Progress::Failed(Trouble::needs_token("there is no bootstrap credential"));
         match progress {
             _ if outage => {
-                keyring.note(Topic::Client, None);
+                certificates.note(Topic::Client, None);
                 self.application.pause_after(&none())
             }
             progress => self.conclude(progress.unwrap_or_else(none), held, &held.roots),
         }
     }
 
-    async fn step(&mut self, courier: &Courier<'_>, held: &Held) -> Progress {
-        let now = self.keyring.uplink.best_time();
+    async fn step(&mut self, courier: &CsrClient<'_>, held: &Held) -> Progress {
+        let now = self.certificates.upstream.best_time();
         self.application.step(courier, self.forms(held), now).await
     }
 
@@ -142,21 +148,23 @@ impl Applicant {
         let pause = self.application.pause_after(&progress);
         if let Progress::Issued(_, pem) = &progress {
             tracing::info!("the cluster has issued a client certificate");
-            self.keyring.put_to_use(Issued {
+            self.certificates.put_to_use(Issued {
                 pem: held.label.clone().unwrap_or_default() + pem,
                 roots: verified_by.to_vec(),
             });
         }
-        self.keyring.note(Topic::Client, progress.trouble());
+        self.certificates.note(Topic::Client, progress.trouble());
         pause
     }
 
     /// kube-controller-manager approves only kubelet's form, and yurt-manager only yurthub's.
-    fn forms(&self, held: &Held) -> Vec<Form> {
-        let settings = &self.keyring.settings;
-        let form = |signer, organizations: Vec<&str>| Form {
+    fn forms(&self, held: &Held) -> Vec<CsrTemplate> {
+        let settings = &self.certificates.settings;
+        let form = |signer, organizations: Vec<&str>| CsrTemplate {
             signer,
-            subject: self.keyring.subject(&organizations, Default::default()),
+            subject: self
+                .certificates
+                .subject(&organizations, Default::default()),
         };
         let extra = settings.bootstrap.organizations.iter().map(String::as_str);
         let extra: Vec<_> = extra.filter(|name| ![HUBS, NODES].contains(name)).collect();

@@ -5,11 +5,11 @@ use ring::hmac;
 use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
-use super::keyring::Keyring;
+use super::manager::CertificateManager;
 use crate::api::JSON;
 use crate::certs::{self, Credentials};
 use crate::config::Kubeconfig;
-use crate::uplink::{Errand, Outgoing, TlsError};
+use crate::upstream::{BootstrapClient, Outgoing, TlsError};
 
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 pub const NO_PIN: &str = "the cluster's CA is not known; give --discovery-token-ca-cert-hash, or --discovery-token-unsafe-skip-ca-verification to trust any server that knows the token";
@@ -86,16 +86,20 @@ pub enum Error {
 }
 
 /// The token is never sent. What is returned always came from a verified server.
-pub async fn roots(keyring: &Keyring, token: &JoinToken, known: &Roots) -> Result<Roots, Error> {
+pub async fn roots(
+    certificates: &CertificateManager,
+    token: &JoinToken,
+    known: &Roots,
+) -> Result<Roots, Error> {
     let verified = async |roots: Roots| {
         let credentials = Credentials {
             roots,
             client: None,
             token: None,
         };
-        read(&keyring.uplink.errand(&credentials)?, token).await
+        read(&certificates.upstream.errand(&credentials)?, token).await
     };
-    let bootstrap = &keyring.settings.bootstrap;
+    let bootstrap = &certificates.settings.bootstrap;
     if !known.is_empty() {
         match verified(known.clone()).await {
             // The CA may have been replaced, which only a pin can show.
@@ -105,7 +109,7 @@ pub async fn roots(keyring: &Keyring, token: &JoinToken, known: &Roots) -> Resul
     } else if bootstrap.pins.is_empty() && !bootstrap.unpinned {
         return Err(Error::NoPin);
     }
-    let mut offered = read(&keyring.uplink.blind_errand()?, token).await?;
+    let mut offered = read(&certificates.upstream.blind_errand()?, token).await?;
     if !bootstrap.pins.is_empty() {
         // Not the whole bundle, to which anyone with the token could have added a CA.
         offered.retain(|root| {
@@ -119,7 +123,7 @@ pub async fn roots(keyring: &Keyring, token: &JoinToken, known: &Roots) -> Resul
     }
 }
 
-async fn read(errand: &Errand, token: &JoinToken) -> Result<Roots, Error> {
+async fn read(errand: &BootstrapClient, token: &JoinToken) -> Result<Roots, Error> {
     let reply = errand.fetch(Outgoing::get(CLUSTER_INFO, JSON)).await;
     let reply = reply.map_err(Error::Unreachable)?;
     if !reply.status().is_success() {

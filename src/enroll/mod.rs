@@ -5,7 +5,7 @@ mod application;
 mod bootstrap;
 mod client;
 mod discovery;
-mod keyring;
+mod manager;
 mod pki;
 mod plugin;
 mod renewal;
@@ -21,14 +21,14 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 pub use bootstrap::Bootstrap;
 pub use discovery::{JoinToken, Pin};
-pub use keyring::Keyring;
+pub use manager::CertificateManager;
 pub use source::certified_node;
 
 use crate::certs::Credentials;
 use crate::config::{Configuration, node_name};
 use crate::host::{blocking, next_beat};
-use crate::uplink::{Balancing, Endpoint, Proxies, Uplink};
-use keyring::{Topic, Trouble};
+use crate::upstream::{Balancing, Endpoint, Proxies, Upstream};
+use manager::{Topic, Trouble};
 use plugin::Runner;
 use source::{Place, Reading};
 
@@ -75,7 +75,7 @@ pub enum Standing {
 
 /// Hands the uplink whatever the node's files, or its plugin, give now.
 pub struct Enrolment {
-    pub keyring: Arc<Keyring>,
+    pub certificates: Arc<CertificateManager>,
     place: Place,
     waiting: bool,
     current: Option<Credentials>,
@@ -109,7 +109,7 @@ impl Enrolment {
             .servers
             .iter()
             .map(|url| Endpoint::new(url, place.tls_server_name.as_deref(), &proxies));
-        let uplink = Uplink::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
+        let upstream = Upstream::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
         let standing = match (&credentials, stored_node) {
             (Ok(_), _) => Standing::Joined(place.node.clone().map_or_else(host_name, Ok)?),
             // The store is what brings the pods back, so a file that a power cut has torn must not
@@ -133,7 +133,7 @@ impl Enrolment {
             Standing::Waiting(_) => String::new(),
         };
         let mut enrolment = Self {
-            keyring: Keyring::new(settings, node, place.clone(), held, uplink),
+            certificates: CertificateManager::new(settings, node, place.clone(), held, upstream),
             place,
             waiting: matches!(standing, Standing::Waiting(_)),
             current: None,
@@ -149,16 +149,16 @@ impl Enrolment {
     /// Returns once the node has a place other than the one that it started with. The last good
     /// credentials stay in use while the files are unusable.
     pub async fn follow(mut self) {
-        let keyring = self.keyring.clone();
+        let certificates = self.certificates.clone();
         let mut looking = None;
         loop {
             // Off the runtime's thread, since the files may be on the disk that hangs.
-            let (reading, saved) = blocking(keyring.clone().reader()).await;
+            let (reading, saved) = blocking(certificates.clone().reader()).await;
             let moved = match (&reading.credentials, self.waiting) {
                 (Ok(_), waiting) => waiting || reading.place != self.place,
                 // A bootstrap file has come, and says where to ask.
                 (Err(_), _) => {
-                    keyring.settings.mode == Mode::Token
+                    certificates.settings.mode == Mode::Token
                         && self.place.servers.is_empty()
                         && !reading.place.servers.is_empty()
                 }
@@ -169,7 +169,7 @@ impl Enrolment {
             }
             let works = !self.waiting && reading.credentials.is_ok();
             Box::pin(self.take(reading)).await;
-            let configuration = keyring.configuration().clone();
+            let configuration = certificates.configuration().clone();
             // Not waited for, since the credentials may be on a disk that does answer.
             if looking.as_ref().is_none_or(JoinHandle::is_finished) {
                 looking = Some(spawn_blocking(move || configuration.look_after(works)));
@@ -180,7 +180,7 @@ impl Enrolment {
             };
             let plugin = tokio::time::Instant::now() + self.plugin.due_in().min(interval);
             let due = next_beat(interval).min(plugin);
-            let _ = tokio::time::timeout_at(due, keyring.reread.notified()).await;
+            let _ = tokio::time::timeout_at(due, certificates.reread.notified()).await;
         }
     }
 
@@ -188,7 +188,9 @@ impl Enrolment {
         let credentials = match (reading.credentials, &reading.plugin) {
             (Err(lack), _) => Err(Trouble::unusable(lack.cause)),
             (Ok(base), None) => Ok(base),
-            (Ok(base), Some(plugin)) => self.plugin.complete(&self.keyring, plugin, base).await,
+            (Ok(base), Some(plugin)) => {
+                self.plugin.complete(&self.certificates, plugin, base).await
+            }
         };
         if reading.plugin.is_none() {
             self.plugin = Runner::default();
@@ -196,13 +198,13 @@ impl Enrolment {
         if !self.waiting {
             self.adopt(credentials);
         }
-        self.keyring.hold(reading.held);
+        self.certificates.hold(reading.held);
     }
 
     fn adopt(&mut self, credentials: Result<Credentials, Trouble>) {
         let adopted = credentials.and_then(|credentials| {
             if self.current.as_ref() != Some(&credentials) {
-                let set = self.keyring.uplink.set_credentials(&credentials);
+                let set = self.certificates.upstream.set_credentials(&credentials);
                 set.map_err(|cause| Trouble::unusable(cause.to_string()))?;
                 // A token changes too often to be news.
                 let before = self.current.replace(credentials.clone());
@@ -212,7 +214,7 @@ impl Enrolment {
             }
             Ok(())
         });
-        self.keyring.note(Topic::Files, adopted.err());
+        self.certificates.note(Topic::Files, adopted.err());
     }
 }
 

@@ -14,11 +14,11 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::keyring::{Keyring, Trouble};
+use super::manager::{CertificateManager, Trouble};
 use crate::certs::{self, Certified, Credentials};
 use crate::config::Plugin;
 use crate::host::blocking;
-use crate::uplink::Backoff;
+use crate::upstream::Backoff;
 
 /// A cloud's command-line tool is slow to start on a small board.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -61,17 +61,17 @@ impl Runner {
     /// `base` with the plugin's part.
     pub async fn complete(
         &mut self,
-        keyring: &Keyring,
+        certificates: &CertificateManager,
         plugin: &Plugin,
         base: Credentials,
     ) -> Result<Credentials, Trouble> {
-        let (now, refused) = (Instant::now(), keyring.is_refused());
+        let (now, refused) = (Instant::now(), certificates.is_refused());
         if self.plugin.as_ref() != Some(plugin)
             || self.due.is_some_and(|due| due <= now)
             || (refused && self.earliest <= now)
         {
             self.plugin = Some(plugin.clone());
-            let printed = run(plugin, request(keyring, plugin, &base)).await;
+            let printed = run(plugin, request(certificates, plugin, &base)).await;
             let parsed = printed.and_then(|printed| parse(&printed, SystemTime::now()));
             // A life that is over already is a sign of a wrong clock, and no reason to spin.
             let life = parsed
@@ -97,13 +97,13 @@ impl Runner {
     }
 }
 
-fn request(keyring: &Keyring, plugin: &Plugin, base: &Credentials) -> Value {
+fn request(certificates: &CertificateManager, plugin: &Plugin, base: &Credentials) -> Value {
     let mut spec = json!({"interactive": false});
     if plugin.wants_cluster {
         spec["cluster"] = json!({
-            "server": keyring.uplink.servers().first(),
-            "tls-server-name": keyring.place.tls_server_name,
-            "proxy-url": keyring.place.proxy_url,
+            "server": certificates.upstream.servers().first(),
+            "tls-server-name": certificates.place.tls_server_name,
+            "proxy-url": certificates.place.proxy_url,
             "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(&base.roots)),
         });
     }

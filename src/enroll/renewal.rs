@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
-use crate::api::call::Selection;
 use crate::api::path::Resource;
+use crate::api::request::Selection;
+use crate::cache::{Cache, Lister};
 use crate::certs::Certified;
 use crate::policy::{self, Autonomy};
-use crate::replica::{Observer, Replica};
-use crate::uplink::Uplink;
+use crate::upstream::Upstream;
 
 /// The monotonic clock stands still in a suspend, so no wait for a date is longer.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(600);
@@ -34,26 +34,26 @@ fn due(validity: &Range<SystemTime>, autonomy: Autonomy, spread: f64) -> SystemT
 /// How long an outage the node's certificates are to cover.
 pub struct Horizon {
     node: String,
-    replica: Option<Arc<Replica>>,
-    observer: Option<Observer>,
+    cache: Option<Arc<Cache>>,
+    lister: Option<Lister>,
     /// A fleet that joined together should not renew together.
     spread: f64,
 }
 
 impl Horizon {
-    pub fn new(node: &str, replica: Option<Arc<Replica>>) -> Self {
+    pub fn new(node: &str, cache: Option<Arc<Cache>>) -> Self {
         Self {
             node: node.into(),
-            replica,
-            observer: None,
+            cache,
+            lister: None,
             spread: fastrand::f64(),
         }
     }
 
     /// By the server's clock, since the box's may be anywhere.
-    pub async fn due_in(&mut self, certificate: &Certified, uplink: &Uplink) -> Duration {
+    pub async fn due_in(&mut self, certificate: &Certified, upstream: &Upstream) -> Duration {
         let autonomy = self.autonomy().await.unwrap_or_default();
-        let now = uplink.best_time();
+        let now = upstream.best_time();
         certificate.validity().map_or(Duration::ZERO, |validity| {
             let due = due(&validity, autonomy, self.spread);
             due.duration_since(now).unwrap_or_default()
@@ -62,22 +62,22 @@ impl Horizon {
 
     /// Returns when the Node has changed since [`Self::due_in`].
     pub async fn changed(&self) {
-        match &self.observer {
-            Some(observer) => observer.has_news().await,
+        match &self.lister {
+            Some(lister) => lister.has_news().await,
             None => std::future::pending().await,
         }
     }
 
     /// Stops [`Self::changed`] from returning, for as long as nothing hangs on it.
     pub fn look_away(&mut self) {
-        self.observer = None;
+        self.lister = None;
     }
 
     async fn autonomy(&mut self) -> Option<Autonomy> {
-        let (replica, nodes) = (self.replica.as_ref()?, || Resource::core("nodes"));
-        let observer = replica.observe(nodes(), Selection::by_name("", &self.node));
-        self.observer.insert(observer.await).news();
-        let node = Box::pin(replica.stored_object(nodes(), "", &self.node)).await?;
+        let (cache, nodes) = (self.cache.as_ref()?, || Resource::core("nodes"));
+        let lister = cache.observe(nodes(), Selection::by_name("", &self.node));
+        self.lister.insert(lister.await).news();
+        let node = Box::pin(cache.stored_object(nodes(), "", &self.node)).await?;
         let metadata = &serde_json::from_slice::<Value>(node.body()).ok()?["metadata"];
         policy::autonomy_in(metadata).ok()
     }

@@ -7,47 +7,47 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::application::{Application, Courier, Form, Progress, failed};
+use super::application::{Csr, CsrClient, CsrTemplate, Progress, failed};
 use super::client::NODES;
-use super::keyring::{Keyring, Topic, Trouble};
+use super::manager::{CertificateManager, Topic, Trouble};
 use super::pki::{Pki, Stem};
 use super::renewal::{Horizon, LONGEST_WAIT};
 use crate::api::JSON;
 use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
+use crate::cache::Cache;
 use crate::certs::Certified;
 use crate::host::blocking;
-use crate::replica::Replica;
-use crate::uplink::{Credential, Outgoing};
+use crate::upstream::{Credential, Outgoing};
 
 struct Holder {
-    keyring: Arc<Keyring>,
+    certificates: Arc<CertificateManager>,
     listener: IpAddr,
     /// The API server's, once it has told them.
     cluster_ips: Option<Vec<IpAddr>>,
     horizon: Horizon,
-    application: Application,
+    application: Csr,
     current: watch::Sender<Option<Certified>>,
     /// Why the current one is not on the disk.
     unsaved: Option<Trouble>,
 }
 
-impl Keyring {
+impl CertificateManager {
     /// The stored certificate, and each that follows it. Unless the agent stands in for yurthub,
     /// there never is one.
     pub async fn serving_certificates(
         self: &Arc<Self>,
         listener: IpAddr,
-        replica: Arc<Replica>,
+        cache: Arc<Cache>,
     ) -> watch::Receiver<Option<Certified>> {
         let (current, certificates) = watch::channel(None);
         if self.settings.as_yurthub {
             let holder = Holder {
-                keyring: self.clone(),
+                certificates: self.clone(),
                 listener,
                 cluster_ips: None,
-                horizon: Horizon::new(&self.node, Some(replica)),
-                application: Application::new(),
+                horizon: Horizon::new(&self.node, Some(cache)),
+                application: Csr::new(),
                 current,
                 unsaved: None,
             };
@@ -63,12 +63,12 @@ impl Keyring {
 impl Holder {
     fn show(&self, certificate: Option<Certified>) {
         let validity = certificate.as_ref().and_then(Certified::validity);
-        *self.keyring.serving_expiry.lock() = validity.map(|validity| validity.end);
+        *self.certificates.serving_expiry.lock() = validity.map(|validity| validity.end);
         self.current.send_replace(certificate);
     }
 
     async fn run(mut self) {
-        let mut link = self.keyring.uplink.changes();
+        let mut link = self.certificates.upstream.changes();
         loop {
             let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
             self.horizon.look_away();
@@ -83,18 +83,18 @@ impl Holder {
 
     /// Returns how long there is nothing more to do.
     async fn renew(&mut self) -> Duration {
-        let keyring = self.keyring.clone();
+        let certificates = self.certificates.clone();
         let progress = match self.addresses().await {
             Ok(addresses) => {
                 let current = self.current.borrow().clone();
                 let fits =
                     |current: &Certified| addresses.iter().all(|ip| current.names_address(ip));
                 let wait = match current.filter(fits) {
-                    Some(current) => self.horizon.due_in(&current, &keyring.uplink).await,
+                    Some(current) => self.horizon.due_in(&current, &certificates.upstream).await,
                     None => Duration::ZERO,
                 };
                 if !wait.is_zero() {
-                    keyring.note(Topic::Serving, self.unsaved.clone());
+                    certificates.note(Topic::Serving, self.unsaved.clone());
                 }
                 let wait = wait.max(self.application.rest());
                 if !wait.is_zero() {
@@ -109,32 +109,36 @@ impl Holder {
             Progress::Issued(certificate, pem) => {
                 tracing::info!("the cluster has issued a serving certificate");
                 self.show(Some(certificate));
-                let keyring = keyring.clone();
-                let store = move || Pki::of(&keyring.settings).store(Stem::Serving, &pem);
+                let certificates = certificates.clone();
+                let store = move || Pki::of(&certificates.settings).store(Stem::Serving, &pem);
                 self.unsaved = blocking(store).await.err().map(Trouble::unsaved);
                 self.unsaved.clone()
             }
             progress => progress.trouble(),
         };
-        keyring.note(Topic::Serving, trouble);
+        certificates.note(Topic::Serving, trouble);
         pause
     }
 
     async fn apply(&mut self, addresses: BTreeSet<IpAddr>) -> Progress {
-        let uplink = &self.keyring.uplink;
-        let form = Form {
+        let upstream = &self.certificates.upstream;
+        let form = CsrTemplate {
             signer: "kubernetes.io/kubelet-serving",
-            subject: self.keyring.subject(&[NODES], addresses),
+            subject: self.certificates.subject(&[NODES], addresses),
         };
-        let now = uplink.best_time();
-        let courier = Courier::Node(uplink);
+        let now = upstream.best_time();
+        let courier = CsrClient::Node(upstream);
         self.application.step(&courier, vec![form], now).await
     }
 
     async fn addresses(&mut self) -> Result<BTreeSet<IpAddr>, String> {
         if self.cluster_ips.is_none() {
             let request = Outgoing::get(&Resource::services().path("default", "kubernetes"), JSON);
-            let reply = self.keyring.uplink.fetch(&Credential::Node, request).await;
+            let reply = self
+                .certificates
+                .upstream
+                .fetch(&Credential::Node, request)
+                .await;
             let found = cluster_ips(reply.map_err(|cause| cause.to_string())?.body());
             self.cluster_ips = Some(found).filter(|found| !found.is_empty());
         }

@@ -10,7 +10,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::timeout;
 
 use super::limits::Account;
-use crate::access::Lending;
+use crate::auth::PeerAuthenticator;
 use crate::host::secret::Secret;
 use crate::host::{Peer, holder};
 
@@ -45,12 +45,12 @@ impl Ends {
     }
 
     /// Whether the connection is of one of the node's own processes.
-    pub async fn is_nodes(&self, stream: &TcpStream, lending: &Lending) -> bool {
+    pub async fn is_nodes(&self, stream: &TcpStream, peers: &PeerAuthenticator) -> bool {
         let Some(peer) = self.owner().ok().flatten().filter(|_| self.is_loopback()) else {
             return false;
         };
-        if peer.in_pod.is_some() || !lending.depends_on_place(&peer) {
-            return lending.check(Some(&peer)).is_ok();
+        if peer.in_pod.is_some() || !peers.depends_on_place(&peer) {
+            return peers.check(Some(&peer)).is_ok();
         }
         let undecided = UNDECIDED.try_acquire();
         let peer = match Secret::read() {
@@ -62,7 +62,7 @@ impl Ends {
             Ok(None) if undecided.is_ok() => self.peer(None).await.ok().flatten(),
             _ => None,
         };
-        lending.check(peer.as_ref()).is_ok()
+        peers.check(peer.as_ref()).is_ok()
     }
 
     pub fn is_loopback(&self) -> bool {

@@ -25,9 +25,9 @@ use tokio::time::timeout;
 use super::client::{Client, Ends};
 use super::limits::Limits;
 use super::wire::{encode_head, hung_up, write_response};
-use crate::access::Lending;
 use crate::api::body::Body;
 use crate::api::status;
+use crate::auth::PeerAuthenticator;
 
 /// Bounds a request's head, and what hyper holds for a client that reads slowly.
 const NODE_BUFFER: usize = 64 << 10;
@@ -80,15 +80,15 @@ fn handle<H: Handler>(
 
 /// What decides on one listener's connections.
 pub struct Gate {
-    lending: Arc<Lending>,
+    peers: Arc<PeerAuthenticator>,
     limits: Arc<Limits>,
     node_connections: Semaphore,
 }
 
 impl Gate {
-    pub fn new(lending: Arc<Lending>, limits: Arc<Limits>) -> Self {
+    pub fn new(peers: Arc<PeerAuthenticator>, limits: Arc<Limits>) -> Self {
         Self {
-            lending,
+            peers,
             limits,
             node_connections: Semaphore::new(NODE_CONNECTIONS),
         }
@@ -104,7 +104,7 @@ pub async fn serve(
     stream.set_nodelay(true)?;
     let ends = Ends::of(&stream)?;
     let (mut _place, mut account) = (None, None);
-    if Box::pin(ends.is_nodes(&stream, &gate.lending)).await {
+    if Box::pin(ends.is_nodes(&stream, &gate.peers)).await {
         _place = gate.node_connections.try_acquire().ok();
         if _place.is_none() {
             let reason = format!(

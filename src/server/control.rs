@@ -19,11 +19,11 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use super::Role;
-use crate::access::Lending;
+use crate::auth::PeerAuthenticator;
 use crate::autonomy::Status;
-use crate::enroll::Keyring;
+use crate::cache::{Query, inspect};
+use crate::enroll::CertificateManager;
 use crate::host::{blocking, files};
-use crate::replica::{Query, inspect};
 
 const FILE: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
@@ -117,8 +117,8 @@ fn bind(root: &Path) -> io::Result<net::UnixListener> {
 
 pub struct Control {
     pub node: String,
-    pub keyring: Arc<Keyring>,
-    pub lending: Arc<Lending>,
+    pub certificates: Arc<CertificateManager>,
+    pub peers: Arc<PeerAuthenticator>,
     /// It keeps a replica all the same, in yurthub's place.
     pub in_cloud: bool,
     /// Where kubelet reaches the agent.
@@ -187,17 +187,17 @@ impl Control {
         let command = serde_json::from_str(command).map_err(
             |_| "the running agent is of another version, and does not know this command",
         )?;
-        let uplink = &self.keyring.uplink;
+        let upstream = &self.certificates.upstream;
         let mut status = match (command, &self.role) {
             (Command::Cache(query), Role::Edge(edge)) => {
-                edge.replica.loaded().await;
+                edge.cache.loaded().await;
                 return inspect(&edge.store, &query, &results)
                     .await
                     .map_err(|cause| format!("cannot read the store: {cause}"));
             }
             (Command::Attaching, role) => {
                 if let Some(edge) = role.edge() {
-                    edge.presenter.forget_redirection().await;
+                    edge.renderer.forget_redirection().await;
                 }
                 return Ok(());
             }
@@ -208,14 +208,14 @@ impl Control {
                 return Err("the agent runs with --working-mode=cloud, and stores nothing".into());
             }
             (Command::Status, Role::Edge(edge)) => edge.manager.status().await,
-            (Command::Status, Role::Cloud) => Status::of_cloud_node(&self.node, uplink),
-            (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, uplink),
+            (Command::Status, Role::Cloud) => Status::of_cloud_node(&self.node, upstream),
+            (Command::Status, Role::Waiting(cause)) => Status::before_joining(cause, upstream),
         };
-        status.add_credentials(&self.keyring);
-        let configuration = self.keyring.configuration().clone();
+        status.add_credentials(&self.certificates);
+        let configuration = self.certificates.configuration().clone();
         let _ = tokio::time::timeout(REREAD_TIME, blocking(move || configuration.reread())).await;
-        status.check = (status.check).with_mistakes(&self.keyring.configuration().mistakes());
-        status.lends_by_uid_alone = self.lending.is_by_uid_alone();
+        status.check = (status.check).with_mistakes(&self.certificates.configuration().mistakes());
+        status.lends_by_uid_alone = self.peers.is_by_uid_alone();
         if !matches!(self.role, Role::Waiting(_)) {
             if self.in_cloud {
                 status.working_mode = "cloud".into();

@@ -12,20 +12,20 @@ use tokio::sync::watch;
 
 use super::connection::Answer;
 use super::forward::{self, answer, forward, payload};
-use crate::access::{self, Access, Caller, Identity};
-use crate::api::call::{Call, Get, List, Subject, Watch, Write};
-use crate::api::form::Form;
+use crate::api::media_type::MediaType;
 use crate::api::object::mentions;
 use crate::api::path::{Path, Resource};
+use crate::api::request::{Get, List, RequestInfo, Subject, Watch, Write};
 use crate::api::{body, status};
+use crate::auth::{self, Auth, Caller, Identity};
 use crate::autonomy::Manager;
+use crate::cache::{Cache, Change, NEVER_STORED, Outcome, Stale};
+use crate::compat::yurthub::import::{self, Import};
 use crate::config::Configuration;
-use crate::housekeeping::{Chore, Housekeeping};
-use crate::migrate::{self, Import};
-use crate::present::{self, PodListener, Presenter, Reader, Warnings};
-use crate::replica::{Change, NEVER_STORED, Outcome, Replica, Stale};
+use crate::render::{self, PodListener, Reader, Renderer, Warnings};
 use crate::store::{Store, Tier};
-use crate::uplink::{Credential, Outgoing, Patience, Uplink};
+use crate::upstream::{Credential, Outgoing, Patience, Upstream};
+use crate::writes::{Chore, Writes};
 
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
@@ -35,19 +35,19 @@ const MAX_QUESTION_BYTES: usize = 8 << 10;
 pub struct EdgeSettings {
     pub configuration: Arc<Configuration>,
     pub also_shared: Vec<Resource>,
-    pub present: present::Settings,
-    pub import: Option<migrate::Settings>,
+    pub present: render::Settings,
+    pub import: Option<import::Settings>,
 }
 
 /// All that `--working-mode=cloud` leaves out, except in yurthub's place.
 pub struct Edge {
     pub store: Store,
-    pub replica: Arc<Replica>,
-    pub(super) presenter: Arc<Presenter>,
+    pub cache: Arc<Cache>,
+    pub(super) renderer: Arc<Renderer>,
     pub manager: Arc<Manager>,
-    uplink: Arc<Uplink>,
-    access: Arc<Access>,
-    housekeeping: Arc<Housekeeping>,
+    upstream: Arc<Upstream>,
+    auth: Arc<Auth>,
+    writes: Arc<Writes>,
     warnings: Warnings,
 }
 
@@ -56,63 +56,68 @@ impl Edge {
         node: &str,
         settings: EdgeSettings,
         store: Store,
-        uplink: Arc<Uplink>,
+        upstream: Arc<Upstream>,
         listener: watch::Receiver<PodListener>,
     ) -> Arc<Self> {
-        let access = Arc::new(Access::start(&store, uplink.clone(), node));
-        let replica = Replica::start(
+        let auth = Arc::new(Auth::start(&store, upstream.clone(), node));
+        let cache = Cache::start(
             node,
             &settings.also_shared,
             store.clone(),
-            uplink.clone(),
-            access.clone(),
+            upstream.clone(),
+            auth.clone(),
         );
-        let presenter = Presenter::start(node, settings.present, &store, replica.clone(), listener);
+        let renderer = Renderer::start(node, settings.present, &store, cache.clone(), listener);
         let import = Import {
             node: node.into(),
             store: store.clone(),
-            uplink: uplink.clone(),
-            access: access.clone(),
-            replica: replica.clone(),
-            presenter: presenter.clone(),
+            upstream: upstream.clone(),
+            auth: auth.clone(),
+            cache: cache.clone(),
+            renderer: renderer.clone(),
         };
         let imported = import.start(settings.import);
         Arc::new(Self {
-            housekeeping: Housekeeping::start(
+            writes: Writes::start(
                 node,
-                uplink.clone(),
-                replica.clone(),
-                presenter.clone(),
-                access.clone(),
+                upstream.clone(),
+                cache.clone(),
+                renderer.clone(),
+                auth.clone(),
             ),
             manager: Manager::start(
                 node,
                 store.clone(),
-                uplink.clone(),
-                replica.clone(),
-                presenter.clone(),
-                access.clone(),
+                upstream.clone(),
+                cache.clone(),
+                renderer.clone(),
+                auth.clone(),
                 imported,
                 settings.configuration,
             ),
             store,
-            uplink,
-            replica,
-            presenter,
-            access,
+            upstream,
+            cache,
+            renderer,
+            auth,
             warnings: Warnings::default(),
         })
     }
 
-    pub(super) async fn for_node(&self, call: Call, mut head: Parts, body: Incoming) -> Answer {
-        let chore = self.housekeeping.chore(&head.method, &call);
+    pub(super) async fn for_node(
+        &self,
+        call: RequestInfo,
+        mut head: Parts,
+        body: Incoming,
+    ) -> Answer {
+        let chore = self.writes.chore(&head.method, &call);
         let reader = Reader {
             caller: Caller::node(),
             name: Reader::name_in(&head),
         };
         if chore == Some(Chore::RenewLease) || reader.is_kubelet() {
             self.manager.clients.kubelet_called();
-            self.presenter.kubelet_called();
+            self.renderer.kubelet_called();
         }
         let Some(chore) = chore else {
             return self
@@ -125,10 +130,10 @@ impl Edge {
                 if chore == Chore::NodeStatus {
                     body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;
                 }
-                let handling = self.housekeeping.handle(chore, &call, head, body);
+                let handling = self.writes.handle(chore, &call, head, body);
                 match (Box::pin(handling).await, &call) {
-                    (reply, Call::Write(write)) => {
-                        self.presenter.object(&reader, &write.target, reply).await
+                    (reply, RequestInfo::Write(write)) => {
+                        self.renderer.object(&reader, &write.target, reply).await
                     }
                     (reply, _) => reply,
                 }
@@ -142,27 +147,30 @@ impl Edge {
 
     /// Whose a token is, if the API server has vouched for it before.
     pub(super) async fn identity_of(&self, authorization: &HeaderValue) -> Option<Identity> {
-        Some(self.access.recognise(authorization).await?.identity)
+        Some(self.auth.recognise(authorization).await?.identity)
     }
 
     pub(super) async fn for_bearer(
         &self,
         authorization: HeaderValue,
-        call: Call,
+        call: RequestInfo,
         head: Parts,
         body: Incoming,
     ) -> Answer {
-        let reads = matches!(call, Call::Get(_) | Call::List(_) | Call::Watch(_));
-        self.replica.released(Tier::Boot).await;
-        let made_up = access::is_made_up(&authorization);
+        let reads = matches!(
+            call,
+            RequestInfo::Get(_) | RequestInfo::List(_) | RequestInfo::Watch(_)
+        );
+        self.cache.released(Tier::Boot).await;
+        let made_up = auth::is_made_up(&authorization);
         let mut caller = if made_up {
             None
-        } else if reads || matches!(call, Call::Write(_)) {
-            self.access.identify(&authorization).await
+        } else if reads || matches!(call, RequestInfo::Write(_)) {
+            self.auth.identify(&authorization).await
         } else {
-            self.access.recognise(&authorization).await
+            self.auth.recognise(&authorization).await
         };
-        if caller.is_none() && (made_up || !self.uplink.link().is_up()) {
+        if caller.is_none() && (made_up || !self.upstream.link().is_up()) {
             caller = self.visitor(&authorization).await;
         }
         if made_up && caller.is_none() {
@@ -172,9 +180,9 @@ impl Edge {
         }
         let request = Outgoing::new(head, payload(body));
         let Some(caller) = caller else {
-            if reads && !self.uplink.link().is_up() {
+            if reads && !self.upstream.link().is_up() {
                 // Clients exit at a 401, so one is given only where the server surely would.
-                return answer(match self.access.has_expired(&authorization).await {
+                return answer(match self.auth.has_expired(&authorization).await {
                     true => status::unauthorized("this token has expired"),
                     false => status::unavailable(
                         "the API server cannot be reached, and has not vouched for this token on this node",
@@ -192,91 +200,95 @@ impl Edge {
         };
         // What is only passed through may come from a pod or an extension, whose 401 means nothing.
         let from_server = reads
-            || matches!(call, Call::Write(Write { ref target, .. }) if target.subresource != "proxy");
-        if let Call::Write(write) = &call {
+            || matches!(call, RequestInfo::Write(Write { ref target, .. }) if target.subresource != "proxy");
+        if let RequestInfo::Write(write) = &call {
             self.manager.writers.wrote(&caller.identity, &write.target);
         }
         let name = Reader::name_in(&request.head);
-        let caller = self.replica.interned(caller);
+        let caller = self.cache.interned(caller);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, call, request).await;
         let refused = matches!(&answer, Answer::Response(response) | Answer::Watch(response) if response.status() == StatusCode::UNAUTHORIZED);
-        if refused && from_server && !reader.caller.vouched {
-            self.access.revoke(&authorization).await;
+        if refused && from_server && !reader.caller.supplied_by_agent {
+            self.auth.revoke(&authorization).await;
         }
         answer
     }
 
     /// A pod that was taken over from yurthub, as long as the API server cannot be asked about it.
     async fn visitor(&self, authorization: &HeaderValue) -> Option<Caller> {
-        let visitor = self.access.visitor(authorization).await?;
-        let online = self.uplink.is_online(&visitor.credential, Patience::Boot);
+        let visitor = self.auth.visitor(authorization).await?;
+        let online = self.upstream.is_online(&visitor.credential, Patience::Boot);
         (!online.await).then_some(visitor)
     }
 
     /// Answers a request, and draws the consequences of that answer.
-    async fn dispatch(&self, reader: &Reader, call: Call, request: Outgoing) -> Answer {
+    async fn dispatch(&self, reader: &Reader, call: RequestInfo, request: Outgoing) -> Answer {
         let (caller, digest) = (&reader.caller, request_digest(&request.head, &call));
         let mut answer = self.find_answer(reader, call, request).await;
         let (Answer::Response(response) | Answer::Watch(response)) = &mut answer else {
             return answer;
         };
         if response.extensions().get::<Stale>().is_some() {
-            self.warnings
-                .add(response, reader, &self.access.floor)
-                .await;
+            self.warnings.add(response, reader, &self.auth.floor).await;
         } else if response.status() == StatusCode::FORBIDDEN {
             // In a task, so that a client cannot cut it short.
-            let _ = tokio::spawn(self.replica.clone().was_forbidden(caller.clone(), digest)).await;
+            let _ = tokio::spawn(self.cache.clone().was_forbidden(caller.clone(), digest)).await;
         } else if response.status().is_success() {
-            self.replica.was_allowed(caller, digest);
+            self.cache.was_allowed(caller, digest);
         }
         answer
     }
 
-    async fn find_answer(&self, reader: &Reader, call: Call, mut request: Outgoing) -> Answer {
+    async fn find_answer(
+        &self,
+        reader: &Reader,
+        call: RequestInfo,
+        mut request: Outgoing,
+    ) -> Answer {
         let caller = &reader.caller;
         let outcome = match &call {
             _ if caller.identity != Identity::Node && is_too_long(&request.head) => {
                 Outcome::Uncovered("its path, query and Accept header are over 8 KiB")
             }
-            Call::Get(get @ Get { subject, .. }) if Replica::records_get(get) => {
+            RequestInfo::Get(get @ Get { subject, .. }) if Cache::records_get(get) => {
                 // Boxed, like the writes, since hundreds of lists and watches may wait in here.
-                let reply = Box::pin(self.replica.get(caller, get, request)).await;
+                let reply = Box::pin(self.cache.get(caller, get, request)).await;
                 return answer(match subject {
-                    Subject::Object(target) => self.presenter.object(reader, target, reply).await,
+                    Subject::Object(target) => self.renderer.object(reader, target, reply).await,
                     Subject::Discovery(_) => reply,
                 });
             }
-            Call::Invented => Outcome::Reply(status::expired(
+            RequestInfo::Invented => Outcome::Reply(status::expired(
                 "that resourceVersion is of an object as this node shows it; list again without one",
             )),
-            Call::Write(write) if Replica::may_be_changed_by(write) => {
+            RequestInfo::Write(write) if Cache::may_be_changed_by(write) => {
                 return Box::pin(self.write(caller, write, request)).await;
             }
-            Call::List(list) => self.presenter.list(reader, list).await,
-            Call::Watch(watch) => self.presenter.watch(reader, watch).await,
-            Call::Get(_) => Outcome::Uncovered(NEVER_STORED),
+            RequestInfo::List(list) => self.renderer.list(reader, list).await,
+            RequestInfo::Watch(watch) => self.renderer.watch(reader, watch).await,
+            RequestInfo::Get(_) => Outcome::Uncovered(NEVER_STORED),
             _ => call
                 .uncovered()
                 .map_or(Outcome::Forward(None), Outcome::Uncovered),
         };
-        let watches = matches!(call, Call::Watch(_));
-        let (reason, subscription) = match outcome {
+        let watches = matches!(call, RequestInfo::Watch(_));
+        let (reason, watcher) = match outcome {
             Outcome::Serve(response) if watches => return Answer::Watch(response),
             Outcome::Serve(response) => return Answer::Response(response),
             Outcome::Reply(reply) => return answer(reply),
-            Outcome::Forward(subscription) => (None, subscription),
+            Outcome::Forward(watcher) => (None, watcher),
             Outcome::Uncovered(reason) => (Some(reason), None),
         };
         let relay = match &call {
-            Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. }) => {
-                self.presenter.relay(reader, collection).await
+            RequestInfo::List(List { collection, .. })
+            | RequestInfo::Watch(Watch { collection, .. }) => {
+                self.renderer.relay(reader, collection).await
             }
             _ => None,
         };
         if relay.is_some() {
-            request.ask_for_json(&[Form::Full]);
+            request.ask_for_json(&[MediaType::Full]);
         }
         let response = match (
             self.pass_on(&caller.credential, request, reason).await,
@@ -287,7 +299,7 @@ impl Edge {
             (other, _) => return other,
         };
         match watches {
-            true => Answer::Watch(response.map(|body| body::holding(body, subscription))),
+            true => Answer::Watch(response.map(|body| body::holding(body, watcher))),
             false => Answer::Response(response),
         }
     }
@@ -306,7 +318,7 @@ impl Edge {
                 reason,
             )
         });
-        let answer = Box::pin(forward(&self.uplink, credential, request)).await;
+        let answer = Box::pin(forward(&self.upstream, credential, request)).await;
         if let (Some((client, subject, reason)), Answer::Response(response)) = (uncovered, &answer)
             && response.status().is_success()
         {
@@ -318,12 +330,12 @@ impl Edge {
     /// Forwards a write, and brings what its caller has stored up to date with it.
     async fn write(&self, caller: &Caller, write: &Write, mut request: Outgoing) -> Answer {
         let method = request.head.method.clone();
-        let pending = self.replica.begin_write(caller, write, &method).await;
+        let pending = self.cache.begin_write(caller, write, &method).await;
         if pending.wants_reply {
-            request.ask_for_json(&[Form::Full]);
+            request.ask_for_json(&[MediaType::Full]);
         }
         let options = (method == Method::DELETE).then(|| request.overhear(MAX_QUESTION_BYTES));
-        let response = match forward::send(&self.uplink, &caller.credential, request).await {
+        let response = match forward::send(&self.upstream, &caller.credential, request).await {
             Ok(response) => response,
             Err(refusal) => return answer(refusal),
         };
@@ -336,7 +348,7 @@ impl Edge {
         let (change, answer) = if maybe_dry_run || !pending.wants_reply {
             (unknown, Answer::Response(response))
         } else {
-            match self.replica.buffer(caller, response).await {
+            match self.cache.buffer(caller, response).await {
                 Ok(reply) => (
                     Change::of_write(&write.target, &method, reply.body()),
                     answer(reply),
@@ -347,16 +359,18 @@ impl Edge {
                 }
             }
         };
-        self.replica.end_write(caller, pending, &change).await;
+        self.cache.end_write(caller, pending, &change).await;
         answer
     }
 }
 
 /// Equal for requests that an authorizer would not tell apart.
-fn request_digest(head: &Parts, call: &Call) -> u32 {
+fn request_digest(head: &Parts, call: &RequestInfo) -> u32 {
     let mut digest = crc32fast::Hasher::new();
     (&head.method, head.uri.path(), std::mem::discriminant(call)).hash(&mut digest);
-    if let Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. }) = call {
+    if let RequestInfo::List(List { collection, .. })
+    | RequestInfo::Watch(Watch { collection, .. }) = call
+    {
         collection.selection.hash(&mut digest);
     }
     digest.finalize()

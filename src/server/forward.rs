@@ -11,7 +11,7 @@ use hyper::{Response, StatusCode};
 use super::connection::Answer;
 use crate::api::body::{self, Body, Reply};
 use crate::api::status;
-use crate::uplink::{Credential, Outgoing, Patience, Payload, Uplink, UplinkError};
+use crate::upstream::{Credential, Outgoing, Patience, Payload, Upstream, UpstreamError};
 
 /// Marks a response whose body comes straight from the server.
 #[derive(Clone)]
@@ -67,20 +67,20 @@ pub fn answer(reply: Reply) -> Answer {
 }
 
 pub async fn send(
-    uplink: &Uplink,
+    upstream: &Upstream,
     credential: &Credential,
     request: Outgoing,
 ) -> Result<Response<Body>, Reply> {
     let reads = request.head.method.is_safe();
-    let sent = match uplink.is_online(credential, Patience::Full).await {
-        true => uplink.send(credential, request).await,
-        false => Err(uplink.obstacle()),
+    let sent = match upstream.is_online(credential, Patience::Full).await {
+        true => upstream.send(credential, request).await,
+        false => Err(upstream.obstacle()),
     };
     let mut response = sent.map_err(|cause| {
         let consequence = match cause {
             _ if reads => "this request cannot be answered without it",
-            UplinkError::Down | UplinkError::NodeRejected => "nothing was written",
-            UplinkError::Timeout | UplinkError::Broken(_) => {
+            UpstreamError::Down | UpstreamError::NodeRejected => "nothing was written",
+            UpstreamError::Timeout | UpstreamError::Broken(_) => {
                 "the write may or may not have been made"
             }
         };
@@ -90,8 +90,8 @@ pub async fn send(
     Ok(response)
 }
 
-pub async fn forward(uplink: &Uplink, credential: &Credential, request: Outgoing) -> Answer {
-    let mut response = match send(uplink, credential, request).await {
+pub async fn forward(upstream: &Upstream, credential: &Credential, request: Outgoing) -> Answer {
+    let mut response = match send(upstream, credential, request).await {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => response,
         Ok(mut response) => {
             response.extensions_mut().insert(Streamed);
@@ -102,7 +102,7 @@ pub async fn forward(uplink: &Uplink, credential: &Credential, request: Outgoing
     match hyper::upgrade::on(&mut response).await {
         Ok(upstream) => Answer::Upgrade(response.map(drop), upstream),
         Err(cause) => answer(status::unavailable(
-            &UplinkError::Broken(cause.into()).to_string(),
+            &UpstreamError::Broken(cause.into()).to_string(),
         )),
     }
 }

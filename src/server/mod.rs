@@ -27,7 +27,7 @@ pub use edge::{Edge, EdgeSettings};
 pub use limits::Limits;
 pub use route::Proxy;
 
-use crate::access::Lending;
+use crate::auth::PeerAuthenticator;
 use connection::{Gate, Handler};
 
 /// kubelet opens a connection for each of its watches, hundreds at once on a full node.
@@ -100,11 +100,11 @@ pub fn local_address(mut bound: SocketAddr) -> SocketAddr {
 pub async fn serve(
     listener: TcpListener,
     handler: Arc<impl Handler>,
-    lending: Arc<Lending>,
+    peers: Arc<PeerAuthenticator>,
     limits: Arc<Limits>,
     stopping: watch::Receiver<bool>,
 ) {
-    let gate = Arc::new(Gate::new(lending, limits));
+    let gate = Arc::new(Gate::new(peers, limits));
     accept(listener, stopping, |stream, _, stopping| {
         let (handler, gate) = (handler.clone(), gate.clone());
         tokio::spawn(connection::serve(stream, handler, gate, stopping));

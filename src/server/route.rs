@@ -12,18 +12,18 @@ use super::client::Client;
 use super::connection::{Answer, Handler};
 use super::forward::{self, answer, forward, payload};
 use super::limits::Limits;
-use crate::access::Lending;
 use crate::api::body::Reply;
-use crate::api::call::{Call, List, Watch};
+use crate::api::request::{List, RequestInfo, Watch};
 use crate::api::{path, status};
+use crate::auth::PeerAuthenticator;
 use crate::host::secret::{self, Secret};
-use crate::uplink::{Count, Credential, Outgoing, Tally, Topic, Uplink};
+use crate::upstream::{Count, Credential, Outgoing, RequestMetrics, Topic, Upstream};
 
 pub struct Proxy {
-    pub uplink: Arc<Uplink>,
-    pub lending: Arc<Lending>,
+    pub upstream: Arc<Upstream>,
+    pub peers: Arc<PeerAuthenticator>,
     pub role: Role,
-    pub requests: Tally,
+    pub requests: RequestMetrics,
     pub limits: Arc<Limits>,
 }
 
@@ -70,7 +70,7 @@ impl Proxy {
             status::unavailable(&format!("cannot tell who is calling: {cause}"))
         })?;
         let lent = self
-            .lending
+            .peers
             .check(peer.as_ref().filter(|_| ends.is_loopback()));
         lent.map_err(|reason| status::unauthorized(&(reason + &secret::hint())))
     }
@@ -102,7 +102,7 @@ impl Proxy {
             return answer(refusal);
         }
         forward::strip_hop_headers(&mut head.headers);
-        let call = Call::parse(&head);
+        let call = RequestInfo::parse(&head);
         let open = match self.is_for_shared_view(&call) {
             true => Count::OpenShared,
             false => Count::Open,
@@ -112,19 +112,20 @@ impl Proxy {
         answer.map(|response| response.map(|body| counted.reply(body)))
     }
 
-    fn is_for_shared_view(&self, call: &Call) -> bool {
-        let (Call::List(List { collection, .. }) | Call::Watch(Watch { collection, .. })) = call
+    fn is_for_shared_view(&self, call: &RequestInfo) -> bool {
+        let (RequestInfo::List(List { collection, .. })
+        | RequestInfo::Watch(Watch { collection, .. })) = call
         else {
             return false;
         };
         let edge = self.role.edge();
-        edge.is_some_and(|edge| edge.replica.is_shared_resource(&collection.resource))
+        edge.is_some_and(|edge| edge.cache.is_shared_resource(&collection.resource))
     }
 
     async fn hand_on(
         &self,
         authorization: Option<HeaderValue>,
-        call: Call,
+        call: RequestInfo,
         head: Parts,
         body: Incoming,
     ) -> Answer {
@@ -136,13 +137,13 @@ impl Proxy {
             (None, authorization) => {
                 let credential = authorization.map_or(Credential::Node, Credential::Caller);
                 match Box::pin(forward(
-                    &self.uplink,
+                    &self.upstream,
                     &credential,
                     Outgoing::new(head, payload(body)),
                 ))
                 .await
                 {
-                    Answer::Response(response) if matches!(call, Call::Watch(_)) => {
+                    Answer::Response(response) if matches!(call, RequestInfo::Watch(_)) => {
                         Answer::Watch(response)
                     }
                     other => other,

@@ -11,9 +11,9 @@ use redb::{
 };
 
 use super::codec::{Codec, Sample};
+use super::database::{Encoded, Header, RowId, row_cost};
 use super::guard::Guarded;
-use super::shelf::{Encoded, Header, RowId, row_cost};
-use super::versions::{Horizons, Version};
+use super::versions::{Version, VisibleRevisions};
 
 type Raw = &'static [u8];
 /// A set's id to its encoded [`Header`].
@@ -106,7 +106,7 @@ pub struct Change {
     pub id: u64,
     /// Brought up to date by the commit.
     pub header: Header,
-    pub horizons: Horizons,
+    pub visible_revisions: VisibleRevisions,
     pub rows: Vec<(RowId, Encoded)>,
     pub sample: Option<Sample>,
     /// Whether to look at every row for versions that nobody sees any more.
@@ -231,16 +231,18 @@ fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Res
     let Change {
         id,
         header,
-        horizons,
+        visible_revisions,
         rows,
         sample,
         sweep,
     } = change;
     if *sweep {
         header.garbage = None;
-        header.void.retain(|seq| horizons.staging == Some(*seq));
+        header
+            .void
+            .retain(|seq| visible_revisions.staging == Some(*seq));
     }
-    if sample.is_some() || !append(table, *id, rows, horizons, header)? {
+    if sample.is_some() || !append(table, *id, rows, visible_revisions, header)? {
         for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
             let mut versions = versions.to_vec();
             for ((key, seq), value) in &mut versions {
@@ -252,7 +254,14 @@ fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Res
                     *value = codec.encode(&place, &plain, false).into();
                 }
             }
-            settle(table, *id, &versions[0].0.0, &versions, horizons, header)?;
+            settle(
+                table,
+                *id,
+                &versions[0].0.0,
+                &versions,
+                visible_revisions,
+                header,
+            )?;
         }
     }
     if !*sweep {
@@ -268,7 +277,7 @@ fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Res
             break;
         };
         let key = parse_place(entry?.0.value())?.0.to_owned();
-        settle(table, *id, &key, &[], horizons, header)?;
+        settle(table, *id, &key, &[], visible_revisions, header)?;
         last = Some(key);
     }
     Ok(())
@@ -281,7 +290,7 @@ fn append(
     table: &mut Table<Raw, Raw>,
     id: u64,
     rows: &[(RowId, Encoded)],
-    horizons: &Horizons,
+    visible_revisions: &VisibleRevisions,
     header: &mut Header,
 ) -> Result<bool, Error> {
     let [((first, _), _), .., ((last, _), _)] = rows else {
@@ -289,7 +298,7 @@ fn append(
     };
     let stays = |((key, seq), value): &(RowId, Encoded)| {
         let (seq, deleted) = (*seq, value.is_none());
-        !key.contains('\0') && horizons.keep(&[Version { seq, deleted }])[0] && !deleted
+        !key.contains('\0') && visible_revisions.keep(&[Version { seq, deleted }])[0] && !deleted
     };
     let (first, last) = (place(id, first, 0), place(id, last, u64::MAX));
     if !(rows.is_sorted_by(|a, b| a.0.0 < b.0.0) && rows.iter().all(stays))
@@ -313,7 +322,7 @@ fn settle(
     id: u64,
     key: &str,
     new: &[(RowId, Encoded)],
-    horizons: &Horizons,
+    visible_revisions: &VisibleRevisions,
     header: &mut Header,
 ) -> Result<(), Error> {
     let mut all = BTreeMap::new();
@@ -337,7 +346,7 @@ fn settle(
         .collect();
 
     let mut earlier_kept = false;
-    for ((&seq, &(deleted, new)), keep) in all.iter().zip(horizons.keep(&versions)) {
+    for ((&seq, &(deleted, new)), keep) in all.iter().zip(visible_revisions.keep(&versions)) {
         let place = place(id, key, seq);
         let replaced = match (keep, new) {
             (false, _) => table.remove(&place[..])?,
@@ -364,7 +373,7 @@ mod tests {
 
     use redb::BackendError;
 
-    use super::super::medium::Shadowed;
+    use super::super::backend::Shadowed;
     use super::*;
 
     /// Fails the one read at which the count reaches zero.

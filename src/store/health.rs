@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Tier;
-use super::home::{Home, owner_only};
+use super::directory::{Directory, owner_only};
 
 const MARKER: &str = "behind";
 pub const SLOW: &str = "commits have been taking over 5 s";
@@ -22,13 +22,13 @@ struct Lag {
 
 #[derive(Clone)]
 pub struct Health {
-    home: Arc<Home>,
+    home: Arc<Directory>,
     lag: Arc<Mutex<Lag>>,
     marking: Arc<Mutex<()>>,
 }
 
 impl Health {
-    pub fn new(home: Arc<Home>) -> Self {
+    pub fn new(home: Arc<Directory>) -> Self {
         let earlier_run = home.path(MARKER).try_exists().unwrap_or(true);
         if earlier_run {
             tracing::warn!(

@@ -2,7 +2,7 @@
 
 use tokio::sync::watch;
 
-use super::shelf::STALL;
+use super::database::STALL;
 use super::{Store, Tier};
 
 #[derive(Default)]
@@ -16,10 +16,10 @@ impl Loading {
         tier: Tier,
         load: impl Future<Output = ()> + Send + 'static,
     ) {
-        let (done, shelf) = (self.0.clone(), store.shelf(tier).clone());
+        let (done, database) = (self.0.clone(), store.database(tier).clone());
         let loading = tokio::spawn(load);
         tokio::spawn(async move {
-            let failed = shelf.wait_until(|state| !state.opened && state.behind);
+            let failed = database.wait_until(|state| !state.opened && state.behind);
             tokio::select! {
                 _ = loading => {}
                 _ = tokio::time::timeout(STALL, failed) => {}

@@ -1,23 +1,23 @@
 //! Crash-safe storage, and the only code that knows redb.
 //!
-//! The store holds [`Set`]s: rows in key order under a small header. A write takes effect in memory
-//! at once and reaches flash later, as its [`Urgency`] asks, so a bad disk costs durability and
+//! The store holds [`Bucket`]s: rows in key order under a small header. A write takes effect in memory
+//! at once and reaches flash later, as its [`Durability`] asks, so a bad disk costs durability and
 //! nothing else. Each set reaches flash whole: after a power cut it is a state that it really had.
 
+mod backend;
+mod bucket;
 mod budget;
 mod codec;
+mod database;
+mod directory;
 mod file;
 mod guard;
 mod health;
-mod home;
 mod loading;
-mod medium;
+mod map;
 mod owner;
-mod patrol;
-mod register;
-mod set;
+mod scrub;
 mod share;
-mod shelf;
 mod snapshot;
 mod versions;
 mod vitals;
@@ -33,22 +33,22 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-pub use home::{ClusterMarks, OpenError};
+pub use bucket::{Bucket, Stage};
+pub use database::Durability;
+pub use directory::{ClusterMarks, OpenError};
 pub use loading::Loading;
+pub use map::PersistentMap;
 pub use owner::POD_AUTHORITY;
-pub use patrol::Depth;
-pub use register::Register;
-pub use set::{Set, Stage};
+pub use scrub::Depth;
 pub use share::Share;
-pub use shelf::Urgency;
 pub use snapshot::{Row, Snapshot};
 
 use budget::Budget;
 use codec::Codec;
+use database::Database;
+use directory::Directory;
 use health::Health;
-use home::Home;
 use share::Shares;
-use shelf::Shelf;
 
 /// redb rounds large values up to a power of two, leaves pages half full and grows a file by
 /// doubling, so the files take up to this many times their payload.
@@ -100,7 +100,7 @@ pub enum StoreError {
 
 /// What the two shelves have in common.
 struct Common {
-    home: Arc<Home>,
+    home: Arc<Directory>,
     codec: Codec,
     budget: Arc<Budget>,
     shares: Shares,
@@ -117,29 +117,32 @@ struct Common {
 #[derive(Clone)]
 pub struct Store {
     common: Arc<Common>,
-    shelves: [Arc<Shelf>; 2],
+    databases: [Arc<Database>; 2],
 }
 
 impl Store {
     /// Claims the directory and opens its files in the background; see [`Store::found`].
     pub fn open(settings: &Settings) -> Result<Self, OpenError> {
-        let store = Self::new(Home::claim(&settings.root_dir, &settings.node)?, settings);
-        for shelf in &store.shelves {
-            writer::spawn(shelf.clone()).map_err(OpenError::Thread)?;
+        let store = Self::new(
+            Directory::claim(&settings.root_dir, &settings.node)?,
+            settings,
+        );
+        for database in &store.databases {
+            writer::spawn(database.clone()).map_err(OpenError::Thread)?;
         }
         Ok(store)
     }
 
     /// Opens these files of an agent that is stopped, and leaves them as they are.
     pub fn open_read_only(root_dir: &Path, tiers: &[Tier]) -> std::io::Result<Self> {
-        let store = Self::new(Home::visit(root_dir)?, &Settings::default());
+        let store = Self::new(Directory::visit(root_dir)?, &Settings::default());
         for &tier in tiers {
-            writer::open_read_only(store.shelf(tier))?;
+            writer::open_read_only(store.database(tier))?;
         }
         Ok(store)
     }
 
-    fn new(home: Home, settings: &Settings) -> Self {
+    fn new(home: Directory, settings: &Settings) -> Self {
         let home = Arc::new(home);
         let common = Arc::new(Common {
             codec: Codec::new(&home.key()),
@@ -153,18 +156,18 @@ impl Store {
             recoveries: watch::Sender::new(()),
             home,
         });
-        let shelves = Tier::ALL
-            .map(|tier| Arc::new(Shelf::new(tier, common.clone(), settings.flush_interval)));
-        Self { common, shelves }
+        let databases = Tier::ALL
+            .map(|tier| Arc::new(Database::new(tier, common.clone(), settings.flush_interval)));
+        Self { common, databases }
     }
 
-    fn shelf(&self, tier: Tier) -> &Arc<Shelf> {
-        &self.shelves[tier as usize]
+    fn database(&self, tier: Tier) -> &Arc<Database> {
+        &self.databases[tier as usize]
     }
 
     /// The node whose store an earlier run left.
     pub fn node_of(root_dir: &Path) -> Option<String> {
-        home::owner(root_dir)
+        directory::owner(root_dir)
     }
 
     pub fn root_dir(&self) -> &Path {
@@ -173,28 +176,28 @@ impl Store {
 
     /// Starts a set, which exists on flash once something is published in it.
     /// The rows of a `secret` set are encrypted.
-    pub fn create(&self, tier: Tier, kind: &str, secret: bool) -> Set {
-        Set::create(self.shelf(tier), kind, secret)
+    pub fn create(&self, tier: Tier, kind: &str, secret: bool) -> Bucket {
+        Bucket::create(self.database(tier), kind, secret)
     }
 
-    /// An owner's share of the write budget; see [`Set::charge_to`].
+    /// An owner's share of the write budget; see [`Bucket::charge_to`].
     pub fn share(&self, owner: &str) -> Arc<Share> {
         self.common.shares.of(owner, &self.common.budget)
     }
 
     /// The sets of one kind that an earlier run left, with their headers. On a bad disk this may
     /// take for ever; see [`Loading`].
-    pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Set, M)> {
-        let shelf = self.shelf(tier);
-        shelf.wait_until(|state| state.opened).await;
-        Set::of_kind(shelf, kind, |set| std::mem::take(&mut set.unclaimed))
+    pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Bucket, M)> {
+        let database = self.database(tier);
+        database.wait_until(|state| state.opened).await;
+        Bucket::of_kind(database, kind, |set| std::mem::take(&mut set.unclaimed))
     }
 
     /// Every set of one kind as it stands now, whoever owns it.
-    pub fn sets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Set, M)> {
-        self.shelves
+    pub fn sets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Bucket, M)> {
+        self.databases
             .iter()
-            .flat_map(|shelf| Set::of_kind(shelf, kind, |_| true))
+            .flat_map(|database| Bucket::of_kind(database, kind, |_| true))
             .collect()
     }
 
@@ -204,7 +207,10 @@ impl Store {
     }
 
     pub fn payload(&self) -> u64 {
-        self.shelves.iter().map(|shelf| shelf.payload()).sum()
+        self.databases
+            .iter()
+            .map(|database| database.payload())
+            .sum()
     }
 
     pub fn over_quota(&self) -> bool {
@@ -214,7 +220,7 @@ impl Store {
     /// Whether half of the memory for the bulk file's unwritten changes is taken, leaving aside
     /// those of owners who have spent their shares.
     pub fn is_congested(&self) -> bool {
-        self.shelf(Tier::Bulk).state.lock().is_congested()
+        self.database(Tier::Bulk).state.lock().is_congested()
     }
 
     /// Fires when a damaged file took its sets with it.
@@ -230,15 +236,15 @@ impl Store {
     /// The store stays behind after refusing a change that a boot needs, until `rewrite` has
     /// written all that was refused up to this call.
     pub fn make_up<F: Future>(&self, rewrite: F) -> impl Future<Output = ()> + use<F> {
-        let shelf = self.shelf(Tier::Boot).clone();
-        let refused = shelf.state.lock().refused;
+        let database = self.database(Tier::Boot).clone();
+        let refused = database.state.lock().refused;
         async move {
-            if shelf.state.lock().made_up == refused {
+            if database.state.lock().made_up == refused {
                 return;
             }
             rewrite.await;
-            shelf.signal(|state| state.made_up = state.made_up.max(refused));
-            shelf.flush_now();
+            database.signal(|state| state.made_up = state.made_up.max(refused));
+            database.flush_now();
         }
     }
 
@@ -249,23 +255,25 @@ impl Store {
     /// Records which cluster the contents came from.
     pub fn set_cluster(&self, marks: ClusterMarks) {
         if self.common.home.set_cluster(marks) {
-            self.shelf(Tier::Boot).flush_now();
+            self.database(Tier::Boot).flush_now();
         }
     }
 
     /// Returns once that is on flash, unless the disk fails or stalls.
     pub async fn commit_cluster(&self) {
-        let _ = self.on_disk(Home::prepare).await;
+        let _ = self.on_disk(Directory::prepare).await;
     }
 
     /// Removes every set. Returns once that is on flash, however long the disk takes, because only
     /// then may the store be marked as another cluster's.
     pub fn clear(&self) -> impl Future<Output = ()> + use<> {
-        self.shelves.iter().for_each(|shelf| shelf.clear());
-        let shelves = self.shelves.clone();
+        self.databases.iter().for_each(|database| database.clear());
+        let databases = self.databases.clone();
         async move {
-            for shelf in shelves {
-                shelf.wait_until(|s| s.opened && s.removed.is_empty()).await;
+            for database in databases {
+                database
+                    .wait_until(|s| s.opened && s.removed.is_empty())
+                    .await;
             }
         }
     }
@@ -277,18 +285,20 @@ impl Store {
 
     /// Starts writing what is waiting for its batch.
     pub fn flush(&self) {
-        self.shelves.iter().for_each(|shelf| shelf.flush_now());
+        self.databases
+            .iter()
+            .for_each(|database| database.flush_now());
     }
 
     /// Writes everything and closes the files. Gives up on a disk that does not answer.
     pub async fn close(&self) {
-        self.shelves.iter().for_each(|shelf| shelf.stop());
+        self.databases.iter().for_each(|database| database.stop());
         let closed = async {
-            for shelf in &self.shelves {
-                shelf.wait_until(|state| state.closed).await;
+            for database in &self.databases {
+                database.wait_until(|state| state.closed).await;
             }
         };
-        if tokio::time::timeout(shelf::STALL, closed).await.is_err() {
+        if tokio::time::timeout(database::STALL, closed).await.is_err() {
             tracing::warn!("stopping without the last changes: the disk does not answer");
         }
     }

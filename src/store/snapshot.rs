@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::codec::Sample;
+use super::database::Encoded;
 use super::file::{Page, Scan, place};
-use super::shelf::Encoded;
-use super::{Set, StoreError};
+use super::{Bucket, StoreError};
 
 /// A page ends after this many rows, or stored bytes.
 const PAGE_ROWS: usize = 64;
@@ -23,13 +23,13 @@ pub struct Row {
 }
 
 struct Pin {
-    set: Set,
+    set: Bucket,
     seq: u64,
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let _ = self.set.shelf.state.lock().edit(self.set.id, |set| {
+        let _ = self.set.database.state.lock().edit(self.set.id, |set| {
             if let Some(at) = set.pins.iter().position(|&pin| pin == self.seq) {
                 set.pins.swap_remove(at);
             }
@@ -41,8 +41,8 @@ impl Drop for Pin {
 pub struct Snapshot(Arc<Pin>);
 
 impl Snapshot {
-    pub(super) fn of(set: &Set) -> Result<Self, StoreError> {
-        let seq = set.shelf.state.lock().edit(set.id, |set| {
+    pub(super) fn of(set: &Bucket) -> Result<Self, StoreError> {
+        let seq = set.database.state.lock().edit(set.id, |set| {
             set.pins.push(set.header.seq);
             set.header.seq
         })?;
@@ -125,9 +125,9 @@ impl Snapshot {
         let set = &self.0.set;
         let place = place(set.id, key, seq);
         if !Sample::is_needed_for(value) {
-            return set.shelf.common.codec.decode(&place, value);
+            return set.database.common.codec.decode(&place, value);
         }
-        let sample = (set.shelf.state.lock()).edit(set.id, |set| set.sample.clone())?;
+        let sample = (set.database.state.lock()).edit(set.id, |set| set.sample.clone())?;
         sample.ok_or(StoreError::Damaged)?.decode(&place, value)
     }
 
@@ -135,7 +135,7 @@ impl Snapshot {
     /// cannot slip between the two.
     async fn page(&self, from: Bound<Arc<str>>, max_rows: usize) -> Result<Page, StoreError> {
         let Pin { set, seq } = &*self.0;
-        let (pending, scan) = set.shelf.state.lock().edit(set.id, |state| {
+        let (pending, scan) = set.database.state.lock().edit(set.id, |state| {
             let scan = Scan {
                 id: set.id,
                 from,
@@ -167,13 +167,13 @@ impl Snapshot {
     }
 
     async fn read_flash(&self, scan: Scan) -> Result<Page, StoreError> {
-        let shelf = &self.0.set.shelf;
+        let database = &self.0.set.database;
         let scan = Arc::new(scan);
         let mut has_failed = false;
         loop {
-            let turn = shelf.readers.clone().acquire_owned().await;
-            let mut progress = shelf.progress.subscribe();
-            let (reader, scan) = (shelf.clone(), scan.clone());
+            let turn = database.readers.clone().acquire_owned().await;
+            let mut progress = database.progress.subscribe();
+            let (reader, scan) = (database.clone(), scan.clone());
             let read = tokio::task::spawn_blocking(move || {
                 let _turn = turn;
                 reader.file.read().as_ref().map(|file| file.scan(&scan))
@@ -183,7 +183,7 @@ impl Snapshot {
                 _ if self.0.set.is_gone() => return Err(StoreError::Gone),
                 Ok(Some(Err(redb::Error::PreviousIo))) => {}
                 Ok(Some(Err(_))) => {
-                    shelf.signal(|state| state.reopen = true);
+                    database.signal(|state| state.reopen = true);
                     if std::mem::replace(&mut has_failed, true) {
                         return Err(StoreError::Unreadable);
                     }

@@ -32,7 +32,7 @@ async fn after_a_kill(store: &Store, dir: &Path, tier: Tier) -> Vec<(u32, Model)
     let copy = tempfile::tempdir().unwrap();
     fs::create_dir(copy.path().join("store")).unwrap();
     {
-        let _no_commit = store.shelf(tier).file.write();
+        let _no_commit = store.database(tier).file.write();
         for name in [tier.file_name(), "key", "manifest.json"] {
             let _ = fs::copy(
                 dir.join("store").join(name),
@@ -56,7 +56,8 @@ async fn contents(dir: &Path, tier: Tier) -> Vec<(u32, Model)> {
 
 async fn close(store: Store) {
     store.close().await;
-    while Arc::strong_count(store.shelf(Tier::Boot)) + Arc::strong_count(store.shelf(Tier::Bulk))
+    while Arc::strong_count(store.database(Tier::Boot))
+        + Arc::strong_count(store.database(Tier::Bulk))
         > 2
     {
         tokio::task::yield_now().await;
@@ -73,7 +74,7 @@ async fn fill(dir: &Path) {
     for tier in Tier::ALL {
         for (meta, value) in [(1, "plain"), (2, "secret")] {
             let set = store.create(tier, "test", meta == 2);
-            set.write(&meta, [("key", Some(value.as_bytes()))], Urgency::Batch)
+            set.write(&meta, [("key", Some(value.as_bytes()))], Durability::Batch)
                 .unwrap();
         }
     }
@@ -95,7 +96,7 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
         let mut history = vec![Model::new()];
         let mut committed = 0;
         let mut readers: Vec<(Snapshot, usize)> = Vec::new();
-        set.write(&0, [], Urgency::Now).unwrap();
+        set.write(&0, [], Durability::Now).unwrap();
         set.commit().await;
 
         for _ in 0..150 {
@@ -119,9 +120,9 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                         &history.len(),
                         rows,
                         if rng.bool() {
-                            Urgency::Now
+                            Durability::Now
                         } else {
-                            Urgency::Batch
+                            Durability::Batch
                         },
                     )
                     .unwrap();
@@ -142,7 +143,7 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                         }
                     }
                     if rng.bool() {
-                        stage.publish(&history.len(), Urgency::Batch).unwrap();
+                        stage.publish(&history.len(), Durability::Batch).unwrap();
                         history.push(next);
                     }
                 }
@@ -174,7 +175,7 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
         // With the readers gone and every row deleted, nothing may be left over.
         drop(readers);
         let keys = history.last().unwrap().keys();
-        set.write(&0, keys.map(|key| (key.as_str(), None)), Urgency::Now)
+        set.write(&0, keys.map(|key| (key.as_str(), None)), Durability::Now)
             .unwrap();
         set.commit().await;
         assert_eq!(set.size(), 0, "seed {seed}");
@@ -268,7 +269,7 @@ async fn a_successors_store_opens_unless_it_says_otherwise_and_then_is_left_unto
     let before = files();
     let store = Store::open(&settings(dir.path())).unwrap();
     let set = store.create(Tier::Boot, "test", false);
-    set.write(&3, [("key", Some(&b"in memory"[..]))], Urgency::Now)
+    set.write(&3, [("key", Some(&b"in memory"[..]))], Durability::Now)
         .unwrap();
     set.commit().await;
     assert_eq!(read(&set.snapshot().unwrap()).await, one_row("in memory"));
@@ -287,7 +288,7 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
     .unwrap();
     let [boot, bulk] = Tier::ALL.map(|tier| store.create(tier, "test", false));
     for set in [&boot, &bulk] {
-        set.write(&1, [("key", Some(&b"plain"[..]))], Urgency::Now)
+        set.write(&1, [("key", Some(&b"plain"[..]))], Durability::Now)
             .unwrap();
         set.commit().await;
     }
@@ -301,7 +302,7 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
     let mut noise = vec![0; 1 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
     let refusal = (0..10).find_map(|n| {
-        bulk.write(&1, [(&*n.to_string(), Some(&*noise))], Urgency::Now)
+        bulk.write(&1, [(&*n.to_string(), Some(&*noise))], Durability::Now)
             .err()
     });
     assert_eq!(refusal, Some(StoreError::NoRoom));
@@ -327,7 +328,7 @@ async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
             (index % 3000).to_string(),
             [&shared[..], &[index as u8]].concat(),
         );
-        set.write(&1, [(&*key, Some(&*value))], Urgency::Batch)
+        set.write(&1, [(&*key, Some(&*value))], Durability::Batch)
             .unwrap();
         model.insert(key, value);
         if index == 2000 {
@@ -364,7 +365,7 @@ async fn written_over_restarts(tier: Tier) -> usize {
         let set = store.create(tier, "test", false);
         fastrand::fill(&mut noise);
         if store.common.budget.is_ample(std::time::Instant::now()) {
-            set.write(&1, [("key", Some(&*noise))], Urgency::Now)
+            set.write(&1, [("key", Some(&*noise))], Durability::Now)
                 .unwrap();
             written += noise.len();
         }
@@ -384,7 +385,7 @@ async fn a_flipped_bit_under_an_open_file_hides_no_row() {
     for index in 0..1000 {
         fastrand::fill(&mut value);
         let key = format!("row-{index:03}");
-        set.write(&1, [(&*key, Some(&value[..]))], Urgency::Whenever)
+        set.write(&1, [(&*key, Some(&value[..]))], Durability::Whenever)
             .unwrap();
     }
     set.commit().await;
@@ -399,7 +400,7 @@ async fn a_flipped_bit_under_an_open_file_hides_no_row() {
     let found = set.snapshot().unwrap().for_each(|_| ()).await;
     assert!(found.is_err());
     store
-        .shelf(Tier::Bulk)
+        .database(Tier::Bulk)
         .wait_until(|state| state.sets.is_empty())
         .await;
 }
@@ -409,13 +410,13 @@ async fn a_change_that_can_wait_causes_no_write_and_rides_with_the_next() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
     let [lazy, other] = [(); 2].map(|()| store.create(Tier::Boot, "test", false));
-    lazy.write(&1, [("key", Some(&b"plain"[..]))], Urgency::Whenever)
+    lazy.write(&1, [("key", Some(&b"plain"[..]))], Durability::Whenever)
         .unwrap();
-    assert_eq!(store.shelf(Tier::Boot).state.lock().batch_due, None);
+    assert_eq!(store.database(Tier::Boot).state.lock().batch_due, None);
     assert_eq!(after_a_kill(&store, dir.path(), Tier::Boot).await, []);
 
     other
-        .write(&2, [("key", Some(&b"secret"[..]))], Urgency::Now)
+        .write(&2, [("key", Some(&b"secret"[..]))], Durability::Now)
         .unwrap();
     other.commit().await;
     assert_eq!(after_a_kill(&store, dir.path(), Tier::Boot).await, filled());
@@ -425,7 +426,7 @@ async fn a_change_that_can_wait_causes_no_write_and_rides_with_the_next() {
 async fn a_register_survives_a_restart_and_the_loss_of_its_set() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
-    let register = Register::start(&store, Tier::Boot, "numbers");
+    let register = PersistentMap::start(&store, Tier::Boot, "numbers");
     register.insert("one", 1);
     register.insert("two", 2);
     store.clear().await;
@@ -434,7 +435,7 @@ async fn a_register_survives_a_restart_and_the_loss_of_its_set() {
     drop(register);
     close(store).await;
 
-    let register = Register::<u32>::start(
+    let register = PersistentMap::<u32>::start(
         &Store::open(&settings(dir.path())).unwrap(),
         Tier::Boot,
         "numbers",
@@ -447,11 +448,11 @@ async fn a_register_survives_a_restart_and_the_loss_of_its_set() {
 }
 
 /// Returns a boot set whose last change was refused. The caller keeps commits from running.
-fn overfill(store: &Store) -> Set {
+fn overfill(store: &Store) -> Bucket {
     let mut noise = vec![0; 9 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
     let set = store.create(Tier::Boot, "test", false);
-    let write = || set.write(&1, [("key", Some(&*noise))], Urgency::Whenever);
+    let write = || set.write(&1, [("key", Some(&*noise))], Durability::Whenever);
     assert_eq!((write(), write()), (Ok(()), Err(StoreError::NoRoom)));
     set
 }
@@ -469,11 +470,12 @@ async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
         let outcome = tokio::time::timeout(Duration::from_secs(30), becomes).await;
         assert!(outcome.is_ok(), "marker present: {}", !present);
     };
-    let save = async |set: &Set| {
+    let save = async |set: &Bucket| {
         let row = [("key", Some(&b"plain"[..]))];
-        set.write_regardless(&2, row, Urgency::Now).unwrap();
-        let saved = |state: &shelf::ShelfState| state.sets.values().all(|s| s.saved == s.edits);
-        store.shelf(Tier::Boot).wait_until(saved).await;
+        set.write_regardless(&2, row, Durability::Now).unwrap();
+        let saved =
+            |state: &database::DatabaseState| state.sets.values().all(|s| s.saved == s.edits);
+        store.database(Tier::Boot).wait_until(saved).await;
     };
     let refused = {
         let _no_commit = store.common.boot_turn.lock();
@@ -492,7 +494,7 @@ async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
 async fn a_register_keeps_its_entries_when_other_writes_are_refused() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
-    let register = Register::start(&store, Tier::Boot, "numbers");
+    let register = PersistentMap::start(&store, Tier::Boot, "numbers");
     register.insert("one", 1);
     register.commit().await;
     {
@@ -504,7 +506,7 @@ async fn a_register_keeps_its_entries_when_other_writes_are_refused() {
     close(store).await;
 
     let store = Store::open(&settings(dir.path())).unwrap();
-    let register = Register::<u32>::start(&store, Tier::Boot, "numbers");
+    let register = PersistentMap::<u32>::start(&store, Tier::Boot, "numbers");
     // On a busy machine, so large a file opens later than `loaded` would wait.
     let loaded = async {
         while register.read(BTreeMap::is_empty) {

@@ -6,7 +6,7 @@
 
 /// Who can see what in one set.
 #[derive(Clone, Debug, Default)]
-pub struct Horizons {
+pub struct VisibleRevisions {
     /// The number of the current state.
     pub published: u64,
     /// The numbers that snapshots are reading.
@@ -23,7 +23,7 @@ pub struct Version {
     pub deleted: bool,
 }
 
-impl Horizons {
+impl VisibleRevisions {
     /// Whether anyone sees a version that was written at `seq` and replaced at `until`.
     pub fn sees(&self, seq: u64, until: u64) -> bool {
         let span = seq..until;
@@ -72,32 +72,32 @@ mod tests {
                     deleted: roll == 0,
                 })
                 .collect();
-            let horizons = Horizons {
+            let visible_revisions = VisibleRevisions {
                 published: 8,
                 pins: (0..rng.usize(0..3)).map(|_| rng.u64(0..=8)).collect(),
                 void: vec![rng.u64(1..8), 9],
                 staging: rng.bool().then_some(9),
             };
-            let keep = horizons.keep(&versions);
+            let keep = visible_revisions.keep(&versions);
             let kept: Vec<_> = versions
                 .iter()
                 .zip(keep)
                 .filter(|(_, k)| *k)
                 .map(|(v, _)| *v)
                 .collect();
-            for &at in horizons.pins.iter().chain([&8]) {
+            for &at in visible_revisions.pins.iter().chain([&8]) {
                 assert_eq!(
-                    seen(&kept, &horizons.void, at),
-                    seen(&versions, &horizons.void, at)
+                    seen(&kept, &visible_revisions.void, at),
+                    seen(&versions, &visible_revisions.void, at)
                 );
             }
-            if horizons.staging.is_some() {
-                let void = &horizons.void[..1];
+            if visible_revisions.staging.is_some() {
+                let void = &visible_revisions.void[..1];
                 assert_eq!(seen(&kept, void, 9), seen(&versions, void, 9));
-            } else if horizons.pins.is_empty() {
+            } else if visible_revisions.pins.is_empty() {
                 assert_eq!(
                     kept.len(),
-                    usize::from(seen(&versions, &horizons.void, 8).is_some())
+                    usize::from(seen(&versions, &visible_revisions.void, 8).is_some())
                 );
             }
         }

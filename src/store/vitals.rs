@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::fcntl::posix_fallocate;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+use super::database::STALL;
+use super::directory::{Directory, owner_only};
 use super::health::SLOW;
-use super::home::{Home, owner_only};
-use super::shelf::STALL;
 use super::{Store, Tier};
 use crate::host::blocking;
 use crate::telemetry::metrics::Histogram;
@@ -21,7 +21,7 @@ const HEADROOM: u64 = 1 << 20;
 impl Store {
     /// Changes whenever what a boot would find may have.
     pub fn revision(&self) -> u64 {
-        self.shelf(Tier::Boot).state.lock().revision
+        self.database(Tier::Boot).state.lock().revision
     }
 
     /// Why flash lags behind what was delivered, or the next commit would fail. An idle node writes
@@ -42,7 +42,7 @@ impl Store {
 
     /// What the files take.
     pub async fn disk_bytes(&self) -> Option<u64> {
-        let size = |home: &Home, tier: Tier| {
+        let size = |home: &Directory, tier: Tier| {
             fs::metadata(home.path(tier.file_name())).map_or(0, |file| file.blocks() * 512)
         };
         self.on_disk(move |home| Tier::ALL.into_iter().map(|tier| size(home, tier)).sum())
@@ -54,11 +54,11 @@ impl Store {
     }
 
     pub fn written_bytes(&self, tier: Tier) -> u64 {
-        self.shelf(tier).written_bytes.load(Relaxed)
+        self.database(tier).written_bytes.load(Relaxed)
     }
 
     pub fn commit_times(&self, tier: Tier) -> &Histogram {
-        &self.shelf(tier).commit_times
+        &self.database(tier).commit_times
     }
 
     /// As far as is known without asking the disk.
@@ -67,7 +67,7 @@ impl Store {
     }
 
     pub fn is_over_budget(&self) -> bool {
-        self.shelf(Tier::Bulk).budget_debt().is_some()
+        self.database(Tier::Bulk).budget_debt().is_some()
     }
 
     /// The owners whose changes wait in memory, since they have spent their share of the budget.
@@ -78,7 +78,7 @@ impl Store {
     /// A disk that hangs holds one thread, however often it is asked.
     pub(super) async fn on_disk<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Home) -> T + Send + 'static,
+        work: impl FnOnce(&Directory) -> T + Send + 'static,
     ) -> Option<T> {
         let home = self.common.home.clone();
         let asked = async {
@@ -93,7 +93,7 @@ impl Store {
     }
 }
 
-fn check_disk(home: &Home) -> Result<(), String> {
+fn check_disk(home: &Directory) -> Result<(), String> {
     let disk = statvfs(&home.path(""))
         .map_err(|cause| format!("its directory cannot be used: {}", cause.desc()))?;
     if disk.flags().contains(FsFlags::ST_RDONLY) {

@@ -1,4 +1,4 @@
-//! The thread that opens a shelf's file, writes to it, and keeps trying when the disk is bad.
+//! The thread that opens a database's file, writes to it, and keeps trying when the disk is bad.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use redb::Error;
 
+use super::backend::{Metered, SYNC_COST, Shadowed};
+use super::database::{BucketState, Database, DatabaseState, Durability, Header, row_cost};
+use super::directory::owner_only;
 use super::file::{Change, DbFile, Headers, is_damage};
-use super::home::owner_only;
-use super::medium::{Metered, SYNC_COST, Shadowed};
-use super::patrol::{self, FileId, file_id};
-use super::shelf::{Header, SetState, Shelf, ShelfState, Urgency, row_cost};
+use super::scrub::{self, FileId, file_id};
 use super::{FILE_OVERHEAD, Share, Tier};
 
 /// Commits are at least this far apart, so that a burst of changes shares a few.
@@ -23,10 +23,10 @@ const CHANGE_BYTES: u64 = 8 << 10;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(10);
 
-pub fn spawn(shelf: Arc<Shelf>) -> io::Result<()> {
-    let thread = std::thread::Builder::new().name(shelf.tier.file_name().into());
+pub fn spawn(database: Arc<Database>) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name(database.tier.file_name().into());
     let mut writer = Writer {
-        shelf,
+        database,
         not_before: Instant::now(),
         retry: FIRST_RETRY,
         short_of_budget: false,
@@ -37,11 +37,11 @@ pub fn spawn(shelf: Arc<Shelf>) -> io::Result<()> {
 }
 
 /// Opens the file with no thread, and never writes to it.
-pub fn open_read_only(shelf: &Shelf) -> io::Result<()> {
-    let name = shelf.tier.file_name();
-    let medium = match File::open(shelf.common.home.path(name)) {
+pub fn open_read_only(database: &Database) -> io::Result<()> {
+    let name = database.tier.file_name();
+    let medium = match File::open(database.common.home.path(name)) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => {
-            reconcile(shelf, Default::default());
+            reconcile(database, Default::default());
             return Ok(());
         }
         file => Shadowed::new(file?)?,
@@ -49,15 +49,15 @@ pub fn open_read_only(shelf: &Shelf) -> io::Result<()> {
     let unreadable = |cause: Error| io::Error::other(format!("{name}: {cause}"));
     let file = DbFile::open(medium, false).map_err(unreadable)?;
     reconcile(
-        shelf,
-        file.headers(&shelf.common.codec).map_err(unreadable)?,
+        database,
+        file.headers(&database.common.codec).map_err(unreadable)?,
     );
-    *shelf.file.write() = Some(file);
+    *database.file.write() = Some(file);
     Ok(())
 }
 
 struct Writer {
-    shelf: Arc<Shelf>,
+    database: Arc<Database>,
     not_before: Instant,
     retry: Duration,
     short_of_budget: bool,
@@ -108,25 +108,25 @@ impl Writer {
                 break;
             }
         }
-        *self.shelf.file.write() = None;
-        self.shelf.state.lock().closed = true;
-        self.shelf.progress.send_replace(());
+        *self.database.file.write() = None;
+        self.database.state.lock().closed = true;
+        self.database.progress.send_replace(());
     }
 
     /// Sleeps until a write is due. Returns whether it is a whole batch, and whether it is the last.
     fn wait(&mut self) -> (bool, bool) {
-        let shelf = &*self.shelf;
-        let mut state = shelf.state.lock();
+        let database = &*self.database;
+        let mut state = database.state.lock();
         // A write that is due goes between two inspections.
         let mut inspected = false;
         while !state.stopping {
             if let Some(depth) = state.inspect.take_if(|_| !inspected) {
                 (state.inspecting, inspected) = (true, true);
                 if let Some(open) = self.writing {
-                    MutexGuard::unlocked(&mut state, || patrol::inspect(shelf, open, depth));
+                    MutexGuard::unlocked(&mut state, || scrub::inspect(database, open, depth));
                 }
                 state.inspecting = false;
-                shelf.progress.send_replace(());
+                database.progress.send_replace(());
                 continue;
             }
             inspected = false;
@@ -138,7 +138,7 @@ impl Writer {
             };
             if due.is_some_and(|due| due <= now)
                 && !state.reopen
-                && let Some(debt) = shelf.budget_debt()
+                && let Some(debt) = database.budget_debt()
                 && !state.sets.values().any(|set| set.is_exempt())
             {
                 if !std::mem::replace(&mut self.short_of_budget, true) {
@@ -152,52 +152,53 @@ impl Writer {
                 Some(due) if due <= now => {
                     state.urgent = false;
                     let batch = state.batch_due.take_if(|due| *due <= now).is_some();
-                    return (batch || shelf.tier == Tier::Boot, false);
+                    return (batch || database.tier == Tier::Boot, false);
                 }
                 _ if state.inspect.is_some() => {}
-                Some(due) => drop(shelf.wake_writer.wait_until(&mut state, due)),
-                None => shelf.wake_writer.wait(&mut state),
+                Some(due) => drop(database.wake_writer.wait_until(&mut state, due)),
+                None => database.wake_writer.wait(&mut state),
             }
         }
         (true, true)
     }
 
     fn write(&mut self, everything: bool, stopping: bool) -> Result<(), Error> {
-        let shelf = self.shelf.clone();
-        let reopen = std::mem::take(&mut shelf.state.lock().reopen);
+        let database = self.database.clone();
+        let reopen = std::mem::take(&mut database.state.lock().reopen);
         if reopen || self.writing.is_none() {
             self.open(reopen)?;
         }
-        shelf.common.home.prepare()?;
-        let spent = shelf.common.budget.spent(Instant::now());
-        let Some(mut batch) = collect(&mut shelf.state.lock(), everything, stopping, spent) else {
+        database.common.home.prepare()?;
+        let spent = database.common.budget.spent(Instant::now());
+        let Some(mut batch) = collect(&mut database.state.lock(), everything, stopping, spent)
+        else {
             // Whoever waits for a set that has just been deferred must hear of it.
-            shelf.progress.send_replace(());
+            database.progress.send_replace(());
             return Ok(());
         };
-        let (began, written) = (Instant::now(), shelf.written_bytes.load(Relaxed));
+        let (began, written) = (Instant::now(), database.written_bytes.load(Relaxed));
         let result = {
-            let _turn = (shelf.tier == Tier::Boot).then(|| shelf.common.boot_turn.lock());
-            let file = shelf.file.read();
+            let _turn = (database.tier == Tier::Boot).then(|| database.common.boot_turn.lock());
+            let file = database.file.read();
             let file = file.as_ref().ok_or(Error::DatabaseClosed);
             file.and_then(|file| {
-                file.commit(&shelf.common.codec, &mut batch.changes, &batch.removed)
+                file.commit(&database.common.codec, &mut batch.changes, &batch.removed)
             })
         };
-        shelf.commit_times.observe(began.elapsed());
+        database.commit_times.observe(began.elapsed());
         if let Err(cause) = result {
-            let mut state = shelf.state.lock();
+            let mut state = database.state.lock();
             for change in &batch.changes {
-                let _ = state.edit(change.id, |set| set.urgency = Some(Urgency::Now));
+                let _ = state.edit(change.id, |set| set.durability = Some(Durability::Now));
             }
             drop(state);
             // redb refuses even reads after an I/O error.
             let _ = self.open(true);
             return Err(cause);
         }
-        batch.charge(shelf.written_bytes.load(Relaxed) - written + SYNC_COST);
-        record(&mut shelf.state.lock(), batch);
-        shelf.progress.send_replace(());
+        batch.charge(database.written_bytes.load(Relaxed) - written + SYNC_COST);
+        record(&mut database.state.lock(), batch);
+        database.progress.send_replace(());
         self.compact_if_oversized()
     }
 
@@ -205,8 +206,8 @@ impl Writer {
         let now = Instant::now();
         self.retry = FIRST_RETRY;
         self.not_before = now + GROUPING;
-        self.shelf.wrote();
-        if self.short_of_budget && self.shelf.common.budget.is_ample(now) {
+        self.database.wrote();
+        if self.short_of_budget && self.database.common.budget.is_ample(now) {
             self.short_of_budget = false;
             tracing::info!("writes are within the budget again");
         }
@@ -215,32 +216,32 @@ impl Writer {
     fn failed(&mut self, cause: &Error) {
         self.not_before = Instant::now() + self.retry;
         self.retry = (self.retry * 2).min(LAST_RETRY);
-        self.shelf.fell_behind(&cause.to_string());
+        self.database.fell_behind(&cause.to_string());
     }
 
     /// A file grows by doubling and keeps its high-water mark, which the quota must not pay for.
     fn compact_if_oversized(&mut self) -> Result<(), Error> {
-        let common = &self.shelf.common;
+        let common = &self.database.common;
         let len = |tier: Tier| {
             fs::metadata(common.home.path(tier.file_name())).map_or(0, |meta| meta.len())
         };
-        let own = len(self.shelf.tier);
+        let own = len(self.database.tier);
         let worthwhile = own > self.compacted_len.saturating_mul(3) / 2
-            || own > 2 * FILE_OVERHEAD * self.shelf.payload();
+            || own > 2 * FILE_OVERHEAD * self.database.payload();
         if Tier::ALL.map(len).iter().sum::<u64>() > common.quota
             && own > common.quota / 2
             && own != self.compacted_len
             && worthwhile
         {
             let result = self
-                .shelf
+                .database
                 .file
                 .write()
                 .as_mut()
                 .map_or(Ok(()), DbFile::compact);
-            self.compacted_len = len(self.shelf.tier);
+            self.compacted_len = len(self.database.tier);
             tracing::debug!(
-                file = self.shelf.tier.file_name(),
+                file = self.database.tier.file_name(),
                 "compacted from {own} to {} bytes",
                 self.compacted_len
             );
@@ -254,12 +255,12 @@ impl Writer {
     /// Opens the file for writing. Failing that, leaves it open for reading if it can.
     /// `spoilt` says that it cannot be read as it is open now.
     fn open(&mut self, spoilt: bool) -> Result<(), Error> {
-        let shelf = &*self.shelf;
-        let home = &shelf.common.home;
+        let database = &*self.database;
+        let home = &database.common.home;
         self.writing = None;
         home.admit()?;
-        shelf.common.codec.rekey(&home.key());
-        let path = home.path(shelf.tier.file_name());
+        database.common.codec.rekey(&home.key());
+        let path = home.path(database.tier.file_name());
         let (mut id, mut was_empty) = (None, None);
         let mut for_writing = || {
             let file = owner_only().open(&path)?;
@@ -269,11 +270,11 @@ impl Writer {
             }
             id = Some(file_id(&found));
             was_empty.get_or_insert(found.len() == 0);
-            Ok::<_, Error>(Metered::new(file, shelf))
+            Ok::<_, Error>(Metered::new(file, database))
         };
 
         let medium = for_writing();
-        let mut slot = shelf.file.write();
+        let mut slot = database.file.write();
         if !spoilt && slot.as_ref().is_some_and(|file| !file.writable) && medium.is_err() {
             return medium.map(drop);
         }
@@ -299,21 +300,21 @@ impl Writer {
                 _ => return Err(cause),
             },
         };
-        if was_empty == Some(true) && home.was_used() && !shelf.state.lock().opened {
+        if was_empty == Some(true) && home.was_used() && !database.state.lock().opened {
             tracing::error!("{} is lost and will be refilled", path.display());
         }
-        reconcile(shelf, file.headers(&shelf.common.codec)?);
+        reconcile(database, file.headers(&database.common.codec)?);
         self.writing = id.filter(|_| file.writable);
         *slot = Some(file);
         drop(slot);
-        shelf.progress.send_replace(());
+        database.progress.send_replace(());
         result
     }
 }
 
 /// Takes in the sets of an earlier run, or on a later opening, finds those that were lost.
-fn reconcile(shelf: &Shelf, headers: Headers) {
-    let (common, mut state) = (&shelf.common, shelf.state.lock());
+fn reconcile(database: &Database, headers: Headers) {
+    let (common, mut state) = (&database.common, database.state.lock());
     let key_id = common.codec.key_id();
     let newest = (headers.iter().filter_map(|entry| entry.1.as_ref()))
         .map(|header| (header.commit, header.spent))
@@ -325,13 +326,13 @@ fn reconcile(shelf: &Shelf, headers: Headers) {
     let mut lost = state.lost(&headers);
     if !lost.is_empty() {
         tracing::error!(
-            file = shelf.tier.file_name(),
+            file = database.tier.file_name(),
             "{} stored entries are lost to damage; they will be refilled",
             lost.len()
         );
     }
     // These were sealed while the stored key could not be read.
-    let missealed = |set: &SetState| set.header.key_id.is_some_and(|id| id != key_id);
+    let missealed = |set: &BucketState| set.header.key_id.is_some_and(|id| id != key_id);
     lost.extend((state.sets.iter()).filter_map(|(id, set)| missealed(set).then_some(*id)));
     lost.iter().for_each(|&id| state.remove(id));
     if !lost.is_empty() {
@@ -341,7 +342,7 @@ fn reconcile(shelf: &Shelf, headers: Headers) {
     if std::mem::replace(&mut state.opened, true) {
         for id in state.strays(&headers) {
             state.removed.push(id);
-            state.schedule(Urgency::Now);
+            state.schedule(Durability::Now);
         }
         return;
     }
@@ -350,38 +351,43 @@ fn reconcile(shelf: &Shelf, headers: Headers) {
     for (id, header) in headers {
         match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
             Some(header) if header.meta.is_some() && !state.cleared => {
-                state.insert(id, SetState::found(header))
+                state.insert(id, BucketState::found(header))
             }
             header => {
                 unreadable += usize::from(header.is_none());
                 state.removed.push(id);
-                state.schedule(Urgency::Batch);
+                state.schedule(Durability::Batch);
             }
         }
     }
     if unreadable > 0 {
         tracing::error!(
-            file = shelf.tier.file_name(),
+            file = database.tier.file_name(),
             "{unreadable} stored entries are damaged or their key is lost; they will be refilled"
         );
     }
 }
 
 /// Gathers a commit, unless nothing calls for one.
-fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64) -> Option<Batch> {
+fn collect(
+    state: &mut DatabaseState,
+    everything: bool,
+    stopping: bool,
+    spent: u64,
+) -> Option<Batch> {
     let riders = if everything {
-        Urgency::Whenever
+        Durability::Whenever
     } else {
-        Urgency::Now
+        Durability::Now
     };
     let reason = if everything && !stopping {
-        Urgency::Batch
+        Durability::Batch
     } else {
         riders
     };
     state.review_shares();
-    let may_go = |set: &SetState| stopping || !set.deferred;
-    let calls_for_it = |set: &SetState| may_go(set) && set.urgency >= Some(reason);
+    let may_go = |set: &BucketState| stopping || !set.deferred;
+    let calls_for_it = |set: &BucketState| may_go(set) && set.durability >= Some(reason);
     if state.removed.is_empty() && !state.sets.values().any(|set| calls_for_it(set)) {
         return None;
     }
@@ -399,10 +405,10 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
                     .header
                     .garbage
                     .is_some_and(|seq| set.pins.iter().all(|&pin| pin >= seq)));
-        if !may_go(set) || (set.urgency < Some(riders) && !(sweep && everything)) {
+        if !may_go(set) || (set.durability < Some(riders) && !(sweep && everything)) {
             continue;
         }
-        (set.urgency, set.maybe_on_flash) = (None, true);
+        (set.durability, set.maybe_on_flash) = (None, true);
         batch.shares.push(set.share.clone());
         batch.before.push((set.edits, set.header.clone()));
         batch.changes.push(Change {
@@ -412,7 +418,7 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
                 spent,
                 ..set.header.clone()
             },
-            horizons: set.horizons(),
+            visible_revisions: set.visible_revisions(),
             sample: set.sample.clone(),
             rows: set
                 .pending
@@ -426,7 +432,7 @@ fn collect(state: &mut ShelfState, everything: bool, stopping: bool, spent: u64)
 }
 
 /// Forgets what a commit has put on flash. The sets may have changed again meanwhile.
-fn record(state: &mut ShelfState, batch: Batch) {
+fn record(state: &mut DatabaseState, batch: Batch) {
     state.revision += 1;
     state.removed.drain(..batch.removed.len());
     for (change, (edits, before)) in batch.changes.into_iter().zip(batch.before) {

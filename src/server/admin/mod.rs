@@ -21,9 +21,9 @@ use super::metrics::Metrics;
 use super::route::take_secret;
 use super::{Proxy, Role};
 use crate::api::body::{self, Body};
-use crate::enroll::Keyring;
+use crate::enroll::CertificateManager;
 use crate::telemetry::metrics;
-use crate::uplink::Uplink;
+use crate::upstream::Upstream;
 use guard::Root;
 use manifests::Manifests;
 use text::{Refusal, text, typed};
@@ -38,10 +38,10 @@ pub struct AdminSettings {
 pub struct Admin {
     node: String,
     role: Role,
-    uplink: Arc<Uplink>,
+    upstream: Arc<Upstream>,
     manifests: Manifests,
     metrics: Metrics,
-    keyring: Arc<Keyring>,
+    certificates: Arc<CertificateManager>,
 }
 
 enum Route {
@@ -99,14 +99,14 @@ impl Admin {
         settings: AdminSettings,
         node: &str,
         proxy: Arc<Proxy>,
-        keyring: Arc<Keyring>,
+        certificates: Arc<CertificateManager>,
     ) -> Self {
         Self {
             node: node.into(),
             role: proxy.role.clone(),
-            uplink: proxy.uplink.clone(),
-            metrics: Metrics::new(proxy, keyring.clone()),
-            keyring,
+            upstream: proxy.upstream.clone(),
+            metrics: Metrics::new(proxy, certificates.clone()),
+            certificates,
             manifests: Manifests::new(settings.manifests),
         }
     }
@@ -132,7 +132,7 @@ impl Admin {
         }
         match route {
             Route::Health => Ok(text(StatusCode::OK, "OK")),
-            Route::Readiness if self.keyring.needs_bootstrap_file().await => {
+            Route::Readiness if self.certificates.needs_bootstrap_file().await => {
                 Err(Refusal::failed("certificates are not ready"))
             }
             Route::Readiness => self.readiness(),
@@ -154,7 +154,7 @@ impl Admin {
     fn readiness(&self) -> Result<Response<Body>, Refusal> {
         match &self.role {
             Role::Waiting(_) => Err(Refusal::failed(NOT_JOINED)),
-            Role::Edge(edge) if edge.replica.loaded().now_or_never().is_none() => {
+            Role::Edge(edge) if edge.cache.loaded().now_or_never().is_none() => {
                 Err(Refusal::failed("the store is being opened"))
             }
             Role::Edge(_) | Role::Cloud => Ok(text(StatusCode::OK, "OK")),

@@ -13,7 +13,7 @@ use crate::api::object::items;
 use crate::api::path::{Path, Resource};
 use crate::api::{JSON, STRATEGIC_PATCH};
 use crate::telemetry::text::timestamp;
-use crate::uplink::{Credential, Outgoing, Patience};
+use crate::upstream::{Credential, Outgoing, Patience};
 
 const NEEDS_UPGRADE: &str = "PodNeedUpgrade";
 const IMAGE_READY: &str = "PodImageReady";
@@ -63,7 +63,7 @@ struct Failure(Option<StatusCode>, String);
 
 impl Admin {
     pub(super) async fn carry_out(&self, order: &Order) -> Result<Response<Body>, Refusal> {
-        if !(self.uplink.is_online(&Credential::Node, Patience::Full)).await {
+        if !(self.upstream.is_online(&Credential::Node, Patience::Full)).await {
             return Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "OTA upgrade is not allowed when node is disconnected to cloud",
@@ -165,7 +165,7 @@ impl Admin {
     }
 
     async fn ask(&self, request: Outgoing) -> Result<Value, Failure> {
-        let reply = (self.uplink.fetch(&Credential::Node, request).await)
+        let reply = (self.upstream.fetch(&Credential::Node, request).await)
             .map_err(|cause| Failure(None, cause.to_string()))?;
         let code = reply.status();
         match serde_json::from_slice::<Value>(reply.body()) {

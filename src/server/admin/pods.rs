@@ -7,16 +7,16 @@ use serde_json::{Value, json};
 
 use super::text::{Refusal, typed};
 use super::{Admin, NOT_JOINED};
-use crate::access::Caller;
 use crate::api::body::{self, Body, BodyError};
-use crate::api::call::{Collection, Freshness, List, Selection};
 use crate::api::list::Splitter;
 use crate::api::path::Resource;
+use crate::api::request::{Collection, List, Selection, VersionMatch};
 use crate::api::{JSON, status};
-use crate::present::Reader;
-use crate::replica::Outcome;
+use crate::auth::Caller;
+use crate::cache::Outcome;
+use crate::render::Reader;
 use crate::server::{Role, forward};
-use crate::uplink::{Credential, Outgoing};
+use crate::upstream::{Credential, Outgoing};
 
 const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
 
@@ -67,11 +67,11 @@ impl Admin {
                 };
                 let list = List {
                     collection: Collection::of(pods, selection),
-                    freshness: Freshness::NotOlderThan(0),
+                    version_match: VersionMatch::NotOlderThan(0),
                     limit: None,
                     continue_token: None,
                 };
-                match edge.presenter.list(&reader, &list).await {
+                match edge.renderer.list(&reader, &list).await {
                     Outcome::Serve(response) => return Ok(response.into_body()),
                     Outcome::Reply(reply) => return Err(status::message(&reply)),
                     Outcome::Forward(_) | Outcome::Uncovered(_) => {}
@@ -81,7 +81,7 @@ impl Admin {
         let mut request = Outgoing::get(&uri, JSON);
         // The body is passed on as it comes.
         request.head.headers.remove(ACCEPT_ENCODING);
-        match forward::send(&self.uplink, &Credential::Node, request).await {
+        match forward::send(&self.upstream, &Credential::Node, request).await {
             Ok(response) if response.status() == StatusCode::OK => Ok(response.into_body()),
             Ok(response) => Err(format!("the API server answers {}", response.status())),
             Err(refusal) => Err(status::message(&refusal)),

@@ -18,7 +18,7 @@ impl Admin {
         })?;
         let token = fields.get("jointoken").filter(|token| !token.is_empty());
         let token = token.ok_or_else(|| Refusal::bad_request("no join token is set"))?;
-        match self.keyring.take_token(token).await {
+        match self.certificates.take_token(token).await {
             Ok(()) => Ok(text(StatusCode::OK, "update bootstrap token successfully")),
             Err(cause) => Err(Refusal::failed(format!(
                 "could not update bootstrap token, {cause}"

@@ -13,7 +13,7 @@ use crate::api::status;
 use crate::host::priority::PodRequest;
 use crate::server::client::Client;
 use crate::server::connection::{Answer, Handler};
-use crate::uplink::KEPT_BODY_BYTES;
+use crate::upstream::KEPT_BODY_BYTES;
 
 /// What an open request takes besides its head: its tasks, and its view's watch on the server.
 const REQUEST_BYTES: usize = 8 << 10;

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Edge, Proxy};
-use crate::enroll::Keyring;
-use crate::replica::Census;
+use crate::cache::Stats;
+use crate::enroll::CertificateManager;
 use crate::store::Tier;
 use crate::telemetry::metrics::{Label, Page};
-use crate::uplink::{Count, Credential, Tally, Topic, Uplink};
+use crate::upstream::{Count, Credential, RequestMetrics, Topic, Upstream};
 use readings::{Reading, Readings};
 
 pub struct Metrics {
     proxy: Arc<Proxy>,
-    keyring: Arc<Keyring>,
+    certificates: Arc<CertificateManager>,
     started: SystemTime,
     readings: Readings,
 }
@@ -25,15 +25,15 @@ pub struct Metrics {
 /// What only an edge node has.
 struct Stored<'a> {
     edge: &'a Edge,
-    census: Census,
+    stats: Stats,
     reading: Reading,
 }
 
 impl Metrics {
-    pub fn new(proxy: Arc<Proxy>, keyring: Arc<Keyring>) -> Self {
+    pub fn new(proxy: Arc<Proxy>, certificates: Arc<CertificateManager>) -> Self {
         Self {
             proxy,
-            keyring,
+            certificates,
             started: SystemTime::now(),
             readings: Readings::default(),
         }
@@ -45,7 +45,7 @@ impl Metrics {
             Some(edge) => Some(Stored {
                 edge,
                 reading: self.readings.latest(edge).await,
-                census: edge.replica.census(),
+                stats: edge.cache.stats(),
             }),
             None => None,
         };
@@ -53,14 +53,14 @@ impl Metrics {
         page.gauge("holdfast_build_info", "The agent's version.")
             .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
         page.gauge("holdfast_config_mistakes", "Mistakes in the config files.")
-            .value(self.keyring.configuration().mistakes().len() as u64);
-        link(&mut page, &proxy.uplink);
+            .value(self.certificates.configuration().mistakes().len() as u64);
+        link(&mut page, &proxy.upstream);
         requests(&mut page, &proxy.requests);
-        let client = proxy.uplink.certificate_expiry();
-        let serving = self.keyring.serving_expiry();
+        let client = proxy.upstream.certificate_expiry();
+        let serving = self.certificates.serving_expiry();
         certificates(&mut page, &[("client", client), ("serving", serving)]);
         if let Some(stored) = &stored {
-            replica(&mut page, stored);
+            cache(&mut page, stored);
             store(&mut page, stored);
         }
         yurthub::write(&mut page, proxy, stored.as_ref());
@@ -79,7 +79,7 @@ fn labels(topic: &Topic) -> [Label<'_>; 4] {
 }
 
 /// A counter's series begin with their first count, which keeps a scrape small.
-fn by_topic(page: &mut Page, tally: &Tally, count: Count, further: &[Label]) {
+fn by_topic(page: &mut Page, tally: &RequestMetrics, count: Count, further: &[Label]) {
     tally.each(&mut |topic, counts| {
         if let value @ 1.. = counts.get(count) {
             page.sample(&[&labels(topic), further].concat(), value);
@@ -91,8 +91,8 @@ fn since_1970(time: SystemTime) -> Duration {
     (time.duration_since(SystemTime::UNIX_EPOCH)).unwrap_or_default()
 }
 
-fn link(page: &mut Page, uplink: &Uplink) {
-    let link = uplink.link();
+fn link(page: &mut Page, upstream: &Upstream) {
+    let link = upstream.link();
     let usable = link.serves(&Credential::Node);
     page.gauge("holdfast_link_up", "1 if the node can use the API server.")
         .value(usable.into());
@@ -105,14 +105,14 @@ fn link(page: &mut Page, uplink: &Uplink) {
         "holdfast_link_outages_total",
         "Times that the node has lost the use of the API server.",
     )
-    .value(uplink.outages());
+    .value(upstream.outages());
 
     page.counter(
         "holdfast_uplink_bytes_total",
         "Bytes on the sockets to the API servers, TLS included.",
     );
     let (mut sent, mut received) = (0, 0);
-    for server in uplink.usage() {
+    for server in upstream.usage() {
         sent += server.sent_bytes;
         received += server.received_bytes;
     }
@@ -123,11 +123,11 @@ fn link(page: &mut Page, uplink: &Uplink) {
         "holdfast_uplink_body_bytes_total",
         "Bytes of request and reply bodies on the uplink, as compressed.",
     );
-    by_topic(page, uplink.traffic(), Count::RequestBytes, &out);
-    by_topic(page, uplink.traffic(), Count::ReplyBytes, &back);
+    by_topic(page, upstream.traffic(), Count::RequestBytes, &out);
+    by_topic(page, upstream.traffic(), Count::ReplyBytes, &back);
 }
 
-fn requests(page: &mut Page, requests: &Tally) {
+fn requests(page: &mut Page, requests: &RequestMetrics) {
     page.counter("holdfast_requests_total", "Requests of the node's clients.");
     by_topic(page, requests, Count::Begun, &[]);
     page.counter(
@@ -150,12 +150,12 @@ fn certificates(page: &mut Page, expiries: &[(&str, Option<SystemTime>)]) {
     }
 }
 
-fn replica(page: &mut Page, stored: &Stored) {
+fn cache(page: &mut Page, stored: &Stored) {
     page.gauge("holdfast_views", "Stored lists.");
-    page.sample(&[("state", "followed")], stored.census.followed);
-    page.sample(&[("state", "snapshot")], stored.census.snapshots);
+    page.sample(&[("state", "followed")], stored.stats.followed);
+    page.sample(&[("state", "snapshot")], stored.stats.snapshots);
     page.gauge("holdfast_records", "Stored answers to gets and discovery.")
-        .value(stored.census.records);
+        .value(stored.stats.records);
     if let Some(missing) = stored.reading.missing_objects {
         page.gauge(
             "holdfast_missing_objects",

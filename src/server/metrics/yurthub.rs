@@ -5,12 +5,12 @@ use std::env::consts::{ARCH, OS};
 use super::{Stored, by_topic, labels};
 use crate::server::Proxy;
 use crate::telemetry::metrics::Page;
-use crate::uplink::{Count, Tally, Uplink};
+use crate::upstream::{Count, RequestMetrics, Upstream};
 
 pub fn write(page: &mut Page, proxy: &Proxy, stored: Option<&Stored>) {
     version(page);
-    let shared = stored.map_or(&[][..], |stored| &stored.census.shared);
-    servers(page, &proxy.uplink, shared);
+    let shared = stored.map_or(&[][..], |stored| &stored.stats.shared);
+    servers(page, &proxy.upstream, shared);
 
     page.gauge(
         "node_yurthub_in_flight_requests_collector",
@@ -34,7 +34,7 @@ pub fn write(page: &mut Page, proxy: &Proxy, stored: Option<&Stored>) {
         "node_yurthub_proxy_traffic_collector",
         "Bytes of reply bodies from the API servers.",
     );
-    by_topic(page, proxy.uplink.traffic(), Count::ReplyBytes, &[]);
+    by_topic(page, proxy.upstream.traffic(), Count::ReplyBytes, &[]);
 
     let Some(stored) = stored else { return };
     page.gauge(
@@ -74,8 +74,8 @@ fn version(page: &mut Page) {
         .sample(&labels, 1);
 }
 
-fn servers(page: &mut Page, uplink: &Uplink, shared: &[String]) {
-    let servers = uplink.usage();
+fn servers(page: &mut Page, upstream: &Upstream, shared: &[String]) {
+    let servers = upstream.usage();
     page.gauge(
         "node_yurthub_server_healthy_status",
         "1 if the API server answers.",
@@ -105,7 +105,7 @@ fn servers(page: &mut Page, uplink: &Uplink, shared: &[String]) {
 }
 
 /// Returns their sum. Only requests for resources count.
-fn in_flight(page: &mut Page, requests: &Tally, count: Count) -> u64 {
+fn in_flight(page: &mut Page, requests: &RequestMetrics, count: Count) -> u64 {
     let mut sum = 0;
     requests.each(&mut |topic, counts| {
         let open = counts.get(count);

@@ -13,12 +13,12 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use super::{Failure, connection};
-use crate::api::call::Selection;
 use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
+use crate::api::request::Selection;
+use crate::cache::Cache;
 use crate::certs::{Authority, Certified};
 use crate::host::files;
-use crate::replica::Replica;
 use crate::server::local_address;
 use crate::store::POD_AUTHORITY;
 
@@ -101,19 +101,19 @@ fn acceptor(certificate: Certified) -> Result<TlsAcceptor, Failure> {
 /// Takes up each new certificate from the cluster, and keeps the API server's cluster IPs in the
 /// node's own, since kube-proxy sends those here too.
 pub async fn follow(
-    replica: &Replica,
+    cache: &Cache,
     authority: &Authority,
     listener: SocketAddr,
     mut signed: watch::Receiver<Option<Certified>>,
     show: impl Fn(Faces),
 ) {
     let services = Resource::services;
-    let mut observer = replica.observe(services(), Selection::default()).await;
+    let mut lister = cache.observe(services(), Selection::default()).await;
     let (mut named, mut renewed) = (Vec::new(), false);
     let mut listed = false;
     loop {
-        listed = observer.news().map_or(listed, |content| content.is_some());
-        let stored = replica.stored_object(services(), "default", "kubernetes");
+        listed = lister.news().map_or(listed, |content| content.is_some());
+        let stored = cache.stored_object(services(), "default", "kubernetes");
         let found = Box::pin(stored)
             .await
             .map(|reply| cluster_ips(reply.body()));
@@ -133,7 +133,7 @@ pub async fn follow(
             if !named.is_empty() {
                 tokio::time::sleep(MIN_INTERVAL).await;
             }
-            observer.has_news().await;
+            lister.has_news().await;
         };
         tokio::select! {
             () = services_change => {}

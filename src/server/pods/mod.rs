@@ -15,10 +15,10 @@ use tokio::sync::watch;
 use super::limits::CONNECTION_BYTES;
 use super::{Edge, Proxy};
 use crate::certs::{Authority, Certified};
-use crate::enroll::Keyring;
+use crate::enroll::CertificateManager;
 use crate::host::blocking;
-use crate::present::PodListener;
-use crate::uplink::Backoff;
+use crate::render::PodListener;
+use crate::upstream::Backoff;
 use certificate::Faces;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -45,13 +45,13 @@ pub async fn run(
     settings: Settings,
     edge: Arc<Edge>,
     proxy: Arc<Proxy>,
-    keyring: Arc<Keyring>,
+    certificates: Arc<CertificateManager>,
     progress: watch::Sender<PodListener>,
     mut stopping: watch::Receiver<bool>,
 ) {
     let opening = async {
         let own = super::local_address(settings.address).ip();
-        let signed = keyring.serving_certificates(own, edge.replica.clone());
+        let signed = certificates.serving_certificates(own, edge.cache.clone());
         let signed = signed.await;
         (keep_trying(&settings, &signed, &progress).await, signed)
     };
@@ -95,7 +95,7 @@ pub async fn run(
     });
     tokio::select! {
         () = accepting => {}
-        () = certificate::follow(&edge.replica, &open.authority, address, signed, show) => {}
+        () = certificate::follow(&edge.cache, &open.authority, address, signed, show) => {}
     }
 }
 

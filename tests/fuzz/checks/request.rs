@@ -2,9 +2,9 @@
 
 use hyper::Request;
 
-use crate::api::call::{Call, Collection, Selection};
-use crate::api::form::Form;
+use crate::api::media_type::MediaType;
 use crate::api::path::{Path, Resource};
+use crate::api::request::{Collection, RequestInfo, Selection};
 use crate::api::selector::Selector;
 
 fn lines(text: &str) -> [&str; 7] {
@@ -12,16 +12,16 @@ fn lines(text: &str) -> [&str; 7] {
     std::array::from_fn(|_| lines.next().unwrap_or_default())
 }
 
-fn parse(method: &str, target: &str, accept: &str) -> Option<Call> {
+fn parse(method: &str, target: &str, accept: &str) -> Option<RequestInfo> {
     let request = Request::builder().method(method).uri(target);
     let request = request.header("accept", accept).body(()).ok()?;
-    Some(Call::parse(&request.into_parts().0))
+    Some(RequestInfo::parse(&request.into_parts().0))
 }
 
-fn collection(call: Call) -> Option<Collection> {
+fn collection(call: RequestInfo) -> Option<Collection> {
     match call {
-        Call::List(list) => Some(list.collection),
-        Call::Watch(watch) => Some(watch.collection),
+        RequestInfo::List(list) => Some(list.collection),
+        RequestInfo::Watch(watch) => Some(watch.collection),
         _ => None,
     }
 }
@@ -60,8 +60,8 @@ pub fn call(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let [method, target, accept, ..] = lines(&text);
     for list in [false, true] {
-        for form in Form::accepted(accept, list) {
-            assert_eq!(Form::accepted(&form.media_type(list), list), [form]);
+        for form in MediaType::accepted(accept, list) {
+            assert_eq!(MediaType::accepted(&form.media_type(list), list), [form]);
         }
     }
     let Ok(uri) = target.parse::<hyper::Uri>() else {

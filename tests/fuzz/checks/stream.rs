@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::api::list::{Frame, ListMeta, Splitter};
+use crate::api::list::{ListHeader, ListMeta, Splitter};
 use crate::api::object::Object;
 use crate::api::watch::{Event, Lines, write_bookmark, write_event};
 
@@ -16,7 +16,7 @@ pub fn piece_sizes(input: &[u8]) -> [usize; 3] {
 #[derive(Debug, PartialEq)]
 struct Split {
     items: Vec<Vec<u8>>,
-    frame: Frame,
+    frame: ListHeader,
     closing: String,
 }
 
@@ -36,7 +36,7 @@ fn split(list: &[u8], size: usize) -> Result<Split, String> {
     Ok(Split {
         items,
         frame,
-        closing: Frame::closing(&metadata),
+        closing: ListHeader::closing(&metadata),
     })
 }
 
@@ -65,7 +65,7 @@ pub fn list(input: &[u8]) {
         assert!([items, rows].map(Option::unwrap_or_default).contains(&ours));
     }
     let metadata = ListMeta::of(input).expect("the whole has the same metadata");
-    assert_eq!(Frame::closing(&metadata), found.closing);
+    assert_eq!(ListHeader::closing(&metadata), found.closing);
 
     let (opening, items) = (found.frame.opening(), found.items.join(&b','));
     let again = [opening.as_bytes(), &items, found.closing.as_bytes()].concat();

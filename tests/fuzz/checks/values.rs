@@ -2,7 +2,7 @@
 
 use crate::config::{namespace_name, node_name, parse_size};
 use crate::policy::{self, Autonomy, go_duration};
-use crate::uplink::{Endpoint, Proxies};
+use crate::upstream::{Endpoint, Proxies};
 
 /// In the units that Go prints.
 fn written(nanoseconds: i64) -> String {

@@ -1,0 +1,137 @@
+//! The forms in which a client can ask for objects, read from its `Accept` header.
+
+use serde::{Deserialize, Serialize};
+
+use super::JSON;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum MediaType {
+    #[default]
+    Full,
+    Metadata,
+    /// What kubectl prints, in this version of `meta.k8s.io`.
+    Table(String),
+    /// Any other conversion, by its parameters. Aggregated discovery is one.
+    Other(String),
+}
+
+impl MediaType {
+    /// The media type that asks for it, for a list or else for a get or a watch.
+    pub fn media_type(&self, list: bool) -> String {
+        match self {
+            Self::Full => JSON.into(),
+            Self::Metadata => format!("{JSON};as={};g=meta.k8s.io;v=v1", metadata_kind(list)),
+            Self::Table(version) => format!("{JSON};as=Table;g=meta.k8s.io;v={version}"),
+            Self::Other(parameters) => format!("{JSON};{parameters}"),
+        }
+    }
+
+    /// The forms that a client accepts as JSON, best first.
+    pub fn accepted(accept: &str, list: bool) -> Vec<Self> {
+        if accept.trim().is_empty() {
+            return vec![Self::Full];
+        }
+        let mut forms: Vec<(f32, Self)> = accept
+            .split(',')
+            .filter_map(|clause| Self::of_clause(clause, list))
+            .collect();
+        forms.sort_by(|a, b| b.0.total_cmp(&a.0));
+        forms
+            .into_iter()
+            .filter(|(quality, _)| *quality > 0.0)
+            .map(|(_, form)| form)
+            .collect()
+    }
+
+    fn of_clause(clause: &str, list: bool) -> Option<(f32, Self)> {
+        let mut parts = clause.split(';').map(str::trim);
+        if !matches!(parts.next()?, JSON | "application/*" | "*/*") {
+            return None;
+        }
+        let mut quality = 1.0;
+        let mut parameters = Vec::new();
+        for part in parts {
+            match part.split_once('=') {
+                Some(("q", value)) => quality = value.parse().ok()?,
+                Some(("stream" | "charset" | "pretty", _)) | None => {}
+                Some(_) => parameters.push(part),
+            }
+        }
+        parameters.sort_unstable();
+        let form = match parameters[..] {
+            [] => Self::Full,
+            ["as=Table", "g=meta.k8s.io", "v=v1"] => Self::Table("v1".into()),
+            ["as=Table", "g=meta.k8s.io", "v=v1beta1"] => Self::Table("v1beta1".into()),
+            [kind, "g=meta.k8s.io", "v=v1"]
+                if kind.strip_prefix("as=") == Some(metadata_kind(list)) =>
+            {
+                Self::Metadata
+            }
+            _ => Self::Other(parameters.join(";")),
+        };
+        Some((quality, form))
+    }
+}
+
+fn metadata_kind(list: bool) -> &'static str {
+    if list {
+        "PartialObjectMetadataList"
+    } else {
+        "PartialObjectMetadata"
+    }
+}
+
+/// The `Accept` header that asks for one object in these forms.
+pub fn accept_header(forms: &[MediaType]) -> String {
+    forms
+        .iter()
+        .map(|form| form.media_type(false))
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_headers_of_real_clients_give_their_json_forms_in_order() {
+        let table = || MediaType::Table("v1".into());
+        for (accept, list, expected) in [
+            ("", true, vec![MediaType::Full]),
+            (
+                "application/vnd.kubernetes.protobuf, */*",
+                true,
+                vec![MediaType::Full],
+            ),
+            ("application/vnd.kubernetes.protobuf", true, vec![]),
+            ("application/yaml,application/json;q=0", true, vec![]),
+            (
+                "application/json;q=0.5,application/json;as=Table;v=v1;g=meta.k8s.io",
+                true,
+                vec![table(), MediaType::Full],
+            ),
+            (
+                "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+                true,
+                vec![MediaType::Metadata],
+            ),
+            (
+                "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
+                false,
+                vec![MediaType::Metadata],
+            ),
+            (
+                "application/json;g=x;v=v2;as=List",
+                false,
+                vec![MediaType::Other("as=List;g=x;v=v2".into())],
+            ),
+        ] {
+            assert_eq!(MediaType::accepted(accept, list), expected, "{accept}");
+            for form in expected {
+                assert_eq!(MediaType::accepted(&form.media_type(list), list), [form]);
+            }
+        }
+    }
+}

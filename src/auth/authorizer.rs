@@ -1,0 +1,310 @@
+//! Who may read what of a shared view, according to the API server.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::visitors::is_visitor;
+use super::{Attributes, Caller, Identity, digest};
+use crate::api::JSON;
+use crate::api::path::Resource;
+use crate::api::request::Selection;
+use crate::api::watch::EMPTY_WATCH;
+use crate::store::{PersistentMap, Store, Tier};
+use crate::upstream::{ANSWER_TIMEOUT, Credential, Outgoing, Patience, Upstream};
+
+/// How long a yes stands for one token while the link is up.
+const FRESH: Duration = Duration::from_secs(10);
+/// How many questions are remembered for one identity, and in all. The oldest go first.
+const PER_IDENTITY: usize = 64;
+const IN_ALL: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    List,
+    Watch,
+}
+
+pub struct Question<'a> {
+    pub resource: &'a Resource,
+    pub selection: &'a Selection,
+    pub verb: Verb,
+}
+
+/// One verb of a stored grant.
+pub struct Right {
+    pub suspended: bool,
+    key: String,
+    verb: Verb,
+    resource: Resource,
+    selection: Selection,
+}
+
+impl Right {
+    pub fn attributes(&self) -> Attributes {
+        self.verb.attributes(&self.resource, &self.selection)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Grant {
+    identity: Identity,
+    resource: Resource,
+    selection: Selection,
+    /// The last answer for each verb. As with a view of one's own, either stands in for the other.
+    allowed: [Option<bool>; 2],
+    /// For each verb, whether its "no" only stands in for an answer that the server has not given.
+    #[serde(default)]
+    suspended: [bool; 2],
+    order: u64,
+}
+
+impl Grant {
+    fn allows(&self, verb: Verb) -> bool {
+        self.allowed[verb as usize].unwrap_or(self.allowed.contains(&Some(true)))
+    }
+}
+
+pub struct Authorizer {
+    register: Arc<PersistentMap<Grant>>,
+    fresh: Mutex<BTreeMap<String, Instant>>,
+    store: Store,
+    upstream: Arc<Upstream>,
+}
+
+impl Authorizer {
+    pub(super) fn start(store: &Store, upstream: Arc<Upstream>) -> Self {
+        Self {
+            register: PersistentMap::start(store, Tier::Bulk, "grants"),
+            fresh: Mutex::default(),
+            store: store.clone(),
+            upstream,
+        }
+    }
+
+    /// Asks the server, and where that gives no answer, repeats its last.
+    pub async fn allow(&self, caller: &Caller, question: &Question<'_>) -> bool {
+        let Credential::Caller(token) = &caller.credential else {
+            return true;
+        };
+        if is_visitor(&caller.identity) {
+            return is_open_to_visitors(question.resource);
+        }
+        let named = json!([caller.identity, question.resource, question.selection]);
+        let key = digest(named.to_string().as_bytes());
+        let asked = digest(&[token.as_bytes(), key.as_bytes(), &[question.verb as u8]].concat());
+        self.register.loaded().await;
+        let stored = || {
+            self.register.read(|grants| {
+                grants
+                    .get(&key)
+                    .is_some_and(|grant| grant.allows(question.verb))
+            })
+        };
+        let fresh = self.fresh.lock().get(&asked).copied();
+        let patience = if stored() {
+            Patience::Boot
+        } else {
+            Patience::Full
+        };
+        if fresh.is_some_and(|at| at.elapsed() < FRESH)
+            || !self.upstream.is_online(&caller.credential, patience).await
+        {
+            return stored();
+        }
+        let answer = match question.verb == Verb::Watch && stored() {
+            true => self.try_watching(caller, question).await,
+            false => self.ask(caller, question, question.verb).await,
+        };
+        let allowed = match answer {
+            Ok(allowed) => allowed,
+            Err(Some(StatusCode::UNAUTHORIZED)) if !caller.supplied_by_agent => return false,
+            Err(_) => return stored(),
+        };
+        let known = self
+            .register
+            .read(|grants| grants.get(&key).map(|grant| grant.allowed));
+        let mut answers = known.unwrap_or_default();
+        answers[question.verb as usize] = Some(allowed);
+        // Rights mostly go together, so the other must not outlive this one unasked.
+        for verb in Verb::ALL {
+            if !allowed && answers[verb as usize] == Some(true) {
+                answers[verb as usize] = self.ask(caller, question, verb).await.ok();
+            }
+        }
+        if known != Some(answers) {
+            self.note(&key, &caller.identity, question, answers);
+            let withdrawn = !allowed && known.is_some_and(|known| known.contains(&Some(true)));
+            self.commit(&caller.identity, withdrawn).await;
+        }
+        let mut fresh = self.fresh.lock();
+        fresh.retain(|_, at| at.elapsed() < FRESH);
+        if allowed && fresh.len() < IN_ALL {
+            fresh.insert(asked, Instant::now());
+        }
+        allowed
+    }
+
+    /// What an identity was allowed to read of a resource.
+    pub async fn selections(&self, identity: &Identity, resource: &Resource) -> Vec<Selection> {
+        if is_visitor(identity) {
+            return Vec::from_iter(is_open_to_visitors(resource).then(Selection::default));
+        }
+        self.register.loaded().await;
+        let holds = |grant: &&Grant| {
+            grant.identity == *identity && grant.resource == *resource && grant.allows(Verb::List)
+        };
+        self.register.read(|grants| {
+            let held = grants.values().filter(holds);
+            held.map(|grant| grant.selection.clone()).collect()
+        })
+    }
+
+    pub(super) fn clear(&self) {
+        self.register.retain(|_, _| false);
+    }
+
+    /// Those that the identity has, and those that are suspended.
+    pub async fn rights(&self, identity: &Identity) -> Vec<Right> {
+        self.register.loaded().await;
+        let mut rights = Vec::new();
+        self.register.read(|grants| {
+            for (key, grant) in grants
+                .iter()
+                .filter(|(_, grant)| grant.identity == *identity)
+            {
+                let is_held = |verb: &Verb| {
+                    let allowed = grant.allowed[*verb as usize] == Some(true);
+                    grant.suspended[*verb as usize] || allowed
+                };
+                rights.extend(Verb::ALL.into_iter().filter(is_held).map(|verb| Right {
+                    suspended: grant.suspended[verb as usize],
+                    key: key.clone(),
+                    verb,
+                    resource: grant.resource.clone(),
+                    selection: grant.selection.clone(),
+                }));
+            }
+        });
+        rights
+    }
+
+    /// Takes in what the server now says of some rights. One that it says nothing of is suspended.
+    pub async fn take_verdicts(&self, identity: &Identity, verdicts: &[(&Right, Option<bool>)]) {
+        let (mut changed, mut withdrawn) = (false, false);
+        for &(Right { key, verb, .. }, allowed) in verdicts {
+            let Some(mut grant) = self.register.read(|grants| grants.get(key).cloned()) else {
+                continue;
+            };
+            let before = (grant.allowed, grant.suspended);
+            grant.allowed[*verb as usize] = Some(allowed == Some(true));
+            grant.suspended[*verb as usize] = allowed.is_none();
+            if before != (grant.allowed, grant.suspended) {
+                self.register.insert(key, grant);
+                self.fresh.lock().clear();
+                changed = true;
+                withdrawn |= allowed == Some(false);
+            }
+        }
+        if changed {
+            self.commit(identity, withdrawn).await;
+        }
+    }
+
+    pub fn identities(&self) -> BTreeSet<Identity> {
+        let identity = |grant: &Grant| grant.identity.clone();
+        self.register
+            .read(|grants| grants.values().map(identity).collect())
+    }
+
+    pub fn forget(&self, identity: &Identity) {
+        self.register.retain(|_, grant| grant.identity != *identity);
+    }
+
+    /// A pod can ask ever-new questions, but cannot by itself lose a right.
+    async fn commit(&self, identity: &Identity, withdrawn: bool) {
+        match identity.user() {
+            Some(user) if !withdrawn => self.register.commit_for(&self.store.share(user)).await,
+            _ => self.register.commit_exempt().await,
+        }
+    }
+
+    async fn ask(
+        &self,
+        caller: &Caller,
+        question: &Question<'_>,
+        verb: Verb,
+    ) -> Result<bool, Option<StatusCode>> {
+        let attributes = verb.attributes(question.resource, question.selection);
+        attributes.are_allowed(&self.upstream, caller).await
+    }
+
+    /// Watches are renewed every few minutes, so the usual yes is had in the cheapest way.
+    async fn try_watching(
+        &self,
+        caller: &Caller,
+        question: &Question<'_>,
+    ) -> Result<bool, Option<StatusCode>> {
+        let uri = question.selection.uri(question.resource, "", &EMPTY_WATCH);
+        let (credential, request) = (&caller.credential, Outgoing::get(&uri, JSON));
+        let sending = self
+            .upstream
+            .send_within(ANSWER_TIMEOUT, credential, request);
+        let status = sending.await.or(Err(None))?.status();
+        match status {
+            StatusCode::OK => Ok(true),
+            StatusCode::UNAUTHORIZED => Err(Some(status)),
+            _ => self.ask(caller, question, Verb::Watch).await,
+        }
+    }
+
+    fn note(
+        &self,
+        key: &str,
+        identity: &Identity,
+        question: &Question<'_>,
+        answers: [Option<bool>; 2],
+    ) {
+        let (newest, mut suspended) = self.register.read(|grants| {
+            let suspended = grants.get(key).map(|grant| grant.suspended);
+            (
+                grants.values().map(|grant| grant.order).max(),
+                suspended.unwrap_or_default(),
+            )
+        });
+        suspended[question.verb as usize] = false;
+        let grant = Grant {
+            identity: identity.clone(),
+            resource: question.resource.clone(),
+            selection: question.selection.clone(),
+            allowed: answers,
+            suspended,
+            order: newest.map_or(0, |order| order + 1),
+        };
+        self.register.insert(key, grant);
+        let order = |grant: &Grant| grant.order;
+        self.register
+            .keep_newest(PER_IDENTITY, order, |other| other.identity == *identity);
+        self.register.keep_newest(IN_ALL, order, |_| true);
+    }
+}
+
+/// yurthub showed these to every pod, online too.
+fn is_open_to_visitors(resource: &Resource) -> bool {
+    [Resource::services(), Resource::slices()].contains(resource)
+}
+
+impl Verb {
+    const ALL: [Self; 2] = [Self::List, Self::Watch];
+
+    fn attributes(self, resource: &Resource, selection: &Selection) -> Attributes {
+        let verb = if self == Self::List { "list" } else { "watch" };
+        Attributes::of_collection(verb, resource, selection)
+    }
+}

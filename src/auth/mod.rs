@@ -1,0 +1,337 @@
+//! Who is calling.
+
+mod authenticator;
+mod authorizer;
+mod floor;
+mod jwt;
+mod peers;
+mod review;
+mod tokens;
+mod visitors;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
+
+pub use authorizer::{Question, Right, Verb};
+pub use floor::ClockFloor;
+pub use peers::{AllowedPeer, PeerAuthenticator};
+pub use review::Attributes;
+pub use tokens::Tokens;
+pub use visitors::Arrival;
+
+use crate::certs;
+use crate::store::Store;
+use crate::upstream::{Credential, Upstream};
+use authenticator::Authenticator;
+use authorizer::Authorizer;
+use visitors::Visitors;
+
+/// Grants nothing anywhere, and lets a pod start.
+pub const PLACEHOLDER: &str = "holdfast-offline-placeholder";
+const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
+
+/// Whose answers are whose. Two requests share stored data only if this is equal.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Identity {
+    /// The kubeconfig's.
+    #[default]
+    Node,
+    /// A token's, as the API server reported it. The digest covers all that authorizers look at.
+    User { name: Arc<str>, digest: Arc<str> },
+}
+
+impl Identity {
+    /// The user name, unless it is the node's.
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::Node => None,
+            Self::User { name, .. } => Some(name),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub identity: Identity,
+    pub credential: Credential,
+    /// The agent itself supplied the credential, so a 401 for it means offline, not intruder.
+    pub supplied_by_agent: bool,
+}
+
+impl Caller {
+    pub fn node() -> Self {
+        Self {
+            identity: Identity::Node,
+            credential: Credential::Node,
+            supplied_by_agent: true,
+        }
+    }
+}
+
+/// The pods of this node, by UID.
+pub struct Residents {
+    pub present: BTreeSet<String>,
+    /// Those that were present at the last count and are no longer.
+    pub departed: BTreeSet<String>,
+}
+
+impl Residents {
+    /// A pod's token can arrive just before the pod does.
+    const ARRIVAL: Duration = Duration::from_secs(60);
+
+    fn may_hold(&self, pod_uid: &str, learnt: Option<Instant>) -> bool {
+        let arriving = learnt.is_some_and(|learnt| learnt.elapsed() < Self::ARRIVAL);
+        self.present.contains(pod_uid) || (arriving && !self.departed.contains(pod_uid))
+    }
+}
+
+pub struct Auth {
+    pub tokens: Tokens,
+    pub grants: Authorizer,
+    pub floor: ClockFloor,
+    authenticator: Authenticator,
+    visitors: Visitors,
+}
+
+impl Auth {
+    pub fn start(store: &Store, upstream: Arc<Upstream>, node: &str) -> Self {
+        Self {
+            tokens: Tokens::start(store),
+            grants: Authorizer::start(store, upstream.clone()),
+            floor: ClockFloor::new(upstream.clone()),
+            authenticator: Authenticator::start(store, upstream, node),
+            visitors: Visitors::start(store),
+        }
+    }
+
+    /// The caller behind a header that has been seen before.
+    pub async fn recognise(&self, authorization: &HeaderValue) -> Option<Caller> {
+        let identity = self.authenticator.known(authorization).await?;
+        if self.has_expired(authorization).await {
+            // After a reboot the floor may be lower.
+            self.revoke(authorization).await;
+            return None;
+        }
+        Some(self.caller(identity, authorization).await)
+    }
+
+    /// Whether a token has expired by the clock's floor. That of one of this node's pods never has,
+    /// since offline it can get no other.
+    pub async fn has_expired(&self, authorization: &HeaderValue) -> bool {
+        let Some(token) = authenticator::token_of(authorization) else {
+            return false;
+        };
+        let Some(expiry) = jwt::expiry(token) else {
+            return false;
+        };
+        if !authenticator::has_passed(expiry, self.floor.now().await)
+            || self.authenticator.is_local(token).await
+        {
+            return false;
+        }
+        match jwt::pod_uid(token) {
+            Some(pod_uid) => !self.tokens.has_pod(&pod_uid).await,
+            None => true,
+        }
+    }
+
+    /// A caller in whose name the agent can ask about an identity's data: the node, or one of its pods.
+    pub async fn caller_of(&self, identity: &Identity) -> Option<Caller> {
+        if *identity == Identity::Node {
+            return Some(Caller::node());
+        }
+        for token in self.recorded(identity).await {
+            let caller = self.recognise(&certs::bearer(&token)?).await;
+            if caller
+                .as_ref()
+                .is_some_and(|caller| caller.identity == *identity)
+            {
+                return caller;
+            }
+        }
+        None
+    }
+
+    /// Those that some known token has, and those of imported pods.
+    pub async fn identities(&self) -> BTreeSet<Identity> {
+        let mut identities = self.authenticator.identities().await;
+        identities.extend(self.visitors.identities().await);
+        identities
+    }
+
+    /// The caller behind a header, asking the API server if it is new.
+    pub async fn identify(&self, authorization: &HeaderValue) -> Option<Caller> {
+        if let Some(caller) = self.recognise(authorization).await {
+            return Some(caller);
+        }
+        let identity = self.authenticator.review(authorization).await?;
+        // Those that were recorded before their service account called.
+        let recorded = self.recorded(&identity).await;
+        let learnt = Box::pin(join_all(recorded.iter().map(|token| self.introduce(token)))).await;
+        match identity.user() {
+            Some(user) if !learnt.contains(&true) => self.authenticator.commit_for(user).await,
+            _ => self.authenticator.commit().await,
+        }
+        Some(self.caller(identity, authorization).await)
+    }
+
+    /// Keeps a newly issued token for a boot without the cloud, and learns whose it is, since the
+    /// link may go before its pod first presents it.
+    pub async fn record_token(
+        &self,
+        namespace: &str,
+        service_account: &str,
+        pod_uid: &str,
+        audiences: &[String],
+        token: String,
+    ) {
+        let user = account_user(namespace, service_account);
+        // A token for another audience is no good to the API server. And most service accounts
+        // never call, so they are not worth the request until they do.
+        let key = Tokens::key(namespace, service_account, pod_uid, audiences);
+        let calls = audiences.is_empty() && self.authenticator.has_user(&user).await;
+        if calls {
+            self.introduce(&token).await;
+            if let Some(earlier) = self.tokens.last(&key).await {
+                self.authenticator.succeed(&earlier, &token).await;
+            }
+        }
+        self.tokens.record(&key, pod_uid, token).await;
+        if calls {
+            self.authenticator.commit().await;
+        }
+    }
+
+    /// The tokens that kubelet has got for the pods of an identity's service account.
+    async fn recorded(&self, identity: &Identity) -> Vec<String> {
+        let account = identity
+            .user()
+            .and_then(|user| user.strip_prefix(SERVICE_ACCOUNT));
+        match account.and_then(|account| account.split_once(':')) {
+            Some((namespace, name)) => self.tokens.of_account(namespace, name).await,
+            None => Vec::new(),
+        }
+    }
+
+    /// Returns whether the token was new, and the server has said whose it is.
+    async fn introduce(&self, token: &str) -> bool {
+        let Some(authorization) = certs::bearer(token) else {
+            return false;
+        };
+        self.authenticator.known(&authorization).await.is_none()
+            && self.authenticator.review(&authorization).await.is_some()
+    }
+
+    /// Takes over the pods of an import, and the real tokens that they hold. Returns how many
+    /// of those were new.
+    pub async fn admit(&self, arrivals: impl Iterator<Item = &Arrival>) -> usize {
+        let mut recovered = 0;
+        for pod in arrivals {
+            self.visitors.admit(pod).await;
+            for (audience, token) in &pod.tokens {
+                let audiences = Tokens::audiences(audience);
+                let key = Tokens::key(
+                    &pod.namespace,
+                    &pod.service_account,
+                    &pod.pod_uid,
+                    &audiences,
+                );
+                if visitors::is_issued(token) && !self.tokens.has(&key).await {
+                    self.tokens.note(&key, &pod.pod_uid, token.clone());
+                    recovered += 1;
+                }
+            }
+        }
+        self.tokens.commit().await;
+        self.visitors.commit().await;
+        recovered
+    }
+
+    /// The imported pod behind a header, for use while the API server cannot be asked.
+    pub async fn visitor(&self, authorization: &HeaderValue) -> Option<Caller> {
+        Some(Caller {
+            identity: self
+                .visitors
+                .identity(authenticator::token_of(authorization)?)
+                .await?,
+            // A reflector may outlast the outage, and must not take an invented token upstream.
+            credential: Credential::Caller(certs::bearer(PLACEHOLDER)?),
+            supplied_by_agent: false,
+        })
+    }
+
+    /// What stands in for the token of an imported pod that has no real one.
+    pub async fn pass(&self, pod_uid: &str) -> Option<String> {
+        self.visitors.pass(pod_uid).await
+    }
+
+    /// From now on only the API server says who a pod is. Returns whether that is a change.
+    pub async fn end_visits(&self) -> bool {
+        let pods = self.visitors.pods().await;
+        self.visitors.clear();
+        self.visitors.commit().await;
+        // The link may go again before a pod has presented its token.
+        for pod_uid in &pods {
+            for token in self.tokens.of_pod(pod_uid).await {
+                self.introduce(&token).await;
+            }
+        }
+        self.authenticator.commit().await;
+        !pods.is_empty()
+    }
+
+    /// The API server has refused this header, so it must not work offline either.
+    pub async fn revoke(&self, authorization: &HeaderValue) {
+        self.authenticator.forget(authorization).await;
+    }
+
+    /// Drops the tokens of pods that have left, and returns their users. Others go when they expire.
+    pub async fn retain(&self, residents: &Residents) -> BTreeSet<String> {
+        self.tokens.retain(residents).await;
+        self.authenticator
+            .retain(residents, self.floor.now().await)
+            .await
+    }
+
+    pub fn clear(&self) {
+        self.tokens.clear();
+        self.grants.clear();
+        self.authenticator.clear();
+        self.visitors.clear();
+    }
+
+    async fn caller(&self, identity: Identity, authorization: &HeaderValue) -> Caller {
+        let supplied_by_agent = match authenticator::token_of(authorization) {
+            Some(token) => self.tokens.was_replayed(token).await,
+            None => false,
+        };
+        Caller {
+            identity,
+            credential: Credential::Caller(authorization.clone()),
+            supplied_by_agent,
+        }
+    }
+}
+
+/// The name by which the API server knows a service account.
+pub fn account_user(namespace: &str, name: &str) -> String {
+    format!("{SERVICE_ACCOUNT}{namespace}:{name}")
+}
+
+/// Whether the header holds a token that was invented offline, and is not to leave the node.
+pub fn is_made_up(authorization: &HeaderValue) -> bool {
+    authenticator::token_of(authorization).is_some_and(visitors::is_made_up)
+}
+
+/// SHA-256, in base64.
+fn digest(bytes: &[u8]) -> String {
+    use base64::Engine;
+    base64::engine::general_purpose::STANDARD_NO_PAD
+        .encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}

@@ -1,0 +1,167 @@
+//! The last token that the API server issued for each pod and audience.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Residents, digest};
+use crate::needs::Need;
+use crate::store::{PersistentMap, Store, Tier};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Issued {
+    pod_uid: String,
+    token: String,
+    /// Handed out again offline, perhaps past its expiry.
+    replayed: bool,
+    #[serde(skip)]
+    learnt: Option<Instant>,
+}
+
+pub struct Tokens(Arc<PersistentMap<Issued>>);
+
+impl Tokens {
+    pub(super) fn start(store: &Store) -> Self {
+        Self(PersistentMap::start(store, Tier::Boot, "tokens"))
+    }
+
+    /// Names one token of one pod.
+    pub fn key(
+        namespace: &str,
+        service_account: &str,
+        pod_uid: &str,
+        audiences: &[String],
+    ) -> String {
+        serde_json::json!([pod_uid, namespace, service_account, audiences]).to_string()
+    }
+
+    /// What kubelet asks for, given the audience in a pod's spec.
+    pub fn audiences(audience: &str) -> Vec<String> {
+        Vec::from_iter((!audience.is_empty()).then(|| audience.into()))
+    }
+
+    /// The key under which kubelet's request for a projected token is kept.
+    pub fn key_of(need: &Need) -> Option<String> {
+        let Need::Token {
+            namespace,
+            service_account,
+            pod_uid,
+            audience,
+        } = need
+        else {
+            return None;
+        };
+        let audiences = Self::audiences(audience);
+        Some(Self::key(namespace, service_account, pod_uid, &audiences))
+    }
+
+    /// Returns once the token is on flash, since a pod is about to mount it.
+    pub(super) async fn record(&self, key: &str, pod_uid: &str, token: String) {
+        self.0.loaded().await;
+        self.note(key, pod_uid, token);
+        self.commit().await;
+    }
+
+    pub(super) fn note(&self, key: &str, pod_uid: &str, token: String) {
+        self.0.insert(
+            key,
+            Issued {
+                pod_uid: pod_uid.into(),
+                token,
+                replayed: false,
+                learnt: Some(Instant::now()),
+            },
+        );
+    }
+
+    pub(super) async fn commit(&self) {
+        self.0.commit().await;
+    }
+
+    /// Those that a pod holds for the API server.
+    pub(super) async fn of_pod(&self, pod_uid: &str) -> Vec<String> {
+        self.0.loaded().await;
+        self.0.read(|entries| {
+            let held = entries
+                .iter()
+                .filter(|(key, issued)| issued.pod_uid == pod_uid && key.ends_with(",[]]"));
+            held.map(|(_, issued)| issued.token.clone()).collect()
+        })
+    }
+
+    pub(super) async fn has_pod(&self, pod_uid: &str) -> bool {
+        self.0.loaded().await;
+        self.0
+            .read(|entries| entries.values().any(|issued| issued.pod_uid == pod_uid))
+    }
+
+    pub async fn has(&self, key: &str) -> bool {
+        self.0.loaded().await;
+        self.0.read(|entries| entries.contains_key(key))
+    }
+
+    /// Like [`Tokens::has`], but for one that is still on its way to flash it waits.
+    pub async fn has_stored(&self, key: &str) -> bool {
+        let has = self.has(key).await;
+        if has {
+            self.commit().await;
+        }
+        has
+    }
+
+    /// Those that a service account's pods hold for the API server.
+    pub(super) async fn of_account(&self, namespace: &str, service_account: &str) -> Vec<String> {
+        self.0.loaded().await;
+        self.0.read(|entries| {
+            let held = entries.iter().filter(|(key, issued)| {
+                key[..] == Self::key(namespace, service_account, &issued.pod_uid, &[])
+            });
+            held.map(|(_, issued)| issued.token.clone()).collect()
+        })
+    }
+
+    pub(super) async fn last(&self, key: &str) -> Option<String> {
+        self.0.loaded().await;
+        self.0.read(|entries| Some(entries.get(key)?.token.clone()))
+    }
+
+    pub async fn replay(&self, key: &str) -> Option<String> {
+        self.0.loaded().await;
+        let issued = self.0.read(|entries| entries.get(key).cloned())?;
+        if !issued.replayed {
+            self.0.insert(
+                key,
+                Issued {
+                    replayed: true,
+                    ..issued.clone()
+                },
+            );
+        }
+        Some(issued.token)
+    }
+
+    pub(super) async fn was_replayed(&self, token: &[u8]) -> bool {
+        self.0.loaded().await;
+        // Digests are compared, so that timing tells a caller nothing about another's token.
+        let wanted = digest(token);
+        let matches = |issued: &Issued| {
+            issued.replayed
+                && issued.token.len() == token.len()
+                && digest(issued.token.as_bytes()) == wanted
+        };
+        self.0.read(|entries| entries.values().any(matches))
+    }
+
+    pub(super) async fn retain(&self, residents: &Residents) {
+        self.0.loaded().await;
+        self.0
+            .retain(|_, issued| residents.may_hold(&issued.pod_uid, issued.learnt));
+        self.0.commit().await;
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.retain(|_, _| false);
+    }
+}

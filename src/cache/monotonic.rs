@@ -1,0 +1,280 @@
+//! Monotonic reads. Before an identity is told of a change, whatever it has stored of that object
+//! catches up, or is marked as outdated.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{join, join_all};
+use tokio::time::{Instant, timeout};
+
+use super::change::{Became, Change};
+use super::entry::CacheEntry;
+use super::key::{RecordKey, Role, ViewKey};
+use super::view::{Ask, Phase, State, View};
+use super::{Cache, reflector};
+use crate::api::Version;
+use crate::api::object::{self, Object};
+use crate::api::selector::Selector;
+use crate::auth::{Caller, Identity};
+use crate::store::Durability;
+
+/// How long a reply waits for an event, and then for a list or a get.
+pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How many of its views and records one reply waits for. The others are refreshed later.
+pub const AWAITED: usize = 8;
+/// How long a view is followed on. One change tends to bring more, and then it needs no new list.
+pub const FOLLOW_ON: Duration = Duration::from_secs(600);
+
+/// How a view stands to a change.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// It shows the change, or is not affected by it.
+    Current,
+    /// Its watch will bring the change.
+    EventDue,
+    /// Only a list can tell.
+    Unknown,
+}
+
+impl Cache {
+    /// The views that an identity reads and that a change may concern, the last used first.
+    pub(super) async fn views_concerned(
+        &self,
+        identity: &Identity,
+        change: &Change,
+    ) -> Vec<Arc<View>> {
+        let shared = self.granted(identity, &change.target.resource).await;
+        let mut views = Vec::from_iter(shared.map(|(view, _)| view));
+        self.visit_views(identity, |view| {
+            views.extend(change.concerns_view(&view.key).then(|| view.clone()));
+        });
+        // A first list that is under way may have begun before the change.
+        views.retain(|view| {
+            view.read(|state| {
+                state.marks.refusal.is_none()
+                    && (state.shown.is_some() || state.phase >= Phase::Asking)
+            })
+        });
+        views.sort_by_key(|view| Reverse(view.read(|state| state.marks.used)));
+        views
+    }
+
+    pub(super) fn records_concerned(&self, identity: &Identity, change: &Change) -> Vec<RecordKey> {
+        let mut keys = Vec::new();
+        self.visit_records(identity, |key, _| {
+            keys.extend(change.concerns_record(identity, key).then(|| key.clone()));
+        });
+        keys
+    }
+
+    /// Has a view followed for a while, though no client watches it.
+    pub(super) fn follow_until(
+        self: &Arc<Self>,
+        caller: &Caller,
+        view: &Arc<View>,
+        until: Instant,
+    ) {
+        view.update(|state| {
+            let bypassed = state.bypassed_until(Instant::now()).is_some();
+            if !view.key.can_be_followed() || state.unwatchable || bypassed {
+                return;
+            }
+            state.linger_until = state.linger_until.max(until);
+            if state.phase < Phase::Asking {
+                state.caller = caller_for(view, caller);
+                state.ask = state.ask.max(Some(Ask::Confirm));
+                reflector::start(self, view, state);
+            }
+        });
+    }
+
+    /// Returns once nothing older than the change can be served to the caller.
+    pub(super) async fn reflect(self: &Arc<Self>, caller: &Caller, change: &Change) {
+        let identity = &caller.identity;
+        let views = self.views_concerned(identity, change).await;
+        let (awaited, others) = views.split_at(views.len().min(AWAITED));
+        let mut records = self.records_concerned(identity, change);
+        records.retain(|key| {
+            self.is_marked(&CacheEntry::Record(key.clone()), |marks, version| {
+                match (&change.state, &marks.refusal) {
+                    _ if marks.is_denied() => false,
+                    (Became::Deleted { .. }, Some(_)) => false,
+                    (Became::Version(newer, _), _) => version < *newer,
+                    _ => true,
+                }
+            })
+        });
+        let reflected = awaited
+            .iter()
+            .map(|view| self.reflect_in(view, caller, change, true));
+        join(join_all(reflected), self.refetch_all(caller, &records)).await;
+        for view in others {
+            self.reflect_in(view, caller, change, false).await;
+        }
+    }
+
+    async fn reflect_in(
+        self: &Arc<Self>,
+        view: &Arc<View>,
+        caller: &Caller,
+        change: &Change,
+        wait: bool,
+    ) {
+        let identity = &caller.identity;
+        let mut standing = standing(view, change).await;
+        if wait && standing == Standing::EventDue && view.key.can_be_followed() {
+            self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
+            let came = timeout(CATCH_UP_TIMEOUT, event_comes(view, change)).await;
+            if came == Ok(true) {
+                standing = Standing::Current;
+            }
+        }
+        let entry = CacheEntry::View(view.clone());
+        // Its event may have come before the reply.
+        let has_had_event = |state: &State| {
+            let changed = state.shown.as_ref().map(|head| head.changed);
+            state.phase >= Phase::CatchingUp && changed.is_some() && changed == change.version()
+        };
+        match standing {
+            Standing::Current if view.read(has_had_event) => {
+                self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
+            }
+            Standing::Current => {}
+            // It is followed for as long as there is a link, and served in any case.
+            _ if *identity == Identity::Node && view.is_needed() => return,
+            Standing::EventDue | Standing::Unknown => {
+                self.outdate(&entry, identity, change.version());
+                if wait && !view.is_large() {
+                    let caller = caller_for(view, caller);
+                    let _ = timeout(CATCH_UP_TIMEOUT, self.refresh(view, &caller)).await;
+                }
+            }
+        }
+        self.commit_for(&entry, identity).await;
+    }
+
+    /// Withholds an entry from a reader until it has reached a version, or with none, is refreshed.
+    pub(super) fn outdate(&self, entry: &CacheEntry, reader: &Identity, until: Option<Version>) {
+        self.mark(entry, Durability::Batch, |marks| {
+            marks.outdate(reader, until, self.next_use());
+            true
+        });
+    }
+
+    /// Asks for records again. Those that get no answer are outdated.
+    async fn refetch_all(&self, caller: &Caller, keys: &[RecordKey]) {
+        for key in keys {
+            self.outdate(&CacheEntry::Record(key.clone()), &caller.identity, None);
+        }
+        let refetched = keys
+            .iter()
+            .take(AWAITED)
+            .map(|key| self.refetch(caller, key));
+        let _ = timeout(CATCH_UP_TIMEOUT, join_all(refetched)).await;
+        for key in keys {
+            self.commit_for(&CacheEntry::Record(key.clone()), &caller.identity)
+                .await;
+        }
+    }
+
+    /// Objects are leaving a view at these versions, so an older get must not bring them back.
+    pub(super) async fn objects_left(&self, view: &View, objects: &[(&str, Version)]) {
+        let identity = &view.key.identity;
+        let mut older = Vec::new();
+        for &(object_key, left_at) in objects {
+            let change = Change::of_row(&view.key.resource, object_key);
+            self.overlaps
+                .overtake(|key| change.concerns_record(identity, key));
+            let is_older = |key: &RecordKey| {
+                let entry = CacheEntry::Record(key.clone());
+                self.is_marked(&entry, |marks, version| {
+                    marks.refusal.is_none() && version < left_at
+                })
+            };
+            let first = RecordKey::of_object(identity, &change.target);
+            older.extend(self.records_of(&first).into_iter().filter(is_older));
+        }
+        // A pod never changes its node. Anything else may just have ceased to match a selector.
+        if view.key.is_exhaustive() || view.role == Role::Pods {
+            for key in &older {
+                match identity {
+                    // What kubelet has read leaves with its pod.
+                    Identity::Node => self.forget(key),
+                    Identity::User { .. } => Box::pin(self.note_deletion(key)).await,
+                }
+            }
+        } else if !older.is_empty() {
+            let caller = view.read(|state| state.caller.clone());
+            Box::pin(self.refetch_all(&caller, &older)).await;
+        }
+    }
+}
+
+/// A shared view is followed as the node.
+fn caller_for(view: &View, caller: &Caller) -> Caller {
+    match view.key.identity {
+        Identity::Node => Caller::node(),
+        Identity::User { .. } => caller.clone(),
+    }
+}
+
+/// Returns whether the view came to show the change before its reflector gave up.
+async fn event_comes(view: &View, change: &Change) -> bool {
+    loop {
+        let seen = view.read(State::version);
+        let standing = standing(view, change).await;
+        if standing != Standing::EventDue {
+            return standing == Standing::Current;
+        }
+        let moved = view.until(|state| {
+            let gave_up = state.phase <= Phase::Waiting && state.ask.is_none();
+            (state.version() != seen || gave_up).then(|| state.version() != seen)
+        });
+        if !moved.await {
+            return false;
+        }
+    }
+}
+
+pub async fn standing(view: &View, change: &Change) -> Standing {
+    let Some(content) = view.read(State::content) else {
+        return Standing::Unknown;
+    };
+    if change
+        .version()
+        .is_some_and(|version| version <= content.head.version)
+    {
+        return Standing::Current;
+    }
+    let key = object::key(&change.target.namespace, &change.target.name);
+    // With other parameters, the rows of a Table may not be kept under their objects' names.
+    let (Ok(row), true) = (content.rows.get(&key).await, view.key.extra.is_empty()) else {
+        return Standing::Unknown;
+    };
+    match (&change.state, row) {
+        (Became::Unknown, _) => Standing::Unknown,
+        (Became::Deleted { .. }, None) => Standing::Current,
+        (Became::Deleted { uid }, Some(row)) => {
+            let held = Object::parse(&row).unwrap_or_default().metadata.uid;
+            match uid.is_empty() || held.is_empty() || held == *uid {
+                true => Standing::EventDue,
+                false => Standing::Current,
+            }
+        }
+        (Became::Version(..), Some(_)) => Standing::EventDue,
+        (Became::Version(_, object), None) => match selects(&view.key, &key, object.as_deref()) {
+            Some(true) => Standing::EventDue,
+            Some(false) => Standing::Current,
+            None => Standing::Unknown,
+        },
+    }
+}
+
+/// `None` if only the server can tell.
+fn selects(view: &ViewKey, key: &str, object: Option<&[u8]>) -> Option<bool> {
+    if view.is_exhaustive() {
+        return Some(true);
+    }
+    Some(Selector::parse(&view.resource, &view.selection)?.matches(key, object?))
+}

@@ -1,0 +1,49 @@
+//! Removes what an identity has stored once nobody is left who could read it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Cache;
+use crate::auth::Identity;
+
+/// For an identity that has no pod here to go by. Its client may be about to present a new token.
+const GRACE: Duration = Duration::from_secs(600);
+
+/// Since when each identity has had neither a pod nor a token.
+#[derive(Default)]
+pub struct Orphans(HashMap<Identity, Instant>);
+
+impl Orphans {
+    /// `accounts` are the service accounts of the node's pods, and `departed` those of pods that
+    /// have just left, as user names.
+    pub async fn collect(
+        &mut self,
+        cache: &Cache,
+        accounts: &BTreeSet<String>,
+        departed: &BTreeSet<String>,
+    ) {
+        let auth = &cache.auth;
+        let with_tokens = auth.identities().await;
+        let mut identities = cache.identities();
+        identities.extend(auth.grants.identities());
+        identities.retain(|identity| {
+            identity.user().is_some_and(|user| !accounts.contains(user))
+                && !with_tokens.contains(identity)
+        });
+        self.0.retain(|identity, _| identities.contains(identity));
+        for identity in identities {
+            let since = *self.0.entry(identity.clone()).or_insert_with(Instant::now);
+            if since.elapsed() >= GRACE
+                || identity.user().is_some_and(|user| departed.contains(user))
+            {
+                cache
+                    .entries_of(&identity)
+                    .iter()
+                    .for_each(|entry| cache.remove(entry));
+                auth.grants.forget(&identity);
+            }
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! Keeps the reflectors from crowding the link and the server, and shares what one has learnt.
+
+mod expiry;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::Cache;
+use super::failure::Failure;
+use super::key::Role;
+use super::seats::{Seat, Seats};
+use super::view::{State, View};
+use crate::api::body::{self, Body};
+use crate::api::list::ListMeta;
+use crate::api::media_type::MediaType;
+use crate::api::path::Resource;
+use crate::api::protobuf::PROTOBUF_OR_JSON;
+use crate::api::watch::EMPTY_WATCH;
+use crate::api::{JSON, Version, status};
+use crate::auth::Caller;
+use crate::upstream::Outgoing;
+use expiry::Expiries;
+
+// How many are under way at once: of the node, of all pods, and of one pod.
+const LARGE_PAGES: [usize; 3] = [2, 2, 1];
+/// kubelet asks for all that its pods mount together, and each round of turns costs a round trip.
+const SMALL_REQUESTS: [usize; 3] = [128, 16, 8];
+/// Fewer would leave a long link idle between one object's end and the next one's start.
+const LARGE_OBJECTS: [usize; 3] = [3, 3, 2];
+const HUGE_OBJECTS: [usize; 3] = [1, 1, 1];
+/// A request that gets no reply for this long gives up its turn, so that one broken API cannot
+/// hold up the rest.
+pub const SEAT_TIME: Duration = Duration::from_secs(5);
+/// The server ends every request but a watch after 60 s.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
+/// How long a sighting of the server's version stands for others.
+const SIGHTING_AGE: Duration = Duration::from_secs(10);
+/// And etcd's own, while the connection lasts, for the views that may take 30 s to resume.
+const REVISION_AGE: Duration = Duration::from_secs(40);
+/// A watch this soon after its list is always sent, so that no hearsay can keep a view listing.
+const JUST_LISTED: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Sighting {
+    seen: Mutex<Option<(Version, Instant)>>,
+    probing: tokio::sync::Mutex<()>,
+}
+
+pub struct Pacing {
+    /// Held by a page that is large, which may then arrive ahead of its reader.
+    pub pages: Seats,
+    small: Seats,
+    /// Held while a large object arrives, since each is whole in memory, and for a moment several times.
+    pub large: Arc<Seats>,
+    /// Held too while it is huge.
+    pub huge: Arc<Seats>,
+    /// The same for the reply to a get, which may wait for a view to have its object.
+    pub huge_replies: Seats,
+    last_progress: Mutex<Instant>,
+    sightings: Mutex<HashMap<Resource, Arc<Sighting>>>,
+    /// etcd's own version, when it was asked for, and in which of the link's epochs.
+    revision: Mutex<Option<(Version, Instant, u64)>>,
+    expiries: Expiries,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self {
+            pages: Seats::new(LARGE_PAGES),
+            small: Seats::new(SMALL_REQUESTS),
+            large: Arc::new(Seats::new(LARGE_OBJECTS)),
+            huge: Arc::new(Seats::new(HUGE_OBJECTS)),
+            huge_replies: Seats::new(HUGE_OBJECTS),
+            last_progress: Mutex::new(Instant::now()),
+            sightings: Mutex::default(),
+            revision: Mutex::default(),
+            expiries: Expiries::default(),
+        }
+    }
+}
+
+impl Pacing {
+    /// Notes that some list is getting on, which is a reason for those queued behind it to wait.
+    pub fn progressed(&self) {
+        *self.last_progress.lock() = Instant::now();
+    }
+
+    pub fn last_progress(&self) -> Instant {
+        *self.last_progress.lock()
+    }
+
+    /// Notes the version in the reply to a request that was sent at `asked`.
+    pub fn saw(&self, resource: &Resource, version: Version, asked: Instant) {
+        *self.sighting(resource).seen.lock() = Some((version, asked));
+    }
+
+    /// The same for a list of the latest state, whose version is that of all of etcd.
+    pub fn saw_revision(&self, version: Version, asked: Instant, epoch: u64) {
+        *self.revision.lock() = Some((version, asked, epoch));
+    }
+
+    pub fn tidy(&self) {
+        let recent = |sighting: &Sighting| {
+            sighting
+                .seen
+                .lock()
+                .is_some_and(|(_, at)| at.elapsed() < SIGHTING_AGE)
+        };
+        self.sightings
+            .lock()
+            .retain(|_, sighting| Arc::strong_count(sighting) > 1 || recent(sighting));
+    }
+
+    fn sighting(&self, resource: &Resource) -> Arc<Sighting> {
+        self.sightings
+            .lock()
+            .entry(resource.clone())
+            .or_default()
+            .clone()
+    }
+}
+
+/// Whether its versions are counted by the same etcd as the Services'. Large clusters give events
+/// and pods one of their own, and extensions count for themselves.
+fn is_in_main_etcd(resource: &Resource) -> bool {
+    match resource.group() {
+        "" => !matches!(&*resource.plural, "events" | "pods"),
+        "apps" | "batch" => true,
+        "discovery.k8s.io" | "networking.k8s.io" | "node.k8s.io" | "storage.k8s.io" => true,
+        _ => false,
+    }
+}
+
+/// A successful reply that has begun, and the turn that it holds until it is dropped.
+pub struct Begun {
+    pub response: hyper::Response<Body>,
+    pub sent: Instant,
+    pub seat: Option<Seat>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Page { large: bool },
+    Probe,
+    Watch,
+}
+
+impl Cache {
+    /// Whether it is one of the few that all clients depend on, whose objects take no turns.
+    pub(super) fn is_vital(&self, view: &View) -> bool {
+        view.role.goes_first() || self.sharing.is_shared(&view.key)
+    }
+
+    /// Asks a view's question when its turn has come.
+    pub(super) async fn ask_server(
+        &self,
+        view: &View,
+        caller: &Caller,
+        request: Request,
+        parameters: &[(&str, &str)],
+    ) -> Result<Begun, Failure> {
+        let is_page = matches!(request, Request::Page { .. });
+        let large = request == Request::Page { large: true };
+        let gate = if large {
+            &self.pacing.pages
+        } else {
+            &self.pacing.small
+        };
+        let mut seat = if view.role.goes_first() {
+            None
+        } else {
+            // Pods that ask and leave would otherwise queue up lists for nobody, without end.
+            let begins = is_page && parameters.iter().all(|(name, _)| *name != "continue");
+            tokio::select! {
+                biased;
+                seat = gate.take(&view.key.identity) => Some(seat),
+                () = view.until_abandoned(), if begins => {
+                    view.update(State::dismiss);
+                    return Err(Failure::Link("nobody waits for it any more".into()));
+                }
+            }
+        };
+        // A mounted object's list costs no more than the watch that would be refused.
+        let (expiries, resource) = (&self.pacing.expiries, &view.key.resource);
+        let resumes_mounted = request == Request::Watch && view.role == Role::Mounted;
+        if resumes_mounted
+            && let Some(oldest) = expiries.oldest(resource)
+            && let Some(version) = view.read(State::version).filter(|&held| held < oldest)
+            && view.read(|state| state.listed_at.is_none_or(|at| at.elapsed() >= JUST_LISTED))
+        {
+            let expired = status::version_too_old(version, oldest);
+            return Err(Failure::Refused(Box::new(expired)));
+        }
+        let sent = Instant::now();
+        let protobuf = self.encodings.protobuf(&view.key, parameters);
+        let accept = match request {
+            // Its one object is thrown away, and may be a megabyte.
+            Request::Probe => format!("{},{JSON}", MediaType::Metadata.media_type(true)),
+            _ if protobuf.is_some() => PROTOBUF_OR_JSON.into(),
+            Request::Page { .. } | Request::Watch => view.key.form.media_type(is_page),
+        };
+        let mut outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
+        if large || (request != Request::Probe && self.is_vital(view)) {
+            outgoing.widen();
+        }
+        let mut sending = Box::pin(self.upstream.send_within(
+            REPLY_TIMEOUT,
+            &caller.credential,
+            outgoing,
+        ));
+        let response = tokio::select! {
+            response = &mut sending => response,
+            () = sleep(SEAT_TIME) => {
+                seat = None;
+                sending.await
+            }
+        }?;
+        let response = match protobuf {
+            Some(protobuf) => protobuf.as_json(response),
+            None => response,
+        };
+        if response.status() != hyper::StatusCode::OK {
+            return Err(Failure::Refused(Box::new(body::buffer(response).await?)));
+        }
+        let response = match resumes_mounted {
+            true => response.map(|events| expiries.overhear(resource, events)),
+            false => response,
+        };
+        Ok(Begun {
+            response,
+            sent,
+            seat,
+        })
+    }
+
+    /// Asks for one object, to learn whether `caller` may, and whether the server has reached
+    /// `version`. Returns the version that it has.
+    pub(super) async fn probe(
+        &self,
+        view: &View,
+        caller: &Caller,
+        version: Version,
+    ) -> Result<Version, Failure> {
+        let version = version.max(1).to_string();
+        let parameters = [
+            ("limit", "1"),
+            ("resourceVersion", &version),
+            ("resourceVersionMatch", "NotOlderThan"),
+        ];
+        let Begun {
+            response,
+            sent,
+            seat: _turn,
+        } = self
+            .ask_server(view, caller, Request::Probe, &parameters)
+            .await?;
+        let reached = ListMeta::of(body::buffer(response).await?.body())?.version();
+        self.pacing.saw(&view.key.resource, reached, sent);
+        Ok(reached)
+    }
+
+    /// Opens a watch and drops it, to learn whether `caller` may. That costs half of a probe.
+    pub(super) async fn probe_watch(&self, view: &View, caller: &Caller) -> Result<(), Failure> {
+        let begun = self.ask_server(view, caller, Request::Watch, &EMPTY_WATCH);
+        begun.await.map(drop)
+    }
+
+    /// Like [`Cache::probe`], unless another request has found out since `since`.
+    /// A watch from a version that the server has not reached gets 200 and silently skips events.
+    pub(super) async fn check_reached(
+        &self,
+        view: &View,
+        caller: &Caller,
+        version: Version,
+        since: Option<Instant>,
+    ) -> Result<Version, Failure> {
+        let suffices = |reached: Version, at: Instant| reached >= version && Some(at) >= since;
+        let revision_age = match self.is_shared_resource(&view.key.resource) {
+            true => SIGHTING_AGE,
+            false => REVISION_AGE,
+        };
+        let revision = *self.pacing.revision.lock();
+        if let Some((reached, at, epoch)) = revision
+            && epoch == self.upstream.link().epoch
+            && is_in_main_etcd(&view.key.resource)
+            && suffices(reached, at)
+            && at.elapsed() < revision_age
+        {
+            return Ok(reached);
+        }
+        let sighting = self.pacing.sighting(&view.key.resource);
+        let _alone = tokio::time::timeout(SEAT_TIME, sighting.probing.lock()).await;
+        let seen = *sighting.seen.lock();
+        match seen {
+            Some((reached, at)) if suffices(reached, at) && at.elapsed() < SIGHTING_AGE => {
+                Ok(reached)
+            }
+            _ => self.probe(view, caller, version).await,
+        }
+    }
+}

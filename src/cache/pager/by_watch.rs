@@ -1,0 +1,112 @@
+//! A page of one object that is too large for the link. The server ends a list after 60 s, moving
+//! or not, but lets a watch go on. So the list gives only the object's name, and a watch the rest.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::{Item, Pager};
+use crate::api::Version;
+use crate::api::body;
+use crate::api::list::{ListHeader, ListMeta};
+use crate::api::media_type::MediaType;
+use crate::api::object::{Object, split_key};
+use crate::api::request::Selection;
+use crate::cache::events::Events;
+use crate::cache::failure::Failure;
+use crate::cache::key::{Role, ViewKey};
+use crate::cache::pacing::Request;
+use crate::cache::view::{IMPORTED, View};
+use crate::upstream::UpstreamError;
+
+const WATCH_TIME: Duration = Duration::from_secs(3600);
+/// A watch says nothing if the object has been deleted meanwhile.
+const SILENCE: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize)]
+struct Names<'a> {
+    metadata: ListMeta,
+    #[serde(borrow)]
+    items: Option<Vec<Object<'a>>>,
+}
+
+impl Pager<'_> {
+    pub(super) fn can_go_by_watch(&self) -> bool {
+        self.view.key.form == MediaType::Full && !self.view.read(|state| state.unwatchable)
+    }
+
+    /// `None` if this page is better asked for as usual.
+    pub(super) async fn next_by_watch(&mut self) -> Result<Option<Item>, Failure> {
+        if !self.can_go_by_watch() {
+            return Ok(None);
+        }
+        let reply = body::buffer(self.request(Request::Probe, 1).await?.response).await?;
+        let Names { metadata, items } = serde_json::from_slice(reply.body())?;
+        let Some([named]) = items.as_deref() else {
+            return Ok(None);
+        };
+        let (key, version) = (named.metadata.key(), named.metadata.version());
+        let json = match stored(self.view, &key, version).await? {
+            Some(json) => json,
+            // Only a list is gzipped, so that is tried first.
+            None if self.limit > 1 => return Ok(None),
+            None => self.watch_for(&key, version).await?,
+        };
+        let object = Object::parse(&json)?;
+        if self.versions.is_none() {
+            self.frame = ListHeader {
+                kind: format!("{}List", object.kind),
+                api_version: self.view.key.resource.api_version.clone(),
+                column_definitions: None,
+            };
+        }
+        let (version, labels_digest) = (object.metadata.version(), object.metadata.labels_digest());
+        self.turn_page(metadata, 1);
+        // It may be newer than the list, like a later page.
+        self.versions = self
+            .versions
+            .map(|(first, last)| (first, last.max(version)));
+        Ok(Some(Item {
+            key,
+            version,
+            labels_digest,
+            json,
+        }))
+    }
+
+    /// The object at this version, or a later one.
+    async fn watch_for(&mut self, key: &str, version: Version) -> Result<Vec<u8>, Failure> {
+        let (cache, (namespace, name)) = (self.cache, split_key(key));
+        let key = ViewKey {
+            selection: Selection::by_name(namespace, name),
+            ..ViewKey::clone(&self.view.key)
+        };
+        let only = View::new(Role::Other, key, cache.watch_cache_bytes.clone());
+        let mut events = Events::open(cache, &only, self.caller, 0, WATCH_TIME, false).await?;
+        loop {
+            let heard = Instant::now();
+            let batch = tokio::select! {
+                batch = events.next() => batch?,
+                () = cache.upstream.overdue(SILENCE, || heard) => None,
+            };
+            cache.pacing.progressed();
+            for event in batch.ok_or(UpstreamError::Timeout)? {
+                if let Some((_, Some(object))) = event.row().filter(|_| event.version >= version) {
+                    return Ok(object.to_vec());
+                }
+            }
+        }
+    }
+}
+
+/// The stored object, if it has this version. After a restore, the same version may be another.
+async fn stored(view: &View, key: &str, version: Version) -> Result<Option<Vec<u8>>, Failure> {
+    let trusted = view.read(|state| state.content().filter(|_| !state.marks.doubted));
+    let Some(content) = trusted.filter(|content| content.head.version > IMPORTED) else {
+        return Ok(None);
+    };
+    let is_current =
+        |row: &Vec<u8>| Object::parse(row).is_ok_and(|row| row.metadata.version() == version);
+    Ok(content.rows.get(key).await?.filter(is_current))
+}

@@ -1,0 +1,201 @@
+//! Answers a get from what is stored: its record, or any view that holds the object.
+
+use hyper::StatusCode;
+
+use super::Cache;
+use super::failure::typed_reply;
+use super::key::RecordKey;
+use super::record::{Answer, BODY, Record};
+use super::view::{Stale, State};
+use crate::api::body::Reply;
+use crate::api::media_type::MediaType;
+use crate::api::object::{self, Object};
+use crate::api::path::Resource;
+use crate::api::request::Get;
+use crate::api::{Version, status};
+use crate::auth::Identity;
+use crate::store::{StoreError, Tier};
+
+/// The store has no word on it just now, which is not to say that it holds nothing.
+pub struct Unreadable;
+
+type Found = Option<(Version, Reply)>;
+
+impl Cache {
+    pub(super) async fn recall(&self, identity: &Identity, get: &Get) -> Option<Reply> {
+        for form in &get.forms {
+            let key = RecordKey::new(identity, get, form);
+            if let Some(reply) = self.recall_key(&key).await.ok()? {
+                return Some(reply);
+            }
+        }
+        None
+    }
+
+    /// The node's stored copy of an object, if it has one that can be read.
+    pub async fn stored_object(
+        &self,
+        resource: Resource,
+        namespace: &str,
+        name: &str,
+    ) -> Option<Reply> {
+        let key = RecordKey::of_node(resource, namespace, name);
+        let mut reply = self.recall_key(&key).await.ok()??;
+        reply.extensions_mut().clear();
+        (reply.status() == StatusCode::OK).then_some(reply)
+    }
+
+    pub(super) async fn recall_key(&self, key: &RecordKey) -> Result<Option<Reply>, Unreadable> {
+        self.ready(key.tier()).await;
+        if !self.is_this_cluster().await {
+            return Err(Unreadable);
+        }
+        let recorded = self.recall_record(key).await?;
+        let forbidden = recorded
+            .as_ref()
+            .is_some_and(|(_, reply)| reply.status() == StatusCode::FORBIDDEN);
+        if forbidden || !matches!(&*key.subresource, "" | "status") {
+            return Ok(recorded.map(|(_, reply)| reply));
+        }
+        // A boot waits for the bulk file only if the small one has no answer.
+        let mut found = self.recall_from_views(key, Tier::Boot, recorded).await?;
+        let bulk = Tier::Bulk as usize;
+        if found.is_none()
+            || key.tier() == Tier::Bulk
+            || (self.loading[bulk].is_done() && !self.held.borrow()[bulk])
+        {
+            self.ready(Tier::Bulk).await;
+            found = self.recall_from_views(key, Tier::Bulk, found).await?;
+        }
+        Ok(found.map(|(_, reply)| reply))
+    }
+
+    async fn recall_record(&self, key: &RecordKey) -> Result<Found, Unreadable> {
+        let needed = self.is_record_needed(key);
+        let record = self.records.lock().get_mut(key).map(|record| {
+            record.answer.marks.used = self.next_use();
+            record.clone()
+        });
+        let Some(Record { set, answer }) = record else {
+            return Ok(None);
+        };
+        let Answer { version, marks, .. } = &answer;
+        // What a view holds of the object may be older still.
+        if marks.withheld(&key.identity, *version, needed).is_some() && !marks.is_denied() {
+            return if marks.doubted {
+                Ok(None)
+            } else {
+                Err(Unreadable)
+            };
+        }
+        let read = async || set.snapshot()?.get(BODY).await?.ok_or(StoreError::Gone);
+        let reply = match &marks.refusal {
+            Some(refusal) => refusal.reply(),
+            None => match read().await {
+                Ok(body) => typed_reply(200, &answer.content_type, body.into()),
+                Err(StoreError::Damaged) => {
+                    tracing::error!(
+                        "dropping the stored {} {:?}, which is damaged",
+                        key.resource,
+                        key.name
+                    );
+                    self.forget(key);
+                    return Ok(None);
+                }
+                Err(StoreError::Gone) => return Ok(None),
+                Err(StoreError::Unreadable | StoreError::NoRoom) => return Err(Unreadable),
+            },
+        };
+        let stale = Stale {
+            confirmed: marks.confirmed,
+        };
+        // The versions of a lost history cannot be compared.
+        Ok(Some((
+            if marks.doubted { 0 } else { *version },
+            stale.mark(reply),
+        )))
+    }
+
+    /// Returns the newest of `found` and what the views say.
+    async fn recall_from_views(
+        &self,
+        key: &RecordKey,
+        tier: Tier,
+        mut found: Found,
+    ) -> Result<Found, Unreadable> {
+        let mut absent = None;
+        let row_key = object::key(&key.namespace, &key.name);
+        let own = self.views_of(&key.identity, &key.resource).into_iter();
+        let shared = match tier {
+            Tier::Boot => None,
+            Tier::Bulk => self.granted(&key.identity, &key.resource).await,
+        };
+        // Whoever has got the object may read it, whether or not it is still in the parts that it listed.
+        let has_got = found
+            .as_ref()
+            .is_some_and(|(_, reply)| reply.status().is_success());
+        let shared = shared.map(|(view, parts)| (view, Some(parts).filter(|_| !has_got)));
+        for (view, parts) in own.map(|view| (view, None)).chain(shared) {
+            let has_read = |row: &[u8]| {
+                let parts = parts.as_ref();
+                parts.is_none_or(|parts| parts.iter().any(|part| part.matches(&row_key, row)))
+            };
+            let usable = view.role.tier() == tier
+                && view.key.form == key.form
+                && view.key.extra == key.extra;
+            if !usable
+                || !view.key.may_hold(&key.namespace, &key.name)
+                || view.read(|state| state.marks.refusal.is_some())
+                || view.withheld(&key.identity).is_some()
+            {
+                continue;
+            }
+            let Some(content) = view.read(State::content) else {
+                continue;
+            };
+            let stale = self.staleness(&view).await;
+            match content.rows.get(&row_key).await {
+                Ok(Some(row)) if !has_read(&row) => {}
+                Ok(Some(row)) => {
+                    let object = if matches!(key.form, MediaType::Table(_)) {
+                        Object::of_row(&row)
+                    } else {
+                        Object::parse(&row)
+                    };
+                    let version = object.unwrap_or_default().metadata.version();
+                    if found.as_ref().is_none_or(|(newest, _)| version > *newest) {
+                        let body = content.head.frame.alone(&row, version).into_owned();
+                        found = Some((
+                            version,
+                            stale.mark(status::json_reply(StatusCode::OK, body)),
+                        ));
+                    }
+                }
+                Ok(None) if view.key.is_exhaustive() => {
+                    let newer = absent.filter(|(at, _)| *at > content.head.version);
+                    absent = newer.or(Some((content.head.version, stale)));
+                }
+                Ok(None) => {}
+                Err(cause) => {
+                    view.store_failed(cause);
+                    // It may hold something newer. But a boot must not depend on the bulk file.
+                    if cause == StoreError::Unreadable && (found.is_none() || tier == key.tier()) {
+                        return Err(Unreadable);
+                    }
+                }
+            }
+        }
+        Ok(match (found, absent) {
+            // It existed, and a later list that would hold it does not.
+            (Some((version @ 1.., reply)), Some((at, stale)))
+                if version < at && reply.status().is_success() =>
+            {
+                Some((
+                    at,
+                    stale.mark(status::not_found(&key.resource.plural, &key.name)),
+                ))
+            }
+            (found, _) => found,
+        })
+    }
+}

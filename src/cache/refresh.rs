@@ -1,0 +1,134 @@
+//! Asks the server again for what is withheld, so that the next outage finds it usable even if no
+//! client has asked since.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::Cache;
+use super::confirm::Want;
+use super::entry::CacheEntry;
+use super::view::{IMPORTED, Phase, State, View};
+use crate::api::path::Resource;
+use crate::auth::{Caller, Identity};
+use crate::host::next_beat;
+use crate::store::Durability;
+use crate::upstream::Credential;
+
+const INTERVAL: Duration = Duration::from_secs(30);
+/// How many of one identity's views are listed each time, the last used first.
+const LISTS: usize = 8;
+/// A large view is listed no more often than this for its own sake.
+const LARGE_VIEW_INTERVAL: Duration = Duration::from_secs(600);
+
+pub async fn run(cache: Arc<Cache>) {
+    cache.loaded().await;
+    let mut link = cache.upstream.changes();
+    loop {
+        let mut identities = cache.identities();
+        identities.extend(cache.auth.grants.identities());
+        cache
+            .rights
+            .retain(|identity| identities.contains(identity));
+        if link.borrow_and_update().serves(&Credential::Node) {
+            cache.cluster_checked().await;
+            for identity in &identities {
+                Box::pin(cache.refresh_all(identity)).await;
+            }
+        }
+        tokio::select! {
+            _ = link.changed() => {}
+            () = cache.doubts.notified() => {}
+            () = sleep_until(next_beat(INTERVAL)) => {}
+        }
+    }
+}
+
+/// An aggregated API counts versions in its own way, which says nothing about etcd.
+pub fn is_built_in(resource: &Resource) -> bool {
+    !resource.group().contains('.') || resource.group().ends_with(".k8s.io")
+}
+
+impl Cache {
+    /// The server has gone back in time, as after a restore. It soon passes the versions of what
+    /// else is stored, which could then not tell.
+    pub(super) fn doubt_all(&self, but: Option<&View>) {
+        for identity in self.identities() {
+            for entry in self.entries_of(&identity) {
+                let is_doubtful = match &entry {
+                    CacheEntry::View(view) => {
+                        but.is_none_or(|witness| witness.key != view.key)
+                            && view.read(State::version) > Some(IMPORTED)
+                    }
+                    CacheEntry::Record(key) => !key.resource.plural.is_empty(),
+                };
+                if is_doubtful {
+                    if let CacheEntry::View(view) = &entry {
+                        view.update(State::doubt);
+                    }
+                    self.mark(&entry, Durability::Now, |marks| {
+                        marks.doubted = true;
+                        true
+                    });
+                }
+            }
+        }
+        self.doubts.notify_one();
+    }
+
+    /// Brings a view to the server's latest state.
+    pub(super) async fn refresh(self: &Arc<Self>, view: &Arc<View>, caller: &Caller) {
+        let want = Want {
+            state: true,
+            latest: true,
+            watch: false,
+            part: None,
+        };
+        let usable = view.read(|state| state.bypassed_until(Instant::now()).is_none());
+        if usable && self.upstream.link().serves(&caller.credential) {
+            self.confirm(view, caller, want).await;
+        }
+    }
+
+    async fn refresh_all(self: &Arc<Self>, identity: &Identity) {
+        let caller = self.auth.caller_of(identity).await;
+        let Some(caller) = caller.or_else(|| self.rights.last_caller(identity)) else {
+            return;
+        };
+        self.review_when_due(&caller).await;
+        let mut entries = self.entries_of(identity);
+        entries.retain(|entry| {
+            self.is_marked(entry, |marks, version| {
+                (marks.doubted || marks.is_outdated(version)) && !marks.is_denied()
+            })
+        });
+        let mut views = Vec::new();
+        for entry in entries {
+            match entry {
+                CacheEntry::View(view) => views.extend(is_worth_a_list(&view).then_some(view)),
+                CacheEntry::Record(key) => self.refetch(&caller, &key).await,
+            }
+        }
+        views.sort_by_key(|view| Reverse(view.read(|state| state.marks.used)));
+        for view in views.iter().take(LISTS) {
+            self.refresh(view, &caller).await;
+        }
+    }
+}
+
+fn is_worth_a_list(view: &View) -> bool {
+    let is_large = view.is_large();
+    view.read(|state| {
+        let recent = |at: Instant| at.elapsed() < LARGE_VIEW_INTERVAL;
+        let was_just_listed = is_large && state.listed_at.is_some_and(recent);
+        match state.phase {
+            // A reflector lists a doubted view by itself.
+            phase if state.marks.doubted => phase == Phase::Idle,
+            // It did not fit the store, and may never. Its next client will find out.
+            Phase::Idle if state.bypass.is_some() => false,
+            _ => !was_just_listed,
+        }
+    })
+}

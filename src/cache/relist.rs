@@ -1,0 +1,349 @@
+//! Fills a view from a list: staged beside what it holds, and swapped in whole. Objects that have
+//! not changed are not written again.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Cache;
+use super::events::Events;
+use super::failure::Failure;
+use super::key::Role;
+use super::labels::Labels;
+use super::pager::{Item, Paged, Pager};
+use super::refresh::is_built_in;
+use super::siblings::Siblings;
+use super::view::{self, Head, View};
+use crate::api::Version;
+use crate::api::media_type::MediaType;
+use crate::api::object::Object;
+use crate::auth::Caller;
+use crate::store::{Bucket, Durability, Snapshot, Stage, StoreError, Tier};
+
+/// The server keeps at least 75 s of events. A list that takes longer collects them as it goes, or
+/// the watch after it would get 410 and the view would be listed for ever.
+const REPLAY_INTERVAL: Duration = Duration::from_secs(30);
+/// The server sends a bookmark 2 s before a watch ends.
+const REPLAY_WATCH: Duration = Duration::from_secs(5);
+const LAST_REPLAYS: usize = 12;
+
+/// The rows that the view held before, as hashes.
+struct Before {
+    hasher: RandomState,
+    /// The key's hash, the row's, and whether the list has shown the key. Sorted.
+    rows: Vec<(u64, u64, bool)>,
+}
+
+impl Before {
+    async fn of(rows: &Snapshot) -> Result<Self, StoreError> {
+        let mut before = Self {
+            hasher: RandomState::new(),
+            rows: Vec::new(),
+        };
+        rows.for_each(|row| {
+            before.rows.push((
+                before.hasher.hash_one(&*row.key),
+                before.hasher.hash_one(&row.value[..]),
+                false,
+            ))
+        })
+        .await?;
+        before.rows.sort_unstable();
+        Ok(before)
+    }
+
+    fn entry(&mut self, key: &str) -> Option<&mut (u64, u64, bool)> {
+        let at = self
+            .rows
+            .binary_search_by_key(&self.hasher.hash_one(key), |row| row.0)
+            .ok()?;
+        self.rows.get_mut(at)
+    }
+
+    /// Notes that the key is accounted for, and returns whether its row stays as it is.
+    fn keeps(&mut self, key: &str, row: Option<&[u8]>) -> bool {
+        let hash = row.map(|row| self.hasher.hash_one(row));
+        self.entry(key)
+            .is_some_and(|entry| !std::mem::replace(&mut entry.2, true) && Some(entry.1) == hash)
+    }
+}
+
+struct Relist<'a> {
+    cache: &'a Arc<Cache>,
+    view: &'a View,
+    caller: &'a Caller,
+    old_rows: Snapshot,
+    before: Before,
+    stage: Stage,
+    /// The version up to which events have been staged, and the keys that they settled.
+    replayed: Option<Version>,
+    settled: BTreeSet<String>,
+    deleted: Vec<String>,
+    labels: Labels,
+    /// An object has a lower version than it had.
+    rolled_back: bool,
+    siblings: Siblings<'a>,
+}
+
+/// `latest` asks for the server's latest state, whatever version that has.
+pub async fn relist(
+    cache: &Arc<Cache>,
+    view: &View,
+    caller: &Caller,
+    latest: bool,
+) -> Result<(), Failure> {
+    let set = view.update_quietly(|state| {
+        let create = || view.new_set(cache);
+        state.set.get_or_insert_with(create).clone()
+    });
+    let result = fill(cache, view, caller, &set, latest).await;
+    view.update_quietly(|state| {
+        if state.written.is_none() {
+            state.set.take().inspect(|set| set.remove());
+        }
+    });
+    result
+}
+
+async fn fill(
+    cache: &Arc<Cache>,
+    view: &View,
+    caller: &Caller,
+    set: &Bucket,
+    latest: bool,
+) -> Result<(), Failure> {
+    let stored = view
+        .read(|state| state.version())
+        .filter(|&version| version > 0 && !latest);
+    let mut pager = Pager::new(cache, view, caller, stored);
+    let mut relist = Relist::begin(cache, view, caller, set).await?;
+    let mut next_replay = Instant::now() + REPLAY_INTERVAL;
+    loop {
+        match pager.next().await? {
+            Paged::Item(item) if relist.settled.contains(&item.key) => {}
+            Paged::Item(item) => {
+                if cache.sharing.goes_by_labels(&view.key) {
+                    relist.labels.note(&item.key, Some(item.labels_digest));
+                }
+                relist.put_listed(&item).await?
+            }
+            Paged::Restart => {
+                drop(relist);
+                relist = Relist::begin(cache, view, caller, set).await?;
+            }
+            Paged::Pause if Instant::now() < next_replay || !view.key.can_be_followed() => {}
+            Paged::Pause => {
+                // A failure matters only if the pages turn out to be of different versions.
+                let _ = relist.replay(pager.versions.unwrap_or_default().0).await;
+                next_replay = Instant::now() + REPLAY_INTERVAL;
+            }
+            Paged::End => break,
+        }
+    }
+    let (first, last) = pager.versions.unwrap_or_default();
+    for _ in 0..LAST_REPLAYS {
+        if relist.replayed.unwrap_or(first) >= last || !view.key.can_be_followed() {
+            break;
+        }
+        relist.replay(first).await?;
+    }
+    let version = relist.replayed.unwrap_or(first);
+    if version < last {
+        return Err(Failure::Link(
+            "the list took longer than the server keeps a state".into(),
+        ));
+    }
+    relist
+        .publish(Head {
+            frame: Arc::new(pager.frame),
+            version,
+            changed: version,
+            warnings: pager.warnings,
+        })
+        .await
+}
+
+impl<'a> Relist<'a> {
+    async fn begin(
+        cache: &'a Arc<Cache>,
+        view: &'a View,
+        caller: &'a Caller,
+        set: &Bucket,
+    ) -> Result<Self, StoreError> {
+        let old_rows = set.snapshot()?;
+        let before = Before::of(&old_rows).await?;
+        Ok(Self {
+            cache,
+            view,
+            caller,
+            old_rows,
+            before,
+            stage: set.stage()?,
+            replayed: None,
+            settled: BTreeSet::new(),
+            deleted: Vec::new(),
+            labels: Labels::default(),
+            rolled_back: false,
+            siblings: Siblings::of(cache, view),
+        })
+    }
+
+    /// A restore with a bumped revision leaves the list's version high, and shows only in its objects.
+    async fn put_listed(&mut self, item: &Item) -> Result<(), StoreError> {
+        if !self.put(&item.key, Some(&item.json)).await? {
+            return Ok(());
+        }
+        self.siblings
+            .note(&item.key, Some(&item.json), item.version)
+            .await;
+        if self.view.key.form == MediaType::Full
+            && self.view.read(view::State::version) > Some(item.version.max(view::IMPORTED))
+            && let Some(old) = self.old_rows.get(&item.key).await?
+        {
+            let old = Object::parse(&old).unwrap_or_default().metadata.version();
+            self.rolled_back |= item.version < old;
+        }
+        Ok(())
+    }
+
+    /// Returns whether that is a change.
+    async fn put(&mut self, key: &str, row: Option<&[u8]>) -> Result<bool, StoreError> {
+        let changes = !self.before.keeps(key, row);
+        if changes {
+            self.stage.put(key, row).await?;
+            if row.is_some() {
+                self.cache.room_for(self.view)?;
+            } else {
+                self.deleted.push(key.into());
+            }
+        }
+        Ok(changes)
+    }
+
+    /// Stages the events since the first page. They have the last word on their objects, whichever
+    /// version the page with that object has, as long as they reach as far as the last page.
+    async fn replay(&mut self, first: Version) -> Result<(), Failure> {
+        let mut events = Events::open(
+            self.cache,
+            self.view,
+            self.caller,
+            self.replayed.unwrap_or(first),
+            REPLAY_WATCH,
+            true,
+        )
+        .await?;
+        let too_long = |_| Failure::Link("a short watch did not end".into());
+        while let Some(batch) = tokio::time::timeout(REPLAY_INTERVAL, events.next())
+            .await
+            .map_err(too_long)??
+        {
+            for event in batch {
+                if let Some((key, row)) = event.row() {
+                    self.put(key, row).await?;
+                    self.settled.insert(key.into());
+                    self.labels.note(key, None);
+                }
+                self.replayed = Some(event.version);
+            }
+            self.cache.pacing.progressed();
+        }
+        Ok(())
+    }
+
+    async fn publish(mut self, mut head: Head) -> Result<(), Failure> {
+        let mut vanished = Vec::new();
+        if self.before.rows.iter().any(|(.., listed)| !listed) {
+            let mut unlisted =
+                |key: &str| self.before.entry(key).is_some_and(|(.., listed)| !*listed);
+            self.old_rows
+                .for_each(|row| vanished.extend(unlisted(&row.key).then(|| row.key.clone())))
+                .await?;
+        }
+        for key in vanished {
+            self.put(&key, None).await?;
+            self.siblings.note(&key, None, head.version).await;
+        }
+        let Self {
+            cache,
+            view,
+            old_rows,
+            before,
+            stage,
+            deleted,
+            labels,
+            rolled_back,
+            ..
+        } = self;
+        drop(old_rows);
+        let deleted = Vec::from_iter(deleted.iter().map(|key| (key.as_str(), head.version)));
+        cache.objects_left(view, &deleted).await;
+        cache.room_for(view)?;
+
+        let (old, unsuspended) = view.update_quietly(|state| {
+            state.marks.confirmed = cache.auth.floor.last_heard();
+            (state.shown.clone(), state.marks.answered(None))
+        });
+        let is_alike = |old: &Arc<Head>| old.frame == head.frame && old.version != view::IMPORTED;
+        let unchanged = stage.is_empty() && old.as_ref().is_some_and(is_alike);
+        let went_back = rolled_back || old.as_ref().is_some_and(|old| head.version < old.version);
+        // An object may have come and gone between two equal lists, but not if they hold the only
+        // one that can be in them.
+        let only_object = matches!(view.role, Role::Mounted | Role::Node) && before.rows.len() == 1;
+        let seamless = old
+            .as_ref()
+            .filter(|old| unchanged && !went_back && (old.version == head.version || only_object));
+        if let Some(old) = seamless {
+            head.changed = old.changed;
+        }
+        let is_first = old.as_ref().is_none_or(|old| old.version == view::IMPORTED);
+        let doubted = view.update_quietly(|state| std::mem::take(&mut state.marks.doubted));
+        // After a crash the old version would be resumed from, once the server had reached it again.
+        let diverged = went_back || (doubted && seamless.is_none());
+        let durability = if unchanged && !doubted && !diverged && !unsuspended {
+            Durability::Whenever
+        } else if is_first
+            || diverged
+            || unsuspended
+            || view.role.tier() == Tier::Boot
+            || cache.can_afford_commit(&view.key.identity)
+        {
+            Durability::Now
+        } else {
+            Durability::Batch
+        };
+        if let Some(old) = old.as_ref().filter(|_| went_back) {
+            tracing::warn!(
+                "the API server went back in time, as after a restore; replaced {} at version {} with version {}",
+                view.key,
+                old.version,
+                head.version
+            );
+            if !doubted && head.version > 0 && is_built_in(&view.key.resource) {
+                cache.doubt_all(Some(view));
+            }
+        }
+
+        let (version, seamless) = (head.version, seamless.is_some());
+        let announce = |state: &mut view::State| {
+            if !seamless {
+                state.watch_cache.restart(version);
+            }
+            state.end_watchers_beyond(version);
+            state.breaks += u64::from(diverged);
+            state.listed_at = Some(Instant::now());
+            state.labels = labels;
+            state.bypass = None;
+        };
+        view.advance(
+            head,
+            durability,
+            |_, stored| stage.publish(stored, durability),
+            announce,
+        )
+        .await?;
+        Ok(())
+    }
+}

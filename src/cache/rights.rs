@@ -1,0 +1,302 @@
+//! Rights mostly go together. So when the server refuses an identity one thing, it is asked about
+//! all that the identity has stored.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use hyper::StatusCode;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use super::Cache;
+use super::entry::CacheEntry;
+use super::key::is_secret;
+use super::view::State;
+use crate::api::status;
+use crate::auth::{Attributes, Caller, Identity, Right};
+use crate::store::{Bucket, Durability};
+
+/// How often the rights of an identity that holds Secrets are checked without a cause.
+const SECRETS_INTERVAL: Duration = Duration::from_secs(3600);
+/// A request that is always refused is no news, for this long and if it is among the last few.
+const REFUSAL_AGE: Duration = Duration::from_secs(3600);
+const REFUSALS: usize = 64;
+/// An identity earns one access review in this time, and may save up that many.
+const REVIEW_COST: Duration = Duration::from_secs(1);
+const SAVED_REVIEWS: u32 = 1024;
+const AT_ONCE: usize = 16;
+/// How long a refusal waits for the reviews.
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// One identity's recent refusals and reviews.
+#[derive(Default)]
+struct Account {
+    /// The last that the server has taken, for when none of its pods has a token on record.
+    caller: Option<Caller>,
+    refusals: VecDeque<(u32, Instant)>,
+    /// Digests of the rights that it was found to have kept in spite of those. If it is refused the
+    /// same again, only the others are in question.
+    unaffected: BTreeSet<u32>,
+    paid_until: Option<Instant>,
+    reviewed: Option<Instant>,
+}
+
+impl Account {
+    /// Notes the refusal, and returns whether it is news.
+    fn refused(&mut self, request: u32, now: Instant) -> bool {
+        self.refusals.retain(|(_, at)| now < *at + REFUSAL_AGE);
+        let is_news = self.refusals.iter().all(|(known, _)| *known != request);
+        if is_news {
+            self.refusals.truncate(REFUSALS - 1);
+            self.refusals.push_front((request, now));
+        }
+        is_news
+    }
+
+    /// Returns whether it can afford so many reviews.
+    fn pay(&mut self, reviews: usize, now: Instant) -> bool {
+        let paid_until = self.paid_until.unwrap_or(now).max(now);
+        let affords = paid_until < now + REVIEW_COST * SAVED_REVIEWS;
+        if affords {
+            self.paid_until = Some(paid_until + REVIEW_COST * reviews as u32);
+        }
+        affords
+    }
+
+    /// No clock says how long the agent was stopped, so the first is due at once.
+    fn is_review_due(&self, now: Instant) -> bool {
+        self.reviewed.is_none_or(|at| at + SECRETS_INTERVAL <= now)
+    }
+}
+
+#[derive(Default)]
+pub struct Rights(Mutex<HashMap<Identity, Account>>);
+
+impl Rights {
+    fn with<T>(&self, identity: &Identity, change: impl FnOnce(&mut Account) -> T) -> T {
+        change(self.0.lock().entry(identity.clone()).or_default())
+    }
+
+    pub fn last_caller(&self, identity: &Identity) -> Option<Caller> {
+        self.0.lock().get(identity)?.caller.clone()
+    }
+
+    pub fn retain(&self, keep: impl Fn(&Identity) -> bool) {
+        self.0.lock().retain(|identity, _| keep(identity));
+    }
+}
+
+/// Something that is served offline on the strength of a right.
+enum Holding {
+    Entry(CacheEntry),
+    /// To a part of a shared view.
+    Grant(Right),
+}
+
+impl Holding {
+    fn attributes(&self) -> Attributes {
+        match self {
+            Self::Entry(CacheEntry::View(view)) => {
+                Attributes::of_collection("list", &view.key.resource, &view.key.selection)
+            }
+            Self::Entry(CacheEntry::Record(key)) => {
+                Attributes::of_get(&key.resource, &key.namespace, &key.name, &key.subresource)
+            }
+            Self::Grant(right) => right.attributes(),
+        }
+    }
+}
+
+/// What becomes of a holding if the server does not say whether it is allowed.
+#[derive(Clone, Copy, PartialEq)]
+enum Unanswered {
+    Withhold,
+    Leave,
+}
+
+impl Cache {
+    /// The same caller, but if its token is the one last seen, without another copy of that. Each of
+    /// its views keeps one.
+    pub fn interned(&self, caller: Caller) -> Caller {
+        let last = self.rights.last_caller(&caller.identity);
+        last.filter(|last| *last == caller).unwrap_or(caller)
+    }
+
+    /// Notes that a request was not refused. `request` is a digest of its method and URI.
+    pub fn was_allowed(&self, caller: &Caller, request: u32) {
+        self.rights.with(&caller.identity, |account| {
+            account.caller = Some(caller.clone());
+            account.refusals.retain(|(known, _)| *known != request);
+        });
+    }
+
+    /// Takes in a 403 from the server. Returns once a power cut would not undo what follows from it.
+    pub async fn was_forbidden(self: Arc<Self>, caller: Caller, request: u32) {
+        // A server that has just started forbids falsely.
+        if self.upstream.recheck_readiness().is_zero() {
+            return;
+        }
+        self.loaded().await;
+        let (served, _) = self.holdings(&caller.identity).await;
+        let digest = |holding: &Holding| holding.attributes().digest();
+        let (mut unaffected, suspect): (Vec<_>, Vec<_>) =
+            self.rights.with(&caller.identity, |account| {
+                account.caller = Some(caller.clone());
+                let is_news = account.refused(request, Instant::now());
+                let earlier = std::mem::take(&mut account.unaffected);
+                served
+                    .into_iter()
+                    .partition(|it| !is_news && earlier.contains(&digest(it)))
+            });
+        let verdicts = self.review(&caller, &suspect, Unanswered::Withhold).await;
+        if verdicts.contains(&Some(false)) {
+            self.review(&caller, &unaffected, Unanswered::Withhold)
+                .await;
+        } else if !verdicts.contains(&None) {
+            unaffected.extend(suspect);
+            let digests = unaffected.iter().map(digest).collect();
+            self.rights
+                .with(&caller.identity, |account| account.unaffected = digests);
+        }
+    }
+
+    /// Asks about what is suspended or withheld, and hourly about all if there are Secrets among it.
+    pub(super) async fn review_when_due(&self, caller: &Caller) {
+        if self.upstream.ready_for().is_zero() {
+            return;
+        }
+        let (served, suspended) = self.holdings(&caller.identity).await;
+        self.review(caller, &suspended, Unanswered::Leave).await;
+        let is_a_secret =
+            |it: &Holding| matches!(it, Holding::Entry(entry) if is_secret(entry.resource()));
+        let now = Instant::now();
+        if served.iter().any(is_a_secret)
+            && self
+                .rights
+                .with(&caller.identity, |account| account.is_review_due(now))
+            && !self
+                .review(caller, &served, Unanswered::Leave)
+                .await
+                .contains(&None)
+        {
+            self.rights
+                .with(&caller.identity, |account| account.reviewed = Some(now));
+        }
+    }
+
+    /// Those that are served, 404s too, and those that are not for want of the right. Discovery is open to
+    /// all, and the node's right to a shared view is not its readers' concern.
+    async fn holdings(&self, identity: &Identity) -> (Vec<Holding>, Vec<Holding>) {
+        let rights = self.auth.grants.rights(identity).await;
+        let entries = self.entries_of(identity).into_iter().filter(|entry| {
+            let is_shared =
+                matches!(entry, CacheEntry::View(view) if self.sharing.is_shared(&view.key));
+            !entry.resource().plural.is_empty()
+                && !is_shared
+                && !self.is_needed(entry)
+                && (self.has_objects(entry) || self.is_marked(entry, |marks, _| !marks.is_denied()))
+        });
+        let all = entries
+            .map(Holding::Entry)
+            .chain(rights.into_iter().map(Holding::Grant));
+        all.partition(|holding| match holding {
+            Holding::Entry(entry) => {
+                !self.is_marked(entry, |marks, _| marks.unreviewed || marks.is_denied())
+            }
+            Holding::Grant(right) => !right.suspended,
+        })
+    }
+
+    /// Returns for each whether it is allowed, once what follows from that is on flash.
+    async fn review(
+        &self,
+        caller: &Caller,
+        holdings: &[Holding],
+        unanswered: Unanswered,
+    ) -> Vec<Option<bool>> {
+        let (identity, now) = (&caller.identity, Instant::now());
+        let affords = self
+            .rights
+            .with(identity, |account| account.pay(holdings.len(), now));
+        let deadline = now + REVIEW_TIMEOUT;
+        let verdict = async |holding: &Holding| {
+            (affords && Instant::now() < deadline).then_some(())?;
+            let asked = holding.attributes().are_allowed(&self.upstream, caller);
+            let verdict = timeout_at(deadline, asked).await.ok()?;
+            if verdict == Err(Some(StatusCode::UNAUTHORIZED)) {
+                self.rights.with(identity, |account| account.caller = None);
+            }
+            verdict.ok()
+        };
+        let mut verdicts = Vec::new();
+        for some in holdings.chunks(AT_ONCE) {
+            verdicts.extend(join_all(some.iter().map(&verdict)).await);
+        }
+        let (mut changed, mut rights) = (Vec::new(), Vec::new());
+        for (holding, &allowed) in holdings.iter().zip(&verdicts) {
+            match holding {
+                _ if allowed.is_none() && unanswered == Unanswered::Leave => {}
+                Holding::Entry(entry) => changed.extend(self.take_verdict(entry, allowed)),
+                Holding::Grant(right) => rights.push((right, allowed)),
+            }
+        }
+        self.auth.grants.take_verdicts(identity, &rights).await;
+        join_all(changed.iter().map(Bucket::commit)).await;
+        verdicts
+    }
+
+    /// Returns the entry's set, if that must be committed.
+    fn take_verdict(&self, entry: &CacheEntry, allowed: Option<bool>) -> Option<Bucket> {
+        match allowed {
+            Some(true) => self.mark(entry, Durability::Now, |marks| match marks.is_denied() {
+                true => marks.answered(None),
+                false => std::mem::take(&mut marks.unreviewed),
+            }),
+            Some(false) => {
+                if let CacheEntry::View(view) = entry {
+                    view.update(State::dismiss);
+                }
+                let message = format!(
+                    "the API server no longer lets this caller read {}",
+                    entry.resource()
+                );
+                self.deny(entry, &status::forbidden(&message))
+            }
+            None => self.mark(entry, Durability::Now, |marks| {
+                !std::mem::replace(&mut marks.unreviewed, true)
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeated_refusal_is_no_news_for_an_hour() {
+        let (mut account, start) = (Account::default(), Instant::now());
+        assert!(account.refused(1, start) && account.refused(2, start));
+        assert!(!account.refused(1, start + REFUSAL_AGE / 2));
+        assert!(account.refused(1, start + REFUSAL_AGE));
+    }
+
+    #[test]
+    fn endless_refusals_buy_one_review_a_second() {
+        let (mut account, start) = (Account::default(), Instant::now());
+        let at = |tenths: u64| start + Duration::from_millis(100 * tenths);
+        let afforded = (0..36_000).filter(|&tenths| account.pay(10, at(tenths)));
+        assert_eq!(afforded.count() * 10, 4630);
+    }
+
+    #[test]
+    fn secrets_are_reviewed_at_the_start_and_then_hourly() {
+        let (mut account, start) = (Account::default(), Instant::now());
+        assert!(account.is_review_due(start));
+        account.reviewed = Some(start);
+        assert!(!account.is_review_due(start + Duration::from_secs(3599)));
+        assert!(account.is_review_due(start + Duration::from_secs(3600)));
+    }
+}

@@ -1,0 +1,3 @@
+//! What exists for the sake of other programs.
+
+pub mod yurthub;

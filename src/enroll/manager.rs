@@ -1,0 +1,209 @@
+//! What the tasks that look after the credentials share, and what they tell the operator.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::pki::{Issued, Pki};
+use super::renewal::Horizon;
+use super::source::{self, Held, Place, Reading};
+use super::{Mode, Settings, client};
+use crate::cache::Cache;
+use crate::certs::Subject;
+use crate::config::Configuration;
+use crate::host::blocking;
+use crate::telemetry::text::timestamp;
+use crate::upstream::Upstream;
+
+const NEW_TOKEN: &str = r#"make a token with `kubeadm token create`, and as root on this node run: curl -d '{"jointoken":"TOKEN"}' http://127.0.0.1:10267/v1/token"#;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    Files,
+    Saving,
+    Client,
+    Serving,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Trouble {
+    pub problem: String,
+    pub fix: String,
+}
+
+impl Trouble {
+    pub(super) fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            problem: problem.into(),
+            fix: fix.into(),
+        }
+    }
+
+    pub(super) fn unusable(cause: String) -> Self {
+        Self::new(cause, "restore the file, or join the node anew")
+    }
+
+    pub(super) fn needs_token(problem: impl Into<String>) -> Self {
+        Self::new(problem, NEW_TOKEN)
+    }
+
+    pub(super) fn unsaved(cause: std::io::Error) -> Self {
+        Self::new(
+            format!("a new certificate is only in memory, since it cannot be stored: {cause}"),
+            "free or repair the disk under --root-dir",
+        )
+    }
+}
+
+pub struct CertificateManager {
+    pub upstream: Arc<Upstream>,
+    pub(super) settings: Settings,
+    /// Empty while the agent waits for kubelet to join.
+    pub(super) node: String,
+    pub(super) place: Place,
+    pub(super) held: watch::Sender<Held>,
+    /// Has the files read now.
+    pub(super) reread: Notify,
+    /// There may be a new bootstrap credential.
+    pub(super) retry: Notify,
+    pub(super) serving_expiry: Mutex<Option<SystemTime>>,
+    unsaved: Mutex<Option<Issued>>,
+    troubles: Mutex<BTreeMap<Topic, Trouble>>,
+}
+
+impl CertificateManager {
+    pub(super) fn new(
+        settings: Settings,
+        node: String,
+        place: Place,
+        held: Held,
+        upstream: Arc<Upstream>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            upstream,
+            settings,
+            node,
+            place,
+            held: watch::Sender::new(held),
+            reread: Notify::new(),
+            retry: Notify::new(),
+            serving_expiry: Mutex::default(),
+            unsaved: Mutex::default(),
+            troubles: Mutex::default(),
+        })
+    }
+
+    /// From now on, asks for a client certificate whenever one is needed.
+    pub fn start_applying(self: &Arc<Self>, cache: Option<Arc<Cache>>) {
+        if !self.node.is_empty() {
+            let horizon = Horizon::new(&self.node, cache);
+            tokio::spawn(client::run(self.clone(), horizon));
+        }
+    }
+
+    pub fn configuration(&self) -> &Arc<Configuration> {
+        &self.settings.configuration
+    }
+
+    pub fn serving_expiry(&self) -> Option<SystemTime> {
+        *self.serving_expiry.lock()
+    }
+
+    /// What a certificate for this node says.
+    pub(super) fn subject(&self, organizations: &[&str], addresses: BTreeSet<IpAddr>) -> Subject {
+        Subject {
+            common_name: format!("system:node:{}", self.node),
+            organizations: organizations.iter().map(|&name| name.into()).collect(),
+            addresses,
+        }
+    }
+
+    /// The server answers, and does not take the node's credentials.
+    pub(super) fn is_refused(&self) -> bool {
+        let link = self.upstream.link();
+        link.is_up() && !link.serves(&crate::upstream::Credential::Node)
+    }
+
+    /// Whether a bootstrap file is about to be used. `yurtadm renew certificate` removes it as soon
+    /// as the agent says that it is ready.
+    pub async fn needs_bootstrap_file(&self) -> bool {
+        let file = self.settings.bootstrap.file.clone();
+        let wanted = self.settings.mode == Mode::Token && self.is_refused();
+        let Some(file) = file.filter(|_| wanted) else {
+            return false;
+        };
+        blocking(move || file.exists()).await
+    }
+
+    pub fn troubles(&self) -> Vec<Trouble> {
+        let mut troubles = self.troubles.lock().clone();
+        if self.is_refused() {
+            let now = self.upstream.best_time();
+            let problem = match self.upstream.certificate_expiry().filter(|end| *end <= now) {
+                Some(end) => format!(
+                    "the node's certificate expired at {}, so the API server refuses it",
+                    timestamp(end)
+                ),
+                None => "the API server refuses the node's credentials".into(),
+            };
+            let rejoining = troubles.remove(&Topic::Client);
+            let trouble = match rejoining {
+                Some(why) => Trouble::new(format!("{problem}; {}", why.problem), why.fix),
+                None if self.held.borrow().label.is_some() => Trouble::needs_token(problem),
+                None => Trouble::new(problem, "renew the kubeconfig's token, or check its plugin"),
+            };
+            troubles.insert(Topic::Client, trouble);
+        }
+        troubles.into_values().collect()
+    }
+
+    /// Logs a trouble when it is new.
+    pub(super) fn note(&self, topic: Topic, trouble: Option<Trouble>) {
+        let mut troubles = self.troubles.lock();
+        let Some(trouble) = trouble else {
+            troubles.remove(&topic);
+            return;
+        };
+        if troubles.get(&topic) != Some(&trouble) {
+            tracing::warn!(
+                event = "credentials",
+                "{}; {}",
+                trouble.problem,
+                trouble.fix
+            );
+            troubles.insert(topic, trouble);
+        }
+    }
+
+    pub(super) fn hold(&self, now: Held) {
+        let differs = |held: &mut Held| std::mem::replace(held, now) != *held;
+        self.held.send_if_modified(differs);
+    }
+
+    pub(super) fn put_to_use(&self, issued: Issued) {
+        *self.unsaved.lock() = Some(issued);
+        self.reread.notify_one();
+    }
+
+    /// Stores a new certificate and reads the files, which blocks. Also tells whether all is stored.
+    pub(super) fn reader(self: Arc<Self>) -> impl FnOnce() -> (Reading, bool) {
+        move || {
+            let mut unsaved = self.unsaved.lock().clone();
+            if let Some(issued) = &unsaved {
+                let pki = Pki::of(&self.settings);
+                let stored = pki.store_client(self.settings.mode, &self.place, issued);
+                if stored.is_ok() {
+                    self.unsaved.lock().take_if(|newest| newest == issued);
+                    unsaved = None;
+                }
+                self.note(Topic::Saving, stored.err().map(Trouble::unsaved));
+            }
+            let reading = source::read(&self.settings, unsaved.as_ref());
+            (reading, unsaved.is_none())
+        }
+    }
+}

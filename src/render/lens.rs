@@ -1,0 +1,230 @@
+//! How one client is shown the objects of one resource.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use hyper::header::{CONTENT_LENGTH, USER_AGENT};
+use hyper::http::request::Parts;
+use serde_json::Value;
+
+use super::{Renderer, Surroundings, Surveyed};
+use crate::api::body::Reply;
+use crate::api::invented;
+use crate::api::object;
+use crate::api::path::{Resource, Target};
+use crate::api::request::Collection;
+use crate::api::selector::Selector;
+use crate::api::watch::{Event, EventType, write_event};
+use crate::auth::{Caller, Identity};
+use crate::render::filter::Filter;
+
+const MAX_NAME_CHARS: usize = 80;
+
+/// Who asks.
+pub struct Reader {
+    pub caller: Caller,
+    /// From the User-Agent. It chooses filters, which grant nothing.
+    pub name: String,
+}
+
+impl Reader {
+    /// The User-Agent up to its version.
+    pub fn name_in(head: &Parts) -> String {
+        let agent = head.headers.get(USER_AGENT);
+        let agent = agent
+            .and_then(|agent| agent.to_str().ok())
+            .unwrap_or("unnamed");
+        let name = agent.chars().take_while(|&c| c != '/');
+        name.take(MAX_NAME_CHARS).collect()
+    }
+
+    pub fn is_kubelet(&self) -> bool {
+        self.caller.identity == Identity::Node && self.name == "kubelet"
+    }
+}
+
+pub struct Lens {
+    resource: Resource,
+    client: String,
+    kubelet: bool,
+    get: bool,
+    /// For a shared view.
+    selector: Option<Selector>,
+}
+
+impl Lens {
+    /// `None` where nothing could ever be shown otherwise than it is stored.
+    fn new(
+        reader: &Reader,
+        resource: &Resource,
+        name: Option<&str>,
+        selector: Option<Selector>,
+    ) -> Option<Self> {
+        let may_differ = match (resource.group(), &*resource.plural) {
+            ("", "pods" | "services") | ("discovery.k8s.io", "endpointslices") => true,
+            ("", "configmaps") => name.is_none_or(Filter::takes_config_map),
+            _ => false,
+        };
+        (may_differ || selector.is_some()).then(|| Self {
+            resource: resource.clone(),
+            client: reader.name.clone(),
+            kubelet: reader.is_kubelet(),
+            get: false,
+            selector,
+        })
+    }
+
+    pub(super) fn of(
+        reader: &Reader,
+        asked: &Collection,
+        selector: Option<Selector>,
+    ) -> Option<Self> {
+        Self::new(reader, &asked.resource, asked.selection.name(), selector)
+    }
+
+    pub(super) fn needs(&self) -> Surveyed {
+        match &*self.resource.plural {
+            "pods" | "configmaps" => Surveyed::BootFile,
+            _ if self.kubelet => Surveyed::BootFile,
+            _ => Surveyed::Everything,
+        }
+    }
+
+    /// Empty for all.
+    pub(super) fn namespace(&self) -> &str {
+        self.selector.as_ref().map_or("", Selector::namespace)
+    }
+
+    fn filters<'a>(&'a self, around: &'a Surroundings) -> impl Iterator<Item = Filter> + 'a {
+        around.facts.filters(&self.client, &self.resource, self.get)
+    }
+
+    pub(super) fn is_of_shared_view(&self) -> bool {
+        self.selector.is_some()
+    }
+
+    pub(super) fn is_filtered(&self, around: &Surroundings) -> bool {
+        self.filters(around).next().is_some()
+    }
+
+    /// Whether it could change or hide anything that it selects.
+    pub(super) fn is_active(&self, around: &Surroundings) -> bool {
+        self.is_filtered(around) || around.local.bears_on(&self.resource)
+    }
+
+    pub(super) fn tells_apart(&self, old: &Surroundings, new: &Surroundings) -> bool {
+        let corrected = |each: &Surroundings| each.local.bears_on(&self.resource);
+        (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_filtered(old) || self.is_filtered(new)))
+            || (!Arc::ptr_eq(&old.local, &new.local) && (corrected(old) || corrected(new)))
+    }
+
+    pub(super) fn selects(&self, key: &str, json: &[u8]) -> bool {
+        let selector = self.selector.as_ref();
+        selector.is_none_or(|selector| selector.matches(key, json))
+    }
+
+    /// Whether it could change or hide this object.
+    pub(super) fn concerns(&self, around: &Surroundings, key: &str, json: &[u8]) -> bool {
+        let mut filters = self.filters(around);
+        filters.any(|filter| filter.concerns(&around.facts, key, json))
+            || around
+                .local
+                .concerns(&self.resource, &around.facts.node, key, json)
+    }
+
+    /// `None` if the client does not see it at all.
+    pub(super) fn show<'a>(
+        &self,
+        around: &Surroundings,
+        key: &str,
+        json: &'a [u8],
+    ) -> Option<Cow<'a, [u8]>> {
+        self.selects(key, json).then_some(())?;
+        let parsed = self
+            .concerns(around, key, json)
+            .then(|| serde_json::from_slice(json));
+        let Some(Ok(stored @ Value::Object(_))) = parsed else {
+            return Some(json.into());
+        };
+        let mut shown = stored.clone();
+        match &*self.resource.plural {
+            "pods" => around.local.correct_pod(key, &mut shown, self.kubelet),
+            "endpointslices" => around.local.correct_slice(key, json, &mut shown),
+            _ => {}
+        }
+        for filter in self.filters(around) {
+            if filter.concerns(&around.facts, key, json) {
+                filter
+                    .apply(&around.facts, key, json, &mut shown)
+                    .then_some(())?;
+            }
+        }
+        if shown == stored {
+            return Some(json.into());
+        }
+        // kubelet compares contents, and names the versions of its pods to the server.
+        if !self.kubelet {
+            let content = shown.to_string();
+            set_version(&mut shown, |real| {
+                invented::version(real, content.as_bytes())
+            });
+        }
+        Some(shown.to_string().into_bytes().into())
+    }
+
+    /// Writes what the client is told of an event. `previous` is the object before it, unless that
+    /// was selected and hidden alike, or is unknown. Returns whether the object was changed.
+    pub(super) fn tell(
+        &self,
+        around: &Surroundings,
+        event: &Event,
+        previous: Option<&[u8]>,
+        out: &mut Vec<u8>,
+    ) -> bool {
+        let (key, json) = (&*event.key, &event.object[..]);
+        let now = event
+            .row()
+            .map_or(Some(json.into()), |_| self.show(around, key, json));
+        let before = previous.map(|previous| self.show(around, key, previous));
+        let (kind, object) = match (event.kind, before, now) {
+            (EventType::Modified, Some(None), Some(now)) => (EventType::Added, now),
+            // As the server does: what the client last saw, at the event's version.
+            (EventType::Modified, Some(Some(before)), None) => {
+                let mut last = serde_json::from_slice(&before).unwrap_or_default();
+                set_version(&mut last, |_| event.version.to_string());
+                (EventType::Deleted, last.to_string().into_bytes().into())
+            }
+            (EventType::Modified, None, None) if self.selects(key, json) => {
+                (EventType::Deleted, json.into())
+            }
+            (kind, _, Some(now)) => (kind, now),
+            (_, _, None) => return false,
+        };
+        write_event(out, kind.name(), &object);
+        matches!(object, Cow::Owned(_)) && kind != EventType::Deleted
+    }
+}
+
+fn set_version(object: &mut Value, version: impl FnOnce(&str) -> String) {
+    if let Some(Value::String(real)) = object.pointer_mut("/metadata/resourceVersion") {
+        *real = version(real);
+    }
+}
+
+impl Renderer {
+    /// A reply that holds one object, as this reader is to see it.
+    pub async fn object(&self, reader: &Reader, target: &Target, mut reply: Reply) -> Reply {
+        let lens = Lens::new(reader, &target.resource, Some(&target.name), None);
+        let Some(lens) = lens.filter(|_| reply.status().is_success()) else {
+            return reply;
+        };
+        let lens = Lens { get: true, ..lens };
+        let around = self.surveyed(lens.needs()).await;
+        let key = object::key(&target.namespace, &target.name);
+        if let Some(Cow::Owned(shown)) = lens.show(&around, &key, reply.body()) {
+            reply.headers_mut().remove(CONTENT_LENGTH);
+            *reply.body_mut() = shown.into();
+        }
+        reply
+    }
+}

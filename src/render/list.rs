@@ -1,0 +1,264 @@
+//! A view as a list, streamed, and in pages if asked.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use bytes::Bytes;
+use hyper::Response;
+use serde::{Deserialize, Serialize};
+
+use super::sight::Sight;
+use super::{Reader, Renderer};
+use crate::api::Version;
+use crate::api::body::{Body, BodyError};
+use crate::api::list::{ListHeader, ListMeta};
+use crate::api::object;
+use crate::api::request::List;
+use crate::api::selector::Selector;
+use crate::auth::{Caller, Verb};
+use crate::cache::{Listing, Outcome, Part};
+use crate::store::{Row, Snapshot, StoreError};
+
+/// A continue token of ours. It grants nothing: the view is found by the request and its caller.
+#[derive(Serialize, Deserialize)]
+struct Place {
+    #[serde(rename = "holdfast")]
+    state: (u64, u64),
+    version: Version,
+    after: String,
+    remaining: Option<u64>,
+    #[serde(default)]
+    shared: bool,
+}
+
+impl Place {
+    fn parse(token: &str) -> Option<Self> {
+        serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()
+    }
+
+    fn token(&self) -> String {
+        URL_SAFE_NO_PAD.encode(serde_json::to_vec(self).unwrap_or_default())
+    }
+}
+
+struct Writer {
+    listing: Listing,
+    sight: Option<Box<Sight>>,
+    version: Version,
+    /// What stored items begin with and listed ones do not.
+    prefix: Option<String>,
+    after: Option<Arc<str>>,
+    limit: u64,
+    sent: u64,
+    /// How many items this page and the later ones have, where the server would say.
+    remaining: Option<u64>,
+    /// Read ahead, so that a failure can still be answered otherwise.
+    first: Option<Bytes>,
+    done: bool,
+}
+
+impl Renderer {
+    pub async fn list(self: &Arc<Self>, reader: &Reader, list: &List) -> Outcome<Response<Body>> {
+        let place = match list.continue_token.as_deref().map(Place::parse) {
+            Some(None) => return Outcome::Forward(None),
+            place => place.flatten(),
+        };
+        let (outcome, selector) = self.listing(&reader.caller, list, place.as_ref()).await;
+        let listing = match outcome.served() {
+            Ok(listing) => listing,
+            Err(other) => return other,
+        };
+        let content = listing.content.clone();
+        let (asked, frame) = (&list.collection, &content.head.frame);
+        let version = place
+            .as_ref()
+            .map_or(content.head.version, |place| place.version);
+        let mut sight = self.sight(reader, asked, frame, selector).await;
+        if let Some(sight) = sight.as_mut().filter(|_| place.is_some()) {
+            sight.take_up(version);
+        }
+        let mut writer = Writer {
+            listing,
+            sight,
+            version,
+            prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
+            after: place.as_ref().map(|place| place.after.as_str().into()),
+            limit: list.limit.unwrap_or(u64::MAX),
+            sent: 0,
+            remaining: place.as_ref().and_then(|place| place.remaining),
+            first: None,
+            done: false,
+        };
+        let begin = async {
+            if list.limit.is_some() && place.is_none() && !asked.selection.has_selectors() {
+                writer.remaining = writer.count().await?;
+            }
+            writer.piece(frame.opening().into_bytes()).await
+        };
+        match begin.await {
+            Ok(first) => writer.first = Some(first),
+            Err(cause) => {
+                writer.listing.store_failed(cause);
+                return Outcome::Forward(None);
+            }
+        }
+        Outcome::Serve(super::respond(&content, super::body(writer, Writer::next)))
+    }
+
+    /// With the selector to apply, if it is of a shared view.
+    async fn listing(
+        &self,
+        caller: &Caller,
+        list: &List,
+        place: Option<&Place>,
+    ) -> (Outcome<Listing>, Option<Selector>) {
+        let cache = &self.cache;
+        let read = async |caller: &Caller, list: &List, part: Option<Part<'_>>| match place {
+            Some(place) => {
+                cache
+                    .continue_list(caller, &list.collection, place.state, place.version)
+                    .await
+            }
+            None => cache.list(caller, list, part).await,
+        };
+        let asked = &list.collection;
+        if place.is_none_or(|place| place.shared)
+            && let Some(selector) = cache.share(caller, asked, Verb::List).await
+        {
+            let whole = List {
+                collection: asked.whole(),
+                continue_token: None,
+                ..*list
+            };
+            let (selection, is_whole) = (
+                &asked.selection,
+                asked.selection == whole.collection.selection,
+            );
+            let part = (!is_whole).then_some(Part {
+                selection,
+                selector: &selector,
+            });
+            let outcome = Box::pin(read(&Caller::node(), &whole, part)).await;
+            if let Some(outcome) = cache.shared(caller, asked, outcome) {
+                return (outcome, Some(selector));
+            }
+        }
+        (Box::pin(read(caller, list, None)).await, None)
+    }
+}
+
+/// The next few rows of one namespace, or of all if that is empty.
+pub async fn rows_after(
+    rows: &Snapshot,
+    namespace: &str,
+    after: Option<&str>,
+) -> Result<Vec<Row>, StoreError> {
+    if namespace.is_empty() {
+        return rows.after(after).await;
+    }
+    let prefix = object::key(namespace, "");
+    let mut rows = rows.after(after.max(Some(&prefix))).await?;
+    rows.retain(|row| row.key.starts_with(&prefix));
+    Ok(rows)
+}
+
+impl Writer {
+    async fn next(mut self) -> Result<Option<(Bytes, Self)>, BodyError> {
+        let piece = match self.first.take() {
+            Some(first) => first,
+            None if self.done => return Ok(None),
+            None => self
+                .piece(Vec::new())
+                .await
+                .inspect_err(|cause| self.listing.store_failed(*cause))?,
+        };
+        Ok(Some((piece, self)))
+    }
+
+    fn namespace(&self) -> &str {
+        self.sight
+            .as_ref()
+            .map_or("", |sight| sight.lens.namespace())
+    }
+
+    /// `None` if a filter may hide some.
+    async fn count(&self) -> Result<Option<u64>, StoreError> {
+        if self
+            .sight
+            .as_ref()
+            .is_some_and(|sight| sight.lens.is_filtered(&sight.around))
+        {
+            return Ok(None);
+        }
+        let prefix = Some(self.namespace()).filter(|name| !name.is_empty());
+        let prefix = prefix.map_or(String::new(), |name| object::key(name, ""));
+        self.listing.content.rows.count(&prefix).await.map(Some)
+    }
+
+    async fn piece(&mut self, mut out: Vec<u8>) -> Result<Bytes, StoreError> {
+        let rows = rows_after(
+            &self.listing.content.rows,
+            self.namespace(),
+            self.after.as_deref(),
+        )
+        .await?;
+        out.reserve(rows.iter().map(|row| row.value.len() + 1).sum());
+        self.done = rows.is_empty();
+        let mut metadata = ListMeta::at(self.version);
+        for row in rows {
+            let shown = match &self.sight {
+                Some(sight) => sight.lens.show(&sight.around, &row.key, &row.value),
+                None => Some(row.value[..].into()),
+            };
+            let Some(shown) = shown else {
+                self.after = Some(row.key);
+                continue;
+            };
+            if self.sent == self.limit {
+                self.listing.keep_for_paging();
+                metadata.remaining_item_count = self
+                    .remaining
+                    .map(|remaining| remaining.saturating_sub(self.sent));
+                let after = self.after.as_deref().unwrap_or_default().into();
+                let place = Place {
+                    state: self.listing.content.rows.id(),
+                    version: self.version,
+                    after,
+                    remaining: metadata.remaining_item_count,
+                    shared: self
+                        .sight
+                        .as_ref()
+                        .is_some_and(|sight| sight.lens.is_of_shared_view()),
+                };
+                metadata.continue_token = Some(place.token());
+                self.done = true;
+                break;
+            }
+            if self.sent > 0 {
+                out.push(b',');
+            }
+            match self
+                .prefix
+                .as_ref()
+                .and_then(|prefix| shown.strip_prefix(prefix.as_bytes()))
+            {
+                Some(bare) => {
+                    out.push(b'{');
+                    out.extend_from_slice(bare);
+                }
+                None => out.extend_from_slice(&shown),
+            }
+            self.sent += 1;
+            self.after = Some(row.key);
+        }
+        if self.done {
+            self.sight
+                .iter()
+                .for_each(|sight| sight.leave_off(self.version));
+            out.extend_from_slice(ListHeader::closing(&metadata).as_bytes());
+            out.push(b'\n');
+        }
+        Ok(out.into())
+    }
+}

@@ -1,0 +1,113 @@
+//! Filters a list or a watch that comes straight from the server, as when the disk is bad.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use hyper::Response;
+use hyper::header::CONTENT_TYPE;
+
+use super::sight::Sight;
+use super::{Reader, Renderer};
+use crate::api::JSON;
+use crate::api::body::{Body, BodyError, Content};
+use crate::api::list::{ListHeader, Splitter};
+use crate::api::media_type::MediaType;
+use crate::api::object::Object;
+use crate::api::request::Collection;
+use crate::api::watch::{Event, Lines};
+
+pub struct Relay(Box<Sight>);
+
+enum Shape {
+    Watch(Lines),
+    /// With whether an item has been sent. `None` once the list has been closed.
+    List(Option<Splitter>, bool),
+}
+
+struct Flow {
+    sight: Box<Sight>,
+    content: Content,
+    shape: Shape,
+}
+
+impl Renderer {
+    /// `None` if the server's reply can be passed on as it is.
+    pub async fn relay(self: &Arc<Self>, reader: &Reader, asked: &Collection) -> Option<Relay> {
+        (asked.forms[0] == MediaType::Full).then_some(())?;
+        let sight = self
+            .sight(reader, asked, &ListHeader::default(), None)
+            .await?;
+        sight.lens.is_active(&sight.around).then_some(Relay(sight))
+    }
+}
+
+impl Relay {
+    pub fn pass(self, response: Response<Body>, watch: bool) -> Response<Body> {
+        let kind = response.headers().get(CONTENT_TYPE);
+        let is_json = kind.is_some_and(|kind| kind.as_bytes().starts_with(JSON.as_bytes()));
+        if !response.status().is_success() || !is_json {
+            return response;
+        }
+        let (head, content) = Content::of(response);
+        let flow = Flow {
+            sight: self.0,
+            content,
+            shape: match watch {
+                true => Shape::Watch(Lines::default()),
+                false => Shape::List(Some(Splitter::default()), false),
+            },
+        };
+        head.map(|()| super::body(flow, Flow::next))
+    }
+}
+
+impl Flow {
+    async fn next(mut self) -> Result<Option<(Bytes, Self)>, BodyError> {
+        let mut out = Vec::new();
+        while out.is_empty() {
+            if let Shape::List(None, _) = self.shape {
+                return Ok(None);
+            }
+            match (self.content.next().await?, &mut self.shape) {
+                (Some(piece), _) => self.take(&piece, &mut out)?,
+                (None, Shape::Watch(_)) => return Ok(None),
+                (None, Shape::List(splitter, begun)) => {
+                    let (frame, metadata) = splitter.take().unwrap_or_default().finish()?;
+                    let opening = if *begun {
+                        String::new()
+                    } else {
+                        frame.opening()
+                    };
+                    out = format!("{opening}{}\n", ListHeader::closing(&metadata)).into();
+                }
+            }
+        }
+        Ok(Some((out.into(), self)))
+    }
+
+    fn take(&mut self, mut piece: &[u8], out: &mut Vec<u8>) -> Result<(), BodyError> {
+        let Sight { lens, around, .. } = &*self.sight;
+        match &mut self.shape {
+            Shape::Watch(lines) => {
+                while let Some(line) = lines.next_line(&mut piece)? {
+                    lens.tell(around, &Event::parse(line)?, None, out);
+                }
+            }
+            Shape::List(Some(splitter), begun) => {
+                while let Some(item) = splitter.next_item(&mut piece)? {
+                    let key = Object::parse(&item)?.metadata.key();
+                    let Some(shown) = lens.show(around, &key, &item) else {
+                        continue;
+                    };
+                    match std::mem::replace(begun, true) {
+                        true => out.push(b','),
+                        false => out.extend(splitter.frame_so_far()?.opening().into_bytes()),
+                    }
+                    out.extend_from_slice(&shown);
+                }
+            }
+            Shape::List(None, _) => {}
+        }
+        Ok(())
+    }
+}

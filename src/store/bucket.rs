@@ -1,0 +1,376 @@
+//! Changing a set. Each set has one writer at a time.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::codec::Sample;
+use super::database::{BucketState, Database, Durability, Encoded, Header, STALL};
+use super::file::place;
+use super::health::SLOW;
+use super::{Share, Snapshot, StoreError, Tier};
+
+/// How much of a stage is held in memory before it is written out.
+const STAGE_BYTES: u64 = 512 << 10;
+
+/// About what a commit of one small change writes.
+const COMMIT_BYTES: u64 = 48 << 10;
+
+/// With fewer rows waiting, a sample would cost more than it saves.
+const SAMPLED_ROWS: usize = 50;
+
+/// A handle. The set stays in the store until it is [removed](Set::remove).
+#[derive(Clone)]
+pub struct Bucket {
+    pub(super) database: Arc<Database>,
+    pub(super) id: u64,
+    secret: bool,
+}
+
+impl Bucket {
+    pub(super) fn create(database: &Arc<Database>, kind: &str, secret: bool) -> Self {
+        // Locked first, so that a change of key cannot miss this set.
+        let mut state = database.state.lock();
+        state.last_id += 1;
+        let id = state.last_id;
+        let header = Header {
+            kind: kind.into(),
+            meta: None,
+            key_id: secret.then(|| database.common.codec.key_id()),
+            seq: 0,
+            void: Vec::new(),
+            garbage: None,
+            bytes: 0,
+            commit: 0,
+            spent: 0,
+        };
+        state.insert(id, BucketState::new(header));
+        Self {
+            database: database.clone(),
+            id,
+            secret,
+        }
+    }
+
+    /// Sets whose header this release cannot read are left for the one that can.
+    pub(super) fn of_kind<M: DeserializeOwned>(
+        database: &Arc<Database>,
+        kind: &str,
+        take: impl Fn(&mut BucketState) -> bool,
+    ) -> Vec<(Self, M)> {
+        let mut state = database.state.lock();
+        let of_kind = state
+            .sets
+            .iter_mut()
+            .filter(|(_, set)| *set.header.kind == *kind);
+        of_kind
+            .filter_map(|(&id, set)| {
+                let meta = serde_json::from_str(set.header.meta.as_ref()?.get()).ok()?;
+                take(set).then(|| {
+                    (
+                        Self {
+                            database: database.clone(),
+                            id,
+                            secret: set.header.key_id.is_some(),
+                        },
+                        meta,
+                    )
+                })
+            })
+            .collect()
+    }
+
+    /// From now on its writes to flash count against a share, and wait while that is spent.
+    pub fn charge_to(&self, share: Arc<Share>) {
+        let _ = self.edit(Durability::Whenever, |set| set.share = Some(share));
+    }
+
+    /// Has what was written so far go to flash now, whatever the budget. For what is rare, and must
+    /// not be undone by a power cut.
+    pub fn exempt(&self) {
+        let _ = self.edit(Durability::Now, |set| {
+            set.exempt = set.edits;
+            set.durability = set.durability.map(|_| Durability::Now);
+        });
+        self.database.wake_writer.notify_one();
+    }
+
+    /// Whether a reboot would find some state of it.
+    pub fn is_on_flash(&self) -> bool {
+        self.database
+            .state
+            .lock()
+            .sets
+            .get(&self.id)
+            .is_some_and(|set| set.published_on_flash)
+    }
+
+    /// Whether it was removed, or lost with a damaged file.
+    pub fn is_gone(&self) -> bool {
+        !self.database.state.lock().sets.contains_key(&self.id)
+    }
+
+    /// About how many bytes it takes.
+    pub fn size(&self) -> u64 {
+        let state = self.database.state.lock();
+        state
+            .sets
+            .get(&self.id)
+            .map_or(0, |set| set.header.bytes + set.pending_bytes)
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
+        Snapshot::of(self)
+    }
+
+    /// Replaces the header and some rows in one step. A row without a value is deleted.
+    pub fn write<'a>(
+        &self,
+        meta: &impl Serialize,
+        rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
+        durability: Durability,
+    ) -> Result<(), StoreError> {
+        let rows: Vec<_> = rows.into_iter().collect();
+        if let Some(largest) = rows
+            .iter()
+            .filter_map(|(_, value)| value.map(<[u8]>::len))
+            .max()
+        {
+            self.check_room(largest)?;
+        }
+        self.write_regardless(meta, rows, durability)
+    }
+
+    /// [`Bucket::write`] for an owner that bounds its rows itself, so that they are never refused.
+    pub(super) fn write_regardless<'a>(
+        &self,
+        meta: &impl Serialize,
+        rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
+        durability: Durability,
+    ) -> Result<(), StoreError> {
+        let seq = self.edit(Durability::Whenever, |set| set.next_seq())?;
+        let encode = |key: &str, value: Option<&[u8]>| match value.and_then(|it| self.sample(it)) {
+            Some(sample) => value.map(|it| sample.encode(&place(self.id, key, seq), it).into()),
+            None => self.encode(key, seq, value),
+        };
+        let rows: Vec<(Arc<str>, Encoded)> = rows
+            .into_iter()
+            .map(|(key, value)| (key.into(), encode(key, value)))
+            .collect();
+        let meta = to_meta(meta);
+        self.edit(durability, |set| {
+            if !rows.is_empty() {
+                set.header.seq = seq;
+            }
+            set.touch(durability);
+            set.header.meta = Some(meta);
+            let visible_revisions = set.visible_revisions();
+            for (key, value) in rows {
+                let previous = set
+                    .pending
+                    .range((key.clone(), 0)..(key.clone(), seq))
+                    .next_back();
+                if let Some((previous, _)) =
+                    previous.filter(|(row, _)| !visible_revisions.sees(row.1, seq))
+                {
+                    set.drop_pending(&previous.clone());
+                }
+                set.add_pending((key, seq), value);
+            }
+        })
+    }
+
+    /// Starts a change that is too large for memory. Nothing of it shows until it is published.
+    pub fn stage(&self) -> Result<Stage, StoreError> {
+        let seq = self.edit(Durability::Whenever, |set| {
+            let seq = set.next_seq();
+            set.header.void.push(seq);
+            set.staging = Some(seq);
+            seq
+        })?;
+        Ok(Stage {
+            set: self.clone(),
+            seq,
+            rows: 0,
+        })
+    }
+
+    /// Returns once what was written is on flash, or once that is not worth waiting for: the disk
+    /// fails or stalls, or the budget or its share is spent. The store then catches up by itself.
+    pub async fn commit(&self) {
+        let edits = self.edit(Durability::Whenever, |set| {
+            (set.saved < set.edits).then_some(set.edits)
+        });
+        let Ok(Some(edits)) = edits else { return };
+        let _ = self.edit(Durability::Now, |set| {
+            set.durability = set.durability.map(|_| Durability::Now)
+        });
+        let saved = self.database.wait_until(|state| {
+            let is_done = |set: &BucketState| {
+                set.saved >= edits
+                    || set.deferred
+                    || (!set.is_exempt() && self.database.budget_debt().is_some())
+            };
+            state.behind || state.sets.get(&self.id).is_none_or(|set| is_done(set))
+        });
+        if tokio::time::timeout(STALL, saved).await.is_err() {
+            self.database.common.health.stalled();
+            self.database.fell_behind(SLOW);
+        }
+    }
+
+    /// [`Bucket::commit`] for the sake of a share's owner, if that can afford it and changes are waiting
+    /// for their batch.
+    pub async fn commit_for(&self, share: &Arc<Share>) {
+        let facts = self.edit(Durability::Whenever, |set| {
+            let is_own = set
+                .share
+                .as_ref()
+                .is_some_and(|own| Arc::ptr_eq(own, share));
+            (
+                set.saved < set.edits && set.durability != Some(Durability::Whenever),
+                is_own,
+            )
+        });
+        if let Ok((true, is_own)) = facts
+            && share.is_ample()
+        {
+            if !is_own {
+                share.spend(COMMIT_BYTES, Instant::now());
+            }
+            self.commit().await;
+        }
+    }
+
+    pub fn remove(&self) {
+        // What is secret leaves at once.
+        let durability = if self.secret {
+            Durability::Now
+        } else {
+            Durability::Batch
+        };
+        self.database.signal(|state| {
+            state.remove(self.id);
+            state.schedule(durability);
+        });
+    }
+
+    fn encode(&self, key: &str, seq: u64, value: Option<&[u8]>) -> Encoded {
+        value.map(|value| {
+            self.database
+                .common
+                .codec
+                .encode(&place(self.id, key, seq), value, self.secret)
+                .into()
+        })
+    }
+
+    /// What to compress against, if this value is going to wait in memory with many others.
+    fn sample(&self, value: &[u8]) -> Option<Sample> {
+        let mut state = self.database.state.lock();
+        let waits = state.has_backlog() && !self.secret;
+        let set = (state.sets.get_mut(&self.id))
+            .filter(|set| waits && set.pending.len() > SAMPLED_ROWS)?;
+        Some(set.sample.get_or_insert_with(|| Sample::of(value)).clone())
+    }
+
+    fn check_room(&self, bytes: usize) -> Result<(), StoreError> {
+        if !self.database.state.lock().is_full(self.id, bytes) {
+            return Ok(());
+        }
+        // The change will be delivered unstored. The bulk file may lag; what a boot needs may not.
+        if self.database.tier == Tier::Boot {
+            self.database.state.lock().refused += 1;
+            self.database
+                .fell_behind("too much is waiting to be written");
+        }
+        Err(StoreError::NoRoom)
+    }
+
+    fn edit<T>(
+        &self,
+        durability: Durability,
+        change: impl FnOnce(&mut BucketState) -> T,
+    ) -> Result<T, StoreError> {
+        let mut state = self.database.state.lock();
+        let result = state.edit(self.id, change)?;
+        let durability = match state.is_deferred(self.id) {
+            true => durability.min(Durability::Batch),
+            false => durability,
+        };
+        if state.schedule(durability) {
+            self.database.wake_writer.notify_one();
+        }
+        Ok(result)
+    }
+}
+
+fn to_meta(meta: &impl Serialize) -> Arc<RawValue> {
+    to_raw_value(meta).expect("headers are plain data").into()
+}
+
+/// A change in the making. Dropping it leaves the set as it was.
+pub struct Stage {
+    set: Bucket,
+    seq: u64,
+    rows: usize,
+}
+
+impl Stage {
+    pub async fn put(&mut self, key: &str, value: Option<&[u8]>) -> Result<(), StoreError> {
+        self.set.check_room(value.map_or(0, <[u8]>::len))?;
+        let value = self.set.encode(key, self.seq, value);
+        let held = self.set.edit(Durability::Whenever, |set| {
+            set.add_pending((key.into(), self.seq), value);
+            set.touch(Durability::Whenever);
+            set.pending_bytes
+        })?;
+        self.rows += 1;
+        if held > STAGE_BYTES {
+            self.set.commit().await;
+        }
+        Ok(())
+    }
+
+    /// Whether no row was put.
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
+    pub fn publish(self, meta: &impl Serialize, durability: Durability) -> Result<(), StoreError> {
+        let meta = to_meta(meta);
+        self.set.edit(durability, |set| {
+            set.staging = None;
+            set.header.void.retain(|&seq| seq != self.seq);
+            set.header.meta = Some(meta);
+            if !self.is_empty() {
+                set.header.seq = self.seq;
+            }
+            set.touch(durability);
+        })
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let _ = self.set.edit(Durability::Whenever, |set| {
+            if set.staging.take_if(|seq| *seq == self.seq).is_none() {
+                return;
+            }
+            if self.rows == 0 {
+                set.header.void.retain(|&seq| seq != self.seq);
+                return;
+            }
+            let staged: Vec<_> = set
+                .pending
+                .keys()
+                .filter(|row| row.1 == self.seq)
+                .cloned()
+                .collect();
+            staged.iter().for_each(|row| set.drop_pending(row));
+        });
+    }
+}

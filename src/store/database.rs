@@ -1,0 +1,451 @@
+//! One file's sets as they stand in memory: their headers, and the rows that are not on flash yet.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tokio::sync::{Semaphore, watch};
+
+use super::codec::Sample;
+use super::file::{DbFile, Headers};
+use super::scrub::{Depth, Flaw};
+use super::versions::VisibleRevisions;
+use super::{Common, Share, StoreError, Tier};
+use crate::telemetry::metrics::Histogram;
+
+/// A commit that takes longer has failed, as far as those waiting for it are concerned.
+pub const STALL: Duration = Duration::from_secs(5);
+/// With this much waiting, the batch is written early.
+const BATCH_BYTES: u64 = 1 << 20;
+/// With this much waiting, for a bad disk or for the budget, writes are refused.
+const MAX_PENDING_BYTES: u64 = 8 << 20;
+/// Past this much, an owner may have only so little waiting. That leaves room for the small changes
+/// of a full node's pods, and for the sets that have no owner.
+const CROWDED_BYTES: u64 = 6 << 20;
+const CROWDED_OWNER_BYTES: u64 = 8 << 10;
+/// How much may wait for its share of the budget, and the largest row that may.
+const MAX_DEFERRED_BYTES: u64 = 2 << 20;
+const MAX_DEFERRED_ROW: usize = 256 << 10;
+/// What a row costs besides its key and value, in memory and on flash alike.
+const ROW_OVERHEAD: usize = 64;
+
+/// When a change must reach flash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Durability {
+    /// With the next write that happens anyway.
+    Whenever,
+    /// Within the flush interval, budget permitting.
+    Batch,
+    Now,
+}
+
+/// A row's key, and the sequence number that wrote it.
+pub type RowId = (Arc<str>, u64);
+/// An encoded value, or `None` for a deletion.
+pub type Encoded = Option<Arc<[u8]>>;
+
+/// A set's stored header. Readers ignore fields that they do not know.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Header {
+    pub kind: Box<str>,
+    /// The owner's description of the published state; `None` until there is one.
+    pub meta: Option<Arc<RawValue>>,
+    /// Which key sealed the rows, if they are secret.
+    pub key_id: Option<u32>,
+    pub seq: u64,
+    pub void: Vec<u64>,
+    /// Versions linger on flash that nobody will see once no reader is before this number.
+    pub garbage: Option<u64>,
+    /// What the rows on flash take.
+    pub bytes: u64,
+    /// The number of the commit that wrote this. It shows a file that has gone back in time.
+    #[serde(default)]
+    pub commit: u64,
+    /// How much of the write budget was gone by then.
+    #[serde(default)]
+    pub spent: u64,
+}
+
+pub struct BucketState {
+    pub header: Header,
+    pub pins: Vec<u64>,
+    pub staging: Option<u64>,
+    pub pending: BTreeMap<RowId, Encoded>,
+    pub pending_bytes: u64,
+    /// Taken when a backlog first builds up.
+    pub sample: Option<Sample>,
+    pub durability: Option<Durability>,
+    /// How many changes there were, and how many of them are on flash.
+    pub edits: u64,
+    pub saved: u64,
+    /// The sequence number on flash, once the set is there.
+    pub flash_seq: Option<u64>,
+    /// Not only a stage of it is there.
+    pub published_on_flash: bool,
+    /// Left by an earlier run, and not handed to its owner yet.
+    pub unclaimed: bool,
+    /// Some commit has taken it up, whatever came of that.
+    pub maybe_on_flash: bool,
+    pub share: Option<Arc<Share>>,
+    /// Its changes wait for that share to come back.
+    pub deferred: bool,
+    /// This many of its changes are written whatever the budget.
+    pub exempt: u64,
+}
+
+pub fn row_cost(key: &str, value: Option<&[u8]>) -> u64 {
+    (key.len() + value.map_or(0, <[u8]>::len) + ROW_OVERHEAD) as u64
+}
+
+impl BucketState {
+    pub fn new(header: Header) -> Self {
+        Self {
+            header,
+            pins: Vec::new(),
+            staging: None,
+            pending: BTreeMap::new(),
+            pending_bytes: 0,
+            sample: None,
+            durability: None,
+            edits: 0,
+            saved: 0,
+            flash_seq: None,
+            published_on_flash: false,
+            unclaimed: false,
+            maybe_on_flash: false,
+            share: None,
+            deferred: false,
+            exempt: 0,
+        }
+    }
+
+    pub fn found(header: Header) -> Self {
+        Self {
+            flash_seq: Some(header.seq),
+            published_on_flash: true,
+            unclaimed: true,
+            maybe_on_flash: true,
+            ..Self::new(header)
+        }
+    }
+
+    pub fn visible_revisions(&self) -> VisibleRevisions {
+        VisibleRevisions {
+            published: self.header.seq,
+            pins: self.pins.clone(),
+            void: self.header.void.clone(),
+            staging: self.staging,
+        }
+    }
+
+    pub fn next_seq(&self) -> u64 {
+        self.header
+            .void
+            .iter()
+            .copied()
+            .fold(self.header.seq, u64::max)
+            + 1
+    }
+
+    pub fn touch(&mut self, durability: Durability) {
+        self.edits += 1;
+        self.durability = self.durability.max(Some(durability));
+    }
+
+    pub fn add_pending(&mut self, row: RowId, value: Encoded) {
+        let key = row.0.clone();
+        self.pending_bytes += row_cost(&key, value.as_deref());
+        if let Some(replaced) = self.pending.insert(row, value) {
+            self.pending_bytes -= row_cost(&key, replaced.as_deref());
+        }
+    }
+
+    pub fn drop_pending(&mut self, row: &RowId) {
+        if let Some(value) = self.pending.remove(row) {
+            self.pending_bytes -= row_cost(&row.0, value.as_deref());
+        }
+        if self.pending.is_empty() {
+            // An emptied map would keep its root node.
+            self.pending = BTreeMap::new();
+        }
+    }
+
+    pub fn is_exempt(&self) -> bool {
+        self.saved < self.exempt
+    }
+
+    fn deferred_bytes(&self) -> u64 {
+        if self.deferred { self.pending_bytes } else { 0 }
+    }
+
+    fn payload(&self) -> u64 {
+        let meta = self.header.meta.as_ref().map_or(0, |meta| meta.get().len());
+        self.header.bytes + self.pending_bytes + meta as u64
+    }
+}
+
+#[derive(Default)]
+pub struct DatabaseState {
+    pub sets: BTreeMap<u64, Box<BucketState>>,
+    /// Sets that are gone from memory and may still be on flash.
+    pub removed: Vec<u64>,
+    /// Sets that are made together get neighbouring ids, and so share pages. Each run starts at
+    /// random, since a set can be made before a slow file has shown which ids it holds.
+    pub last_id: u64,
+    flush_interval: Duration,
+    payload: u64,
+    pending_bytes: u64,
+    /// How many of those are of deferred sets.
+    deferred_bytes: u64,
+    /// Some set is to be written now.
+    pub urgent: bool,
+    /// When all of them are.
+    pub batch_due: Option<Instant>,
+    /// The sets of an earlier run have been read.
+    pub opened: bool,
+    /// Those sets are not wanted.
+    pub cleared: bool,
+    /// A reader met an I/O error, after which redb must be reopened.
+    pub reopen: bool,
+    /// An inspection is asked for, and one is under way.
+    pub inspect: Option<Depth>,
+    pub inspecting: bool,
+    /// What the last one found.
+    pub flaw: Option<Flaw>,
+    /// The number of the file's last commit.
+    pub commits: u64,
+    pub behind: bool,
+    /// Counts commits and removals.
+    pub revision: u64,
+    /// How many changes that a boot needs were refused, and how many of them have been made up for.
+    pub refused: u64,
+    pub made_up: u64,
+    pub stopping: bool,
+    pub closed: bool,
+}
+
+impl DatabaseState {
+    pub fn insert(&mut self, id: u64, set: BucketState) {
+        self.payload += set.payload();
+        self.sets.insert(id, Box::new(set));
+    }
+
+    pub fn remove(&mut self, id: u64) {
+        if let Some(set) = self.sets.remove(&id) {
+            self.payload -= set.payload();
+            self.pending_bytes -= set.pending_bytes;
+            self.deferred_bytes -= set.deferred_bytes();
+            self.removed.extend(set.maybe_on_flash.then_some(id));
+            self.revision += 1;
+        }
+    }
+
+    /// Changes a set, and keeps the totals right.
+    pub fn edit<T>(
+        &mut self,
+        id: u64,
+        change: impl FnOnce(&mut BucketState) -> T,
+    ) -> Result<T, StoreError> {
+        let set = self.sets.get_mut(&id).ok_or(StoreError::Gone)?;
+        let (payload, pending, deferred) = (set.payload(), set.pending_bytes, set.deferred_bytes());
+        let result = change(set);
+        set.deferred = !set.is_exempt() && set.share.as_deref().is_some_and(Share::is_spent);
+        self.deferred_bytes = self.deferred_bytes + set.deferred_bytes() - deferred;
+        self.payload = self.payload + set.payload() - payload;
+        self.pending_bytes = self.pending_bytes + set.pending_bytes - pending;
+        Ok(result)
+    }
+
+    /// The sets of which a file with these headers lacks something that was committed.
+    pub fn lost(&self, headers: &Headers) -> Vec<u64> {
+        let intact = |id: u64, set: &BucketState| {
+            let at = headers.binary_search_by_key(&id, |entry| entry.0).ok();
+            at.and_then(|at| headers[at].1.as_ref())
+                .is_some_and(|stored| {
+                    Some(stored.seq) >= set.flash_seq && stored.commit >= set.header.commit
+                })
+        };
+        (self.sets.iter())
+            .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// The sets that it should no longer hold.
+    pub fn strays(&self, headers: &Headers) -> Vec<u64> {
+        (headers.iter().map(|entry| entry.0))
+            .filter(|id| !self.sets.contains_key(id) && !self.removed.contains(id))
+            .collect()
+    }
+
+    /// Works out anew which of the sets with unwritten changes are deferred, and looks again later if any is.
+    pub fn review_shares(&mut self) {
+        let is_waiting = |set: &BucketState| set.share.is_some() && set.durability.is_some();
+        let waiting = (self.sets.iter()).filter_map(|(&id, set)| is_waiting(set).then_some(id));
+        for id in Vec::from_iter(waiting) {
+            let _ = self.edit(id, |_| ());
+            if self.is_deferred(id) {
+                self.batch_due_by(Instant::now() + self.flush_interval.max(STALL));
+            }
+        }
+    }
+
+    pub fn is_deferred(&self, id: u64) -> bool {
+        self.sets.get(&id).is_some_and(|set| set.deferred)
+    }
+
+    /// Whether a set's next rows must be refused, the largest of which has so many bytes.
+    pub fn is_full(&self, id: u64, bytes: usize) -> bool {
+        self.pending_bytes > MAX_PENDING_BYTES
+            || (self.is_deferred(id)
+                && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > MAX_DEFERRED_ROW))
+            || self.crowds_others(id, bytes as u64)
+    }
+
+    fn crowds_others(&self, id: u64, bytes: u64) -> bool {
+        let owner = |set: &BucketState| set.share.as_ref().map(Arc::as_ptr);
+        let waiting = |own| {
+            let sets = self.sets.values().filter(|set| owner(set) == Some(own));
+            sets.map(|set| set.pending_bytes).sum::<u64>()
+        };
+        self.pending_bytes + bytes > CROWDED_BYTES
+            && (self.sets.get(&id).and_then(|set| owner(set)))
+                .is_some_and(|own| waiting(own) + bytes > CROWDED_OWNER_BYTES)
+    }
+
+    /// Whether more waits than would if the disk and the budget kept up.
+    pub fn has_backlog(&self) -> bool {
+        self.pending_bytes > BATCH_BYTES
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.writable_bytes() > MAX_PENDING_BYTES / 2
+    }
+
+    fn writable_bytes(&self) -> u64 {
+        self.pending_bytes - self.deferred_bytes
+    }
+
+    /// Brings the next write forward as needed. Returns whether the writer must look again.
+    pub fn schedule(&mut self, durability: Durability) -> bool {
+        let before = (self.urgent, self.batch_due);
+        let now = Instant::now();
+        match durability {
+            Durability::Whenever => {}
+            Durability::Now => self.urgent = true,
+            Durability::Batch if self.writable_bytes() > BATCH_BYTES => self.batch_due_by(now),
+            Durability::Batch => self.batch_due_by(now + self.flush_interval),
+        }
+        before != (self.urgent, self.batch_due)
+    }
+
+    fn batch_due_by(&mut self, due: Instant) {
+        self.batch_due = Some(self.batch_due.map_or(due, |earlier| earlier.min(due)));
+    }
+}
+
+pub struct Database {
+    pub tier: Tier,
+    pub common: Arc<Common>,
+    /// Never held across disk I/O.
+    pub state: Mutex<DatabaseState>,
+    pub wake_writer: Condvar,
+    /// Fires when the writer has got somewhere.
+    pub progress: watch::Sender<()>,
+    pub file: RwLock<Option<DbFile>>,
+    /// Bounds the threads that a hung disk can hold.
+    pub readers: Arc<Semaphore>,
+    pub written_bytes: Arc<AtomicU64>,
+    pub commit_times: Histogram,
+}
+
+impl Database {
+    pub fn new(tier: Tier, common: Arc<Common>, flush_interval: Duration) -> Self {
+        Self {
+            tier,
+            common,
+            state: Mutex::new(DatabaseState {
+                last_id: fastrand::u64(..u64::MAX / 2),
+                flush_interval,
+                ..DatabaseState::default()
+            }),
+            wake_writer: Condvar::new(),
+            progress: watch::Sender::new(()),
+            file: RwLock::new(None),
+            readers: Arc::new(Semaphore::new(1)),
+            written_bytes: Arc::default(),
+            commit_times: Histogram::default(),
+        }
+    }
+
+    pub fn payload(&self) -> u64 {
+        self.state.lock().payload
+    }
+
+    /// How long the write budget holds this file back.
+    pub fn budget_debt(&self) -> Option<Duration> {
+        self.common
+            .budget
+            .debt(Instant::now())
+            .filter(|_| self.tier == Tier::Bulk)
+    }
+
+    pub async fn wait_until(&self, done: impl Fn(&DatabaseState) -> bool) {
+        let mut progress = self.progress.subscribe();
+        while !done(&self.state.lock()) {
+            // The sender lives as long as `self`.
+            let _ = progress.changed().await;
+        }
+    }
+
+    /// From now until a write succeeds, nobody waits for a commit.
+    pub fn fell_behind(&self, cause: &str) {
+        self.signal(|state| {
+            state.behind = true;
+            state.batch_due_by(Instant::now());
+            self.common.health.fell_behind(self.tier, cause);
+        });
+        self.progress.send_replace(());
+    }
+
+    /// A write has succeeded. The first after falling behind lacks whatever was delivered while it
+    /// ran, so only a later one has caught up.
+    pub fn wrote(&self) {
+        let mut state = self.state.lock();
+        if std::mem::take(&mut state.behind) {
+            state.batch_due_by(Instant::now());
+            self.common.recoveries.send_replace(());
+        } else if state.made_up == state.refused {
+            self.common.health.healed(self.tier);
+        }
+    }
+
+    /// Changes the state in a way that the writer must see.
+    pub fn signal(&self, change: impl FnOnce(&mut DatabaseState)) {
+        change(&mut self.state.lock());
+        self.wake_writer.notify_one();
+    }
+
+    pub fn flush_now(&self) {
+        self.signal(|state| state.batch_due_by(Instant::now()));
+    }
+
+    pub fn clear(&self) {
+        self.signal(|state| {
+            while let Some(&id) = state.sets.keys().next() {
+                state.remove(id);
+            }
+            state.cleared = true;
+            state.urgent = true;
+        });
+    }
+
+    pub fn stop(&self) {
+        self.signal(|state| state.stopping = true);
+    }
+}

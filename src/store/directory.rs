@@ -1,0 +1,452 @@
+//! The store's directory: who may use it, whose it is, and its small files.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use ring::rand::{SecureRandom, SystemRandom};
+use serde::{Deserialize, Serialize};
+
+use super::Tier;
+use super::codec::Key;
+use super::owner::{self, Way};
+use crate::host::files;
+
+/// The format that this release writes, and the newest that it reads.
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "manifest.json";
+const KEY: &str = "key";
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("cannot use {} as --root-dir: {cause}", path.display())]
+    Directory { path: PathBuf, cause: io::Error },
+    #[error("another holdfast is using {}; stop it, or give this one its own --root-dir", .0.display())]
+    InUse(PathBuf),
+    #[error("cannot start the store's thread: {0}")]
+    Thread(io::Error),
+    #[error("the kernel gives no random bytes for the store's key")]
+    Random,
+}
+
+/// What tells one cluster from another.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterMarks {
+    /// The UID of the Service `default/kubernetes`.
+    pub service_uid: Option<String>,
+    pub node_uid: Option<String>,
+    /// Fingerprints of the trusted CA certificates.
+    pub authorities: Vec<String>,
+    pub servers: Vec<String>,
+}
+
+/// All that every format's manifest is sure to have.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Formats {
+    format: u32,
+    oldest_reader: u32,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Manifest {
+    format: u32,
+    /// OS images roll back, so a format that only adds things leaves this where it is.
+    oldest_reader: u32,
+    #[serde(default)]
+    node: String,
+    /// The CRC-32 of `node`. Without it, one flipped bit would make the store another node's.
+    node_check: Option<u32>,
+    #[serde(default)]
+    cluster: ClusterMarks,
+    /// That of `cluster.authorities`, where a flipped bit would have the store withheld.
+    authorities_check: Option<u32>,
+}
+
+impl Manifest {
+    fn sealed(&self) -> Self {
+        let check = |text: &str| Some(crc32fast::hash(text.as_bytes()));
+        Self {
+            node_check: check(&self.node),
+            authorities_check: check(&self.cluster.authorities.join(",")),
+            ..self.clone()
+        }
+    }
+
+    fn was_online(&self) -> bool {
+        self.cluster != ClusterMarks::default()
+    }
+
+    /// `None` if it is damaged.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let Formats {
+            format,
+            oldest_reader,
+        } = serde_json::from_slice(bytes).ok()?;
+        let whole = serde_json::from_slice::<Self>(bytes).ok();
+        if oldest_reader > format {
+            None
+        } else if oldest_reader > FORMAT {
+            // What a later format makes of the rest is its own affair.
+            Some(Self {
+                format,
+                oldest_reader,
+                ..whole.unwrap_or_default()
+            })
+        } else {
+            whole.filter(|whole| {
+                let due = whole.sealed();
+                whole.node_check.or(due.node_check) == due.node_check
+                    && whole.authorities_check.or(due.authorities_check) == due.authorities_check
+            })
+        }
+    }
+}
+
+impl ClusterMarks {
+    fn contradict(&self, other: &Self) -> bool {
+        let pairs = [
+            (&self.service_uid, &other.service_uid),
+            (&self.node_uid, &other.node_uid),
+        ];
+        let mut known = pairs.iter().filter(|(a, b)| a.is_some() && b.is_some());
+        known.clone().next().is_some() && known.all(|(a, b)| a != b)
+    }
+}
+
+#[derive(Default)]
+struct Unsaved {
+    key: bool,
+    manifest: bool,
+}
+
+enum Standing {
+    /// The small files could not be read yet, so nothing may be written.
+    Unread,
+    Ours {
+        /// An earlier run has written to it.
+        used: bool,
+    },
+    /// Why the files must be left alone.
+    OffLimits(String),
+}
+
+pub struct Directory {
+    root: PathBuf,
+    dir: PathBuf,
+    /// A new one, until the stored one has been read.
+    key: Mutex<Key>,
+    standing: Mutex<Standing>,
+    /// With whether it changed since `prepare` last looked. Never locked across disk I/O.
+    manifest: Mutex<(Manifest, bool)>,
+    unsaved: Mutex<Unsaved>,
+    lock: Mutex<Option<File>>,
+}
+
+impl Directory {
+    /// Fails only for what an operator must put right. A disk that is full, read-only or gives
+    /// errors is left to [`Directory::prepare`], so that an online node works on it.
+    pub fn claim(root: &Path, node: &str) -> Result<Self, OpenError> {
+        let dir = dir_in(root);
+        let unusable = |cause| OpenError::Directory {
+            path: root.into(),
+            cause,
+        };
+        let lock = match lock(root).and_then(|lock| make_dir(&dir).map(|()| lock)) {
+            Ok(lock) => Some(lock),
+            Err(cause) => match cause.kind() {
+                ErrorKind::WouldBlock => return Err(OpenError::InUse(root.into())),
+                ErrorKind::PermissionDenied
+                | ErrorKind::NotADirectory
+                | ErrorKind::AlreadyExists => return Err(unusable(cause)),
+                _ => None,
+            },
+        };
+        // The store is another user's.
+        if let Err(cause) = File::open(dir.join(MANIFEST))
+            && cause.kind() == ErrorKind::PermissionDenied
+        {
+            return Err(unusable(cause));
+        }
+
+        let mut key = Key::default();
+        SystemRandom::new()
+            .fill(&mut key)
+            .map_err(|_| OpenError::Random)?;
+        let manifest = Manifest {
+            format: FORMAT,
+            oldest_reader: FORMAT,
+            node: node.into(),
+            ..Manifest::default()
+        };
+        let is_locked = lock.is_some();
+        let home = Self {
+            root: root.into(),
+            dir,
+            key: Mutex::new(key),
+            standing: Mutex::new(Standing::Unread),
+            manifest: Mutex::new((manifest, false)),
+            unsaved: Mutex::default(),
+            lock: Mutex::new(lock),
+        };
+        if is_locked && let Ok(standing) = home.examine() {
+            *home.standing.lock() = standing;
+        }
+        Ok(home)
+    }
+
+    /// Takes in the manifest and the key. After an error it can be tried again.
+    fn examine(&self) -> io::Result<Standing> {
+        let text = files::read(&self.path(MANIFEST))?;
+        let stored = text.as_deref().and_then(Manifest::parse);
+        if let Some(reason) = stored.as_ref().and_then(|it| too_new(it, &self.dir)) {
+            return Ok(Standing::OffLimits(reason));
+        }
+        let mut key = files::read(&self.path(KEY))?.and_then(|key| Key::try_from(key).ok());
+        let own = self.manifest.lock().0.clone();
+        let owner = match &stored {
+            Some(stored) => Some(stored.node.clone()),
+            None => owner::named(&self.root)?,
+        };
+        let other_node = owner.filter(|owner| *owner != own.node);
+        let stranger = match &other_node {
+            Some(node) => Some(format!("node {node:?}, not {:?}", own.node)),
+            // Only a store that is read late can have been overtaken by the server's answer.
+            None => (stored.as_ref())
+                .filter(|stored| stored.cluster.contradict(&own.cluster))
+                .map(|_| "another cluster".into()),
+        };
+        let mut used = text.is_some();
+        if let Some(stranger) = &stranger {
+            let previous = read_manifest(&owner::previous(&self.dir))?;
+            let was_online = |it: &Option<Manifest>| it.as_ref().is_some_and(Manifest::was_online);
+            let way = match &previous {
+                Some(previous) if other_node.is_some() && previous.node == own.node => Way::Swap,
+                _ if was_online(&previous) && !was_online(&stored) => Way::Discard,
+                _ => Way::Aside,
+            };
+            let leaving =
+                other_node.map_or(Ok(()), |_| owner::pack_authority(&self.root, &self.dir));
+            if let Err(cause) = leaving.and_then(|()| way.clear(&self.dir, stranger)) {
+                let reason = format!("it belongs to {stranger} and cannot be moved away: {cause}");
+                return Ok(Standing::OffLimits(reason));
+            }
+            if way == Way::Swap {
+                return self.examine();
+            }
+            (key, used) = (None, false);
+        } else if stored.is_none() && (used || self.has_rows()) {
+            // It counts as none: the rows prove themselves.
+            self.report(MANIFEST);
+        }
+        // A full or read-only disk must not keep the store from being read.
+        if let Err(cause) = owner::settle(&self.root, &self.dir, &own.node) {
+            tracing::warn!("cannot record whose the node's CA is: {cause}");
+        }
+
+        let mut unsaved = Unsaved {
+            key: key.is_none(),
+            manifest: true,
+        };
+        match key {
+            Some(key) => *self.key.lock() = key,
+            None if used => self.report(KEY),
+            None => {}
+        }
+        if let Some(mut stored) = stored.filter(|_| stranger.is_none()) {
+            unsaved.manifest = stored != stored.sealed();
+            let mut manifest = self.manifest.lock();
+            if manifest.1 {
+                stored.cluster = std::mem::take(&mut manifest.0.cluster);
+            }
+            manifest.0 = stored;
+        }
+        *self.unsaved.lock() = unsaved;
+        Ok(Standing::Ours { used })
+    }
+
+    fn has_rows(&self) -> bool {
+        self.path(Tier::Boot.file_name()).exists()
+    }
+
+    fn report(&self, name: &str) {
+        let path = self.path(name);
+        tracing::error!("{} is damaged or lost, and is written anew", path.display());
+    }
+
+    /// Whether the key or the manifest is no longer as it was saved. The next write mends that.
+    pub fn find_damage(&self) -> bool {
+        let mut unsaved = self.unsaved.lock();
+        let (key, (manifest, changed)) = (self.key(), self.manifest.lock().clone());
+        let differs = |name, is_right: &dyn Fn(&[u8]) -> bool| {
+            let found = files::read(&self.path(name));
+            let differs = found.is_ok_and(|found| !found.is_some_and(|found| is_right(&found)));
+            if differs {
+                self.report(name);
+            }
+            differs
+        };
+        unsaved.key = unsaved.key || differs(KEY, &|found| found == key);
+        unsaved.manifest = unsaved.manifest
+            || changed
+            || differs(MANIFEST, &|found| {
+                Manifest::parse(found) == Some(manifest.sealed())
+            });
+        unsaved.key || unsaved.manifest
+    }
+
+    /// For reading only: it takes no lock, and [`Directory::admit`] refuses every write.
+    pub fn visit(root: &Path) -> io::Result<Self> {
+        let dir = dir_in(root);
+        fs::read_dir(&dir)?;
+        let stored = read_manifest(&dir)?;
+        if let Some(reason) = stored.as_ref().and_then(|stored| too_new(stored, &dir)) {
+            return Err(io::Error::other(reason));
+        }
+        let key = files::read(&dir.join(KEY))?.and_then(|key| key.try_into().ok());
+        Ok(Self {
+            root: root.into(),
+            key: Mutex::new(key.unwrap_or_default()),
+            dir,
+            standing: Mutex::new(Standing::OffLimits("it was opened for reading".into())),
+            manifest: Mutex::new((stored.unwrap_or_default(), false)),
+            unsaved: Mutex::default(),
+            lock: Mutex::default(),
+        })
+    }
+
+    pub fn key(&self) -> Key {
+        *self.key.lock()
+    }
+
+    /// Whether an earlier run should have left database files.
+    pub fn was_used(&self) -> bool {
+        matches!(*self.standing.lock(), Standing::Ours { used: true })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub fn cluster(&self) -> ClusterMarks {
+        self.manifest.lock().0.cluster.clone()
+    }
+
+    /// Returns whether that was news.
+    pub fn set_cluster(&self, marks: ClusterMarks) -> bool {
+        let mut manifest = self.manifest.lock();
+        let changed = manifest.0.cluster != marks;
+        manifest.0.cluster = marks;
+        manifest.1 |= changed;
+        changed
+    }
+
+    /// Checks that the database files are ours to open.
+    pub fn admit(&self) -> io::Result<()> {
+        let mut held = self.lock.lock();
+        if held.is_none() {
+            *held = Some(lock(&self.root)?);
+        }
+        let mut standing = self.standing.lock();
+        if matches!(*standing, Standing::Unread) {
+            *standing = self.examine()?;
+        }
+        match &*standing {
+            Standing::OffLimits(reason) => Err(io::Error::other(reason.clone())),
+            _ => make_dir(&self.dir),
+        }
+    }
+
+    /// Saves the key and the manifest, which must be on flash before any row that depends on them.
+    pub fn prepare(&self) -> io::Result<()> {
+        self.admit()?;
+        let mut unsaved = self.unsaved.lock();
+        if unsaved.key {
+            files::replace(&self.path(KEY), &self.key())?;
+            unsaved.key = false;
+        }
+        let manifest = {
+            let mut manifest = self.manifest.lock();
+            unsaved.manifest |= std::mem::take(&mut manifest.1);
+            unsaved.manifest.then(|| manifest.0.sealed())
+        };
+        if let Some(manifest) = manifest {
+            files::replace(&self.path(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
+            unsaved.manifest = false;
+        }
+        Ok(())
+    }
+
+    /// Makes created, renamed and removed files outlast a power cut.
+    pub fn sync(&self) -> io::Result<()> {
+        files::sync_directory(&self.dir)
+    }
+}
+
+/// The node that there is a store for. A manifest that cannot be read does not make it nobody's.
+pub fn owner(root: &Path) -> Option<String> {
+    let dir = dir_in(root);
+    let node = match read_manifest(&dir) {
+        Ok(Some(manifest)) => manifest.node,
+        Ok(None) if !dir.join(Tier::Boot.file_name()).exists() => return None,
+        _ => owner::named(root).ok()??,
+    };
+    Some(node).filter(|node| !node.is_empty())
+}
+
+fn dir_in(root: &Path) -> PathBuf {
+    root.join("store")
+}
+
+/// Opens for reading and writing, creating a file that only its owner can see.
+pub fn owner_only() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+fn make_dir(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    files::make_directory(path)?;
+    match path.parent().filter(|parent| parent.is_dir()) {
+        Some(parent) => files::sync_directory(parent),
+        None => Ok(()),
+    }
+}
+
+fn lock(root: &Path) -> io::Result<File> {
+    if root.is_file() {
+        return Err(ErrorKind::NotADirectory.into());
+    }
+    make_dir(root)?;
+    let dir = File::open(root)?;
+    match dir.try_lock() {
+        Ok(()) => Ok(dir),
+        Err(TryLockError::WouldBlock) => Err(ErrorKind::WouldBlock.into()),
+        Err(TryLockError::Error(cause)) => Err(cause),
+    }
+}
+
+fn read_manifest(dir: &Path) -> io::Result<Option<Manifest>> {
+    Ok(files::read(&dir.join(MANIFEST))?.and_then(|text| Manifest::parse(&text)))
+}
+
+fn too_new(stored: &Manifest, dir: &Path) -> Option<String> {
+    (stored.oldest_reader > FORMAT).then(|| {
+        format!(
+            "{} has format {} and this release reads up to {FORMAT}; upgrade holdfast or move that directory away",
+            dir.display(),
+            stored.format
+        )
+    })
+}

@@ -1,0 +1,122 @@
+//! Looks for damage under a running agent, which would otherwise show only at the next boot.
+
+use std::fs::{self, File, Metadata};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use redb::Error;
+
+use super::backend::Shadowed;
+use super::database::Database;
+use super::file::{DbFile, is_damage};
+use super::{Store, Tier};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    /// That the files are still there, and the small ones are right.
+    Glance,
+    /// Also that a boot would find in them all that was committed.
+    Thorough,
+}
+
+#[derive(Clone)]
+pub enum Flaw {
+    Damaged(String),
+    /// That may pass.
+    Unreadable(String),
+}
+
+/// Tells a file from one that has taken its name.
+pub type FileId = (u64, u64);
+
+pub fn file_id(file: &Metadata) -> FileId {
+    (file.dev(), file.ino())
+}
+
+impl Store {
+    /// What it finds is logged, and shows in [`Store::trouble`]. On a disk that hangs, so does this.
+    pub async fn inspect(&self, depth: Depth) {
+        for database in &self.databases {
+            database.signal(|state| state.inspect = state.inspect.max(Some(depth)));
+        }
+        for database in &self.databases {
+            database
+                .wait_until(|state| state.inspect.is_none() && !state.inspecting)
+                .await;
+        }
+    }
+
+    /// Gives up the files that were found damaged. That is for when they can be refilled: until
+    /// then, the pages that are intact are worth more than an empty file.
+    pub fn mend(&self) {
+        for database in &self.databases {
+            if matches!(database.state.lock().flaw, Some(Flaw::Damaged(_))) {
+                database.signal(|state| state.reopen = true);
+            }
+        }
+    }
+
+    pub(super) fn flaw(&self) -> Option<String> {
+        self.databases.iter().find_map(|database| {
+            let (Flaw::Damaged(flaw) | Flaw::Unreadable(flaw)) =
+                database.state.lock().flaw.clone()?;
+            Some(flaw)
+        })
+    }
+}
+
+/// Runs on the writer's thread, so that no commit is under way. `open` is the file that it writes.
+pub fn inspect(database: &Database, open: FileId, depth: Depth) {
+    if database.tier == Tier::Boot && database.common.home.find_damage() {
+        database.flush_now();
+    }
+    let earlier = database.state.lock().flaw.clone();
+    let depth = match earlier {
+        Some(Flaw::Damaged(_)) => return,
+        Some(Flaw::Unreadable(_)) => Depth::Thorough,
+        None => depth,
+    };
+    let name = database.tier.file_name();
+    let flaw = check(database, open, depth).err().map(|cause| {
+        if is_damage(&cause) {
+            Flaw::Damaged(format!("{name} is damaged: {cause}"))
+        } else {
+            Flaw::Unreadable(format!("{name} cannot be read: {cause}"))
+        }
+    });
+    match (&flaw, earlier) {
+        (Some(Flaw::Damaged(flaw)), _) => {
+            tracing::error!("{flaw}; it will be refilled once the link works")
+        }
+        (Some(Flaw::Unreadable(flaw)), None) => tracing::error!("{flaw}"),
+        _ => {}
+    }
+    database.state.lock().flaw = flaw;
+}
+
+fn check(database: &Database, open: FileId, depth: Depth) -> Result<(), Error> {
+    let damaged = |how: &str| Err(Error::Corrupted(how.into()));
+    let path = database.common.home.path(database.tier.file_name());
+    match fs::metadata(&path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return damaged("it was removed"),
+        Ok(found) if file_id(&found) != open => return damaged("it was replaced"),
+        Ok(_) => {}
+        Err(cause) => return Err(cause.into()),
+    }
+    if depth == Depth::Glance {
+        return Ok(());
+    }
+    let file = File::open(&path)?;
+    if database.tier == Tier::Boot {
+        // A boot reads the flash, whose rot the kernel's cache would hide.
+        let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    }
+    let headers = DbFile::open(Shadowed::new(file)?, false)?.headers(&database.common.codec)?;
+    let state = database.state.lock();
+    if state.lost(&headers).is_empty() && state.strays(&headers).is_empty() {
+        Ok(())
+    } else {
+        damaged("it lacks the latest commits")
+    }
+}

@@ -1,0 +1,79 @@
+//! A few requests under other credentials than the node's, as joining takes.
+
+use hyper::header::AUTHORIZATION;
+use tokio::time::timeout;
+
+use super::server::{Lane, Server};
+use super::tls::Tls;
+use super::{Outgoing, Payload, TlsError, Upstream, UpstreamError};
+use crate::api::body::{self, Reply};
+use crate::certs::Credentials;
+
+/// Its connections are its own, say nothing of the link, and end with it.
+pub struct BootstrapClient {
+    servers: Vec<Server>,
+    tls: Tls,
+}
+
+impl Upstream {
+    pub fn errand(&self, credentials: &Credentials) -> Result<BootstrapClient, TlsError> {
+        Ok(self.errand_with(Tls::new(credentials)?))
+    }
+
+    /// Shows no credentials, and takes anyone for the server. Only for what is signed in itself.
+    pub fn blind_errand(&self) -> Result<BootstrapClient, TlsError> {
+        Ok(self.errand_with(Tls::blind()?))
+    }
+
+    fn errand_with(&self, tls: Tls) -> BootstrapClient {
+        let servers = self.servers.iter();
+        let servers = servers.map(|server| {
+            let mut apart = Server::new(server.endpoint.clone());
+            // Its bytes are on the same bill.
+            apart.sockets = server.sockets.clone();
+            apart
+        });
+        BootstrapClient {
+            servers: servers.collect(),
+            tls,
+        }
+    }
+}
+
+impl BootstrapClient {
+    /// From the first server that answers, so the request must be safe to repeat.
+    pub async fn fetch(&self, mut request: Outgoing) -> Result<Reply, String> {
+        let (token, limit) = (self.tls.token.clone(), request.time_limit());
+        let headers = &mut request.head.headers;
+        headers.extend(token.map(|token| (AUTHORIZATION, token)));
+        let Payload::Whole(payload) = request.payload else {
+            return Err("a stream cannot be repeated".into());
+        };
+        let mut failure = UpstreamError::Down.to_string();
+        for server in &self.servers {
+            let slot = match server.reach(Lane::Node, false, &self.tls).await {
+                Ok(slot) => slot,
+                Err(cause) => {
+                    failure = cause.to_string();
+                    continue;
+                }
+            };
+            let exchange = async {
+                let sent = slot.send(request.head.clone(), body::full(payload.clone()));
+                body::buffer(sent.await.map_err(|failure| failure.cause)?).await
+            };
+            failure = match timeout(limit, exchange).await {
+                Ok(Ok(reply)) => return Ok(reply),
+                Ok(Err(cause)) => UpstreamError::Broken(cause).to_string(),
+                Err(_) => UpstreamError::Timeout.to_string(),
+            };
+        }
+        Err(failure)
+    }
+}
+
+impl Drop for BootstrapClient {
+    fn drop(&mut self) {
+        self.servers.iter().for_each(Server::cut_connections);
+    }
+}

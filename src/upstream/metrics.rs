@@ -1,0 +1,246 @@
+//! Requests and their bytes, counted by client, verb and resource in bounded memory.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::Method;
+use hyper::body::{Frame, SizeHint};
+use hyper::header::USER_AGENT;
+use hyper::http::request::Parts;
+use parking_lot::Mutex;
+
+use crate::api::body::{Body, BodyError};
+use crate::api::path::{Path, Target};
+
+/// Pods choose their User-Agents and paths, so they get only a part, and cannot crowd out the node.
+const MAX_TOPICS: usize = 256;
+const MAX_TOPICS_FOR_CALLERS: usize = 160;
+const MAX_LABEL_BYTES: usize = 63;
+const OTHER: &str = "other";
+
+/// What a request is counted under.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Topic {
+    pub client: String,
+    pub verb: &'static str,
+    /// Empty for a path that names none.
+    pub resource: String,
+    pub subresource: String,
+}
+
+impl Topic {
+    pub fn of(head: &Parts) -> Self {
+        let agent = head.headers.get(USER_AGENT);
+        let agent = agent.and_then(|agent| agent.to_str().ok()).unwrap_or("");
+        let component = agent.split(['/', ' ']).next().unwrap_or(agent);
+        let asks_to_watch = || {
+            let mut parameters = head.uri.query().unwrap_or("").split('&');
+            parameters.any(|each| matches!(each, "watch=true" | "watch=1"))
+        };
+        let (target, watch) = match Path::parse(head.uri.path()) {
+            Path::Resource(target) => (target, asks_to_watch()),
+            Path::Watch(target) => (target, true),
+            Path::Discovery | Path::Other => (Target::default(), false),
+        };
+        let collection = target.name.is_empty() && !target.resource.plural.is_empty();
+        let verb = match head.method {
+            Method::GET if watch => "watch",
+            Method::GET if collection => "list",
+            Method::GET | Method::HEAD => "get",
+            Method::POST => "create",
+            Method::PUT => "update",
+            Method::PATCH => "patch",
+            Method::DELETE if collection => "deletecollection",
+            Method::DELETE => "delete",
+            _ => OTHER,
+        };
+        Self {
+            client: cut(component.to_ascii_lowercase()),
+            verb,
+            resource: cut(target.resource.plural),
+            subresource: cut(target.subresource),
+        }
+    }
+
+    /// Whether it is a list or a watch of the agent's own.
+    pub(super) fn fills_a_view(&self) -> bool {
+        self.client == "holdfast" && matches!(self.verb, "list" | "watch")
+    }
+}
+
+fn cut(mut label: String) -> String {
+    label.truncate(label.floor_char_boundary(MAX_LABEL_BYTES));
+    label.shrink_to_fit();
+    label
+}
+
+#[derive(Clone, Copy)]
+pub enum Count {
+    Begun,
+    Open,
+    /// Open, and for a resource that all clients share.
+    OpenShared,
+    RequestBytes,
+    ReplyBytes,
+}
+
+#[derive(Default)]
+pub struct Counts([AtomicU64; Count::ReplyBytes as usize + 1]);
+
+impl Counts {
+    pub fn get(&self, count: Count) -> u64 {
+        self.0[count as usize].load(Relaxed)
+    }
+
+    fn add(&self, count: Count, amount: usize) {
+        self.0[count as usize].fetch_add(amount as u64, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct RequestMetrics(Mutex<BTreeMap<Topic, Arc<Counts>>>);
+
+impl RequestMetrics {
+    /// Counts a request, as `open` until the result is dropped.
+    pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> Counted {
+        let room = match of_node {
+            true => MAX_TOPICS,
+            false => MAX_TOPICS_FOR_CALLERS,
+        };
+        let mut topics = self.0.lock();
+        if topics.len() >= room && !topics.contains_key(&topic) {
+            (topic.client, topic.resource) = (OTHER.into(), OTHER.into());
+            topic.subresource = String::new();
+        }
+        let counts = topics.entry(topic).or_default().clone();
+        counts.add(Count::Begun, 1);
+        counts.add(open, 1);
+        Counted { counts, open }
+    }
+
+    pub fn each(&self, visit: &mut dyn FnMut(&Topic, &Counts)) {
+        for (topic, counts) in self.0.lock().iter() {
+            visit(topic, counts);
+        }
+    }
+}
+
+/// A request that is under way.
+pub struct Counted {
+    counts: Arc<Counts>,
+    open: Count,
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.counts.0[self.open as usize].fetch_sub(1, Relaxed);
+    }
+}
+
+impl Counted {
+    pub(super) fn request(&self, body: Body) -> Body {
+        if hyper::body::Body::is_end_stream(&body) {
+            return body;
+        }
+        Body::new(Measured {
+            body,
+            counts: self.counts.clone(),
+            count: Count::RequestBytes,
+            _request: None,
+        })
+    }
+
+    /// The request stays open until its reply is dropped.
+    pub fn reply(self, body: Body) -> Body {
+        Body::new(Measured {
+            body,
+            counts: self.counts.clone(),
+            count: Count::ReplyBytes,
+            _request: Some(self),
+        })
+    }
+}
+
+struct Measured {
+    body: Body,
+    counts: Arc<Counts>,
+    count: Count,
+    _request: Option<Counted>,
+}
+
+impl hyper::body::Body for Measured {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if let Some(Ok(frame)) = &frame {
+            let bytes = frame.data_ref().map_or(0, Bytes::len);
+            self.counts.add(self.count, bytes);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn topic(method: &str, uri: &str, agent: &str) -> Topic {
+        let request = hyper::Request::builder().method(method).uri(uri);
+        let request = request.header(USER_AGENT, agent).body(()).unwrap();
+        Topic::of(&request.into_parts().0)
+    }
+
+    #[test]
+    fn verbs_are_the_api_servers() {
+        for (method, uri, expected) in [
+            ("GET", "/api/v1/pods?limit=1", "list pods "),
+            ("GET", "/api/v1/pods?limit=1&watch=true", "watch pods "),
+            ("GET", "/api/v1/watch/pods", "watch pods "),
+            ("PATCH", "/api/v1/nodes/a/status", "patch nodes status"),
+            ("DELETE", "/apis/g/v1/things", "deletecollection things "),
+            ("GET", "/version", "get  "),
+            ("BREW", "/api/v1/pods", "other pods "),
+        ] {
+            let topic = topic(method, uri, "Kubelet/v1.34.3 (linux/arm64)");
+            let found = [topic.verb, &topic.resource, &topic.subresource].join(" ");
+            assert_eq!((&*topic.client, &*found), ("kubelet", expected));
+        }
+    }
+
+    #[test]
+    fn callers_overflow_into_one_topic_and_leave_room_for_the_node() {
+        let tally = RequestMetrics::default();
+        for index in 0..1000 {
+            let path = format!("/api/v1/{}", "%C3%A9".repeat(100));
+            let topic = topic("GET", &path, &index.to_string());
+            tally.begin(topic, false, Count::Open);
+        }
+        let _open = tally.begin(topic("GET", "/api/v1/pods", "kubelet"), true, Count::Open);
+        let (mut topics, mut begun, mut open) = (0, 0, Vec::new());
+        tally.each(&mut |topic, counts| {
+            assert!(topic.resource.len() <= MAX_LABEL_BYTES);
+            topics += 1;
+            begun += counts.get(Count::Begun);
+            open.extend((counts.get(Count::Open) > 0).then(|| topic.client.clone()));
+        });
+        assert_eq!((topics, begun), (MAX_TOPICS_FOR_CALLERS + 2, 1001));
+        assert_eq!(open, ["kubelet"]);
+    }
+}

@@ -1,0 +1,192 @@
+//! One API server: its health, and its pools of connections.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use hyper::header::UPGRADE;
+use hyper::http::request::Parts;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use super::connection::{Connection, Slot};
+use super::dial::{DialError, Heard, Sockets, dial};
+use super::endpoint::Endpoint;
+use super::flow::Flow;
+use super::metrics::RequestMetrics;
+use super::tls::Tls;
+use super::watchdog::Requests;
+
+/// On one connection, however many the server allows.
+const MAX_STREAMS: usize = 250;
+
+/// Requests in different lanes never share a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Heartbeat,
+    Node,
+    /// Without the client certificate.
+    Callers,
+    /// The same, for callers whom the server may well refuse.
+    Strangers,
+}
+
+impl Lane {
+    pub fn is_nodes(self) -> bool {
+        matches!(self, Self::Heartbeat | Self::Node)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Unknown,
+    Up {
+        ready_since: Option<Instant>,
+        node_accepted: bool,
+    },
+    Down,
+}
+
+#[derive(Default)]
+struct Pool {
+    connections: Mutex<Vec<Arc<Connection>>>,
+    /// A burst of requests shares one new connection.
+    dialling: tokio::sync::Mutex<()>,
+}
+
+pub struct Server {
+    pub endpoint: Endpoint,
+    pub heard: Arc<Heard>,
+    pub sockets: Arc<Sockets>,
+    pub flow: Arc<Flow>,
+    pub requests: Arc<Requests>,
+    pub own_reads: RequestMetrics,
+    pub health: watch::Sender<Health>,
+    /// Asks the monitor for a probe.
+    pub suspect: Notify,
+    pools: [Pool; 4],
+    multiplexes: AtomicBool,
+    stream_limit: AtomicUsize,
+}
+
+impl Server {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self {
+            endpoint,
+            heard: Arc::default(),
+            sockets: Arc::default(),
+            flow: Flow::new(),
+            requests: Arc::default(),
+            own_reads: RequestMetrics::default(),
+            health: watch::Sender::new(Health::Unknown),
+            suspect: Notify::new(),
+            pools: Default::default(),
+            multiplexes: AtomicBool::new(true),
+            stream_limit: AtomicUsize::new(1),
+        }
+    }
+
+    pub fn health(&self) -> Health {
+        *self.health.borrow()
+    }
+
+    /// Takes the server's limits from a connection that has had a reply, and so its settings.
+    pub fn learn_from(&self, connection: &Connection) {
+        self.multiplexes.store(connection.is_http2(), Relaxed);
+        if let Some(limit) = connection.stream_limit() {
+            // A cancelled stream counts for a moment longer there than here.
+            self.stream_limit
+                .store((limit.min(MAX_STREAMS) * 9 / 10).max(1), Relaxed);
+        }
+    }
+
+    /// Room for a request, or `None` if the server cannot be reached after all.
+    pub async fn slot(&self, lane: Lane, head: &Parts, tls: &Tls) -> Option<Slot> {
+        let mut health = self.health.subscribe();
+        tokio::select! {
+            biased;
+            _ = health.wait_for(|health| *health == Health::Down) => None,
+            slot = self.reach(lane, head.headers.contains_key(UPGRADE), tls) => slot.inspect_err(|_| self.suspect.notify_one()).ok(),
+        }
+    }
+
+    /// An upgrade takes a whole HTTP/1.1 connection.
+    pub async fn reach(&self, lane: Lane, upgrade: bool, tls: &Tls) -> Result<Slot, DialError> {
+        let pool = &self.pools[lane as usize];
+        let limit = || self.stream_limit.load(Relaxed);
+        let multiplexes = self.multiplexes.load(Relaxed);
+        let pooled = || {
+            let mut connections = pool.connections.lock();
+            connections.retain(|connection| !connection.is_closed());
+            let suitable =
+                |connection: &&Arc<Connection>| connection.is_http2() == (multiplexes && !upgrade);
+            connections
+                .iter()
+                .filter(suitable)
+                .find_map(|connection| connection.slot(limit()))
+        };
+        if let Some(slot) = pooled() {
+            return Ok(slot);
+        }
+        let _turn = if multiplexes && !upgrade {
+            Some(pool.dialling.lock().await)
+        } else {
+            None
+        };
+        if let Some(slot) = pooled() {
+            return Ok(slot);
+        }
+        // Boxed, or every request would carry room for a TLS handshake.
+        let connection = Box::pin(self.connect(lane, upgrade, tls)).await?;
+        pool.connections.lock().push(connection.clone());
+        connection
+            .slot(limit())
+            .ok_or_else(|| DialError::Http(self.endpoint.address.clone(), "closed at once".into()))
+    }
+
+    async fn connect(
+        &self,
+        lane: Lane,
+        upgrade: bool,
+        tls: &Tls,
+    ) -> Result<Arc<Connection>, DialError> {
+        let (stream, line) = dial(
+            &self.endpoint,
+            tls.config(lane.is_nodes(), !upgrade),
+            self.heard.clone(),
+            self.sockets.clone(),
+        )
+        .await?;
+        let connection = Connection::start(self, lane, stream, line).await;
+        connection.map_err(|cause| DialError::Http(self.endpoint.address.clone(), cause))
+    }
+
+    pub fn retire_connections(&self) {
+        for pool in &self.pools {
+            pool.connections
+                .lock()
+                .iter()
+                .for_each(|connection| connection.retire());
+        }
+    }
+
+    pub fn cut_connections_with_credit_over(&self, most: usize) {
+        for pool in &self.pools {
+            for connection in pool.connections.lock().iter() {
+                let credit = connection.session.as_ref().map(|it| it.flow.credit());
+                if credit > Some(most) {
+                    connection.line.cut();
+                }
+            }
+        }
+    }
+
+    pub fn cut_connections(&self) {
+        for pool in &self.pools {
+            pool.connections
+                .lock()
+                .drain(..)
+                .for_each(|connection| connection.line.cut());
+        }
+    }
+}
