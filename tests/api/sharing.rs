@@ -19,7 +19,7 @@ pub fn upstream(site: &Site, user: &str, resource: &str) -> [usize; 2] {
         let counts = |request: &&Value| {
             request["verb"] == verb
                 && request["objectRef"]["resource"] == resource
-                && !is_probe(request)
+                && !is_probe(request["requestURI"].as_str().unwrap())
         };
         requests.iter().filter(counts).count()
     })

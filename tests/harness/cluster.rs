@@ -260,9 +260,9 @@ impl Cluster {
     }
 }
 
-/// Whether an audit event is of a list or a watch by which the agent only checks a right or a version.
-pub fn is_probe(event: &Value) -> bool {
+/// Whether a request is a list or a watch by which the agent only checks a right or a version.
+pub fn is_probe(uri: &str) -> bool {
     let empty_watch = format!("resourceVersion={}", i64::MAX);
-    let mut parts = event["requestURI"].as_str().unwrap().split(['?', '&']);
+    let mut parts = uri.split(['?', '&']);
     parts.any(|part| part == "limit=1" || part == empty_watch)
 }

@@ -256,7 +256,8 @@ fn assert_one_watch_each(lab: &Lab, start: usize) {
                 .filter(|line| line.contains(resource))
                 .filter_map(|line| serde_json::from_str::<Value>(line).ok())
                 .filter(|event| event["objectRef"]["resource"] == resource)
-                .filter(|event| event["sourceIPs"][0] != "10.77.0.1" && !is_probe(event));
+                .filter(|event| event["sourceIPs"][0] != "10.77.0.1")
+                .filter(|event| !is_probe(event["requestURI"].as_str().unwrap()));
             let mut open = BTreeSet::new();
             for event in events {
                 let id = event["auditID"].to_string();

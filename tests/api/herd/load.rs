@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use crate::harness::cluster::Cluster;
+use crate::harness::cluster::{Cluster, is_probe};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -81,8 +81,11 @@ impl Load {
                 let at = humantime::parse_rfc3339(&event.request_received_timestamp);
                 self.arrivals.push(at.unwrap());
                 let resource = event.object_ref.map(|subject| subject.resource);
-                let is_probe = event.uri.split(['?', '&']).any(|part| part == "limit=1");
-                let verb = if is_probe { "probe" } else { &event.verb };
+                let verb = if is_probe(&event.uri) {
+                    "probe"
+                } else {
+                    &event.verb
+                };
                 let kind = format!("{verb} {}", resource.unwrap_or_default());
                 *self.kinds.entry(kind).or_default() += 1;
                 self.open_watches

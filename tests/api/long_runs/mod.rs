@@ -25,7 +25,7 @@ const QUOTA_MIB: u64 = 32;
 const MAX_MEMORY_KIB: u64 = 32 << 10;
 /// What the second half of a long run may add to the first's memory.
 const MEMORY_SLACK_KIB: u64 = 768;
-/// A thread that has read the store waits 10 s for more work, which audits and scrapes give it.
+/// A thread that has read the store waits 12 s for more work, which audits give it.
 const IDLE_READERS: u64 = 3;
 
 #[derive(Clone, Copy, Debug)]
@@ -39,17 +39,18 @@ struct Vitals {
     store_kib: u64,
 }
 
+fn count(site: &Site, directory: &str) -> u64 {
+    let entries = fs::read_dir(format!("/proc/{}/{directory}", site.agent.pid()));
+    entries.unwrap().count() as u64
+}
+
 impl Vitals {
     fn of(site: &Site) -> Self {
-        let count = |directory: &str| {
-            let entries = fs::read_dir(format!("/proc/{}/{directory}", site.agent.pid()));
-            entries.unwrap().count() as u64
-        };
         let scrape = Scrape::of(&site.agent);
         assert_eq!(scrape.series("holdfast_tasks", "").len(), 1);
         Self {
-            descriptors: count("fd"),
-            threads: count("task"),
+            descriptors: count(site, "fd"),
+            threads: count(site, "task"),
             tasks: scrape.sum("holdfast_tasks", ""),
             followed: scrape.sum("holdfast_views", "state=followed"),
             memory_kib: site.agent.memory("RssAnon"),
@@ -60,7 +61,6 @@ impl Vitals {
 
     fn is_back_at(&self, start: &Self) -> bool {
         self.descriptors <= start.descriptors
-            && self.threads <= start.threads + IDLE_READERS
             && self.tasks <= start.tasks
             && self.followed <= start.followed
     }
@@ -74,6 +74,10 @@ fn at_rest(site: &Site, start: &Vitals) -> Vitals {
         let back = now.is_back_at(start);
         assert!(back || began.elapsed() < PATIENCE * 3, "{now:?}");
         back
+    });
+    // With no scrapes, whose work goes to each idle thread in turn and so keeps them all.
+    within(PATIENCE * 3, "the idle threads have ended", || {
+        count(site, "task") <= start.threads + IDLE_READERS
     });
     eventually("nothing of the pods is left", || {
         let left = ["secrets", "pods"].map(|kind| operator::text(site, &format!("cache {kind}")).1);
