@@ -19,6 +19,7 @@ pub mod fuzz;
 mod host;
 mod needs;
 mod policy;
+mod proxy;
 mod render;
 mod server;
 mod store;

@@ -17,7 +17,7 @@ use crate::enroll::{self, Enrolment, Standing};
 use crate::host::clock;
 use crate::render::PodListener;
 use crate::server::control::Control;
-use crate::server::{self, Admin, Edge, EdgeSettings, Limits, Proxy, Role};
+use crate::server::{self, Admin, Edge, EdgeSettings, Limits, Role, Router};
 use crate::store::{self, Store};
 
 /// How long requests under way get to finish.
@@ -146,20 +146,20 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     };
     control.start(settings.store.root_dir).await;
     let limits = Arc::new(Limits::default());
-    let proxy = Arc::new(Proxy {
+    let router = Arc::new(Router {
         upstream: upstream.clone(),
         peers: peers.clone(),
         role: role.clone(),
         requests: Default::default(),
         limits: limits.clone(),
     });
-    let admin = Admin::new(settings.admin, &node, proxy.clone(), certificates.clone());
+    let admin = Admin::new(settings.admin, &node, router.clone(), certificates.clone());
     let stopping = watch::Sender::new(false);
     if let Some(edge) = role.edge() {
         tokio::spawn(server::pods::run(
             settings.pods,
             edge.clone(),
-            proxy.clone(),
+            router.clone(),
             certificates.clone(),
             pod_listener,
             stopping.subscribe(),
@@ -167,7 +167,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     }
     tokio::spawn(server::serve(
         proxy_listener,
-        proxy,
+        router,
         peers.clone(),
         limits.clone(),
         stopping.subscribe(),

@@ -86,6 +86,20 @@ impl Selection {
         Self::by_field(namespace, "metadata.name", name)
     }
 
+    /// What is left to select of its objects, if they include all that `asked` selects.
+    pub fn narrowed_to(&self, asked: &Self) -> Option<Self> {
+        let rest = |own: &str, asked: &str| match own {
+            "" => Some(asked.to_owned()),
+            _ => (own == asked).then(String::new),
+        };
+        rest(&self.namespace, &asked.namespace)?;
+        Some(Self {
+            namespace: asked.namespace.clone(),
+            labels: rest(&self.labels, &asked.labels)?,
+            fields: rest(&self.fields, &asked.fields)?,
+        })
+    }
+
     /// The name, if nothing else selects.
     pub fn name(&self) -> Option<&str> {
         self.fields
@@ -126,11 +140,6 @@ impl Collection {
             extra: String::new(),
         }
     }
-
-    /// All objects of the same resource.
-    pub fn whole(&self) -> Self {
-        Self::of(self.resource.clone(), Selection::default())
-    }
 }
 
 /// Which state a client asks for.
@@ -140,6 +149,15 @@ pub enum VersionMatch {
     /// With 0, any.
     NotOlderThan(Version),
     Exactly(Version),
+}
+
+impl VersionMatch {
+    pub fn oldest(self) -> Version {
+        match self {
+            Self::Latest => 0,
+            Self::NotOlderThan(version) | Self::Exactly(version) => version,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]

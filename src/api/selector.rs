@@ -1,4 +1,4 @@
-//! Label and field selectors, for views that several clients share.
+//! Label and field selectors, for views that hold more than a client asks for.
 //!
 //! Whatever the server might refuse or read otherwise does not parse here, and is left to the server.
 
@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::object::{mentions, split_key};
 use super::path::Resource;
@@ -25,7 +26,23 @@ enum Field {
     Namespace,
     ClusterIp,
     Type,
+    /// One of [`SNAPSHOT_FIELDS`].
+    Other(&'static str),
 }
+
+/// Further fields by which the server selects core resources. Each is a string at that path.
+const SNAPSHOT_FIELDS: [(&str, &str); 4] = [
+    (
+        "events",
+        "reason type involvedObject.kind involvedObject.namespace involvedObject.name involvedObject.uid",
+    ),
+    ("namespaces", "status.phase"),
+    (
+        "pods",
+        "spec.nodeName spec.restartPolicy spec.schedulerName spec.serviceAccountName status.phase",
+    ),
+    ("secrets", "type"),
+];
 
 #[derive(Debug)]
 pub struct Selector {
@@ -80,6 +97,12 @@ struct ServiceSpec {
 
 impl Selector {
     pub fn parse(resource: &Resource, selection: &Selection) -> Option<Self> {
+        let is_other = |(field, ..): &(Field, String, bool)| matches!(field, Field::Other(_));
+        Self::parse_for_snapshot(resource, selection).filter(|it| !it.fields.iter().any(is_other))
+    }
+
+    /// Also takes the fields whose changes a watcher would not be told of.
+    pub fn parse_for_snapshot(resource: &Resource, selection: &Selection) -> Option<Self> {
         if has_two_names(&selection.fields) {
             return None;
         }
@@ -98,12 +121,38 @@ impl Selector {
         &self.namespace
     }
 
+    pub fn needs_only_metadata(&self) -> bool {
+        (self.fields.iter()).all(|(field, ..)| matches!(field, Field::Name | Field::Namespace))
+    }
+
+    pub fn required_name(&self) -> Option<&str> {
+        let mut fields = self.fields.iter();
+        fields
+            .find_map(|(field, value, equal)| (*field == Field::Name && *equal).then_some(&**value))
+    }
+
+    /// The one value that it allows a label.
+    pub fn required_label(&self, label: &str) -> Option<&str> {
+        self.labels.iter().find_map(|(key, test)| match test {
+            Test::Among(values, true) if key == label && values.len() == 1 => Some(&*values[0]),
+            _ => None,
+        })
+    }
+
+    /// Whether it matches the object that a row of a Table describes.
+    pub fn matches_row(&self, key: &str, row: &[u8]) -> bool {
+        let row: Value = serde_json::from_slice(row).unwrap_or_default();
+        self.matches(key, row["object"].to_string().as_bytes())
+    }
+
     pub fn matches(&self, key: &str, json: &[u8]) -> bool {
         let (namespace, name) = split_key(key);
         let service = std::cell::LazyCell::new(|| {
             serde_json::from_slice::<Service>(json).unwrap_or_default()
         });
         let facets = std::cell::LazyCell::new(|| Facets::of(json));
+        let object =
+            std::cell::LazyCell::new(|| serde_json::from_slice::<Value>(json).unwrap_or_default());
         let field_holds = |(field, value, equal): &(Field, String, bool)| {
             let actual = match field {
                 Field::Name => name,
@@ -111,6 +160,10 @@ impl Selector {
                 Field::ClusterIp if value == "None" && !mentions(json, r#"IP":"None"#) => "",
                 Field::ClusterIp => &service.spec.cluster_ip,
                 Field::Type => &service.spec.r#type,
+                Field::Other(path) => {
+                    let found = path.split('.').fold(&*object, |at, name| &at[name]);
+                    found.as_str().unwrap_or_default()
+                }
             };
             (actual == value) == *equal
         };
@@ -142,7 +195,12 @@ fn parse_field(resource: &Resource, term: &str) -> Option<(Field, String, bool)>
         "metadata.namespace" if !value.is_empty() => Field::Namespace,
         "spec.clusterIP" if resource.is("", "services") => Field::ClusterIp,
         "spec.type" if resource.is("", "services") => Field::Type,
-        _ => return None,
+        _ => {
+            let (_, fields) = SNAPSHOT_FIELDS
+                .iter()
+                .find(|(plural, _)| resource.is("", plural))?;
+            Field::Other(fields.split(' ').find(|known| *known == field)?)
+        }
     };
     (!value.contains(['=', '\\', '/', '%'])).then(|| (field, value.into(), equal))
 }

@@ -25,7 +25,7 @@ const FRESH: Duration = Duration::from_secs(10);
 const PER_IDENTITY: usize = 64;
 const IN_ALL: usize = 1024;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     List,
     Watch,

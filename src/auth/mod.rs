@@ -64,13 +64,15 @@ pub struct Caller {
     pub supplied_by_agent: bool,
 }
 
+pub static NODE: Caller = Caller {
+    identity: Identity::Node,
+    credential: Credential::Node,
+    supplied_by_agent: true,
+};
+
 impl Caller {
     pub fn node() -> Self {
-        Self {
-            identity: Identity::Node,
-            credential: Credential::Node,
-            supplied_by_agent: true,
-        }
+        NODE.clone()
     }
 }
 

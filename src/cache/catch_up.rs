@@ -1,52 +1,43 @@
 //! Answers "the latest state" from a followed view, which only its reflector may write.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
 use super::failure::Failure;
+use super::index::{Candidates, Subset};
 use super::key::{Role, ViewKey};
 use super::pager::{Paged, Pager};
 use super::refresh::is_built_in;
-use super::view::{Content, Head, State, View};
+use super::view::{Content, View};
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::api::request::Selection;
-use crate::api::selector::Selector;
 use crate::auth::Caller;
-use crate::store::StoreError;
+use crate::store::{Row, StoreError};
 
 /// Covers a commit that is about to be given up on.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// What one client selects of a shared view.
-#[derive(Clone, Copy)]
-pub struct Part<'a> {
-    pub selection: &'a Selection,
-    pub selector: &'a Selector,
-}
-
 impl Cache {
     /// Lists on the server, and waits until the view has reached that version or holds the same
     /// objects. A quiet view never reaches it, since versions count every change in the cluster.
-    /// `None` if neither happens. With a `part`, only that is listed, and only that is the latest.
+    /// `None` if neither happens. With a `subset`, only that is listed, and only that is the latest.
     pub(super) async fn catch_up(
         &self,
         view: &View,
         caller: &Caller,
-        part: Option<Part<'_>>,
+        subset: Option<&Subset>,
     ) -> Result<Option<Content>, Failure> {
         let hasher = RandomState::new();
         // Names and versions are all that is compared. An aggregated API may not give those alone.
         let key = &view.key;
-        let is_worth_it = part.is_some() || is_built_in(&key.resource);
+        let is_worth_it = subset.is_some() || is_built_in(&key.resource);
         let narrow = is_worth_it.then(|| {
             let key = ViewKey {
                 form: MediaType::Metadata,
-                selection: part.map_or(&key.selection, |part| part.selection).clone(),
+                selection: subset.map_or(&key.selection, |it| &it.selection).clone(),
                 ..ViewKey::clone(key)
             };
             Box::new(View::new(Role::Other, key, self.watch_cache_bytes.clone()))
@@ -67,10 +58,10 @@ impl Cache {
         }
         let (first, version) = pager.versions.unwrap_or_default();
         // Waiting for the watch is worth only as much as a list would take.
-        let listing = view.read(State::size) as f64 / self.upstream.measured().1;
+        let listing = view.size() as f64 / self.upstream.measured().1;
         let deadline = Instant::now() + CATCH_UP_TIMEOUT.max(Duration::from_secs_f64(listing));
         loop {
-            let content = view.read(State::content).ok_or(StoreError::Gone)?;
+            let content = view.content().ok_or(StoreError::Gone)?;
             if content.head.version >= version {
                 return Ok(Some(content));
             }
@@ -81,26 +72,20 @@ impl Cache {
                     Object::parse(json).unwrap_or_default().metadata.version(),
                 ))
             };
-            content
-                .rows
-                .for_each(|row| {
-                    if part.is_none_or(|part| part.selector.matches(&row.key, &row.value)) {
-                        held = held.wrapping_add(hash(&row.key, &row.value));
-                    }
-                })
-                .await?;
+            let selector = subset.map(|it| &it.selector);
+            let rows = Candidates::of(view, &content, selector, true).await?;
+            let add = |row: &Row| {
+                if selector.is_none_or(|it| it.matches(&row.key, &row.value)) {
+                    held = held.wrapping_add(hash(&row.key, &row.value));
+                }
+            };
+            rows.for_each(add).await?;
             if held == listed && first == version {
-                let head = Head {
-                    version,
-                    ..Head::clone(&content.head)
-                };
-                return Ok(Some(Content {
-                    head: Arc::new(head),
-                    ..content
-                }));
+                return Ok(Some(content.at(version)));
             }
-            let moved =
-                view.until(|state| (state.version() != Some(content.head.version)).then_some(()));
+            let moved = view.until(|state| {
+                (state.contents.version() != Some(content.head.version)).then_some(())
+            });
             let pause = deadline.min(Instant::now() + CATCH_UP_TIMEOUT);
             let has_moved = timeout_at(pause, moved).await.is_ok();
             // The server has left nothing unanswered, so it must not be taken for silent.

@@ -157,7 +157,7 @@ impl Cache {
     }
 
     /// After a change of configuration the server gets every chance to speak before the store does.
-    pub(super) fn cluster_patience(&self, usual: Patience) -> Patience {
+    pub fn cluster_patience(&self, usual: Patience) -> Patience {
         if self.resemblance() == Resemblance::Same {
             usual
         } else {

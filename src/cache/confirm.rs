@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::StatusCode;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::catch_up::Part;
 use super::entry::CacheEntry;
 use super::failure::Failure;
-use super::view::{Ask, Content, Phase, State, Verdict, View};
+use super::index::Subset;
+use super::view::{Content, Phase, Progress, SyncRequest, SyncResult, View};
 use super::{Cache, reflector};
 use crate::auth::Caller;
 use crate::store::Durability;
@@ -18,39 +19,46 @@ use crate::upstream::{ANSWER_TIMEOUT, Credential, UpstreamError};
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
 /// And on one that sends slowly, unless it has asked for the latest state.
 const LONGEST_WAIT: Duration = Duration::from_secs(55);
+/// Before another attempt is called for, when one has ended with no result.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a request needs of a view.
-#[derive(Clone, Copy)]
-pub struct Want<'a> {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Want {
     /// A state, rather than only the events from now on.
     pub state: bool,
     pub latest: bool,
     pub watch: bool,
-    /// The client is shown only this part of a shared view.
-    pub part: Option<Part<'a>>,
 }
 
-pub enum Confirmation {
-    /// With the state to serve, if that is not simply the view's current one.
-    Confirmed(Option<Content>),
+impl Want {
+    pub const ANY_STATE: Self = Self {
+        state: true,
+        latest: false,
+        watch: false,
+    };
+}
+
+#[derive(Debug)]
+pub enum Unconfirmed {
+    /// What is stored stands.
     NoAnswer(Failure),
     Refused(Failure),
-    /// Only the server can answer this request.
-    Forward,
+    /// What the reflector has learnt says nothing about this request.
+    Unknown,
 }
 
-/// How far the reflector has got for one request.
-enum Progress {
-    Watching,
-    Ended(Credential, Verdict),
-}
+/// With the state to serve, if that is not simply the view's current one.
+pub type Confirmation = Result<Option<Content>, Unconfirmed>;
 
 impl Cache {
+    /// With a `subset`, the client is shown only that.
     pub(super) async fn confirm(
         self: &Arc<Self>,
         view: &Arc<View>,
         caller: &Caller,
-        want: Want<'_>,
+        want: Want,
+        subset: Option<&Subset>,
     ) -> Confirmation {
         let (began, asked) = (Instant::now(), self.next_use());
         let _waiter = view.waiter();
@@ -58,17 +66,16 @@ impl Cache {
         let confirmation = Box::pin(async {
             tokio::select! {
                 biased;
-                confirmation = self.confirm_slowly(view, caller, want) => confirmation,
-                cause = self.until_hopeless(view, caller, want, began) => Confirmation::NoAnswer(cause.into()),
+                confirmation = self.sync(view, caller, want, subset) => confirmation,
+                cause = self.until_hopeless(view, caller, want, began) => Err(Unconfirmed::NoAnswer(cause.into())),
             }
         });
-        let confirmation = confirmation.await;
-        if want.latest && want.part.is_none() && matches!(confirmation, Confirmation::Confirmed(_))
-        {
+        let content = confirmation.await?;
+        if want.latest && subset.is_none() {
             let entry = CacheEntry::View(view.clone());
             self.mark(&entry, Durability::Batch, |marks| marks.caught_up(asked));
         }
-        confirmation
+        Ok(content)
     }
 
     /// Returns when the link is lost, or a stored answer is better than more waiting.
@@ -76,12 +83,12 @@ impl Cache {
         &self,
         view: &View,
         caller: &Caller,
-        want: Want<'_>,
+        want: Want,
         began: Instant,
     ) -> UpstreamError {
         let progressed = || began.max(self.pacing.last_progress());
         let too_slow = async {
-            view.until(|state| state.shown.as_ref().map(drop)).await;
+            view.until(|state| state.contents.head().map(drop)).await;
             match want.latest {
                 true => self.upstream.overdue(ANSWER_TIMEOUT, progressed).await,
                 false => {
@@ -97,72 +104,67 @@ impl Cache {
         }
     }
 
-    async fn confirm_slowly(
+    async fn sync(
         self: &Arc<Self>,
         view: &Arc<View>,
         caller: &Caller,
-        want: Want<'_>,
+        want: Want,
+        subset: Option<&Subset>,
     ) -> Confirmation {
-        let ask = if want.latest {
-            Ask::Latest
-        } else {
-            Ask::Confirm
+        let request = match want.latest {
+            true => SyncRequest::Latest,
+            false => SyncRequest::Any,
         };
-        let was_watching = view.read(|state| state.phase >= Phase::CatchingUp);
-        let (own, fresh) = match self.progress(view, caller, want, ask).await {
-            Progress::Watching => (
-                !was_watching && view.read(|state| state.caller == *caller),
-                false,
-            ),
-            Progress::Ended(credential, Verdict::Listed { latest }) => {
+        let was_watching = view.read(|state| state.status.is_watching());
+        // Whether the server has just taken this caller's own credential, and given its latest state.
+        let (own, fresh) = match self.attempt(view, caller, want, request).await {
+            None => {
+                let is_own = view.read(|state| state.status.caller() == caller);
+                (is_own && !was_watching, false)
+            }
+            Some((credential, SyncResult::Listed { latest })) => {
                 (credential == caller.credential, latest)
             }
             // Another token's 401 says nothing about this one.
-            Progress::Ended(credential, Verdict::Refused(_)) if credential != caller.credential => {
-                return Confirmation::Forward;
+            Some((credential, SyncResult::Refused(_))) if credential != caller.credential => {
+                return Err(Unconfirmed::Unknown);
             }
-            Progress::Ended(_, verdict) => return verdict.into(),
+            Some((_, result)) => return confirmation(result),
         };
-
-        let (mut caught_up, mut watching) = (None, false);
-        let checked = if want.latest && !(fresh && own) {
-            self.catch_up(view, caller, want.part)
-                .await
-                .map(|content| caught_up = Some(content))
+        let (mut content, must_catch_up) = (None, want.latest && !(fresh && own));
+        if must_catch_up {
+            let caught_up = self.catch_up(view, caller, subset).await;
+            content =
+                caught_up.or_else(|failure| self.unconfirmed(view, caller, failure, false))?;
         } else if !own && caller.credential != Credential::Node {
             // The server checks the token and its rights at every request, and so must we.
-            watching = want.watch;
-            match watching {
+            let checked = match want.watch {
                 true => self.probe_watch(view, caller).await,
                 false => self.probe(view, caller, 0).await.map(drop),
+            };
+            if let Err(failure) = checked {
+                return self.unconfirmed(view, caller, failure, want.watch);
             }
-        } else {
-            Ok(())
-        };
-        if let Err(failure) = checked {
-            return self.unconfirmed(view, caller, failure, watching);
         }
-        view.update_quietly(|state| state.caller = caller.clone());
-        match caught_up {
-            None => Confirmation::Confirmed(None),
-            Some(Some(content)) => Confirmation::Confirmed(Some(content)),
-            Some(None) => match self.progress(view, caller, want, Ask::Relist).await {
-                Progress::Watching => Confirmation::Confirmed(None),
-                Progress::Ended(_, verdict) => verdict.into(),
-            },
+        view.update_quietly(|state| state.status.set_caller(caller));
+        if must_catch_up
+            && content.is_none()
+            && let Some((_, result)) = self.attempt(view, caller, want, SyncRequest::Relist).await
+        {
+            return confirmation(result);
         }
+        Ok(content)
     }
 
     /// Has the server confirm only that the caller may still read the view.
     pub(super) async fn confirm_right(&self, view: &Arc<View>, caller: &Caller) -> Confirmation {
-        if caller.credential == Credential::Node && view.read(|state| state.marks.refusal.is_none())
-        {
-            return Confirmation::Confirmed(None);
+        if caller.credential == Credential::Node && !view.is_refused() {
+            return Ok(None);
         }
         match timeout(CONFIRM_TIMEOUT, self.probe(view, caller, 0)).await {
-            Ok(Ok(_)) => Confirmation::Confirmed(None),
+            Ok(Ok(_)) => Ok(None),
             Ok(Err(failure)) => self.unconfirmed(view, caller, failure, false),
-            Err(_) => Confirmation::NoAnswer(UpstreamError::Timeout.into()),
+            Err(_) => Err(Unconfirmed::NoAnswer(UpstreamError::Timeout.into())),
         }
     }
 
@@ -174,97 +176,45 @@ impl Cache {
         watching: bool,
     ) -> Confirmation {
         // One dead token must not end the watches of the identity's others.
-        if failure.code() == Some(hyper::StatusCode::UNAUTHORIZED) && !caller.supplied_by_agent {
-            return Confirmation::Refused(failure);
+        if failure.code() == Some(StatusCode::UNAUTHORIZED) && !caller.supplied_by_agent {
+            return Err(Unconfirmed::Refused(failure));
         }
-        self.judge(view, caller, failure, watching).into()
+        confirmation(self.handle_error(view, caller, failure, watching))
     }
 
-    /// Asks the reflector, unless it is already doing what is wanted, and waits for the result.
-    async fn progress(
+    /// Asks the reflector, unless it is already doing what is wanted, and waits for its result and
+    /// the credential that it used. `None` if it is just watching.
+    async fn attempt(
         self: &Arc<Self>,
         view: &Arc<View>,
         caller: &Caller,
-        want: Want<'_>,
-        ask: Ask,
-    ) -> Progress {
-        let enough = if want.state {
-            Phase::Live
-        } else {
-            Phase::CatchingUp
+        want: Want,
+        request: SyncRequest,
+    ) -> Option<(Credential, SyncResult)> {
+        let enough = match want.state {
+            true => Phase::Live,
+            false => Phase::CatchingUp,
         };
         loop {
-            // The list before a watch that is already open says nothing about this request.
-            let stale =
-                view.read(|state| (state.phase >= Phase::CatchingUp).then_some(state.attempts));
-            let attempt = view.update(|state| {
-                let under_way = match ask {
-                    Ask::Confirm => state.phase >= Phase::Asking,
-                    Ask::Latest => state.phase >= Phase::CatchingUp,
-                    Ask::Relist => false,
-                };
-                let told_to_wait = state.phase < Phase::Asking
-                    && Instant::now() < state.quiet_until
-                    && state.report.is_some();
-                if under_way || told_to_wait {
-                    // The watchers need a reflector all the same.
-                    reflector::start(self, view, state);
-                    return state.attempts;
-                }
-                state.ask = state.ask.max(Some(ask));
-                if state.phase < Phase::Asking {
-                    state.caller = caller.clone();
-                }
-                reflector::start(self, view, state);
-                state.attempts + 1
-            });
-            let progress = |state: &State| {
-                let report = state
-                    .report
-                    .as_ref()
-                    .filter(|report| report.attempt >= attempt)
-                    .filter(|report| {
-                        Some(report.attempt) != stale
-                            || !matches!(report.verdict, Verdict::Listed { .. })
-                    });
-                match report {
-                    Some(report)
-                        if !(want.watch && matches!(report.verdict, Verdict::Listed { .. })) =>
-                    {
-                        Some(Some(Progress::Ended(
-                            report.credential.clone(),
-                            report.verdict.clone(),
-                        )))
-                    }
-                    _ if state.phase >= enough
-                        && (ask != Ask::Relist || state.attempts >= attempt) =>
-                    {
-                        Some(Some(match report {
-                            Some(report) => {
-                                Progress::Ended(report.credential.clone(), report.verdict.clone())
-                            }
-                            None => Progress::Watching,
-                        }))
-                    }
-                    // The attempt ended without a word, as when its watch was closed.
-                    _ => (state.phase <= Phase::Waiting && state.ask.is_none()).then_some(None),
-                }
-            };
-            if let Some(progress) = view.until(progress).await {
-                return progress;
+            let ticket = view.update(|state| state.status.enqueue(request, caller, Instant::now()));
+            reflector::start(self, view);
+            match view
+                .until(|state| state.status.progress(&ticket, want.watch, enough))
+                .await
+            {
+                Progress::Watching => return None,
+                Progress::Ended(credential, result) => return Some((credential, result)),
+                Progress::Lost => sleep(RETRY_PAUSE).await,
             }
-            sleep(Duration::from_millis(100)).await;
         }
     }
 }
 
-impl From<Verdict> for Confirmation {
-    fn from(verdict: Verdict) -> Self {
-        match verdict {
-            Verdict::Listed { .. } => Self::Confirmed(None),
-            Verdict::NoAnswer(failure) => Self::NoAnswer(failure),
-            Verdict::Refused(failure) => Self::Refused(failure),
-            Verdict::Unwatchable => Self::Forward,
-        }
+fn confirmation(result: SyncResult) -> Confirmation {
+    match result {
+        SyncResult::Listed { .. } => Ok(None),
+        SyncResult::NoAnswer(failure) => Err(Unconfirmed::NoAnswer(failure)),
+        SyncResult::Refused(failure) => Err(Unconfirmed::Refused(failure)),
+        SyncResult::Unwatchable => Err(Unconfirmed::Unknown),
     }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::Cache;
-use super::key::{RecordKey, ViewKey};
+use super::key::{RecordKey, ViewKey, is_secret};
 use super::marks::{Denial, Marks};
-use super::view::{State, View};
+use super::view::{self, View};
 use crate::api::Version;
 use crate::api::body::Reply;
 use crate::api::path::Resource;
@@ -84,9 +84,12 @@ impl Cache {
         test: impl Fn(&Marks, Version) -> bool,
     ) -> bool {
         match entry {
-            CacheEntry::View(view) => {
-                view.read(|state| state.version().is_some_and(|at| test(&state.marks, at)))
-            }
+            CacheEntry::View(view) => view.read(|state| {
+                state
+                    .contents
+                    .version()
+                    .is_some_and(|at| test(&state.marks, at))
+            }),
             CacheEntry::Record(key) => (self.records.lock().get(key))
                 .is_some_and(|record| test(&record.answer.marks, record.answer.version)),
         }
@@ -96,7 +99,7 @@ impl Cache {
     pub(super) fn has_objects(&self, entry: &CacheEntry) -> bool {
         match entry {
             CacheEntry::View(view) => view.read(|state| {
-                (state.shown.as_ref()).is_some_and(|head| !head.frame.kind.is_empty())
+                (state.contents.head()).is_some_and(|head| !head.frame.kind.is_empty())
             }),
             CacheEntry::Record(key) => {
                 (self.records.lock().get(key)).is_some_and(|record| record.answer.has_body())
@@ -123,7 +126,7 @@ impl Cache {
                 view.update_quietly(|state| change(&mut state.marks))
                     .then_some(())?;
                 view.save(durability);
-                view.read(|state| state.set.clone())
+                view.bucket()
             }
             CacheEntry::Record(key) => {
                 let mut records = self.records.lock();
@@ -152,7 +155,7 @@ impl Cache {
     pub(super) fn remove(&self, entry: &CacheEntry) {
         match entry {
             CacheEntry::View(view) => {
-                view.update(State::dismiss);
+                view.close_watchers();
                 view.discard();
             }
             CacheEntry::Record(key) => self.forget(key),
@@ -162,6 +165,12 @@ impl Cache {
     /// The node's own clients have none, and may spend the whole budget.
     fn share_of(&self, identity: &Identity) -> Option<Arc<Share>> {
         identity.user().map(|user| self.store.share(user))
+    }
+
+    pub(super) fn new_bucket(&self, view: &View) -> Bucket {
+        let secret = is_secret(&view.key.resource);
+        let bucket = self.store.create(view.role.tier(), view::KIND, secret);
+        self.charged(bucket, &view.key.identity)
     }
 
     /// Has a set's writes to flash paid for by its identity.
@@ -175,7 +184,7 @@ impl Cache {
     /// Puts an entry's changes on flash before a reader is told of them, if the reader can afford that.
     pub(super) async fn commit_for(&self, entry: &CacheEntry, reader: &Identity) {
         let set = match entry {
-            CacheEntry::View(view) => view.read(|state| state.set.clone()),
+            CacheEntry::View(view) => view.bucket(),
             CacheEntry::Record(key) => self.records.lock().get(key).map(|it| it.set.clone()),
         };
         match (set, self.share_of(reader)) {

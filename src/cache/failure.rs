@@ -40,6 +40,10 @@ impl Failure {
         }
     }
 
+    pub fn is_version_too_large(&self) -> bool {
+        self.reply().is_some_and(status::is_version_too_large)
+    }
+
     pub fn code(&self) -> Option<StatusCode> {
         self.reply().map(Reply::status)
     }
@@ -92,19 +96,6 @@ pub fn wait_in_status(reply: &Reply) -> Option<Duration> {
     let status: serde_json::Value = serde_json::from_slice(reply.body()).ok()?;
     let seconds = status["details"]["retryAfterSeconds"].as_u64()?;
     matches!(reply.status().as_u16(), 429 | 503).then(|| Duration::from_secs(seconds))
-}
-
-/// What a client is told when the server gave no answer and none is stored.
-pub fn unanswered(reply: Option<Reply>, reason: &str) -> Reply {
-    match reply {
-        Some(reply) if reply.status() != StatusCode::UNAUTHORIZED => reply,
-        Some(_) => status::unavailable(
-            "the API server does not accept the credentials that this node holds, and this was never read through it",
-        ),
-        None => status::unavailable(&format!(
-            "{reason}, and this node holds no answer to this request"
-        )),
-    }
 }
 
 /// A 403 or 404 that is repeated offline.

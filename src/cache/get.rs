@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use hyper::{Response, StatusCode};
 use tokio::time::Instant;
 
 use super::Cache;
 use super::change::Change;
 use super::entry::CacheEntry;
-use super::failure::{content_type, is_kept_refusal, is_no_answer, unanswered};
-use super::key::{RecordKey, ViewKey, is_replicated};
+use super::failure::{Failure, content_type, is_kept_refusal, is_no_answer};
+use super::key::{RecordKey, ViewKey};
 use super::monotonic::CATCH_UP_TIMEOUT;
 use super::overlap::{InFlight, Order, order};
 use super::record::version_in;
@@ -19,83 +20,83 @@ use super::view::{Phase, View};
 use crate::api::JSON;
 use crate::api::body::{self, Body, Reply};
 use crate::api::object::node_name;
-use crate::api::request::{Get, Subject};
+use crate::api::request::Get;
 use crate::auth::{Caller, Identity};
 use crate::host::priority;
 use crate::store::Tier;
-use crate::upstream::{ANSWER_TIMEOUT, Outgoing, Patience, UpstreamError, Window};
+use crate::upstream::{ANSWER_TIMEOUT, Outgoing, UpstreamError, Window};
 
 /// How often a get is repeated while other replies keep overtaking it.
 const REFETCHES: usize = 3;
 
-impl Cache {
-    /// Whether [`Cache::get`] takes this get.
-    pub fn records_get(get: &Get) -> bool {
-        !matches!(&get.subject, Subject::Object(target) if !is_replicated(&target.resource))
-    }
+/// A get on its way to the server.
+pub struct Fetch<'a> {
+    cache: &'a Arc<Cache>,
+    caller: &'a Caller,
+    get: &'a Get,
+    /// Begins when it is first polled.
+    sending: BoxFuture<'a, (Arc<InFlight>, Result<Response<Body>, UpstreamError>)>,
+}
 
-    pub async fn get(self: &Arc<Self>, caller: &Caller, get: &Get, mut request: Outgoing) -> Reply {
-        let key = RecordKey::new(&caller.identity, get, &get.forms[0]);
-        let recall = || self.recall(&caller.identity, get);
-        if !self
-            .upstream
-            .is_online(&caller.credential, self.cluster_patience(Patience::Brief))
-            .await
-        {
-            if let Some(stored) = recall().await {
-                return stored;
-            }
-            if !self
-                .upstream
-                .is_online(&caller.credential, Patience::Full)
-                .await
-            {
-                return unanswered(None, &self.upstream.obstacle().to_string());
-            }
-        }
-
+impl<'a> Fetch<'a> {
+    pub fn new(
+        cache: &'a Arc<Cache>,
+        caller: &'a Caller,
+        get: &'a Get,
+        mut request: Outgoing,
+    ) -> Self {
         request.ask_for_json(&get.forms);
-        let in_flight = self.overlaps.begin(key.clone());
-        let mut sending = Box::pin(self.upstream.ask(&caller.credential, request));
-        let began = Instant::now();
-        let response = tokio::select! {
-            response = &mut sending => response,
-            () = self.upstream.overdue(ANSWER_TIMEOUT, || began) => match recall().await {
-                Some(stored) => return stored,
-                None => sending.await,
-            },
-        };
-        let mut reply = match async { self.buffer_in_turn(caller, response?).await }.await {
-            Ok(reply) => reply,
-            Err(cause) => {
-                return recall()
-                    .await
-                    .unwrap_or_else(|| unanswered(None, &cause.to_string()));
-            }
-        };
-        if is_no_answer(reply.status(), caller, self.is_record_needed(&key)) {
-            return recall()
-                .await
-                .unwrap_or_else(|| unanswered(Some(reply), ""));
+        let sending = Box::pin(async move {
+            let key = RecordKey::new(&caller.identity, get, &get.forms[0]);
+            let in_flight = cache.overlaps.begin(key);
+            (
+                in_flight,
+                cache.upstream.ask(&caller.credential, request).await,
+            )
+        });
+        Self {
+            cache,
+            caller,
+            get,
+            sending,
         }
-        self.ready(key.tier()).await;
-        let is_news = self
-            .note_in_order(caller, &in_flight, get.latest, &mut reply)
-            .await;
-        // A pod may be slow to read, and its lists may need the turn to catch up.
-        if caller.identity != Identity::Node {
-            leave_seat(&mut reply);
-        }
-        // The node's clients are many, and kubelet must not wait for the lists of the others.
-        if is_news
-            && caller.identity != Identity::Node
-            && let Some(change) = Change::of_get(&key, &reply)
-        {
-            Box::pin(self.reflect(caller, &change)).await;
-        }
-        reply
     }
 
+    /// The server's answer, once that is kept for an outage. `None` if it is overdue and the caller
+    /// is not `patient`; only then may this be called again.
+    pub async fn reply(&mut self, patient: bool) -> Option<Result<Reply, Failure>> {
+        let began = Instant::now();
+        tokio::select! {
+            (in_flight, response) = &mut self.sending => Some(self.keep(&in_flight, response).await),
+            () = self.cache.upstream.overdue(ANSWER_TIMEOUT, || began), if !patient => None,
+        }
+    }
+
+    async fn keep(
+        &mut self,
+        in_flight: &InFlight,
+        response: Result<Response<Body>, UpstreamError>,
+    ) -> Result<Reply, Failure> {
+        let (cache, caller, key) = (self.cache, self.caller, &in_flight.key);
+        let mut reply = cache.buffer_in_turn(caller, response?).await?;
+        if is_no_answer(reply.status(), caller, cache.is_record_needed(key)) {
+            return Err(Failure::Refused(Box::new(reply)));
+        }
+        cache.ready(key.tier()).await;
+        let is_news = (cache.note_in_order(caller, in_flight, self.get.latest, &mut reply)).await;
+        // The node's clients are many, and kubelet must not wait for the lists of the others.
+        if caller.identity != Identity::Node {
+            // A pod may be slow to read, and its lists may need the seat to catch up.
+            leave_seat(&mut reply);
+            if let Some(change) = Change::of_get(key, &reply).filter(|_| is_news) {
+                Box::pin(cache.reflect(caller, &change)).await;
+            }
+        }
+        Ok(reply)
+    }
+}
+
+impl Cache {
     /// Reads a reply that holds one object. Large ones take turns.
     pub async fn buffer(
         &self,
@@ -232,8 +233,8 @@ impl Cache {
             return false;
         }
         let version = version_in(reply);
-        let reached = view.until(|state| match state.version() {
-            _ if state.phase < Phase::Asking => Some(false),
+        let reached = view.until(|state| match state.contents.version() {
+            _ if state.status.phase() < Phase::Asking => Some(false),
             stored => (stored >= Some(version)).then_some(true),
         });
         tokio::time::timeout(CATCH_UP_TIMEOUT, reached)

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::Cache;
 use super::failure::Failure;
 use super::key::{RecordKey, ViewKey, homes_of};
-use super::view::{Content, Phase, Verdict, View};
+use super::view::{Content, Phase, SyncResult, View};
 use crate::api::body::Reply;
 use crate::api::path::Resource;
 use crate::api::{Version, object};
@@ -26,8 +26,7 @@ impl Cache {
 
     /// The same, whether or not they have reached flash.
     pub fn current_pods(&self) -> Option<Content> {
-        self.view_now(ViewKey::pods(&self.node))
-            .read(|state| state.content())
+        self.view_now(ViewKey::pods(&self.node)).content()
     }
 
     pub fn held_services(&self) -> Result<Content, Lack> {
@@ -58,7 +57,7 @@ impl Cache {
     /// Whether a client is watching the node's pods, as kubelet always is.
     pub fn pods_are_watched(&self) -> bool {
         self.view_now(ViewKey::pods(&self.node))
-            .read(|state| state.watchers > 0)
+            .read(|state| state.demand.is_watched())
     }
 
     /// When the Node last changed, and whether the server confirms that now.
@@ -77,7 +76,7 @@ impl Cache {
         let views = self.all_views();
         views
             .iter()
-            .filter(|view| view.read(|state| state.shown.is_some()))
+            .filter(|view| view.read(|state| !state.contents.is_absent()))
             .count()
             + self.records.lock().len()
     }
@@ -114,27 +113,31 @@ impl Cache {
 }
 
 fn node_state(state: &super::view::State) -> (Option<Version>, bool) {
-    (super::lister::changed(state), state.phase == Phase::Live)
+    (
+        super::lister::changed(state),
+        state.status.phase() == Phase::Live,
+    )
 }
 
 impl View {
     fn held(&self) -> Result<Content, Lack> {
         self.read(|state| {
-            let stored = state.set.as_ref().is_some_and(Bucket::is_on_flash)
+            let stored = state.contents.bucket().is_some_and(Bucket::is_on_flash)
                 && state.marks.refusal.is_none();
-            let bypassed = state.bypassed_until(Instant::now()).is_some();
-            let lack = || match state.report.as_ref().map(|report| &report.verdict) {
-                Some(Verdict::NoAnswer(Failure::Link(_))) => None,
-                Some(Verdict::NoAnswer(failure) | Verdict::Refused(failure)) => {
+            let bypassed = state.status.bypassed_until(Instant::now()).is_some();
+            let lack = || match state.status.last_result() {
+                Some(SyncResult::NoAnswer(Failure::Link(_))) => None,
+                Some(SyncResult::NoAnswer(failure) | SyncResult::Refused(failure)) => {
                     Some(failure.to_string())
                 }
                 _ if bypassed => Some(StoreError::NoRoom.to_string()),
                 _ => state
-                    .shown
-                    .as_ref()
+                    .contents
+                    .head()
                     .map(|_| "it has not reached the disk".into()),
             };
             state
+                .contents
                 .content()
                 .filter(|_| stored && !bypassed)
                 .ok_or_else(lack)

@@ -13,7 +13,7 @@ use super::key::{RecordKey, ViewKey, homes_of};
 use super::lister::changed;
 use super::owners::Orphans;
 use super::recall::Unreadable;
-use super::view::{Content, Phase, State, Verdict, View};
+use super::view::{Content, Phase, State, SyncResult, View};
 use super::{Cache, reflector};
 use crate::api::JSON;
 use crate::api::path::Resource;
@@ -72,7 +72,7 @@ pub async fn run(cache: Arc<Cache>) {
         csi_node_absent: None,
     };
     loop {
-        let (seen, content) = pods.read(|state| (changed(state), state.content()));
+        let (seen, content) = pods.read(|state| (changed(state), state.contents.content()));
         // Without the pod list nothing is known to be unneeded.
         let pause = match content.filter(|_| pods.read(|state| state.marks.refusal.is_none())) {
             Some(content) => Box::pin(keeper.pass(content))
@@ -97,12 +97,15 @@ pub async fn run(cache: Arc<Cache>) {
 /// Returns once the pods are current, and all that they need is too or is refused by the server.
 pub async fn settled(cache: Arc<Cache>) {
     let is_settled = |state: &State| {
-        let verdict = state.report.as_ref().map(|report| &report.verdict);
+        let verdict = state.status.last_result();
         let refused = matches!(
             verdict,
-            Some(Verdict::Refused(Failure::Refused(_)) | Verdict::NoAnswer(Failure::Refused(_)))
+            Some(
+                SyncResult::Refused(Failure::Refused(_))
+                    | SyncResult::NoAnswer(Failure::Refused(_))
+            )
         );
-        (!state.needed || state.phase == Phase::Live || refused).then_some(())
+        (!state.demand.is_pinned() || state.status.phase() == Phase::Live || refused).then_some(())
     };
     let pods = cache.view_now(ViewKey::pods(&cache.node));
     pods.until(is_settled).await;
@@ -302,14 +305,14 @@ impl Cache {
     }
 
     fn set_needed(self: &Arc<Self>, view: &Arc<View>) {
-        if view.read(|state| state.needed) {
+        if view.read(|state| state.demand.is_pinned()) {
             return;
         }
         let newly = view.update(|state| {
-            state.needed = true;
-            reflector::start(self, view, state);
+            state.demand.set_pinned(true);
             !std::mem::replace(&mut state.marks.for_pods, true)
         });
+        reflector::start(self, view);
         // A false 403 from before it was needed must not keep it from a boot.
         if view.update(|state| {
             state
@@ -335,8 +338,8 @@ impl Cache {
                 continue;
             }
             let watched = view.update(|state| {
-                state.needed = false;
-                state.watchers > 0
+                state.demand.set_pinned(false);
+                state.demand.is_watched()
             });
             if watched && !view.role.is_always_needed() {
                 all_removed = false;
@@ -344,7 +347,7 @@ impl Cache {
             }
             view.update(|state| state.marks.for_pods = false);
             if !view.role.is_always_needed() {
-                view.update(State::dismiss);
+                view.close_watchers();
                 view.discard();
             }
         }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::key::ViewKey;
 use super::view::{Content, State, View};
-use super::{Cache, Step};
+use super::{Cache, Step, Unconfirmed, Want, Watcher};
 use crate::api::Version;
 use crate::api::path::Resource;
-use crate::api::request::{Collection, Selection, Start, VersionMatch, Watch};
-use crate::auth::Caller;
+use crate::api::request::Selection;
+use crate::auth::NODE;
 use crate::store::StoreError;
 use crate::upstream::{Backoff, Credential};
 
@@ -29,7 +29,7 @@ impl Lister {
     pub fn news(&mut self) -> Option<Option<Content>> {
         self.view.read(|state| {
             let news = self.seen.replace(changed(state)) != Some(changed(state));
-            news.then(|| state.content())
+            news.then(|| state.contents.content())
         })
     }
 
@@ -51,7 +51,7 @@ impl Lister {
 }
 
 pub(super) fn changed(state: &State) -> Option<Version> {
-    state.shown.as_ref().map(|head| head.changed)
+    state.contents.changed()
 }
 
 impl Cache {
@@ -65,20 +65,30 @@ impl Cache {
 
     /// Keeps a view followed for as long as this runs, asking ever more rarely while it is refused.
     pub async fn keep_followed(self: Arc<Self>, resource: Resource, selection: Selection) {
-        let watch = Watch {
-            collection: Collection::of(resource, selection),
-            start: Start::Now(VersionMatch::NotOlderThan(0)),
-            bookmarks: false,
-            timeout: None,
-        };
         let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), self.upstream.changes());
+        let key = ViewKey::of_node(resource, selection);
         loop {
             let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
-            let outcome = Box::pin(self.watch(&Caller::node(), &watch)).await;
-            if let Ok((mut watcher, _)) = outcome.served::<()>() {
+            let view = self.view(key.clone()).await;
+            let mut watcher = Watcher::following(view.clone());
+            let want = Want {
+                watch: true,
+                ..Want::ANY_STATE
+            };
+            let stands = !view.is_bypassed()
+                && matches!(
+                    Box::pin(self.confirm(&view, &NODE, want, None)).await,
+                    Ok(_) | Err(Unconfirmed::NoAnswer(_))
+                );
+            if let Some(version) = view
+                .version()
+                .filter(|&at| stands && at > 0 && !view.is_refused())
+            {
                 backoff.reset();
+                watcher.start_after(version);
                 while let Step::Events(_) | Step::Bookmark = watcher.next().await {}
             }
+            drop((watcher, view));
             tokio::time::sleep(backoff.pause(LONGEST_PAUSE)).await;
         }
     }

@@ -4,19 +4,19 @@
 //! get. Clients are served from them online and offline alike; an outage only means that no new
 //! events arrive.
 
-mod backlog;
 mod catch_up;
 mod change;
 mod cluster;
 mod confirm;
 mod encoding;
 mod entry;
+mod errors;
 mod events;
 mod failure;
 mod get;
 mod holding;
+mod index;
 mod inspect;
-mod judge;
 mod keeper;
 mod key;
 mod labels;
@@ -44,6 +44,7 @@ mod stats;
 mod view;
 mod watch_cache;
 mod watcher;
+mod wider;
 mod write;
 
 use std::collections::{BTreeMap, HashMap};
@@ -56,15 +57,19 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 
-pub use catch_up::Part;
 pub use change::Change;
+pub use cluster::in_doubt;
+pub use confirm::{Unconfirmed, Want};
+pub use failure::Failure;
+pub use get::Fetch;
 pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
+pub use key::is_replicated;
 pub use lister::Lister;
-pub use read::{Listing, NEVER_STORED, Outcome};
+pub use read::{Listing, Read, Source, Unavailable, ViewFacts};
 pub use seeding::Seeding;
 pub use stats::Stats;
-pub use view::{Content, Stale};
+pub use view::{Content, Page, SEEDED, Stale};
 pub use watcher::{Step, Watcher};
 
 use crate::api::Version;
@@ -241,7 +246,7 @@ impl Cache {
         let earlier_run = self.auth.floor.earlier_run().await;
         if self.upstream.link().is_up() {
             let mut views = self.all_views();
-            views.retain(|view| view.read(|state| state.phase == view::Phase::Idle));
+            views.retain(|view| view.read(|state| state.status.phase() == view::Phase::Idle));
             views
                 .iter()
                 .for_each(|view| view.no_longer_followed(earlier_run));
@@ -254,7 +259,7 @@ impl Cache {
             .lock()
             .retain(|_, record| !record.set.is_gone());
         for view in self.all_views() {
-            if view.read(|state| state.set.as_ref().is_some_and(|set| set.is_gone())) {
+            if view.read(|state| state.contents.bucket().is_some_and(|set| set.is_gone())) {
                 view.discard();
             }
         }
@@ -263,7 +268,7 @@ impl Cache {
     /// Gives the views that a bad disk had no room for their turn, now that it is well.
     fn refill(self: &Arc<Self>) -> JoinHandle<()> {
         for view in self.all_views() {
-            view.update(|state| state.bypass = None);
+            view.update(|state| state.status.end_bypass());
         }
         tokio::spawn(self.store.make_up(keeper::settled(self.clone())))
     }

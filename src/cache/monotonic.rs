@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::change::{Became, Change};
 use super::entry::CacheEntry;
 use super::key::{RecordKey, Role, ViewKey};
-use super::view::{Ask, Phase, State, View};
+use super::view::{Phase, State, SyncRequest, View};
 use super::{Cache, reflector};
 use crate::api::Version;
 use crate::api::object::{self, Object};
@@ -53,10 +53,10 @@ impl Cache {
         views.retain(|view| {
             view.read(|state| {
                 state.marks.refusal.is_none()
-                    && (state.shown.is_some() || state.phase >= Phase::Asking)
+                    && (!state.contents.is_absent() || state.status.phase() >= Phase::Asking)
             })
         });
-        views.sort_by_key(|view| Reverse(view.read(|state| state.marks.used)));
+        views.sort_by_key(|view| Reverse(view.last_used()));
         views
     }
 
@@ -75,18 +75,18 @@ impl Cache {
         view: &Arc<View>,
         until: Instant,
     ) {
+        let is_unwatchable = view.read(|state| state.status.is_unwatchable());
+        if !view.key.can_be_followed() || is_unwatchable || view.is_bypassed() {
+            return;
+        }
         view.update(|state| {
-            let bypassed = state.bypassed_until(Instant::now()).is_some();
-            if !view.key.can_be_followed() || state.unwatchable || bypassed {
-                return;
-            }
-            state.linger_until = state.linger_until.max(until);
-            if state.phase < Phase::Asking {
-                state.caller = caller_for(view, caller);
-                state.ask = state.ask.max(Some(Ask::Confirm));
-                reflector::start(self, view, state);
+            state.demand.linger(until);
+            if state.status.phase() < Phase::Asking {
+                state.status.set_caller(&caller_for(view, caller));
+                state.status.request(Some(SyncRequest::Any));
             }
         });
+        reflector::start(self, view);
     }
 
     /// Returns once nothing older than the change can be served to the caller.
@@ -133,8 +133,8 @@ impl Cache {
         let entry = CacheEntry::View(view.clone());
         // Its event may have come before the reply.
         let has_had_event = |state: &State| {
-            let changed = state.shown.as_ref().map(|head| head.changed);
-            state.phase >= Phase::CatchingUp && changed.is_some() && changed == change.version()
+            let changed = state.contents.changed();
+            state.status.is_watching() && changed.is_some() && changed == change.version()
         };
         match standing {
             Standing::Current if view.read(has_had_event) => {
@@ -205,7 +205,7 @@ impl Cache {
                 }
             }
         } else if !older.is_empty() {
-            let caller = view.read(|state| state.caller.clone());
+            let caller = view.read(|state| state.status.caller().clone());
             Box::pin(self.refetch_all(&caller, &older)).await;
         }
     }
@@ -222,14 +222,14 @@ fn caller_for(view: &View, caller: &Caller) -> Caller {
 /// Returns whether the view came to show the change before its reflector gave up.
 async fn event_comes(view: &View, change: &Change) -> bool {
     loop {
-        let seen = view.read(State::version);
+        let seen = view.version();
         let standing = standing(view, change).await;
         if standing != Standing::EventDue {
             return standing == Standing::Current;
         }
         let moved = view.until(|state| {
-            let gave_up = state.phase <= Phase::Waiting && state.ask.is_none();
-            (state.version() != seen || gave_up).then(|| state.version() != seen)
+            let gave_up = state.status.is_resting();
+            (state.contents.version() != seen || gave_up).then(|| state.contents.version() != seen)
         });
         if !moved.await {
             return false;
@@ -238,7 +238,7 @@ async fn event_comes(view: &View, change: &Change) -> bool {
 }
 
 pub async fn standing(view: &View, change: &Change) -> Standing {
-    let Some(content) = view.read(State::content) else {
+    let Some(content) = view.content() else {
         return Standing::Unknown;
     };
     if change

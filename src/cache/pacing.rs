@@ -13,7 +13,7 @@ use super::Cache;
 use super::failure::Failure;
 use super::key::Role;
 use super::seats::{Seat, Seats};
-use super::view::{State, View};
+use super::view::View;
 use crate::api::body::{self, Body};
 use crate::api::list::ListMeta;
 use crate::api::media_type::MediaType;
@@ -179,7 +179,7 @@ impl Cache {
                 biased;
                 seat = gate.take(&view.key.identity) => Some(seat),
                 () = view.until_abandoned(), if begins => {
-                    view.update(State::dismiss);
+                    view.close_watchers();
                     return Err(Failure::Link("nobody waits for it any more".into()));
                 }
             }
@@ -189,8 +189,8 @@ impl Cache {
         let resumes_mounted = request == Request::Watch && view.role == Role::Mounted;
         if resumes_mounted
             && let Some(oldest) = expiries.oldest(resource)
-            && let Some(version) = view.read(State::version).filter(|&held| held < oldest)
-            && view.read(|state| state.listed_at.is_none_or(|at| at.elapsed() >= JUST_LISTED))
+            && let Some(version) = view.version().filter(|&held| held < oldest)
+            && !view.read(|state| state.contents.was_listed_within(JUST_LISTED))
         {
             let expired = status::version_too_old(version, oldest);
             return Err(Failure::Refused(Box::new(expired)));

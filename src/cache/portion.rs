@@ -72,7 +72,7 @@ impl Cache {
             return true;
         }
         // A view that may never fit must not push out everything else first.
-        if view.read(|state| state.size()) > self.portion_bytes() / 2 {
+        if view.size() > self.portion_bytes() / 2 {
             return !too_much(&self.portion(&view.key.identity));
         }
         self.shrink(&view.key.identity, too_much)
@@ -118,8 +118,13 @@ impl Cache {
                 &asked.fields,
                 &key.extra,
             ]);
-            let (bytes, used) = view.read(|state| (state.size(), state.marks.used));
-            portion.bytes += bytes;
+            portion.bytes += view.size();
+            // One that holds nothing goes before any that does.
+            let used = if view.is_absent() {
+                0
+            } else {
+                view.last_used()
+            };
             if Arc::strong_count(view) == 1 {
                 portion.offer(used, || CacheEntry::View(view.clone()));
             }
@@ -156,10 +161,10 @@ impl Cache {
         let (now, mut views) = (Instant::now(), self.all_views());
         views.retain(|view| {
             view.key.identity != Identity::Node
-                && view.read(|state| state.watchers == 0 && now < state.linger_until)
+                && view.read(|state| state.demand.lingers_until(now).is_some())
         });
         if views.len() >= LINGERING {
-            (views.iter()).for_each(|view| view.update(|state| state.linger_until = now));
+            (views.iter()).for_each(|view| view.update(|state| state.demand.stop_lingering()));
         }
     }
 }

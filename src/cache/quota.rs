@@ -45,7 +45,7 @@ impl Cache {
         }
         let needed = view.is_needed();
         // A view that will never fit must not push out everything else first.
-        let hopeless = view.read(|state| state.size()) > self.store.capacity() / 2;
+        let hopeless = view.size() > self.store.capacity() / 2;
         // kubelet may ask for a new pod's Secret before the keeper has seen that pod.
         let for_a_boot = needed || view.role.tier() == Tier::Boot;
         let made = (needed || !hopeless)
@@ -68,7 +68,7 @@ impl Cache {
             match self.victim(wanting, growing, needed) {
                 Some(CacheEntry::View(view)) => {
                     tracing::debug!("dropping {} to make room", view.key);
-                    if view.read(|state| state.is_followed(Instant::now())) {
+                    if view.is_followed() {
                         view.store_failed(StoreError::NoRoom);
                     }
                     view.discard();
@@ -126,13 +126,15 @@ impl Cache {
             let is_growing = growing.is_some_and(|growing| std::ptr::eq(growing, &**view));
             if !view.is_needed() {
                 view.read(|state| {
-                    let rank = (state.written.is_some() && !is_growing)
-                        .then(|| (state.is_followed(now), state.marks.used));
+                    let rank = (state.contents.is_written() && !is_growing)
+                        .then(|| (state.demand.is_followed(now), state.marks.used));
                     // What the node follows serves all its clients, and is not held against the rest.
-                    let is_common = *identity == Identity::Node && state.is_followed(now);
-                    usage.add(if is_common { 0 } else { state.size() }, rank, || {
-                        CacheEntry::View(view.clone())
-                    });
+                    let is_common = *identity == Identity::Node && state.demand.is_followed(now);
+                    usage.add(
+                        if is_common { 0 } else { state.contents.size() },
+                        rank,
+                        || CacheEntry::View(view.clone()),
+                    );
                 });
             }
         });

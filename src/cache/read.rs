@@ -1,58 +1,119 @@
-//! Decides how a list or a watch is answered.
+//! One list or watch of one view. It reports facts and takes single steps; `proxy::plan` decides.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::StatusCode;
-
-use super::catch_up::Part;
-use super::confirm::{Confirmation, Want};
+use super::confirm::{Unconfirmed, Want};
 use super::entry::CacheEntry;
-use super::failure::{Failure, unanswered};
-use super::key::{ViewKey, is_replicated};
-use super::view::{Content, IMPORTED, Phase, Stale, State, View};
+use super::failure::Failure;
+use super::index::{Candidates, Subset};
+use super::key::ViewKey;
+use super::view::{Content, Page, Phase, Stale, View};
 use super::{Cache, Watcher, reflector};
+use crate::api::Version;
 use crate::api::body::Reply;
-use crate::api::request::{Collection, List, Start, VersionMatch, Watch};
-use crate::api::{Version, status};
-use crate::auth::{Caller, Identity};
+use crate::api::media_type::MediaType;
+use crate::api::request::{Collection, Selection};
+use crate::api::selector::Selector;
+use crate::auth::{self, Caller, Identity, Question, Verb};
 use crate::store::{StoreError, Tier};
-use crate::upstream::Patience;
 
-/// Clients poll large collections with a tiny limit, just to see that they are there. Such a list
-/// refreshes its view only this often.
-const PEEK_LIMIT: u64 = 10;
-const PEEK_REFRESH: Duration = Duration::from_secs(3600);
+/// For how long a list of a large view counts as recent.
+const RECENT: Duration = Duration::from_secs(3600);
 
-pub const NEVER_STORED: &str = "Leases are never stored";
-const NO_ROOM: &str = "the store has no room for it";
-const TOO_MANY: &str = "its identity has too many lists and watches in use";
-
-pub enum Outcome<T> {
-    Serve(T),
-    Reply(Reply),
-    /// Only the server can answer. The view stays followed while the watcher is held.
-    Forward(Option<Watcher>),
-    /// Only the server can answer, so offline nobody can; and why.
-    Uncovered(&'static str),
+/// Which view a request is answered from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// The node's view of the whole resource, which all clients read.
+    Shared,
+    /// The caller's view of just what it asks for.
+    Own,
+    /// One that the caller has read, and that holds all that it asks for now.
+    Wider,
 }
 
-impl<T> Outcome<T> {
-    /// What is to be served, or else the outcome as it stands.
-    pub fn served<U>(self) -> Result<T, Outcome<U>> {
-        match self {
-            Self::Serve(served) => Ok(served),
-            Self::Uncovered(reason) => Err(Outcome::Uncovered(reason)),
-            Self::Reply(reply) => Err(Outcome::Reply(reply)),
-            Self::Forward(watcher) => Err(Outcome::Forward(watcher)),
-        }
-    }
+/// How a view stands for one request.
+#[derive(Clone, Copy, Debug)]
+pub struct ViewFacts {
+    pub source: Source,
+    /// It is in the boot file, so what its clients see must be on flash first.
+    pub for_boot: bool,
+    /// It is a Table, which is never followed.
+    pub is_table: bool,
+    pub version: Option<Version>,
+    /// Where its watch cache began.
+    pub origin: Version,
+    /// It is stored in some media type that the client accepts.
+    pub is_stored: bool,
+    pub is_large_and_recent: bool,
+    pub is_followed: bool,
+    /// It is watched, or pinned.
+    pub is_wanted: bool,
+    /// It is a shared view that is stored. Those are the large ones.
+    pub can_resume: bool,
+    /// The identity in whose name it is read has had something newer.
+    pub is_outdated: bool,
+    /// For a shared view: the node was lately refused it.
+    pub sharing_paused: bool,
+    /// For a shared view: the client has had something newer.
+    pub outdated_for_client: bool,
+    /// For a shared view: the client's own view is newer, or holds a refusal.
+    pub own_view_prevails: bool,
+}
+
+impl ViewFacts {
+    pub const ABSENT: Self = Self {
+        source: Source::Own,
+        for_boot: false,
+        is_table: false,
+        version: None,
+        origin: 0,
+        is_stored: false,
+        is_large_and_recent: false,
+        is_followed: false,
+        is_wanted: false,
+        can_resume: false,
+        is_outdated: false,
+        sharing_paused: false,
+        outdated_for_client: false,
+        own_view_prevails: false,
+    };
+}
+
+/// Why nothing stored can stand in for the server's answer.
+#[derive(Debug)]
+pub enum Unavailable {
+    Absent,
+    /// What the server last said in its place.
+    Refused(Box<Reply>),
+    Withheld(&'static str),
+    /// The store may be another cluster's.
+    OtherCluster,
+    /// The state from which a list's earlier pages came is gone.
+    PageGone,
+}
+
+pub struct Read<'a> {
+    cache: &'a Arc<Cache>,
+    client: &'a Caller,
+    asked: &'a Collection,
+    page: Option<Page>,
+    source: Source,
+    view: Arc<View>,
+    /// The view in the first of the client's media types that is stored.
+    stored: Option<Arc<View>>,
+    subset: Option<Subset>,
+    watcher: Option<Watcher>,
+    content: Option<Content>,
 }
 
 /// A state to be sent as a list.
 pub struct Listing {
     view: Arc<View>,
     pub content: Content,
+    pub rows: Candidates,
+    /// To be applied to the rows.
+    pub selector: Option<Selector>,
 }
 
 impl Listing {
@@ -67,389 +128,286 @@ impl Listing {
     }
 }
 
-impl Cache {
-    /// `part` is what the client is shown, if the view is a shared one.
-    pub async fn list(
-        self: &Arc<Self>,
-        caller: &Caller,
-        list: &List,
-        part: Option<Part<'_>>,
-    ) -> Outcome<Listing> {
-        if let Some(reason) = self.uncovered(caller, &list.collection) {
-            return Outcome::Uncovered(reason);
-        }
-        let (view, online) = self
-            .choose_view(
-                caller,
-                &list.collection,
-                list.version_match == VersionMatch::Latest,
-            )
-            .await;
-        let peek = list.limit.is_some_and(|limit| limit <= PEEK_LIMIT)
-            && view.is_large()
-            && view.read(|state| {
-                state
-                    .listed_at
-                    .is_some_and(|at| at.elapsed() < PEEK_REFRESH)
-            });
-        let exact = matches!(list.version_match, VersionMatch::Exactly(_))
-            && view.read(|state| state.shown.is_some());
-        if online && (peek || exact) && view.role.tier() == Tier::Bulk {
-            return Outcome::Forward(None);
-        }
-        // Its client is about to watch, and following resumes where a snapshot would be listed anew.
-        let _following = (list.version_match != VersionMatch::Latest && self.can_resume(&view))
-            .then(|| Watcher::new(view.clone()));
-        match self
-            .content(&view, caller, online, Some(list.version_match), false, part)
-            .await
-        {
-            Err(Outcome::Reply(reply))
-                if online
-                    && reply.status() == StatusCode::GONE
-                    && view.role.tier() == Tier::Bulk =>
-            {
-                Outcome::Forward(None)
+impl<'a> Read<'a> {
+    /// `None` if there is no such view, and no room or no case for one.
+    pub async fn open(
+        cache: &'a Arc<Cache>,
+        client: &'a Caller,
+        asked: &'a Collection,
+        page: Option<Page>,
+        source: Source,
+    ) -> Option<Self> {
+        let key = |form: &MediaType| ViewKey::new(&client.identity, asked, form);
+        let (view, subset) = match source {
+            Source::Shared => {
+                let is_plain = asked.forms[0] == MediaType::Full && asked.extra.is_empty();
+                (is_plain && cache.is_shared_resource(&asked.resource)).then_some(())?;
+                let selector = Selector::parse(&asked.resource, &asked.selection)?;
+                let selection = asked.selection.clone();
+                let view = cache.view(ViewKey::whole(&asked.resource)).await;
+                (
+                    view,
+                    Some(Subset {
+                        selection,
+                        selector,
+                    }),
+                )
             }
-            Ok(content) => {
-                if caller.identity != Identity::Node {
-                    self.commit_for(&CacheEntry::View(view.clone()), &caller.identity)
-                        .await;
+            Source::Own if !cache.admits_view(&key(&asked.forms[0])) => return None,
+            Source::Own => (cache.view(key(&asked.forms[0])).await, None),
+            Source::Wider => {
+                let wider = Box::pin(cache.wider_views(&client.identity, asked)).await;
+                wider
+                    .into_iter()
+                    .next()
+                    .map(|(view, it)| (view, Some(it)))?
+            }
+        };
+        let mut stored = Some(view.clone()).filter(|view| !view.is_absent());
+        for form in &asked.forms[1..] {
+            if stored.is_none() && source == Source::Own {
+                stored = (cache.existing_view(&key(form)).await).filter(|view| !view.is_absent());
+            }
+        }
+        Some(Self {
+            cache,
+            client,
+            asked,
+            page,
+            source,
+            view,
+            stored,
+            subset,
+            watcher: None,
+            content: None,
+        })
+    }
+
+    /// In whose name the server is asked.
+    pub fn caller(&self) -> &'a Caller {
+        match self.source {
+            Source::Shared => &auth::NODE,
+            Source::Own | Source::Wider => self.client,
+        }
+    }
+
+    pub fn facts(&self) -> ViewFacts {
+        let (view, sharing) = (&self.view, &self.cache.sharing);
+        let own = (self.source == Source::Shared)
+            .then(|| self.cache.own_view(&self.client.identity, self.asked))
+            .flatten();
+        let (version, is_large) = (view.version(), view.is_large());
+        let own_view_prevails = own.is_some_and(|own| own.version() > version || own.is_refused());
+        let is_followed = view.is_followed();
+        view.read(|state| {
+            let is_outdated_for = |reader: &Caller| {
+                (state.marks).is_outdated_for(&reader.identity, version.unwrap_or(0))
+            };
+            ViewFacts {
+                source: self.source,
+                for_boot: view.role.tier() == Tier::Boot,
+                is_table: !view.key.can_be_followed(),
+                version,
+                origin: state.watch_cache.origin,
+                is_stored: self.stored.is_some(),
+                is_large_and_recent: is_large && state.contents.was_listed_within(RECENT),
+                is_followed,
+                is_wanted: state.demand.ends_at().is_none(),
+                can_resume: sharing.is_shared(&view.key) && version > Some(0),
+                is_outdated: is_outdated_for(self.caller()),
+                sharing_paused: sharing.is_paused(&view.key.resource),
+                outdated_for_client: is_outdated_for(self.client),
+                own_view_prevails,
+            }
+        })
+    }
+
+    /// Whether the client may read its part of a shared view.
+    pub async fn authorize(&self, verb: Verb) -> bool {
+        let question = Question {
+            resource: &self.asked.resource,
+            selection: &self.asked.selection,
+            verb,
+        };
+        self.cache.auth.grants.allow(self.client, &question).await
+    }
+
+    /// Leaves a shared view to its clients' own for a while.
+    pub fn pause_sharing(&self) {
+        let had_it = self.view.version() > Some(0);
+        self.cache.sharing.pause(&self.asked.resource, had_it);
+    }
+
+    /// Offline, the media type that is stored is better than the client's favourite.
+    pub fn choose_media_type(&mut self, online: bool) {
+        if let Some(stored) = self.stored.as_ref().filter(|_| !online) {
+            self.view = stored.clone();
+        }
+        let used = self.cache.next_use();
+        self.view.update_quietly(|state| state.marks.used = used);
+    }
+
+    /// Has the view followed for as long as this lasts.
+    pub fn follow(&mut self) {
+        self.watcher = Some(Watcher::following(self.view.clone()));
+    }
+
+    pub fn into_watcher(self) -> Option<Watcher> {
+        self.watcher
+    }
+
+    /// Loads a state that the server has just confirmed.
+    pub async fn confirm(&mut self, want: Want) -> Result<&Content, Unconfirmed> {
+        let (cache, view, caller) = (self.cache, &self.view, self.caller());
+        let subset = (self.subset.as_ref()).filter(|it| it.selection != Selection::default());
+        let confirmation = match self.page {
+            Some(_) => Box::pin(cache.confirm_right(view, caller)).await,
+            None if view.is_bypassed() => Err(Unconfirmed::Refused(StoreError::NoRoom.into())),
+            None => cache.confirm(view, caller, want, subset).await,
+        };
+        match &confirmation {
+            // The server alone will answer, and the pod will then have had something newer.
+            Err(Unconfirmed::Refused(Failure::Store(StoreError::NoRoom))) => {
+                if view.key.identity != Identity::Node {
+                    cache.outdate(&CacheEntry::View(view.clone()), &view.key.identity, None);
                 }
-                Outcome::Serve(Listing { view, content })
             }
-            Err(outcome) => outcome,
-        }
-    }
-
-    /// The state that an earlier page of this list came from, if the caller could have a first page.
-    pub async fn continue_list(
-        self: &Arc<Self>,
-        caller: &Caller,
-        collection: &Collection,
-        id: (u64, u64),
-        version: Version,
-    ) -> Outcome<Listing> {
-        let changed = || {
-            Outcome::Reply(status::expired(
-                "the list that this continue token belongs to has changed; start it again without the token",
-            ))
-        };
-        if self.uncovered(caller, collection).is_some() {
-            return changed();
-        }
-        let (mut view, online) = self.choose_view(caller, collection, false).await;
-        let checked = match online {
-            false => Confirmation::NoAnswer(self.upstream.obstacle().into()),
-            true => self.confirm_right(&view, caller).await,
-        };
-        // The first page may have been served offline, in another form.
-        for form in &collection.forms {
-            let other = self
-                .existing_view(&ViewKey::new(&caller.identity, collection, form))
-                .await;
-            view = other
-                .filter(|it| it.paged(id, version).is_some())
-                .unwrap_or(view);
-        }
-        let stale = match checked {
-            Confirmation::Confirmed(_) | Confirmation::Forward => None,
-            Confirmation::Refused(Failure::Refused(reply)) => {
-                commit_refusal(&view).await;
-                return Outcome::Reply(*reply);
-            }
-            Confirmation::Refused(failure) | Confirmation::NoAnswer(failure) => {
-                match self.stored_content(&view, caller, failure, true).await {
-                    Ok(content) => content.stale,
-                    Err(reply) => return Outcome::Reply(reply),
+            // A refusal that is repeated offline is an answer, and on flash first like any other.
+            Err(Unconfirmed::Refused(_)) => {
+                if let Some(bucket) = view.bucket().filter(|_| view.is_refused()) {
+                    bucket.commit().await;
                 }
             }
-        };
-        match view.paged(id, version) {
-            Some(content) if self.is_this_cluster().await => {
-                let content = Content { stale, ..content };
-                Outcome::Serve(Listing { view, content })
-            }
-            _ => changed(),
+            Ok(_) | Err(Unconfirmed::NoAnswer(_) | Unconfirmed::Unknown) => {}
         }
+        let content = match (confirmation?, self.page) {
+            (_, Some(page)) => Box::pin(self.find_page(page)).await,
+            (content, None) => content.or_else(|| self.view.content()),
+        };
+        Ok(self.content.insert(content.ok_or(Unconfirmed::Unknown)?))
     }
 
-    /// The content is the state that the watch starts from, or for one that starts after a
-    /// version, just the view's current one.
-    pub async fn watch(
-        self: &Arc<Self>,
-        caller: &Caller,
-        watch: &Watch,
-    ) -> Outcome<(Watcher, Content)> {
-        if let Some(reason) = self.uncovered(caller, &watch.collection) {
-            return Outcome::Uncovered(reason);
+    /// Loads what stands in for the server's answer. Without `state`, none of its objects will be sent.
+    pub async fn load_stored(&mut self, state: bool) -> Result<&Content, Unavailable> {
+        if !self.cache.is_this_cluster().await {
+            return Err(Unavailable::OtherCluster);
         }
-        let (view, online) = self.choose_view(caller, &watch.collection, false).await;
-        let followable = view.key.can_be_followed();
-        let is_wanted = view.read(|state| state.watchers > 0 || state.needed);
-        let (version_match, after) = match watch.start {
-            Start::After(version) => (None, Some(version)),
-            // Not quite the latest state, but informers start so, and could otherwise share nothing.
-            Start::State {
-                version_match: VersionMatch::Latest,
-                end_marked: true,
-            } if followable && (is_wanted || self.can_resume(&view)) => {
-                (Some(VersionMatch::NotOlderThan(0)), None)
-            }
-            Start::State { version_match, .. } | Start::Now(version_match) => {
-                (Some(version_match), None)
-            }
+        let paged = match self.page {
+            Some(page) => Some(self.find_page(page).await),
+            None => None,
         };
-        if online && !followable {
-            // The list is for an outage to come.
-            if after.is_none() || view.read(|state| state.shown.is_none()) {
-                let _ = self
-                    .content::<()>(&view, caller, online, version_match, false, None)
-                    .await;
-            }
-            return Outcome::Forward(None);
+        let (view, stale) = (&self.view, self.cache.staleness(&self.view).await);
+        if let Some(refusal) = view.read(|it| it.marks.refusal.clone()) {
+            return Err(Unavailable::Refused(Box::new(stale.mark(refusal.reply()))));
         }
-
-        let mut watcher = Watcher::new(view.clone());
-        let content = match self
-            .content(&view, caller, online, version_match, true, None)
-            .await
-        {
-            Ok(content) if content.head.version > 0 => content,
-            Ok(_) => return Outcome::Uncovered("its resource has no numeric versions"),
-            Err(outcome) => return outcome,
-        };
-        let cursor = after.unwrap_or(content.head.version);
-        // The server may still have what came before the view. kubelet must relist instead, since
-        // what it is shown has to be on flash; and so must whoever was shown an import.
-        if online
-            && cursor != IMPORTED
-            && view.role.tier() == Tier::Bulk
-            && view.read(|state| cursor < state.watch_cache.origin)
-            && self.upstream.link().serves(&caller.credential)
-        {
-            return Outcome::Forward(Some(watcher));
-        }
-        if online && cursor > content.head.version && view.read(|state| state.breaks > 0) {
-            let reached = self.check_reached(&view, caller, cursor, None).await;
-            if reached
-                .is_err_and(|failure| failure.reply().is_some_and(status::is_version_too_large))
-            {
-                return Outcome::Reply(status::expired(&format!(
-                    "resource version {cursor} is from a history that the API server no longer has"
-                )));
-            }
-        }
-        watcher.start_after(cursor);
-        if followable {
-            view.update(|state| {
-                if !online {
-                    state.caller = caller.clone();
-                }
-                reflector::start(self, &view, state);
-            });
-        } else {
-            watcher.end_when_online(self.upstream.clone(), caller.credential.clone());
-        }
-        Outcome::Serve((watcher, content))
-    }
-
-    /// Why no view can answer this.
-    fn uncovered(&self, caller: &Caller, collection: &Collection) -> Option<&'static str> {
-        let key = ViewKey::new(&caller.identity, collection, &collection.forms[0]);
-        if !is_replicated(&collection.resource) {
-            Some(NEVER_STORED)
-        } else {
-            (!self.admits_view(&key)).then_some(TOO_MANY)
-        }
-    }
-
-    /// Whether it is a shared view that is stored. Those are the large ones.
-    fn can_resume(&self, view: &View) -> bool {
-        self.sharing.is_shared(&view.key) && view.read(State::version) > Some(0)
-    }
-
-    /// The view in the client's favourite form, or offline, in the first form that is stored.
-    async fn choose_view(
-        &self,
-        caller: &Caller,
-        collection: &Collection,
-        latest: bool,
-    ) -> (Arc<View>, bool) {
-        let favourite = self
-            .view(ViewKey::new(
-                &caller.identity,
-                collection,
-                &collection.forms[0],
-            ))
-            .await;
-        let mut stored = None;
-        for form in &collection.forms {
-            let key = ViewKey::new(&caller.identity, collection, form);
-            stored = (self.existing_view(&key).await)
-                .filter(|view| view.read(|state| state.shown.is_some()));
-            if stored.is_some() {
-                break;
-            }
-        }
-        let patience = match stored {
-            None => Patience::Full,
-            Some(_) if latest => Patience::Brief,
-            Some(_) => Patience::Boot,
-        };
-        let online = self
-            .upstream
-            .is_online(&caller.credential, self.cluster_patience(patience))
-            .await;
-        let view = stored.filter(|_| !online).unwrap_or(favourite);
-        view.update_quietly(|state| state.marks.used = self.next_use());
-        (view, online)
-    }
-
-    /// The state to serve; with no `freshness`, the client wants only events.
-    async fn content<T>(
-        self: &Arc<Self>,
-        view: &Arc<View>,
-        caller: &Caller,
-        online: bool,
-        version_match: Option<VersionMatch>,
-        watch: bool,
-        part: Option<Part<'_>>,
-    ) -> Result<Content, Outcome<T>> {
-        let (oldest, exact) = match version_match {
-            Some(VersionMatch::NotOlderThan(version)) => (version, false),
-            Some(VersionMatch::Exactly(version)) => (version, true),
-            Some(VersionMatch::Latest) | None => (0, false),
-        };
-        let version = view.read(State::version).unwrap_or(0);
-        let outdated = view.read(|state| state.marks.is_outdated_for(&caller.identity, version));
-        let latest = version_match == Some(VersionMatch::Latest)
-            || oldest > version
-            || (outdated && version_match.is_some());
-        let confirmation = if !online {
-            Confirmation::NoAnswer(self.upstream.obstacle().into())
-        } else if view.read(|state| state.bypassed_until(tokio::time::Instant::now()).is_some()) {
-            return Err(self.unstored(view));
-        } else {
-            self.confirm(
-                view,
-                caller,
-                Want {
-                    state: version_match.is_some(),
-                    latest,
-                    watch,
-                    part,
-                },
-            )
-            .await
-        };
-        let content = match confirmation {
-            Confirmation::Confirmed(content) => content
-                .or_else(|| view.read(State::content))
-                .ok_or(Outcome::Forward(None))?,
-            Confirmation::Forward => return Err(Outcome::Forward(None)),
-            Confirmation::Refused(Failure::Store(StoreError::NoRoom)) => {
-                return Err(self.unstored(view));
-            }
-            Confirmation::Refused(failure) => {
-                commit_refusal(view).await;
-                return Err(refused(view, failure, watch));
-            }
-            Confirmation::NoAnswer(failure) => self
-                .stored_content(view, caller, failure, version_match.is_some())
-                .await
-                .map_err(Outcome::Reply)?,
-        };
-        let head = &content.head;
-        if oldest > head.version {
-            Err(Outcome::Reply(status::version_too_large(
-                oldest,
-                head.version,
-            )))
-        } else if exact && oldest < head.changed {
-            Err(Outcome::Reply(status::version_too_old(
-                oldest,
-                head.changed,
-            )))
-        } else if exact {
-            let head = Arc::new(super::view::Head {
-                version: oldest,
-                ..head.as_ref().clone()
-            });
-            Ok(Content { head, ..content })
-        } else {
-            Ok(content)
-        }
-    }
-
-    /// What stands in for the server's answer. Without `state`, none of its objects will be sent.
-    async fn stored_content(
-        &self,
-        view: &View,
-        caller: &Caller,
-        failure: Failure,
-        state: bool,
-    ) -> Result<Content, Reply> {
-        if !self.is_this_cluster().await {
-            return Err(super::cluster::in_doubt());
-        }
-        let stale = self.staleness(view).await;
-        if let Some(refusal) = view.read(|state| state.marks.refusal.clone()) {
-            return Err(stale.mark(refusal.reply()));
-        }
-        let unanswered = || unanswered(failure.reply().cloned(), &failure.to_string());
-        let content = view.read(State::content).ok_or_else(unanswered)?;
+        let current = view.content().ok_or(Unavailable::Absent)?;
         // Events are never older than what the client has, but it may have lost the right to them.
-        let matters = state || view.read(|state| state.marks.unreviewed);
-        match view.withheld(&caller.identity).filter(|_| matters) {
-            Some(reason) => Err(status::unavailable(&format!("{failure}, and {reason}"))),
-            None => Ok(Content {
-                stale: Some(stale),
-                ..content
-            }),
+        let matters = state || view.read(|it| it.marks.unreviewed);
+        if let Some(reason) = view.withheld(&self.caller().identity).filter(|_| matters) {
+            return Err(Unavailable::Withheld(reason));
         }
+        let content = paged
+            .unwrap_or(Some(current))
+            .ok_or(Unavailable::PageGone)?;
+        let stale = Some(stale);
+        Ok(self.content.insert(Content { stale, ..content }))
     }
 
+    /// The first page may have been served offline, in another media type or from a wider view.
+    async fn find_page(&mut self, page: Page) -> Option<Content> {
+        let (cache, identity) = (self.cache, &self.client.identity);
+        let paged = |view: &View| view.read(|state| state.contents.paged(page));
+        cache.is_this_cluster().await.then_some(())?;
+        if self.source != Source::Own || paged(&self.view).is_some() {
+            return paged(&self.view);
+        }
+        let mut views = Vec::new();
+        for form in &self.asked.forms {
+            let view = cache
+                .existing_view(&ViewKey::new(identity, self.asked, form))
+                .await;
+            views.extend(view.map(|view| (view, None)));
+        }
+        let wider = cache.wider_views(identity, self.asked).await;
+        views.extend(wider.into_iter().map(|(view, subset)| (view, Some(subset))));
+        (self.view, self.subset) = views.into_iter().find(|(view, _)| paged(view).is_some())?;
+        paged(&self.view)
+    }
+
+    /// `false` only if the server says that it has not reached the version.
+    pub async fn server_has_reached(&self, version: Version) -> bool {
+        let reached = (self.cache).check_reached(&self.view, self.caller(), version, None);
+        !reached.await.is_err_and(|it| it.is_version_too_large())
+    }
+
+    /// The loaded state, or the same rows `at` another version. `None` if they cannot be read.
+    pub async fn into_listing(self, at: Option<Version>) -> Option<Listing> {
+        let (cache, identity) = (self.cache, &self.caller().identity);
+        self.drop_own_copy();
+        if *identity != Identity::Node && self.page.is_none() {
+            (cache.commit_for(&CacheEntry::View(self.view.clone()), identity)).await;
+        }
+        let (view, content) = (self.view, self.content?);
+        let selector = self.subset.map(|subset| subset.selector);
+        let shared = cache.sharing.is_shared(&view.key);
+        let rows = Candidates::of(&view, &content, selector.as_ref(), shared).await;
+        Some(Listing {
+            rows: rows.inspect_err(|cause| view.store_failed(*cause)).ok()?,
+            content: at.into_iter().fold(content, Content::at),
+            selector,
+            view,
+        })
+    }
+
+    /// A watcher of the events after `cursor`, with the loaded state and the selector to apply.
+    pub fn into_watch(
+        mut self,
+        cursor: Version,
+        online: bool,
+    ) -> Option<(Watcher, Content, Option<Selector>)> {
+        self.drop_own_copy();
+        let (cache, view, caller) = (self.cache, &self.view, self.caller());
+        let mut watcher = if view.key.can_be_followed() && self.source != Source::Wider {
+            let watcher = self.watcher.take();
+            let watcher = watcher.unwrap_or_else(|| Watcher::following(view.clone()));
+            if !online {
+                view.update_quietly(|state| state.status.set_caller(caller));
+            }
+            reflector::start(cache, view);
+            watcher
+        } else {
+            Watcher::until_online(
+                view.clone(),
+                cache.upstream.clone(),
+                caller.credential.clone(),
+            )
+        };
+        watcher.start_after(cursor);
+        Some((watcher, self.content?, self.subset.map(|it| it.selector)))
+    }
+
+    /// One from before the resource was shared, or the client was allowed.
+    fn drop_own_copy(&self) {
+        let own = (self.source == Source::Shared)
+            .then(|| self.cache.own_view(&self.client.identity, self.asked));
+        let is_idle = |own: &Arc<View>| {
+            own.bucket().is_some() && own.read(|state| state.demand.ends_at().is_some())
+        };
+        if let Some(own) = own.flatten().filter(is_idle) {
+            self.cache.remove(&CacheEntry::View(own));
+        }
+    }
+}
+
+impl Cache {
     pub(super) async fn staleness(&self, view: &View) -> Stale {
         let floor = &self.auth.floor;
-        let confirmed =
-            match view.read(|state| (state.phase, state.marks.followed, state.marks.confirmed)) {
-                (Phase::Live, ..) => floor.last_heard(),
-                (_, true, confirmed) => confirmed.max(floor.earlier_run().await),
-                (_, false, confirmed) => confirmed,
-            };
+        let (followed, confirmed) = view.read(|it| (it.marks.followed, it.marks.confirmed));
+        let confirmed = match view.phase() {
+            Phase::Live => floor.last_heard(),
+            _ if followed => confirmed.max(floor.earlier_run().await),
+            _ => confirmed,
+        };
         Stale { confirmed }
-    }
-
-    /// A pod that is about to be answered by the server alone will then have had something newer.
-    fn unstored<T>(&self, view: &Arc<View>) -> Outcome<T> {
-        if view.key.identity != Identity::Node {
-            self.outdate(&CacheEntry::View(view.clone()), &view.key.identity, None);
-        }
-        Outcome::Uncovered(NO_ROOM)
-    }
-}
-
-/// One that is repeated offline is an answer, and on flash first like any other.
-async fn commit_refusal(view: &View) {
-    let kept = |state: &State| state.marks.refusal.as_ref().and(state.set.clone());
-    if let Some(set) = view.read(kept) {
-        set.commit().await;
-    }
-}
-
-/// The reflector asked in its own words. Where the server would word its refusal differently for the
-/// client's, it is asked again; but not for what kubelet may see only from flash.
-fn refused<T>(view: &View, failure: Failure, watch: bool) -> Outcome<T> {
-    match failure {
-        Failure::Refused(reply) if view.role.tier() == Tier::Boot => Outcome::Reply(*reply),
-        Failure::Refused(reply) if !watch && matches!(reply.status().as_u16(), 401 | 403 | 404) => {
-            Outcome::Reply(*reply)
-        }
-        Failure::Refused(reply) if reply.status() == StatusCode::FORBIDDEN => {
-            Outcome::Uncovered("it may watch but not list")
-        }
-        Failure::Garbled(_) => Outcome::Uncovered("the server's answer is not a list"),
-        _ => Outcome::Forward(None),
     }
 }

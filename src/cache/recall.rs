@@ -6,12 +6,13 @@ use super::Cache;
 use super::failure::typed_reply;
 use super::key::RecordKey;
 use super::record::{Answer, BODY, Record};
-use super::view::{Stale, State};
+use super::view::{SEEDED, Stale};
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
 use crate::api::object::{self, Object};
 use crate::api::path::Resource;
-use crate::api::request::Get;
+use crate::api::request::{Get, Selection};
+use crate::api::selector::Selector;
 use crate::api::{Version, status};
 use crate::auth::Identity;
 use crate::store::{StoreError, Tier};
@@ -22,7 +23,7 @@ pub struct Unreadable;
 type Found = Option<(Version, Reply)>;
 
 impl Cache {
-    pub(super) async fn recall(&self, identity: &Identity, get: &Get) -> Option<Reply> {
+    pub async fn recall(&self, identity: &Identity, get: &Get) -> Option<Reply> {
         for form in &get.forms {
             let key = RecordKey::new(identity, get, form);
             if let Some(reply) = self.recall_key(&key).await.ok()? {
@@ -124,6 +125,8 @@ impl Cache {
         mut found: Found,
     ) -> Result<Found, Unreadable> {
         let mut absent = None;
+        // Whether the identity itself has had a list that would show the object, and lacks it.
+        let mut is_settled = false;
         let row_key = object::key(&key.namespace, &key.name);
         let own = self.views_of(&key.identity, &key.resource).into_iter();
         let shared = match tier {
@@ -134,23 +137,25 @@ impl Cache {
         let has_got = found
             .as_ref()
             .is_some_and(|(_, reply)| reply.status().is_success());
-        let shared = shared.map(|(view, parts)| (view, Some(parts).filter(|_| !has_got)));
+        let shared = shared.map(|(view, parts)| (view, Some(parts)));
         for (view, parts) in own.map(|view| (view, None)).chain(shared) {
             let has_read = |row: &[u8]| {
-                let parts = parts.as_ref();
-                parts.is_none_or(|parts| parts.iter().any(|part| part.matches(&row_key, row)))
+                let selects = |part: &Selection| {
+                    Selector::parse(&key.resource, part).is_some_and(|it| it.matches(&row_key, row))
+                };
+                has_got || parts.as_ref().is_none_or(|parts| parts.iter().any(selects))
             };
             let usable = view.role.tier() == tier
                 && view.key.form == key.form
                 && view.key.extra == key.extra;
             if !usable
                 || !view.key.may_hold(&key.namespace, &key.name)
-                || view.read(|state| state.marks.refusal.is_some())
+                || view.is_refused()
                 || view.withheld(&key.identity).is_some()
             {
                 continue;
             }
-            let Some(content) = view.read(State::content) else {
+            let Some(content) = view.content() else {
                 continue;
             };
             let stale = self.staleness(&view).await;
@@ -174,6 +179,11 @@ impl Cache {
                 Ok(None) if view.key.is_exhaustive() => {
                     let newer = absent.filter(|(at, _)| *at > content.head.version);
                     absent = newer.or(Some((content.head.version, stale)));
+                    let by_name = Selection::by_name(&key.namespace, &key.name);
+                    let holds = |part: &Selection| part.narrowed_to(&by_name).is_some();
+                    is_settled |= content.head.version > SEEDED
+                        && tier == key.tier()
+                        && parts.is_none_or(|parts| parts.iter().any(holds));
                 }
                 Ok(None) => {}
                 Err(cause) => {
@@ -185,17 +195,15 @@ impl Cache {
                 }
             }
         }
-        Ok(match (found, absent) {
+        let is_gone = |at: Version| match &found {
             // It existed, and a later list that would hold it does not.
-            (Some((version @ 1.., reply)), Some((at, stale)))
-                if version < at && reply.status().is_success() =>
-            {
-                Some((
-                    at,
-                    stale.mark(status::not_found(&key.resource.plural, &key.name)),
-                ))
-            }
-            (found, _) => found,
-        })
+            Some((version, reply)) => (1..at).contains(version) && reply.status().is_success(),
+            // kubelet exits at a 404 for its CSINode.
+            None => is_settled && !key.is_csi_node(),
+        };
+        let not_found =
+            |stale: Stale| stale.mark(status::not_found(&key.resource.plural, &key.name));
+        let absent = absent.filter(|(at, _)| is_gone(*at));
+        Ok(absent.map(|(at, stale)| (at, not_found(stale))).or(found))
     }
 }

@@ -6,7 +6,7 @@ use super::Cache;
 use super::failure::{Refusal, content_type};
 use super::key::{RecordKey, is_secret};
 use super::marks::Marks;
-use super::view::{IMPORTED, State};
+use super::view::{SEEDED, State};
 use crate::api::Version;
 use crate::api::body::{HUGE_OBJECT_BYTES, Reply};
 use crate::api::object::Object;
@@ -30,7 +30,7 @@ pub struct Answer {
 impl Answer {
     /// It keeps its body while a 403 suspends it.
     pub fn has_body(&self) -> bool {
-        self.digest.1 > 0 || (self.marks.refusal.is_none() && self.version == IMPORTED)
+        self.digest.1 > 0 || (self.marks.refusal.is_none() && self.version == SEEDED)
     }
 }
 
@@ -170,7 +170,7 @@ impl Cache {
     /// The newest version that the identity has listed of a record's resource.
     fn listed_version(&self, key: &RecordKey) -> Version {
         let views = self.views_of(&key.identity, &key.resource);
-        let version = |state: &State| state.version().filter(|_| !state.marks.doubted);
+        let version = |state: &State| state.contents.version().filter(|_| !state.marks.doubted);
         views
             .iter()
             .filter_map(|view| view.read(version))

@@ -5,12 +5,12 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use super::Cache;
 use super::confirm::Want;
 use super::entry::CacheEntry;
-use super::view::{IMPORTED, Phase, State, View};
+use super::view::{Phase, SEEDED, SyncRequest, View};
 use crate::api::path::Resource;
 use crate::auth::{Caller, Identity};
 use crate::host::next_beat;
@@ -60,13 +60,15 @@ impl Cache {
                 let is_doubtful = match &entry {
                     CacheEntry::View(view) => {
                         but.is_none_or(|witness| witness.key != view.key)
-                            && view.read(State::version) > Some(IMPORTED)
+                            && view.version() > Some(SEEDED)
                     }
                     CacheEntry::Record(key) => !key.resource.plural.is_empty(),
                 };
                 if is_doubtful {
                     if let CacheEntry::View(view) = &entry {
-                        view.update(State::doubt);
+                        // It is listed anew: at once if it has a reflector, and else before it is next followed.
+                        let relist = (view.phase() != Phase::Idle).then_some(SyncRequest::Relist);
+                        view.update(|state| state.status.request(relist));
                     }
                     self.mark(&entry, Durability::Now, |marks| {
                         marks.doubted = true;
@@ -81,14 +83,11 @@ impl Cache {
     /// Brings a view to the server's latest state.
     pub(super) async fn refresh(self: &Arc<Self>, view: &Arc<View>, caller: &Caller) {
         let want = Want {
-            state: true,
             latest: true,
-            watch: false,
-            part: None,
+            ..Want::ANY_STATE
         };
-        let usable = view.read(|state| state.bypassed_until(Instant::now()).is_none());
-        if usable && self.upstream.link().serves(&caller.credential) {
-            self.confirm(view, caller, want).await;
+        if !view.is_bypassed() && self.upstream.link().serves(&caller.credential) {
+            let _ = self.confirm(view, caller, want, None).await;
         }
     }
 
@@ -111,7 +110,7 @@ impl Cache {
                 CacheEntry::Record(key) => self.refetch(&caller, &key).await,
             }
         }
-        views.sort_by_key(|view| Reverse(view.read(|state| state.marks.used)));
+        views.sort_by_key(|view| Reverse(view.last_used()));
         for view in views.iter().take(LISTS) {
             self.refresh(view, &caller).await;
         }
@@ -121,13 +120,12 @@ impl Cache {
 fn is_worth_a_list(view: &View) -> bool {
     let is_large = view.is_large();
     view.read(|state| {
-        let recent = |at: Instant| at.elapsed() < LARGE_VIEW_INTERVAL;
-        let was_just_listed = is_large && state.listed_at.is_some_and(recent);
-        match state.phase {
+        let was_just_listed = is_large && state.contents.was_listed_within(LARGE_VIEW_INTERVAL);
+        match state.status.phase() {
             // A reflector lists a doubted view by itself.
             phase if state.marks.doubted => phase == Phase::Idle,
             // It did not fit the store, and may never. Its next client will find out.
-            Phase::Idle if state.bypass.is_some() => false,
+            Phase::Idle if state.status.was_bypassed() => false,
             _ => !was_just_listed,
         }
     })

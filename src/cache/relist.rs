@@ -95,16 +95,9 @@ pub async fn relist(
     caller: &Caller,
     latest: bool,
 ) -> Result<(), Failure> {
-    let set = view.update_quietly(|state| {
-        let create = || view.new_set(cache);
-        state.set.get_or_insert_with(create).clone()
-    });
-    let result = fill(cache, view, caller, &set, latest).await;
-    view.update_quietly(|state| {
-        if state.written.is_none() {
-            state.set.take().inspect(|set| set.remove());
-        }
-    });
+    let bucket = view.bucket_or(|| cache.new_bucket(view));
+    let result = fill(cache, view, caller, &bucket, latest).await;
+    view.remove_if_unwritten();
     result
 }
 
@@ -115,9 +108,7 @@ async fn fill(
     set: &Bucket,
     latest: bool,
 ) -> Result<(), Failure> {
-    let stored = view
-        .read(|state| state.version())
-        .filter(|&version| version > 0 && !latest);
+    let stored = view.version().filter(|&version| version > 0 && !latest);
     let mut pager = Pager::new(cache, view, caller, stored);
     let mut relist = Relist::begin(cache, view, caller, set).await?;
     let mut next_replay = Instant::now() + REPLAY_INTERVAL;
@@ -200,7 +191,7 @@ impl<'a> Relist<'a> {
             .note(&item.key, Some(&item.json), item.version)
             .await;
         if self.view.key.form == MediaType::Full
-            && self.view.read(view::State::version) > Some(item.version.max(view::IMPORTED))
+            && self.view.version() > Some(item.version.max(view::SEEDED))
             && let Some(old) = self.old_rows.get(&item.key).await?
         {
             let old = Object::parse(&old).unwrap_or_default().metadata.version();
@@ -284,9 +275,9 @@ impl<'a> Relist<'a> {
 
         let (old, unsuspended) = view.update_quietly(|state| {
             state.marks.confirmed = cache.auth.floor.last_heard();
-            (state.shown.clone(), state.marks.answered(None))
+            (state.contents.head().cloned(), state.marks.answered(None))
         });
-        let is_alike = |old: &Arc<Head>| old.frame == head.frame && old.version != view::IMPORTED;
+        let is_alike = |old: &Arc<Head>| old.frame == head.frame && old.version != view::SEEDED;
         let unchanged = stage.is_empty() && old.as_ref().is_some_and(is_alike);
         let went_back = rolled_back || old.as_ref().is_some_and(|old| head.version < old.version);
         // An object may have come and gone between two equal lists, but not if they hold the only
@@ -298,7 +289,7 @@ impl<'a> Relist<'a> {
         if let Some(old) = seamless {
             head.changed = old.changed;
         }
-        let is_first = old.as_ref().is_none_or(|old| old.version == view::IMPORTED);
+        let is_first = old.as_ref().is_none_or(|old| old.version == view::SEEDED);
         let doubted = view.update_quietly(|state| std::mem::take(&mut state.marks.doubted));
         // After a crash the old version would be resumed from, once the server had reached it again.
         let diverged = went_back || (doubted && seamless.is_none());
@@ -331,11 +322,11 @@ impl<'a> Relist<'a> {
             if !seamless {
                 state.watch_cache.restart(version);
             }
-            state.end_watchers_beyond(version);
-            state.breaks += u64::from(diverged);
-            state.listed_at = Some(Instant::now());
-            state.labels = labels;
-            state.bypass = None;
+            state.demand.expire_watchers_beyond(version);
+            if diverged {
+                state.demand.expire_watchers();
+            }
+            state.listed(labels);
         };
         view.advance(
             head,

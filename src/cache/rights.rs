@@ -13,7 +13,6 @@ use tokio::time::{Instant, timeout_at};
 use super::Cache;
 use super::entry::CacheEntry;
 use super::key::is_secret;
-use super::view::State;
 use crate::api::status;
 use crate::auth::{Attributes, Caller, Identity, Right};
 use crate::store::{Bucket, Durability};
@@ -256,7 +255,7 @@ impl Cache {
             }),
             Some(false) => {
                 if let CacheEntry::View(view) = entry {
-                    view.update(State::dismiss);
+                    view.close_watchers();
                 }
                 let message = format!(
                     "the API server no longer lets this caller read {}",

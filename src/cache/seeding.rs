@@ -7,11 +7,11 @@ use hyper::StatusCode;
 use tokio::time::{sleep, timeout};
 
 use super::Cache;
-use super::confirm::{Confirmation, Want};
+use super::confirm::{Unconfirmed, Want};
 use super::key::{RecordKey, Role, ViewKey, is_secret};
 use super::marks::Marks;
 use super::record::{self, Answer};
-use super::view::{self, Head, IMPORTED, Phase, State, View};
+use super::view::{self, Head, Phase, SEEDED, View};
 use crate::api::list::ListHeader;
 use crate::api::object::split_key;
 use crate::api::path::Resource;
@@ -72,10 +72,10 @@ impl<'a> Seeding<'a> {
             identity: identity.clone(),
             ..ViewKey::of_node(resource, selection)
         });
-        if view.read(|state| state.set.is_some()) {
+        if view.bucket().is_some() {
             return Ok(None);
         }
-        let set = view.new_set(cache);
+        let set = cache.new_bucket(&view);
         Ok(Some(Draft {
             cache,
             view,
@@ -87,7 +87,7 @@ impl<'a> Seeding<'a> {
     /// Says that the draft holds every object of its view, which are of this kind.
     pub fn publish(&mut self, mut draft: Draft<'_>, kind: &str) -> Result<(), StoreError> {
         let view = &draft.view;
-        if view.read(|state| state.set.is_some()) {
+        if view.bucket().is_some() {
             return Ok(());
         }
         let frame = ListHeader {
@@ -102,8 +102,8 @@ impl<'a> Seeding<'a> {
             key: view.key.clone(),
             head: Arc::new(Head {
                 frame: Arc::new(frame),
-                version: IMPORTED,
-                changed: IMPORTED,
+                version: SEEDED,
+                changed: SEEDED,
                 warnings: Vec::new(),
             }),
             marks,
@@ -159,7 +159,7 @@ impl<'a> Seeding<'a> {
             .store
             .create(key.tier(), record::KIND, is_secret(&key.resource));
         let mut answer = Answer::default();
-        (answer.content_type, answer.version) = (JSON.into(), IMPORTED);
+        (answer.content_type, answer.version) = (JSON.into(), SEEDED);
         let stored = record::Stored { key, answer };
         set.write(&stored, [(record::BODY, Some(body))], Durability::Batch)
             .inspect_err(|_| set.remove())?;
@@ -217,13 +217,13 @@ impl Cache {
     /// Whether the server is confirming the node's pods now.
     pub fn is_in_contact(&self) -> bool {
         self.view_now(ViewKey::pods(&self.node))
-            .read(|state| state.phase >= Phase::CatchingUp)
+            .read(|state| state.status.phase() >= Phase::CatchingUp)
     }
 
     /// Returns once the node's pods are the server's, in this run or since an earlier one.
     pub async fn until_contact(&self) {
         let pods = self.view(ViewKey::pods(&self.node)).await;
-        pods.until(|state| (state.version() > Some(IMPORTED)).then_some(()))
+        pods.until(|state| (state.contents.version() > Some(SEEDED)).then_some(()))
             .await;
     }
 
@@ -244,7 +244,7 @@ impl Cache {
     pub fn dismiss_shared(&self) {
         for view in self.all_views() {
             if self.sharing.is_shared(&view.key) {
-                view.update(State::dismiss);
+                view.close_watchers();
             }
         }
     }
@@ -256,12 +256,12 @@ impl Cache {
         loop {
             let mut all_gone = true;
             for view in self.all_views() {
-                if view.read(State::version) == Some(IMPORTED) {
+                if view.is_seeded() {
                     all_gone &= Box::pin(self.replace_view(&view)).await;
                 }
             }
             let records: Vec<_> = (self.records.lock().iter())
-                .filter(|(_, record)| record.answer.version == IMPORTED)
+                .filter(|(_, record)| record.answer.version == SEEDED)
                 .filter(|(_, record)| record.answer.marks.refusal.is_none())
                 .map(|(key, _)| key.clone())
                 .collect();
@@ -278,18 +278,12 @@ impl Cache {
 
     /// Returns whether that is done.
     async fn replace_view(self: &Arc<Self>, view: &Arc<View>) -> bool {
-        let want = Want {
-            state: true,
-            latest: false,
-            watch: false,
-            part: None,
-        };
         let unwanted = view.key.identity != Identity::Node
-            || matches!(self.confirm(view, &Caller::node(), want).await, Confirmation::Refused(_) if !view.is_needed());
-        if unwanted && view.read(State::version) == Some(IMPORTED) {
+            || matches!(self.confirm(view, &Caller::node(), Want::ANY_STATE, None).await, Err(Unconfirmed::Refused(_)) if !view.is_needed());
+        if unwanted && view.is_seeded() {
             view.discard();
         }
-        view.read(State::version) != Some(IMPORTED)
+        view.version() != Some(SEEDED)
     }
 
     async fn replace_record(&self, key: RecordKey) -> bool {
@@ -314,6 +308,5 @@ impl Cache {
 }
 
 fn own_version(view: &View) -> Option<Version> {
-    view.read(State::version)
-        .filter(|&version| version > IMPORTED)
+    view.version().filter(|&version| version > SEEDED)
 }

@@ -28,14 +28,14 @@ impl<'a> Siblings<'a> {
             Identity::User { .. } => cache.views_of(&view.key.identity, &view.key.resource),
         };
         let rests = |state: &State| {
-            !state.is_followed(Instant::now())
+            !state.demand.is_followed(Instant::now())
                 && state.marks.refusal.is_none()
-                && !state.unwatchable
+                && !state.status.is_unwatchable()
         };
         others.retain(|other| {
             other.key != view.key && other.key.can_be_followed() && other.read(rests)
         });
-        others.sort_by_key(|other| Reverse(other.read(|state| state.marks.used)));
+        others.sort_by_key(|other| Reverse(other.last_used()));
         others.truncate(AWAITED);
         Self {
             cache,
@@ -46,8 +46,7 @@ impl<'a> Siblings<'a> {
 
     /// Takes in that an object of the view has changed, or without a row, has left it.
     pub async fn note(&mut self, key: &str, row: Option<&[u8]>, version: Version) {
-        let is_older =
-            |other: &Arc<View>| other.read(State::version).is_some_and(|at| at < version);
+        let is_older = |other: &Arc<View>| other.version().is_some_and(|at| at < version);
         if !self.others.iter().any(is_older) {
             return;
         }
@@ -71,13 +70,9 @@ impl<'a> Siblings<'a> {
     fn follow(&self, other: Arc<View>) {
         let (caller, until) = self.view.read(|state| {
             // Views that are followed only for each other's sake must not keep that up for ever.
-            let lingers = state.watchers == 0 && Instant::now() < state.linger_until;
-            let until = if lingers {
-                state.linger_until
-            } else {
-                Instant::now() + FOLLOW_ON
-            };
-            (state.caller.clone(), until)
+            let lingers = state.demand.lingers_until(Instant::now());
+            let until = lingers.unwrap_or_else(|| Instant::now() + FOLLOW_ON);
+            (state.status.caller().clone(), until)
         });
         self.cache.follow_until(&caller, &other, until);
     }

@@ -21,7 +21,7 @@ impl Cache {
             ..Stats::default()
         };
         for view in self.all_views() {
-            match view.read(|state| (state.shown.is_some(), state.phase)) {
+            match view.read(|state| (!state.contents.is_absent(), state.status.phase())) {
                 (false, _) => {}
                 (true, Phase::Idle) => stats.snapshots += 1,
                 (true, _) => stats.followed += 1,

@@ -1,19 +1,14 @@
 //! One client's hold on a view, and its place in the view's events.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::Instant;
 
-use super::view::{Content, Phase, State, View};
+use super::view::{Content, Generations, Phase, State, View};
 use crate::api::Version;
 use crate::api::watch::Event;
 use crate::store::StoreError;
 use crate::upstream::{Credential, Upstream};
-
-/// How long a view stays followed after its last watcher, who usually comes straight back.
-pub const LINGER: Duration = Duration::from_secs(30);
 
 pub enum Step {
     Events(Vec<Arc<Event>>),
@@ -25,44 +20,46 @@ pub enum Step {
     Dismissed,
 }
 
-/// The view is followed while one of these exists.
 pub struct Watcher {
     view: Arc<View>,
-    dismissals: u64,
-    breaks: u64,
-    unreached: u64,
+    since: Generations,
     start: Version,
     cursor: Version,
-    /// For a view that is never followed: the watch is the server's again once that is back.
+    /// Without this, the view is followed while the watcher exists.
     until_online: Option<(Arc<Upstream>, Credential)>,
 }
 
 impl Watcher {
-    pub(super) fn new(view: Arc<View>) -> Self {
-        let followed = usize::from(view.key.can_be_followed());
-        view.update(|state| state.watchers += followed);
-        let (dismissals, breaks) = view.read(|state| (state.dismissals, state.breaks));
+    pub(super) fn following(view: Arc<View>) -> Self {
         Self {
+            since: view.update(|state| state.demand.add_watcher()),
             view,
-            dismissals,
-            breaks,
-            unreached: 0,
             start: 0,
             cursor: 0,
             until_online: None,
         }
     }
 
-    pub(super) fn start_after(&mut self, cursor: Version) {
-        (self.start, self.cursor) = (cursor, cursor);
-        (self.dismissals, self.breaks, self.unreached) = self.view.update_quietly(|state| {
-            state.furthest = state.furthest.max(cursor);
-            (state.dismissals, state.breaks, state.unreached.0)
-        });
+    /// One that ends when the server is back, since only that can tell it of changes.
+    pub(super) fn until_online(
+        view: Arc<View>,
+        upstream: Arc<Upstream>,
+        credential: Credential,
+    ) -> Self {
+        Self {
+            since: Generations::default(),
+            view,
+            start: 0,
+            cursor: 0,
+            until_online: Some((upstream, credential)),
+        }
     }
 
-    pub(super) fn end_when_online(&mut self, upstream: Arc<Upstream>, credential: Credential) {
-        self.until_online = Some((upstream, credential));
+    pub(super) fn start_after(&mut self, cursor: Version) {
+        (self.start, self.cursor) = (cursor, cursor);
+        self.since = self
+            .view
+            .update_quietly(|state| state.demand.start_watcher(cursor));
     }
 
     pub fn cursor(&self) -> Version {
@@ -71,12 +68,12 @@ impl Watcher {
 
     /// The view's state, which is the cursor's if no event is waiting and the view is not behind.
     pub fn content(&self) -> Option<Content> {
-        self.view.read(State::content)
+        self.view.content()
     }
 
     /// Whether the view is the server's present state, whatever its version.
     pub fn is_live(&self) -> bool {
-        self.view.read(|state| state.phase == Phase::Live)
+        self.view.read(|state| state.status.phase() == Phase::Live)
     }
 
     /// For a client that has been sent objects as they were at this version.
@@ -102,7 +99,7 @@ impl Watcher {
         };
         self.cursor = self.cursor.max(
             self.view
-                .read(|state| state.version().filter(|_| quiet(state)))
+                .read(|state| state.contents.version().filter(|_| quiet(state)))
                 .unwrap_or(0),
         );
     }
@@ -120,8 +117,8 @@ impl Watcher {
         };
         let (step, cursor) = tokio::select! {
             biased;
-            step = self.view.until(|state| self.step(state)) => step,
             () = online => (Step::Dismissed, self.cursor),
+            step = self.view.until(|state| self.step(state)) => step,
         };
         self.cursor = cursor;
         step
@@ -130,12 +127,11 @@ impl Watcher {
     fn step(&self, state: &State) -> Option<(Step, Version)> {
         let watch_cache = &state.watch_cache;
         let events = watch_cache.after(self.cursor);
-        let unreached = state.unreached.0 != self.unreached && self.start > state.unreached.1;
-        if state.breaks != self.breaks || unreached || self.cursor < watch_cache.floor {
+        if state.demand.has_expired(self.since, self.start) || self.cursor < watch_cache.floor {
             Some((Step::Gone(watch_cache.floor), self.cursor))
         } else if let Some(last) = events.last().map(|event| event.version) {
             Some((Step::Events(events), last))
-        } else if state.dismissals != self.dismissals {
+        } else if state.demand.has_closed(self.since) {
             Some((Step::Dismissed, self.cursor))
         } else {
             (watch_cache.bookmark > self.cursor).then_some((Step::Bookmark, watch_cache.bookmark))
@@ -145,14 +141,11 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        if self.view.key.can_be_followed() {
+        if self.until_online.is_none() {
             self.view.update(|state| {
-                state.watchers -= 1;
-                if state.watchers == 0 && self.view.key.identity.user().is_some() {
+                state.demand.remove_watcher(self.since);
+                if !state.demand.is_watched() && self.view.key.identity.user().is_some() {
                     state.watch_cache.shed_huge(false);
-                }
-                if state.dismissals == self.dismissals {
-                    state.linger_until = Instant::now() + LINGER;
                 }
             });
         }

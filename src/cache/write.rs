@@ -11,7 +11,7 @@ use super::entry::CacheEntry;
 use super::key::{RecordKey, is_replicated};
 use super::monotonic::AWAITED;
 use super::overlap::InFlight;
-use super::watcher::LINGER;
+use super::view::LINGER;
 use crate::api::body::Reply;
 use crate::api::path::Target;
 use crate::api::request::Write;

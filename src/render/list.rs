@@ -15,14 +15,12 @@ use crate::api::body::{Body, BodyError};
 use crate::api::list::{ListHeader, ListMeta};
 use crate::api::object;
 use crate::api::request::List;
-use crate::api::selector::Selector;
-use crate::auth::{Caller, Verb};
-use crate::cache::{Listing, Outcome, Part};
+use crate::cache::{Listing, Page};
 use crate::store::{Row, Snapshot, StoreError};
 
 /// A continue token of ours. It grants nothing: the view is found by the request and its caller.
 #[derive(Serialize, Deserialize)]
-struct Place {
+pub struct ContinueToken {
     #[serde(rename = "holdfast")]
     state: (u64, u64),
     version: Version,
@@ -32,9 +30,20 @@ struct Place {
     shared: bool,
 }
 
-impl Place {
-    fn parse(token: &str) -> Option<Self> {
+impl ContinueToken {
+    pub fn parse(token: &str) -> Option<Self> {
         serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()
+    }
+
+    pub fn page(&self) -> Page {
+        Page {
+            snapshot: self.state,
+            version: self.version,
+        }
+    }
+
+    pub fn is_of_shared_view(&self) -> bool {
+        self.shared
     }
 
     fn token(&self) -> String {
@@ -59,21 +68,21 @@ struct Writer {
 }
 
 impl Renderer {
-    pub async fn list(self: &Arc<Self>, reader: &Reader, list: &List) -> Outcome<Response<Body>> {
-        let place = match list.continue_token.as_deref().map(Place::parse) {
-            Some(None) => return Outcome::Forward(None),
-            place => place.flatten(),
-        };
-        let (outcome, selector) = self.listing(&reader.caller, list, place.as_ref()).await;
-        let listing = match outcome.served() {
-            Ok(listing) => listing,
-            Err(other) => return other,
-        };
+    /// `None` if the rows cannot be read.
+    pub async fn list(
+        self: &Arc<Self>,
+        reader: &Reader,
+        list: &List,
+        mut listing: Listing,
+        place: Option<&ContinueToken>,
+    ) -> Option<Response<Body>> {
         let content = listing.content.clone();
         let (asked, frame) = (&list.collection, &content.head.frame);
         let version = place
             .as_ref()
             .map_or(content.head.version, |place| place.version);
+        // A Table's rows go through no filter, and keep their selector.
+        let selector = listing.selector.take_if(|_| !frame.is_table());
         let mut sight = self.sight(reader, asked, frame, selector).await;
         if let Some(sight) = sight.as_mut().filter(|_| place.is_some()) {
             sight.take_up(version);
@@ -100,51 +109,10 @@ impl Renderer {
             Ok(first) => writer.first = Some(first),
             Err(cause) => {
                 writer.listing.store_failed(cause);
-                return Outcome::Forward(None);
+                return None;
             }
         }
-        Outcome::Serve(super::respond(&content, super::body(writer, Writer::next)))
-    }
-
-    /// With the selector to apply, if it is of a shared view.
-    async fn listing(
-        &self,
-        caller: &Caller,
-        list: &List,
-        place: Option<&Place>,
-    ) -> (Outcome<Listing>, Option<Selector>) {
-        let cache = &self.cache;
-        let read = async |caller: &Caller, list: &List, part: Option<Part<'_>>| match place {
-            Some(place) => {
-                cache
-                    .continue_list(caller, &list.collection, place.state, place.version)
-                    .await
-            }
-            None => cache.list(caller, list, part).await,
-        };
-        let asked = &list.collection;
-        if place.is_none_or(|place| place.shared)
-            && let Some(selector) = cache.share(caller, asked, Verb::List).await
-        {
-            let whole = List {
-                collection: asked.whole(),
-                continue_token: None,
-                ..*list
-            };
-            let (selection, is_whole) = (
-                &asked.selection,
-                asked.selection == whole.collection.selection,
-            );
-            let part = (!is_whole).then_some(Part {
-                selection,
-                selector: &selector,
-            });
-            let outcome = Box::pin(read(&Caller::node(), &whole, part)).await;
-            if let Some(outcome) = cache.shared(caller, asked, outcome) {
-                return (outcome, Some(selector));
-            }
-        }
-        (Box::pin(read(caller, list, None)).await, None)
+        Some(super::respond(&content, super::body(writer, Writer::next)))
     }
 }
 
@@ -176,12 +144,6 @@ impl Writer {
         Ok(Some((piece, self)))
     }
 
-    fn namespace(&self) -> &str {
-        self.sight
-            .as_ref()
-            .map_or("", |sight| sight.lens.namespace())
-    }
-
     /// `None` if a filter may hide some.
     async fn count(&self) -> Result<Option<u64>, StoreError> {
         if self
@@ -191,25 +153,20 @@ impl Writer {
         {
             return Ok(None);
         }
-        let prefix = Some(self.namespace()).filter(|name| !name.is_empty());
-        let prefix = prefix.map_or(String::new(), |name| object::key(name, ""));
-        self.listing.content.rows.count(&prefix).await.map(Some)
+        self.listing.rows.count().await.map(Some)
     }
 
     async fn piece(&mut self, mut out: Vec<u8>) -> Result<Bytes, StoreError> {
-        let rows = rows_after(
-            &self.listing.content.rows,
-            self.namespace(),
-            self.after.as_deref(),
-        )
-        .await?;
+        let rows = self.listing.rows.after(self.after.as_deref()).await?;
         out.reserve(rows.iter().map(|row| row.value.len() + 1).sum());
         self.done = rows.is_empty();
         let mut metadata = ListMeta::at(self.version);
         for row in rows {
             let shown = match &self.sight {
                 Some(sight) => sight.lens.show(&sight.around, &row.key, &row.value),
-                None => Some(row.value[..].into()),
+                None => (self.listing.selector.as_ref())
+                    .is_none_or(|selector| selector.matches_row(&row.key, &row.value))
+                    .then(|| row.value[..].into()),
             };
             let Some(shown) = shown else {
                 self.after = Some(row.key);
@@ -221,7 +178,7 @@ impl Writer {
                     .remaining
                     .map(|remaining| remaining.saturating_sub(self.sent));
                 let after = self.after.as_deref().unwrap_or_default().into();
-                let place = Place {
+                let place = ContinueToken {
                     state: self.listing.content.rows.id(),
                     version: self.version,
                     after,

@@ -20,6 +20,7 @@ use hyper::header::{CONTENT_TYPE, HeaderValue, WARNING};
 use tokio::sync::watch::{Receiver, Sender};
 
 pub use lens::Reader;
+pub use list::ContinueToken;
 pub use reports::Report;
 pub use survey::{FILTER_CONFIG, PoolSource};
 pub use warning::Warnings;

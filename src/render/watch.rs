@@ -14,10 +14,10 @@ use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::ListHeader;
 use crate::api::request::{Start, Watch};
+use crate::api::selector::Selector;
 use crate::api::status;
 use crate::api::watch::{Event, write_bookmark, write_event};
-use crate::auth::{Caller, Verb};
-use crate::cache::{Outcome, Step, Watcher};
+use crate::cache::{Content, Step, Watcher};
 use crate::store::{Snapshot, StoreError};
 
 /// Like the server's: a watch that names no timeout lasts between this and twice this.
@@ -68,28 +68,9 @@ impl Renderer {
         self: &Arc<Self>,
         reader: &Reader,
         watch: &Watch,
-    ) -> Outcome<Response<Body>> {
-        let began = Instant::now();
-        let (cache, caller, asked) = (&self.cache, &reader.caller, &watch.collection);
-        let mut shared = None;
-        if let Some(selector) = cache.share(caller, asked, Verb::Watch).await {
-            let whole = Watch {
-                collection: asked.whole(),
-                ..*watch
-            };
-            let outcome = cache.watch(&Caller::node(), &whole).await;
-            shared = cache
-                .shared(caller, asked, outcome)
-                .zip(Some(Some(selector)));
-        }
-        let (outcome, selector) = match shared {
-            Some(shared) => shared,
-            None => (cache.watch(caller, watch).await, None),
-        };
-        let (watcher, content) = match outcome.served() {
-            Ok(served) => served,
-            Err(other) => return other,
-        };
+        (watcher, content, selector): (Watcher, Content, Option<Selector>),
+    ) -> Response<Body> {
+        let (began, asked) = (Instant::now(), &watch.collection);
         let frame = content.head.frame.clone();
         let mut sight = self.sight(reader, asked, &frame, selector).await;
         if let (Some(sight), Start::After(version)) = (&mut sight, watch.start) {
@@ -115,10 +96,7 @@ impl Renderer {
             bookmarks,
             deadline: Box::pin(sleep_until(began + lasts)),
         };
-        Outcome::Serve(super::respond(
-            &content,
-            super::body(Box::new(watcher), WatchStream::next),
-        ))
+        super::respond(&content, super::body(Box::new(watcher), WatchStream::next))
     }
 }
 

@@ -25,9 +25,9 @@ use tokio::time::timeout;
 use super::client::{Client, Ends};
 use super::limits::Limits;
 use super::wire::{encode_head, hung_up, write_response};
-use crate::api::body::Body;
 use crate::api::status;
 use crate::auth::PeerAuthenticator;
+use crate::proxy::Answer;
 
 /// Bounds a request's head, and what hyper holds for a client that reads slowly.
 const NODE_BUFFER: usize = 64 << 10;
@@ -39,24 +39,6 @@ const POD_CONNECTION_BYTES: usize = POD_BUFFER + (24 << 10);
 const NODE_CONNECTIONS: usize = 4096;
 /// Longer than Go's clients keep an idle connection, so that they close it first.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-
-pub enum Answer {
-    Response(Response<Body>),
-    /// One that is idle for most of a long life.
-    Watch(Response<Body>),
-    /// A 101, and the server's end of what follows. The head's extensions are held until that ends.
-    Upgrade(Response<()>, Upgraded),
-}
-
-impl Answer {
-    pub fn map(self, change: impl FnOnce(Response<Body>) -> Response<Body>) -> Self {
-        match self {
-            Self::Response(response) => Self::Response(change(response)),
-            Self::Watch(response) => Self::Watch(change(response)),
-            upgrade @ Self::Upgrade(..) => upgrade,
-        }
-    }
-}
 
 pub trait Handler: Send + Sync + 'static {
     fn handle(

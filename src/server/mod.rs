@@ -5,7 +5,6 @@ mod client;
 mod connection;
 pub mod control;
 mod edge;
-mod forward;
 mod limits;
 mod metrics;
 pub mod pods;
@@ -25,7 +24,7 @@ use tokio::sync::watch;
 pub use admin::{Admin, AdminSettings};
 pub use edge::{Edge, EdgeSettings};
 pub use limits::Limits;
-pub use route::Proxy;
+pub use route::Router;
 
 use crate::auth::PeerAuthenticator;
 use connection::{Gate, Handler};

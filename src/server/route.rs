@@ -9,17 +9,17 @@ use hyper::{Method, Request, Response};
 
 use super::Role;
 use super::client::Client;
-use super::connection::{Answer, Handler};
-use super::forward::{self, answer, forward, payload};
+use super::connection::Handler;
 use super::limits::Limits;
 use crate::api::body::Reply;
 use crate::api::request::{List, RequestInfo, Watch};
 use crate::api::{path, status};
 use crate::auth::PeerAuthenticator;
 use crate::host::secret::{self, Secret};
+use crate::proxy::{Answer, answer, forward, payload, strip_hop_headers};
 use crate::upstream::{Count, Credential, Outgoing, RequestMetrics, Topic, Upstream};
 
-pub struct Proxy {
+pub struct Router {
     pub upstream: Arc<Upstream>,
     pub peers: Arc<PeerAuthenticator>,
     pub role: Role,
@@ -27,7 +27,7 @@ pub struct Proxy {
     pub limits: Arc<Limits>,
 }
 
-impl Handler for Proxy {
+impl Handler for Router {
     async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
         let (mut head, body) = request.into_parts();
         let secret = take_secret(&mut head);
@@ -41,7 +41,7 @@ impl Handler for Proxy {
     }
 }
 
-impl Proxy {
+impl Router {
     /// Anyone can make up tokens, so only one that is known gets its identity's share.
     async fn identify(&self, client: &Client, token: Option<&HeaderValue>) {
         let account = client.account.as_ref().filter(|it| !it.is_identified());
@@ -101,7 +101,7 @@ impl Proxy {
         {
             return answer(refusal);
         }
-        forward::strip_hop_headers(&mut head.headers);
+        strip_hop_headers(&mut head.headers);
         let call = RequestInfo::parse(&head);
         let open = match self.is_for_shared_view(&call) {
             true => Count::OpenShared,

@@ -77,7 +77,7 @@ pub enum Balancing {
 
 /// How long after its start the agent waits for a first sign of the server before it calls itself
 /// offline. Once a server has sent anything, every request waits for the outcome.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Patience {
     /// For a request that a stored answer satisfies.
     Boot,

@@ -46,6 +46,7 @@ mod long_runs;
 mod metered;
 mod metrics;
 mod migrate;
+mod narrower;
 mod needs;
 mod offline_writes;
 mod own_writes;

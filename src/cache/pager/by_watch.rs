@@ -17,7 +17,7 @@ use crate::cache::events::Events;
 use crate::cache::failure::Failure;
 use crate::cache::key::{Role, ViewKey};
 use crate::cache::pacing::Request;
-use crate::cache::view::{IMPORTED, View};
+use crate::cache::view::{SEEDED, View};
 use crate::upstream::UpstreamError;
 
 const WATCH_TIME: Duration = Duration::from_secs(3600);
@@ -33,7 +33,8 @@ struct Names<'a> {
 
 impl Pager<'_> {
     pub(super) fn can_go_by_watch(&self) -> bool {
-        self.view.key.form == MediaType::Full && !self.view.read(|state| state.unwatchable)
+        self.view.key.form == MediaType::Full
+            && !self.view.read(|state| state.status.is_unwatchable())
     }
 
     /// `None` if this page is better asked for as usual.
@@ -102,8 +103,8 @@ impl Pager<'_> {
 
 /// The stored object, if it has this version. After a restore, the same version may be another.
 async fn stored(view: &View, key: &str, version: Version) -> Result<Option<Vec<u8>>, Failure> {
-    let trusted = view.read(|state| state.content().filter(|_| !state.marks.doubted));
-    let Some(content) = trusted.filter(|content| content.head.version > IMPORTED) else {
+    let trusted = view.read(|state| state.contents.content().filter(|_| !state.marks.doubted));
+    let Some(content) = trusted.filter(|content| content.head.version > SEEDED) else {
         return Ok(None);
     };
     let is_current =

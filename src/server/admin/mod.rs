@@ -16,12 +16,13 @@ use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
 use super::client::Client;
-use super::connection::{Answer, Handler};
+use super::connection::Handler;
 use super::metrics::Metrics;
 use super::route::take_secret;
-use super::{Proxy, Role};
+use super::{Role, Router};
 use crate::api::body::{self, Body};
 use crate::enroll::CertificateManager;
+use crate::proxy::Answer;
 use crate::telemetry::metrics;
 use crate::upstream::Upstream;
 use guard::Root;
@@ -98,14 +99,14 @@ impl Admin {
     pub fn new(
         settings: AdminSettings,
         node: &str,
-        proxy: Arc<Proxy>,
+        router: Arc<Router>,
         certificates: Arc<CertificateManager>,
     ) -> Self {
         Self {
             node: node.into(),
-            role: proxy.role.clone(),
-            upstream: proxy.upstream.clone(),
-            metrics: Metrics::new(proxy, certificates.clone()),
+            role: router.role.clone(),
+            upstream: router.upstream.clone(),
+            metrics: Metrics::new(router, certificates.clone()),
             certificates,
             manifests: Manifests::new(settings.manifests),
         }

@@ -10,12 +10,12 @@ use super::{Admin, NOT_JOINED};
 use crate::api::body::{self, Body, BodyError};
 use crate::api::list::Splitter;
 use crate::api::path::Resource;
-use crate::api::request::{Collection, List, Selection, VersionMatch};
+use crate::api::request::{RequestInfo, Selection};
 use crate::api::{JSON, status};
 use crate::auth::Caller;
-use crate::cache::Outcome;
+use crate::proxy::{Answer, forward};
 use crate::render::Reader;
-use crate::server::{Role, forward};
+use crate::server::Role;
 use crate::upstream::{Credential, Outgoing};
 
 const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
@@ -50,41 +50,30 @@ impl Admin {
     }
 
     async fn list_pods(&self) -> Result<Body, String> {
-        let pods = Resource::core("pods");
         let selection = Selection::by_field("", "spec.nodeName", &self.node);
-        let uri = format!(
-            "{}?resourceVersion=0&fieldSelector=spec.nodeName%3D{}",
-            pods.path("", ""),
-            self.node
-        );
-        match &self.role {
+        let uri = selection.uri(&Resource::core("pods"), "", &[("resourceVersion", "0")]);
+        let mut request = Outgoing::get(&uri, JSON);
+        // The body is passed on as it comes.
+        request.head.headers.remove(ACCEPT_ENCODING);
+        let answer = match &self.role {
             Role::Waiting(_) => return Err(NOT_JOINED.into()),
-            Role::Cloud => {}
+            Role::Cloud => forward(&self.upstream, &Credential::Node, request).await,
             Role::Edge(edge) => {
                 let reader = Reader {
                     caller: Caller::node(),
                     name: "holdfast".into(),
                 };
-                let list = List {
-                    collection: Collection::of(pods, selection),
-                    version_match: VersionMatch::NotOlderThan(0),
-                    limit: None,
-                    continue_token: None,
-                };
-                match edge.renderer.list(&reader, &list).await {
-                    Outcome::Serve(response) => return Ok(response.into_body()),
-                    Outcome::Reply(reply) => return Err(status::message(&reply)),
-                    Outcome::Forward(_) | Outcome::Uncovered(_) => {}
-                }
+                let info = RequestInfo::parse(&request.head);
+                Box::pin(edge.proxy.handle(&reader, &info, request)).await
             }
-        }
-        let mut request = Outgoing::get(&uri, JSON);
-        // The body is passed on as it comes.
-        request.head.headers.remove(ACCEPT_ENCODING);
-        match forward::send(&self.upstream, &Credential::Node, request).await {
-            Ok(response) if response.status() == StatusCode::OK => Ok(response.into_body()),
-            Ok(response) => Err(format!("the API server answers {}", response.status())),
-            Err(refusal) => Err(status::message(&refusal)),
+        };
+        match answer {
+            Answer::Response(list) if list.status() == StatusCode::OK => Ok(list.into_body()),
+            Answer::Response(refusal) => {
+                let refusal = body::buffer(refusal).await.map_err(|it| it.to_string())?;
+                Err(status::message(&refusal))
+            }
+            Answer::Watch(_) | Answer::Upgrade(..) => Err("the answer is no list".into()),
         }
     }
 }

@@ -11,8 +11,9 @@ use super::{Account, Share, limit, unread};
 use crate::api::body::{self, Body};
 use crate::api::status;
 use crate::host::priority::PodRequest;
+use crate::proxy::Answer;
 use crate::server::client::Client;
-use crate::server::connection::{Answer, Handler};
+use crate::server::connection::Handler;
 use crate::upstream::KEPT_BODY_BYTES;
 
 /// What an open request takes besides its head: its tasks, and its view's watch on the server.

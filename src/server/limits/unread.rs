@@ -13,7 +13,7 @@ use super::Share;
 use super::ledger::Pool;
 use crate::api::body::{Body, BodyError};
 use crate::host::priority::PodRequest;
-use crate::server::forward::Streamed;
+use crate::proxy::Streamed;
 
 /// A request's own share covers a piece of this size.
 const SMALL_PIECE: usize = 4 << 10;

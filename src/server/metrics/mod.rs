@@ -7,7 +7,7 @@ mod yurthub;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Edge, Proxy};
+use super::{Edge, Router};
 use crate::cache::Stats;
 use crate::enroll::CertificateManager;
 use crate::store::Tier;
@@ -16,7 +16,7 @@ use crate::upstream::{Count, Credential, RequestMetrics, Topic, Upstream};
 use readings::{Reading, Readings};
 
 pub struct Metrics {
-    proxy: Arc<Proxy>,
+    router: Arc<Router>,
     certificates: Arc<CertificateManager>,
     started: SystemTime,
     readings: Readings,
@@ -30,9 +30,9 @@ struct Stored<'a> {
 }
 
 impl Metrics {
-    pub fn new(proxy: Arc<Proxy>, certificates: Arc<CertificateManager>) -> Self {
+    pub fn new(router: Arc<Router>, certificates: Arc<CertificateManager>) -> Self {
         Self {
-            proxy,
+            router,
             certificates,
             started: SystemTime::now(),
             readings: Readings::default(),
@@ -40,8 +40,8 @@ impl Metrics {
     }
 
     pub async fn scrape(&self) -> String {
-        let proxy = &*self.proxy;
-        let stored = match proxy.role.edge() {
+        let router = &*self.router;
+        let stored = match router.role.edge() {
             Some(edge) => Some(Stored {
                 edge,
                 reading: self.readings.latest(edge).await,
@@ -54,16 +54,16 @@ impl Metrics {
             .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
         page.gauge("holdfast_config_mistakes", "Mistakes in the config files.")
             .value(self.certificates.configuration().mistakes().len() as u64);
-        link(&mut page, &proxy.upstream);
-        requests(&mut page, &proxy.requests);
-        let client = proxy.upstream.certificate_expiry();
+        link(&mut page, &router.upstream);
+        requests(&mut page, &router.requests);
+        let client = router.upstream.certificate_expiry();
         let serving = self.certificates.serving_expiry();
         certificates(&mut page, &[("client", client), ("serving", serving)]);
         if let Some(stored) = &stored {
             cache(&mut page, stored);
             store(&mut page, stored);
         }
-        yurthub::write(&mut page, proxy, stored.as_ref());
+        yurthub::write(&mut page, router, stored.as_ref());
         process::write(&mut page, self.started);
         page.finish()
     }

@@ -3,27 +3,27 @@
 use std::env::consts::{ARCH, OS};
 
 use super::{Stored, by_topic, labels};
-use crate::server::Proxy;
+use crate::server::Router;
 use crate::telemetry::metrics::Page;
 use crate::upstream::{Count, RequestMetrics, Upstream};
 
-pub fn write(page: &mut Page, proxy: &Proxy, stored: Option<&Stored>) {
+pub fn write(page: &mut Page, router: &Router, stored: Option<&Stored>) {
     version(page);
     let shared = stored.map_or(&[][..], |stored| &stored.stats.shared);
-    servers(page, &proxy.upstream, shared);
+    servers(page, &router.upstream, shared);
 
     page.gauge(
         "node_yurthub_in_flight_requests_collector",
         "Open requests, but lists and watches of shared resources.",
     );
-    let open = in_flight(page, &proxy.requests, Count::Open);
+    let open = in_flight(page, &router.requests, Count::Open);
     page.gauge("node_yurthub_in_flight_requests_total", "Their sum.")
         .value(open);
     page.gauge(
         "node_yurthub_aggregated_in_flight_requests_collector",
         "Open lists and watches of shared resources.",
     );
-    let open = in_flight(page, &proxy.requests, Count::OpenShared);
+    let open = in_flight(page, &router.requests, Count::OpenShared);
     page.gauge(
         "node_yurthub_aggregated_in_flight_requests_total",
         "Their sum.",
@@ -34,7 +34,7 @@ pub fn write(page: &mut Page, proxy: &Proxy, stored: Option<&Stored>) {
         "node_yurthub_proxy_traffic_collector",
         "Bytes of reply bodies from the API servers.",
     );
-    by_topic(page, proxy.upstream.traffic(), Count::ReplyBytes, &[]);
+    by_topic(page, router.upstream.traffic(), Count::ReplyBytes, &[]);
 
     let Some(stored) = stored else { return };
     page.gauge(

@@ -21,8 +21,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::api::body::{self, Body};
+use crate::proxy::Answer;
 use crate::server::client::Client;
-use crate::server::connection::{Answer, Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
+use crate::server::connection::{Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
 use crate::server::limits::{Account, Metered};
 use crate::server::tunnel;
 

@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::limits::CONNECTION_BYTES;
-use super::{Edge, Proxy};
+use super::{Edge, Router};
 use crate::certs::{Authority, Certified};
 use crate::enroll::CertificateManager;
 use crate::host::blocking;
@@ -44,7 +44,7 @@ struct Open {
 pub async fn run(
     settings: Settings,
     edge: Arc<Edge>,
-    proxy: Arc<Proxy>,
+    router: Arc<Router>,
     certificates: Arc<CertificateManager>,
     progress: watch::Sender<PodListener>,
     mut stopping: watch::Receiver<bool>,
@@ -84,12 +84,12 @@ pub async fn run(
             .send_if_modified(|now| std::mem::replace(&mut now.cluster_signed, signed) != signed);
     };
     let accepting = super::accept(open.listener, stopping, |stream, client, stopping| {
-        let Ok(account) = proxy.limits.admit(&stream, client, CONNECTION_BYTES) else {
+        let Ok(account) = router.limits.admit(&stream, client, CONNECTION_BYTES) else {
             return;
         };
-        let (acceptor, proxy) = (faces.lock().acceptor(), proxy.clone());
+        let (acceptor, router) = (faces.lock().acceptor(), router.clone());
         tokio::spawn(async move {
-            let serving = connection::serve(stream, acceptor, proxy, account.clone(), stopping);
+            let serving = connection::serve(stream, acceptor, router, account.clone(), stopping);
             account.unless_closed(Box::pin(serving)).await
         });
     });

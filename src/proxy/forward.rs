@@ -6,12 +6,37 @@ use hyper::header::{
     CONNECTION, EXPECT, HeaderMap, HeaderName, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
     TRAILER, TRANSFER_ENCODING, UPGRADE,
 };
+use hyper::upgrade::Upgraded;
 use hyper::{Response, StatusCode};
 
-use super::connection::Answer;
 use crate::api::body::{self, Body, Reply};
 use crate::api::status;
 use crate::upstream::{Credential, Outgoing, Patience, Payload, Upstream, UpstreamError};
+
+pub enum Answer {
+    Response(Response<Body>),
+    /// One that is idle for most of a long life.
+    Watch(Response<Body>),
+    /// A 101, and the server's end of what follows. The head's extensions are held until that ends.
+    Upgrade(Response<()>, Upgraded),
+}
+
+impl Answer {
+    pub fn response(&self) -> Option<&Response<Body>> {
+        match self {
+            Self::Response(response) | Self::Watch(response) => Some(response),
+            Self::Upgrade(..) => None,
+        }
+    }
+
+    pub fn map(self, change: impl FnOnce(Response<Body>) -> Response<Body>) -> Self {
+        match self {
+            Self::Response(response) => Self::Response(change(response)),
+            Self::Watch(response) => Self::Watch(change(response)),
+            upgrade @ Self::Upgrade(..) => upgrade,
+        }
+    }
+}
 
 /// Marks a response whose body comes straight from the server.
 #[derive(Clone)]

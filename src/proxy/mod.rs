@@ -1,0 +1,182 @@
+//! Answers the requests of a caller who is known. [`plan`] decides, and the rest carries out its steps.
+
+mod forward;
+mod plan;
+mod read;
+mod write;
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use hyper::header::{ACCEPT, HeaderValue};
+use hyper::http::request::Parts;
+
+pub use forward::{Answer, Streamed, answer, forward, payload, strip_hop_headers};
+
+use crate::api::body;
+use crate::api::media_type::MediaType;
+use crate::api::request::{Collection, List, RequestInfo, Watch};
+use crate::auth::{Auth, Caller, Identity};
+use crate::cache::{Cache, Stale, ViewFacts, Watcher};
+use crate::render::{Reader, Renderer, Warnings};
+use crate::upstream::{Credential, Outgoing, Upstream};
+use plan::{End, Link, Outcome, Situation, Step, plan};
+
+/// Of a pod's path, query and `Accept` header, which are held in memory with what is stored.
+const MAX_KEY_BYTES: usize = 8 << 10;
+
+/// Marks a forwarded response to a request that will fail offline, and says why.
+#[derive(Clone, Copy)]
+pub struct Uncovered(pub &'static str);
+
+pub struct Proxy {
+    upstream: Arc<Upstream>,
+    cache: Arc<Cache>,
+    renderer: Arc<Renderer>,
+    auth: Arc<Auth>,
+    warnings: Warnings,
+}
+
+impl Proxy {
+    pub fn new(
+        upstream: Arc<Upstream>,
+        cache: Arc<Cache>,
+        renderer: Arc<Renderer>,
+        auth: Arc<Auth>,
+    ) -> Self {
+        Self {
+            upstream,
+            cache,
+            renderer,
+            auth,
+            warnings: Warnings::default(),
+        }
+    }
+
+    /// Answers a request, and draws the consequences of that answer.
+    pub async fn handle(&self, reader: &Reader, info: &RequestInfo, request: Outgoing) -> Answer {
+        let (caller, digest) = (&reader.caller, request_digest(&request.head, info));
+        let mut answer = self.dispatch(reader, info, request).await;
+        let (Answer::Response(response) | Answer::Watch(response)) = &mut answer else {
+            return answer;
+        };
+        if response.extensions().get::<Stale>().is_some() {
+            self.warnings.add(response, reader, &self.auth.floor).await;
+        } else if response.status() == StatusCode::FORBIDDEN {
+            // In a task, so that a client cannot cut it short.
+            let _ = tokio::spawn(self.cache.clone().was_forbidden(caller.clone(), digest)).await;
+        } else if response.status().is_success() {
+            self.cache.was_allowed(caller, digest);
+        }
+        answer
+    }
+
+    /// The larger steps are boxed, since hundreds of lists and watches may wait in here.
+    async fn dispatch(&self, reader: &Reader, info: &RequestInfo, request: Outgoing) -> Answer {
+        let caller = &reader.caller;
+        let now = Situation {
+            request: info,
+            too_long: caller.identity != Identity::Node && key_bytes(&request.head) > MAX_KEY_BYTES,
+            token: read::token(info),
+            link: self.link(caller),
+            view: ViewFacts::ABSENT,
+        };
+        let (end, watcher) = match (plan(&now, Outcome::Arrived), info, collection(info)) {
+            (Step::End(end), ..) => (end, None),
+            (step, RequestInfo::Get(get), _) => {
+                return answer(Box::pin(read::get(self, reader, get, request, now, step)).await);
+            }
+            (step, _, Some(asked)) => {
+                match read::collection(self, reader, asked, now, step).await {
+                    Ok(answer) => return answer,
+                    Err(ended) => ended,
+                }
+            }
+            _ => (End::Forward, None),
+        };
+        match (end, info) {
+            (End::Refuse(reply), _) => answer(*reply),
+            (End::Write, RequestInfo::Write(write)) => {
+                Box::pin(write::send(
+                    &self.upstream,
+                    &self.cache,
+                    caller,
+                    write,
+                    request,
+                ))
+                .await
+            }
+            (end, _) => Box::pin(self.pass_on(reader, info, request, end, watcher)).await,
+        }
+    }
+
+    /// Forwards a request. A list or a watch still goes through the filters.
+    async fn pass_on(
+        &self,
+        reader: &Reader,
+        info: &RequestInfo,
+        mut request: Outgoing,
+        end: End,
+        watcher: Option<Watcher>,
+    ) -> Answer {
+        let watcher = watcher.filter(|_| matches!(end, End::ForwardAndFollow));
+        let relay = match collection(info) {
+            Some(asked) => self.renderer.relay(reader, asked).await,
+            None => None,
+        };
+        if relay.is_some() {
+            request.ask_for_json(&[MediaType::Full]);
+        }
+        let mut response = match forward(&self.upstream, &reader.caller.credential, request).await {
+            Answer::Response(response) => response,
+            other => return other,
+        };
+        let watches = matches!(info, RequestInfo::Watch(_));
+        if let Some(relay) = relay {
+            response = relay.pass(response, watches);
+        }
+        if let End::Uncovered(reason) = end {
+            response.extensions_mut().insert(Uncovered(reason));
+        }
+        match watches {
+            true => Answer::Watch(response.map(|body| body::holding(body, watcher))),
+            false => Answer::Response(response),
+        }
+    }
+
+    fn link(&self, caller: &Caller) -> Link {
+        let link = self.upstream.link();
+        Link {
+            caller: link.serves(&caller.credential),
+            node: link.serves(&Credential::Node),
+        }
+    }
+}
+
+fn collection(info: &RequestInfo) -> Option<&Collection> {
+    match info {
+        RequestInfo::List(List { collection, .. })
+        | RequestInfo::Watch(Watch { collection, .. }) => Some(collection),
+        _ => None,
+    }
+}
+
+/// Equal for requests that an authorizer would not tell apart.
+fn request_digest(head: &Parts, info: &RequestInfo) -> u32 {
+    let mut digest = crc32fast::Hasher::new();
+    let selection = collection(info).map(|asked| &asked.selection);
+    (
+        &head.method,
+        head.uri.path(),
+        std::mem::discriminant(info),
+        selection,
+    )
+        .hash(&mut digest);
+    digest.finalize()
+}
+
+fn key_bytes(head: &Parts) -> usize {
+    let accept = head.headers.get_all(ACCEPT).iter().map(HeaderValue::len);
+    head.uri.path().len() + head.uri.query().map_or(0, str::len) + accept.sum::<usize>()
+}

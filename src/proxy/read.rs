@@ -1,0 +1,178 @@
+//! Takes the planner's steps for a get, a list or a watch.
+
+use super::plan::{Cause, End, Outcome, Situation, Step, Token, plan};
+use super::{Answer, Proxy};
+use crate::api::body::Reply;
+use crate::api::request::{Collection, Get, RequestInfo, Subject};
+use crate::api::status;
+use crate::auth::Caller;
+use crate::cache::{Content, Fetch, Read, Source, Unavailable, Unconfirmed, ViewFacts, Watcher};
+use crate::render::{ContinueToken, Reader};
+use crate::upstream::{Outgoing, Patience};
+
+pub fn token(info: &RequestInfo) -> Token {
+    match (info, own_token(info)) {
+        (_, Some(token)) => Token::Ours {
+            shared: token.is_of_shared_view(),
+        },
+        (RequestInfo::List(list), None) if list.continue_token.is_some() => Token::Servers,
+        _ => Token::None,
+    }
+}
+
+fn own_token(info: &RequestInfo) -> Option<ContinueToken> {
+    match info {
+        RequestInfo::List(list) => ContinueToken::parse(list.continue_token.as_deref()?),
+        _ => None,
+    }
+}
+
+pub async fn get(
+    proxy: &Proxy,
+    reader: &Reader,
+    get: &Get,
+    request: Outgoing,
+    mut now: Situation<'_>,
+    mut step: Step,
+) -> Reply {
+    let (cache, caller) = (&proxy.cache, &reader.caller);
+    let mut fetch = Fetch::new(cache, caller, get, request);
+    let reply = loop {
+        let outcome = match step {
+            Step::AwaitLink(patience) => await_link(proxy, caller, patience).await,
+            Step::Fetch { patient } => match fetch.reply(patient).await {
+                Some(Ok(reply)) => break reply,
+                Some(Err(failure)) => Outcome::Unconfirmed(Unconfirmed::NoAnswer(failure)),
+                None => Outcome::Overdue,
+            },
+            Step::LoadStored { cause, .. } => match cache.recall(&caller.identity, get).await {
+                Some(reply) => break reply,
+                None => Outcome::Unavailable(Unavailable::Absent, cause),
+            },
+            Step::End(End::Refuse(reply)) => break *reply,
+            step => break status::unavailable(&format!("a get cannot take the step {step:?}")),
+        };
+        now.link = proxy.link(caller);
+        step = plan(&now, outcome);
+    };
+    match &get.subject {
+        Subject::Object(target) => proxy.renderer.object(reader, target, reply).await,
+        Subject::Discovery(_) => reply,
+    }
+}
+
+/// An error is how the request leaves the cache, with what keeps its view followed.
+pub async fn collection(
+    proxy: &Proxy,
+    reader: &Reader,
+    asked: &Collection,
+    mut now: Situation<'_>,
+    mut step: Step,
+) -> Result<Answer, (End, Option<Watcher>)> {
+    let (client, token) = (&reader.caller, own_token(now.request).map(Box::new));
+    let page = token.as_deref().map(ContinueToken::page);
+    let open = |source| Box::pin(Read::open(&proxy.cache, client, asked, page, source));
+    let mut current: Option<Read> = None;
+    loop {
+        let outcome = match (step, &mut current) {
+            (Step::Open(source), current) => {
+                *current = open(source).await;
+                current
+                    .as_ref()
+                    .map_or(Outcome::NoView(source), |_| Outcome::Opened)
+            }
+            (Step::PauseSharing, current) => {
+                current.take().inspect(Read::pause_sharing);
+                step = Step::Open(Source::Own);
+                continue;
+            }
+            (Step::Widen(otherwise), current) => {
+                *current = Some(
+                    open(Source::Wider)
+                        .await
+                        .ok_or((End::Refuse(otherwise), None))?,
+                );
+                Outcome::Opened
+            }
+            (Step::Authorize(verb), Some(read)) => {
+                Outcome::Authorized(Box::pin(read.authorize(verb)).await)
+            }
+            (Step::AwaitLink(patience), Some(read)) => {
+                let waited = Box::pin(await_link(proxy, read.caller(), patience)).await;
+                read.choose_media_type(proxy.link(read.caller()).caller);
+                waited
+            }
+            (Step::Confirm { want, follow }, Some(read)) => {
+                if follow {
+                    read.follow();
+                }
+                read.confirm(want)
+                    .await
+                    .map_or_else(Outcome::Unconfirmed, loaded)
+            }
+            (Step::LoadStored { cause, state }, Some(read)) => {
+                load_stored(read, cause, state).await
+            }
+            (Step::CheckVersion(version), Some(read)) => {
+                Outcome::Checked(version, Box::pin(read.server_has_reached(version)).await)
+            }
+            (step @ (Step::ServeList { .. } | Step::ServeWatch { .. }), current) => {
+                let serving = serve(proxy, reader, &now, token.as_deref(), current.take(), step);
+                match Box::pin(serving).await {
+                    Some(answer) => return Ok(answer),
+                    None => Outcome::Unreadable,
+                }
+            }
+            (Step::End(end), current) => {
+                return Err((end, current.take().and_then(Read::into_watcher)));
+            }
+            _ => return Err((End::Forward, None)),
+        };
+        now.link = proxy.link(client);
+        now.view = current.as_ref().map_or(ViewFacts::ABSENT, Read::facts);
+        step = plan(&now, outcome);
+    }
+}
+
+async fn await_link(proxy: &Proxy, caller: &Caller, patience: Patience) -> Outcome {
+    let longest = proxy.cache.cluster_patience(patience);
+    proxy.upstream.is_online(&caller.credential, longest).await;
+    Outcome::Waited(patience, proxy.upstream.obstacle().into())
+}
+
+async fn load_stored(read: &mut Read<'_>, cause: Cause, state: bool) -> Outcome {
+    let stored = Box::pin(read.load_stored(state)).await;
+    stored.map_or_else(|why| Outcome::Unavailable(why, cause), loaded)
+}
+
+fn loaded(content: &Content) -> Outcome {
+    Outcome::Loaded {
+        version: content.head.version,
+        changed: content.head.changed,
+    }
+}
+
+/// `None` if the rows cannot be read.
+async fn serve(
+    proxy: &Proxy,
+    reader: &Reader,
+    now: &Situation<'_>,
+    token: Option<&ContinueToken>,
+    read: Option<Read<'_>>,
+    step: Step,
+) -> Option<Answer> {
+    match (step, now.request) {
+        (Step::ServeList { at }, RequestInfo::List(list)) => {
+            let listing = read?.into_listing(at).await?;
+            let response = proxy.renderer.list(reader, list, listing, token).await?;
+            Some(Answer::Response(response))
+        }
+        (Step::ServeWatch { cursor }, RequestInfo::Watch(watch)) => {
+            let watching = read?.into_watch(cursor, now.is_online())?;
+            Some(Answer::Watch(
+                proxy.renderer.watch(reader, watch, watching).await,
+            ))
+        }
+        _ => None,
+    }
+}

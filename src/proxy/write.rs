@@ -1,0 +1,57 @@
+//! Forwards a write, and brings what its caller has stored up to date with it.
+
+use std::sync::Arc;
+
+use hyper::Method;
+
+use super::forward::{self, Answer, answer};
+use crate::api::media_type::MediaType;
+use crate::api::object::mentions;
+use crate::api::request::Write;
+use crate::api::status;
+use crate::auth::Caller;
+use crate::cache::{Cache, Change};
+use crate::upstream::{Outgoing, Upstream};
+
+const MAX_DELETE_OPTIONS_BYTES: usize = 8 << 10;
+
+pub async fn send(
+    upstream: &Upstream,
+    cache: &Arc<Cache>,
+    caller: &Caller,
+    write: &Write,
+    mut request: Outgoing,
+) -> Answer {
+    let method = request.head.method.clone();
+    let pending = cache.begin_write(caller, write, &method).await;
+    if pending.wants_reply {
+        request.ask_for_json(&[MediaType::Full]);
+    }
+    let options = (method == Method::DELETE).then(|| request.overhear(MAX_DELETE_OPTIONS_BYTES));
+    let response = match forward::send(upstream, &caller.credential, request).await {
+        Ok(response) => response,
+        Err(refusal) => return answer(refusal),
+    };
+    if !response.status().is_success() {
+        return Answer::Response(response);
+    }
+    // A delete's `dryRun` comes in its body. In JSON and protobuf its only value is this.
+    let maybe_dry_run = options.is_some_and(|options| mentions(&options.lock(), "All"));
+    let unknown = Change::unknown(&write.target);
+    let (change, answer) = if maybe_dry_run || !pending.wants_reply {
+        (unknown, Answer::Response(response))
+    } else {
+        match cache.buffer(caller, response).await {
+            Ok(reply) => (
+                Change::of_write(&write.target, &method, reply.body()),
+                answer(reply),
+            ),
+            Err(cause) => {
+                let message = format!("{cause}; the write may or may not have been made");
+                (unknown, answer(status::unavailable(&message)))
+            }
+        }
+    };
+    cache.end_write(caller, pending, &change).await;
+    answer
+}
