@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::visitors::is_visitor;
+use super::provisional::is_provisional;
 use super::{Attributes, Caller, Identity, digest};
 use crate::api::JSON;
 use crate::api::path::Resource;
@@ -31,7 +31,7 @@ pub enum Verb {
     Watch,
 }
 
-pub struct Question<'a> {
+pub struct Access<'a> {
     pub resource: &'a Resource,
     pub selection: &'a Selection,
     pub verb: Verb,
@@ -89,22 +89,22 @@ impl Authorizer {
     }
 
     /// Asks the server, and where that gives no answer, repeats its last.
-    pub async fn allow(&self, caller: &Caller, question: &Question<'_>) -> bool {
+    pub async fn allow(&self, caller: &Caller, access: &Access<'_>) -> bool {
         let Credential::Caller(token) = &caller.credential else {
             return true;
         };
-        if is_visitor(&caller.identity) {
-            return is_open_to_visitors(question.resource);
+        if is_provisional(&caller.identity) {
+            return is_open_to_provisional(access.resource);
         }
-        let named = json!([caller.identity, question.resource, question.selection]);
+        let named = json!([caller.identity, access.resource, access.selection]);
         let key = digest(named.to_string().as_bytes());
-        let asked = digest(&[token.as_bytes(), key.as_bytes(), &[question.verb as u8]].concat());
+        let asked = digest(&[token.as_bytes(), key.as_bytes(), &[access.verb as u8]].concat());
         self.register.loaded().await;
         let stored = || {
             self.register.read(|grants| {
                 grants
                     .get(&key)
-                    .is_some_and(|grant| grant.allows(question.verb))
+                    .is_some_and(|grant| grant.allows(access.verb))
             })
         };
         let fresh = self.fresh.lock().get(&asked).copied();
@@ -118,9 +118,9 @@ impl Authorizer {
         {
             return stored();
         }
-        let answer = match question.verb == Verb::Watch && stored() {
-            true => self.try_watching(caller, question).await,
-            false => self.ask(caller, question, question.verb).await,
+        let answer = match access.verb == Verb::Watch && stored() {
+            true => self.try_watching(caller, access).await,
+            false => self.ask(caller, access, access.verb).await,
         };
         let allowed = match answer {
             Ok(allowed) => allowed,
@@ -131,15 +131,15 @@ impl Authorizer {
             .register
             .read(|grants| grants.get(&key).map(|grant| grant.allowed));
         let mut answers = known.unwrap_or_default();
-        answers[question.verb as usize] = Some(allowed);
+        answers[access.verb as usize] = Some(allowed);
         // Rights mostly go together, so the other must not outlive this one unasked.
         for verb in Verb::ALL {
             if !allowed && answers[verb as usize] == Some(true) {
-                answers[verb as usize] = self.ask(caller, question, verb).await.ok();
+                answers[verb as usize] = self.ask(caller, access, verb).await.ok();
             }
         }
         if known != Some(answers) {
-            self.note(&key, &caller.identity, question, answers);
+            self.note(&key, &caller.identity, access, answers);
             let withdrawn = !allowed && known.is_some_and(|known| known.contains(&Some(true)));
             self.commit(&caller.identity, withdrawn).await;
         }
@@ -153,8 +153,8 @@ impl Authorizer {
 
     /// What an identity was allowed to read of a resource.
     pub async fn selections(&self, identity: &Identity, resource: &Resource) -> Vec<Selection> {
-        if is_visitor(identity) {
-            return Vec::from_iter(is_open_to_visitors(resource).then(Selection::default));
+        if is_provisional(identity) {
+            return Vec::from_iter(is_open_to_provisional(resource).then(Selection::default));
         }
         self.register.loaded().await;
         let holds = |grant: &&Grant| {
@@ -238,10 +238,10 @@ impl Authorizer {
     async fn ask(
         &self,
         caller: &Caller,
-        question: &Question<'_>,
+        access: &Access<'_>,
         verb: Verb,
     ) -> Result<bool, Option<StatusCode>> {
-        let attributes = verb.attributes(question.resource, question.selection);
+        let attributes = verb.attributes(access.resource, access.selection);
         attributes.are_allowed(&self.upstream, caller).await
     }
 
@@ -249,9 +249,9 @@ impl Authorizer {
     async fn try_watching(
         &self,
         caller: &Caller,
-        question: &Question<'_>,
+        access: &Access<'_>,
     ) -> Result<bool, Option<StatusCode>> {
-        let uri = question.selection.uri(question.resource, "", &EMPTY_WATCH);
+        let uri = access.selection.uri(access.resource, "", &EMPTY_WATCH);
         let (credential, request) = (&caller.credential, Outgoing::get(&uri, JSON));
         let sending = self
             .upstream
@@ -260,7 +260,7 @@ impl Authorizer {
         match status {
             StatusCode::OK => Ok(true),
             StatusCode::UNAUTHORIZED => Err(Some(status)),
-            _ => self.ask(caller, question, Verb::Watch).await,
+            _ => self.ask(caller, access, Verb::Watch).await,
         }
     }
 
@@ -268,7 +268,7 @@ impl Authorizer {
         &self,
         key: &str,
         identity: &Identity,
-        question: &Question<'_>,
+        access: &Access<'_>,
         answers: [Option<bool>; 2],
     ) {
         let (newest, mut suspended) = self.register.read(|grants| {
@@ -278,11 +278,11 @@ impl Authorizer {
                 suspended.unwrap_or_default(),
             )
         });
-        suspended[question.verb as usize] = false;
+        suspended[access.verb as usize] = false;
         let grant = Grant {
             identity: identity.clone(),
-            resource: question.resource.clone(),
-            selection: question.selection.clone(),
+            resource: access.resource.clone(),
+            selection: access.selection.clone(),
             allowed: answers,
             suspended,
             order: newest.map_or(0, |order| order + 1),
@@ -295,8 +295,8 @@ impl Authorizer {
     }
 }
 
-/// yurthub showed these to every pod, online too.
-fn is_open_to_visitors(resource: &Resource) -> bool {
+/// What every pod could read through the proxy that it had before.
+fn is_open_to_provisional(resource: &Resource) -> bool {
     [Resource::services(), Resource::slices()].contains(resource)
 }
 

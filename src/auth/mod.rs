@@ -5,9 +5,9 @@ mod authorizer;
 mod floor;
 mod jwt;
 mod peers;
+mod provisional;
 mod review;
 mod tokens;
-mod visitors;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,19 +17,21 @@ use futures_util::future::join_all;
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
-pub use authorizer::{Question, Right, Verb};
+pub use authenticator::token_of;
+pub use authorizer::{Access, Right, Verb};
 pub use floor::ClockFloor;
+pub use jwt::parts as jwt_parts;
 pub use peers::{AllowedPeer, PeerAuthenticator};
+pub use provisional::{ProvisionalPod, is_stand_in};
 pub use review::Attributes;
 pub use tokens::Tokens;
-pub use visitors::Arrival;
 
 use crate::certs;
 use crate::store::Store;
 use crate::upstream::{Credential, Upstream};
 use authenticator::Authenticator;
 use authorizer::Authorizer;
-use visitors::Visitors;
+use provisional::ProvisionalIdentities;
 
 /// Grants nothing anywhere, and lets a pod start.
 pub const PLACEHOLDER: &str = "holdfast-offline-placeholder";
@@ -98,7 +100,7 @@ pub struct Auth {
     pub grants: Authorizer,
     pub floor: ClockFloor,
     authenticator: Authenticator,
-    visitors: Visitors,
+    provisional: ProvisionalIdentities,
 }
 
 impl Auth {
@@ -108,7 +110,7 @@ impl Auth {
             grants: Authorizer::start(store, upstream.clone()),
             floor: ClockFloor::new(upstream.clone()),
             authenticator: Authenticator::start(store, upstream, node),
-            visitors: Visitors::start(store),
+            provisional: ProvisionalIdentities::start(store),
         }
     }
 
@@ -126,7 +128,7 @@ impl Auth {
     /// Whether a token has expired by the clock's floor. That of one of this node's pods never has,
     /// since offline it can get no other.
     pub async fn has_expired(&self, authorization: &HeaderValue) -> bool {
-        let Some(token) = authenticator::token_of(authorization) else {
+        let Some(token) = token_of(authorization) else {
             return false;
         };
         let Some(expiry) = jwt::expiry(token) else {
@@ -160,10 +162,10 @@ impl Auth {
         None
     }
 
-    /// Those that some known token has, and those of imported pods.
+    /// Those that some known token has, and provisional ones.
     pub async fn identities(&self) -> BTreeSet<Identity> {
         let mut identities = self.authenticator.identities().await;
-        identities.extend(self.visitors.identities().await);
+        identities.extend(self.provisional.identities().await);
         identities
     }
 
@@ -230,12 +232,16 @@ impl Auth {
             && self.authenticator.review(&authorization).await.is_some()
     }
 
-    /// Takes over the pods of an import, and the real tokens that they hold. Returns how many
-    /// of those were new.
-    pub async fn admit(&self, arrivals: impl Iterator<Item = &Arrival>) -> usize {
+    /// Gives pods provisional identities, and records those of their tokens that an API server
+    /// issued. Returns how many of those were new.
+    pub async fn add_provisional(
+        &self,
+        pods: impl Iterator<Item = &ProvisionalPod>,
+        is_issued: fn(&str) -> bool,
+    ) -> usize {
         let mut recovered = 0;
-        for pod in arrivals {
-            self.visitors.admit(pod).await;
+        for pod in pods {
+            self.provisional.add(pod).await;
             for (audience, token) in &pod.tokens {
                 let audiences = Tokens::audiences(audience);
                 let key = Tokens::key(
@@ -244,40 +250,37 @@ impl Auth {
                     &pod.pod_uid,
                     &audiences,
                 );
-                if visitors::is_issued(token) && !self.tokens.has(&key).await {
+                if is_issued(token) && !self.tokens.has(&key).await {
                     self.tokens.note(&key, &pod.pod_uid, token.clone());
                     recovered += 1;
                 }
             }
         }
         self.tokens.commit().await;
-        self.visitors.commit().await;
+        self.provisional.commit().await;
         recovered
     }
 
-    /// The imported pod behind a header, for use while the API server cannot be asked.
-    pub async fn visitor(&self, authorization: &HeaderValue) -> Option<Caller> {
+    /// The provisional identity behind a header, for use while the API server cannot be asked.
+    pub async fn provisional_caller(&self, authorization: &HeaderValue) -> Option<Caller> {
         Some(Caller {
-            identity: self
-                .visitors
-                .identity(authenticator::token_of(authorization)?)
-                .await?,
+            identity: self.provisional.identity(token_of(authorization)?).await?,
             // A reflector may outlast the outage, and must not take an invented token upstream.
             credential: Credential::Caller(certs::bearer(PLACEHOLDER)?),
             supplied_by_agent: false,
         })
     }
 
-    /// What stands in for the token of an imported pod that has no real one.
-    pub async fn pass(&self, pod_uid: &str) -> Option<String> {
-        self.visitors.pass(pod_uid).await
+    /// What stands in for the token of a provisional pod that has no real one.
+    pub async fn stand_in_token(&self, pod_uid: &str) -> Option<String> {
+        self.provisional.stand_in(pod_uid).await
     }
 
     /// From now on only the API server says who a pod is. Returns whether that is a change.
-    pub async fn end_visits(&self) -> bool {
-        let pods = self.visitors.pods().await;
-        self.visitors.clear();
-        self.visitors.commit().await;
+    pub async fn end_provisional(&self) -> bool {
+        let pods = self.provisional.pods().await;
+        self.provisional.clear();
+        self.provisional.commit().await;
         // The link may go again before a pod has presented its token.
         for pod_uid in &pods {
             for token in self.tokens.of_pod(pod_uid).await {
@@ -305,11 +308,11 @@ impl Auth {
         self.tokens.clear();
         self.grants.clear();
         self.authenticator.clear();
-        self.visitors.clear();
+        self.provisional.clear();
     }
 
     async fn caller(&self, identity: Identity, authorization: &HeaderValue) -> Caller {
-        let supplied_by_agent = match authenticator::token_of(authorization) {
+        let supplied_by_agent = match token_of(authorization) {
             Some(token) => self.tokens.was_replayed(token).await,
             None => false,
         };
@@ -324,11 +327,6 @@ impl Auth {
 /// The name by which the API server knows a service account.
 pub fn account_user(namespace: &str, name: &str) -> String {
     format!("{SERVICE_ACCOUNT}{namespace}:{name}")
-}
-
-/// Whether the header holds a token that was invented offline, and is not to leave the node.
-pub fn is_made_up(authorization: &HeaderValue) -> bool {
-    authenticator::token_of(authorization).is_some_and(visitors::is_made_up)
 }
 
 /// SHA-256, in base64.

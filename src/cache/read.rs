@@ -15,7 +15,7 @@ use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
 use crate::api::request::{Collection, Selection};
 use crate::api::selector::Selector;
-use crate::auth::{self, Caller, Identity, Question, Verb};
+use crate::auth::{self, Access, Caller, Identity, Verb};
 use crate::store::{StoreError, Tier};
 
 /// For how long a list of a large view counts as recent.
@@ -224,12 +224,12 @@ impl<'a> Read<'a> {
 
     /// Whether the client may read its part of a shared view.
     pub async fn authorize(&self, verb: Verb) -> bool {
-        let question = Question {
+        let access = Access {
             resource: &self.asked.resource,
             selection: &self.asked.selection,
             verb,
         };
-        self.cache.auth.grants.allow(self.client, &question).await
+        self.cache.auth.grants.allow(self.client, &access).await
     }
 
     /// Leaves a shared view to its clients' own for a while.

@@ -15,6 +15,7 @@ use crate::api::status;
 use crate::auth::{self, Auth, Caller, Identity};
 use crate::autonomy::Manager;
 use crate::cache::Cache;
+use crate::compat::yurthub;
 use crate::compat::yurthub::import::{self, Import};
 use crate::config::Configuration;
 use crate::proxy::{Answer, Proxy, Uncovered, answer, forward, payload};
@@ -161,7 +162,7 @@ impl Edge {
             RequestInfo::Get(_) | RequestInfo::List(_) | RequestInfo::Watch(_)
         );
         self.cache.released(Tier::Boot).await;
-        let made_up = auth::is_made_up(&authorization);
+        let made_up = auth::token_of(&authorization).is_some_and(yurthub::is_made_up);
         let mut caller = if made_up {
             None
         } else if reads || matches!(call, RequestInfo::Write(_)) {
@@ -170,7 +171,7 @@ impl Edge {
             self.auth.recognise(&authorization).await
         };
         if caller.is_none() && (made_up || !self.upstream.link().is_up()) {
-            caller = self.visitor(&authorization).await;
+            caller = self.provisional_caller(&authorization).await;
         }
         if made_up && caller.is_none() {
             return answer(status::unauthorized(
@@ -219,10 +220,10 @@ impl Edge {
     }
 
     /// A pod that was taken over from yurthub, as long as the API server cannot be asked about it.
-    async fn visitor(&self, authorization: &HeaderValue) -> Option<Caller> {
-        let visitor = self.auth.visitor(authorization).await?;
-        let online = self.upstream.is_online(&visitor.credential, Patience::Boot);
-        (!online.await).then_some(visitor)
+    async fn provisional_caller(&self, authorization: &HeaderValue) -> Option<Caller> {
+        let caller = self.auth.provisional_caller(authorization).await?;
+        let online = self.upstream.is_online(&caller.credential, Patience::Boot);
+        (!online.await).then_some(caller)
     }
 
     /// If a request works, and for some reason will not offline, the operator is told.

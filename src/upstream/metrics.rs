@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::api::body::{Body, BodyError};
 use crate::api::path::{Path, Target};
+use crate::telemetry::metrics::{Label, Page};
 
 /// Pods choose their User-Agents and paths, so they get only a part, and cannot crowd out the node.
 const MAX_TOPICS: usize = 256;
@@ -33,6 +34,15 @@ pub struct Topic {
 }
 
 impl Topic {
+    pub fn labels(&self) -> [Label<'_>; 4] {
+        [
+            ("client", &self.client),
+            ("verb", self.verb),
+            ("resource", &self.resource),
+            ("subresources", &self.subresource),
+        ]
+    }
+
     pub fn of(head: &Parts) -> Self {
         let agent = head.headers.get(USER_AGENT);
         let agent = agent.and_then(|agent| agent.to_str().ok()).unwrap_or("");
@@ -105,6 +115,15 @@ impl Counts {
 pub struct RequestMetrics(Mutex<BTreeMap<Topic, Arc<Counts>>>);
 
 impl RequestMetrics {
+    /// A counter's series begin with their first count, which keeps a scrape small.
+    pub fn write(&self, page: &mut Page, count: Count, further: &[Label]) {
+        self.each(&mut |topic, counts| {
+            if let value @ 1.. = counts.get(count) {
+                page.sample(&[&topic.labels(), further].concat(), value);
+            }
+        });
+    }
+
     /// Counts a request, as `open` until the result is dropped.
     pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> Counted {
         let room = match of_node {

@@ -89,7 +89,7 @@ impl Writes {
             return refusal;
         }
         let token = match tokens.replay(&key).await {
-            None if audiences.is_empty() => self.auth.pass(&pod.uid).await,
+            None if audiences.is_empty() => self.auth.stand_in_token(&pod.uid).await,
             recorded => recorded,
         };
         let token = token.unwrap_or_else(|| self.placeholder(namespace, &pod));

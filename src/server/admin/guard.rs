@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 
-use super::text::Refusal;
+use crate::compat::yurthub::reply::Refusal;
 use crate::host::secret;
 use crate::server::client::Client;
 

@@ -1,10 +1,7 @@
 //! The admin listener's routes. Their paths and replies are yurthub's, which OpenYurt's tools expect.
 
 mod guard;
-mod manifests;
-mod ota;
 mod pods;
-mod text;
 mod token;
 
 use std::path::PathBuf;
@@ -21,13 +18,13 @@ use super::metrics::Metrics;
 use super::route::take_secret;
 use super::{Role, Router};
 use crate::api::body::{self, Body};
+use crate::compat::yurthub::ota::{self, Ota};
+use crate::compat::yurthub::reply::{Refusal, text, typed};
 use crate::enroll::CertificateManager;
 use crate::proxy::Answer;
 use crate::telemetry::metrics;
 use crate::upstream::Upstream;
 use guard::Root;
-use manifests::Manifests;
-use text::{Refusal, text, typed};
 
 const NOT_JOINED: &str = "this node has not joined a cluster yet";
 
@@ -40,7 +37,7 @@ pub struct Admin {
     node: String,
     role: Role,
     upstream: Arc<Upstream>,
-    manifests: Manifests,
+    ota: Ota,
     metrics: Metrics,
     certificates: Arc<CertificateManager>,
 }
@@ -106,9 +103,9 @@ impl Admin {
             node: node.into(),
             role: router.role.clone(),
             upstream: router.upstream.clone(),
+            ota: Ota::new(node, router.upstream.clone(), settings.manifests),
             metrics: Metrics::new(router, certificates.clone()),
             certificates,
-            manifests: Manifests::new(settings.manifests),
         }
     }
 
@@ -147,7 +144,7 @@ impl Admin {
             )),
             Route::Pods => self.pods().await,
             Route::Token => self.take_token(body).await,
-            Route::Ota(order) => self.carry_out(&order).await,
+            Route::Ota(order) => self.ota.carry_out(&order).await,
         }
     }
 

@@ -5,7 +5,6 @@ use hyper::header::ACCEPT_ENCODING;
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::text::{Refusal, typed};
 use super::{Admin, NOT_JOINED};
 use crate::api::body::{self, Body, BodyError};
 use crate::api::list::Splitter;
@@ -13,12 +12,12 @@ use crate::api::path::Resource;
 use crate::api::request::{RequestInfo, Selection};
 use crate::api::{JSON, status};
 use crate::auth::Caller;
+use crate::compat::yurthub::ota::outline;
+use crate::compat::yurthub::reply::{Refusal, typed};
 use crate::proxy::{Answer, forward};
 use crate::render::Reader;
 use crate::server::Role;
 use crate::upstream::{Credential, Outgoing};
-
-const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
 
 impl Admin {
     pub(super) async fn pods(&self) -> Result<Response<Body>, Refusal> {
@@ -76,17 +75,4 @@ impl Admin {
             Answer::Watch(_) | Answer::Upgrade(..) => Err("the answer is no list".into()),
         }
     }
-}
-
-/// `None` unless the pod is of a YurtStaticSet.
-fn outline(pod: &Value) -> Option<Value> {
-    let metadata = &pod["metadata"];
-    let hash = metadata["annotations"][STATIC_POD_HASH].as_str()?;
-    Some(json!({
-        "metadata": {
-            "namespace": metadata["namespace"], "name": metadata["name"],
-            "annotations": {STATIC_POD_HASH: hash},
-        },
-        "status": {"phase": pod["status"]["phase"]},
-    }))
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use hyper::body::Incoming;
 use hyper::{Response, StatusCode};
 
-use super::text::{Refusal, text};
 use super::{Admin, guard};
 use crate::api::body::Body;
+use crate::compat::yurthub::reply::{Refusal, text};
 
 impl Admin {
     pub(super) async fn take_token(&self, body: Incoming) -> Result<Response<Body>, Refusal> {

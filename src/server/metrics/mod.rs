@@ -2,17 +2,17 @@
 
 mod process;
 mod readings;
-mod yurthub;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Edge, Router};
 use crate::cache::Stats;
+use crate::compat::yurthub;
 use crate::enroll::CertificateManager;
 use crate::store::Tier;
-use crate::telemetry::metrics::{Label, Page};
-use crate::upstream::{Count, Credential, RequestMetrics, Topic, Upstream};
+use crate::telemetry::metrics::Page;
+use crate::upstream::{Count, Credential, RequestMetrics, Upstream};
 use readings::{Reading, Readings};
 
 pub struct Metrics {
@@ -63,28 +63,15 @@ impl Metrics {
             cache(&mut page, stored);
             store(&mut page, stored);
         }
-        yurthub::write(&mut page, router, stored.as_ref());
+        let stored = stored.as_ref().map(|stored| yurthub::metrics::Stored {
+            shared: &stored.stats.shared,
+            is_behind: stored.edge.store.is_behind(),
+            missing_objects: stored.reading.missing_objects,
+        });
+        yurthub::metrics::write(&mut page, &router.upstream, &router.requests, stored);
         process::write(&mut page, self.started);
         page.finish()
     }
-}
-
-fn labels(topic: &Topic) -> [Label<'_>; 4] {
-    [
-        ("client", &topic.client),
-        ("verb", topic.verb),
-        ("resource", &topic.resource),
-        ("subresources", &topic.subresource),
-    ]
-}
-
-/// A counter's series begin with their first count, which keeps a scrape small.
-fn by_topic(page: &mut Page, tally: &RequestMetrics, count: Count, further: &[Label]) {
-    tally.each(&mut |topic, counts| {
-        if let value @ 1.. = counts.get(count) {
-            page.sample(&[&labels(topic), further].concat(), value);
-        }
-    });
 }
 
 fn since_1970(time: SystemTime) -> Duration {
@@ -123,18 +110,18 @@ fn link(page: &mut Page, upstream: &Upstream) {
         "holdfast_uplink_body_bytes_total",
         "Bytes of request and reply bodies on the uplink, as compressed.",
     );
-    by_topic(page, upstream.traffic(), Count::RequestBytes, &out);
-    by_topic(page, upstream.traffic(), Count::ReplyBytes, &back);
+    upstream.traffic().write(page, Count::RequestBytes, &out);
+    upstream.traffic().write(page, Count::ReplyBytes, &back);
 }
 
 fn requests(page: &mut Page, requests: &RequestMetrics) {
     page.counter("holdfast_requests_total", "Requests of the node's clients.");
-    by_topic(page, requests, Count::Begun, &[]);
+    requests.write(page, Count::Begun, &[]);
     page.counter(
         "holdfast_served_bytes_total",
         "Bytes of reply bodies to the node's clients.",
     );
-    by_topic(page, requests, Count::ReplyBytes, &[]);
+    requests.write(page, Count::ReplyBytes, &[]);
 }
 
 fn certificates(page: &mut Page, expiries: &[(&str, Option<SystemTime>)]) {

@@ -55,7 +55,7 @@ const FLANNEL: Component = Component {
 
 impl Component {
     fn runs_in(&self, pod: &Pod) -> bool {
-        self.namespaces.contains(&&*pod.arrival.namespace)
+        self.namespaces.contains(&&*pod.provisional.namespace)
             && pod.labels[self.label.0] == self.label.1
     }
 }
@@ -240,7 +240,7 @@ impl Copier<'_> {
 
     /// What it reads in order to start, besides Services and EndpointSlices.
     async fn component(&mut self, component: &Component, pod: &Pod) -> Result<(), Failure> {
-        let (identity, name, node) = (&pod.arrival.identity(), component.name, self.node);
+        let (identity, name, node) = (&pod.provisional.identity(), component.name, self.node);
         let all = Selection::default();
         self.discovery(identity).await;
         if name == KUBE_PROXY.name {

@@ -113,7 +113,7 @@ impl Run {
             }
         });
         let replace = async {
-            if auth.end_visits().await {
+            if auth.end_provisional().await {
                 cache.dismiss_shared();
                 tracing::info!(
                     "the API server is back, and replaces what was imported from yurthub"
@@ -185,7 +185,12 @@ impl Run {
             self.mark(|_| {}).await;
         }
         // First, since a power cut takes the volumes with it.
-        let tokens = auth.admit(pods.found.iter().map(|pod| &pod.arrival)).await;
+        let tokens = auth
+            .add_provisional(
+                pods.found.iter().map(|pod| &pod.provisional),
+                super::tokens::is_issued,
+            )
+            .await;
         self.progress.send_replace(());
 
         let mut copier = Copier {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::disk::{self, Cached, DiskCache, Flaw};
 use super::kinds::PODS;
 use crate::api::object::items;
-use crate::auth::Arrival;
+use crate::auth::ProvisionalPod;
 
 const PROJECTED: &str = "volumes/kubernetes.io~projected";
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -18,7 +18,7 @@ const MIRROR: &str = "kubernetes.io/config.mirror";
 pub struct Pod {
     pub cached: Cached,
     pub labels: Value,
-    pub arrival: Arrival,
+    pub provisional: ProvisionalPod,
 }
 
 pub struct Pods {
@@ -41,9 +41,9 @@ pub fn read(disk: &DiskCache, node: &str, kubelet_root: &Path) -> Pods {
         let pod: Value = serde_json::from_slice(&cached.json).unwrap_or_default();
         if pod["spec"]["nodeName"] == node {
             newest = newest.max(cached.version);
-            let arrival = arrival(&pod, &directory);
+            let provisional = provisional(&pod, &directory);
             let static_uid = pod["metadata"]["annotations"][MIRROR].as_str();
-            let has_directory = unaccounted.remove(static_uid.unwrap_or(&arrival.pod_uid));
+            let has_directory = unaccounted.remove(static_uid.unwrap_or(&provisional.pod_uid));
             is_kubelets |= has_directory;
             // yurthub misses deletions. kubelet removes the directory of a pod that it has started
             // only after one.
@@ -57,7 +57,7 @@ pub fn read(disk: &DiskCache, node: &str, kubelet_root: &Path) -> Pods {
             place.push(Pod {
                 cached,
                 labels,
-                arrival,
+                provisional,
             });
         }
         true
@@ -84,7 +84,7 @@ pub fn read(disk: &DiskCache, node: &str, kubelet_root: &Path) -> Pods {
     }
 }
 
-fn arrival(pod: &Value, directory: &Path) -> Arrival {
+fn provisional(pod: &Value, directory: &Path) -> ProvisionalPod {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let pod_uid = text(&pod["metadata"]["uid"]);
     let mut tokens = Vec::new();
@@ -106,7 +106,7 @@ fn arrival(pod: &Value, directory: &Path) -> Arrival {
         }
     }
     let account = pod["spec"]["serviceAccountName"].as_str();
-    Arrival {
+    ProvisionalPod {
         namespace: text(&pod["metadata"]["namespace"]),
         service_account: account.unwrap_or("default").into(),
         pod_uid,

@@ -1,21 +1,24 @@
 //! Upgrades that the node's owner starts. yurt-manager marks a pod as out of date, and nothing
 //! happens to it until someone on the node asks here.
 
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use hyper::{Method, Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::Admin;
-use super::text::{Refusal, typed};
+use super::manifests::Manifests;
+use super::reply::{Refusal, typed};
 use crate::api::body::{self, Body};
 use crate::api::object::items;
 use crate::api::path::{Path, Resource};
 use crate::api::{JSON, STRATEGIC_PATCH};
 use crate::telemetry::text::timestamp;
-use crate::upstream::{Credential, Outgoing, Patience};
+use crate::upstream::{Credential, Outgoing, Patience, Upstream};
 
 const NEEDS_UPGRADE: &str = "PodNeedUpgrade";
+const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
 const IMAGE_READY: &str = "PodImageReady";
 /// Comes before the revision's hash in both conditions' messages.
 const REVISION: &str = "controllerrevision: ";
@@ -61,8 +64,23 @@ impl Order {
 /// Why the server did not do as asked. There is no code if it did not answer.
 struct Failure(Option<StatusCode>, String);
 
-impl Admin {
-    pub(super) async fn carry_out(&self, order: &Order) -> Result<Response<Body>, Refusal> {
+pub struct Ota {
+    node: String,
+    upstream: Arc<Upstream>,
+    manifests: Manifests,
+}
+
+impl Ota {
+    /// `manifests` is where kubelet reads static pods.
+    pub fn new(node: &str, upstream: Arc<Upstream>, manifests: PathBuf) -> Self {
+        Self {
+            node: node.into(),
+            upstream,
+            manifests: Manifests::new(manifests),
+        }
+    }
+
+    pub async fn carry_out(&self, order: &Order) -> Result<Response<Body>, Refusal> {
         if !(self.upstream.is_online(&Credential::Node, Patience::Full)).await {
             return Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -217,4 +235,17 @@ fn check_image(pod: &Value, key: &str) -> Result<(), String> {
         word(&image["reason"]),
         word(&image["message"])
     ))
+}
+
+/// What OpenYurt's upgrade worker reads of a pod. `None` unless the pod is of a YurtStaticSet.
+pub fn outline(pod: &Value) -> Option<Value> {
+    let metadata = &pod["metadata"];
+    let hash = metadata["annotations"][STATIC_POD_HASH].as_str()?;
+    Some(json!({
+        "metadata": {
+            "namespace": metadata["namespace"], "name": metadata["name"],
+            "annotations": {STATIC_POD_HASH: hash},
+        },
+        "status": {"phase": pod["status"]["phase"]},
+    }))
 }

@@ -2,28 +2,39 @@
 
 use std::env::consts::{ARCH, OS};
 
-use super::{Stored, by_topic, labels};
-use crate::server::Router;
 use crate::telemetry::metrics::Page;
 use crate::upstream::{Count, RequestMetrics, Upstream};
 
-pub fn write(page: &mut Page, router: &Router, stored: Option<&Stored>) {
+/// What only an edge node has.
+pub struct Stored<'a> {
+    /// The plurals of the shared views.
+    pub shared: &'a [String],
+    pub is_behind: bool,
+    pub missing_objects: Option<u64>,
+}
+
+pub fn write(
+    page: &mut Page,
+    upstream: &Upstream,
+    requests: &RequestMetrics,
+    stored: Option<Stored>,
+) {
     version(page);
-    let shared = stored.map_or(&[][..], |stored| &stored.stats.shared);
-    servers(page, &router.upstream, shared);
+    let shared = stored.as_ref().map_or(&[][..], |stored| stored.shared);
+    servers(page, upstream, shared);
 
     page.gauge(
         "node_yurthub_in_flight_requests_collector",
         "Open requests, but lists and watches of shared resources.",
     );
-    let open = in_flight(page, &router.requests, Count::Open);
+    let open = in_flight(page, requests, Count::Open);
     page.gauge("node_yurthub_in_flight_requests_total", "Their sum.")
         .value(open);
     page.gauge(
         "node_yurthub_aggregated_in_flight_requests_collector",
         "Open lists and watches of shared resources.",
     );
-    let open = in_flight(page, &router.requests, Count::OpenShared);
+    let open = in_flight(page, requests, Count::OpenShared);
     page.gauge(
         "node_yurthub_aggregated_in_flight_requests_total",
         "Their sum.",
@@ -34,15 +45,15 @@ pub fn write(page: &mut Page, router: &Router, stored: Option<&Stored>) {
         "node_yurthub_proxy_traffic_collector",
         "Bytes of reply bodies from the API servers.",
     );
-    by_topic(page, router.upstream.traffic(), Count::ReplyBytes, &[]);
+    upstream.traffic().write(page, Count::ReplyBytes, &[]);
 
     let Some(stored) = stored else { return };
     page.gauge(
         "node_yurthub_error_keys_persistency_status",
         "1 unless the store is behind.",
     )
-    .value((!stored.edge.store.is_behind()).into());
-    if let Some(missing) = stored.reading.missing_objects {
+    .value((!stored.is_behind).into());
+    if let Some(missing) = stored.missing_objects {
         page.gauge(
             "node_yurthub_error_keys_count",
             "The same as holdfast_missing_objects.",
@@ -97,7 +108,7 @@ fn servers(page: &mut Page, upstream: &Upstream, shared: &[String]) {
     for server in &servers {
         server.own_reads.each(&mut |topic, counts| {
             if shared.contains(&topic.resource) {
-                let labels = [&labels(topic)[..], &[("server", &server.url)]].concat();
+                let labels = [&topic.labels()[..], &[("server", &server.url)]].concat();
                 page.sample(&labels, counts.get(Count::Open));
             }
         });
@@ -110,7 +121,7 @@ fn in_flight(page: &mut Page, requests: &RequestMetrics, count: Count) -> u64 {
     requests.each(&mut |topic, counts| {
         let open = counts.get(count);
         if open > 0 && !topic.resource.is_empty() {
-            page.sample(&labels(topic), open);
+            page.sample(&topic.labels(), open);
             sum += open;
         }
     });

@@ -1,4 +1,4 @@
-//! The admin routes' replies, which are plain text and no `Status`.
+//! The admin routes' replies, which like yurthub's are plain text and no `Status`.
 
 use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
