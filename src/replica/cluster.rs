@@ -131,12 +131,22 @@ impl Replica {
     /// reached.
     pub(super) async fn cluster_checked(&self) {
         // A new store belongs to whichever cluster answers, so its first lists need not wait.
-        let is_new = self.store.cluster() == ClusterMarks::default()
-            && self.cluster.checks.borrow().asked.is_none();
-        if !is_new {
+        if !self.is_unclaimed() {
             self.until_asked(|| self.resemblance() != Resemblance::None)
                 .await;
         }
+    }
+
+    /// Returns once a new store knows its cluster, as it must before it keeps a list.
+    pub(super) async fn cluster_claimed(&self) {
+        if self.is_unclaimed() {
+            self.until_asked(|| true).await;
+        }
+    }
+
+    fn is_unclaimed(&self) -> bool {
+        self.cluster.checks.borrow().asked.is_none()
+            && self.store.cluster() == ClusterMarks::default()
     }
 
     /// Returns once the current server has been asked and `enough` holds, or it cannot be reached.
