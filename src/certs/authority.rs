@@ -1,26 +1,30 @@
-//! The node's own CA, and the serving certificates that it signs. Both have one fixed shape, which
-//! takes far fewer bytes to write out than a library for certificates would add.
+//! The node's own CA, and the serving certificates that it signs.
+//!
+//! This uses x509-cert, since rcgen cannot put several organizations in a CSR, and always marks name
+//! constraints as critical.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::time::SystemTime;
 
-use super::der::{
-    self, Attribute, DNS_NAME, ECDSA_WITH_SHA256, Extension, INTEGER, NAMES, OCTET_STRING,
-    SEQUENCE, TRUE, pem, value,
+use der::asn1::OctetString;
+use der::oid::db::{rfc4519::COMMON_NAME, rfc5280::ID_KP_SERVER_AUTH};
+use der::{Encode, Sequence};
+use x509_cert::ext::pkix::constraints::name::GeneralSubtree;
+use x509_cert::ext::pkix::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, KeyUsages,
+    NameConstraints, SubjectKeyIdentifier,
 };
-use super::key::{Key, NoRandomness};
-use super::{Certified, x509};
+use x509_cert::ext::{Extension, ToExtension};
+use x509_cert::time::{Time, Validity};
+use x509_cert::{AlgorithmIdentifier, SubjectPublicKeyInfo, Version};
+use x509_cert::{name::Name, serial_number::SerialNumber};
+
+use super::key::{Key, KeyError, SIGNATURE_ALGORITHM};
+use super::{Certified, to_pem, x509};
 
 const AUTHORITY: &str = "holdfast node authority";
 const SERVER: &str = "holdfast pod listener";
-
-// Whole DER values.
-const VERSION_3: &[u8] = b"\xa0\x03\x02\x01\x02";
-const SERVER_AUTH: &[u8] = b"\x06\x08\x2b\x06\x01\x05\x05\x07\x03\x01";
-/// Linux has no time before 1970, and rustls refuses one. The end is RFC 5280's "never".
-const ALWAYS: &[u8] = b"\x30\x20\x17\x0d700101000000Z\x18\x0f99991231235959Z";
-const DIGITAL_SIGNATURE: &[u8] = b"\x03\x02\x07\x80";
-const KEY_CERT_SIGN: &[u8] = b"\x03\x02\x02\x04";
 
 pub struct Authority {
     key: Key,
@@ -28,79 +32,113 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// A new one, and the PEM to [`parse`](Self::parse) it from, which holds its key. It can vouch
-    /// for no DNS name but the API server's, and those below them.
-    pub fn generate() -> Result<(Self, String), NoRandomness> {
-        let key = Key::generate()?;
-        let subtrees = NAMES.map(|name| value(SEQUENCE, &[&value(DNS_NAME, &[name.as_bytes()])]));
-        let permitted = value(0xa0, &[&subtrees.concat()]);
-        let no_intermediates = value(INTEGER, &[&[0]]);
-        let extensions = [
-            Extension::BasicConstraints.with(&value(SEQUENCE, &[TRUE, &no_intermediates])),
-            Extension::KeyUsage.with(KEY_CERT_SIGN),
-            Extension::SubjectKeyId.with(&value(OCTET_STRING, &[&key.id()])),
-            Extension::NameConstraints.with(&value(SEQUENCE, &[&permitted])),
-        ];
-        let certificate = sign(&key, AUTHORITY, &key, &extensions)?;
-        let authority = Self { key, certificate };
+    /// Returns a new CA, and the PEM to [`parse`](Self::parse) it from, which holds its key.
+    pub fn generate() -> Result<(Self, String), KeyError> {
+        let authority = Self::self_signed(Key::generate()?)?;
         let stored = authority.certificate_pem() + &authority.key.pem();
         Ok((authority, stored))
     }
 
-    /// `None` unless it is an authority of our making, and undamaged.
+    /// The CA may sign for no DNS name but the API server's, and those below them.
+    fn self_signed(key: Key) -> Result<Self, KeyError> {
+        let name = x509::name(&[], AUTHORITY)?;
+        let subtree = |base| GeneralSubtree {
+            base,
+            minimum: 0,
+            maximum: None,
+        };
+        let permitted = x509::server_names(&BTreeSet::new())?.0.into_iter();
+        let constraints = NameConstraints {
+            permitted_subtrees: Some(permitted.map(subtree).collect()),
+            excluded_subtrees: None,
+        };
+        let no_intermediates = BasicConstraints {
+            ca: true,
+            path_len_constraint: Some(0),
+        };
+        let extensions = vec![
+            no_intermediates.to_extension(&name, &[])?,
+            KeyUsage(KeyUsages::KeyCertSign.into()).to_extension(&name, &[])?,
+            SubjectKeyIdentifier(OctetString::new(key.id())?).to_extension(&name, &[])?,
+            // They are not critical, or a library that does not know them would refuse the whole bundle.
+            (false, &constraints).to_extension(&name, &[])?,
+        ];
+        let certificate = sign(&key, name, &key, extensions)?;
+        Ok(Self { key, certificate })
+    }
+
+    /// Returns `None` unless the agent made this CA, and it is undamaged.
     pub fn parse(stored: &str) -> Option<Self> {
         let key = Key::load(super::private_key(stored).ok()?.secret_der())?;
         let certificate = super::certificates(stored).ok()?.first()?.to_vec();
-        let (signed, signature) = x509::signed_part(&certificate)?;
-        let ours = key.signed(signed, signature)
-            && der::seal(signed, signature) == certificate
-            && x509::attributes(&certificate, Attribute::CommonName) == [AUTHORITY];
+        let ours = key.has_signed(&certificate)
+            && x509::subject_values(&certificate, COMMON_NAME) == [AUTHORITY];
         ours.then_some(Self { key, certificate })
     }
 
     pub fn certificate_pem(&self) -> String {
-        pem("CERTIFICATE", &self.certificate)
+        to_pem("CERTIFICATE", &self.certificate)
     }
 
     /// A serving certificate for the API server's names and these addresses, with a new key.
-    pub fn issue(&self, addresses: &BTreeSet<IpAddr>) -> Result<Certified, NoRandomness> {
-        let key = Key::generate()?;
-        let issuer = value(0x80, &[&self.key.id()]);
-        let extensions = [
-            Extension::BasicConstraints.with(&value(SEQUENCE, &[])),
-            Extension::KeyUsage.with(DIGITAL_SIGNATURE),
-            Extension::ExtendedKeyUsage.with(&value(SEQUENCE, &[SERVER_AUTH])),
-            Extension::AuthorityKeyId.with(&value(SEQUENCE, &[&issuer])),
-            der::alternative_names(addresses),
+    pub fn issue(&self, addresses: &BTreeSet<IpAddr>) -> Result<Certified, KeyError> {
+        let (key, name) = (Key::generate()?, x509::name(&[], SERVER)?);
+        let issuer = AuthorityKeyIdentifier {
+            key_identifier: Some(OctetString::new(self.key.id())?),
+            ..Default::default()
+        };
+        let not_a_ca = BasicConstraints {
+            ca: false,
+            path_len_constraint: None,
+        };
+        let extensions = vec![
+            not_a_ca.to_extension(&name, &[])?,
+            KeyUsage(KeyUsages::DigitalSignature.into()).to_extension(&name, &[])?,
+            ExtendedKeyUsage(vec![ID_KP_SERVER_AUTH]).to_extension(&name, &[])?,
+            issuer.to_extension(&name, &[])?,
+            x509::server_names(addresses)?.to_extension(&name, &[])?,
         ];
         Ok(Certified {
-            chain: vec![sign(&self.key, SERVER, &key, &extensions)?.into()],
+            chain: vec![sign(&self.key, name, &key, extensions)?.into()],
             key: key.into_der(),
         })
     }
 }
 
+/// RFC 5280's `TBSCertificate`. x509-cert builds its own only for RustCrypto's signers, and ours is ring.
+#[derive(Sequence)]
+struct ToBeSigned {
+    #[asn1(context_specific = "0")]
+    version: Version,
+    serial_number: SerialNumber,
+    algorithm: AlgorithmIdentifier,
+    issuer: Name,
+    validity: Validity,
+    subject: Name,
+    public_key: SubjectPublicKeyInfo,
+    #[asn1(context_specific = "3")]
+    extensions: Vec<Extension>,
+}
+
 fn sign(
     authority: &Key,
-    subject: &str,
+    subject: Name,
     key: &Key,
-    extensions: &[Vec<u8>],
-) -> Result<Vec<u8>, NoRandomness> {
-    let name = |name: &str| value(SEQUENCE, &[&Attribute::CommonName.with(name)]);
-    authority.sign(&value(
-        SEQUENCE,
-        &[
-            VERSION_3,
-            // Each key is certified once. The first byte keeps the number positive and minimal.
-            &value(INTEGER, &[&[1], &key.id()]),
-            ECDSA_WITH_SHA256,
-            &name(AUTHORITY),
-            ALWAYS,
-            &name(subject),
-            &key.public_key_info(),
-            &value(0xa3, &[&value(SEQUENCE, &[&extensions.concat()])]),
-        ],
-    ))
+    extensions: Vec<Extension>,
+) -> Result<Vec<u8>, KeyError> {
+    let content = ToBeSigned {
+        version: Version::V3,
+        // Each key is certified once, so its ID is a unique serial number.
+        serial_number: SerialNumber::new(&[&[1], &key.id()[..]].concat())?,
+        algorithm: SIGNATURE_ALGORITHM,
+        issuer: x509::name(&[], AUTHORITY)?,
+        // A node's clock may be wrong, so the certificate is valid at any time that Linux can have.
+        validity: Validity::new(SystemTime::UNIX_EPOCH.try_into()?, Time::INFINITY),
+        subject,
+        public_key: key.public_key_info()?,
+        extensions,
+    };
+    authority.sign(&content.to_der()?)
 }
 
 #[cfg(test)]
@@ -137,10 +175,21 @@ mod tests {
         assert!(trusted(&Authority::generate().unwrap().0, 0).is_err());
 
         let names = |name: &str| verify_server_name(&certificate, &name.try_into().unwrap());
-        for name in NAMES.into_iter().chain(addresses) {
+        for name in x509::SERVER_NAMES.into_iter().chain(addresses) {
             names(name).unwrap();
         }
+        assert!(issued.names_address(&parsed[1]) && !issued.names_address(&[1; 4].into()));
+        assert_eq!(issued.validity().unwrap().start, std::time::UNIX_EPOCH);
         assert!(names("example.com").is_err() && names("169.254.2.2").is_err());
+    }
+
+    /// Running pods trust the stored CA, and an OS image may roll back to the release that wrote it.
+    #[test]
+    fn a_ca_from_release_0_1_loads_and_a_new_one_has_the_same_content() {
+        let stored = Authority::parse(include_str!("fixtures/pod-ca.pem")).unwrap();
+        let content = |it: &[u8]| x509::parse(it).unwrap().tbs_certificate().clone();
+        let again = Authority::self_signed(stored.key).unwrap();
+        assert_eq!(content(&again.certificate), content(&stored.certificate));
     }
 
     #[test]
@@ -150,7 +199,7 @@ mod tests {
         for at in 0..authority.certificate.len() {
             let mut damaged = authority.certificate.clone();
             damaged[at] ^= 1;
-            let stored = pem("CERTIFICATE", &damaged) + key;
+            let stored = to_pem("CERTIFICATE", &damaged) + key;
             assert!(Authority::parse(&stored).is_none(), "byte {at}");
         }
         let other = Authority::generate().unwrap().0.certificate_pem();

@@ -1,8 +1,11 @@
-//! A key of the agent's own making, and a request to have it certified.
+//! A private key that the agent generates, and the certificate signing request (CSR) for it.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use der::asn1::{Any, BitString};
+use der::oid::db::rfc5912::{ECDSA_WITH_SHA_256, ID_EC_PUBLIC_KEY, SECP_256_R_1};
+use der::{Decode, Encode, Sequence};
 use ring::digest::{SHA256, digest};
 use ring::rand::SystemRandom;
 use ring::signature::{
@@ -10,24 +13,40 @@ use ring::signature::{
     UnparsedPublicKey,
 };
 use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
+use x509_cert::ext::ToExtension;
+use x509_cert::request::{CertReqInfo, ExtensionReq, Version};
+use x509_cert::{AlgorithmIdentifier, SubjectPublicKeyInfo};
 
-use super::der::{self, Attribute, BIT_STRING, INTEGER, SEQUENCE, SET, pem, value};
+use super::{to_pem, x509};
 
-const EC_P256: &[u8] =
-    b"\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07";
-const EXTENSION_REQUEST: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x09\x0e";
+pub const SIGNATURE_ALGORITHM: AlgorithmIdentifier = AlgorithmIdentifier {
+    oid: ECDSA_WITH_SHA_256,
+    parameters: None,
+};
 
 #[derive(Debug, thiserror::Error)]
-#[error("the kernel gives no random bytes for a key")]
-pub struct NoRandomness;
+pub enum KeyError {
+    #[error("the kernel gives no random bytes for a key")]
+    NoRandomness,
+    #[error("cannot encode a certificate: {0}")]
+    Encoding(#[from] der::Error),
+}
 
 /// Whom a certificate is to name.
 #[derive(Clone, PartialEq)]
 pub struct Subject {
     pub common_name: String,
     pub organizations: Vec<String>,
-    /// A server's, which then has the API server's names too.
+    /// Empty for a client. A serving certificate also gets the API server's DNS names.
     pub addresses: BTreeSet<IpAddr>,
+}
+
+/// The outer layer of a certificate, and of a CSR.
+#[derive(Sequence)]
+struct Signed {
+    content: Any,
+    algorithm: AlgorithmIdentifier,
+    signature: BitString,
 }
 
 pub struct Key {
@@ -36,10 +55,11 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn generate() -> Result<Self, NoRandomness> {
+    pub fn generate() -> Result<Self, KeyError> {
         let random = SystemRandom::new();
         let pkcs8 = EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, &random);
-        Self::load(pkcs8.map_err(|_| NoRandomness)?.as_ref()).ok_or(NoRandomness)
+        let key = pkcs8.ok().and_then(|pkcs8| Self::load(pkcs8.as_ref()));
+        key.ok_or(KeyError::NoRandomness)
     }
 
     pub(super) fn load(pkcs8: &[u8]) -> Option<Self> {
@@ -55,53 +75,59 @@ impl Key {
     }
 
     pub fn pem(&self) -> String {
-        pem("PRIVATE KEY", &self.pkcs8)
+        to_pem("PRIVATE KEY", &self.pkcs8)
     }
 
     pub(super) fn into_der(self) -> PrivateKeyDer<'static> {
         PrivatePkcs8KeyDer::from(self.pkcs8).into()
     }
 
-    pub(super) fn public_key_info(&self) -> Vec<u8> {
-        let public = value(BIT_STRING, &[&[0], self.pair.public_key().as_ref()]);
-        value(SEQUENCE, &[EC_P256, &public])
+    pub(super) fn public_key_info(&self) -> der::Result<SubjectPublicKeyInfo> {
+        Ok(SubjectPublicKeyInfo {
+            algorithm: AlgorithmIdentifier {
+                oid: ID_EC_PUBLIC_KEY,
+                parameters: Some(SECP_256_R_1.into()),
+            },
+            subject_public_key: BitString::from_bytes(self.pair.public_key().as_ref())?,
+        })
     }
 
-    /// `content` with its signature, as certificates and requests have it.
-    pub(super) fn sign(&self, content: &[u8]) -> Result<Vec<u8>, NoRandomness> {
+    /// Wraps DER `content` with its signature, which makes it a certificate or a CSR.
+    pub(super) fn sign(&self, content: &[u8]) -> Result<Vec<u8>, KeyError> {
         let signature = self.pair.sign(&SystemRandom::new(), content);
-        Ok(der::seal(
-            content,
-            signature.map_err(|_| NoRandomness)?.as_ref(),
-        ))
+        let signature = signature.map_err(|_| KeyError::NoRandomness)?;
+        let signed = Signed {
+            content: Any::from_der(content)?,
+            algorithm: SIGNATURE_ALGORITHM,
+            signature: BitString::from_bytes(signature.as_ref())?,
+        };
+        Ok(signed.to_der()?)
     }
 
-    pub(super) fn signed(&self, content: &[u8], signature: &[u8]) -> bool {
+    pub(super) fn has_signed(&self, certificate: &[u8]) -> bool {
         let public = UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, self.pair.public_key());
-        public.verify(content, signature).is_ok()
+        let verify = |signed: Signed| {
+            (signed.algorithm == SIGNATURE_ALGORITHM).then_some(())?;
+            let (content, signature) = (signed.content.to_der().ok()?, signed.signature);
+            public.verify(&content, signature.as_bytes()?).ok()
+        };
+        Signed::from_der(certificate).is_ok_and(|signed| verify(signed).is_some())
     }
 
-    /// PKCS #10, as PEM.
-    pub fn request(&self, subject: &Subject) -> Result<String, NoRandomness> {
-        let organizations = subject.organizations.iter();
-        let mut name: Vec<u8> = organizations
-            .flat_map(|name| Attribute::Organization.with(name))
-            .collect();
-        name.extend(Attribute::CommonName.with(&subject.common_name));
-        let mut attributes = Vec::new();
+    /// A PKCS #10 request, as PEM.
+    pub fn request(&self, subject: &Subject) -> Result<String, KeyError> {
+        let mut request = CertReqInfo {
+            version: Version::V1,
+            subject: x509::name(&subject.organizations, &subject.common_name)?,
+            public_key: self.public_key_info()?,
+            attributes: Default::default(),
+        };
         if !subject.addresses.is_empty() {
-            let extensions = value(SEQUENCE, &[&der::alternative_names(&subject.addresses)]);
-            attributes = value(SEQUENCE, &[EXTENSION_REQUEST, &value(SET, &[&extensions])]);
+            let names = x509::server_names(&subject.addresses)?;
+            let extensions = ExtensionReq(vec![names.to_extension(&request.subject, &[])?]);
+            request.attributes.insert(extensions.try_into()?)?;
         }
-        let content = value(
-            SEQUENCE,
-            &[
-                &value(INTEGER, &[&[0]]),
-                &value(SEQUENCE, &[&name]),
-                &self.public_key_info(),
-                &value(0xa0, &[&attributes]),
-            ],
-        );
-        Ok(pem("CERTIFICATE REQUEST", &self.sign(&content)?))
+        let signed = self.sign(&request.to_der()?)?;
+        Ok(to_pem("CERTIFICATE REQUEST", &signed))
     }
 }

@@ -1,7 +1,6 @@
 //! Credentials for the API server, the PEM that they come in, and the node's own CA.
 
 mod authority;
-mod der;
 mod key;
 mod x509;
 
@@ -12,17 +11,18 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use der::asn1::AnyRef;
+use der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
+use der::{Encode, Tag};
 use hyper::header::HeaderValue;
-use rustls::RootCertStore;
-use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{RootCertStore, ServerConfig};
+use x509_cert::ext::pkix::SubjectAltName;
 
 pub use authority::Authority;
 pub use key::{Key, Subject};
-
-use der::Attribute;
 
 /// Whom to trust as the API server, and how to prove who we are.
 #[derive(Clone, PartialEq)]
@@ -101,20 +101,22 @@ impl Certified {
     }
 
     pub fn validity(&self) -> Option<Range<SystemTime>> {
-        x509::validity(self.leaf())
+        let validity = *x509::parse(self.leaf())?.tbs_certificate().validity();
+        Some(validity.not_before.into()..validity.not_after.into())
     }
 
-    pub fn common_name(&self) -> Option<&str> {
-        x509::attributes(self.leaf(), Attribute::CommonName).pop()
+    pub fn common_name(&self) -> Option<String> {
+        x509::subject_values(self.leaf(), COMMON_NAME).pop()
     }
 
-    pub fn organizations(&self) -> Vec<&str> {
-        x509::attributes(self.leaf(), Attribute::Organization)
+    pub fn has_organization(&self, name: &str) -> bool {
+        x509::subject_values(self.leaf(), ORGANIZATION_NAME).contains(&name.into())
     }
 
     pub fn names_address(&self, address: &IpAddr) -> bool {
-        let extensions = x509::key_and_rest(self.leaf()).unwrap_or_default().1;
-        memchr::memmem::find(extensions, &der::address(address)).is_some()
+        let found =
+            x509::parse(self.leaf()).and_then(|it| it.tbs_certificate().get_extension().ok()?);
+        found.is_some_and(|(_, SubjectAltName(names))| names.contains(&(*address).into()))
     }
 
     /// From one text that holds both.
@@ -137,9 +139,15 @@ impl Certified {
     }
 }
 
-/// The hash that kubeadm pins a CA by.
+/// The hash that kubeadm pins a CA by. It is taken of the very key that rustls would trust.
 pub fn key_hash(certificate: &[u8]) -> Option<String> {
-    Some(sha256(x509::key_and_rest(certificate)?.0))
+    let mut trusted = RootCertStore::empty();
+    trusted.add(certificate.into()).ok()?;
+    let key = AnyRef::new(
+        Tag::Sequence,
+        &trusted.roots.first()?.subject_public_key_info,
+    );
+    Some(sha256(&key.ok()?.to_der().ok()?))
 }
 
 /// In hex.
@@ -150,8 +158,14 @@ pub fn sha256(bytes: &[u8]) -> String {
 }
 
 pub fn bundle(certificates: &[CertificateDer<'_>]) -> String {
-    let blocks = certificates.iter().map(|der| der::pem("CERTIFICATE", der));
+    let blocks = certificates.iter().map(|der| to_pem("CERTIFICATE", der));
     blocks.collect()
+}
+
+fn to_pem(label: &str, der: &[u8]) -> String {
+    let line = |bytes| BASE64_STANDARD.encode(bytes) + "\n";
+    let lines: String = der.chunks(48).map(line).collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }
 
 /// `token` as a whole `Authorization` value, if it can be one.
@@ -266,6 +280,8 @@ mod tests {
         for key in [EC_KEY, ec_pkcs8, with_parameters] {
             assert_eq!(pair(EC_CERTIFICATE, key).err(), None);
         }
+        let v1 = pair(EC_CERTIFICATE, EC_KEY).unwrap();
+        assert!(v1.validity().is_some() && v1.common_name().is_some());
     }
 
     #[test]

@@ -63,11 +63,7 @@ impl Applicant {
         let wanted = &certificates.settings.bootstrap.organizations;
         let wait = match &held.own {
             None => LONGEST_WAIT,
-            Some(own)
-                if wanted
-                    .iter()
-                    .all(|name| own.organizations().contains(&&**name)) =>
-            {
+            Some(own) if wanted.iter().all(|name| own.has_organization(name)) => {
                 self.horizon.due_in(own, &certificates.upstream).await
             }
             Some(_) => Duration::ZERO,
@@ -176,7 +172,7 @@ impl Applicant {
         let is_hub = held
             .own
             .as_ref()
-            .is_some_and(|own| own.organizations().contains(&HUBS));
+            .is_some_and(|own| own.has_organization(HUBS));
         if !settings.bootstrap.organizations.is_empty() {
             vec![yurthubs]
         } else if is_hub || (settings.as_yurthub && settings.mode == Mode::Token) {

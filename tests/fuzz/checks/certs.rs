@@ -1,9 +1,11 @@
 //! PEM, and the X.509 in it.
 
-use rustls::RootCertStore;
+use der::Encode;
+use der::oid::db::rfc4519::ORGANIZATION_NAME;
 
-use super::der::{self, Attribute, SEQUENCE, value};
-use super::{Authority, Certified, bundle, certificates, key_hash, private_key, sha256, x509};
+use super::{
+    Authority, Certified, bundle, certificates, key_hash, private_key, sha256, to_pem, x509,
+};
 use crate::fuzz::Check;
 
 impl Check {
@@ -14,7 +16,7 @@ impl Check {
             found.iter().for_each(|each| read_certificate(each));
         }
         if let Ok(key) = private_key(&text) {
-            let again = private_key(&der::pem("PRIVATE KEY", key.secret_der()));
+            let again = private_key(&to_pem("PRIVATE KEY", key.secret_der()));
             assert_eq!(again, Ok(key));
         }
         if let Ok(pair) = Certified::parse(&text) {
@@ -25,33 +27,23 @@ impl Check {
 
     pub fn der(input: &[u8]) {
         read_certificate(input);
-        let _ = private_key(&der::pem("PRIVATE KEY", input));
-
-        // What our writer writes, at any length, our reader reads.
-        let (name, empty) = (String::from_utf8_lossy(input), value(SEQUENCE, &[]));
-        let subject = value(SEQUENCE, &[&Attribute::CommonName.with(&name)]);
-        let key = value(SEQUENCE, &[input]);
-        let signed = value(SEQUENCE, &[&empty.repeat(4), &subject, &key]);
-        let written = der::seal(&signed, input);
-        assert_eq!(x509::attributes(&written, Attribute::CommonName), [&*name]);
-        assert_eq!(x509::key_and_rest(&written), Some((&key[..], &[][..])));
-        assert_eq!(x509::signed_part(&written), Some((&signed[..], input)));
+        let _ = private_key(&to_pem("PRIVATE KEY", input));
     }
 }
 
 fn read_certificate(certificate: &[u8]) {
-    let _ = x509::signed_part(certificate);
-    let _ = x509::attributes(certificate, Attribute::Organization);
-    if let Some(validity) = x509::validity(certificate) {
-        // This panics outside the years 1970 to 9999.
-        for moment in [validity.start, validity.end] {
-            let _ = humantime::format_rfc3339_seconds(moment).to_string();
-        }
+    let _ = x509::subject_values(certificate, ORGANIZATION_NAME);
+    let hash = key_hash(certificate);
+    let Some(parsed) = x509::parse(certificate) else {
+        return;
+    };
+    let content = parsed.tbs_certificate();
+    // This panics outside the years 1970 to 9999.
+    for moment in [content.validity().not_before, content.validity().not_after] {
+        let _ = humantime::format_rfc3339_seconds(moment.into()).to_string();
     }
-    // A pin must be compared with the key that rustls goes on to trust.
-    let (hash, mut trusted) = (key_hash(certificate), RootCertStore::empty());
-    if trusted.add(certificate.into()).is_ok() && hash.is_some() {
-        let key = value(SEQUENCE, &[&trusted.roots[0].subject_public_key_info]);
-        assert_eq!(hash, Some(sha256(&key)));
+    // rustls and x509-cert must agree on which key a pin is compared with.
+    if let (Some(hash), Ok(key)) = (hash, content.subject_public_key_info().to_der()) {
+        assert_eq!(hash, sha256(&key));
     }
 }
