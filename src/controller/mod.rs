@@ -25,7 +25,7 @@ use std::sync::Arc;
 use clap::Parser;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
+use prometheus_client::registry::{Metric, Registry};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
@@ -50,6 +50,14 @@ struct Context {
     /// Served as /metrics. It escapes nothing in label values.
     registry: Arc<Mutex<Registry>>,
     require_grant: bool,
+}
+
+impl Context {
+    fn register_metric<M: Metric + Clone + Default>(&self, name: &str, help: &str) -> M {
+        let metric = M::default();
+        self.registry.lock().register(name, help, metric.clone());
+        metric
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -147,11 +155,9 @@ async fn lead(
     webhook: Option<&Webhook>,
     flags: Flags,
 ) -> leader::Lost {
-    let leading = Gauge::<i64>::default();
-    context.registry.lock().register(
+    let leading: Gauge = context.register_metric(
         "holdfast_controller_leader",
         "Whether this replica is the one that acts",
-        leading.clone(),
     );
     context.cache.filled().await;
     let monitoring = async {

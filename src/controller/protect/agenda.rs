@@ -78,11 +78,9 @@ impl Entry {
 
 impl<'a> Agenda<'a> {
     pub fn new(context: &'a Context) -> Self {
-        let pods_not_updated = Family::default();
-        context.registry.lock().register(
+        let pods_not_updated = context.register_metric(
             "holdfast_node_pods_not_updated",
             "Pods whose tolerations or readiness the controller keeps failing to write",
-            pods_not_updated.clone(),
         );
         Self {
             context,

@@ -72,11 +72,9 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(context: &Context) -> Self {
-        let writes = Family::default();
-        context.registry.lock().register(
+        let writes = context.register_metric(
             "holdfast_controller_writes",
             "Writes of tolerations, readiness, node marks and the Autonomy condition",
-            writes.clone(),
         );
         Self {
             api: context.api.clone(),

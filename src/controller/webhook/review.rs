@@ -68,11 +68,9 @@ struct Status {
 
 impl Reviewer {
     pub fn new(context: &Context) -> Self {
-        let reviews = Family::default();
-        context.registry.lock().register(
+        let reviews = context.register_metric(
             "holdfast_controller_webhook_reviews",
             "NotReady marks that the webhook undid or let pass",
-            reviews.clone(),
         );
         Self {
             context: context.clone(),
