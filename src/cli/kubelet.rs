@@ -79,11 +79,11 @@ fn listener(root: &Path) -> Result<String, Failure> {
     let mut obstacles = status.check.obstacles.iter();
     let lack = obstacles.find(|obstacle| ["missing", "agent"].contains(&&*obstacle.kind));
     match (status.listener, lack) {
-        (Some(listener), None) => Ok(listener),
-        (Some(listener), _) if status.link.up => Ok(listener),
-        (Some(_), Some(lack)) => Err(format!("it is offline, and {}", lack.problem).into()),
-        (None, Some(lack)) => Err(lack.problem.clone().into()),
-        (None, None) => Err("the running one is of an older release; restart it".into()),
+        (Some(_), Some(lack)) if !status.link.up => {
+            Err(format!("it is offline, and {}", lack.problem).into())
+        }
+        (Some(listener), _) => Ok(listener),
+        (None, lack) => Err(lack.map_or("it has no listener", |it| &it.problem).into()),
     }
 }
 
