@@ -34,23 +34,14 @@ impl Bucket {
     pub(super) fn create(database: &Arc<Database>, kind: &str, secret: bool) -> Self {
         // Locked first, so that a change of key cannot miss this set.
         let mut state = database.state.lock();
-        state.last_id += 1;
-        let id = state.last_id;
         let header = Header {
             kind: kind.into(),
-            meta: None,
             key_id: secret.then(|| database.common.codec.key_id()),
-            seq: 0,
-            void: Vec::new(),
-            garbage: None,
-            bytes: 0,
-            commit: 0,
-            spent: 0,
+            ..Header::default()
         };
-        state.insert(id, BucketState::new(header));
         Self {
             database: database.clone(),
-            id,
+            id: state.create(header),
             secret,
         }
     }
@@ -62,25 +53,21 @@ impl Bucket {
         take: impl Fn(&mut BucketState) -> bool,
     ) -> Vec<(Self, M)> {
         let mut state = database.state.lock();
-        let of_kind = state
-            .sets
-            .iter_mut()
-            .filter(|(_, set)| *set.header.kind == *kind);
-        of_kind
-            .filter_map(|(&id, set)| {
-                let meta = serde_json::from_str(set.header.meta.as_ref()?.get()).ok()?;
-                take(set).then(|| {
-                    (
-                        Self {
-                            database: database.clone(),
-                            id,
-                            secret: set.header.key_id.is_some(),
-                        },
-                        meta,
-                    )
-                })
-            })
-            .collect()
+        let found = state.sets.iter_mut().filter_map(|(&id, set)| {
+            let meta = set
+                .header
+                .meta
+                .as_ref()
+                .filter(|_| *set.header.kind == *kind)?;
+            let meta = serde_json::from_str(meta.get()).ok()?;
+            let handle = Self {
+                database: database.clone(),
+                id,
+                secret: set.header.key_id.is_some(),
+            };
+            take(set).then_some((handle, meta))
+        });
+        found.collect()
     }
 
     /// From now on its writes to flash count against a share, and wait while that is spent.
@@ -100,12 +87,7 @@ impl Bucket {
 
     /// Whether a reboot would find some state of it.
     pub fn is_on_flash(&self) -> bool {
-        self.database
-            .state
-            .lock()
-            .sets
-            .get(&self.id)
-            .is_some_and(|set| set.published_on_flash)
+        self.read(|set| set.published_on_flash).unwrap_or(false)
     }
 
     /// Whether it was removed, or lost with a damaged file.
@@ -115,11 +97,12 @@ impl Bucket {
 
     /// About how many bytes it takes.
     pub fn size(&self) -> u64 {
-        let state = self.database.state.lock();
-        state
-            .sets
-            .get(&self.id)
-            .map_or(0, |set| set.header.bytes + set.pending_bytes)
+        let size = self.read(|set| set.header.bytes + set.pending_bytes);
+        size.unwrap_or(0)
+    }
+
+    fn read<T>(&self, look: impl FnOnce(&BucketState) -> T) -> Option<T> {
+        Some(look(self.database.state.lock().sets.get(&self.id)?))
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
@@ -259,13 +242,8 @@ impl Bucket {
     }
 
     fn encode(&self, key: &str, seq: u64, value: Option<&[u8]>) -> Encoded {
-        value.map(|value| {
-            self.database
-                .common
-                .codec
-                .encode(&place(self.id, key, seq), value, self.secret)
-                .into()
-        })
+        let (codec, place) = (&self.database.common.codec, place(self.id, key, seq));
+        Some(codec.encode(&place, value?, self.secret).into())
     }
 
     /// What to compress against, if this value is going to wait in memory with many others.
@@ -283,9 +261,7 @@ impl Bucket {
         }
         // The change will be delivered unstored. The bulk file may lag; what a boot needs may not.
         if self.database.tier == Tier::Boot {
-            self.database.state.lock().refused += 1;
-            self.database
-                .fell_behind("too much is waiting to be written");
+            self.database.refused_change();
         }
         Err(StoreError::NoRoom)
     }

@@ -49,7 +49,7 @@ pub type RowId = (Arc<str>, u64);
 pub type Encoded = Option<Arc<[u8]>>;
 
 /// A set's stored header. Readers ignore fields that they do not know.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Header {
     pub kind: Box<str>,
@@ -71,6 +71,7 @@ pub struct Header {
     pub spent: u64,
 }
 
+#[derive(Default)]
 pub struct BucketState {
     pub header: Header,
     pub pins: Vec<u64>,
@@ -106,21 +107,7 @@ impl BucketState {
     pub fn new(header: Header) -> Self {
         Self {
             header,
-            pins: Vec::new(),
-            staging: None,
-            pending: BTreeMap::new(),
-            pending_bytes: 0,
-            sample: None,
-            durability: None,
-            edits: 0,
-            saved: 0,
-            flash_seq: None,
-            published_on_flash: false,
-            unclaimed: false,
-            maybe_on_flash: false,
-            share: None,
-            deferred: false,
-            exempt: 0,
+            ..Self::default()
         }
     }
 
@@ -196,7 +183,7 @@ pub struct DatabaseState {
     pub removed: Vec<u64>,
     /// Sets that are made together get neighbouring ids, and so share pages. Each run starts at
     /// random, since a set can be made before a slow file has shown which ids it holds.
-    pub last_id: u64,
+    last_id: u64,
     flush_interval: Duration,
     payload: u64,
     pending_bytes: u64,
@@ -223,13 +210,20 @@ pub struct DatabaseState {
     /// Counts commits and removals.
     pub revision: u64,
     /// How many changes that a boot needs were refused, and how many of them have been made up for.
-    pub refused: u64,
-    pub made_up: u64,
+    refused: u64,
+    made_up: u64,
     pub stopping: bool,
     pub closed: bool,
 }
 
 impl DatabaseState {
+    /// Adds a new set, and returns its id.
+    pub fn create(&mut self, header: Header) -> u64 {
+        self.last_id += 1;
+        self.insert(self.last_id, BucketState::new(header));
+        self.last_id
+    }
+
     pub fn insert(&mut self, id: u64, set: BucketState) {
         self.payload += set.payload();
         self.sets.insert(id, Box::new(set));
@@ -422,6 +416,24 @@ impl Database {
             self.common.recoveries.send_replace(());
         } else if state.made_up == state.refused {
             self.common.health.healed(self.tier);
+        }
+    }
+
+    /// Records that a change which a boot needs was refused.
+    pub fn refused_change(&self) {
+        self.state.lock().refused += 1;
+        self.fell_behind("too much is waiting to be written");
+    }
+
+    /// See [`super::Store::make_up`].
+    pub fn make_up<F: Future>(self: Arc<Self>, rewrite: F) -> impl Future<Output = ()> {
+        let refused = self.state.lock().refused;
+        async move {
+            if self.state.lock().made_up != refused {
+                rewrite.await;
+                self.signal(|state| state.made_up = state.made_up.max(refused));
+                self.flush_now();
+            }
         }
     }
 

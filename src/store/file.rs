@@ -329,17 +329,13 @@ fn settle(
     let (first, last) = (place(id, key, 0), place(id, key, u64::MAX));
     for entry in table.range(&first[..]..&last[..])? {
         let (place, value) = entry?;
-        all.insert(
-            parse_place(place.value())?.1,
-            (value.value().is_empty(), None),
-        );
+        let (_, seq) = parse_place(place.value())?;
+        all.insert(seq, (value.value().is_empty(), None));
     }
-    all.extend(new.iter().map(|((_, seq), value)| {
-        (
-            *seq,
-            (value.is_none(), Some(value.as_deref().unwrap_or_default())),
-        )
-    }));
+    for ((_, seq), value) in new {
+        let bytes = value.as_deref().unwrap_or_default();
+        all.insert(*seq, (value.is_none(), Some(bytes)));
+    }
     let versions: Vec<_> = all
         .iter()
         .map(|(&seq, &(deleted, _))| Version { seq, deleted })

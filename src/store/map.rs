@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::watch;
 
-use super::{Bucket, Durability, Loading, Share, Store, StoreError, Tier};
+use super::{Bucket, Durability, Loading, Row, Share, Store, StoreError, Tier};
 
 const READ_PAUSE: Duration = Duration::from_secs(1);
 
@@ -67,20 +67,12 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
     /// Takes in what an earlier run stored, under what this one has learnt since.
     async fn load(&self) {
         for (set, IgnoredAny) in self.store.found(self.tier, self.kind).await {
-            let mut stored = BTreeMap::new();
-            let read = loop {
-                let entry = |row: &super::Row| {
-                    stored.extend(
-                        serde_json::from_slice(&row.value)
-                            .map(|value| (row.key.to_string(), value)),
-                    )
-                };
-                match async { set.snapshot()?.for_each(entry).await }.await {
-                    // What cannot be read just now must not be written over.
-                    Err(StoreError::Unreadable) => tokio::time::sleep(READ_PAUSE).await,
-                    read => break read,
-                }
-            };
+            let mut stored = Vec::new();
+            let read = read_rows(&set, &mut |row| {
+                let value = serde_json::from_slice(&row.value);
+                stored.extend(value.map(|value| (row.key.to_string(), value)));
+            })
+            .await;
             // The store was cleared meanwhile, and this must not come back.
             if set.is_gone() {
                 continue;
@@ -89,8 +81,9 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
                 tracing::error!("cannot read all stored {}: {cause}", self.kind);
             }
             let mut contents = self.contents.lock();
-            stored.append(&mut contents.entries);
-            contents.entries = stored;
+            for (key, value) in stored {
+                contents.entries.entry(key).or_insert(value);
+            }
             if read.is_ok() && contents.set.is_none() {
                 contents.set = Some(set);
             } else {
@@ -199,6 +192,16 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         }
         if let Some(old) = std::mem::replace(&mut contents.set, new) {
             old.remove();
+        }
+    }
+}
+
+/// Retries until the disk answers, so that rows which cannot be read just now are not overwritten.
+async fn read_rows(set: &Bucket, visit: &mut (dyn FnMut(&Row) + Send)) -> Result<(), StoreError> {
+    loop {
+        match set.snapshot()?.for_each(&mut *visit).await {
+            Err(StoreError::Unreadable) => tokio::time::sleep(READ_PAUSE).await,
+            read => return read,
         }
     }
 }

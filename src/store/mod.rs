@@ -236,16 +236,7 @@ impl Store {
     /// The store stays behind after refusing a change that a boot needs, until `rewrite` has
     /// written all that was refused up to this call.
     pub fn make_up<F: Future>(&self, rewrite: F) -> impl Future<Output = ()> + use<F> {
-        let database = self.database(Tier::Boot).clone();
-        let refused = database.state.lock().refused;
-        async move {
-            if database.state.lock().made_up == refused {
-                return;
-            }
-            rewrite.await;
-            database.signal(|state| state.made_up = state.made_up.max(refused));
-            database.flush_now();
-        }
+        self.database(Tier::Boot).clone().make_up(rewrite)
     }
 
     pub fn cluster(&self) -> ClusterMarks {

@@ -3,7 +3,7 @@
 //! An owner may have spent a third of what the budget has left. So each of many greedy owners gets
 //! less, and some is always left for the others.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -50,7 +50,7 @@ impl Share {
 }
 
 #[derive(Default)]
-pub struct Shares(Mutex<BTreeMap<Box<str>, Arc<Share>>>);
+pub struct Shares(Mutex<HashMap<Box<str>, Arc<Share>>>);
 
 impl Shares {
     pub fn of(&self, owner: &str, budget: &Arc<Budget>) -> Arc<Share> {
@@ -73,7 +73,9 @@ impl Shares {
     pub fn spent(&self) -> Vec<String> {
         let shares = self.0.lock();
         let spent = shares.iter().filter(|(_, share)| share.is_spent());
-        spent.map(|(owner, _)| owner.to_string()).collect()
+        let mut owners = Vec::from_iter(spent.map(|(owner, _)| owner.to_string()));
+        owners.sort_unstable();
+        owners
     }
 }
 

@@ -59,14 +59,10 @@ impl Snapshot {
 
     pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
         let page = self.page(Bound::Included(key.into()), 1).await?;
-        let value = page
-            .rows
-            .into_iter()
-            .find(|(found, _)| **found == *key)
-            .and_then(|(_, row)| row.1.map(|v| (row.0, v)));
-        value
-            .map(|(seq, value)| self.decode(key, seq, &value))
-            .transpose()
+        match page.rows.get(key) {
+            Some((seq, Some(value))) => self.decode(key, *seq, value).map(Some),
+            _ => Ok(None),
+        }
     }
 
     /// The next few rows in key order; none at the end.
