@@ -137,10 +137,7 @@ pub fn node_digest(json: &[u8]) -> Option<u32> {
     let metadata = node.get_mut("metadata")?.as_object_mut()?;
     metadata.remove("resourceVersion");
     metadata.remove("managedFields");
-    let conditions = node
-        .pointer_mut("/status/conditions")
-        .and_then(|conditions| conditions.as_array_mut());
-    for condition in conditions.into_iter().flatten() {
+    for condition in items_mut(&mut node, "/status/conditions") {
         condition.as_object_mut()?.remove("lastHeartbeatTime");
     }
     Some(crc32fast::hash(node.to_string().as_bytes()))

@@ -28,50 +28,32 @@ fn failure(code: StatusCode, reason: &str, message: &str, details: Option<Value>
     json_reply(code, status.to_string())
 }
 
-/// Has no `Retry-After`, which would make client-go repeat the call ten times before it reports.
+/// A failure that the agent itself decides on, and that says so.
+fn own_failure(code: StatusCode, reason: &str, message: &str) -> Reply {
+    failure(code, reason, &format!("holdfast: {message}"), None)
+}
+
+/// It has no `Retry-After`, which would make client-go repeat the call ten times before it reports.
 pub fn unavailable(message: &str) -> Reply {
-    failure(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "ServiceUnavailable",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    let code = StatusCode::SERVICE_UNAVAILABLE;
+    own_failure(code, "ServiceUnavailable", message)
 }
 
 pub fn unauthorized(message: &str) -> Reply {
-    failure(
-        StatusCode::UNAUTHORIZED,
-        "Unauthorized",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    own_failure(StatusCode::UNAUTHORIZED, "Unauthorized", message)
 }
 
 pub fn forbidden(message: &str) -> Reply {
-    failure(
-        StatusCode::FORBIDDEN,
-        "Forbidden",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    own_failure(StatusCode::FORBIDDEN, "Forbidden", message)
 }
 
 pub fn bad_request(message: &str) -> Reply {
-    failure(
-        StatusCode::BAD_REQUEST,
-        "BadRequest",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    own_failure(StatusCode::BAD_REQUEST, "BadRequest", message)
 }
 
 pub fn too_large(message: &str) -> Reply {
-    failure(
-        StatusCode::PAYLOAD_TOO_LARGE,
-        "RequestEntityTooLarge",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    let code = StatusCode::PAYLOAD_TOO_LARGE;
+    own_failure(code, "RequestEntityTooLarge", message)
 }
 
 /// client-go waits, and repeats the call by itself.

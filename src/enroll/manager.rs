@@ -1,6 +1,6 @@
 //! What the tasks that look after the credentials share, and what they tell the operator.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -21,7 +21,7 @@ use crate::upstream::Upstream;
 
 const NEW_TOKEN: &str = r#"make a token with `kubeadm token create`, and as root on this node run: curl -d '{"jointoken":"TOKEN"}' http://127.0.0.1:10267/v1/token"#;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub enum Topic {
     Files,
     Saving,
@@ -72,7 +72,8 @@ pub struct CertificateManager {
     pub(super) retry: Notify,
     pub(super) serving_expiry: Mutex<Option<SystemTime>>,
     unsaved: Mutex<Option<Issued>>,
-    troubles: Mutex<BTreeMap<Topic, Trouble>>,
+    /// Indexed by [`Topic`].
+    troubles: Mutex<[Option<Trouble>; 4]>,
 }
 
 impl CertificateManager {
@@ -150,33 +151,24 @@ impl CertificateManager {
                 ),
                 None => "the API server refuses the node's credentials".into(),
             };
-            let rejoining = troubles.remove(&Topic::Client);
+            let rejoining = troubles[Topic::Client as usize].take();
             let trouble = match rejoining {
                 Some(why) => Trouble::new(format!("{problem}; {}", why.problem), why.fix),
                 None if self.held.borrow().label.is_some() => Trouble::needs_token(problem),
                 None => Trouble::new(problem, "renew the kubeconfig's token, or check its plugin"),
             };
-            troubles.insert(Topic::Client, trouble);
+            troubles[Topic::Client as usize] = Some(trouble);
         }
-        troubles.into_values().collect()
+        troubles.into_iter().flatten().collect()
     }
 
     /// Logs a trouble when it is new.
     pub(super) fn note(&self, topic: Topic, trouble: Option<Trouble>) {
-        let mut troubles = self.troubles.lock();
-        let Some(trouble) = trouble else {
-            troubles.remove(&topic);
-            return;
-        };
-        if troubles.get(&topic) != Some(&trouble) {
-            tracing::warn!(
-                event = "credentials",
-                "{}; {}",
-                trouble.problem,
-                trouble.fix
-            );
-            troubles.insert(topic, trouble);
+        let known = &mut self.troubles.lock()[topic as usize];
+        if let Some(Trouble { problem, fix }) = trouble.as_ref().filter(|_| *known != trouble) {
+            tracing::warn!(event = "credentials", "{problem}; {fix}");
         }
+        *known = trouble;
     }
 
     pub(super) fn hold(&self, now: Held) {

@@ -1,7 +1,7 @@
 //! The agent's own certificates on disk. They are laid out as yurthub's, so that each can take over
 //! from the other.
 
-use std::fs::{self};
+use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};

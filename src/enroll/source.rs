@@ -102,17 +102,11 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
         Some(issued) => Some(issued.pem.clone()),
         None => fs::read_to_string(pki.current(Stem::of(settings.mode))).ok(),
     };
-    held.own = pem
-        .filter(|pem| {
-            held.label
-                .as_ref()
-                .is_some_and(|label| pem.starts_with(label))
-        })
+    let is_labelled = |pem: &String| held.label.as_ref().is_some_and(|it| pem.starts_with(it));
+    let any_name = settings.mode != Mode::Token || settings.node.is_none();
+    held.own = (pem.filter(is_labelled))
         .and_then(|pem| Certified::parse(&pem).ok())
-        .filter(|own| {
-            settings.mode != Mode::Token || settings.node.is_none() || node_of(own) == settings.node
-        })
-        .filter(|_| !held.roots.is_empty());
+        .filter(|own| !held.roots.is_empty() && (any_name || node_of(own) == settings.node));
     if held.own.is_some() {
         credentials = Ok(Credentials {
             roots: held.roots.clone(),

@@ -1,6 +1,5 @@
 //! Who holds the other end of a TCP connection on this host.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -199,9 +198,9 @@ const REMEMBERED_CGROUPS: usize = 256;
 
 /// Whether cgroup `id` is a pod's. IDs are not reused and cgroups cannot move, so a verdict holds.
 fn in_pod(id: u64, own_cgroup: impl FnOnce() -> Option<u64>) -> io::Result<Option<bool>> {
-    static VERDICTS: Mutex<BTreeMap<u64, bool>> = Mutex::new(BTreeMap::new());
+    static VERDICTS: Mutex<Vec<(u64, bool)>> = Mutex::new(Vec::new());
     let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(&verdict) = verdicts.get(&id) {
+    if let Some(&(_, verdict)) = verdicts.iter().find(|(known, _)| *known == id) {
         return Ok(Some(verdict));
     }
     let Some(mount) = cgroup2_mount(&String::from_utf8_lossy(&fs::read("/proc/self/mounts")?))
@@ -227,7 +226,7 @@ fn in_pod(id: u64, own_cgroup: impl FnOnce() -> Option<u64>) -> io::Result<Optio
         if verdicts.len() == REMEMBERED_CGROUPS {
             verdicts.clear();
         }
-        verdicts.insert(id, verdict);
+        verdicts.push((id, verdict));
     }
     Ok(verdict)
 }

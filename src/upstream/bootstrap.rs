@@ -6,7 +6,7 @@ use tokio::time::timeout;
 use super::server::{Lane, Server};
 use super::tls::Tls;
 use super::{Outgoing, Payload, TlsError, Upstream, UpstreamError};
-use crate::api::body::{self, Reply};
+use crate::api::body::Reply;
 use crate::certs::Credentials;
 
 /// Its connections are its own, say nothing of the link, and end with it.
@@ -58,10 +58,7 @@ impl BootstrapClient {
                     continue;
                 }
             };
-            let exchange = async {
-                let sent = slot.send(request.head.clone(), body::full(payload.clone()));
-                body::buffer(sent.await.map_err(|failure| failure.cause)?).await
-            };
+            let exchange = slot.fetch(request.head.clone(), payload.clone());
             failure = match timeout(limit, exchange).await {
                 Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(cause)) => UpstreamError::Broken(cause).to_string(),

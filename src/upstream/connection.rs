@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::Either;
 use hyper::client::conn::http1;
 use hyper::header::{HOST, HeaderValue};
@@ -21,7 +22,7 @@ use super::http2::{self, Session};
 use super::metrics::Topic;
 use super::server::{Lane, Server};
 use super::watchdog;
-use crate::api::body::{Body, BodyError, holding};
+use crate::api::body::{self, Body, BodyError, Reply, holding};
 
 /// For [`Line::keep_alive`]. HTTP/1.1 has no ping, and the heartbeats' connection is probed once
 /// between two renewals of the Lease.
@@ -173,6 +174,12 @@ impl Drop for Slot {
 impl Slot {
     pub fn connection(&self) -> &Arc<Connection> {
         &self.0
+    }
+
+    /// Sends a request, and reads its whole reply.
+    pub async fn fetch(self, head: Parts, payload: Bytes) -> Result<Reply, BodyError> {
+        let sent = self.send(head, body::full(payload)).await;
+        body::buffer(sent.map_err(|failure| failure.cause)?).await
     }
 
     pub async fn send(self, mut head: Parts, body: Body) -> Result<Response<Body>, SendError> {

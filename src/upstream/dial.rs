@@ -86,14 +86,11 @@ impl Line {
     /// is not delivered from the send buffer when the link returns.
     pub fn cut(&self) {
         if let Some(socket) = self.socket.lock().take() {
-            let _ = setsockopt(
-                &socket,
-                sockopt::Linger,
-                &libc::linger {
-                    l_onoff: 1,
-                    l_linger: 0,
-                },
-            );
+            let reset = libc::linger {
+                l_onoff: 1,
+                l_linger: 0,
+            };
+            let _ = setsockopt(&socket, sockopt::Linger, &reset);
             let _ = socket.shutdown(Shutdown::Both);
         }
         self.closed.send_replace(true);
@@ -252,22 +249,12 @@ pub async fn dial(
     );
     let mut deadline = Instant::now() + SILENCE;
     loop {
-        match timeout_at(deadline, &mut handshake).await {
-            Ok(stream) => {
-                return Ok((
-                    stream.map_err(|cause| DialError::Tls(address.clone(), cause))?,
-                    line,
-                ));
-            }
-            Err(_) => {
-                deadline = line
-                    .heard
-                    .last()
-                    .map(|heard| heard + SILENCE)
-                    .filter(|later| *later > deadline)
-                    .ok_or_else(silent)?
-            }
+        if let Ok(stream) = timeout_at(deadline, &mut handshake).await {
+            let stream = stream.map_err(|cause| DialError::Tls(address.clone(), cause))?;
+            return Ok((stream, line));
         }
+        let later = line.heard.last().map(|heard| heard + SILENCE);
+        deadline = later.filter(|later| *later > deadline).ok_or_else(silent)?;
     }
 }
 
@@ -312,19 +299,11 @@ async fn connect(address: &Address) -> Result<TcpStream, DialError> {
 
 /// Returns the proxy's status line. Nothing can follow its reply, since in TLS we speak first.
 async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Address) -> io::Result<String> {
-    let authorization = proxy
-        .authorization
-        .as_ref()
-        .and_then(|value| value.to_str().ok());
-    let authorization = authorization
-        .map(|value| format!("Proxy-Authorization: {value}\r\n"))
-        .unwrap_or_default();
-    stream
-        .write_all(
-            format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n")
-                .as_bytes(),
-        )
-        .await?;
+    let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n");
+    if let Some(Ok(value)) = proxy.authorization.as_ref().map(|value| value.to_str()) {
+        request += &format!("Proxy-Authorization: {value}\r\n");
+    }
+    stream.write_all((request + "\r\n").as_bytes()).await?;
     let mut reply = Vec::with_capacity(512);
     while memchr::memmem::find(&reply, b"\r\n\r\n").is_none() {
         if reply.len() > MAX_PROXY_REPLY || stream.read_buf(&mut reply).await? == 0 {

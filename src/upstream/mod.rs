@@ -294,17 +294,13 @@ impl Upstream {
 
     /// How long every server that is up has been ready without a break.
     pub fn ready_for(&self) -> Duration {
-        let ready_for = |server: &Arc<Server>| match server.health() {
-            Health::Up { ready_since, .. } => {
-                Some(ready_since.map(|since| since.elapsed()).unwrap_or_default())
-            }
-            Health::Unknown | Health::Down => None,
-        };
-        self.servers
-            .iter()
-            .filter_map(ready_for)
-            .min()
-            .unwrap_or_default()
+        let up = self.healths().filter(|health| health.is_up());
+        let ready_for = up.map(|health| health.ready_since().map(|since| since.elapsed()));
+        ready_for.min().flatten().unwrap_or_default()
+    }
+
+    fn healths(&self) -> impl Iterator<Item = Health> {
+        self.servers.iter().map(|server| server.health())
     }
 
     /// [`Upstream::ready_for`], to judge a refusal by. A server can cease to be ready and keep its
@@ -324,21 +320,13 @@ impl Upstream {
     pub async fn is_online(&self, credential: &Credential, patience: Patience) -> bool {
         if self.link().starting {
             let mut changes = self.changes();
-            let _ = timeout_at(
-                self.started + patience.duration(),
-                changes.wait_for(|link| !link.starting),
-            )
-            .await;
-            if self
-                .servers
-                .iter()
-                .any(|server| server.heard.last().is_some())
-            {
-                let _ = timeout_at(
-                    self.started + ANSWER_TIMEOUT,
-                    changes.wait_for(|link| !link.starting),
-                )
-                .await;
+            let mut wait_for_outcome = async |limit| {
+                let outcome = changes.wait_for(|link| !link.starting);
+                let _ = timeout_at(self.started + limit, outcome).await;
+            };
+            wait_for_outcome(patience.duration()).await;
+            if self.last_heard().is_some() {
+                wait_for_outcome(ANSWER_TIMEOUT).await;
             }
         }
         self.link().serves(credential)
@@ -500,23 +488,12 @@ impl Upstream {
 
     /// The servers to try, in order: ready ones before those that merely answer.
     fn candidates(&self, credential: &Credential) -> Vec<&Arc<Server>> {
-        let (mut ready, mut others) = (Vec::new(), Vec::new());
-        for server in &self.servers {
-            match server.health() {
-                Health::Up {
-                    node_accepted: false,
-                    ..
-                } if *credential == Credential::Node => {}
-                Health::Up {
-                    ready_since: Some(_),
-                    ..
-                } => ready.push(server),
-                Health::Up {
-                    ready_since: None, ..
-                } => others.push(server),
-                Health::Unknown | Health::Down => {}
-            }
-        }
+        let usable = self.servers.iter().filter(|server| match credential {
+            Credential::Node => server.health().accepts_node(),
+            Credential::Caller(_) => server.health().is_up(),
+        });
+        let (mut ready, mut others): (Vec<_>, _) =
+            usable.partition(|server| server.health().ready_since().is_some());
         if self.balancing == Balancing::RoundRobin && !ready.is_empty() {
             let turn = self.turn.fetch_add(1, Relaxed) % ready.len();
             ready.rotate_left(turn);
@@ -527,23 +504,12 @@ impl Upstream {
 
     /// Works the link out from the servers' health, and says so if it changed.
     fn refresh_link(&self, reconnected: bool, cause: &str) {
-        let healths: Vec<_> = self.servers.iter().map(|server| server.health()).collect();
         let before = self.link();
-        let up = healths
-            .iter()
-            .any(|health| matches!(health, Health::Up { .. }));
+        let up = self.healths().any(Health::is_up);
         let link = Link {
-            starting: before.starting && !up && healths.contains(&Health::Unknown),
+            starting: before.starting && !up && self.healths().any(|it| it == Health::Unknown),
             up,
-            node_accepted: healths.iter().any(|health| {
-                matches!(
-                    health,
-                    Health::Up {
-                        node_accepted: true,
-                        ..
-                    }
-                )
-            }),
+            node_accepted: self.healths().any(Health::accepts_node),
             epoch: before.epoch + u64::from(reconnected),
         };
         if link.up && !before.up {

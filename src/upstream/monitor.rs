@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::header::AUTHORIZATION;
 use tokio::task::JoinSet;
@@ -15,7 +16,7 @@ use super::sampler::Sampler;
 use super::server::{Health, Lane, Server};
 use super::tls::Tls;
 use super::{ANSWER_TIMEOUT, Backoff, Outgoing, Upstream};
-use crate::api::{body, status};
+use crate::api::status;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// With the time that a dial may take, this keeps a healed link from going unnoticed for 10 s.
@@ -36,19 +37,15 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
     let (mut sampler, mut was_costly) = (Sampler::default(), false);
     loop {
         let Some(tls) = credentials.borrow_and_update().clone() else {
-            set_down(
-                &upstream,
-                &server,
-                "the node has no usable credentials",
-                &mut last_cause,
-            );
+            let cause = "the node has no usable credentials";
+            set_down(&upstream, &server, cause, &mut last_cause);
             let _ = credentials.changed().await;
             continue;
         };
         let started = Instant::now();
         let wait = async {
             // Each attempt against a server that refuses us costs a handshake, which is enough.
-            let is_hopeful = !matches!(server.health(), Health::Up { .. }) && !was_costly;
+            let is_hopeful = !server.health().is_up() && !was_costly;
             let mut dialling = dial_ahead(&server, &tls, is_hopeful);
             let probed = probe(&upstream, &server, &tls, &mut sampler).await;
             if probed.is_ok() {
@@ -67,12 +64,8 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
                     } else {
                         rest(&server, &connection, code, &mut refusals).await;
                         if connection.fell_silent() {
-                            set_down(
-                                &upstream,
-                                &server,
-                                &DialError::Silent(server.endpoint.address.clone()).to_string(),
-                                &mut last_cause,
-                            );
+                            let cause = DialError::Silent(server.endpoint.address.clone());
+                            set_down(&upstream, &server, &cause.to_string(), &mut last_cause);
                         }
                         if started.elapsed() >= PROBE_INTERVAL {
                             backoff.reset();
@@ -127,15 +120,7 @@ async fn probe(
         let mut head = Outgoing::get("/readyz", "*/*").head;
         head.headers
             .extend(tls.token.clone().map(|token| (AUTHORIZATION, token)));
-        let exchange = async {
-            body::buffer(
-                slot.send(head, body::full(Default::default()))
-                    .await
-                    .map_err(|failure| failure.cause)?,
-            )
-            .await
-        };
-        let code = match timeout(ANSWER_TIMEOUT, exchange).await {
+        let code = match timeout(ANSWER_TIMEOUT, slot.fetch(head, Bytes::new())).await {
             Ok(Ok(reply)) => {
                 upstream.note_time(reply.headers());
                 reply.status()
@@ -183,10 +168,8 @@ async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusa
 }
 
 fn set_up(upstream: &Upstream, server: &Server, code: StatusCode, same_connection: bool) {
-    let (was_up, was_ready) = match server.health() {
-        Health::Up { ready_since, .. } => (true, ready_since.filter(|_| same_connection)),
-        Health::Unknown | Health::Down => (false, None),
-    };
+    let was_up = server.health().is_up();
+    let was_ready = server.health().ready_since().filter(|_| same_connection);
     let ready_since = is_ready(code).then(|| was_ready.unwrap_or_else(Instant::now));
     server.health.send_replace(Health::Up {
         ready_since,

@@ -47,6 +47,23 @@ pub enum Health {
     Down,
 }
 
+impl Health {
+    pub fn is_up(self) -> bool {
+        matches!(self, Self::Up { .. })
+    }
+
+    pub fn accepts_node(self) -> bool {
+        matches!(self, Self::Up { node_accepted, .. } if node_accepted)
+    }
+
+    pub fn ready_since(self) -> Option<Instant> {
+        match self {
+            Self::Up { ready_since, .. } => ready_since,
+            Self::Unknown | Self::Down => None,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Pool {
     connections: Mutex<Vec<Arc<Connection>>>,
@@ -161,24 +178,22 @@ impl Server {
         connection.map_err(|cause| DialError::Http(self.endpoint.address.clone(), cause))
     }
 
-    pub fn retire_connections(&self) {
+    fn for_each_connection(&self, visit: impl Fn(&Connection)) {
         for pool in &self.pools {
-            pool.connections
-                .lock()
-                .iter()
-                .for_each(|connection| connection.retire());
+            pool.connections.lock().iter().for_each(|it| visit(it));
         }
     }
 
+    pub fn retire_connections(&self) {
+        self.for_each_connection(Connection::retire);
+    }
+
     pub fn cut_connections_with_credit_over(&self, most: usize) {
-        for pool in &self.pools {
-            for connection in pool.connections.lock().iter() {
-                let credit = connection.session.as_ref().map(|it| it.flow.credit());
-                if credit > Some(most) {
-                    connection.line.cut();
-                }
+        self.for_each_connection(|connection| {
+            if connection.session.as_ref().map(|it| it.flow.credit()) > Some(most) {
+                connection.line.cut();
             }
-        }
+        });
     }
 
     pub fn cut_connections(&self) {

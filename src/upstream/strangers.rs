@@ -4,7 +4,7 @@
 //! keeps it for the watches that it has. One pod could so have the agent hold a connection for
 //! each watch. A second pool costs handshakes, so it is used only for a while after a refusal.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const REMEMBERED: usize = 1024;
 #[derive(Default)]
 pub struct Strangers {
     hasher: RandomState,
-    accepted: Mutex<BTreeSet<u64>>,
+    accepted: Mutex<HashSet<u64>>,
     last_refusal: Mutex<Option<Instant>>,
 }
 
@@ -40,7 +40,7 @@ impl Strangers {
             accepted.remove(&hash);
             *self.last_refusal.lock() = Some(Instant::now());
         } else if accepted.insert(hash) && accepted.len() > REMEMBERED {
-            *accepted = BTreeSet::from([hash]);
+            *accepted = HashSet::from([hash]);
         }
     }
 }

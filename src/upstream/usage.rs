@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::server::Health;
 use super::{RequestMetrics, Upstream};
 
 pub struct ServerUsage<'a> {
@@ -24,7 +23,7 @@ impl Upstream {
             .map(|server| ServerUsage {
                 url: server.endpoint.to_string(),
                 address: server.endpoint.address.to_string(),
-                up: matches!(server.health(), Health::Up { .. }),
+                up: server.health().is_up(),
                 connections: server.sockets.open.load(Relaxed),
                 sent_bytes: server.sockets.sent.load(Relaxed),
                 received_bytes: server.sockets.received.load(Relaxed),

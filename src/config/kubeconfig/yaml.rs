@@ -2,7 +2,7 @@
 //!
 //! A serde deserializer for YAML would be a tenth of the agent's size.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput, Tag};
@@ -69,7 +69,7 @@ impl Value {
 pub fn parse(text: &str) -> Result<Option<Node>, Error> {
     let mut reader = Reader {
         parser: Parser::new_from_str(text),
-        anchors: BTreeMap::new(),
+        anchors: HashMap::new(),
         repeated_bytes: 0,
     };
     let mut document = None;
@@ -135,7 +135,7 @@ impl Node {
 
 struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
-    anchors: BTreeMap<usize, Node>,
+    anchors: HashMap<usize, Node>,
     repeated_bytes: usize,
 }
 
