@@ -295,7 +295,7 @@ mod tests {
         }
         splitter
             .finish()
-            .map(|(frame, metadata)| (items, frame, metadata))
+            .map(|(header, metadata)| (items, header, metadata))
     }
 
     fn value(rng: &mut fastrand::Rng, depth: u8) -> Value {
@@ -334,9 +334,9 @@ mod tests {
                 format!("{list:#}")
             };
 
-            let (items, frame, metadata) = split(text.as_bytes(), &mut rng).unwrap();
+            let (items, header, metadata) = split(text.as_bytes(), &mut rng).unwrap();
             let again = [
-                frame.opening().as_bytes(),
+                header.opening().as_bytes(),
                 &items.join(&b','),
                 ListHeader::closing(&metadata).as_bytes(),
             ]

@@ -193,10 +193,10 @@ impl RequestInfo {
             .headers
             .get(ACCEPT)
             .map_or(Some(""), |accept| accept.to_str().ok());
-        let is_read = |call: &Self| matches!(call, Self::Get(_) | Self::List(_) | Self::Watch(_));
+        let is_read = |info: &Self| matches!(info, Self::Get(_) | Self::List(_) | Self::Watch(_));
         match accept.and_then(|accept| Self::parse_plain(request, accept)) {
-            Some(call) if !impersonates => call,
-            _ if !Self::parse_plain(request, "").is_some_and(|call| is_read(&call)) => Self::Other,
+            Some(info) if !impersonates => info,
+            _ if !Self::parse_plain(request, "").is_some_and(|info| is_read(&info)) => Self::Other,
             _ if impersonates => Self::Uncovered("it impersonates another user"),
             _ => Self::Uncovered("it accepts no JSON"),
         }
@@ -451,7 +451,7 @@ mod tests {
     use super::VersionMatch::*;
     use super::*;
 
-    fn call(method: &str, uri: &str, headers: &[(&str, &str)]) -> RequestInfo {
+    fn info(method: &str, uri: &str, headers: &[(&str, &str)]) -> RequestInfo {
         let request = headers
             .iter()
             .fold(hyper::Request::builder(), |request, (name, value)| {
@@ -469,7 +469,7 @@ mod tests {
     }
 
     fn pods(query: &str) -> RequestInfo {
-        call("GET", &format!("/api/v1/pods?{query}"), &[])
+        info("GET", &format!("/api/v1/pods?{query}"), &[])
     }
 
     #[test]
@@ -554,27 +554,27 @@ mod tests {
             assert_eq!(pods(query), RequestInfo::Other, "{query}");
         }
         assert_eq!(
-            call("GET", "/api/v1/pods", &[("impersonate-user", "x")]),
+            info("GET", "/api/v1/pods", &[("impersonate-user", "x")]),
             RequestInfo::Uncovered("it impersonates another user")
         );
         assert_eq!(
-            call("GET", "/api/v1/pods", &[("accept", "application/yaml")]),
+            info("GET", "/api/v1/pods", &[("accept", "application/yaml")]),
             RequestInfo::Uncovered("it accepts no JSON")
         );
         assert_eq!(
-            call("GET", "/api/v1/namespaces/a/pods/b/log", &[]),
+            info("GET", "/api/v1/namespaces/a/pods/b/log", &[]),
             RequestInfo::Other
         );
-        let old_path = call("GET", "/api/v1/watch/pods?fieldSelector=a=b", &[]);
+        let old_path = info("GET", "/api/v1/watch/pods?fieldSelector=a=b", &[]);
         assert!(matches!(old_path, RequestInfo::Watch(_)));
         for uri in [
             "/api/v1/nodes/a?resourceVersion=soon",
             "/api/v1/watch/nodes?sendInitialEvents=true&resourceVersionMatch=NotOlderThan",
         ] {
-            assert_eq!(call("GET", uri, &[]), RequestInfo::Other, "{uri}");
+            assert_eq!(info("GET", uri, &[]), RequestInfo::Other, "{uri}");
         }
         assert_eq!(
-            call("PUT", "/api/v1/nodes/a?dryRun=All", &[]),
+            info("PUT", "/api/v1/nodes/a?dryRun=All", &[]),
             RequestInfo::Other
         );
     }
@@ -586,8 +586,8 @@ mod tests {
             pods("fieldSelector=b!=2,a=1")
         );
         assert_eq!(
-            call("GET", "/api/v1/watch/nodes/a", &[]),
-            call(
+            info("GET", "/api/v1/watch/nodes/a", &[]),
+            info(
                 "GET",
                 "/api/v1/nodes?watch=1&fieldSelector=metadata.name=a",
                 &[]

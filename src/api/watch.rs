@@ -152,7 +152,7 @@ pub fn write_event(out: &mut Vec<u8>, kind: &str, object: &[u8]) {
 
 pub fn write_bookmark(
     out: &mut Vec<u8>,
-    frame: &ListHeader,
+    header: &ListHeader,
     version: Version,
     ends_initial_events: bool,
 ) {
@@ -163,7 +163,7 @@ pub fn write_bookmark(
     };
     let object = format!(
         r#"{}"metadata":{{"resourceVersion":"{version}"{annotations}}}}}"#,
-        frame.item_prefix()
+        header.item_prefix()
     );
     write_event(out, "BOOKMARK", object.as_bytes());
 }
@@ -174,7 +174,7 @@ mod tests {
 
     #[test]
     fn events_survive_being_cut_anywhere() {
-        let frame = ListHeader {
+        let header = ListHeader {
             kind: "PodList".into(),
             api_version: "v1".into(),
             column_definitions: None,
@@ -182,7 +182,7 @@ mod tests {
         let pod = br#"{"metadata":{"namespace":"a","name":"b","resourceVersion":"7"}}"#;
         let mut stream = Vec::new();
         write_event(&mut stream, "DELETED", pod);
-        write_bookmark(&mut stream, &frame, 9, true);
+        write_bookmark(&mut stream, &header, 9, true);
 
         for size in 1..stream.len() {
             let (mut lines, mut events) = (Lines::default(), Vec::new());

@@ -4,14 +4,14 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::Failure;
+use super::BoxError;
 use crate::autonomy::last_server_time;
 use crate::host::clock;
 use crate::server::control;
 use crate::store::{Store, Tier};
 
 /// Returns what it did.
-pub fn run(root: &Path) -> Result<String, Failure> {
+pub fn run(root: &Path) -> Result<String, BoxError> {
     let now = clock::now()?;
     if matches!(control::connect(root), Ok(Some(_))) {
         return Ok("The clock stays: it is stepped only before the agent starts.".into());

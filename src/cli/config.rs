@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::Failure;
+use super::BoxError;
 use super::commands::Output;
 use super::configured::CommandLine;
 use super::flags::Flags;
-use super::trials::Occasion;
+use super::rules::Purpose;
 use crate::config::{Mistake, read_settings};
 use crate::enroll::certified_node;
 use crate::store::Store;
@@ -33,7 +33,7 @@ struct Report {
 
 impl Config {
     /// Returns whether the files are good.
-    pub fn run(self, flags: Flags) -> Result<bool, Failure> {
+    pub fn run(self, flags: Flags) -> Result<bool, BoxError> {
         let Self::Check { files, output } = self;
         let mistakes = match files.is_empty() {
             true => of_this_node(flags),
@@ -41,7 +41,9 @@ impl Config {
                 let files = files.iter().flat_map(|file| read_settings(file, true));
                 let line = CommandLine::parse(vec!["holdfast".into()])?.0;
                 let settings: Vec<_> = files.collect();
-                line.review(&settings, None, Occasion::Elsewhere).1.mistakes
+                line.validate(&settings, None, Purpose::CheckFiles)
+                    .1
+                    .mistakes
             }
         };
         let report = Report { mistakes };

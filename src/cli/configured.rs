@@ -11,9 +11,9 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use super::commands::Command;
 use super::flags::Flags;
 use super::keys::{self, Values};
-use super::trials::{self, Occasion};
+use super::rules::{self, Purpose};
 use super::yurthub;
-use crate::config::{Configuration, LastGood, Review, Setting, read_settings};
+use crate::config::{Configuration, LastGood, Setting, Validation, read_settings};
 use crate::store::Store;
 use crate::telemetry::text::plain;
 
@@ -58,12 +58,12 @@ impl CommandLine {
     }
 
     /// The values that apply, and the mistakes that the files hold.
-    pub fn review(
+    pub fn validate(
         &self,
         settings: &[Setting],
         last_good: Option<&Values>,
-        occasion: Occasion,
-    ) -> (Values, Review) {
+        purpose: Purpose,
+    ) -> (Values, Validation) {
         let (mut values, mut mistakes) = keys::resolve(settings, last_good);
         let node_name = match self.sets("node-name") {
             true => self.with(&values).ok().map(|flags| Setting {
@@ -74,12 +74,12 @@ impl CommandLine {
             }),
             false => values.get("node-name").cloned(),
         };
-        mistakes.extend(trials::run(self, &mut values, last_good, occasion));
-        let review = Review {
+        mistakes.extend(rules::run(self, &mut values, last_good, purpose));
+        let validation = Validation {
             mistakes,
             node_name,
         };
-        (values, review)
+        (values, validation)
     }
 }
 
@@ -87,20 +87,20 @@ impl CommandLine {
 pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     let (line, matches) = CommandLine::parse(arguments)?;
     let typed = line.with(&Values::new())?;
-    let occasion = match &typed.command {
+    let purpose = match &typed.command {
         // The way back must stay open when the config is what has gone wrong.
-        Some(Command::Kubelet(kubelet)) if kubelet.detaches() => return Ok(typed),
-        Some(Command::Config(_)) => Occasion::Node,
-        Some(_) => Occasion::Command,
-        None => Occasion::Start,
+        Some(Command::Kubelet(kubelet)) if kubelet.is_standalone() => return Ok(typed),
+        Some(Command::Config(_)) => Purpose::CheckNode,
+        Some(_) => Purpose::Command,
+        None => Purpose::Start,
     };
     let (file, must_exist) = (typed.config, line.sets("config"));
     let settings = read_settings(&file, must_exist);
 
     // The line that names the root directory may be the broken one. The unit's own leads to it.
-    let state = match occasion {
+    let state = match purpose {
         _ if line.sets("root-dir") => None,
-        Occasion::Start => std::env::var_os("STATE_DIRECTORY").map(PathBuf::from),
+        Purpose::Start => std::env::var_os("STATE_DIRECTORY").map(PathBuf::from),
         _ => Some(typed.root_dir),
     };
     let named = line.with(&keys::resolve(&settings, None).0)?.root_dir;
@@ -111,9 +111,12 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     // Another release may have written them.
     let last_good = last_good.map(|settings| keys::resolve(&settings, None).0);
 
-    let (values, review) = line.review(&settings, last_good.as_ref(), occasion);
-    if occasion == Occasion::Start && !has_worked && !review.mistakes.is_empty() {
-        let mistakes = review.mistakes.iter().map(|each| plain(&each.to_string()));
+    let (values, validation) = line.validate(&settings, last_good.as_ref(), purpose);
+    if purpose == Purpose::Start && !has_worked && !validation.mistakes.is_empty() {
+        let mistakes = validation
+            .mistakes
+            .iter()
+            .map(|each| plain(&each.to_string()));
         let message = mistakes.collect::<Vec<_>>().join("\n       ") + "\n";
         return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
     }
@@ -122,14 +125,16 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     flags.remarks.extend(flags.filters.remarks());
 
     // What could not be read just now must not be written over with less.
-    let applied = (is_readable || review.mistakes.is_empty()).then(|| LastGood {
+    let applied = (is_readable || validation.mistakes.is_empty()).then(|| LastGood {
         settings: values.values().cloned().collect(),
         root: flags.root_dir.clone(),
         state,
     });
     let read = move || read_settings(&file, must_exist);
-    let again = move |settings: &[Setting]| line.review(settings, Some(&values), Occasion::Node).1;
-    let configuration = Configuration::new(has_worked, applied, (settings, review), read, again);
+    let again =
+        move |settings: &[Setting]| line.validate(settings, Some(&values), Purpose::CheckNode).1;
+    let configuration =
+        Configuration::new(has_worked, applied, (settings, validation), read, again);
     flags.configuration = Some(Arc::new(configuration));
     Ok(flags)
 }

@@ -53,7 +53,7 @@ pub fn resolve(settings: &[Setting], last_good: Option<&Values>) -> (Values, Vec
     }
     let mut command = Flags::command();
     for setting in settings {
-        let Err((mistake, meant)) = judge(&mut command, setting) else {
+        let Err((mistake, intended)) = check_line(&mut command, setting) else {
             values.insert(setting.key.clone(), setting.clone());
             continue;
         };
@@ -61,10 +61,10 @@ pub fn resolve(settings: &[Setting], last_good: Option<&Values>) -> (Values, Vec
         for (key, good) in last_good.into_iter().flatten() {
             let was_here = good.file.starts_with(&setting.file);
             let still_set = values.get(key).is_some_and(|now| now.file == good.file);
-            let applies = match &meant {
-                Meant::Key => *key == setting.key && (was_here || !still_set),
-                Meant::Perhaps(near) => near.as_ref() == Some(key) && was_here && !still_set,
-                Meant::Anything => was_here && !still_set,
+            let applies = match &intended {
+                IntendedKey::Known => *key == setting.key && (was_here || !still_set),
+                IntendedKey::Nearest(near) => near.as_ref() == Some(key) && was_here && !still_set,
+                IntendedKey::Anything => was_here && !still_set,
             };
             if applies {
                 values.insert(key.clone(), good.clone());
@@ -75,32 +75,32 @@ pub fn resolve(settings: &[Setting], last_good: Option<&Values>) -> (Values, Vec
 }
 
 /// What a bad line was to set.
-enum Meant {
+enum IntendedKey {
     /// Its own, which is known.
-    Key,
+    Known,
     /// The nearest to its own, if any.
-    Perhaps(Option<String>),
+    Nearest(Option<String>),
     Anything,
 }
 
-fn judge(command: &mut Command, setting: &Setting) -> Result<(), (Mistake, Meant)> {
+fn check_line(command: &mut Command, setting: &Setting) -> Result<(), (Mistake, IntendedKey)> {
     let key = &setting.key;
-    let (shown, problem, meant) = match (flag(command, key).is_some(), &setting.value) {
+    let (shown, problem, intended) = match (flag(command, key).is_some(), &setting.value) {
         (true, Ok(_)) => match refusal(command, setting) {
             None => return Ok(()),
-            Some(problem) => (&key[..], problem, Meant::Key),
+            Some(problem) => (&key[..], problem, IntendedKey::Known),
         },
-        (true, Err(problem)) => (&key[..], problem.clone(), Meant::Key),
-        (false, Err(problem)) => ("", problem.clone(), Meant::Anything),
+        (true, Err(problem)) => (&key[..], problem.clone(), IntendedKey::Known),
+        (false, Err(problem)) => ("", problem.clone(), IntendedKey::Anything),
         (false, Ok(value)) => {
             let near = nearest(command, key);
             let hint = near.iter().map(|near| format!("; the nearest is {near}"));
             let problem = format!("there is no such key{}", hint.collect::<String>());
             let shown = if may_be_a_token(key, value) { "" } else { key };
-            (shown, problem, Meant::Perhaps(near))
+            (shown, problem, IntendedKey::Nearest(near))
         }
     };
-    Err((Mistake::new(setting, shown, problem), meant))
+    Err((Mistake::new(setting, shown, problem), intended))
 }
 
 /// A token alone on its line reads as a key if it ends in base64's `=`.

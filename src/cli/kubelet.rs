@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Failure, ask};
+use super::{BoxError, ask};
 use crate::host::kubelet::Service;
 use crate::host::secret::{self, Secret};
 use crate::host::{Peer, files};
@@ -49,12 +49,12 @@ enum Action {
 
 impl Kubelet {
     /// Whether it needs neither the agent nor its settings.
-    pub fn detaches(&self) -> bool {
+    pub fn is_standalone(&self) -> bool {
         matches!(self.action, Action::Detach | Action::Prepare)
     }
 
     /// Returns what it did.
-    pub fn run(&self, root: &Path) -> Result<String, Failure> {
+    pub fn run(&self, root: &Path) -> Result<String, BoxError> {
         let directory = std::path::absolute(&self.kubelet_dir)?;
         let files = Files::of(&directory);
         let wait = match self.action {
@@ -74,7 +74,7 @@ impl Kubelet {
 }
 
 /// The agent's URL, if kubelet would find its pods there.
-fn listener(root: &Path) -> Result<String, Failure> {
+fn listener(root: &Path) -> Result<String, BoxError> {
     let status = ask::status(root)?;
     let mut obstacles = status.check.obstacles.iter();
     let lack = obstacles.find(|obstacle| ["missing", "agent"].contains(&&*obstacle.kind));
@@ -121,7 +121,7 @@ impl Files {
         holds(&self.environment, DETACHED)
     }
 
-    fn attach(&self, listener: &str, root: &Path) -> Result<String, Failure> {
+    fn attach(&self, listener: &str, root: &Path) -> Result<String, BoxError> {
         let flags = self.flags();
         let service = Service::find();
         if let Some(objection) = service.as_ref().and_then(|unit| self.objection(unit)) {
@@ -151,7 +151,7 @@ impl Files {
 
     /// The agent asks for the secret exactly while that exists, so it exists only for a kubelet
     /// that is about to be given it.
-    fn prepare(&self) -> Result<String, Failure> {
+    fn prepare(&self) -> Result<String, BoxError> {
         if !holds(&self.environment, &self.attached()) || Peer::is_always_placed() {
             if Path::new(secret::DIRECTORY).exists() {
                 fs::remove_dir_all(secret::DIRECTORY)?;
@@ -188,7 +188,7 @@ impl Files {
         }
     }
 
-    fn detach(&self) -> Result<String, Failure> {
+    fn detach(&self) -> Result<String, BoxError> {
         if self.environment.parent().is_some_and(Path::exists) {
             write(&self.environment, DETACHED)?;
         }
@@ -200,7 +200,7 @@ impl Files {
     }
 
     /// Goes by what kubelet runs with, so that a repeat finishes a run that was cut short.
-    fn settle(&self, service: &Service, attached: bool, moved: bool) -> Result<&str, Failure> {
+    fn settle(&self, service: &Service, attached: bool, moved: bool) -> Result<&str, BoxError> {
         let Some(kubeconfigs) = service.kubeconfigs() else {
             return Ok(" from its next start");
         };

@@ -16,9 +16,9 @@ mod kubelet;
 #[cfg(test)]
 mod manual;
 mod pod_listener;
+mod rules;
 mod status;
 mod text;
-mod trials;
 mod values;
 mod yurthub;
 
@@ -34,10 +34,10 @@ use commands::Command;
 use flags::Flags;
 
 /// The exit status for a wrong argument or setting.
-const MISTAKEN: u8 = 2;
+const EXIT_USAGE: u8 = 2;
 
 /// Whatever is only printed before the program ends.
-type Failure = Box<dyn Error + Send + Sync>;
+type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Runs `holdfast` with the process's arguments.
 pub fn main() -> ExitCode {
@@ -46,19 +46,19 @@ pub fn main() -> ExitCode {
         Err(help) if !help.use_stderr() => help.exit(),
         Err(cause) => {
             telemetry::refuse_arguments(&cause);
-            return ExitCode::from(MISTAKEN);
+            return ExitCode::from(EXIT_USAGE);
         }
     };
     let outcome = match flags.command.take() {
         Some(command) => run(command, flags),
         None => {
-            telemetry::start(flags.log_level, Some(telemetry::Limit::default()));
+            telemetry::start(flags.log_level, Some(telemetry::RateLimit::default()));
             let remarks = std::mem::take(&mut flags.remarks);
             let settings = match flags.into_settings() {
                 Ok(settings) => settings,
                 Err(cause) => {
                     telemetry::last_words(&format!("error: {cause}"));
-                    return ExitCode::from(MISTAKEN);
+                    return ExitCode::from(EXIT_USAGE);
                 }
             };
             // As one line, since the log limits how often any one place may speak.
@@ -71,13 +71,13 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(|cause| {
         telemetry::last_words(&format!("holdfast: {cause}"));
         match cause.is::<Mistake>() {
-            true => ExitCode::from(MISTAKEN),
+            true => ExitCode::from(EXIT_USAGE),
             false => ExitCode::FAILURE,
         }
     })
 }
 
-fn run(command: Command, flags: Flags) -> Result<ExitCode, Failure> {
+fn run(command: Command, flags: Flags) -> Result<ExitCode, BoxError> {
     let root = &flags.root_dir.clone();
     let mistakes = flags.configuration.clone().unwrap_or_default().mistakes();
     let say =
@@ -85,7 +85,7 @@ fn run(command: Command, flags: Flags) -> Result<ExitCode, Failure> {
     let exit = |yes: bool, otherwise: u8| ExitCode::from(if yes { 0 } else { otherwise });
     let result = match command {
         Command::Check(output) => return Ok(exit(check::run(root, output, &mistakes)?, 1)),
-        Command::Config(config) => return Ok(exit(config.run(flags)?, MISTAKEN)),
+        Command::Config(config) => return Ok(exit(config.run(flags)?, EXIT_USAGE)),
         Command::Status(output) => status::run(root, output),
         Command::Cache(cache) => cache::run(root, cache.output, &cache.query()),
         Command::Kubelet(kubelet) => say(kubelet.run(root)?),

@@ -11,13 +11,13 @@ const NODE_NAME: &str = "node-name";
 
 /// What was found in the files.
 #[derive(Default)]
-pub struct Review {
+pub struct Validation {
     pub mistakes: Vec<Mistake>,
     /// Only the node's certificate can tell whether that is one too.
     pub node_name: Option<Setting>,
 }
 
-impl Review {
+impl Validation {
     /// The one mistake that quotes its value, since only both names explain it.
     pub fn contradiction(&self, certified: &str) -> Option<Mistake> {
         let setting = self.node_name.as_ref()?;
@@ -31,7 +31,7 @@ impl Review {
 }
 
 type Read = Box<dyn Fn() -> Vec<Setting> + Send + Sync>;
-type Reviewer = Box<dyn Fn(&[Setting]) -> Review + Send + Sync>;
+type Validator = Box<dyn Fn(&[Setting]) -> Validation + Send + Sync>;
 
 #[derive(Default)]
 pub struct Configuration {
@@ -40,8 +40,8 @@ pub struct Configuration {
     /// Until they are saved as the last good ones.
     applied: Mutex<Option<LastGood>>,
     /// Never locked across disk I/O.
-    seen: Mutex<(Vec<Setting>, Review)>,
-    files: Option<(Read, Reviewer)>,
+    seen: Mutex<(Vec<Setting>, Validation)>,
+    files: Option<(Read, Validator)>,
     certified: OnceLock<String>,
 }
 
@@ -49,15 +49,15 @@ impl Configuration {
     pub fn new(
         has_worked: bool,
         applied: Option<LastGood>,
-        seen: (Vec<Setting>, Review),
+        seen: (Vec<Setting>, Validation),
         read: impl Fn() -> Vec<Setting> + Send + Sync + 'static,
-        review: impl Fn(&[Setting]) -> Review + Send + Sync + 'static,
+        validate: impl Fn(&[Setting]) -> Validation + Send + Sync + 'static,
     ) -> Self {
         Self {
             has_worked,
             applied: Mutex::new(applied),
             seen: Mutex::new(seen),
-            files: Some((Box::new(read), Box::new(review))),
+            files: Some((Box::new(read), Box::new(validate))),
             certified: OnceLock::new(),
         }
     }
@@ -79,9 +79,9 @@ impl Configuration {
     }
 
     pub fn mistakes(&self) -> Vec<Mistake> {
-        let review = &self.seen.lock().1;
-        let name = (self.certified.get()).and_then(|node| review.contradiction(node));
-        review.mistakes.iter().cloned().chain(name).collect()
+        let validation = &self.seen.lock().1;
+        let name = (self.certified.get()).and_then(|node| validation.contradiction(node));
+        validation.mistakes.iter().cloned().chain(name).collect()
     }
 
     pub fn log_mistakes(&self) {
@@ -92,19 +92,19 @@ impl Configuration {
 
     /// Blocks.
     pub fn reread(&self) {
-        let Some((read, review)) = &self.files else {
+        let Some((read, validate)) = &self.files else {
             return;
         };
         let settings = read();
         if settings != self.seen.lock().0 {
-            let review = review(&settings);
-            *self.seen.lock() = (settings, review);
+            let validation = validate(&settings);
+            *self.seen.lock() = (settings, validation);
             self.log_mistakes();
         }
     }
 
     /// Blocks. If the agent `works` with the values that it started with, they are good ones.
-    pub fn look_after(&self, works: bool) {
+    pub fn refresh(&self, works: bool) {
         self.reread();
         let applied = self.applied.lock().take_if(|_| works);
         if let Some(applied) = applied

@@ -31,11 +31,11 @@ pub struct Kubeconfig {
 #[error("kubeconfig {}: {fault}", path.display())]
 pub struct KubeconfigError {
     path: PathBuf,
-    fault: Fault,
+    fault: FileError,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+enum FileError {
     #[error("cannot read it: {0}")]
     Read(io::Error),
     #[error("line {line}, column {column}: {what}")]
@@ -60,13 +60,13 @@ enum Fault {
     Entry {
         kind: &'static str,
         name: String,
-        flaw: Flaw,
+        flaw: EntryError,
     },
 }
 
 /// What is wrong with one cluster, user or context.
 #[derive(Debug, thiserror::Error)]
-enum Flaw {
+enum EntryError {
     #[error("has no {0}")]
     Missing(&'static str),
     #[error("has both {0} and {0}-data; remove one")]
@@ -104,8 +104,8 @@ impl Kubeconfig {
     /// Reads `context`, or else the current or only one. The files that it names need not exist yet.
     pub fn load(path: &Path, context: Option<&str>) -> Result<Kubeconfig, KubeconfigError> {
         let load = || {
-            let text = decode_text(&fs::read(path).map_err(Fault::Read)?);
-            let mut directory = std::path::absolute(path).map_err(Fault::Read)?;
+            let text = decode_text(&fs::read(path).map_err(FileError::Read)?);
+            let mut directory = std::path::absolute(path).map_err(FileError::Read)?;
             directory.pop();
             File::parse(&text)?.select(context, &directory)
         };
@@ -119,7 +119,7 @@ impl Kubeconfig {
     pub fn of_files(authority: PathBuf, client: PathBuf) -> Kubeconfig {
         let file = |field, path| Source {
             field,
-            place: Place::File(path),
+            location: Location::File(path),
         };
         Kubeconfig {
             server: String::new(),
@@ -175,7 +175,7 @@ fn read_pair(certificate: &Source, key: &Source) -> Result<Certified, Credential
     let certificate_pem = certificate.read()?;
     let chain = certs::certificates(&certificate_pem).map_err(|e| certificate.unusable(e))?;
     // Two reads of one file could fall on either side of a rotation.
-    let key_pem = if key.place == certificate.place {
+    let key_pem = if key.location == certificate.location {
         certificate_pem
     } else {
         key.read()?
@@ -194,11 +194,11 @@ fn read_token(source: &Source) -> Result<HeaderValue, CredentialError> {
 /// Where one credential is kept, and the field that said so.
 struct Source {
     field: &'static str,
-    place: Place,
+    location: Location,
 }
 
 #[derive(PartialEq)]
-enum Place {
+enum Location {
     File(PathBuf),
     Base64(String),
     Literal(String),
@@ -211,39 +211,39 @@ impl Source {
         path: Text,
         data: Text,
         directory: &Path,
-    ) -> Result<Option<Source>, Flaw> {
-        let place = match (path.0, data.0) {
-            (Some(_), Some(_)) => return Err(Flaw::Both(field)),
-            (Some(path), None) => Place::File(directory.join(path)),
-            (None, Some(data)) => Place::Base64(data),
+    ) -> Result<Option<Source>, EntryError> {
+        let location = match (path.0, data.0) {
+            (Some(_), Some(_)) => return Err(EntryError::Both(field)),
+            (Some(path), None) => Location::File(directory.join(path)),
+            (None, Some(data)) => Location::Base64(data),
             (None, None) => return Ok(None),
         };
-        Ok(Some(Source { field, place }))
+        Ok(Some(Source { field, location }))
     }
 
     fn read(&self) -> Result<String, CredentialError> {
         let origin = self.origin();
-        let bytes = match &self.place {
-            Place::File(path) => {
+        let bytes = match &self.location {
+            Location::File(path) => {
                 fs::read(path).map_err(|cause| CredentialError::Read { origin, cause })?
             }
-            Place::Base64(data) => {
+            Location::Base64(data) => {
                 certs::decode_base64(data).ok_or(CredentialError::Decode { origin })?
             }
-            Place::Literal(text) => return Ok(text.clone()),
+            Location::Literal(text) => return Ok(text.clone()),
         };
         Ok(decode_text(&bytes))
     }
 
     fn origin(&self) -> String {
         let field = self.field;
-        match &self.place {
-            Place::File(path) if is_pasted_content(path) => {
+        match &self.location {
+            Location::File(path) if is_pasted_content(path) => {
                 format!("{field}, which takes a path and seems to hold the content itself")
             }
-            Place::File(path) => format!("{field} {}", path.display()),
-            Place::Base64(_) => format!("{field}-data"),
-            Place::Literal(_) => field.to_owned(),
+            Location::File(path) => format!("{field} {}", path.display()),
+            Location::Base64(_) => format!("{field}-data"),
+            Location::Literal(_) => field.to_owned(),
         }
     }
 
@@ -352,15 +352,15 @@ impl Fields {
     }
 
     /// kubectl ignores unknown fields. Here that would turn a typo into a refused connection later.
-    fn check(&self) -> Result<(), Flaw> {
+    fn check(&self) -> Result<(), EntryError> {
         let mut set = self.0.iter().filter(|(_, value)| !value.is_blank());
         set.try_for_each(|(field, _)| match field.as_str() {
             "extensions" | "disable-compression" => Ok(()),
-            "auth-provider" => Err(Flaw::Unsupported("an auth-provider")),
-            "username" | "password" => Err(Flaw::Unsupported("a username and password")),
-            "as" | "as-uid" | "as-groups" | "as-user-extra" => Err(Flaw::Impersonation),
+            "auth-provider" => Err(EntryError::Unsupported("an auth-provider")),
+            "username" | "password" => Err(EntryError::Unsupported("a username and password")),
+            "as" | "as-uid" | "as-groups" | "as-user-extra" => Err(EntryError::Impersonation),
             // With a colon or a space missing, a secret becomes part of the field's name.
-            _ => Err(Flaw::UnknownField(
+            _ => Err(EntryError::UnknownField(
                 field
                     .chars()
                     .take_while(|c| c.is_ascii_alphabetic() || "-_".contains(*c))
@@ -372,7 +372,7 @@ impl Fields {
 }
 
 impl File {
-    fn parse(text: &str) -> Result<File, Fault> {
+    fn parse(text: &str) -> Result<File, FileError> {
         File::read(text).map_err(|yaml::Error { line, column, what }| {
             // Text copied from a web page looks right, so no other message would lead to this.
             let what = match text.lines().nth(line.saturating_sub(1)) {
@@ -381,7 +381,7 @@ impl File {
                 }
                 _ => what,
             };
-            Fault::Parse { line, column, what }
+            FileError::Parse { line, column, what }
         })
     }
 
@@ -398,14 +398,14 @@ impl File {
         })
     }
 
-    fn select(self, context: Option<&str>, directory: &Path) -> Result<Kubeconfig, Fault> {
+    fn select(self, context: Option<&str>, directory: &Path) -> Result<Kubeconfig, FileError> {
         let contexts = self.contexts;
         let chosen = context.filter(|name| !name.is_empty());
         let name = match (chosen.or(self.current_context.0.as_deref()), &*contexts) {
-            (_, []) => return Err(Fault::NoContexts),
+            (_, []) => return Err(FileError::NoContexts),
             (Some(name), _) => name.to_owned(),
             (None, [only]) => only.name.as_str().to_owned(),
-            (None, several) => return Err(Fault::NoCurrentContext(names(several))),
+            (None, several) => return Err(FileError::NoCurrentContext(names(several))),
         };
         let context = resolve("context", &name, contexts, Ok)?;
         let cluster = context.cluster.as_str();
@@ -422,23 +422,23 @@ fn resolve<T, U>(
     kind: &'static str,
     name: &str,
     entries: Vec<Named<T>>,
-    check: impl FnOnce(T) -> Result<U, Flaw>,
-) -> Result<U, Fault> {
+    check: impl FnOnce(T) -> Result<U, EntryError>,
+) -> Result<U, FileError> {
     let present = names(&entries);
     let mut matches = entries.into_iter().filter(|e| e.name.as_str() == name);
     let found = (matches.next(), matches.next());
     let name = name.to_owned();
     match found {
-        (None, _) => Err(Fault::NotFound {
+        (None, _) => Err(FileError::NotFound {
             kind,
             name,
             present,
         }),
-        (Some(_), Some(_)) => Err(Fault::Repeated { kind, name }),
+        (Some(_), Some(_)) => Err(FileError::Repeated { kind, name }),
         (Some(Named { body, others, .. }), None) => others
             .check()
             .and_then(|()| check(body))
-            .map_err(|flaw| Fault::Entry { kind, name, flaw }),
+            .map_err(|flaw| FileError::Entry { kind, name, flaw }),
     }
 }
 
@@ -472,18 +472,18 @@ impl Cluster {
         })
     }
 
-    fn check(self, directory: &Path) -> Result<Kubeconfig, Flaw> {
+    fn check(self, directory: &Path) -> Result<Kubeconfig, EntryError> {
         self.others.check()?;
         if self.insecure_skip_tls_verify {
-            return Err(Flaw::Insecure);
+            return Err(EntryError::Insecure);
         }
         let (path, data) = (self.certificate_authority, self.certificate_authority_data);
         Ok(Kubeconfig {
-            server: self.server.0.ok_or(Flaw::Missing("server"))?,
+            server: self.server.0.ok_or(EntryError::Missing("server"))?,
             tls_server_name: self.tls_server_name.0,
             proxy_url: self.proxy_url.0,
             authority: Source::either("certificate-authority", path, data, directory)?.ok_or(
-                Flaw::Missing("certificate-authority or certificate-authority-data"),
+                EntryError::Missing("certificate-authority or certificate-authority-data"),
             )?,
             plugin: None,
             client: None,
@@ -506,26 +506,26 @@ impl User {
         })
     }
 
-    fn add_to(self, config: &mut Kubeconfig, directory: &Path) -> Result<(), Flaw> {
+    fn add_to(self, config: &mut Kubeconfig, directory: &Path) -> Result<(), EntryError> {
         self.others.check()?;
         let (path, data) = (self.client_certificate, self.client_certificate_data);
         let certificate = Source::either("client-certificate", path, data, directory)?;
         let (path, data) = (self.client_key, self.client_key_data);
         let key = Source::either("client-key", path, data, directory)?;
         config.client = match (certificate, key) {
-            (Some(_), None) => return Err(Flaw::Missing("client-key for its certificate")),
-            (None, Some(_)) => return Err(Flaw::Missing("client-certificate for its key")),
+            (Some(_), None) => return Err(EntryError::Missing("client-key for its certificate")),
+            (None, Some(_)) => return Err(EntryError::Missing("client-certificate for its key")),
             (certificate, key) => certificate.zip(key),
         };
         // As in client-go, the file wins: it is the one that gets renewed.
         config.token = match (self.token_file.0, self.token.0) {
-            (Some(path), _) => Some(("tokenFile", Place::File(directory.join(path)))),
-            (None, token) => token.map(|token| ("token", Place::Literal(token))),
+            (Some(path), _) => Some(("tokenFile", Location::File(directory.join(path)))),
+            (None, token) => token.map(|token| ("token", Location::Literal(token))),
         }
-        .map(|(field, place)| Source { field, place });
+        .map(|(field, location)| Source { field, location });
         // As in client-go, a plugin is not run for a user who has other credentials.
         if config.client.is_none() && config.token.is_none() {
-            let entry = self.exec.ok_or(Flaw::Missing(
+            let entry = self.exec.ok_or(EntryError::Missing(
                 "credentials; give it a client certificate, a token or an exec plugin",
             ))?;
             config.plugin = Some(entry.check(directory)?);

@@ -8,7 +8,7 @@ mod mistake;
 mod names;
 mod units;
 
-pub use configuration::{Configuration, Review};
+pub use configuration::{Configuration, Validation};
 pub use file::{Setting, read_settings};
 pub use kubeconfig::{CredentialError, Kubeconfig, Plugin};
 pub use last_good::LastGood;

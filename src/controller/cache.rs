@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::api::Api;
-use super::follow::{Seen, follow};
 use super::history::History;
 use super::node::Node;
 use super::pod::Pod;
+use super::reflector::{WatchEvent, list_and_watch};
 
 /// Both carry a node's name. The Node itself may be gone, or not there yet.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -81,8 +81,8 @@ impl Cache {
     /// Keeps the cache current.
     pub async fn run(&self, api: &Api) -> Infallible {
         tokio::select! {
-            never = follow(api, "/api/v1/nodes", "", |seen| self.see_node(seen)) => never,
-            never = follow(api, "/api/v1/pods", "spec.nodeName!=", |seen| self.see_pod(seen)) => never,
+            never = list_and_watch(api, "/api/v1/nodes", "", |seen| self.see_node(seen)) => never,
+            never = list_and_watch(api, "/api/v1/pods", "spec.nodeName!=", |seen| self.see_pod(seen)) => never,
         }
     }
 
@@ -126,18 +126,18 @@ impl Cache {
         changes
     }
 
-    fn see_node(&self, seen: Seen<Node>) {
+    fn see_node(&self, seen: WatchEvent<Node>) {
         let state = &mut *self.state.lock();
         let list = state.node_list;
         match seen {
-            Seen::Listing => state.node_list = list.wrapping_add(1),
-            Seen::Listed => {
+            WatchEvent::Listing => state.node_list = list.wrapping_add(1),
+            WatchEvent::Listed => {
                 for (name, _) in state.nodes.extract_if(.., |_, entry| entry.list != list) {
                     announce(&state.subscribers, &Change::Node(name));
                 }
                 self.listed.send_modify(|listed| listed.0 = true);
             }
-            Seen::Applied(mut node) => {
+            WatchEvent::Applied(mut node) => {
                 let last = state.nodes.get(&node.name);
                 // Between one list and the next, versions were missed.
                 let unbroken = last.is_some_and(|last| last.list == list);
@@ -147,20 +147,20 @@ impl Cache {
                 let (name, object) = (node.name.clone(), Arc::new(node));
                 state.nodes.insert(name, Entry { object, list });
             }
-            Seen::Deleted(node) => {
+            WatchEvent::Deleted(node) => {
                 state.nodes.remove(&node.name);
                 announce(&state.subscribers, &Change::Node(node.name));
             }
         }
     }
 
-    fn see_pod(&self, seen: Seen<Pod>) {
+    fn see_pod(&self, seen: WatchEvent<Pod>) {
         let state = &mut *self.state.lock();
         let list = state.pod_list;
         let changed = |node: &str| announce(&state.subscribers, &Change::Pods(node.into()));
         match seen {
-            Seen::Listing => state.pod_list = list.wrapping_add(1),
-            Seen::Listed => {
+            WatchEvent::Listing => state.pod_list = list.wrapping_add(1),
+            WatchEvent::Listed => {
                 state.pods.retain(|node, pods| {
                     if pods.extract_if(.., |_, entry| entry.list != list).count() > 0 {
                         changed(node);
@@ -169,13 +169,13 @@ impl Cache {
                 });
                 self.listed.send_modify(|listed| listed.1 = true);
             }
-            Seen::Applied(pod) => {
+            WatchEvent::Applied(pod) => {
                 changed(&pod.node);
                 let pods = state.pods.entry(pod.node.clone()).or_default();
                 let (uid, object) = (pod.uid.clone(), Arc::new(pod));
                 pods.insert(uid, Entry { object, list });
             }
-            Seen::Deleted(pod) => {
+            WatchEvent::Deleted(pod) => {
                 changed(&pod.node);
                 if let Some(pods) = state.pods.get_mut(&pod.node) {
                     pods.remove(&pod.uid);
@@ -198,8 +198,8 @@ fn announce(subscribers: &[Weak<Changes>], change: &Change) {
 mod tests {
     use super::*;
 
-    fn pod(uid: &str, node: &str) -> Seen<Pod> {
-        Seen::Applied(Pod {
+    fn pod(uid: &str, node: &str) -> WatchEvent<Pod> {
+        WatchEvent::Applied(Pod {
             uid: uid.into(),
             node: node.into(),
             ..Pod::default()
@@ -209,17 +209,27 @@ mod tests {
     #[test]
     fn a_relist_drops_what_it_does_not_name_but_only_once_it_is_whole() {
         let cache = Cache::default();
-        for seen in [Seen::Listing, pod("1", "a"), pod("2", "b"), Seen::Listed] {
+        for seen in [
+            WatchEvent::Listing,
+            pod("1", "a"),
+            pod("2", "b"),
+            WatchEvent::Listed,
+        ] {
             cache.see_pod(seen);
         }
         let changes = cache.subscribe();
         while changes.pop().is_some() {}
 
-        for seen in [Seen::Listing, pod("1", "a"), Seen::Listing, pod("1", "a")] {
+        for seen in [
+            WatchEvent::Listing,
+            pod("1", "a"),
+            WatchEvent::Listing,
+            pod("1", "a"),
+        ] {
             cache.see_pod(seen);
         }
         assert_eq!(cache.pods_on("b").len(), 1);
-        cache.see_pod(Seen::Listed);
+        cache.see_pod(WatchEvent::Listed);
         assert_eq!((cache.pods_on("a").len(), cache.pods_on("b").len()), (1, 0));
         assert_eq!(
             std::iter::from_fn(|| changes.pop()).collect::<Vec<_>>(),

@@ -9,9 +9,9 @@ use tokio::time::sleep;
 
 use super::Mode;
 use super::discovery::{self, JoinToken, Pin};
-use super::manager::{CertificateManager, Trouble};
+use super::manager::{CertificateManager, Warning};
 use super::pki::Pki;
-use super::source::{Held, Place};
+use super::source::{ClusterConfig, HeldCerts};
 use crate::certs::{self, Credentials};
 use crate::config::Kubeconfig;
 use crate::host::blocking;
@@ -28,16 +28,20 @@ pub struct Bootstrap {
     pub organizations: Vec<String>,
 }
 
-pub enum Source {
+pub enum BootstrapSource {
     File(PathBuf),
     Flag(JoinToken),
 }
 
 impl Bootstrap {
     /// Refuses flags with which a node that has nothing yet would wait for ever.
-    pub(super) fn could_join(&self, place: &Place, held: &Held) -> Result<(), &'static str> {
+    pub(super) fn could_join(
+        &self,
+        cluster: &ClusterConfig,
+        held: &HeldCerts,
+    ) -> Result<(), &'static str> {
         match self.file {
-            None if place.servers.is_empty() => Err("--join-token needs --server-addr"),
+            None if cluster.servers.is_empty() => Err("--join-token needs --server-addr"),
             None if held.roots.is_empty() && self.pins.is_empty() && !self.unpinned => {
                 Err(discovery::NO_PIN)
             }
@@ -48,31 +52,36 @@ impl Bootstrap {
 
 impl CertificateManager {
     /// A token that was handed over is the newest, so it comes first.
-    pub(super) fn bootstrap_sources(&self) -> Vec<Source> {
+    pub(super) fn bootstrap_sources(&self) -> Vec<BootstrapSource> {
         let (Bootstrap { file, token, .. }, pki) =
             (&self.settings.bootstrap, Pki::of(&self.settings));
         let file = file.clone().filter(|file| *file != pki.bootstrap());
-        let files = [pki.bootstrap()].into_iter().chain(file).map(Source::File);
-        files.chain(token.clone().map(Source::Flag)).collect()
+        let files = [pki.bootstrap()]
+            .into_iter()
+            .chain(file)
+            .map(BootstrapSource::File);
+        files
+            .chain(token.clone().map(BootstrapSource::Flag))
+            .collect()
     }
 
     /// `None` if there are none. In an `outage` only those count that bring a CA which the node
     /// lacks, since no others would get further than the node's own.
     pub(super) async fn bootstrap_credentials(
         self: &Arc<Self>,
-        source: Source,
-        held: &Held,
+        source: BootstrapSource,
+        held: &HeldCerts,
         outage: bool,
-    ) -> Result<Option<Credentials>, Trouble> {
+    ) -> Result<Option<Credentials>, Warning> {
         let path = match source {
-            Source::File(path) => path,
-            Source::Flag(_) if outage => return Ok(None),
-            Source::Flag(token) => {
+            BootstrapSource::File(path) => path,
+            BootstrapSource::Flag(_) if outage => return Ok(None),
+            BootstrapSource::Flag(token) => {
                 let roots = discovery::roots(self, &token, &held.roots).await;
                 let roots = roots.map_err(|cause| {
                     let fix =
                         "check --server-addr, --join-token and --discovery-token-ca-cert-hash";
-                    Trouble::new(format!("cannot join with --join-token: {cause}"), fix)
+                    Warning::new(format!("cannot join with --join-token: {cause}"), fix)
                 })?;
                 // yurthub starts from that file, and without it needs a token that is still valid.
                 if self.settings.as_yurthub && held.roots.is_empty() {
@@ -96,7 +105,7 @@ impl CertificateManager {
             let mut roots = credentials.roots.iter();
             self.settings.mode == Mode::Token && roots.any(|root| !held.roots.contains(root))
         };
-        let credentials = credentials.map_err(Trouble::needs_token)?;
+        let credentials = credentials.map_err(Warning::needs_token)?;
         Ok(credentials.filter(|credentials| !outage || knows_more(credentials)))
     }
 
@@ -148,7 +157,7 @@ impl CertificateManager {
     ) -> Result<(), String> {
         let certificates = self.clone();
         let store = move || {
-            Pki::of(&certificates.settings).store_token(&certificates.place, &roots, &token)
+            Pki::of(&certificates.settings).store_token(&certificates.cluster, &roots, &token)
         };
         let stored = blocking(store).await;
         stored.map_err(|cause| format!("cannot store it under --root-dir: {cause}"))

@@ -7,40 +7,40 @@ use std::time::Duration;
 use rustls::pki_types::CertificateDer;
 
 use super::Mode;
-use super::application::{Csr, CsrClient, CsrTemplate, Progress, failed};
-use super::manager::{CertificateManager, Topic, Trouble};
+use super::csr::{Csr, CsrClient, CsrState, CsrTemplate, failed};
+use super::manager::{CertificateManager, Concern, Warning};
 use super::pki::Issued;
-use super::renewal::{Horizon, LONGEST_WAIT};
-use super::source::Held;
+use super::renewal::{LONGEST_WAIT, Schedule};
+use super::source::HeldCerts;
 use crate::upstream::{Credential, Patience};
 
 pub const NODES: &str = "system:nodes";
 const HUBS: &str = "openyurt:yurthub";
 /// How often a node that is locked out looks for a bootstrap file, which costs no traffic.
-const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-struct Applicant {
+struct ClientRotator {
     certificates: Arc<CertificateManager>,
-    horizon: Horizon,
-    application: Csr,
+    schedule: Schedule,
+    csr: Csr,
 }
 
-pub async fn run(certificates: Arc<CertificateManager>, horizon: Horizon) {
+pub async fn run(certificates: Arc<CertificateManager>, schedule: Schedule) {
     let upstream = certificates.upstream.clone();
     let (mut link, mut held) = (upstream.changes(), certificates.held.subscribe());
-    let mut applicant = Applicant {
+    let mut rotator = ClientRotator {
         certificates: certificates.clone(),
-        horizon,
-        application: Csr::new(),
+        schedule,
+        csr: Csr::new(),
     };
     upstream.is_online(&Credential::Node, Patience::Full).await;
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
         let now = held.borrow_and_update().clone();
-        applicant.horizon.look_away();
+        rotator.schedule.unwatch();
         let pause = match online {
-            true => Box::pin(applicant.renew(&now)).await,
-            false => Box::pin(applicant.rejoin(&now)).await,
+            true => Box::pin(rotator.renew(&now)).await,
+            false => Box::pin(rotator.rejoin(&now)).await,
         };
         let locked_out = !online
             && now.label.is_some()
@@ -49,50 +49,50 @@ pub async fn run(certificates: Arc<CertificateManager>, horizon: Horizon) {
             () = tokio::time::sleep(pause.min(LONGEST_WAIT)) => {}
             _ = link.changed() => {}
             _ = held.changed() => {}
-            () = applicant.horizon.changed() => {}
-            () = certificates.bootstrap_file_changes(LOOK_INTERVAL), if locked_out => applicant.application.forget(),
-            () = certificates.retry.notified() => applicant.application.forget(),
+            () = rotator.schedule.changed() => {}
+            () = certificates.bootstrap_file_changes(POLL_INTERVAL), if locked_out => rotator.csr.reset(),
+            () = certificates.retry.notified() => rotator.csr.reset(),
         }
     }
 }
 
-impl Applicant {
+impl ClientRotator {
     /// Each of these returns how long there is nothing more to do.
-    async fn renew(&mut self, held: &Held) -> Duration {
+    async fn renew(&mut self, held: &HeldCerts) -> Duration {
         let certificates = self.certificates.clone();
         let wanted = &certificates.settings.bootstrap.organizations;
         let wait = match &held.own {
             None => LONGEST_WAIT,
             Some(own) if wanted.iter().all(|name| own.has_organization(name)) => {
-                self.horizon.due_in(own, &certificates.upstream).await
+                self.schedule.due_in(own, &certificates.upstream).await
             }
             Some(_) => Duration::ZERO,
         };
         if !wait.is_zero() {
-            certificates.note(Topic::Client, None);
+            certificates.report(Concern::Client, None);
             return wait;
         }
-        if !self.application.rest().is_zero() {
-            return self.application.rest();
+        if !self.csr.cooldown().is_zero() {
+            return self.csr.cooldown();
         }
-        let progress = self
+        let state = self
             .step(&CsrClient::Node(&certificates.upstream), held)
             .await;
-        self.conclude(progress, held, &held.roots)
+        self.conclude(state, held, &held.roots)
     }
 
-    async fn rejoin(&mut self, held: &Held) -> Duration {
+    async fn rejoin(&mut self, held: &HeldCerts) -> Duration {
         let certificates = self.certificates.clone();
         if held.label.is_none() {
             return LONGEST_WAIT;
         }
-        if !self.application.rest().is_zero() {
-            return self.application.rest();
+        if !self.csr.cooldown().is_zero() {
+            return self.csr.cooldown();
         }
         // With a certificate to show, an outage is no reason to ask for another.
         let outage =
             certificates.upstream.certificate_expiry().is_some() && !certificates.is_refused();
-        let mut progress = None;
+        let mut state = None;
         for source in certificates.bootstrap_sources() {
             let credentials = match certificates
                 .bootstrap_credentials(source, held, outage)
@@ -100,63 +100,63 @@ impl Applicant {
             {
                 Ok(Some(credentials)) => credentials,
                 Ok(None) => continue,
-                Err(trouble) => {
-                    progress.get_or_insert(Progress::Failed(trouble));
+                Err(warning) => {
+                    state.get_or_insert(CsrState::Failed(warning));
                     continue;
                 }
             };
-            let outcome = match certificates.upstream.errand(&credentials) {
-                Ok(errand) => self.step(&CsrClient::Bootstrap(&errand), held).await,
+            let outcome = match certificates.upstream.bootstrap_client(&credentials) {
+                Ok(client) => self.step(&CsrClient::Bootstrap(&client), held).await,
                 Err(cause) => failed(cause.to_string()),
             };
             let outcome = match outcome {
-                Progress::Refused(cause) => Progress::Failed(Trouble::needs_token(format!(
+                CsrState::Refused(cause) => CsrState::Failed(Warning::needs_token(format!(
                     "the bootstrap credential does not work ({cause})"
                 ))),
-                Progress::Failed(_) => outcome,
-                Progress::Issued(..) | Progress::Awaited(_) => {
+                CsrState::Failed(_) => outcome,
+                CsrState::Issued(..) | CsrState::Pending(_) => {
                     return self.conclude(outcome, held, &credentials.roots);
                 }
             };
-            progress.get_or_insert(outcome);
+            state.get_or_insert(outcome);
         }
-        let none = || Progress::Failed(Trouble::needs_token("there is no bootstrap credential"));
-        match progress {
+        let none = || CsrState::Failed(Warning::needs_token("there is no bootstrap credential"));
+        match state {
             _ if outage => {
-                certificates.note(Topic::Client, None);
-                self.application.pause_after(&none())
+                certificates.report(Concern::Client, None);
+                self.csr.pause_after(&none())
             }
-            progress => self.conclude(progress.unwrap_or_else(none), held, &held.roots),
+            state => self.conclude(state.unwrap_or_else(none), held, &held.roots),
         }
     }
 
-    async fn step(&mut self, courier: &CsrClient<'_>, held: &Held) -> Progress {
+    async fn step(&mut self, client: &CsrClient<'_>, held: &HeldCerts) -> CsrState {
         let now = self.certificates.upstream.best_time();
-        self.application.step(courier, self.forms(held), now).await
+        self.csr.step(client, self.templates(held), now).await
     }
 
     fn conclude(
         &mut self,
-        progress: Progress,
-        held: &Held,
+        state: CsrState,
+        held: &HeldCerts,
         verified_by: &[CertificateDer<'static>],
     ) -> Duration {
-        let pause = self.application.pause_after(&progress);
-        if let Progress::Issued(_, pem) = &progress {
+        let pause = self.csr.pause_after(&state);
+        if let CsrState::Issued(_, pem) = &state {
             tracing::info!("the cluster has issued a client certificate");
             self.certificates.put_to_use(Issued {
                 pem: held.label.clone().unwrap_or_default() + pem,
                 roots: verified_by.to_vec(),
             });
         }
-        self.certificates.note(Topic::Client, progress.trouble());
+        self.certificates.report(Concern::Client, state.warning());
         pause
     }
 
     /// kube-controller-manager approves only kubelet's form, and yurt-manager only yurthub's.
-    fn forms(&self, held: &Held) -> Vec<CsrTemplate> {
+    fn templates(&self, held: &HeldCerts) -> Vec<CsrTemplate> {
         let settings = &self.certificates.settings;
-        let form = |signer, organizations: Vec<&str>| CsrTemplate {
+        let template = |signer, organizations: Vec<&str>| CsrTemplate {
             signer,
             subject: self
                 .certificates
@@ -164,8 +164,8 @@ impl Applicant {
         };
         let extra = settings.bootstrap.organizations.iter().map(String::as_str);
         let extra: Vec<_> = extra.filter(|name| ![HUBS, NODES].contains(name)).collect();
-        let kubelets = form("kubernetes.io/kube-apiserver-client-kubelet", vec![NODES]);
-        let yurthubs = form(
+        let kubelets = template("kubernetes.io/kube-apiserver-client-kubelet", vec![NODES]);
+        let yurthubs = template(
             "kubernetes.io/kube-apiserver-client",
             [&[HUBS, NODES], &extra[..]].concat(),
         );

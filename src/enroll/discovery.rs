@@ -97,7 +97,11 @@ pub async fn roots(
             client: None,
             token: None,
         };
-        read(&certificates.upstream.errand(&credentials)?, token).await
+        read(
+            &certificates.upstream.bootstrap_client(&credentials)?,
+            token,
+        )
+        .await
     };
     let bootstrap = &certificates.settings.bootstrap;
     if !known.is_empty() {
@@ -109,7 +113,7 @@ pub async fn roots(
     } else if bootstrap.pins.is_empty() && !bootstrap.unpinned {
         return Err(Error::NoPin);
     }
-    let mut offered = read(&certificates.upstream.blind_errand()?, token).await?;
+    let mut offered = read(&certificates.upstream.insecure_client()?, token).await?;
     if !bootstrap.pins.is_empty() {
         // Not the whole bundle, to which anyone with the token could have added a CA.
         offered.retain(|root| {
@@ -123,8 +127,8 @@ pub async fn roots(
     }
 }
 
-async fn read(errand: &BootstrapClient, token: &JoinToken) -> Result<Roots, Error> {
-    let reply = errand.fetch(Outgoing::get(CLUSTER_INFO, JSON)).await;
+async fn read(client: &BootstrapClient, token: &JoinToken) -> Result<Roots, Error> {
+    let reply = client.fetch(Outgoing::get(CLUSTER_INFO, JSON)).await;
     let reply = reply.map_err(Error::Unreachable)?;
     if !reply.status().is_success() {
         return Err(Error::Withheld(reply.status().as_u16()));

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::pki::{Issued, Pki};
-use super::renewal::Horizon;
-use super::source::{self, Held, Place, Reading};
+use super::renewal::Schedule;
+use super::source::{self, ClusterConfig, HeldCerts, Loaded};
 use super::{Mode, Settings, client};
 use crate::cache::Cache;
 use crate::certs::Subject;
@@ -22,7 +22,7 @@ use crate::upstream::Upstream;
 const NEW_TOKEN: &str = r#"make a token with `kubeadm token create`, and as root on this node run: curl -d '{"jointoken":"TOKEN"}' http://127.0.0.1:10267/v1/token"#;
 
 #[derive(Clone, Copy)]
-pub enum Topic {
+pub enum Concern {
     Files,
     Saving,
     Client,
@@ -30,12 +30,12 @@ pub enum Topic {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Trouble {
+pub struct Warning {
     pub problem: String,
     pub fix: String,
 }
 
-impl Trouble {
+impl Warning {
     pub(super) fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             problem: problem.into(),
@@ -64,45 +64,45 @@ pub struct CertificateManager {
     pub(super) settings: Settings,
     /// Empty while the agent waits for kubelet to join.
     pub(super) node: String,
-    pub(super) place: Place,
-    pub(super) held: watch::Sender<Held>,
+    pub(super) cluster: ClusterConfig,
+    pub(super) held: watch::Sender<HeldCerts>,
     /// Has the files read now.
     pub(super) reread: Notify,
     /// There may be a new bootstrap credential.
     pub(super) retry: Notify,
     pub(super) serving_expiry: Mutex<Option<SystemTime>>,
     unsaved: Mutex<Option<Issued>>,
-    /// Indexed by [`Topic`].
-    troubles: Mutex<[Option<Trouble>; 4]>,
+    /// Indexed by [`Concern`].
+    warnings: Mutex<[Option<Warning>; 4]>,
 }
 
 impl CertificateManager {
     pub(super) fn new(
         settings: Settings,
         node: String,
-        place: Place,
-        held: Held,
+        cluster: ClusterConfig,
+        held: HeldCerts,
         upstream: Arc<Upstream>,
     ) -> Arc<Self> {
         Arc::new(Self {
             upstream,
             settings,
             node,
-            place,
+            cluster,
             held: watch::Sender::new(held),
             reread: Notify::new(),
             retry: Notify::new(),
             serving_expiry: Mutex::default(),
             unsaved: Mutex::default(),
-            troubles: Mutex::default(),
+            warnings: Mutex::default(),
         })
     }
 
     /// From now on, asks for a client certificate whenever one is needed.
     pub fn start_applying(self: &Arc<Self>, cache: Option<Arc<Cache>>) {
         if !self.node.is_empty() {
-            let horizon = Horizon::new(&self.node, cache);
-            tokio::spawn(client::run(self.clone(), horizon));
+            let schedule = Schedule::new(&self.node, cache);
+            tokio::spawn(client::run(self.clone(), schedule));
         }
     }
 
@@ -140,8 +140,8 @@ impl CertificateManager {
         blocking(move || file.exists()).await
     }
 
-    pub fn troubles(&self) -> Vec<Trouble> {
-        let mut troubles = self.troubles.lock().clone();
+    pub fn troubles(&self) -> Vec<Warning> {
+        let mut warnings = self.warnings.lock().clone();
         if self.is_refused() {
             let now = self.upstream.best_time();
             let problem = match self.upstream.certificate_expiry().filter(|end| *end <= now) {
@@ -151,28 +151,28 @@ impl CertificateManager {
                 ),
                 None => "the API server refuses the node's credentials".into(),
             };
-            let rejoining = troubles[Topic::Client as usize].take();
-            let trouble = match rejoining {
-                Some(why) => Trouble::new(format!("{problem}; {}", why.problem), why.fix),
-                None if self.held.borrow().label.is_some() => Trouble::needs_token(problem),
-                None => Trouble::new(problem, "renew the kubeconfig's token, or check its plugin"),
+            let rejoining = warnings[Concern::Client as usize].take();
+            let warning = match rejoining {
+                Some(why) => Warning::new(format!("{problem}; {}", why.problem), why.fix),
+                None if self.held.borrow().label.is_some() => Warning::needs_token(problem),
+                None => Warning::new(problem, "renew the kubeconfig's token, or check its plugin"),
             };
-            troubles[Topic::Client as usize] = Some(trouble);
+            warnings[Concern::Client as usize] = Some(warning);
         }
-        troubles.into_iter().flatten().collect()
+        warnings.into_iter().flatten().collect()
     }
 
     /// Logs a trouble when it is new.
-    pub(super) fn note(&self, topic: Topic, trouble: Option<Trouble>) {
-        let known = &mut self.troubles.lock()[topic as usize];
-        if let Some(Trouble { problem, fix }) = trouble.as_ref().filter(|_| *known != trouble) {
+    pub(super) fn report(&self, concern: Concern, warning: Option<Warning>) {
+        let known = &mut self.warnings.lock()[concern as usize];
+        if let Some(Warning { problem, fix }) = warning.as_ref().filter(|_| *known != warning) {
             tracing::warn!(event = "credentials", "{problem}; {fix}");
         }
-        *known = trouble;
+        *known = warning;
     }
 
-    pub(super) fn hold(&self, now: Held) {
-        let differs = |held: &mut Held| std::mem::replace(held, now) != *held;
+    pub(super) fn set_held(&self, now: HeldCerts) {
+        let differs = |held: &mut HeldCerts| std::mem::replace(held, now) != *held;
         self.held.send_if_modified(differs);
     }
 
@@ -182,20 +182,20 @@ impl CertificateManager {
     }
 
     /// Stores a new certificate and reads the files, which blocks. Also tells whether all is stored.
-    pub(super) fn reader(self: Arc<Self>) -> impl FnOnce() -> (Reading, bool) {
+    pub(super) fn reader(self: Arc<Self>) -> impl FnOnce() -> (Loaded, bool) {
         move || {
             let mut unsaved = self.unsaved.lock().clone();
             if let Some(issued) = &unsaved {
                 let pki = Pki::of(&self.settings);
-                let stored = pki.store_client(self.settings.mode, &self.place, issued);
+                let stored = pki.store_client(self.settings.mode, &self.cluster, issued);
                 if stored.is_ok() {
                     self.unsaved.lock().take_if(|newest| newest == issued);
                     unsaved = None;
                 }
-                self.note(Topic::Saving, stored.err().map(Trouble::unsaved));
+                self.report(Concern::Saving, stored.err().map(Warning::unsaved));
             }
-            let reading = source::read(&self.settings, unsaved.as_ref());
-            (reading, unsaved.is_none())
+            let loaded = source::read(&self.settings, unsaved.as_ref());
+            (loaded, unsaved.is_none())
         }
     }
 }

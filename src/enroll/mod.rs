@@ -1,9 +1,9 @@
 //! The node's place in a cluster, and its proof of it: joining, following the credentials as they
 //! change, and renewing those that are the agent's own.
 
-mod application;
 mod bootstrap;
 mod client;
+mod csr;
 mod discovery;
 mod manager;
 mod pki;
@@ -28,16 +28,16 @@ use crate::certs::Credentials;
 use crate::config::{Configuration, node_name};
 use crate::host::{blocking, next_beat};
 use crate::upstream::{Balancing, Endpoint, Proxies, Upstream};
-use manager::{Topic, Trouble};
-use plugin::Runner;
-use source::{Place, Reading};
+use manager::{Concern, Warning};
+use plugin::PluginRunner;
+use source::{ClusterConfig, Loaded};
 
 /// kubelet replaces its certificate long before it expires, so this need not be quick.
 const JOINED_INTERVAL: Duration = Duration::from_secs(10);
 const WAITING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// All of these are only shown.
-type Failure = Box<dyn Error + Send + Sync>;
+type BoxError = Box<dyn Error + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "lower")]
@@ -76,10 +76,10 @@ pub enum Standing {
 /// Hands the uplink whatever the node's files, or its plugin, give now.
 pub struct Enrolment {
     pub certificates: Arc<CertificateManager>,
-    place: Place,
+    cluster: ClusterConfig,
     waiting: bool,
     current: Option<Credentials>,
-    plugin: Runner,
+    plugin: PluginRunner,
 }
 
 impl Enrolment {
@@ -87,7 +87,7 @@ impl Enrolment {
     pub fn start(
         mut settings: Settings,
         stored_node: Option<String>,
-    ) -> Result<(Self, Standing), Failure> {
+    ) -> Result<(Self, Standing), BoxError> {
         let certified = certified_node(&settings, stored_node.as_deref());
         if let Some(node) = &certified {
             settings.configuration.certify(node)?;
@@ -98,50 +98,50 @@ impl Enrolment {
             settings.node.clone_from(&certified);
         }
         settings.configuration.log_mistakes();
-        let Reading {
-            mut place,
+        let Loaded {
+            mut cluster,
             credentials,
             held,
             plugin,
         } = source::read(&settings, None);
-        let proxies = Proxies::new(place.proxy_url.as_deref());
-        let endpoints = place
+        let proxies = Proxies::new(cluster.proxy_url.as_deref());
+        let endpoints = cluster
             .servers
             .iter()
-            .map(|url| Endpoint::new(url, place.tls_server_name.as_deref(), &proxies));
+            .map(|url| Endpoint::new(url, cluster.tls_server_name.as_deref(), &proxies));
         let upstream = Upstream::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
         let standing = match (&credentials, stored_node) {
-            (Ok(_), _) => Standing::Joined(place.node.clone().map_or_else(host_name, Ok)?),
+            (Ok(_), _) => Standing::Joined(cluster.node.clone().map_or_else(host_name, Ok)?),
             // The store is what brings the pods back, so a file that a power cut has torn must not
             // stop it, nor make it seem another node's.
-            (Err(_), Some(stored)) if joins || settings.may_wait || !place.servers.is_empty() => {
-                let node = certified.or(place.node.take()).unwrap_or(stored);
-                Standing::Joined(place.node.insert(node).clone())
+            (Err(_), Some(stored)) if joins || settings.may_wait || !cluster.servers.is_empty() => {
+                let node = certified.or(cluster.node.take()).unwrap_or(stored);
+                Standing::Joined(cluster.node.insert(node).clone())
             }
             (Err(_), None) if joins => {
-                settings.bootstrap.could_join(&place, &held)?;
+                settings.bootstrap.could_join(&cluster, &held)?;
                 Standing::Waiting("the cluster has not issued its certificate yet".into())
             }
-            (Err(lack), None) if settings.may_wait && lack.absent => {
-                Standing::Waiting(lack.cause.clone())
+            (Err(error), None) if settings.may_wait && error.absent => {
+                Standing::Waiting(error.cause.clone())
             }
-            (Err(lack), _) => return Err(lack.cause.clone().into()),
+            (Err(error), _) => return Err(error.cause.clone().into()),
         };
         let node = match &standing {
             Standing::Joined(node) => node.clone(),
-            Standing::Waiting(_) if joins => place.node.clone().map_or_else(host_name, Ok)?,
+            Standing::Waiting(_) if joins => cluster.node.clone().map_or_else(host_name, Ok)?,
             Standing::Waiting(_) => String::new(),
         };
         let mut enrolment = Self {
-            certificates: CertificateManager::new(settings, node, place.clone(), held, upstream),
-            place,
+            certificates: CertificateManager::new(settings, node, cluster.clone(), held, upstream),
+            cluster,
             waiting: matches!(standing, Standing::Waiting(_)),
             current: None,
-            plugin: Runner::default(),
+            plugin: PluginRunner::default(),
         };
         // No boot waits for a plugin.
         if plugin.is_none() && !enrolment.waiting {
-            enrolment.adopt(credentials.map_err(|lack| Trouble::unusable(lack.cause)));
+            enrolment.adopt(credentials.map_err(|error| Warning::unusable(error.cause)));
         }
         Ok((enrolment, standing))
     }
@@ -150,29 +150,29 @@ impl Enrolment {
     /// credentials stay in use while the files are unusable.
     pub async fn follow(mut self) {
         let certificates = self.certificates.clone();
-        let mut looking = None;
+        let mut refreshing = None;
         loop {
             // Off the runtime's thread, since the files may be on the disk that hangs.
-            let (reading, saved) = blocking(certificates.clone().reader()).await;
-            let moved = match (&reading.credentials, self.waiting) {
-                (Ok(_), waiting) => waiting || reading.place != self.place,
+            let (loaded, saved) = blocking(certificates.clone().reader()).await;
+            let moved = match (&loaded.credentials, self.waiting) {
+                (Ok(_), waiting) => waiting || loaded.cluster != self.cluster,
                 // A bootstrap file has come, and says where to ask.
                 (Err(_), _) => {
                     certificates.settings.mode == Mode::Token
-                        && self.place.servers.is_empty()
-                        && !reading.place.servers.is_empty()
+                        && self.cluster.servers.is_empty()
+                        && !loaded.cluster.servers.is_empty()
                 }
             };
             // A certificate that is only in memory would not outlive the fresh start.
             if moved && saved {
                 return;
             }
-            let works = !self.waiting && reading.credentials.is_ok();
-            Box::pin(self.take(reading)).await;
+            let works = !self.waiting && loaded.credentials.is_ok();
+            Box::pin(self.take(loaded)).await;
             let configuration = certificates.configuration().clone();
             // Not waited for, since the credentials may be on a disk that does answer.
-            if looking.as_ref().is_none_or(JoinHandle::is_finished) {
-                looking = Some(spawn_blocking(move || configuration.look_after(works)));
+            if refreshing.as_ref().is_none_or(JoinHandle::is_finished) {
+                refreshing = Some(spawn_blocking(move || configuration.refresh(works)));
             }
             let interval = match self.waiting {
                 true => WAITING_INTERVAL,
@@ -184,28 +184,28 @@ impl Enrolment {
         }
     }
 
-    async fn take(&mut self, reading: Reading) {
-        let credentials = match (reading.credentials, &reading.plugin) {
-            (Err(lack), _) => Err(Trouble::unusable(lack.cause)),
+    async fn take(&mut self, loaded: Loaded) {
+        let credentials = match (loaded.credentials, &loaded.plugin) {
+            (Err(error), _) => Err(Warning::unusable(error.cause)),
             (Ok(base), None) => Ok(base),
             (Ok(base), Some(plugin)) => {
                 self.plugin.complete(&self.certificates, plugin, base).await
             }
         };
-        if reading.plugin.is_none() {
-            self.plugin = Runner::default();
+        if loaded.plugin.is_none() {
+            self.plugin = PluginRunner::default();
         }
         if !self.waiting {
             self.adopt(credentials);
         }
-        self.certificates.hold(reading.held);
+        self.certificates.set_held(loaded.held);
     }
 
-    fn adopt(&mut self, credentials: Result<Credentials, Trouble>) {
+    fn adopt(&mut self, credentials: Result<Credentials, Warning>) {
         let adopted = credentials.and_then(|credentials| {
             if self.current.as_ref() != Some(&credentials) {
                 let set = self.certificates.upstream.set_credentials(&credentials);
-                set.map_err(|cause| Trouble::unusable(cause.to_string()))?;
+                set.map_err(|cause| Warning::unusable(cause.to_string()))?;
                 // A token changes too often to be news.
                 let before = self.current.replace(credentials.clone());
                 if before.is_some_and(|before| before.token == credentials.token) {
@@ -214,7 +214,7 @@ impl Enrolment {
             }
             Ok(())
         });
-        self.certificates.note(Topic::Files, adopted.err());
+        self.certificates.report(Concern::Files, adopted.err());
     }
 }
 

@@ -10,21 +10,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
-use super::source::Place;
+use super::source::ClusterConfig;
 use super::{Mode, Settings};
 use crate::certs;
 use crate::config::Kubeconfig;
 use crate::host::files;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stem {
+pub enum CertKind {
     Client,
     /// For a certificate of kubelet's that the server no longer takes.
     StandIn,
     Serving,
 }
 
-impl Stem {
+impl CertKind {
     pub fn of(mode: Mode) -> Self {
         match mode {
             Mode::KubeletCertificate => Self::StandIn,
@@ -68,9 +68,9 @@ impl<'a> Pki<'a> {
         self.directory().join("ca.crt")
     }
 
-    pub fn current(&self, stem: Stem) -> PathBuf {
+    pub fn current(&self, kind: CertKind) -> PathBuf {
         self.directory()
-            .join(format!("{}-current.pem", stem.name()))
+            .join(format!("{}-current.pem", kind.name()))
     }
 
     fn directory(&self) -> PathBuf {
@@ -83,12 +83,12 @@ impl<'a> Pki<'a> {
     }
 
     /// Behind a symlink, since client-go will replace nothing else.
-    pub fn store(&self, stem: Stem, pem: &str) -> io::Result<()> {
+    pub fn store(&self, kind: CertKind, pem: &str) -> io::Result<()> {
         self.prepare()?;
-        let (directory, current) = (self.directory(), self.current(stem));
+        let (directory, current) = (self.directory(), self.current(kind));
         let name = format!(
             "{}-{}.pem",
-            stem.name(),
+            kind.name(),
             &certs::sha256(pem.as_bytes())[..16]
         );
         files::replace(&directory.join(&name), pem.as_bytes())?;
@@ -107,10 +107,15 @@ impl<'a> Pki<'a> {
     }
 
     /// The certificate comes last, so that one is never there without the rest.
-    pub fn store_client(&self, mode: Mode, place: &Place, issued: &Issued) -> io::Result<()> {
+    pub fn store_client(
+        &self,
+        mode: Mode,
+        cluster: &ClusterConfig,
+        issued: &Issued,
+    ) -> io::Result<()> {
         if mode == Mode::Token {
             self.prepare()?;
-            let current = std::path::absolute(self.current(Stem::Client))?;
+            let current = std::path::absolute(self.current(CertKind::Client))?;
             // It may hold roots that are known nowhere else.
             files::read(&self.authority())?;
             let known = Kubeconfig::of_files(self.authority(), current.clone()).roots();
@@ -120,29 +125,32 @@ impl<'a> Pki<'a> {
             }
             let current = current.to_string_lossy();
             let user = json!({"client-certificate": current, "client-key": current});
-            files::replace(&self.kubeconfig(), &kubeconfig(place, &issued.roots, user))?;
+            files::replace(
+                &self.kubeconfig(),
+                &kubeconfig(cluster, &issued.roots, user),
+            )?;
         }
-        self.store(Stem::of(mode), &issued.pem)
+        self.store(CertKind::of(mode), &issued.pem)
     }
 
     pub fn store_token(
         &self,
-        place: &Place,
+        cluster: &ClusterConfig,
         roots: &[CertificateDer<'static>],
         token: &str,
     ) -> io::Result<()> {
         self.prepare()?;
         let user = json!({"token": token});
-        files::replace(&self.bootstrap(), &kubeconfig(place, roots, user))
+        files::replace(&self.bootstrap(), &kubeconfig(cluster, roots, user))
     }
 }
 
-fn kubeconfig(place: &Place, roots: &[CertificateDer<'static>], user: Value) -> Vec<u8> {
-    let server = place.servers.first().map_or("", |server| server.trim());
+fn kubeconfig(cluster: &ClusterConfig, roots: &[CertificateDer<'static>], user: Value) -> Vec<u8> {
+    let server = cluster.servers.first().map_or("", |server| server.trim());
     let cluster = json!({
         "server": if server.contains("://") { server.into() } else { format!("https://{server}") },
-        "tls-server-name": place.tls_server_name,
-        "proxy-url": place.proxy_url,
+        "tls-server-name": cluster.tls_server_name,
+        "proxy-url": cluster.proxy_url,
         "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(roots)),
     });
     let kubeconfig = json!({

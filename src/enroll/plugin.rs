@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::manager::{CertificateManager, Trouble};
+use super::manager::{CertificateManager, Warning};
 use crate::certs::{self, Certified, Credentials};
 use crate::config::Plugin;
 use crate::host::blocking;
@@ -29,10 +29,10 @@ const MAX_OUTPUT_BYTES: usize = 256 << 10;
 /// With these a plugin would speak for the service.
 const SERVICE_VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "JOURNAL_STREAM"];
 
-pub struct Runner {
+pub struct PluginRunner {
     plugin: Option<Plugin>,
     /// The last run's outcome. Its roots are filled in at each use.
-    outcome: Result<Credentials, Trouble>,
+    outcome: Result<Credentials, Warning>,
     /// When to run it again, if ever.
     due: Option<Instant>,
     /// When a refusal by the server may cause a run.
@@ -40,11 +40,11 @@ pub struct Runner {
     backoff: Backoff,
 }
 
-impl Default for Runner {
+impl Default for PluginRunner {
     fn default() -> Self {
         Self {
             plugin: None,
-            outcome: Err(Trouble::new("", "")),
+            outcome: Err(Warning::new("", "")),
             due: None,
             earliest: Instant::now(),
             backoff: Backoff::new(FIRST_PAUSE),
@@ -52,7 +52,7 @@ impl Default for Runner {
     }
 }
 
-impl Runner {
+impl PluginRunner {
     pub fn due_in(&self) -> Duration {
         let left = |due: Instant| due.saturating_duration_since(Instant::now());
         self.due.map_or(Duration::MAX, left).max(FIRST_PAUSE / 2)
@@ -64,7 +64,7 @@ impl Runner {
         certificates: &CertificateManager,
         plugin: &Plugin,
         base: Credentials,
-    ) -> Result<Credentials, Trouble> {
+    ) -> Result<Credentials, Warning> {
         let (now, refused) = (Instant::now(), certificates.is_refused());
         if self.plugin.as_ref() != Some(plugin)
             || self.due.is_some_and(|due| due <= now)
@@ -84,7 +84,7 @@ impl Runner {
             self.earliest = Instant::now() + pause;
             self.due = life.and_then(|life| Instant::now().checked_add((life / 5 * 4).max(pause)));
             self.outcome = parsed.map(|parsed| parsed.0).map_err(|cause| {
-                Trouble::new(
+                Warning::new(
                     format!("the exec plugin {} {cause}", plugin.command.display()),
                     "run it by hand, and see that the service's sandbox allows what it does",
                 )
@@ -102,8 +102,8 @@ fn request(certificates: &CertificateManager, plugin: &Plugin, base: &Credential
     if plugin.wants_cluster {
         spec["cluster"] = json!({
             "server": certificates.upstream.servers().first(),
-            "tls-server-name": certificates.place.tls_server_name,
-            "proxy-url": certificates.place.proxy_url,
+            "tls-server-name": certificates.cluster.tls_server_name,
+            "proxy-url": certificates.cluster.proxy_url,
             "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(&base.roots)),
         });
     }
@@ -133,13 +133,13 @@ fn parse(printed: &[u8], now: SystemTime) -> Result<(Credentials, Option<Duratio
         return Err("printed no ExecCredential with a token or a certificate".into());
     }
     let end = field("expirationTimestamp")
-        .map(|text| moment(text).ok_or("printed an expirationTimestamp that is not RFC 3339"));
+        .map(|text| parse_time(text).ok_or("printed an expirationTimestamp that is not RFC 3339"));
     let life = |end: SystemTime| end.duration_since(now).unwrap_or_default();
     Ok((credentials, end.transpose()?.map(life)))
 }
 
 /// humantime takes no offset, which a plugin that prints local time has.
-fn moment(text: &str) -> Option<SystemTime> {
+fn parse_time(text: &str) -> Option<SystemTime> {
     let offset = text
         .len()
         .checked_sub(6)

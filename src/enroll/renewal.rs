@@ -32,7 +32,7 @@ fn due(validity: &Range<SystemTime>, autonomy: Autonomy, spread: f64) -> SystemT
 }
 
 /// How long an outage the node's certificates are to cover.
-pub struct Horizon {
+pub struct Schedule {
     node: String,
     cache: Option<Arc<Cache>>,
     lister: Option<Lister>,
@@ -40,7 +40,7 @@ pub struct Horizon {
     spread: f64,
 }
 
-impl Horizon {
+impl Schedule {
     pub fn new(node: &str, cache: Option<Arc<Cache>>) -> Self {
         Self {
             node: node.into(),
@@ -69,7 +69,7 @@ impl Horizon {
     }
 
     /// Stops [`Self::changed`] from returning, for as long as nothing hangs on it.
-    pub fn look_away(&mut self) {
+    pub fn unwatch(&mut self) {
         self.lister = None;
     }
 

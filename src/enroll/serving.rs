@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::application::{Csr, CsrClient, CsrTemplate, Progress, failed};
 use super::client::NODES;
-use super::manager::{CertificateManager, Topic, Trouble};
-use super::pki::{Pki, Stem};
-use super::renewal::{Horizon, LONGEST_WAIT};
+use super::csr::{Csr, CsrClient, CsrState, CsrTemplate, failed};
+use super::manager::{CertificateManager, Concern, Warning};
+use super::pki::{CertKind, Pki};
+use super::renewal::{LONGEST_WAIT, Schedule};
 use crate::api::JSON;
 use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
@@ -20,16 +20,16 @@ use crate::certs::Certified;
 use crate::host::blocking;
 use crate::upstream::{Credential, Outgoing};
 
-struct Holder {
+struct ServingRotator {
     certificates: Arc<CertificateManager>,
     listener: IpAddr,
     /// The API server's, once it has told them.
     cluster_ips: Option<Vec<IpAddr>>,
-    horizon: Horizon,
-    application: Csr,
+    schedule: Schedule,
+    csr: Csr,
     current: watch::Sender<Option<Certified>>,
     /// Why the current one is not on the disk.
-    unsaved: Option<Trouble>,
+    unsaved: Option<Warning>,
 }
 
 impl CertificateManager {
@@ -42,25 +42,25 @@ impl CertificateManager {
     ) -> watch::Receiver<Option<Certified>> {
         let (current, certificates) = watch::channel(None);
         if self.settings.as_yurthub {
-            let holder = Holder {
+            let rotator = ServingRotator {
                 certificates: self.clone(),
                 listener,
                 cluster_ips: None,
-                horizon: Horizon::new(&self.node, Some(cache)),
-                application: Csr::new(),
+                schedule: Schedule::new(&self.node, Some(cache)),
+                csr: Csr::new(),
                 current,
                 unsaved: None,
             };
-            let path = Pki::of(&self.settings).current(Stem::Serving);
+            let path = Pki::of(&self.settings).current(CertKind::Serving);
             let read = || Certified::parse(&std::fs::read_to_string(path).ok()?).ok();
-            holder.show(blocking(read).await);
-            tokio::spawn(holder.run());
+            rotator.show(blocking(read).await);
+            tokio::spawn(rotator.run());
         }
         certificates
     }
 }
 
-impl Holder {
+impl ServingRotator {
     fn show(&self, certificate: Option<Certified>) {
         let validity = certificate.as_ref().and_then(Certified::validity);
         *self.certificates.serving_expiry.lock() = validity.map(|validity| validity.end);
@@ -71,12 +71,12 @@ impl Holder {
         let mut link = self.certificates.upstream.changes();
         loop {
             let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
-            self.horizon.look_away();
+            self.schedule.unwatch();
             let pause = Box::pin(self.renew()).await;
             tokio::select! {
                 () = tokio::time::sleep(pause.min(LONGEST_WAIT)) => {}
                 _ = link.changed() => {}
-                () = self.horizon.changed() => {}
+                () = self.schedule.changed() => {}
             }
         }
     }
@@ -84,19 +84,19 @@ impl Holder {
     /// Returns how long there is nothing more to do.
     async fn renew(&mut self) -> Duration {
         let certificates = self.certificates.clone();
-        let progress = match self.addresses().await {
+        let state = match self.addresses().await {
             Ok(addresses) => {
                 let current = self.current.borrow().clone();
                 let fits =
                     |current: &Certified| addresses.iter().all(|ip| current.names_address(ip));
                 let wait = match current.filter(fits) {
-                    Some(current) => self.horizon.due_in(&current, &certificates.upstream).await,
+                    Some(current) => self.schedule.due_in(&current, &certificates.upstream).await,
                     None => Duration::ZERO,
                 };
                 if !wait.is_zero() {
-                    certificates.note(Topic::Serving, self.unsaved.clone());
+                    certificates.report(Concern::Serving, self.unsaved.clone());
                 }
-                let wait = wait.max(self.application.rest());
+                let wait = wait.max(self.csr.cooldown());
                 if !wait.is_zero() {
                     return wait;
                 }
@@ -104,31 +104,31 @@ impl Holder {
             }
             Err(cause) => failed(cause),
         };
-        let pause = self.application.pause_after(&progress);
-        let trouble = match progress {
-            Progress::Issued(certificate, pem) => {
+        let pause = self.csr.pause_after(&state);
+        let warning = match state {
+            CsrState::Issued(certificate, pem) => {
                 tracing::info!("the cluster has issued a serving certificate");
                 self.show(Some(certificate));
                 let certificates = certificates.clone();
-                let store = move || Pki::of(&certificates.settings).store(Stem::Serving, &pem);
-                self.unsaved = blocking(store).await.err().map(Trouble::unsaved);
+                let store = move || Pki::of(&certificates.settings).store(CertKind::Serving, &pem);
+                self.unsaved = blocking(store).await.err().map(Warning::unsaved);
                 self.unsaved.clone()
             }
-            progress => progress.trouble(),
+            state => state.warning(),
         };
-        certificates.note(Topic::Serving, trouble);
+        certificates.report(Concern::Serving, warning);
         pause
     }
 
-    async fn apply(&mut self, addresses: BTreeSet<IpAddr>) -> Progress {
+    async fn apply(&mut self, addresses: BTreeSet<IpAddr>) -> CsrState {
         let upstream = &self.certificates.upstream;
-        let form = CsrTemplate {
+        let template = CsrTemplate {
             signer: "kubernetes.io/kubelet-serving",
             subject: self.certificates.subject(&[NODES], addresses),
         };
         let now = upstream.best_time();
-        let courier = CsrClient::Node(upstream);
-        self.application.step(&courier, vec![form], now).await
+        let client = CsrClient::Node(upstream);
+        self.csr.step(&client, vec![template], now).await
     }
 
     async fn addresses(&mut self) -> Result<BTreeSet<IpAddr>, String> {

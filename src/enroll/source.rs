@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustls::pki_types::CertificateDer;
 
-use super::pki::{Issued, Pki, Stem};
+use super::pki::{CertKind, Issued, Pki};
 use super::{Mode, Settings};
 use crate::certs::{self, Certified, Credentials};
 use crate::config::{CredentialError, Kubeconfig, Plugin, node_name};
@@ -18,14 +18,14 @@ const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.p
 
 /// What a run of the agent is built around, so that a change takes a new one.
 #[derive(Clone, Default, PartialEq)]
-pub struct Place {
+pub struct ClusterConfig {
     pub servers: Vec<String>,
     pub tls_server_name: Option<String>,
     pub proxy_url: Option<String>,
     pub node: Option<String>,
 }
 
-pub struct Lack {
+pub struct ReadError {
     pub cause: String,
     /// A file does not exist, as before and during `kubeadm join`.
     pub absent: bool,
@@ -33,7 +33,7 @@ pub struct Lack {
 
 /// What it takes to decide on asking for a certificate.
 #[derive(Clone, Default, PartialEq)]
-pub struct Held {
+pub struct HeldCerts {
     pub roots: Vec<CertificateDer<'static>>,
     /// The agent's own certificate, if that is the one in use.
     pub own: Option<Certified>,
@@ -41,33 +41,33 @@ pub struct Held {
     pub label: Option<String>,
 }
 
-pub struct Reading {
-    pub place: Place,
-    pub credentials: Result<Credentials, Lack>,
-    pub held: Held,
+pub struct Loaded {
+    pub cluster: ClusterConfig,
+    pub credentials: Result<Credentials, ReadError>,
+    pub held: HeldCerts,
     /// It has the rest of the credentials.
     pub plugin: Option<Plugin>,
 }
 
 /// `unsaved` is a certificate that the disk has refused.
-pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
+pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Loaded {
     let pki = Pki::of(settings);
-    let mut place = Place {
+    let mut cluster = ClusterConfig {
         servers: settings.servers.clone(),
         node: settings.node.clone(),
-        ..Place::default()
+        ..ClusterConfig::default()
     };
-    let (mut held, mut plugin) = (Held::default(), None);
-    let mut credentials = Err(Lack {
+    let (mut held, mut plugin) = (HeldCerts::default(), None);
+    let mut credentials = Err(ReadError {
         cause: format!(
             "{} holds no certificate of this node",
-            pki.current(Stem::Client).display()
+            pki.current(CertKind::Client).display()
         ),
         absent: true,
     });
     match settings.mode {
         Mode::KubeletCertificate => {
-            credentials = kubelets(settings, &mut place).and_then(|mut kubeconfig| {
+            credentials = kubelets(settings, &mut cluster).and_then(|mut kubeconfig| {
                 let credentials = kubeconfig.credentials();
                 plugin = kubeconfig.plugin.take();
                 held.roots = kubeconfig.roots().unwrap_or_default();
@@ -75,7 +75,7 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
                 let client = credentials.iter().flat_map(|found| &found.client).next();
                 let print = certs::sha256(client.map_or(&[], Certified::leaf));
                 held.label = kubeconfig.has_certificate().then(|| format!("In place of {print}\n"));
-                credentials.map_err(|cause| Lack {
+                credentials.map_err(|cause| ReadError {
                     absent: matches!(&cause, CredentialError::Read { cause, .. } if cause.kind() == ErrorKind::NotFound),
                     cause: cause.to_string(),
                 })
@@ -84,14 +84,14 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
         Mode::Token => {
             let load = |path: &Path| Kubeconfig::load(path, None).ok();
             let own = load(&pki.kubeconfig());
-            let files = Kubeconfig::of_files(pki.authority(), pki.current(Stem::Client));
+            let files = Kubeconfig::of_files(pki.authority(), pki.current(CertKind::Client));
             let roots = files.roots().ok();
             let roots = roots.or_else(|| own.as_ref()?.roots().ok());
             held.roots = roots.unwrap_or_default();
             held.label = Some(String::new());
             let bootstrap = || load(settings.bootstrap.file.as_ref()?);
             if let Some(kubeconfig) = own.or_else(bootstrap) {
-                place.follow(&kubeconfig);
+                cluster.follow(&kubeconfig);
             }
         }
     }
@@ -100,7 +100,7 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
     }
     let pem = match unsaved {
         Some(issued) => Some(issued.pem.clone()),
-        None => fs::read_to_string(pki.current(Stem::of(settings.mode))).ok(),
+        None => fs::read_to_string(pki.current(CertKind::of(settings.mode))).ok(),
     };
     let is_labelled = |pem: &String| held.label.as_ref().is_some_and(|it| pem.starts_with(it));
     let any_name = settings.mode != Mode::Token || settings.node.is_none();
@@ -115,9 +115,9 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
         });
     }
     let client = credentials.iter().flat_map(|found| &found.client).next();
-    place.node = client.and_then(node_of).or(place.node);
-    Reading {
-        place,
+    cluster.node = client.and_then(node_of).or(cluster.node);
+    Loaded {
+        cluster,
         credentials,
         held,
         plugin,
@@ -129,7 +129,7 @@ pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Reading {
 /// a box may also be told to join under another name.
 pub fn certified_node(settings: &Settings, stored: Option<&str>) -> Option<String> {
     if settings.mode == Mode::Token {
-        let pem = files::read(&Pki::of(settings).current(Stem::Client)).transpose()?;
+        let pem = files::read(&Pki::of(settings).current(CertKind::Client)).transpose()?;
         let own = pem.ok().and_then(|pem| String::from_utf8(pem).ok());
         let own = own.and_then(|pem| Certified::parse(&pem).ok());
         let is_its = own.is_none_or(|own| node_of(&own).as_deref() == stored);
@@ -141,25 +141,25 @@ pub fn certified_node(settings: &Settings, stored: Option<&str>) -> Option<Strin
     }
 }
 
-fn kubelets(settings: &Settings, place: &mut Place) -> Result<Kubeconfig, Lack> {
+fn kubelets(settings: &Settings, cluster: &mut ClusterConfig) -> Result<Kubeconfig, ReadError> {
     let path = &settings.kubeconfig;
     let loaded = Kubeconfig::load(path, settings.context.as_deref());
     if let Ok(kubeconfig) = &loaded {
-        place.follow(kubeconfig);
+        cluster.follow(kubeconfig);
     }
-    if settings.as_yurthub && settings.may_wait && !place.servers.is_empty() {
+    if settings.as_yurthub && settings.may_wait && !cluster.servers.is_empty() {
         let files = Kubeconfig::of_files(KUBEADM_CA.into(), KUBELET_CERTIFICATE.into());
         if loaded.is_err() || files.credentials().is_ok() {
             return Ok(files);
         }
     }
-    loaded.map_err(|cause| Lack {
+    loaded.map_err(|cause| ReadError {
         cause: cause.to_string(),
         absent: matches!(path.try_exists(), Ok(false)),
     })
 }
 
-impl Place {
+impl ClusterConfig {
     fn follow(&mut self, kubeconfig: &Kubeconfig) {
         if self.servers.is_empty() {
             self.servers.push(kubeconfig.server.clone());

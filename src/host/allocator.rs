@@ -62,10 +62,10 @@ unsafe impl dlmalloc::Allocator for Pages {
         if self.closed {
             return (null_mut(), 0, 0);
         }
-        let auth = libc::PROT_READ | libc::PROT_WRITE;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         let kind = libc::MAP_ANONYMOUS | libc::MAP_PRIVATE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        match unsafe { libc::mmap(null_mut(), size, auth, kind, -1, 0) } {
+        match unsafe { libc::mmap(null_mut(), size, access, kind, -1, 0) } {
             libc::MAP_FAILED => (null_mut(), 0, 0),
             start => (start.cast(), size, 0),
         }

@@ -19,7 +19,7 @@ const BULK_STRIDE: u64 = 512 << 10;
 pub const SYNC_COST: u64 = 16 << 10;
 
 /// A file whose writes are charged to the budget.
-pub struct Metered {
+pub struct BudgetedFile {
     file: File,
     tier: Tier,
     common: Arc<Common>,
@@ -27,7 +27,7 @@ pub struct Metered {
     written: Arc<AtomicU64>,
 }
 
-impl Metered {
+impl BudgetedFile {
     pub fn new(file: File, database: &Database) -> Self {
         Self {
             file,
@@ -39,13 +39,13 @@ impl Metered {
     }
 }
 
-impl fmt::Debug for Metered {
+impl fmt::Debug for BudgetedFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.tier.file_name())
     }
 }
 
-impl StorageBackend for Metered {
+impl StorageBackend for BudgetedFile {
     fn len(&self) -> Result<u64, BackendError> {
         Ok(self.file.metadata()?.len())
     }
@@ -83,14 +83,14 @@ impl StorageBackend for Metered {
 /// A file that cannot be written, as on a card that turned read-only. Opening after a power cut
 /// takes a few writes for the repair, which are kept in memory here.
 #[derive(Debug)]
-pub struct Shadowed {
+pub struct OverlayFile {
     file: File,
     file_len: u64,
     len: AtomicU64,
     writes: Mutex<Vec<(u64, Vec<u8>)>>,
 }
 
-impl Shadowed {
+impl OverlayFile {
     pub fn new(file: File) -> std::io::Result<Self> {
         let file_len = file.metadata()?.len();
         Ok(Self {
@@ -102,7 +102,7 @@ impl Shadowed {
     }
 }
 
-impl StorageBackend for Shadowed {
+impl StorageBackend for OverlayFile {
     fn len(&self) -> Result<u64, BackendError> {
         Ok(self.len.load(Relaxed))
     }

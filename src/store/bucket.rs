@@ -7,10 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::codec::Sample;
-use super::database::{BucketState, Database, Durability, Encoded, Header, STALL};
-use super::file::place;
-use super::health::SLOW;
+use super::codec::SampleRow;
+use super::database::{BucketHeader, BucketState, Database, Durability, Encoded, STALL};
+use super::file::row_key;
+use super::lag::SLOW;
 use super::{Share, Snapshot, StoreError, Tier};
 
 /// How much of a stage is held in memory before it is written out.
@@ -22,7 +22,7 @@ const COMMIT_BYTES: u64 = 48 << 10;
 /// With fewer rows waiting, a sample would cost more than it saves.
 const SAMPLED_ROWS: usize = 50;
 
-/// A handle. The set stays in the store until it is [removed](Set::remove).
+/// A handle. The set stays in the store until it is [removed](Bucket::remove).
 #[derive(Clone)]
 pub struct Bucket {
     pub(super) database: Arc<Database>,
@@ -34,10 +34,10 @@ impl Bucket {
     pub(super) fn create(database: &Arc<Database>, kind: &str, secret: bool) -> Self {
         // Locked first, so that a change of key cannot miss this set.
         let mut state = database.state.lock();
-        let header = Header {
+        let header = BucketHeader {
             kind: kind.into(),
             key_id: secret.then(|| database.common.codec.key_id()),
-            ..Header::default()
+            ..BucketHeader::default()
         };
         Self {
             database: database.clone(),
@@ -53,56 +53,57 @@ impl Bucket {
         take: impl Fn(&mut BucketState) -> bool,
     ) -> Vec<(Self, M)> {
         let mut state = database.state.lock();
-        let found = state.sets.iter_mut().filter_map(|(&id, set)| {
-            let meta = set
+        let found = state.buckets.iter_mut().filter_map(|(&id, bucket)| {
+            let meta = bucket
                 .header
                 .meta
                 .as_ref()
-                .filter(|_| *set.header.kind == *kind)?;
+                .filter(|_| *bucket.header.kind == *kind)?;
             let meta = serde_json::from_str(meta.get()).ok()?;
             let handle = Self {
                 database: database.clone(),
                 id,
-                secret: set.header.key_id.is_some(),
+                secret: bucket.header.key_id.is_some(),
             };
-            take(set).then_some((handle, meta))
+            take(bucket).then_some((handle, meta))
         });
         found.collect()
     }
 
     /// From now on its writes to flash count against a share, and wait while that is spent.
     pub fn charge_to(&self, share: Arc<Share>) {
-        let _ = self.edit(Durability::Whenever, |set| set.share = Some(share));
+        let _ = self.edit(Durability::Whenever, |bucket| bucket.share = Some(share));
     }
 
     /// Has what was written so far go to flash now, whatever the budget. For what is rare, and must
     /// not be undone by a power cut.
     pub fn exempt(&self) {
-        let _ = self.edit(Durability::Now, |set| {
-            set.exempt = set.edits;
-            set.durability = set.durability.map(|_| Durability::Now);
+        let _ = self.edit(Durability::Now, |bucket| {
+            bucket.exempt = bucket.edits;
+            bucket.durability = bucket.durability.map(|_| Durability::Now);
         });
         self.database.wake_writer.notify_one();
     }
 
     /// Whether a reboot would find some state of it.
     pub fn is_on_flash(&self) -> bool {
-        self.read(|set| set.published_on_flash).unwrap_or(false)
+        self.read(|bucket| bucket.published_on_flash)
+            .unwrap_or(false)
     }
 
     /// Whether it was removed, or lost with a damaged file.
     pub fn is_gone(&self) -> bool {
-        !self.database.state.lock().sets.contains_key(&self.id)
+        !self.database.state.lock().buckets.contains_key(&self.id)
     }
 
     /// About how many bytes it takes.
     pub fn size(&self) -> u64 {
-        let size = self.read(|set| set.header.bytes + set.pending_bytes);
+        let size = self.read(|bucket| bucket.header.bytes + bucket.pending_bytes);
         size.unwrap_or(0)
     }
 
     fn read<T>(&self, look: impl FnOnce(&BucketState) -> T) -> Option<T> {
-        Some(look(self.database.state.lock().sets.get(&self.id)?))
+        Some(look(self.database.state.lock().buckets.get(&self.id)?))
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
@@ -134,9 +135,9 @@ impl Bucket {
         rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
         durability: Durability,
     ) -> Result<(), StoreError> {
-        let seq = self.edit(Durability::Whenever, |set| set.next_seq())?;
+        let seq = self.edit(Durability::Whenever, |bucket| bucket.next_seq())?;
         let encode = |key: &str, value: Option<&[u8]>| match value.and_then(|it| self.sample(it)) {
-            Some(sample) => value.map(|it| sample.encode(&place(self.id, key, seq), it).into()),
+            Some(sample) => value.map(|it| sample.encode(&row_key(self.id, key, seq), it).into()),
             None => self.encode(key, seq, value),
         };
         let rows: Vec<(Arc<str>, Encoded)> = rows
@@ -144,38 +145,36 @@ impl Bucket {
             .map(|(key, value)| (key.into(), encode(key, value)))
             .collect();
         let meta = to_meta(meta);
-        self.edit(durability, |set| {
+        self.edit(durability, |bucket| {
             if !rows.is_empty() {
-                set.header.seq = seq;
+                bucket.header.seq = seq;
             }
-            set.touch(durability);
-            set.header.meta = Some(meta);
-            let visible_revisions = set.visible_revisions();
+            bucket.touch(durability);
+            bucket.header.meta = Some(meta);
+            let visible = bucket.visible_revisions();
             for (key, value) in rows {
-                let previous = set
+                let previous = bucket
                     .pending
                     .range((key.clone(), 0)..(key.clone(), seq))
                     .next_back();
-                if let Some((previous, _)) =
-                    previous.filter(|(row, _)| !visible_revisions.sees(row.1, seq))
-                {
-                    set.drop_pending(&previous.clone());
+                if let Some((previous, _)) = previous.filter(|(row, _)| !visible.sees(row.1, seq)) {
+                    bucket.drop_pending(&previous.clone());
                 }
-                set.add_pending((key, seq), value);
+                bucket.add_pending((key, seq), value);
             }
         })
     }
 
     /// Starts a change that is too large for memory. Nothing of it shows until it is published.
     pub fn stage(&self) -> Result<Stage, StoreError> {
-        let seq = self.edit(Durability::Whenever, |set| {
-            let seq = set.next_seq();
-            set.header.void.push(seq);
-            set.staging = Some(seq);
+        let seq = self.edit(Durability::Whenever, |bucket| {
+            let seq = bucket.next_seq();
+            bucket.header.void.push(seq);
+            bucket.staging = Some(seq);
             seq
         })?;
         Ok(Stage {
-            set: self.clone(),
+            bucket: self.clone(),
             seq,
             rows: 0,
         })
@@ -184,23 +183,27 @@ impl Bucket {
     /// Returns once what was written is on flash, or once that is not worth waiting for: the disk
     /// fails or stalls, or the budget or its share is spent. The store then catches up by itself.
     pub async fn commit(&self) {
-        let edits = self.edit(Durability::Whenever, |set| {
-            (set.saved < set.edits).then_some(set.edits)
+        let edits = self.edit(Durability::Whenever, |bucket| {
+            (bucket.saved < bucket.edits).then_some(bucket.edits)
         });
         let Ok(Some(edits)) = edits else { return };
-        let _ = self.edit(Durability::Now, |set| {
-            set.durability = set.durability.map(|_| Durability::Now)
+        let _ = self.edit(Durability::Now, |bucket| {
+            bucket.durability = bucket.durability.map(|_| Durability::Now)
         });
         let saved = self.database.wait_until(|state| {
-            let is_done = |set: &BucketState| {
-                set.saved >= edits
-                    || set.deferred
-                    || (!set.is_exempt() && self.database.budget_debt().is_some())
+            let is_done = |bucket: &BucketState| {
+                bucket.saved >= edits
+                    || bucket.deferred
+                    || (!bucket.is_exempt() && self.database.budget_debt().is_some())
             };
-            state.behind || state.sets.get(&self.id).is_none_or(|set| is_done(set))
+            state.behind
+                || state
+                    .buckets
+                    .get(&self.id)
+                    .is_none_or(|bucket| is_done(bucket))
         });
         if tokio::time::timeout(STALL, saved).await.is_err() {
-            self.database.common.health.stalled();
+            self.database.common.lag.stalled();
             self.database.fell_behind(SLOW);
         }
     }
@@ -208,13 +211,13 @@ impl Bucket {
     /// [`Bucket::commit`] for the sake of a share's owner, if that can afford it and changes are waiting
     /// for their batch.
     pub async fn commit_for(&self, share: &Arc<Share>) {
-        let facts = self.edit(Durability::Whenever, |set| {
-            let is_own = set
+        let facts = self.edit(Durability::Whenever, |bucket| {
+            let is_own = bucket
                 .share
                 .as_ref()
                 .is_some_and(|own| Arc::ptr_eq(own, share));
             (
-                set.saved < set.edits && set.durability != Some(Durability::Whenever),
+                bucket.saved < bucket.edits && bucket.durability != Some(Durability::Whenever),
                 is_own,
             )
         });
@@ -242,17 +245,22 @@ impl Bucket {
     }
 
     fn encode(&self, key: &str, seq: u64, value: Option<&[u8]>) -> Encoded {
-        let (codec, place) = (&self.database.common.codec, place(self.id, key, seq));
-        Some(codec.encode(&place, value?, self.secret).into())
+        let (codec, row_key) = (&self.database.common.codec, row_key(self.id, key, seq));
+        Some(codec.encode(&row_key, value?, self.secret).into())
     }
 
     /// What to compress against, if this value is going to wait in memory with many others.
-    fn sample(&self, value: &[u8]) -> Option<Sample> {
+    fn sample(&self, value: &[u8]) -> Option<SampleRow> {
         let mut state = self.database.state.lock();
         let waits = state.has_backlog() && !self.secret;
-        let set = (state.sets.get_mut(&self.id))
-            .filter(|set| waits && set.pending.len() > SAMPLED_ROWS)?;
-        Some(set.sample.get_or_insert_with(|| Sample::of(value)).clone())
+        let bucket = (state.buckets.get_mut(&self.id))
+            .filter(|bucket| waits && bucket.pending.len() > SAMPLED_ROWS)?;
+        Some(
+            bucket
+                .sample
+                .get_or_insert_with(|| SampleRow::of(value))
+                .clone(),
+        )
     }
 
     fn check_room(&self, bytes: usize) -> Result<(), StoreError> {
@@ -290,23 +298,23 @@ fn to_meta(meta: &impl Serialize) -> Arc<RawValue> {
 
 /// A change in the making. Dropping it leaves the set as it was.
 pub struct Stage {
-    set: Bucket,
+    bucket: Bucket,
     seq: u64,
     rows: usize,
 }
 
 impl Stage {
     pub async fn put(&mut self, key: &str, value: Option<&[u8]>) -> Result<(), StoreError> {
-        self.set.check_room(value.map_or(0, <[u8]>::len))?;
-        let value = self.set.encode(key, self.seq, value);
-        let held = self.set.edit(Durability::Whenever, |set| {
-            set.add_pending((key.into(), self.seq), value);
-            set.touch(Durability::Whenever);
-            set.pending_bytes
+        self.bucket.check_room(value.map_or(0, <[u8]>::len))?;
+        let value = self.bucket.encode(key, self.seq, value);
+        let held = self.bucket.edit(Durability::Whenever, |bucket| {
+            bucket.add_pending((key.into(), self.seq), value);
+            bucket.touch(Durability::Whenever);
+            bucket.pending_bytes
         })?;
         self.rows += 1;
         if held > STAGE_BYTES {
-            self.set.commit().await;
+            self.bucket.commit().await;
         }
         Ok(())
     }
@@ -318,35 +326,35 @@ impl Stage {
 
     pub fn publish(self, meta: &impl Serialize, durability: Durability) -> Result<(), StoreError> {
         let meta = to_meta(meta);
-        self.set.edit(durability, |set| {
-            set.staging = None;
-            set.header.void.retain(|&seq| seq != self.seq);
-            set.header.meta = Some(meta);
+        self.bucket.edit(durability, |bucket| {
+            bucket.staging = None;
+            bucket.header.void.retain(|&seq| seq != self.seq);
+            bucket.header.meta = Some(meta);
             if !self.is_empty() {
-                set.header.seq = self.seq;
+                bucket.header.seq = self.seq;
             }
-            set.touch(durability);
+            bucket.touch(durability);
         })
     }
 }
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        let _ = self.set.edit(Durability::Whenever, |set| {
-            if set.staging.take_if(|seq| *seq == self.seq).is_none() {
+        let _ = self.bucket.edit(Durability::Whenever, |bucket| {
+            if bucket.staging.take_if(|seq| *seq == self.seq).is_none() {
                 return;
             }
             if self.rows == 0 {
-                set.header.void.retain(|&seq| seq != self.seq);
+                bucket.header.void.retain(|&seq| seq != self.seq);
                 return;
             }
-            let staged: Vec<_> = set
+            let staged: Vec<_> = bucket
                 .pending
                 .keys()
                 .filter(|row| row.1 == self.seq)
                 .cloned()
                 .collect();
-            staged.iter().for_each(|row| set.drop_pending(row));
+            staged.iter().for_each(|row| bucket.drop_pending(row));
         });
     }
 }

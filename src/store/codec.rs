@@ -20,16 +20,16 @@ const DICTIONARY: &[u8] = include_bytes!("dictionary.txt");
 const CHECKED: u8 = 1;
 /// Followed by a nonce and the compressed value under ChaCha20-Poly1305.
 const SEALED: u8 = 2;
-/// Only in memory: like [`CHECKED`], but compressed against a [`Sample`], and with the CRC inverted.
+/// Only in memory: like [`CHECKED`], but compressed against a [`SampleRow`], and with the CRC inverted.
 const SAMPLED: u8 = 3;
 const MAX_SAMPLE_BYTES: usize = 16 << 10;
 
-pub type Key = [u8; 32];
+pub type CipherKey = [u8; 32];
 
 /// The key, and its id.
 pub struct Codec(RwLock<(LessSafeKey, u32)>);
 
-fn prepared(key: &Key) -> (LessSafeKey, u32) {
+fn prepared(key: &CipherKey) -> (LessSafeKey, u32) {
     let digest = ring::digest::digest(&ring::digest::SHA256, key);
     let unbound =
         UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the cipher's length");
@@ -37,12 +37,12 @@ fn prepared(key: &Key) -> (LessSafeKey, u32) {
 }
 
 impl Codec {
-    pub fn new(key: &Key) -> Self {
+    pub fn new(key: &CipherKey) -> Self {
         Self(RwLock::new(prepared(key)))
     }
 
     /// For a stored key that could not be read at the start.
-    pub fn rekey(&self, key: &Key) {
+    pub fn rekey(&self, key: &CipherKey) {
         *self.0.write() = prepared(key);
     }
 
@@ -51,10 +51,10 @@ impl Codec {
         self.0.read().1
     }
 
-    pub fn encode(&self, place: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
+    pub fn encode(&self, row_key: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
         let mut packed = compress_prepend_size_with_dict(value, DICTIONARY);
         if !secret {
-            return tagged(CHECKED, &checksum(place, &packed), packed);
+            return tagged(CHECKED, &checksum(row_key, &packed), packed);
         }
         let mut nonce = [0; NONCE_LEN];
         SystemRandom::new()
@@ -63,25 +63,25 @@ impl Codec {
         (self.0.read().0)
             .seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
-                Aad::from(place),
+                Aad::from(row_key),
                 &mut packed,
             )
             .expect("values are far below the cipher's limit");
         tagged(SEALED, &nonce, packed)
     }
 
-    pub fn decode(&self, place: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
+    pub fn decode(&self, row_key: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
         let value = match stored.split_first() {
             Some((&CHECKED, rest)) => rest
                 .split_first_chunk()
-                .filter(|(sum, packed)| **sum == checksum(place, packed))
+                .filter(|(sum, packed)| **sum == checksum(row_key, packed))
                 .and_then(|(_, packed)| unpack(packed, DICTIONARY)),
             Some((&SEALED, rest)) => rest.split_first_chunk().and_then(|(nonce, sealed)| {
                 let nonce = Nonce::assume_unique_for_key(*nonce);
                 let mut sealed = sealed.to_vec();
                 unpack(
                     (self.0.read().0)
-                        .open_in_place(nonce, Aad::from(place), &mut sealed)
+                        .open_in_place(nonce, Aad::from(row_key), &mut sealed)
                         .ok()?,
                     DICTIONARY,
                 )
@@ -95,9 +95,9 @@ impl Codec {
 /// One row of a set. The others are much like it, so while they wait for the disk, they take little
 /// more than half the memory when they are compressed against it.
 #[derive(Clone)]
-pub struct Sample(Arc<[u8]>);
+pub struct SampleRow(Arc<[u8]>);
 
-impl Sample {
+impl SampleRow {
     pub fn of(value: &[u8]) -> Self {
         Self(
             [DICTIONARY, &value[..value.len().min(MAX_SAMPLE_BYTES)]]
@@ -110,16 +110,16 @@ impl Sample {
         encoded.first() == Some(&SAMPLED)
     }
 
-    pub fn encode(&self, place: &[u8], value: &[u8]) -> Vec<u8> {
+    pub fn encode(&self, row_key: &[u8], value: &[u8]) -> Vec<u8> {
         let packed = compress_prepend_size_with_dict(value, &self.0);
-        let inverted = checksum(place, &packed).map(|byte| !byte);
+        let inverted = checksum(row_key, &packed).map(|byte| !byte);
         tagged(SAMPLED, &inverted, packed)
     }
 
-    pub fn decode(&self, place: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
+    pub fn decode(&self, row_key: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
         (encoded.strip_prefix(&[SAMPLED]))
             .and_then(<[u8]>::split_first_chunk)
-            .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(place, packed))
+            .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(row_key, packed))
             .and_then(|(_, packed)| unpack(packed, &self.0))
             .ok_or(StoreError::Damaged)
     }
@@ -141,9 +141,9 @@ fn unpack(packed: &[u8], dictionary: &[u8]) -> Option<Vec<u8>> {
     decompress_size_prepended_with_dict(packed, dictionary).ok()
 }
 
-fn checksum(place: &[u8], packed: &[u8]) -> [u8; 4] {
+fn checksum(row_key: &[u8], packed: &[u8]) -> [u8; 4] {
     let mut crc = crc32fast::Hasher::new();
-    crc.update(place);
+    crc.update(row_key);
     crc.update(packed);
     crc.finalize().to_le_bytes()
 }

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, watch};
 
-use super::codec::Sample;
+use super::codec::SampleRow;
 use super::file::{DbFile, Headers};
-use super::scrub::{Depth, Flaw};
+use super::scrub::{Depth, ScrubError};
 use super::versions::VisibleRevisions;
 use super::{Common, Share, StoreError, Tier};
 use crate::telemetry::metrics::Histogram;
@@ -51,7 +51,7 @@ pub type Encoded = Option<Arc<[u8]>>;
 /// A set's stored header. Readers ignore fields that they do not know.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Header {
+pub struct BucketHeader {
     pub kind: Box<str>,
     /// The owner's description of the published state; `None` until there is one.
     pub meta: Option<Arc<RawValue>>,
@@ -73,13 +73,13 @@ pub struct Header {
 
 #[derive(Default)]
 pub struct BucketState {
-    pub header: Header,
+    pub header: BucketHeader,
     pub pins: Vec<u64>,
     pub staging: Option<u64>,
     pub pending: BTreeMap<RowId, Encoded>,
     pub pending_bytes: u64,
     /// Taken when a backlog first builds up.
-    pub sample: Option<Sample>,
+    pub sample: Option<SampleRow>,
     pub durability: Option<Durability>,
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
@@ -104,14 +104,14 @@ pub fn row_cost(key: &str, value: Option<&[u8]>) -> u64 {
 }
 
 impl BucketState {
-    pub fn new(header: Header) -> Self {
+    pub fn new(header: BucketHeader) -> Self {
         Self {
             header,
             ..Self::default()
         }
     }
 
-    pub fn found(header: Header) -> Self {
+    pub fn found(header: BucketHeader) -> Self {
         Self {
             flash_seq: Some(header.seq),
             published_on_flash: true,
@@ -178,7 +178,7 @@ impl BucketState {
 
 #[derive(Default)]
 pub struct DatabaseState {
-    pub sets: BTreeMap<u64, Box<BucketState>>,
+    pub buckets: BTreeMap<u64, Box<BucketState>>,
     /// Sets that are gone from memory and may still be on flash.
     pub removed: Vec<u64>,
     /// Sets that are made together get neighbouring ids, and so share pages. Each run starts at
@@ -203,7 +203,7 @@ pub struct DatabaseState {
     pub inspect: Option<Depth>,
     pub inspecting: bool,
     /// What the last one found.
-    pub flaw: Option<Flaw>,
+    pub scrub_error: Option<ScrubError>,
     /// The number of the file's last commit.
     pub commits: u64,
     pub behind: bool,
@@ -211,30 +211,30 @@ pub struct DatabaseState {
     pub revision: u64,
     /// How many changes that a boot needs were refused, and how many of them have been made up for.
     refused: u64,
-    made_up: u64,
+    rewritten: u64,
     pub stopping: bool,
     pub closed: bool,
 }
 
 impl DatabaseState {
     /// Adds a new set, and returns its id.
-    pub fn create(&mut self, header: Header) -> u64 {
+    pub fn create(&mut self, header: BucketHeader) -> u64 {
         self.last_id += 1;
         self.insert(self.last_id, BucketState::new(header));
         self.last_id
     }
 
-    pub fn insert(&mut self, id: u64, set: BucketState) {
-        self.payload += set.payload();
-        self.sets.insert(id, Box::new(set));
+    pub fn insert(&mut self, id: u64, bucket: BucketState) {
+        self.payload += bucket.payload();
+        self.buckets.insert(id, Box::new(bucket));
     }
 
     pub fn remove(&mut self, id: u64) {
-        if let Some(set) = self.sets.remove(&id) {
-            self.payload -= set.payload();
-            self.pending_bytes -= set.pending_bytes;
-            self.deferred_bytes -= set.deferred_bytes();
-            self.removed.extend(set.maybe_on_flash.then_some(id));
+        if let Some(bucket) = self.buckets.remove(&id) {
+            self.payload -= bucket.payload();
+            self.pending_bytes -= bucket.pending_bytes;
+            self.deferred_bytes -= bucket.deferred_bytes();
+            self.removed.extend(bucket.maybe_on_flash.then_some(id));
             self.revision += 1;
         }
     }
@@ -245,42 +245,49 @@ impl DatabaseState {
         id: u64,
         change: impl FnOnce(&mut BucketState) -> T,
     ) -> Result<T, StoreError> {
-        let set = self.sets.get_mut(&id).ok_or(StoreError::Gone)?;
-        let (payload, pending, deferred) = (set.payload(), set.pending_bytes, set.deferred_bytes());
-        let result = change(set);
-        set.deferred = !set.is_exempt() && set.share.as_deref().is_some_and(Share::is_spent);
-        self.deferred_bytes = self.deferred_bytes + set.deferred_bytes() - deferred;
-        self.payload = self.payload + set.payload() - payload;
-        self.pending_bytes = self.pending_bytes + set.pending_bytes - pending;
+        let bucket = self.buckets.get_mut(&id).ok_or(StoreError::Gone)?;
+        let (payload, pending, deferred) = (
+            bucket.payload(),
+            bucket.pending_bytes,
+            bucket.deferred_bytes(),
+        );
+        let result = change(bucket);
+        bucket.deferred =
+            !bucket.is_exempt() && bucket.share.as_deref().is_some_and(Share::is_spent);
+        self.deferred_bytes = self.deferred_bytes + bucket.deferred_bytes() - deferred;
+        self.payload = self.payload + bucket.payload() - payload;
+        self.pending_bytes = self.pending_bytes + bucket.pending_bytes - pending;
         Ok(result)
     }
 
     /// The sets of which a file with these headers lacks something that was committed.
     pub fn lost(&self, headers: &Headers) -> Vec<u64> {
-        let intact = |id: u64, set: &BucketState| {
+        let intact = |id: u64, bucket: &BucketState| {
             let at = headers.binary_search_by_key(&id, |entry| entry.0).ok();
             at.and_then(|at| headers[at].1.as_ref())
                 .is_some_and(|stored| {
-                    Some(stored.seq) >= set.flash_seq && stored.commit >= set.header.commit
+                    Some(stored.seq) >= bucket.flash_seq && stored.commit >= bucket.header.commit
                 })
         };
-        (self.sets.iter())
-            .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
+        (self.buckets.iter())
+            .filter(|(id, bucket)| bucket.flash_seq.is_some() && !intact(**id, bucket))
             .map(|(id, _)| *id)
             .collect()
     }
 
     /// The sets that it should no longer hold.
-    pub fn strays(&self, headers: &Headers) -> Vec<u64> {
+    pub fn leftovers(&self, headers: &Headers) -> Vec<u64> {
         (headers.iter().map(|entry| entry.0))
-            .filter(|id| !self.sets.contains_key(id) && !self.removed.contains(id))
+            .filter(|id| !self.buckets.contains_key(id) && !self.removed.contains(id))
             .collect()
     }
 
     /// Works out anew which of the sets with unwritten changes are deferred, and looks again later if any is.
-    pub fn review_shares(&mut self) {
-        let is_waiting = |set: &BucketState| set.share.is_some() && set.durability.is_some();
-        let waiting = (self.sets.iter()).filter_map(|(&id, set)| is_waiting(set).then_some(id));
+    pub fn update_deferred(&mut self) {
+        let is_waiting =
+            |bucket: &BucketState| bucket.share.is_some() && bucket.durability.is_some();
+        let waiting =
+            (self.buckets.iter()).filter_map(|(&id, bucket)| is_waiting(bucket).then_some(id));
         for id in Vec::from_iter(waiting) {
             let _ = self.edit(id, |_| ());
             if self.is_deferred(id) {
@@ -290,7 +297,7 @@ impl DatabaseState {
     }
 
     pub fn is_deferred(&self, id: u64) -> bool {
-        self.sets.get(&id).is_some_and(|set| set.deferred)
+        self.buckets.get(&id).is_some_and(|bucket| bucket.deferred)
     }
 
     /// Whether a set's next rows must be refused, the largest of which has so many bytes.
@@ -298,17 +305,20 @@ impl DatabaseState {
         self.pending_bytes > MAX_PENDING_BYTES
             || (self.is_deferred(id)
                 && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > MAX_DEFERRED_ROW))
-            || self.crowds_others(id, bytes as u64)
+            || self.exceeds_owner_limit(id, bytes as u64)
     }
 
-    fn crowds_others(&self, id: u64, bytes: u64) -> bool {
-        let owner = |set: &BucketState| set.share.as_ref().map(Arc::as_ptr);
+    fn exceeds_owner_limit(&self, id: u64, bytes: u64) -> bool {
+        let owner = |bucket: &BucketState| bucket.share.as_ref().map(Arc::as_ptr);
         let waiting = |own| {
-            let sets = self.sets.values().filter(|set| owner(set) == Some(own));
-            sets.map(|set| set.pending_bytes).sum::<u64>()
+            let buckets = self
+                .buckets
+                .values()
+                .filter(|bucket| owner(bucket) == Some(own));
+            buckets.map(|bucket| bucket.pending_bytes).sum::<u64>()
         };
         self.pending_bytes + bytes > CROWDED_BYTES
-            && (self.sets.get(&id).and_then(|set| owner(set)))
+            && (self.buckets.get(&id).and_then(|bucket| owner(bucket)))
                 .is_some_and(|own| waiting(own) + bytes > CROWDED_OWNER_BYTES)
     }
 
@@ -402,7 +412,7 @@ impl Database {
         self.signal(|state| {
             state.behind = true;
             state.batch_due_by(Instant::now());
-            self.common.health.fell_behind(self.tier, cause);
+            self.common.lag.fell_behind(self.tier, cause);
         });
         self.progress.send_replace(());
     }
@@ -414,8 +424,8 @@ impl Database {
         if std::mem::take(&mut state.behind) {
             state.batch_due_by(Instant::now());
             self.common.recoveries.send_replace(());
-        } else if state.made_up == state.refused {
-            self.common.health.healed(self.tier);
+        } else if state.rewritten == state.refused {
+            self.common.lag.healed(self.tier);
         }
     }
 
@@ -429,9 +439,9 @@ impl Database {
     pub fn make_up<F: Future>(self: Arc<Self>, rewrite: F) -> impl Future<Output = ()> {
         let refused = self.state.lock().refused;
         async move {
-            if self.state.lock().made_up != refused {
+            if self.state.lock().rewritten != refused {
                 rewrite.await;
-                self.signal(|state| state.made_up = state.made_up.max(refused));
+                self.signal(|state| state.rewritten = state.rewritten.max(refused));
                 self.flush_now();
             }
         }
@@ -449,7 +459,7 @@ impl Database {
 
     pub fn clear(&self) {
         self.signal(|state| {
-            while let Some(&id) = state.sets.keys().next() {
+            while let Some(&id) = state.buckets.keys().next() {
                 state.remove(id);
             }
             state.cleared = true;

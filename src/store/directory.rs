@@ -10,8 +10,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 
 use super::Tier;
-use super::codec::Key;
-use super::owner::{self, Way};
+use super::codec::CipherKey;
+use super::owner::{self, Disposal};
 use crate::host::files;
 
 /// The format that this release writes, and the newest that it reads.
@@ -68,7 +68,7 @@ struct Manifest {
 }
 
 impl Manifest {
-    fn sealed(&self) -> Self {
+    fn with_checksums(&self) -> Self {
         let check = |text: &str| Some(crc32fast::hash(text.as_bytes()));
         Self {
             node_check: check(&self.node),
@@ -99,7 +99,7 @@ impl Manifest {
             })
         } else {
             whole.filter(|whole| {
-                let due = whole.sealed();
+                let due = whole.with_checksums();
                 whole.node_check.or(due.node_check) == due.node_check
                     && whole.authorities_check.or(due.authorities_check) == due.authorities_check
             })
@@ -124,7 +124,7 @@ struct Unsaved {
     manifest: bool,
 }
 
-enum Standing {
+enum Ownership {
     /// The small files could not be read yet, so nothing may be written.
     Unread,
     Ours {
@@ -139,8 +139,8 @@ pub struct Directory {
     root: PathBuf,
     dir: PathBuf,
     /// A new one, until the stored one has been read.
-    key: Mutex<Key>,
-    standing: Mutex<Standing>,
+    key: Mutex<CipherKey>,
+    ownership: Mutex<Ownership>,
     /// With whether it changed since `prepare` last looked. Never locked across disk I/O.
     manifest: Mutex<(Manifest, bool)>,
     unsaved: Mutex<Unsaved>,
@@ -173,7 +173,7 @@ impl Directory {
             return Err(unusable(cause));
         }
 
-        let mut key = Key::default();
+        let mut key = CipherKey::default();
         SystemRandom::new()
             .fill(&mut key)
             .map_err(|_| OpenError::Random)?;
@@ -184,36 +184,36 @@ impl Directory {
             ..Manifest::default()
         };
         let is_locked = lock.is_some();
-        let home = Self {
+        let directory = Self {
             root: root.into(),
             dir,
             key: Mutex::new(key),
-            standing: Mutex::new(Standing::Unread),
+            ownership: Mutex::new(Ownership::Unread),
             manifest: Mutex::new((manifest, false)),
             unsaved: Mutex::default(),
             lock: Mutex::new(lock),
         };
-        if is_locked && let Ok(standing) = home.examine() {
-            *home.standing.lock() = standing;
+        if is_locked && let Ok(ownership) = directory.load() {
+            *directory.ownership.lock() = ownership;
         }
-        Ok(home)
+        Ok(directory)
     }
 
     /// Takes in the manifest and the key. After an error it can be tried again.
-    fn examine(&self) -> io::Result<Standing> {
+    fn load(&self) -> io::Result<Ownership> {
         let text = files::read(&self.path(MANIFEST))?;
         let stored = text.as_deref().and_then(Manifest::parse);
         if let Some(reason) = stored.as_ref().and_then(|it| too_new(it, &self.dir)) {
-            return Ok(Standing::OffLimits(reason));
+            return Ok(Ownership::OffLimits(reason));
         }
-        let mut key = files::read(&self.path(KEY))?.and_then(|key| Key::try_from(key).ok());
+        let mut key = files::read(&self.path(KEY))?.and_then(|key| CipherKey::try_from(key).ok());
         let own = self.manifest.lock().0.clone();
         let owner = match &stored {
             Some(stored) => Some(stored.node.clone()),
-            None => owner::named(&self.root)?,
+            None => owner::recorded_node(&self.root)?,
         };
         let other_node = owner.filter(|owner| *owner != own.node);
-        let stranger = match &other_node {
+        let other_owner = match &other_node {
             Some(node) => Some(format!("node {node:?}, not {:?}", own.node)),
             // Only a store that is read late can have been overtaken by the server's answer.
             None => (stored.as_ref())
@@ -221,22 +221,25 @@ impl Directory {
                 .map(|_| "another cluster".into()),
         };
         let mut used = text.is_some();
-        if let Some(stranger) = &stranger {
+        if let Some(other_owner) = &other_owner {
             let previous = read_manifest(&owner::previous(&self.dir))?;
             let was_online = |it: &Option<Manifest>| it.as_ref().is_some_and(Manifest::was_online);
-            let way = match &previous {
-                Some(previous) if other_node.is_some() && previous.node == own.node => Way::Swap,
-                _ if was_online(&previous) && !was_online(&stored) => Way::Discard,
-                _ => Way::Aside,
+            let disposal = match &previous {
+                Some(previous) if other_node.is_some() && previous.node == own.node => {
+                    Disposal::Swap
+                }
+                _ if was_online(&previous) && !was_online(&stored) => Disposal::Discard,
+                _ => Disposal::MoveAside,
             };
             let leaving =
                 other_node.map_or(Ok(()), |_| owner::pack_authority(&self.root, &self.dir));
-            if let Err(cause) = leaving.and_then(|()| way.clear(&self.dir, stranger)) {
-                let reason = format!("it belongs to {stranger} and cannot be moved away: {cause}");
-                return Ok(Standing::OffLimits(reason));
+            if let Err(cause) = leaving.and_then(|()| disposal.clear(&self.dir, other_owner)) {
+                let reason =
+                    format!("it belongs to {other_owner} and cannot be moved away: {cause}");
+                return Ok(Ownership::OffLimits(reason));
             }
-            if way == Way::Swap {
-                return self.examine();
+            if disposal == Disposal::Swap {
+                return self.load();
             }
             (key, used) = (None, false);
         } else if stored.is_none() && (used || self.has_rows()) {
@@ -244,7 +247,7 @@ impl Directory {
             self.report(MANIFEST);
         }
         // A full or read-only disk must not keep the store from being read.
-        if let Err(cause) = owner::settle(&self.root, &self.dir, &own.node) {
+        if let Err(cause) = owner::unpack_authority(&self.root, &self.dir, &own.node) {
             tracing::warn!("cannot record whose the node's CA is: {cause}");
         }
 
@@ -257,8 +260,8 @@ impl Directory {
             None if used => self.report(KEY),
             None => {}
         }
-        if let Some(mut stored) = stored.filter(|_| stranger.is_none()) {
-            unsaved.manifest = stored != stored.sealed();
+        if let Some(mut stored) = stored.filter(|_| other_owner.is_none()) {
+            unsaved.manifest = stored != stored.with_checksums();
             let mut manifest = self.manifest.lock();
             if manifest.1 {
                 stored.cluster = std::mem::take(&mut manifest.0.cluster);
@@ -266,7 +269,7 @@ impl Directory {
             manifest.0 = stored;
         }
         *self.unsaved.lock() = unsaved;
-        Ok(Standing::Ours { used })
+        Ok(Ownership::Ours { used })
     }
 
     fn has_rows(&self) -> bool {
@@ -294,13 +297,13 @@ impl Directory {
         unsaved.manifest = unsaved.manifest
             || changed
             || differs(MANIFEST, &|found| {
-                Manifest::parse(found) == Some(manifest.sealed())
+                Manifest::parse(found) == Some(manifest.with_checksums())
             });
         unsaved.key || unsaved.manifest
     }
 
-    /// For reading only: it takes no lock, and [`Directory::admit`] refuses every write.
-    pub fn visit(root: &Path) -> io::Result<Self> {
+    /// For reading only: it takes no lock, and [`Directory::ensure_owned`] refuses every write.
+    pub fn read_only(root: &Path) -> io::Result<Self> {
         let dir = dir_in(root);
         fs::read_dir(&dir)?;
         let stored = read_manifest(&dir)?;
@@ -312,20 +315,20 @@ impl Directory {
             root: root.into(),
             key: Mutex::new(key.unwrap_or_default()),
             dir,
-            standing: Mutex::new(Standing::OffLimits("it was opened for reading".into())),
+            ownership: Mutex::new(Ownership::OffLimits("it was opened for reading".into())),
             manifest: Mutex::new((stored.unwrap_or_default(), false)),
             unsaved: Mutex::default(),
             lock: Mutex::default(),
         })
     }
 
-    pub fn key(&self) -> Key {
+    pub fn key(&self) -> CipherKey {
         *self.key.lock()
     }
 
     /// Whether an earlier run should have left database files.
     pub fn was_used(&self) -> bool {
-        matches!(*self.standing.lock(), Standing::Ours { used: true })
+        matches!(*self.ownership.lock(), Ownership::Ours { used: true })
     }
 
     pub fn root(&self) -> &Path {
@@ -350,24 +353,24 @@ impl Directory {
     }
 
     /// Checks that the database files are ours to open.
-    pub fn admit(&self) -> io::Result<()> {
+    pub fn ensure_owned(&self) -> io::Result<()> {
         let mut held = self.lock.lock();
         if held.is_none() {
             *held = Some(lock(&self.root)?);
         }
-        let mut standing = self.standing.lock();
-        if matches!(*standing, Standing::Unread) {
-            *standing = self.examine()?;
+        let mut ownership = self.ownership.lock();
+        if matches!(*ownership, Ownership::Unread) {
+            *ownership = self.load()?;
         }
-        match &*standing {
-            Standing::OffLimits(reason) => Err(io::Error::other(reason.clone())),
+        match &*ownership {
+            Ownership::OffLimits(reason) => Err(io::Error::other(reason.clone())),
             _ => make_dir(&self.dir),
         }
     }
 
     /// Saves the key and the manifest, which must be on flash before any row that depends on them.
     pub fn prepare(&self) -> io::Result<()> {
-        self.admit()?;
+        self.ensure_owned()?;
         let mut unsaved = self.unsaved.lock();
         if unsaved.key {
             files::replace(&self.path(KEY), &self.key())?;
@@ -376,7 +379,7 @@ impl Directory {
         let manifest = {
             let mut manifest = self.manifest.lock();
             unsaved.manifest |= std::mem::take(&mut manifest.1);
-            unsaved.manifest.then(|| manifest.0.sealed())
+            unsaved.manifest.then(|| manifest.0.with_checksums())
         };
         if let Some(manifest) = manifest {
             files::replace(&self.path(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
@@ -397,7 +400,7 @@ pub fn owner(root: &Path) -> Option<String> {
     let node = match read_manifest(&dir) {
         Ok(Some(manifest)) => manifest.node,
         Ok(None) if !dir.join(Tier::Boot.file_name()).exists() => return None,
-        _ => owner::named(root).ok()??,
+        _ => owner::recorded_node(root).ok()??,
     };
     Some(node).filter(|node| !node.is_empty())
 }

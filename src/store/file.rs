@@ -10,13 +10,13 @@ use redb::{
     TableDefinition, TableError,
 };
 
-use super::codec::{Codec, Sample};
-use super::database::{Encoded, Header, RowId, row_cost};
-use super::guard::Guarded;
-use super::versions::{Version, VisibleRevisions};
+use super::checksums::Checksummed;
+use super::codec::{Codec, SampleRow};
+use super::database::{BucketHeader, Encoded, RowId, row_cost};
+use super::versions::{RowVersion, VisibleRevisions};
 
 type Raw = &'static [u8];
-/// A set's id to its encoded [`Header`].
+/// A set's id to its encoded [`BucketHeader`].
 const HEADERS: TableDefinition<Raw, Raw> = TableDefinition::new("headers");
 /// A [`place`] to the encoded value, which is empty for a deletion.
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
@@ -30,12 +30,12 @@ const FILE_FORMAT: u8 = 3;
 const FILE_FORMAT_AT: [usize; 2] = [64, 192];
 
 /// Sorts by set, then key, then age.
-pub fn place(id: u64, key: &str, seq: u64) -> Vec<u8> {
+pub fn row_key(id: u64, key: &str, seq: u64) -> Vec<u8> {
     [&id.to_be_bytes(), key.as_bytes(), &[0], &seq.to_be_bytes()].concat()
 }
 
-fn parse_place(place: &[u8]) -> Result<(&str, u64), Error> {
-    let parts = place
+fn parse_row_key(row_key: &[u8]) -> Result<(&str, u64), Error> {
+    let parts = row_key
         .get(8..)
         .and_then(<[u8]>::split_last_chunk)
         .and_then(|(key, seq)| {
@@ -50,8 +50,8 @@ fn parse_place(place: &[u8]) -> Result<(&str, u64), Error> {
 /// The places of a set's rows, starting at a key.
 fn span(id: u64, from: Bound<&str>) -> (Vec<u8>, [u8; 8]) {
     let start = match from {
-        Bound::Included(key) => place(id, key, 0),
-        Bound::Excluded(key) => place(id, key, u64::MAX),
+        Bound::Included(key) => row_key(id, key, 0),
+        Bound::Excluded(key) => row_key(id, key, u64::MAX),
         Bound::Unbounded => id.to_be_bytes().into(),
     };
     (start, id.saturating_add(1).to_be_bytes())
@@ -69,14 +69,14 @@ pub struct Scan {
 
 /// The visible version of some rows, deletions included.
 #[derive(Default)]
-pub struct Page {
+pub struct RowPage {
     pub rows: BTreeMap<Arc<str>, (u64, Encoded)>,
     /// The last key that it speaks for, unless it reaches the end.
     pub until: Option<Arc<str>>,
     bytes: usize,
 }
 
-impl Page {
+impl RowPage {
     /// Takes versions in order, until it returns false.
     pub fn offer(
         &mut self,
@@ -102,19 +102,19 @@ impl Page {
 }
 
 /// One set's part in a commit.
-pub struct Change {
+pub struct BucketChange {
     pub id: u64,
     /// Brought up to date by the commit.
-    pub header: Header,
-    pub visible_revisions: VisibleRevisions,
+    pub header: BucketHeader,
+    pub visible: VisibleRevisions,
     pub rows: Vec<(RowId, Encoded)>,
-    pub sample: Option<Sample>,
+    pub sample: Option<SampleRow>,
     /// Whether to look at every row for versions that nobody sees any more.
     pub sweep: bool,
 }
 
 /// Every set's id, in order, with its header; `None` where that is damaged.
-pub type Headers = Vec<(u64, Option<Header>)>;
+pub type Headers = Vec<(u64, Option<BucketHeader>)>;
 
 /// Whether the file's content is wrong. Any other error may pass.
 pub fn is_damage(cause: &Error) -> bool {
@@ -130,12 +130,12 @@ pub fn is_damage(cause: &Error) -> bool {
 
 /// redb calls a file of another format corrupted, but the release that wrote it can still read it.
 /// Damage does not change both slots alike, and leave the file's first bytes.
-fn check_format(medium: &impl StorageBackend) -> Result<(), Error> {
+fn check_format(backend: &impl StorageBackend) -> Result<(), Error> {
     let mut header = [0; 256];
-    if medium.len()? < header.len() as u64 {
+    if backend.len()? < header.len() as u64 {
         return Ok(());
     }
-    medium.read(0, &mut header)?;
+    backend.read(0, &mut header)?;
     let [format, again] = FILE_FORMAT_AT.map(|at| header[at]);
     if !header.starts_with(b"redb") || format != again || matches!(format, 0 | FILE_FORMAT) {
         return Ok(());
@@ -151,13 +151,13 @@ pub struct DbFile {
 }
 
 impl DbFile {
-    pub fn open(medium: impl StorageBackend, writable: bool) -> Result<Self, Error> {
-        check_format(&medium)?;
+    pub fn open(backend: impl StorageBackend, writable: bool) -> Result<Self, Error> {
+        check_format(&backend)?;
         // Without the check, a damaged page gives wrong reads or a panic.
         let db = Database::builder()
             .set_cache_size(CACHE_BYTES)
             .set_check_integrity_on_open(true)
-            .create_with_backend(Guarded::new(medium))?;
+            .create_with_backend(Checksummed::new(backend))?;
         Ok(Self { db, writable })
     }
 
@@ -180,13 +180,13 @@ impl DbFile {
         Ok(headers)
     }
 
-    pub fn scan(&self, scan: &Scan) -> Result<Page, Error> {
+    pub fn scan(&self, scan: &Scan) -> Result<RowPage, Error> {
         let table = self.db.begin_read()?.open_table(ROWS)?;
         let (start, end) = span(scan.id, scan.from.as_ref().map(|key| &**key));
-        let mut page = Page::default();
+        let mut page = RowPage::default();
         for entry in table.range(&start[..]..&end[..])? {
-            let (place, value) = entry?;
-            let (key, seq) = parse_place(place.value())?;
+            let (row_key, value) = entry?;
+            let (key, seq) = parse_row_key(row_key.value())?;
             if !page.offer(scan, key, seq, || {
                 Some(value.value()).filter(|v| !v.is_empty()).map(Arc::from)
             }) {
@@ -199,7 +199,7 @@ impl DbFile {
     pub fn commit(
         &self,
         codec: &Codec,
-        changes: &mut [Change],
+        changes: &mut [BucketChange],
         removed: &[u64],
     ) -> Result<(), Error> {
         let transaction = self.db.begin_write()?;
@@ -227,41 +227,36 @@ impl DbFile {
     }
 }
 
-fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Result<(), Error> {
-    let Change {
+fn apply(
+    table: &mut Table<Raw, Raw>,
+    codec: &Codec,
+    change: &mut BucketChange,
+) -> Result<(), Error> {
+    let BucketChange {
         id,
         header,
-        visible_revisions,
+        visible,
         rows,
         sample,
         sweep,
     } = change;
     if *sweep {
         header.garbage = None;
-        header
-            .void
-            .retain(|seq| visible_revisions.staging == Some(*seq));
+        header.void.retain(|seq| visible.staging == Some(*seq));
     }
-    if sample.is_some() || !append(table, *id, rows, visible_revisions, header)? {
+    if sample.is_some() || !append(table, *id, rows, visible, header)? {
         for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
             let mut versions = versions.to_vec();
             for ((key, seq), value) in &mut versions {
                 if let (Some(sample), Some(value)) = (&sample, value)
-                    && Sample::is_needed_for(value)
+                    && SampleRow::is_needed_for(value)
                 {
-                    let place = place(*id, key, *seq);
-                    let plain = sample.decode(&place, value).map_err(io::Error::other)?;
-                    *value = codec.encode(&place, &plain, false).into();
+                    let row_key = row_key(*id, key, *seq);
+                    let plain = sample.decode(&row_key, value).map_err(io::Error::other)?;
+                    *value = codec.encode(&row_key, &plain, false).into();
                 }
             }
-            settle(
-                table,
-                *id,
-                &versions[0].0.0,
-                &versions,
-                visible_revisions,
-                header,
-            )?;
+            merge_versions(table, *id, &versions[0].0.0, &versions, visible, header)?;
         }
     }
     if !*sweep {
@@ -276,8 +271,8 @@ fn apply(table: &mut Table<Raw, Raw>, codec: &Codec, change: &mut Change) -> Res
         let Some(entry) = table.range(&start[..]..&end[..])?.next() else {
             break;
         };
-        let key = parse_place(entry?.0.value())?.0.to_owned();
-        settle(table, *id, &key, &[], visible_revisions, header)?;
+        let key = parse_row_key(entry?.0.value())?.0.to_owned();
+        merge_versions(table, *id, &key, &[], visible, header)?;
         last = Some(key);
     }
     Ok(())
@@ -290,17 +285,17 @@ fn append(
     table: &mut Table<Raw, Raw>,
     id: u64,
     rows: &[(RowId, Encoded)],
-    visible_revisions: &VisibleRevisions,
-    header: &mut Header,
+    visible: &VisibleRevisions,
+    header: &mut BucketHeader,
 ) -> Result<bool, Error> {
     let [((first, _), _), .., ((last, _), _)] = rows else {
         return Ok(false);
     };
     let stays = |((key, seq), value): &(RowId, Encoded)| {
         let (seq, deleted) = (*seq, value.is_none());
-        !key.contains('\0') && visible_revisions.keep(&[Version { seq, deleted }])[0] && !deleted
+        !key.contains('\0') && visible.keep(&[RowVersion { seq, deleted }])[0] && !deleted
     };
-    let (first, last) = (place(id, first, 0), place(id, last, u64::MAX));
+    let (first, last) = (row_key(id, first, 0), row_key(id, last, u64::MAX));
     if !(rows.is_sorted_by(|a, b| a.0.0 < b.0.0) && rows.iter().all(stays))
         || table.range(&first[..]..&last[..])?.next().is_some()
     {
@@ -310,26 +305,26 @@ fn append(
     for ((key, seq), value) in rows {
         let value = value.as_deref().unwrap_or_default();
         header.bytes += row_cost(key, Some(value));
-        cursor.insert_before(&place(id, key, *seq)[..], value)?;
+        cursor.insert_before(&row_key(id, key, *seq)[..], value)?;
     }
     cursor.close()?;
     Ok(true)
 }
 
 /// Adds `new` versions of one row, and leaves of all its versions those that can be seen.
-fn settle(
+fn merge_versions(
     table: &mut Table<Raw, Raw>,
     id: u64,
     key: &str,
     new: &[(RowId, Encoded)],
-    visible_revisions: &VisibleRevisions,
-    header: &mut Header,
+    visible: &VisibleRevisions,
+    header: &mut BucketHeader,
 ) -> Result<(), Error> {
     let mut all = BTreeMap::new();
-    let (first, last) = (place(id, key, 0), place(id, key, u64::MAX));
+    let (first, last) = (row_key(id, key, 0), row_key(id, key, u64::MAX));
     for entry in table.range(&first[..]..&last[..])? {
-        let (place, value) = entry?;
-        let (_, seq) = parse_place(place.value())?;
+        let (row_key, value) = entry?;
+        let (_, seq) = parse_row_key(row_key.value())?;
         all.insert(seq, (value.value().is_empty(), None));
     }
     for ((_, seq), value) in new {
@@ -338,17 +333,17 @@ fn settle(
     }
     let versions: Vec<_> = all
         .iter()
-        .map(|(&seq, &(deleted, _))| Version { seq, deleted })
+        .map(|(&seq, &(deleted, _))| RowVersion { seq, deleted })
         .collect();
 
     let mut earlier_kept = false;
-    for ((&seq, &(deleted, new)), keep) in all.iter().zip(visible_revisions.keep(&versions)) {
-        let place = place(id, key, seq);
+    for ((&seq, &(deleted, new)), keep) in all.iter().zip(visible.keep(&versions)) {
+        let row_key = row_key(id, key, seq);
         let replaced = match (keep, new) {
-            (false, _) => table.remove(&place[..])?,
+            (false, _) => table.remove(&row_key[..])?,
             (true, Some(value)) => {
                 header.bytes += row_cost(key, Some(value));
-                table.insert(&place[..], value)?
+                table.insert(&row_key[..], value)?
             }
             (true, None) => None,
         };
@@ -369,12 +364,12 @@ mod tests {
 
     use redb::BackendError;
 
-    use super::super::backend::Shadowed;
+    use super::super::backend::OverlayFile;
     use super::*;
 
     /// Fails the one read at which the count reaches zero.
     #[derive(Debug)]
-    struct Failing(Shadowed, Arc<AtomicIsize>);
+    struct Failing(OverlayFile, Arc<AtomicIsize>);
 
     impl StorageBackend for Failing {
         fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
@@ -424,7 +419,7 @@ mod tests {
             assert_eq!(FILE_FORMAT_AT.map(|at| header[at]), [FILE_FORMAT; 2]);
             for failing in 0.. {
                 let left = Arc::new(AtomicIsize::new(failing));
-                let file = Shadowed::new(std::fs::File::open(&path).unwrap()).unwrap();
+                let file = OverlayFile::new(std::fs::File::open(&path).unwrap()).unwrap();
                 let opened = DbFile::open(Failing(file, left.clone()), false);
                 match opened.and_then(|file| file.headers(&codec)) {
                     Ok(headers) => {

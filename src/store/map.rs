@@ -15,7 +15,7 @@ const READ_PAUSE: Duration = Duration::from_secs(1);
 
 struct Contents<V> {
     entries: BTreeMap<String, V>,
-    set: Option<Bucket>,
+    bucket: Option<Bucket>,
 }
 
 pub struct PersistentMap<V> {
@@ -34,29 +34,28 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
     pub fn start(store: &Store, tier: Tier, kind: &'static str) -> Arc<Self> {
         let contents = Mutex::new(Contents {
             entries: BTreeMap::new(),
-            set: None,
+            bucket: None,
         });
-        let register = Arc::new(Self {
+        let map = Arc::new(Self {
             store: store.clone(),
             tier,
             kind,
             contents,
             loading: Loading::default(),
         });
-        let loader = register.clone();
-        register
-            .loading
+        let loader = map.clone();
+        map.loading
             .start(store, tier, async move { loader.load().await });
-        tokio::spawn(Self::restore(Arc::downgrade(&register), store.losses()));
-        register
+        tokio::spawn(Self::restore(Arc::downgrade(&map), store.losses()));
+        map
     }
 
     /// What a damaged file takes with it is still in memory.
-    async fn restore(register: Weak<Self>, mut losses: watch::Receiver<()>) {
+    async fn restore(map: Weak<Self>, mut losses: watch::Receiver<()>) {
         while losses.changed().await.is_ok()
-            && let Some(register) = register.upgrade()
+            && let Some(map) = map.upgrade()
         {
-            register.commit().await;
+            map.commit().await;
         }
     }
 
@@ -66,15 +65,15 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     /// Takes in what an earlier run stored, under what this one has learnt since.
     async fn load(&self) {
-        for (set, IgnoredAny) in self.store.found(self.tier, self.kind).await {
+        for (bucket, IgnoredAny) in self.store.found(self.tier, self.kind).await {
             let mut stored = Vec::new();
-            let read = read_rows(&set, &mut |row| {
+            let read = read_rows(&bucket, &mut |row| {
                 let value = serde_json::from_slice(&row.value);
                 stored.extend(value.map(|value| (row.key.to_string(), value)));
             })
             .await;
             // The store was cleared meanwhile, and this must not come back.
-            if set.is_gone() {
+            if bucket.is_gone() {
                 continue;
             }
             if let Err(cause) = read {
@@ -84,10 +83,10 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
             for (key, value) in stored {
                 contents.entries.entry(key).or_insert(value);
             }
-            if read.is_ok() && contents.set.is_none() {
-                contents.set = Some(set);
+            if read.is_ok() && contents.bucket.is_none() {
+                contents.bucket = Some(bucket);
             } else {
-                set.remove();
+                bucket.remove();
                 self.rewrite(&mut contents);
             }
         }
@@ -136,30 +135,30 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     /// Returns once the entries are on flash; see [`Bucket::commit`]. Writes them again if they were lost.
     pub async fn commit(&self) {
-        if let Some(set) = self.intact_set() {
-            set.commit().await;
+        if let Some(bucket) = self.intact_bucket() {
+            bucket.commit().await;
         }
     }
 
     /// See [`Bucket::commit_for`].
     pub async fn commit_for(&self, share: &Arc<Share>) {
-        if let Some(set) = self.intact_set() {
-            set.commit_for(share).await;
+        if let Some(bucket) = self.intact_bucket() {
+            bucket.commit_for(share).await;
         }
     }
 
     /// [`PersistentMap::commit`], whatever the budget; see [`Bucket::exempt`].
     pub async fn commit_exempt(&self) {
-        self.intact_set().inspect(Bucket::exempt);
+        self.intact_bucket().inspect(Bucket::exempt);
         self.commit().await;
     }
 
-    fn intact_set(&self) -> Option<Bucket> {
+    fn intact_bucket(&self) -> Option<Bucket> {
         let mut contents = self.contents.lock();
-        if contents.set.as_ref().is_none_or(Bucket::is_gone) {
+        if contents.bucket.as_ref().is_none_or(Bucket::is_gone) {
             self.rewrite(&mut contents);
         }
-        contents.set.clone()
+        contents.bucket.clone()
     }
 
     fn write(
@@ -170,9 +169,9 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         durability: Durability,
     ) {
         let written = contents
-            .set
+            .bucket
             .as_ref()
-            .map(|set| set.write_regardless(&NoMeta {}, [(key, value)], durability));
+            .map(|bucket| bucket.write_regardless(&NoMeta {}, [(key, value)], durability));
         if written != Some(Ok(())) {
             self.rewrite(contents);
         }
@@ -184,22 +183,25 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
             |(key, value): (&String, &V)| Some((key.clone(), serde_json::to_vec(value).ok()?));
         let rows: Vec<_> = contents.entries.iter().filter_map(json).collect();
         let new = (!rows.is_empty()).then(|| self.store.create(self.tier, self.kind, true));
-        if let Some(set) = &new {
+        if let Some(bucket) = &new {
             let rows = rows
                 .iter()
                 .map(|(key, value)| (key.as_str(), Some(value.as_slice())));
-            let _ = set.write_regardless(&NoMeta {}, rows, Durability::Batch);
+            let _ = bucket.write_regardless(&NoMeta {}, rows, Durability::Batch);
         }
-        if let Some(old) = std::mem::replace(&mut contents.set, new) {
+        if let Some(old) = std::mem::replace(&mut contents.bucket, new) {
             old.remove();
         }
     }
 }
 
 /// Retries until the disk answers, so that rows which cannot be read just now are not overwritten.
-async fn read_rows(set: &Bucket, visit: &mut (dyn FnMut(&Row) + Send)) -> Result<(), StoreError> {
+async fn read_rows(
+    bucket: &Bucket,
+    visit: &mut (dyn FnMut(&Row) + Send),
+) -> Result<(), StoreError> {
     loop {
-        match set.snapshot()?.for_each(&mut *visit).await {
+        match bucket.snapshot()?.for_each(&mut *visit).await {
             Err(StoreError::Unreadable) => tokio::time::sleep(READ_PAUSE).await,
             read => return read,
         }

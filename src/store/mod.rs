@@ -7,20 +7,20 @@
 mod backend;
 mod bucket;
 mod budget;
+mod checksums;
 mod codec;
 mod database;
 mod directory;
 mod file;
-mod guard;
-mod health;
+mod lag;
 mod loading;
 mod map;
 mod owner;
 mod scrub;
 mod share;
 mod snapshot;
+mod status;
 mod versions;
-mod vitals;
 mod writer;
 
 #[cfg(test)]
@@ -47,7 +47,7 @@ use budget::Budget;
 use codec::Codec;
 use database::Database;
 use directory::Directory;
-use health::Health;
+use lag::LagTracker;
 use share::Shares;
 
 /// redb rounds large values up to a power of two, leaves pages half full and grows a file by
@@ -100,16 +100,16 @@ pub enum StoreError {
 
 /// What the two shelves have in common.
 struct Common {
-    home: Arc<Directory>,
+    directory: Arc<Directory>,
     codec: Codec,
     budget: Arc<Budget>,
     shares: Shares,
-    health: Health,
+    lag: LagTracker,
     quota: u64,
     /// Held by a boot commit. The bulk file's syncs wait for it.
     boot_turn: parking_lot::Mutex<()>,
     /// Held while the disk's vitals are read.
-    inspector: Arc<tokio::sync::Mutex<()>>,
+    disk_probe: Arc<tokio::sync::Mutex<()>>,
     losses: watch::Sender<()>,
     recoveries: watch::Sender<()>,
 }
@@ -135,26 +135,26 @@ impl Store {
 
     /// Opens these files of an agent that is stopped, and leaves them as they are.
     pub fn open_read_only(root_dir: &Path, tiers: &[Tier]) -> std::io::Result<Self> {
-        let store = Self::new(Directory::visit(root_dir)?, &Settings::default());
+        let store = Self::new(Directory::read_only(root_dir)?, &Settings::default());
         for &tier in tiers {
             writer::open_read_only(store.database(tier))?;
         }
         Ok(store)
     }
 
-    fn new(home: Directory, settings: &Settings) -> Self {
-        let home = Arc::new(home);
+    fn new(directory: Directory, settings: &Settings) -> Self {
+        let directory = Arc::new(directory);
         let common = Arc::new(Common {
-            codec: Codec::new(&home.key()),
+            codec: Codec::new(&directory.key()),
             budget: Arc::new(Budget::new(settings.write_budget)),
             shares: Shares::default(),
-            health: Health::new(home.clone()),
+            lag: LagTracker::new(directory.clone()),
             quota: settings.quota,
             boot_turn: parking_lot::Mutex::new(()),
-            inspector: Arc::default(),
+            disk_probe: Arc::default(),
             losses: watch::Sender::new(()),
             recoveries: watch::Sender::new(()),
-            home,
+            directory,
         });
         let databases = Tier::ALL
             .map(|tier| Arc::new(Database::new(tier, common.clone(), settings.flush_interval)));
@@ -171,7 +171,7 @@ impl Store {
     }
 
     pub fn root_dir(&self) -> &Path {
-        self.common.home.root()
+        self.common.directory.root()
     }
 
     /// Starts a set, which exists on flash once something is published in it.
@@ -190,7 +190,9 @@ impl Store {
     pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Bucket, M)> {
         let database = self.database(tier);
         database.wait_until(|state| state.opened).await;
-        Bucket::of_kind(database, kind, |set| std::mem::take(&mut set.unclaimed))
+        Bucket::of_kind(database, kind, |bucket| {
+            std::mem::take(&mut bucket.unclaimed)
+        })
     }
 
     /// Every set of one kind as it stands now, whoever owns it.
@@ -240,12 +242,12 @@ impl Store {
     }
 
     pub fn cluster(&self) -> ClusterMarks {
-        self.common.home.cluster()
+        self.common.directory.cluster()
     }
 
     /// Records which cluster the contents came from.
     pub fn set_cluster(&self, marks: ClusterMarks) {
-        if self.common.home.set_cluster(marks) {
+        if self.common.directory.set_cluster(marks) {
             self.database(Tier::Boot).flush_now();
         }
     }
@@ -271,7 +273,7 @@ impl Store {
 
     /// Says that the contents are current again after a run that ended behind.
     pub fn caught_up(&self) {
-        self.common.health.forget_earlier_run();
+        self.common.lag.forget_earlier_run();
     }
 
     /// Starts writing what is waiting for its batch.

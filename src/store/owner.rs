@@ -17,21 +17,21 @@ const LEAVING: &str = "leaving";
 /// How a store that is not ours makes way. The cause may be no more than a mistyped name, so the
 /// one that was last of use is kept.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum Disposal {
     /// It replaces the previous one.
-    Aside,
+    MoveAside,
     /// It changes places with the previous one, which is ours.
     Swap,
     /// It has never been online, and the previous one has.
     Discard,
 }
 
-impl Way {
+impl Disposal {
     pub fn clear(self, dir: &Path, owner: &str) -> io::Result<()> {
         let previous = previous(dir);
         let shown = previous.display();
         let outcome = match self {
-            Self::Aside => {
+            Self::MoveAside => {
                 remove(&previous)?;
                 fs::rename(dir, &previous)?;
                 format!("moved it to {shown} and starting empty")
@@ -57,7 +57,7 @@ pub fn previous(dir: &Path) -> PathBuf {
     dir.with_extension("previous")
 }
 
-pub fn named(root: &Path) -> io::Result<Option<String>> {
+pub fn recorded_node(root: &Path) -> io::Result<Option<String>> {
     let name = files::read(&root.join(NAME))?;
     Ok(name.and_then(|name| String::from_utf8(name).ok()))
 }
@@ -69,9 +69,9 @@ pub fn pack_authority(root: &Path, dir: &Path) -> io::Result<()> {
 }
 
 /// Takes the CA out of a store that has come back, and records whose it is.
-pub fn settle(root: &Path, dir: &Path, node: &str) -> io::Result<()> {
+pub fn unpack_authority(root: &Path, dir: &Path, node: &str) -> io::Result<()> {
     move_authority(dir, root)?;
-    if named(root)?.as_deref() != Some(node) {
+    if recorded_node(root)?.as_deref() != Some(node) {
         files::replace(&root.join(NAME), node.as_bytes())?;
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use redb::Error;
 
-use super::backend::Shadowed;
+use super::backend::OverlayFile;
 use super::database::Database;
 use super::file::{DbFile, is_damage};
 use super::{Store, Tier};
@@ -21,7 +21,7 @@ pub enum Depth {
 }
 
 #[derive(Clone)]
-pub enum Flaw {
+pub enum ScrubError {
     Damaged(String),
     /// That may pass.
     Unreadable(String),
@@ -51,53 +51,56 @@ impl Store {
     /// then, the pages that are intact are worth more than an empty file.
     pub fn mend(&self) {
         for database in &self.databases {
-            if matches!(database.state.lock().flaw, Some(Flaw::Damaged(_))) {
+            if matches!(
+                database.state.lock().scrub_error,
+                Some(ScrubError::Damaged(_))
+            ) {
                 database.signal(|state| state.reopen = true);
             }
         }
     }
 
-    pub(super) fn flaw(&self) -> Option<String> {
+    pub(super) fn scrub_error(&self) -> Option<String> {
         self.databases.iter().find_map(|database| {
-            let (Flaw::Damaged(flaw) | Flaw::Unreadable(flaw)) =
-                database.state.lock().flaw.clone()?;
-            Some(flaw)
+            let (ScrubError::Damaged(scrub_error) | ScrubError::Unreadable(scrub_error)) =
+                database.state.lock().scrub_error.clone()?;
+            Some(scrub_error)
         })
     }
 }
 
 /// Runs on the writer's thread, so that no commit is under way. `open` is the file that it writes.
 pub fn inspect(database: &Database, open: FileId, depth: Depth) {
-    if database.tier == Tier::Boot && database.common.home.find_damage() {
+    if database.tier == Tier::Boot && database.common.directory.find_damage() {
         database.flush_now();
     }
-    let earlier = database.state.lock().flaw.clone();
+    let earlier = database.state.lock().scrub_error.clone();
     let depth = match earlier {
-        Some(Flaw::Damaged(_)) => return,
-        Some(Flaw::Unreadable(_)) => Depth::Thorough,
+        Some(ScrubError::Damaged(_)) => return,
+        Some(ScrubError::Unreadable(_)) => Depth::Thorough,
         None => depth,
     };
     let name = database.tier.file_name();
-    let flaw = check(database, open, depth).err().map(|cause| {
+    let scrub_error = check(database, open, depth).err().map(|cause| {
         if is_damage(&cause) {
-            Flaw::Damaged(format!("{name} is damaged: {cause}"))
+            ScrubError::Damaged(format!("{name} is damaged: {cause}"))
         } else {
-            Flaw::Unreadable(format!("{name} cannot be read: {cause}"))
+            ScrubError::Unreadable(format!("{name} cannot be read: {cause}"))
         }
     });
-    match (&flaw, earlier) {
-        (Some(Flaw::Damaged(flaw)), _) => {
-            tracing::error!("{flaw}; it will be refilled once the link works")
+    match (&scrub_error, earlier) {
+        (Some(ScrubError::Damaged(scrub_error)), _) => {
+            tracing::error!("{scrub_error}; it will be refilled once the link works")
         }
-        (Some(Flaw::Unreadable(flaw)), None) => tracing::error!("{flaw}"),
+        (Some(ScrubError::Unreadable(scrub_error)), None) => tracing::error!("{scrub_error}"),
         _ => {}
     }
-    database.state.lock().flaw = flaw;
+    database.state.lock().scrub_error = scrub_error;
 }
 
 fn check(database: &Database, open: FileId, depth: Depth) -> Result<(), Error> {
     let damaged = |how: &str| Err(Error::Corrupted(how.into()));
-    let path = database.common.home.path(database.tier.file_name());
+    let path = database.common.directory.path(database.tier.file_name());
     match fs::metadata(&path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return damaged("it was removed"),
         Ok(found) if file_id(&found) != open => return damaged("it was replaced"),
@@ -112,9 +115,9 @@ fn check(database: &Database, open: FileId, depth: Depth) -> Result<(), Error> {
         // A boot reads the flash, whose rot the kernel's cache would hide.
         let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
     }
-    let headers = DbFile::open(Shadowed::new(file)?, false)?.headers(&database.common.codec)?;
+    let headers = DbFile::open(OverlayFile::new(file)?, false)?.headers(&database.common.codec)?;
     let state = database.state.lock();
-    if state.lost(&headers).is_empty() && state.strays(&headers).is_empty() {
+    if state.lost(&headers).is_empty() && state.leftovers(&headers).is_empty() {
         Ok(())
     } else {
         damaged("it lacks the latest commits")

@@ -5,9 +5,9 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::codec::Sample;
+use super::codec::SampleRow;
 use super::database::Encoded;
-use super::file::{Page, Scan, place};
+use super::file::{RowPage, Scan, row_key};
 use super::{Bucket, StoreError};
 
 /// A page ends after this many rows, or stored bytes.
@@ -22,39 +22,44 @@ pub struct Row {
     pub value: Vec<u8>,
 }
 
-struct Pin {
-    set: Bucket,
+struct SnapshotPin {
+    bucket: Bucket,
     seq: u64,
 }
 
-impl Drop for Pin {
+impl Drop for SnapshotPin {
     fn drop(&mut self) {
-        let _ = self.set.database.state.lock().edit(self.set.id, |set| {
-            if let Some(at) = set.pins.iter().position(|&pin| pin == self.seq) {
-                set.pins.swap_remove(at);
-            }
-        });
+        let _ = self
+            .bucket
+            .database
+            .state
+            .lock()
+            .edit(self.bucket.id, |bucket| {
+                if let Some(at) = bucket.pins.iter().position(|&pin| pin == self.seq) {
+                    bucket.pins.swap_remove(at);
+                }
+            });
     }
 }
 
 #[derive(Clone)]
-pub struct Snapshot(Arc<Pin>);
+pub struct Snapshot(Arc<SnapshotPin>);
 
 impl Snapshot {
-    pub(super) fn of(set: &Bucket) -> Result<Self, StoreError> {
-        let seq = set.database.state.lock().edit(set.id, |set| {
-            set.pins.push(set.header.seq);
-            set.header.seq
+    pub(super) fn of(bucket: &Bucket) -> Result<Self, StoreError> {
+        let seq = bucket.database.state.lock().edit(bucket.id, |bucket| {
+            bucket.pins.push(bucket.header.seq);
+            bucket.header.seq
         })?;
-        Ok(Self(Arc::new(Pin {
-            set: set.clone(),
+        Ok(Self(Arc::new(SnapshotPin {
+            bucket: bucket.clone(),
             seq,
         })))
     }
 
     /// Equal for two snapshots that one run took of the same rows.
     pub fn id(&self) -> (u64, u64) {
-        (self.0.set.id, self.0.seq)
+        (self.0.bucket.id, self.0.seq)
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
@@ -118,22 +123,23 @@ impl Snapshot {
     }
 
     fn decode(&self, key: &str, seq: u64, value: &[u8]) -> Result<Vec<u8>, StoreError> {
-        let set = &self.0.set;
-        let place = place(set.id, key, seq);
-        if !Sample::is_needed_for(value) {
-            return set.database.common.codec.decode(&place, value);
+        let bucket = &self.0.bucket;
+        let row_key = row_key(bucket.id, key, seq);
+        if !SampleRow::is_needed_for(value) {
+            return bucket.database.common.codec.decode(&row_key, value);
         }
-        let sample = (set.database.state.lock()).edit(set.id, |set| set.sample.clone())?;
-        sample.ok_or(StoreError::Damaged)?.decode(&place, value)
+        let sample =
+            (bucket.database.state.lock()).edit(bucket.id, |bucket| bucket.sample.clone())?;
+        sample.ok_or(StoreError::Damaged)?.decode(&row_key, value)
     }
 
     /// Memory is read before flash: a row leaves memory only after it has reached flash, so it
     /// cannot slip between the two.
-    async fn page(&self, from: Bound<Arc<str>>, max_rows: usize) -> Result<Page, StoreError> {
-        let Pin { set, seq } = &*self.0;
-        let (pending, scan) = set.database.state.lock().edit(set.id, |state| {
+    async fn page(&self, from: Bound<Arc<str>>, max_rows: usize) -> Result<RowPage, StoreError> {
+        let SnapshotPin { bucket, seq } = &*self.0;
+        let (pending, scan) = bucket.database.state.lock().edit(bucket.id, |state| {
             let scan = Scan {
-                id: set.id,
+                id: bucket.id,
                 from,
                 seq: *seq,
                 void: state.header.void.clone(),
@@ -151,7 +157,7 @@ impl Snapshot {
         drop(turn);
         let mut page = stored.map_err(|_| StoreError::Unreadable)??;
         // Rows may have gone with their set while they were being read.
-        if set.is_gone() {
+        if bucket.is_gone() {
             return Err(StoreError::Gone);
         }
         page.rows.extend(pending.rows);
@@ -162,8 +168,8 @@ impl Snapshot {
         Ok(page)
     }
 
-    async fn read_flash(&self, scan: Scan) -> Result<Page, StoreError> {
-        let database = &self.0.set.database;
+    async fn read_flash(&self, scan: Scan) -> Result<RowPage, StoreError> {
+        let database = &self.0.bucket.database;
         let scan = Arc::new(scan);
         let mut has_failed = false;
         loop {
@@ -176,7 +182,7 @@ impl Snapshot {
             });
             match read.await {
                 Ok(Some(Ok(page))) => return Ok(page),
-                _ if self.0.set.is_gone() => return Err(StoreError::Gone),
+                _ if self.0.bucket.is_gone() => return Err(StoreError::Gone),
                 Ok(Some(Err(redb::Error::PreviousIo))) => {}
                 Ok(Some(Err(_))) => {
                     database.signal(|state| state.reopen = true);
@@ -192,13 +198,13 @@ impl Snapshot {
     }
 }
 
-fn pending_page(pending: &BTreeMap<(Arc<str>, u64), Encoded>, scan: &Scan) -> Page {
+fn pending_page(pending: &BTreeMap<(Arc<str>, u64), Encoded>, scan: &Scan) -> RowPage {
     let from = match scan.from.clone() {
         Bound::Included(key) => Bound::Included((key, 0)),
         Bound::Excluded(key) => Bound::Excluded((key, u64::MAX)),
         Bound::Unbounded => Bound::Unbounded,
     };
-    let mut page = Page::default();
+    let mut page = RowPage::default();
     for ((key, seq), value) in pending.range((from, Bound::Unbounded)) {
         if !page.offer(scan, key, *seq, || value.clone()) {
             break;

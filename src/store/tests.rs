@@ -45,13 +45,13 @@ async fn after_a_kill(store: &Store, dir: &Path, tier: Tier) -> Vec<(u32, Model)
 
 async fn contents(dir: &Path, tier: Tier) -> Vec<(u32, Model)> {
     let store = Store::open(&settings(dir)).unwrap();
-    let mut sets = Vec::new();
-    for (set, meta) in store.found(tier, "test").await {
-        sets.push((meta, read(&set.snapshot().unwrap()).await));
+    let mut buckets = Vec::new();
+    for (bucket, meta) in store.found(tier, "test").await {
+        buckets.push((meta, read(&bucket.snapshot().unwrap()).await));
     }
     close(store).await;
-    sets.sort();
-    sets
+    buckets.sort();
+    buckets
 }
 
 async fn close(store: Store) {
@@ -73,8 +73,9 @@ async fn fill(dir: &Path) {
     let store = Store::open(&settings(dir)).unwrap();
     for tier in Tier::ALL {
         for (meta, value) in [(1, "plain"), (2, "secret")] {
-            let set = store.create(tier, "test", meta == 2);
-            set.write(&meta, [("key", Some(value.as_bytes()))], Durability::Batch)
+            let bucket = store.create(tier, "test", meta == 2);
+            bucket
+                .write(&meta, [("key", Some(value.as_bytes()))], Durability::Batch)
                 .unwrap();
         }
     }
@@ -92,12 +93,12 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::open(&settings(dir.path())).unwrap();
         let tier = Tier::ALL[seed as usize % 2];
-        let set = store.create(tier, "test", seed > 1);
+        let bucket = store.create(tier, "test", seed > 1);
         let mut history = vec![Model::new()];
         let mut committed = 0;
         let mut readers: Vec<(Snapshot, usize)> = Vec::new();
-        set.write(&0, [], Durability::Now).unwrap();
-        set.commit().await;
+        bucket.write(&0, [], Durability::Now).unwrap();
+        bucket.commit().await;
 
         for _ in 0..150 {
             let mut next = history.last().unwrap().clone();
@@ -116,25 +117,26 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                     let rows = rows
                         .iter()
                         .map(|(key, value)| (key.as_str(), value.as_deref()));
-                    set.write(
-                        &history.len(),
-                        rows,
-                        if rng.bool() {
-                            Durability::Now
-                        } else {
-                            Durability::Batch
-                        },
-                    )
-                    .unwrap();
+                    bucket
+                        .write(
+                            &history.len(),
+                            rows,
+                            if rng.bool() {
+                                Durability::Now
+                            } else {
+                                Durability::Batch
+                            },
+                        )
+                        .unwrap();
                     history.push(next);
                 }
                 4..6 => {
-                    let mut stage = set.stage().unwrap();
+                    let mut stage = bucket.stage().unwrap();
                     for _ in 0..rng.u8(0..100) {
                         let (key, value) = change(&mut rng);
                         stage.put(&key, value.as_deref()).await.unwrap();
                         if rng.u8(0..100) == 0 {
-                            set.commit().await;
+                            bucket.commit().await;
                             let found = after_a_kill(&store, dir.path(), tier).await;
                             assert_eq!(
                                 found,
@@ -147,10 +149,10 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                         history.push(next);
                     }
                 }
-                6 => readers.push((set.snapshot().unwrap(), history.len() - 1)),
+                6 => readers.push((bucket.snapshot().unwrap(), history.len() - 1)),
                 7 if !readers.is_empty() => drop(readers.swap_remove(rng.usize(0..readers.len()))),
                 8 => {
-                    set.commit().await;
+                    bucket.commit().await;
                     committed = history.len() - 1;
                 }
                 _ => {
@@ -161,7 +163,7 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
             }
             for (snapshot, at) in readers
                 .iter()
-                .chain([&(set.snapshot().unwrap(), history.len() - 1)])
+                .chain([&(bucket.snapshot().unwrap(), history.len() - 1)])
             {
                 assert_eq!(read(snapshot).await, history[*at], "seed {seed}");
                 let key = format!("ns/{}", rng.u32(0..200));
@@ -175,10 +177,11 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
         // With the readers gone and every row deleted, nothing may be left over.
         drop(readers);
         let keys = history.last().unwrap().keys();
-        set.write(&0, keys.map(|key| (key.as_str(), None)), Durability::Now)
+        bucket
+            .write(&0, keys.map(|key| (key.as_str(), None)), Durability::Now)
             .unwrap();
-        set.commit().await;
-        assert_eq!(set.size(), 0, "seed {seed}");
+        bucket.commit().await;
+        assert_eq!(bucket.size(), 0, "seed {seed}");
     }
 }
 
@@ -268,12 +271,16 @@ async fn a_successors_store_opens_unless_it_says_otherwise_and_then_is_left_unto
     };
     let before = files();
     let store = Store::open(&settings(dir.path())).unwrap();
-    let set = store.create(Tier::Boot, "test", false);
-    set.write(&3, [("key", Some(&b"in memory"[..]))], Durability::Now)
+    let bucket = store.create(Tier::Boot, "test", false);
+    bucket
+        .write(&3, [("key", Some(&b"in memory"[..]))], Durability::Now)
         .unwrap();
-    set.commit().await;
-    assert_eq!(read(&set.snapshot().unwrap()).await, one_row("in memory"));
-    drop(set);
+    bucket.commit().await;
+    assert_eq!(
+        read(&bucket.snapshot().unwrap()).await,
+        one_row("in memory")
+    );
+    drop(bucket);
     close(store).await;
     assert!(files() == before);
 }
@@ -287,10 +294,11 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
     })
     .unwrap();
     let [boot, bulk] = Tier::ALL.map(|tier| store.create(tier, "test", false));
-    for set in [&boot, &bulk] {
-        set.write(&1, [("key", Some(&b"plain"[..]))], Durability::Now)
+    for bucket in [&boot, &bulk] {
+        bucket
+            .write(&1, [("key", Some(&b"plain"[..]))], Durability::Now)
             .unwrap();
-        set.commit().await;
+        bucket.commit().await;
     }
     assert_eq!(
         after_a_kill(&store, dir.path(), Tier::Boot).await,
@@ -318,7 +326,7 @@ async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
     .unwrap();
     store.found::<u32>(Tier::Bulk, "test").await;
     store.common.budget.spend(1000, std::time::Instant::now());
-    let (set, mut model) = (store.create(Tier::Bulk, "test", false), Model::new());
+    let (bucket, mut model) = (store.create(Tier::Bulk, "test", false), Model::new());
     let mut shared = vec![0; 4000];
     fastrand::Rng::with_seed(1).fill(&mut shared);
     let mut earlier = None;
@@ -328,16 +336,17 @@ async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
             (index % 3000).to_string(),
             [&shared[..], &[index as u8]].concat(),
         );
-        set.write(&1, [(&*key, Some(&*value))], Durability::Batch)
+        bucket
+            .write(&1, [(&*key, Some(&*value))], Durability::Batch)
             .unwrap();
         model.insert(key, value);
         if index == 2000 {
-            earlier = Some((set.snapshot().unwrap(), model.clone()));
+            earlier = Some((bucket.snapshot().unwrap(), model.clone()));
         }
     }
     let (snapshot, then) = earlier.unwrap();
-    assert!(read(&snapshot).await == then && read(&set.snapshot().unwrap()).await == model);
-    drop((snapshot, set));
+    assert!(read(&snapshot).await == then && read(&bucket.snapshot().unwrap()).await == model);
+    drop((snapshot, bucket));
     close(store).await;
     assert!(contents(dir.path(), Tier::Bulk).await == [(1, model)]);
 }
@@ -362,14 +371,15 @@ async fn written_over_restarts(tier: Tier) -> usize {
         })
         .unwrap();
         store.found::<u32>(tier, "test").await;
-        let set = store.create(tier, "test", false);
+        let bucket = store.create(tier, "test", false);
         fastrand::fill(&mut noise);
         if store.common.budget.is_ample(std::time::Instant::now()) {
-            set.write(&1, [("key", Some(&*noise))], Durability::Now)
+            bucket
+                .write(&1, [("key", Some(&*noise))], Durability::Now)
                 .unwrap();
             written += noise.len();
         }
-        drop(set);
+        drop(bucket);
         close(store).await;
     }
     written
@@ -379,17 +389,18 @@ async fn written_over_restarts(tier: Tier) -> usize {
 async fn a_flipped_bit_under_an_open_file_hides_no_row() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
-    let set = store.create(Tier::Bulk, "test", false);
+    let bucket = store.create(Tier::Bulk, "test", false);
     // More than redb keeps in memory.
     let mut value = [0; 1000];
     for index in 0..1000 {
         fastrand::fill(&mut value);
         let key = format!("row-{index:03}");
-        set.write(&1, [(&*key, Some(&value[..]))], Durability::Whenever)
+        bucket
+            .write(&1, [(&*key, Some(&value[..]))], Durability::Whenever)
             .unwrap();
     }
-    set.commit().await;
-    read(&set.snapshot().unwrap()).await;
+    bucket.commit().await;
+    read(&bucket.snapshot().unwrap()).await;
 
     // The row now seems to be of a later version, which no value's checksum is asked about.
     let path = dir.path().join("store/bulk.redb");
@@ -397,11 +408,11 @@ async fn a_flipped_bit_under_an_open_file_hides_no_row() {
     for at in memchr::memmem::find_iter(&fs::read(&path).unwrap(), b"row-100\0") {
         file.write_all_at(&[1], at as u64 + 8).unwrap();
     }
-    let found = set.snapshot().unwrap().for_each(|_| ()).await;
+    let found = bucket.snapshot().unwrap().for_each(|_| ()).await;
     assert!(found.is_err());
     store
         .database(Tier::Bulk)
-        .wait_until(|state| state.sets.is_empty())
+        .wait_until(|state| state.buckets.is_empty())
         .await;
 }
 
@@ -423,42 +434,39 @@ async fn a_change_that_can_wait_causes_no_write_and_rides_with_the_next() {
 }
 
 #[tokio::test]
-async fn a_register_survives_a_restart_and_the_loss_of_its_set() {
+async fn a_map_survives_a_restart_and_the_loss_of_its_bucket() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
-    let register = PersistentMap::start(&store, Tier::Boot, "numbers");
-    register.insert("one", 1);
-    register.insert("two", 2);
+    let map = PersistentMap::start(&store, Tier::Boot, "numbers");
+    map.insert("one", 1);
+    map.insert("two", 2);
     store.clear().await;
-    register.commit().await;
-    register.retain(|key, _| key != "one");
-    drop(register);
+    map.commit().await;
+    map.retain(|key, _| key != "one");
+    drop(map);
     close(store).await;
 
-    let register = PersistentMap::<u32>::start(
+    let map = PersistentMap::<u32>::start(
         &Store::open(&settings(dir.path())).unwrap(),
         Tier::Boot,
         "numbers",
     );
-    register.loaded().await;
-    assert_eq!(
-        register.read(Clone::clone),
-        BTreeMap::from([("two".into(), 2)])
-    );
+    map.loaded().await;
+    assert_eq!(map.read(Clone::clone), BTreeMap::from([("two".into(), 2)]));
 }
 
 /// Returns a boot set whose last change was refused. The caller keeps commits from running.
 fn overfill(store: &Store) -> Bucket {
     let mut noise = vec![0; 9 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
-    let set = store.create(Tier::Boot, "test", false);
-    let write = || set.write(&1, [("key", Some(&*noise))], Durability::Whenever);
+    let bucket = store.create(Tier::Boot, "test", false);
+    let write = || bucket.write(&1, [("key", Some(&*noise))], Durability::Whenever);
     assert_eq!((write(), write()), (Ok(()), Err(StoreError::NoRoom)));
-    set
+    bucket
 }
 
 #[tokio::test]
-async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
+async fn the_store_stays_behind_until_a_refused_bucket_is_written_again() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
     let marker_becomes = async |present: bool| {
@@ -470,11 +478,11 @@ async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
         let outcome = tokio::time::timeout(Duration::from_secs(30), becomes).await;
         assert!(outcome.is_ok(), "marker present: {}", !present);
     };
-    let save = async |set: &Bucket| {
+    let save = async |bucket: &Bucket| {
         let row = [("key", Some(&b"plain"[..]))];
-        set.write_regardless(&2, row, Durability::Now).unwrap();
+        bucket.write_regardless(&2, row, Durability::Now).unwrap();
         let saved =
-            |state: &database::DatabaseState| state.sets.values().all(|s| s.saved == s.edits);
+            |state: &database::DatabaseState| state.buckets.values().all(|s| s.saved == s.edits);
         store.database(Tier::Boot).wait_until(saved).await;
     };
     let refused = {
@@ -491,28 +499,28 @@ async fn the_store_stays_behind_until_a_refused_set_is_written_again() {
 }
 
 #[tokio::test]
-async fn a_register_keeps_its_entries_when_other_writes_are_refused() {
+async fn a_map_keeps_its_entries_when_other_writes_are_refused() {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&settings(dir.path())).unwrap();
-    let register = PersistentMap::start(&store, Tier::Boot, "numbers");
-    register.insert("one", 1);
-    register.commit().await;
+    let map = PersistentMap::start(&store, Tier::Boot, "numbers");
+    map.insert("one", 1);
+    map.commit().await;
     {
         let _no_commit = store.common.boot_turn.lock();
         overfill(&store);
-        register.insert("two", 2);
+        map.insert("two", 2);
     }
-    drop(register);
+    drop(map);
     close(store).await;
 
     let store = Store::open(&settings(dir.path())).unwrap();
-    let register = PersistentMap::<u32>::start(&store, Tier::Boot, "numbers");
+    let map = PersistentMap::<u32>::start(&store, Tier::Boot, "numbers");
     // On a busy machine, so large a file opens later than `loaded` would wait.
     let loaded = async {
-        while register.read(BTreeMap::is_empty) {
+        while map.read(BTreeMap::is_empty) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
     let _ = tokio::time::timeout(Duration::from_secs(60), loaded).await;
-    assert_eq!(register.read(BTreeMap::len), 2);
+    assert_eq!(map.read(BTreeMap::len), 2);
 }

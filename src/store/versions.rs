@@ -18,7 +18,7 @@ pub struct VisibleRevisions {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Version {
+pub struct RowVersion {
     pub seq: u64,
     pub deleted: bool,
 }
@@ -31,9 +31,9 @@ impl VisibleRevisions {
     }
 
     /// Of all the versions of a row, oldest first, which must stay.
-    pub fn keep(&self, versions: &[Version]) -> Vec<bool> {
+    pub fn keep(&self, versions: &[RowVersion]) -> Vec<bool> {
         let mut hides_one = false;
-        let decide = |(at, version): (usize, &Version)| {
+        let decide = |(at, version): (usize, &RowVersion)| {
             if self.void.contains(&version.seq) {
                 return self.staging == Some(version.seq);
             }
@@ -53,7 +53,7 @@ impl VisibleRevisions {
 mod tests {
     use super::*;
 
-    fn seen(versions: &[Version], void: &[u64], at: u64) -> Option<u64> {
+    fn seen(versions: &[RowVersion], void: &[u64], at: u64) -> Option<u64> {
         let newest = versions
             .iter()
             .rfind(|v| v.seq <= at && !void.contains(&v.seq));
@@ -67,37 +67,37 @@ mod tests {
             let versions: Vec<_> = (1..=9)
                 .map(|seq| (seq, rng.u8(0..4)))
                 .filter(|(_, roll)| *roll < 2)
-                .map(|(seq, roll)| Version {
+                .map(|(seq, roll)| RowVersion {
                     seq,
                     deleted: roll == 0,
                 })
                 .collect();
-            let visible_revisions = VisibleRevisions {
+            let visible = VisibleRevisions {
                 published: 8,
                 pins: (0..rng.usize(0..3)).map(|_| rng.u64(0..=8)).collect(),
                 void: vec![rng.u64(1..8), 9],
                 staging: rng.bool().then_some(9),
             };
-            let keep = visible_revisions.keep(&versions);
+            let keep = visible.keep(&versions);
             let kept: Vec<_> = versions
                 .iter()
                 .zip(keep)
                 .filter(|(_, k)| *k)
                 .map(|(v, _)| *v)
                 .collect();
-            for &at in visible_revisions.pins.iter().chain([&8]) {
+            for &at in visible.pins.iter().chain([&8]) {
                 assert_eq!(
-                    seen(&kept, &visible_revisions.void, at),
-                    seen(&versions, &visible_revisions.void, at)
+                    seen(&kept, &visible.void, at),
+                    seen(&versions, &visible.void, at)
                 );
             }
-            if visible_revisions.staging.is_some() {
-                let void = &visible_revisions.void[..1];
+            if visible.staging.is_some() {
+                let void = &visible.void[..1];
                 assert_eq!(seen(&kept, void, 9), seen(&versions, void, 9));
-            } else if visible_revisions.pins.is_empty() {
+            } else if visible.pins.is_empty() {
                 assert_eq!(
                     kept.len(),
-                    usize::from(seen(&versions, &visible_revisions.void, 8).is_some())
+                    usize::from(seen(&versions, &visible.void, 8).is_some())
                 );
             }
         }

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use redb::Error;
 
-use super::backend::{Metered, SYNC_COST, Shadowed};
-use super::database::{BucketState, Database, DatabaseState, Durability, Header, row_cost};
+use super::backend::{BudgetedFile, OverlayFile, SYNC_COST};
+use super::database::{BucketHeader, BucketState, Database, DatabaseState, Durability, row_cost};
 use super::directory::owner_only;
-use super::file::{Change, DbFile, Headers, is_damage};
+use super::file::{BucketChange, DbFile, Headers, is_damage};
 use super::scrub::{self, FileId, file_id};
 use super::{FILE_OVERHEAD, Share, Tier};
 
@@ -39,15 +39,15 @@ pub fn spawn(database: Arc<Database>) -> io::Result<()> {
 /// Opens the file with no thread, and never writes to it.
 pub fn open_read_only(database: &Database) -> io::Result<()> {
     let name = database.tier.file_name();
-    let medium = match File::open(database.common.home.path(name)) {
+    let backend = match File::open(database.common.directory.path(name)) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => {
             reconcile(database, Default::default());
             return Ok(());
         }
-        file => Shadowed::new(file?)?,
+        file => OverlayFile::new(file?)?,
     };
     let unreadable = |cause: Error| io::Error::other(format!("{name}: {cause}"));
-    let file = DbFile::open(medium, false).map_err(unreadable)?;
+    let file = DbFile::open(backend, false).map_err(unreadable)?;
     reconcile(
         database,
         file.headers(&database.common.codec).map_err(unreadable)?,
@@ -68,9 +68,9 @@ struct Writer {
 
 /// What one commit writes.
 struct Batch {
-    changes: Vec<Change>,
+    changes: Vec<BucketChange>,
     /// For each change, the set's count of edits and its header at the time.
-    before: Vec<(u64, Header)>,
+    before: Vec<(u64, BucketHeader)>,
     removed: Vec<u64>,
     /// For each change, who pays for it.
     shares: Vec<Option<Arc<Share>>>,
@@ -79,7 +79,7 @@ struct Batch {
 impl Batch {
     /// Divides what the commit wrote among its changes, by their size.
     fn charge(&self, written: u64) {
-        let size = |change: &Change| {
+        let size = |change: &BucketChange| {
             let rows = change.rows.iter();
             let costs = rows.map(|((key, _), value)| row_cost(key, value.as_deref()));
             CHANGE_BYTES + costs.sum::<u64>()
@@ -139,7 +139,7 @@ impl Writer {
             if due.is_some_and(|due| due <= now)
                 && !state.reopen
                 && let Some(debt) = database.budget_debt()
-                && !state.sets.values().any(|set| set.is_exempt())
+                && !state.buckets.values().any(|bucket| bucket.is_exempt())
             {
                 if !std::mem::replace(&mut self.short_of_budget, true) {
                     tracing::warn!(
@@ -168,7 +168,7 @@ impl Writer {
         if reopen || self.writing.is_none() {
             self.open(reopen)?;
         }
-        database.common.home.prepare()?;
+        database.common.directory.prepare()?;
         let spent = database.common.budget.spent(Instant::now());
         let Some(mut batch) = collect(&mut database.state.lock(), everything, stopping, spent)
         else {
@@ -189,7 +189,9 @@ impl Writer {
         if let Err(cause) = result {
             let mut state = database.state.lock();
             for change in &batch.changes {
-                let _ = state.edit(change.id, |set| set.durability = Some(Durability::Now));
+                let _ = state.edit(change.id, |bucket| {
+                    bucket.durability = Some(Durability::Now)
+                });
             }
             drop(state);
             // redb refuses even reads after an I/O error.
@@ -223,7 +225,7 @@ impl Writer {
     fn compact_if_oversized(&mut self) -> Result<(), Error> {
         let common = &self.database.common;
         let len = |tier: Tier| {
-            fs::metadata(common.home.path(tier.file_name())).map_or(0, |meta| meta.len())
+            fs::metadata(common.directory.path(tier.file_name())).map_or(0, |meta| meta.len())
         };
         let own = len(self.database.tier);
         let worthwhile = own > self.compacted_len.saturating_mul(3) / 2
@@ -254,32 +256,32 @@ impl Writer {
 
     /// Opens the file for writing. Failing that, leaves it open for reading if it can.
     /// `spoilt` says that it cannot be read as it is open now.
-    fn open(&mut self, spoilt: bool) -> Result<(), Error> {
+    fn open(&mut self, must_reopen: bool) -> Result<(), Error> {
         let database = &*self.database;
-        let home = &database.common.home;
+        let directory = &database.common.directory;
         self.writing = None;
-        home.admit()?;
-        database.common.codec.rekey(&home.key());
-        let path = home.path(database.tier.file_name());
+        directory.ensure_owned()?;
+        database.common.codec.rekey(&directory.key());
+        let path = directory.path(database.tier.file_name());
         let (mut id, mut was_empty) = (None, None);
         let mut for_writing = || {
             let file = owner_only().open(&path)?;
             let found = file.metadata()?;
             if found.len() == 0 {
-                home.sync()?;
+                directory.sync()?;
             }
             id = Some(file_id(&found));
             was_empty.get_or_insert(found.len() == 0);
-            Ok::<_, Error>(Metered::new(file, database))
+            Ok::<_, Error>(BudgetedFile::new(file, database))
         };
 
-        let medium = for_writing();
+        let backend = for_writing();
         let mut slot = database.file.write();
-        if !spoilt && slot.as_ref().is_some_and(|file| !file.writable) && medium.is_err() {
-            return medium.map(drop);
+        if !must_reopen && slot.as_ref().is_some_and(|file| !file.writable) && backend.is_err() {
+            return backend.map(drop);
         }
         *slot = None;
-        let mut opened = medium.and_then(|medium| DbFile::open(medium, true));
+        let mut opened = backend.and_then(|backend| DbFile::open(backend, true));
         if let Some(damage) = opened.as_ref().err().filter(|cause| is_damage(cause)) {
             let aside = path.with_extension("damaged");
             fs::rename(&path, &aside)?;
@@ -288,19 +290,19 @@ impl Writer {
                 path.display(),
                 aside.display()
             );
-            opened = for_writing().and_then(|medium| DbFile::open(medium, true));
+            opened = for_writing().and_then(|backend| DbFile::open(backend, true));
         }
         let (file, result) = match opened {
             Ok(file) => (file, Ok(())),
             Err(cause) => match File::open(&path)
-                .and_then(Shadowed::new)
-                .map(|medium| DbFile::open(medium, false))
+                .and_then(OverlayFile::new)
+                .map(|backend| DbFile::open(backend, false))
             {
                 Ok(Ok(file)) => (file, Err(cause)),
                 _ => return Err(cause),
             },
         };
-        if was_empty == Some(true) && home.was_used() && !database.state.lock().opened {
+        if was_empty == Some(true) && directory.was_used() && !database.state.lock().opened {
             tracing::error!("{} is lost and will be refilled", path.display());
         }
         reconcile(database, file.headers(&database.common.codec)?);
@@ -321,7 +323,7 @@ fn reconcile(database: &Database, headers: Headers) {
         .max();
     let (commits, spent) = newest.unwrap_or_default();
     state.commits = state.commits.max(commits);
-    state.flaw = None;
+    state.scrub_error = None;
 
     let mut lost = state.lost(&headers);
     if !lost.is_empty() {
@@ -332,15 +334,17 @@ fn reconcile(database: &Database, headers: Headers) {
         );
     }
     // These were sealed while the stored key could not be read.
-    let missealed = |set: &BucketState| set.header.key_id.is_some_and(|id| id != key_id);
-    lost.extend((state.sets.iter()).filter_map(|(id, set)| missealed(set).then_some(*id)));
+    let has_wrong_key = |bucket: &BucketState| bucket.header.key_id.is_some_and(|id| id != key_id);
+    lost.extend(
+        (state.buckets.iter()).filter_map(|(id, bucket)| has_wrong_key(bucket).then_some(*id)),
+    );
     lost.iter().for_each(|&id| state.remove(id));
     if !lost.is_empty() {
         common.losses.send_replace(());
         common.recoveries.send_replace(());
     }
     if std::mem::replace(&mut state.opened, true) {
-        for id in state.strays(&headers) {
+        for id in state.leftovers(&headers) {
             state.removed.push(id);
             state.schedule(Durability::Now);
         }
@@ -375,7 +379,7 @@ fn collect(
     stopping: bool,
     spent: u64,
 ) -> Option<Batch> {
-    let riders = if everything {
+    let included = if everything {
         Durability::Whenever
     } else {
         Durability::Now
@@ -383,12 +387,12 @@ fn collect(
     let reason = if everything && !stopping {
         Durability::Batch
     } else {
-        riders
+        included
     };
-    state.review_shares();
-    let may_go = |set: &BucketState| stopping || !set.deferred;
-    let calls_for_it = |set: &BucketState| may_go(set) && set.durability >= Some(reason);
-    if state.removed.is_empty() && !state.sets.values().any(|set| calls_for_it(set)) {
+    state.update_deferred();
+    let may_go = |bucket: &BucketState| stopping || !bucket.deferred;
+    let calls_for_it = |bucket: &BucketState| may_go(bucket) && bucket.durability >= Some(reason);
+    if state.removed.is_empty() && !state.buckets.values().any(|bucket| calls_for_it(bucket)) {
         return None;
     }
     state.commits += 1;
@@ -398,29 +402,29 @@ fn collect(
         removed: state.removed.clone(),
         shares: Vec::new(),
     };
-    for (&id, set) in &mut state.sets {
-        let sweep = set.staging.is_none()
-            && (!set.header.void.is_empty()
-                || set
+    for (&id, bucket) in &mut state.buckets {
+        let sweep = bucket.staging.is_none()
+            && (!bucket.header.void.is_empty()
+                || bucket
                     .header
                     .garbage
-                    .is_some_and(|seq| set.pins.iter().all(|&pin| pin >= seq)));
-        if !may_go(set) || (set.durability < Some(riders) && !(sweep && everything)) {
+                    .is_some_and(|seq| bucket.pins.iter().all(|&pin| pin >= seq)));
+        if !may_go(bucket) || (bucket.durability < Some(included) && !(sweep && everything)) {
             continue;
         }
-        (set.durability, set.maybe_on_flash) = (None, true);
-        batch.shares.push(set.share.clone());
-        batch.before.push((set.edits, set.header.clone()));
-        batch.changes.push(Change {
+        (bucket.durability, bucket.maybe_on_flash) = (None, true);
+        batch.shares.push(bucket.share.clone());
+        batch.before.push((bucket.edits, bucket.header.clone()));
+        batch.changes.push(BucketChange {
             id,
-            header: Header {
+            header: BucketHeader {
                 commit: state.commits,
                 spent,
-                ..set.header.clone()
+                ..bucket.header.clone()
             },
-            visible_revisions: set.visible_revisions(),
-            sample: set.sample.clone(),
-            rows: set
+            visible: bucket.visible_revisions(),
+            sample: bucket.sample.clone(),
+            rows: bucket
                 .pending
                 .iter()
                 .map(|(row, value)| (row.clone(), value.clone()))
@@ -436,20 +440,20 @@ fn record(state: &mut DatabaseState, batch: Batch) {
     state.revision += 1;
     state.removed.drain(..batch.removed.len());
     for (change, (edits, before)) in batch.changes.into_iter().zip(batch.before) {
-        let _ = state.edit(change.id, |set| {
+        let _ = state.edit(change.id, |bucket| {
             for (row, written) in &change.rows {
-                if set.pending.get(row) == Some(written) {
-                    set.drop_pending(row);
+                if bucket.pending.get(row) == Some(written) {
+                    bucket.drop_pending(row);
                 }
             }
             let swept = |seq: &u64| before.void.contains(seq) && !change.header.void.contains(seq);
-            set.header.void.retain(|seq| !swept(seq));
-            set.header.garbage = change.header.garbage;
-            set.header.bytes = change.header.bytes;
-            set.header.commit = change.header.commit;
-            set.saved = edits;
-            set.published_on_flash = change.header.meta.is_some();
-            set.flash_seq = Some(change.header.seq);
+            bucket.header.void.retain(|seq| !swept(seq));
+            bucket.header.garbage = change.header.garbage;
+            bucket.header.bytes = change.header.bytes;
+            bucket.header.commit = change.header.commit;
+            bucket.saved = edits;
+            bucket.published_on_flash = change.header.meta.is_some();
+            bucket.flash_seq = Some(change.header.seq);
         });
     }
 }

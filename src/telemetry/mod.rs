@@ -15,11 +15,11 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use escaping::Escaping;
-pub use repeats::Limit;
+pub use repeats::RateLimit;
 use text::plain;
 
 /// Libraries stay silent at every level, since they would log headers and bodies.
-pub fn start(level: LevelFilter, limit: Option<Limit>) {
+pub fn start(level: LevelFilter, limit: Option<RateLimit>) {
     let journal = stderr_is_journal().then(journal).flatten();
     let lines = journal.is_none().then(|| {
         tracing_subscriber::fmt::layer()

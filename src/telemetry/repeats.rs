@@ -13,15 +13,15 @@ const BURST: u32 = 30;
 const INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Limit(Mutex<HashMap<Identifier, Allowance>>);
+pub struct RateLimit(Mutex<HashMap<Identifier, TokenBucket>>);
 
-struct Allowance {
+struct TokenBucket {
     /// When the whole burst is available again.
     restored: Instant,
     dropped: u64,
 }
 
-impl Allowance {
+impl TokenBucket {
     /// If a line may be logged now, how many were dropped before it.
     fn take(&mut self, now: Instant) -> Option<u64> {
         let restored = self.restored.max(now) + INTERVAL;
@@ -34,7 +34,7 @@ impl Allowance {
     }
 }
 
-impl<S: Subscriber> Layer<S> for Limit {
+impl<S: Subscriber> Layer<S> for RateLimit {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
         let place = event.metadata();
         if *place.level() >= Level::DEBUG || place.target() == module_path!() {
@@ -43,11 +43,11 @@ impl<S: Subscriber> Layer<S> for Limit {
         let now = Instant::now();
         let (allowed, dropped) = {
             let mut places = self.0.lock();
-            let allowance = places.entry(place.callsite()).or_insert(Allowance {
+            let bucket = places.entry(place.callsite()).or_insert(TokenBucket {
                 restored: now,
                 dropped: 0,
             });
-            (allowance.take(now), allowance.dropped)
+            (bucket.take(now), bucket.dropped)
         };
         match (allowed, dropped) {
             (Some(dropped @ 1..), _) => {
@@ -70,12 +70,12 @@ mod tests {
     #[test]
     fn after_a_burst_one_line_a_minute_passes_and_counts_the_rest() {
         let start = Instant::now();
-        let mut allowance = Allowance {
+        let mut bucket = TokenBucket {
             restored: start,
             dropped: 0,
         };
         let mut hundred_at = |minute: u32| -> Vec<u64> {
-            let taken = (0..100).filter_map(|_| allowance.take(start + INTERVAL * minute));
+            let taken = (0..100).filter_map(|_| bucket.take(start + INTERVAL * minute));
             taken.collect()
         };
         assert_eq!(hundred_at(0), [0; 30]);

@@ -3,7 +3,7 @@
 use hyper::header::AUTHORIZATION;
 use tokio::time::timeout;
 
-use super::server::{Lane, Server};
+use super::server::{Pool, Server};
 use super::tls::Tls;
 use super::{Outgoing, Payload, TlsError, Upstream, UpstreamError};
 use crate::api::body::Reply;
@@ -16,16 +16,16 @@ pub struct BootstrapClient {
 }
 
 impl Upstream {
-    pub fn errand(&self, credentials: &Credentials) -> Result<BootstrapClient, TlsError> {
-        Ok(self.errand_with(Tls::new(credentials)?))
+    pub fn bootstrap_client(&self, credentials: &Credentials) -> Result<BootstrapClient, TlsError> {
+        Ok(self.client_with(Tls::new(credentials)?))
     }
 
     /// Shows no credentials, and takes anyone for the server. Only for what is signed in itself.
-    pub fn blind_errand(&self) -> Result<BootstrapClient, TlsError> {
-        Ok(self.errand_with(Tls::blind()?))
+    pub fn insecure_client(&self) -> Result<BootstrapClient, TlsError> {
+        Ok(self.client_with(Tls::insecure()?))
     }
 
-    fn errand_with(&self, tls: Tls) -> BootstrapClient {
+    fn client_with(&self, tls: Tls) -> BootstrapClient {
         let servers = self.servers.iter();
         let servers = servers.map(|server| {
             let mut apart = Server::new(server.endpoint.clone());
@@ -51,7 +51,7 @@ impl BootstrapClient {
         };
         let mut failure = UpstreamError::Down.to_string();
         for server in &self.servers {
-            let slot = match server.reach(Lane::Node, false, &self.tls).await {
+            let slot = match server.reach(Pool::Node, false, &self.tls).await {
                 Ok(slot) => slot,
                 Err(cause) => {
                     failure = cause.to_string();

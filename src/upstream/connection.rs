@@ -15,16 +15,16 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_rustls::client::TlsStream;
 
-use super::dial::{Line, Tapped};
+use super::dial::{TcpHandle, TrackedStream};
 use super::endpoint::Endpoint;
-use super::flow::{Expected, Wide};
+use super::flow::{ReplyHint, Wide};
 use super::http2::{self, Session};
 use super::metrics::Topic;
-use super::server::{Lane, Server};
+use super::server::{Pool, Server};
 use super::watchdog;
 use crate::api::body::{self, Body, BodyError, Reply, holding};
 
-/// For [`Line::keep_alive`]. HTTP/1.1 has no ping, and the heartbeats' connection is probed once
+/// For [`TcpHandle::keep_alive`]. HTTP/1.1 has no ping, and the heartbeats' connection is probed once
 /// between two renewals of the Lease.
 const HTTP1_PROBES: [u32; 3] = [15, 4, 3];
 const HEARTBEAT_PROBES: [u32; 3] = [6, 1, 7];
@@ -52,7 +52,7 @@ pub struct Connection {
     sender: Mutex<Option<Sender>>,
     /// `None` with HTTP/1.1.
     pub session: Option<Arc<Session>>,
-    pub line: Arc<Line>,
+    pub tcp: Arc<TcpHandle>,
     streams: AtomicUsize,
     used: Mutex<Instant>,
     fell_silent: AtomicBool,
@@ -61,18 +61,18 @@ pub struct Connection {
 impl Connection {
     pub async fn start(
         server: &Server,
-        lane: Lane,
-        stream: TlsStream<Tapped>,
-        line: Arc<Line>,
+        pool: Pool,
+        stream: TlsStream<TrackedStream>,
+        tcp: Arc<TcpHandle>,
     ) -> Result<Arc<Self>, BodyError> {
         let (session, sender) = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
-            if lane == Lane::Heartbeat {
-                let _ = line.keep_alive(HEARTBEAT_PROBES);
+            if pool == Pool::Heartbeat {
+                let _ = tcp.keep_alive(HEARTBEAT_PROBES);
             }
-            let sender = http2::Sender::start(stream, server.flow.connect(lane)).await?;
+            let sender = http2::Sender::start(stream, server.flow.connect(pool)).await?;
             (Some(sender.session.clone()), Sender::Http2(sender))
         } else {
-            let _ = line.keep_alive(HTTP1_PROBES);
+            let _ = tcp.keep_alive(HTTP1_PROBES);
             let (mut sender, driver) = http1::Builder::new()
                 .max_buf_size(64 << 10)
                 .handshake(TokioIo::new(stream))
@@ -85,12 +85,12 @@ impl Connection {
             endpoint: server.endpoint.clone(),
             sender: Mutex::new(Some(sender)),
             session,
-            line,
+            tcp,
             streams: AtomicUsize::new(0),
             used: Mutex::new(Instant::now()),
             fell_silent: AtomicBool::new(false),
         });
-        let requests = (lane == Lane::Heartbeat).then(|| server.requests.clone());
+        let requests = (pool == Pool::Heartbeat).then(|| server.requests.clone());
         tokio::spawn(watchdog::run(connection.clone(), requests));
         Ok(connection)
     }
@@ -127,29 +127,24 @@ impl Connection {
     }
 
     pub fn is_closed(&self) -> bool {
-        *self.line.closed.borrow()
+        *self.tcp.closed.borrow()
     }
 
     pub async fn closed(&self) {
-        let _ = self
-            .line
-            .closed
-            .subscribe()
-            .wait_for(|closed| *closed)
-            .await;
+        let _ = self.tcp.closed.subscribe().wait_for(|closed| *closed).await;
     }
 
     /// Whether it was ended because nothing at all came from its server.
     pub fn fell_silent(&self) -> bool {
-        let heard = self.line.server_heard.last();
+        let heard = self.tcp.server_heard.last();
         let is_silent = heard.is_none_or(|heard| heard.elapsed() >= watchdog::PONG_TIMEOUT);
-        self.fell_silent.load(Relaxed) || (self.line.timed_out.load(Relaxed) && is_silent)
+        self.fell_silent.load(Relaxed) || (self.tcp.timed_out.load(Relaxed) && is_silent)
     }
 
     /// `whole_server` says that its other connections are silent too.
     pub fn cut_for_silence(&self, whole_server: bool) {
         self.fell_silent.store(whole_server, Relaxed);
-        self.line.cut();
+        self.tcp.cut();
     }
 
     /// How long it has had no request.
@@ -183,7 +178,7 @@ impl Slot {
     }
 
     pub async fn send(self, mut head: Parts, body: Body) -> Result<Response<Body>, SendError> {
-        let expected = Expected {
+        let hint = ReplyHint {
             awaited: matches!(Topic::of(&head).verb, "get" | "list"),
             wide: head.extensions.get::<Wide>().is_some(),
         };
@@ -205,12 +200,12 @@ impl Slot {
         })?;
         head.version = hyper::Version::HTTP_11;
 
-        let sent_before = self.0.line.sent.load(Relaxed);
+        let sent_before = self.0.tcp.sent.load(Relaxed);
         let sending = match &mut *self.0.sender.lock() {
             Some(Sender::Http1(sender)) => {
                 Either::Left(sender.try_send_request(Request::from_parts(head, body)))
             }
-            Some(Sender::Http2(sender)) => Either::Right(sender.send(head, body, expected)),
+            Some(Sender::Http2(sender)) => Either::Right(sender.send(head, body, hint)),
             None => {
                 return Err(SendError {
                     cause: "the connection was closed".into(),
@@ -219,7 +214,7 @@ impl Slot {
             }
         };
         let failed = |unprocessed: bool, cause: BodyError| {
-            let never_left = self.0.is_closed() && self.0.line.sent.load(Relaxed) == sent_before;
+            let never_left = self.0.is_closed() && self.0.tcp.sent.load(Relaxed) == sent_before;
             SendError {
                 unprocessed: unprocessed || never_left,
                 cause,

@@ -47,16 +47,16 @@ pub enum DialError {
 impl DialError {
     /// Whether the server was reached and refused by us or we by it. That costs bytes at every
     /// attempt, and seldom mends in seconds.
-    pub fn is_disagreement(&self) -> bool {
+    pub fn is_tls_rejection(&self) -> bool {
         matches!(self, Self::Tls(_, cause) if cause.kind() == io::ErrorKind::InvalidData)
     }
 }
 
 /// When a byte last arrived.
 #[derive(Default)]
-pub struct Heard(Mutex<Option<Instant>>);
+pub struct LastHeard(Mutex<Option<Instant>>);
 
-impl Heard {
+impl LastHeard {
     pub fn last(&self) -> Option<Instant> {
         *self.0.lock()
     }
@@ -64,16 +64,16 @@ impl Heard {
 
 /// The sockets to one server, and the bytes that have passed them.
 #[derive(Default)]
-pub struct Sockets {
+pub struct SocketCounts {
     pub open: AtomicU64,
     pub sent: AtomicU64,
     pub received: AtomicU64,
 }
 
 /// What outlives a socket's handing over to hyper.
-pub struct Line {
-    pub heard: Heard,
-    pub server_heard: Arc<Heard>,
+pub struct TcpHandle {
+    pub heard: LastHeard,
+    pub server_heard: Arc<LastHeard>,
     pub sent: AtomicU64,
     pub closed: watch::Sender<bool>,
     /// The kernel has given the connection up.
@@ -81,7 +81,7 @@ pub struct Line {
     socket: Mutex<Option<std::net::TcpStream>>,
 }
 
-impl Line {
+impl TcpHandle {
     /// Fails everything on the socket. It is reset, so that a request that was reported as failed
     /// is not delivered from the send buffer when the link returns.
     pub fn cut(&self) {
@@ -131,19 +131,19 @@ impl Line {
     }
 }
 
-/// A TCP stream that reports to its [`Line`].
-pub struct Tapped {
+/// A TCP stream that reports to its [`TcpHandle`].
+pub struct TrackedStream {
     stream: TcpStream,
-    line: Arc<Line>,
-    sockets: Arc<Sockets>,
+    tcp: Arc<TcpHandle>,
+    sockets: Arc<SocketCounts>,
 }
 
-impl Tapped {
-    fn new(stream: TcpStream, line: Arc<Line>, sockets: Arc<Sockets>) -> Self {
+impl TrackedStream {
+    fn new(stream: TcpStream, tcp: Arc<TcpHandle>, sockets: Arc<SocketCounts>) -> Self {
         sockets.open.fetch_add(1, Relaxed);
         Self {
             stream,
-            line,
+            tcp,
             sockets,
         }
     }
@@ -151,21 +151,21 @@ impl Tapped {
     fn count_sent(&self, poll: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if let Poll::Ready(Ok(bytes)) = poll {
             self.sockets.sent.fetch_add(bytes as u64, Relaxed);
-            self.line.sent.fetch_add(bytes as u64, Relaxed);
+            self.tcp.sent.fetch_add(bytes as u64, Relaxed);
         }
         poll
     }
 }
 
-impl Drop for Tapped {
+impl Drop for TrackedStream {
     fn drop(&mut self) {
         self.sockets.open.fetch_sub(1, Relaxed);
-        self.line.socket.lock().take();
-        self.line.closed.send_replace(true);
+        self.tcp.socket.lock().take();
+        self.tcp.closed.send_replace(true);
     }
 }
 
-impl AsyncRead for Tapped {
+impl AsyncRead for TrackedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -176,17 +176,17 @@ impl AsyncRead for Tapped {
         if let bytes @ 1.. = buf.filled().len() - before {
             self.sockets.received.fetch_add(bytes as u64, Relaxed);
             let now = Some(Instant::now());
-            *self.line.heard.0.lock() = now;
-            *self.line.server_heard.0.lock() = now;
+            *self.tcp.heard.0.lock() = now;
+            *self.tcp.server_heard.0.lock() = now;
         } else if matches!(&poll, Poll::Ready(Err(cause)) if cause.kind() == io::ErrorKind::TimedOut)
         {
-            self.line.timed_out.store(true, Relaxed);
+            self.tcp.timed_out.store(true, Relaxed);
         }
         poll
     }
 }
 
-impl AsyncWrite for Tapped {
+impl AsyncWrite for TrackedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -221,9 +221,9 @@ impl AsyncWrite for Tapped {
 pub async fn dial(
     endpoint: &Endpoint,
     config: Arc<ClientConfig>,
-    server_heard: Arc<Heard>,
-    sockets: Arc<Sockets>,
-) -> Result<(TlsStream<Tapped>, Arc<Line>), DialError> {
+    server_heard: Arc<LastHeard>,
+    sockets: Arc<SocketCounts>,
+) -> Result<(TlsStream<TrackedStream>, Arc<TcpHandle>), DialError> {
     let address = &endpoint.address;
     let silent = || DialError::Silent(address.clone());
     let stream = timeout(SILENCE, reach(endpoint))
@@ -234,8 +234,8 @@ pub async fn dial(
         std::os::fd::AsFd::as_fd(&stream).try_clone_to_owned()
     };
     let socket = duplicate().map_err(|cause| DialError::Connect(address.clone(), cause))?;
-    let line = Arc::new(Line {
-        heard: Heard::default(),
+    let tcp = Arc::new(TcpHandle {
+        heard: LastHeard::default(),
         server_heard,
         sent: AtomicU64::new(0),
         closed: watch::Sender::new(false),
@@ -245,15 +245,15 @@ pub async fn dial(
 
     let mut handshake = TlsConnector::from(config).connect(
         endpoint.server_name.clone(),
-        Tapped::new(stream, line.clone(), sockets),
+        TrackedStream::new(stream, tcp.clone(), sockets),
     );
     let mut deadline = Instant::now() + SILENCE;
     loop {
         if let Ok(stream) = timeout_at(deadline, &mut handshake).await {
             let stream = stream.map_err(|cause| DialError::Tls(address.clone(), cause))?;
-            return Ok((stream, line));
+            return Ok((stream, tcp));
         }
-        let later = line.heard.last().map(|heard| heard + SILENCE);
+        let later = tcp.heard.last().map(|heard| heard + SILENCE);
         deadline = later.filter(|later| *later > deadline).ok_or_else(silent)?;
     }
 }

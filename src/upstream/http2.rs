@@ -20,7 +20,7 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::flow::{
-    ConnectionFlow, Controlled, Expected, INITIAL_STREAM_WINDOW, Received, StreamFlow,
+    ConnectionFlow, FlowControlled, INITIAL_STREAM_WINDOW, Received, ReplyHint, StreamFlow,
 };
 use crate::api::body::{Body, BodyError};
 
@@ -69,7 +69,7 @@ impl Sender {
             .max_send_buffer_size(INITIAL_STREAM_WINDOW)
             .max_header_list_size(256 << 10)
             .enable_push(false)
-            .handshake(Controlled::new(io, flow.clone()))
+            .handshake(FlowControlled::new(io, flow.clone()))
             .await?;
         let session = Arc::new(Session {
             flow: flow.clone(),
@@ -77,7 +77,7 @@ impl Sender {
         });
         tokio::spawn(poll_fn(move |cx| {
             let poll = driver.poll_unpin(cx).map(drop);
-            flow.reset_doomed();
+            flow.reset_streams();
             poll
         }));
         Ok(Self { requests, session })
@@ -92,7 +92,7 @@ impl Sender {
         matches!(ready, Poll::Ready(Ok(())))
     }
 
-    pub fn send(&self, mut head: Parts, body: Body, expected: Expected) -> Result<Sent, h2::Error> {
+    pub fn send(&self, mut head: Parts, body: Body, hint: ReplyHint) -> Result<Sent, h2::Error> {
         if let Some(length) = body.size_hint().exact()
             && (length > 0 || !head.method.is_safe())
         {
@@ -101,7 +101,7 @@ impl Sender {
         let is_empty = body.is_end_stream();
         let request = Request::from_parts(head, ());
         let (reply, stream) = self.requests.clone().send_request(request, is_empty)?;
-        let flow = self.session.flow.open(stream.stream_id().into(), expected);
+        let flow = self.session.flow.open(stream.stream_id().into(), hint);
         let mut uploading = Upload(None);
         if !is_empty {
             // A small body so leaves in the same packet as its headers.

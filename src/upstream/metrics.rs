@@ -106,7 +106,7 @@ pub struct RequestMetrics(Mutex<BTreeMap<Topic, Arc<Counts>>>);
 
 impl RequestMetrics {
     /// Counts a request, as `open` until the result is dropped.
-    pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> Counted {
+    pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> InFlight {
         let room = match of_node {
             true => MAX_TOPICS,
             false => MAX_TOPICS_FOR_CALLERS,
@@ -119,7 +119,7 @@ impl RequestMetrics {
         let counts = topics.entry(topic).or_default().clone();
         counts.add(Count::Begun, 1);
         counts.add(open, 1);
-        Counted { counts, open }
+        InFlight { counts, open }
     }
 
     pub fn each(&self, visit: &mut dyn FnMut(&Topic, &Counts)) {
@@ -130,18 +130,18 @@ impl RequestMetrics {
 }
 
 /// A request that is under way.
-pub struct Counted {
+pub struct InFlight {
     counts: Arc<Counts>,
     open: Count,
 }
 
-impl Drop for Counted {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.counts.0[self.open as usize].fetch_sub(1, Relaxed);
     }
 }
 
-impl Counted {
+impl InFlight {
     pub(super) fn request(&self, body: Body) -> Body {
         if hyper::body::Body::is_end_stream(&body) {
             return body;
@@ -169,7 +169,7 @@ struct Measured {
     body: Body,
     counts: Arc<Counts>,
     count: Count,
-    _request: Option<Counted>,
+    _request: Option<InFlight>,
 }
 
 impl hyper::body::Body for Measured {
@@ -226,15 +226,15 @@ mod tests {
 
     #[test]
     fn callers_overflow_into_one_topic_and_leave_room_for_the_node() {
-        let tally = RequestMetrics::default();
+        let metrics = RequestMetrics::default();
         for index in 0..1000 {
             let path = format!("/api/v1/{}", "%C3%A9".repeat(100));
             let topic = topic("GET", &path, &index.to_string());
-            tally.begin(topic, false, Count::Open);
+            metrics.begin(topic, false, Count::Open);
         }
-        let _open = tally.begin(topic("GET", "/api/v1/pods", "kubelet"), true, Count::Open);
+        let _open = metrics.begin(topic("GET", "/api/v1/pods", "kubelet"), true, Count::Open);
         let (mut topics, mut begun, mut open) = (0, 0, Vec::new());
-        tally.each(&mut |topic, counts| {
+        metrics.each(&mut |topic, counts| {
             assert!(topic.resource.len() <= MAX_LABEL_BYTES);
             topics += 1;
             begun += counts.get(Count::Begun);

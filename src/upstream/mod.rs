@@ -2,6 +2,7 @@
 
 mod backoff;
 mod bootstrap;
+mod caller_pools;
 mod connection;
 mod dial;
 mod endpoint;
@@ -15,7 +16,6 @@ mod replay;
 mod retry_after;
 mod sampler;
 mod server;
-mod strangers;
 mod tls;
 mod usage;
 mod watchdog;
@@ -41,11 +41,11 @@ pub use tls::TlsError;
 
 use crate::api::body::{self, Body, BodyError, Reply};
 use crate::certs::Credentials;
+use caller_pools::CallerPools;
 use connection::SendError;
 use replay::Replay;
 use retry_after::RetryAfter;
-use server::{Health, Lane, Server};
-use strangers::Strangers;
+use server::{Health, Pool, Server};
 use tls::Tls;
 
 /// How long a reply that holds one object may take. Under kubelet's own 10 s, and well over what a
@@ -147,7 +147,7 @@ pub struct Upstream {
     server_time: parking_lot::Mutex<Option<(SystemTime, Instant)>>,
     rechecked: parking_lot::Mutex<Option<Instant>>,
     retry_after: RetryAfter,
-    strangers: Strangers,
+    caller_pools: CallerPools,
     traffic: RequestMetrics,
     outages: AtomicU64,
 }
@@ -177,7 +177,7 @@ impl Upstream {
             server_time: Default::default(),
             rechecked: Default::default(),
             retry_after: RetryAfter::default(),
-            strangers: Strangers::default(),
+            caller_pools: CallerPools::default(),
             traffic: RequestMetrics::default(),
             outages: AtomicU64::new(0),
         });
@@ -310,7 +310,7 @@ impl Upstream {
         if rechecked.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL) {
             *rechecked = Some(Instant::now());
             for server in &self.servers {
-                server.suspect.notify_one();
+                server.probe_now.notify_one();
             }
         }
         self.ready_for()
@@ -356,17 +356,17 @@ impl Upstream {
             heartbeat,
         } = request;
         let tls = self.tls.borrow().clone().ok_or(UpstreamError::Down)?;
-        let (lane, authorization) = match credential {
-            Credential::Node if heartbeat => (Lane::Heartbeat, tls.token.as_ref()),
-            Credential::Node => (Lane::Node, tls.token.as_ref()),
-            Credential::Caller(own) => (self.strangers.lane(own), Some(own)),
+        let (pool, authorization) = match credential {
+            Credential::Node if heartbeat => (Pool::Heartbeat, tls.token.as_ref()),
+            Credential::Node => (Pool::Node, tls.token.as_ref()),
+            Credential::Caller(own) => (self.caller_pools.pool(own), Some(own)),
         };
         head.headers.remove(AUTHORIZATION);
         head.headers
             .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
-        let (topic, of_node) = (Topic::of(&head), lane.is_nodes());
+        let (topic, of_node) = (Topic::of(&head), pool.is_nodes());
         let own_read = (of_node && topic.fills_a_view()).then(|| topic.clone());
-        let counted = self.traffic.begin(topic, of_node, Count::Open);
+        let in_flight = self.traffic.begin(topic, of_node, Count::Open);
         let replay = Replay::of(payload);
 
         let mut failure = self.obstacle();
@@ -376,13 +376,13 @@ impl Upstream {
                 let Some(body) = replay.body() else {
                     return Err(failure);
                 };
-                let Some(slot) = server.slot(lane, &head, &tls).await else {
+                let Some(slot) = server.slot(pool, &head, &tls).await else {
                     break;
                 };
                 let connection = slot.connection().clone();
                 let sent = tokio::select! {
                     biased;
-                    sent = slot.send(head.clone(), counted.request(body)) => sent,
+                    sent = slot.send(head.clone(), in_flight.request(body)) => sent,
                     never = server.watch_request(heartbeat) => never,
                 };
                 let response = match sent {
@@ -404,22 +404,22 @@ impl Upstream {
                 };
                 let refused = response.status() == StatusCode::UNAUTHORIZED;
                 match credential {
-                    Credential::Node if refused => server.suspect.notify_one(),
+                    Credential::Node if refused => server.probe_now.notify_one(),
                     Credential::Node => {}
-                    Credential::Caller(own) => self.strangers.note(own, refused),
+                    Credential::Caller(own) => self.caller_pools.note(own, refused),
                 }
                 // The server's GOAWAY may still be on its way.
                 if refused && !of_node {
                     connection.retire();
                 }
-                if lane == Lane::Heartbeat {
+                if pool == Pool::Heartbeat {
                     self.note_time(response.headers());
                 }
                 let own_read =
                     own_read.map(|topic| server.own_reads.begin(topic, true, Count::Open));
                 return Ok(response.map(|body| match own_read {
-                    Some(open) => body::holding(counted.reply(body), open),
-                    None => counted.reply(body),
+                    Some(open) => body::holding(in_flight.reply(body), open),
+                    None => in_flight.reply(body),
                 }));
             }
         }
@@ -433,16 +433,15 @@ impl Upstream {
         credential: &Credential,
         request: Outgoing,
     ) -> Result<Response<Body>, UpstreamError> {
-        let question = (self.retry_after).question(self.link().epoch, credential, &request.head);
+        let key = (self.retry_after).key(self.link().epoch, credential, &request.head);
         if !request.heartbeat
-            && let Some(refusal) = self.retry_after.refusal(question, Instant::now())
+            && let Some(refusal) = self.retry_after.refusal(key, Instant::now())
         {
             return Ok(refusal);
         }
         let response = self.send(credential, request).await?;
         let (code, headers) = (response.status(), response.headers());
-        self.retry_after
-            .note(question, code, headers, Instant::now());
+        self.retry_after.note(key, code, headers, Instant::now());
         Ok(response)
     }
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::connection::Connection;
 use super::dial::DialError;
 use super::sampler::Sampler;
-use super::server::{Health, Lane, Server};
+use super::server::{Health, Pool, Server};
 use super::tls::Tls;
 use super::{ANSWER_TIMEOUT, Backoff, Outgoing, Upstream};
 use crate::api::status;
@@ -45,8 +45,8 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
         let started = Instant::now();
         let wait = async {
             // Each attempt against a server that refuses us costs a handshake, which is enough.
-            let is_hopeful = !server.health().is_up() && !was_costly;
-            let mut dialling = dial_ahead(&server, &tls, is_hopeful);
+            let may_dial_ahead = !server.health().is_up() && !was_costly;
+            let mut dialling = dial_ahead(&server, &tls, may_dial_ahead);
             let probed = probe(&upstream, &server, &tls, &mut sampler).await;
             if probed.is_ok() {
                 dialling.detach_all();
@@ -62,7 +62,7 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
                     if code == StatusCode::UNAUTHORIZED {
                         LONGEST_COSTLY_PAUSE
                     } else {
-                        rest(&server, &connection, code, &mut refusals).await;
+                        wait_for_next_probe(&server, &connection, code, &mut refusals).await;
                         if connection.fell_silent() {
                             let cause = DialError::Silent(server.endpoint.address.clone());
                             set_down(&upstream, &server, &cause.to_string(), &mut last_cause);
@@ -75,7 +75,7 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
                 }
                 Err(cause) => {
                     set_down(&upstream, &server, &cause.to_string(), &mut last_cause);
-                    if cause.is_disagreement() {
+                    if cause.is_tls_rejection() {
                         LONGEST_COSTLY_PAUSE
                     } else {
                         LONGEST_PAUSE
@@ -96,9 +96,9 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
 /// result is dropped.
 fn dial_ahead(server: &Arc<Server>, tls: &Arc<Tls>, wanted: bool) -> JoinSet<()> {
     let mut dialling = JoinSet::new();
-    for lane in [Lane::Node, Lane::Callers].into_iter().filter(|_| wanted) {
+    for pool in [Pool::Node, Pool::Callers].into_iter().filter(|_| wanted) {
         let (server, tls) = (server.clone(), tls.clone());
-        dialling.spawn(async move { drop(server.reach(lane, false, &tls).await) });
+        dialling.spawn(async move { drop(server.reach(pool, false, &tls).await) });
     }
     dialling
 }
@@ -114,7 +114,7 @@ async fn probe(
     let mut attempts = 0;
     loop {
         attempts += 1;
-        let slot = server.reach(Lane::Heartbeat, false, tls).await?;
+        let slot = server.reach(Pool::Heartbeat, false, tls).await?;
         let connection = slot.connection().clone();
         sampler.follow(server, &connection);
         let mut head = Outgoing::get("/readyz", "*/*").head;
@@ -131,7 +131,7 @@ async fn probe(
             Err(_)
                 if connection.is_http2()
                     && connection
-                        .line
+                        .tcp
                         .heard
                         .last()
                         .is_some_and(|heard| heard.elapsed() < PROBE_INTERVAL) =>
@@ -151,7 +151,12 @@ fn is_ready(code: StatusCode) -> bool {
 }
 
 /// Returns when there is a reason to probe again.
-async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusals: &mut Backoff) {
+async fn wait_for_next_probe(
+    server: &Server,
+    connection: &Connection,
+    code: StatusCode,
+    refusals: &mut Backoff,
+) {
     let again = if code.is_server_error() || !connection.is_http2() {
         Some(PROBE_INTERVAL)
     } else if is_ready(code) {
@@ -162,7 +167,7 @@ async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusa
     };
     tokio::select! {
         () = connection.closed() => {}
-        () = server.suspect.notified() => {}
+        () = server.probe_now.notified() => {}
         () = sleep(again.unwrap_or_default()), if again.is_some() => {}
     }
 }

@@ -17,7 +17,7 @@ use crate::api::body::{self, Body};
 use crate::api::status;
 
 pub const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
-const MAX_QUESTIONS: usize = 1024;
+const MAX_ENTRIES: usize = 1024;
 
 #[derive(Default)]
 pub struct RetryAfter {
@@ -28,7 +28,7 @@ pub struct RetryAfter {
 impl RetryAfter {
     /// The same for a request and its repeats, whose versions and timeouts differ. What a server
     /// said in an earlier epoch does not bind the next.
-    pub fn question(&self, epoch: u64, credential: &Credential, head: &Parts) -> u64 {
+    pub fn key(&self, epoch: u64, credential: &Credential, head: &Parts) -> u64 {
         let caller = match credential {
             Credential::Node => None,
             Credential::Caller(authorization) => Some(authorization),
@@ -41,8 +41,8 @@ impl RetryAfter {
     }
 
     /// What stands in for the server's refusal, while that lasts.
-    pub fn refusal(&self, question: u64, now: Instant) -> Option<Response<Body>> {
-        let (until, code) = *self.refused.lock().get(&question)?;
+    pub fn refusal(&self, key: u64, now: Instant) -> Option<Response<Body>> {
+        let (until, code) = *self.refused.lock().get(&key)?;
         let left = until.checked_duration_since(now)?;
         let seconds = left.as_millis().div_ceil(1000) as u64;
         let message = "the API server has asked that this be tried again later";
@@ -50,13 +50,13 @@ impl RetryAfter {
         (seconds > 0).then(|| reply.map(body::full))
     }
 
-    pub fn note(&self, question: u64, code: StatusCode, headers: &HeaderMap, now: Instant) {
+    pub fn note(&self, key: u64, code: StatusCode, headers: &HeaderMap, now: Instant) {
         // A 504 with this header is about one version, which the next request may not name.
         if let (429 | 503, Some(wait)) = (code.as_u16(), status::retry_after(headers)) {
             let mut refused = self.refused.lock();
             refused.retain(|_, (until, _)| now < *until);
-            if refused.len() < MAX_QUESTIONS {
-                refused.insert(question, (now + wait.min(MAX_RETRY_AFTER), code));
+            if refused.len() < MAX_ENTRIES {
+                refused.insert(key, (now + wait.min(MAX_RETRY_AFTER), code));
             }
         }
     }
@@ -70,13 +70,12 @@ mod tests {
     use crate::upstream::Outgoing;
 
     #[test]
-    fn only_the_same_question_waits_and_at_most_a_minute() {
+    fn only_the_same_request_waits_and_at_most_a_minute() {
         let (retry_after, now) = (RetryAfter::default(), Instant::now());
-        let question = |epoch, uri| {
-            retry_after.question(epoch, &Credential::Node, &Outgoing::get(uri, "*/*").head)
-        };
+        let key =
+            |epoch, uri| retry_after.key(epoch, &Credential::Node, &Outgoing::get(uri, "*/*").head);
         let headers = HeaderMap::from_iter([(RETRY_AFTER, u64::MAX.into())]);
-        let asked = question(1, "/pods?labelSelector=a&resourceVersion=1");
+        let asked = key(1, "/pods?labelSelector=a&resourceVersion=1");
         retry_after.note(asked, StatusCode::TOO_MANY_REQUESTS, &headers, now);
         for (epoch, uri, seconds, wait) in [
             (1, "/pods?labelSelector=a&resourceVersion=2", 15, Some("45")),
@@ -85,8 +84,7 @@ mod tests {
             (1, "/pods?labelSelector=a&watch=true", 0, None),
             (2, "/pods?labelSelector=a", 0, None),
         ] {
-            let refusal =
-                retry_after.refusal(question(epoch, uri), now + Duration::from_secs(seconds));
+            let refusal = retry_after.refusal(key(epoch, uri), now + Duration::from_secs(seconds));
             let told = (refusal.as_ref()).map(|it| it.headers()[RETRY_AFTER].to_str().unwrap());
             assert_eq!(told, wait, "{uri}");
         }

@@ -17,7 +17,7 @@ use super::server::Server;
 /// A link has slowed down if data comes in each of so many seconds, and a ping's answer does not.
 const SLOW_SECONDS: usize = 5;
 /// A connection is then ended if the credit that it has would last this many times as long.
-const HOPELESS: usize = 10;
+const MAX_CREDIT_FACTOR: usize = 10;
 
 /// The task, and the session that it pings on.
 #[derive(Default)]
@@ -60,7 +60,7 @@ async fn run(server: Arc<Server>, session: Arc<Session>) -> Option<()> {
             totals.push(count(received));
             if let Some([first, .., last]) = totals.last_chunk::<{ SLOW_SECONDS + 1 }>() {
                 // Credit cannot be taken back, and heartbeats would queue behind all of it.
-                let most = HOPELESS * last.wrapping_sub(*first);
+                let most = MAX_CREDIT_FACTOR * last.wrapping_sub(*first);
                 server.cut_connections_with_credit_over(most.max(128 << 10));
             }
         };

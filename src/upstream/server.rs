@@ -10,28 +10,28 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::connection::{Connection, Slot};
-use super::dial::{DialError, Heard, Sockets, dial};
+use super::dial::{DialError, LastHeard, SocketCounts, dial};
 use super::endpoint::Endpoint;
 use super::flow::Flow;
 use super::metrics::RequestMetrics;
 use super::tls::Tls;
-use super::watchdog::Requests;
+use super::watchdog::RequestTimes;
 
 /// On one connection, however many the server allows.
 const MAX_STREAMS: usize = 250;
 
 /// Requests in different lanes never share a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum Pool {
     Heartbeat,
     Node,
     /// Without the client certificate.
     Callers,
     /// The same, for callers whom the server may well refuse.
-    Strangers,
+    Unverified,
 }
 
-impl Lane {
+impl Pool {
     pub fn is_nodes(self) -> bool {
         matches!(self, Self::Heartbeat | Self::Node)
     }
@@ -65,7 +65,7 @@ impl Health {
 }
 
 #[derive(Default)]
-struct Pool {
+struct Connections {
     connections: Mutex<Vec<Arc<Connection>>>,
     /// A burst of requests shares one new connection.
     dialling: tokio::sync::Mutex<()>,
@@ -73,15 +73,15 @@ struct Pool {
 
 pub struct Server {
     pub endpoint: Endpoint,
-    pub heard: Arc<Heard>,
-    pub sockets: Arc<Sockets>,
+    pub heard: Arc<LastHeard>,
+    pub sockets: Arc<SocketCounts>,
     pub flow: Arc<Flow>,
-    pub requests: Arc<Requests>,
+    pub requests: Arc<RequestTimes>,
     pub own_reads: RequestMetrics,
     pub health: watch::Sender<Health>,
     /// Asks the monitor for a probe.
-    pub suspect: Notify,
-    pools: [Pool; 4],
+    pub probe_now: Notify,
+    pools: [Connections; 4],
     multiplexes: AtomicBool,
     stream_limit: AtomicUsize,
 }
@@ -96,7 +96,7 @@ impl Server {
             requests: Arc::default(),
             own_reads: RequestMetrics::default(),
             health: watch::Sender::new(Health::Unknown),
-            suspect: Notify::new(),
+            probe_now: Notify::new(),
             pools: Default::default(),
             multiplexes: AtomicBool::new(true),
             stream_limit: AtomicUsize::new(1),
@@ -118,22 +118,22 @@ impl Server {
     }
 
     /// Room for a request, or `None` if the server cannot be reached after all.
-    pub async fn slot(&self, lane: Lane, head: &Parts, tls: &Tls) -> Option<Slot> {
+    pub async fn slot(&self, pool: Pool, head: &Parts, tls: &Tls) -> Option<Slot> {
         let mut health = self.health.subscribe();
         tokio::select! {
             biased;
             _ = health.wait_for(|health| *health == Health::Down) => None,
-            slot = self.reach(lane, head.headers.contains_key(UPGRADE), tls) => slot.inspect_err(|_| self.suspect.notify_one()).ok(),
+            slot = self.reach(pool, head.headers.contains_key(UPGRADE), tls) => slot.inspect_err(|_| self.probe_now.notify_one()).ok(),
         }
     }
 
     /// An upgrade takes a whole HTTP/1.1 connection.
-    pub async fn reach(&self, lane: Lane, upgrade: bool, tls: &Tls) -> Result<Slot, DialError> {
-        let pool = &self.pools[lane as usize];
+    pub async fn reach(&self, pool: Pool, upgrade: bool, tls: &Tls) -> Result<Slot, DialError> {
+        let members = &self.pools[pool as usize];
         let limit = || self.stream_limit.load(Relaxed);
         let multiplexes = self.multiplexes.load(Relaxed);
         let pooled = || {
-            let mut connections = pool.connections.lock();
+            let mut connections = members.connections.lock();
             connections.retain(|connection| !connection.is_closed());
             let suitable =
                 |connection: &&Arc<Connection>| connection.is_http2() == (multiplexes && !upgrade);
@@ -146,7 +146,7 @@ impl Server {
             return Ok(slot);
         }
         let _turn = if multiplexes && !upgrade {
-            Some(pool.dialling.lock().await)
+            Some(members.dialling.lock().await)
         } else {
             None
         };
@@ -154,8 +154,8 @@ impl Server {
             return Ok(slot);
         }
         // Boxed, or every request would carry room for a TLS handshake.
-        let connection = Box::pin(self.connect(lane, upgrade, tls)).await?;
-        pool.connections.lock().push(connection.clone());
+        let connection = Box::pin(self.connect(pool, upgrade, tls)).await?;
+        members.connections.lock().push(connection.clone());
         connection
             .slot(limit())
             .ok_or_else(|| DialError::Http(self.endpoint.address.clone(), "closed at once".into()))
@@ -163,24 +163,24 @@ impl Server {
 
     async fn connect(
         &self,
-        lane: Lane,
+        pool: Pool,
         upgrade: bool,
         tls: &Tls,
     ) -> Result<Arc<Connection>, DialError> {
-        let (stream, line) = dial(
+        let (stream, tcp) = dial(
             &self.endpoint,
-            tls.config(lane.is_nodes(), !upgrade),
+            tls.config(pool.is_nodes(), !upgrade),
             self.heard.clone(),
             self.sockets.clone(),
         )
         .await?;
-        let connection = Connection::start(self, lane, stream, line).await;
+        let connection = Connection::start(self, pool, stream, tcp).await;
         connection.map_err(|cause| DialError::Http(self.endpoint.address.clone(), cause))
     }
 
     fn for_each_connection(&self, visit: impl Fn(&Connection)) {
-        for pool in &self.pools {
-            pool.connections.lock().iter().for_each(|it| visit(it));
+        for members in &self.pools {
+            members.connections.lock().iter().for_each(|it| visit(it));
         }
     }
 
@@ -191,17 +191,18 @@ impl Server {
     pub fn cut_connections_with_credit_over(&self, most: usize) {
         self.for_each_connection(|connection| {
             if connection.session.as_ref().map(|it| it.flow.credit()) > Some(most) {
-                connection.line.cut();
+                connection.tcp.cut();
             }
         });
     }
 
     pub fn cut_connections(&self) {
-        for pool in &self.pools {
-            pool.connections
+        for members in &self.pools {
+            members
+                .connections
                 .lock()
                 .drain(..)
-                .for_each(|connection| connection.line.cut());
+                .for_each(|connection| connection.tcp.cut());
         }
     }
 }

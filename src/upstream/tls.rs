@@ -33,7 +33,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn blind() -> Result<Self, TlsError> {
+    pub fn insecure() -> Result<Self, TlsError> {
         let verifier = AnyCertificate(provider().signature_verification_algorithms);
         let config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?

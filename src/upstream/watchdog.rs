@@ -35,7 +35,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// What the watchdog of a server's heartbeat connection knows of the requests to that server.
 #[derive(Default)]
-pub struct Requests {
+pub struct RequestTimes {
     last_heartbeat: Mutex<Option<Instant>>,
     /// Since when one has waited and nothing has come.
     unanswered: Mutex<Option<Instant>>,
@@ -50,30 +50,30 @@ impl Server {
             *requests.last_heartbeat.lock() = Some(began);
         }
         let silent_since = || self.heard.last().map_or(began, |heard| heard.max(began));
-        let mut patience = REQUEST_PING + self.flow.round_trip();
+        let mut wait = REQUEST_PING + self.flow.round_trip();
         loop {
             let since = silent_since();
-            sleep_until(since + patience).await;
+            sleep_until(since + wait).await;
             if since == silent_since() {
                 // A heartbeat has been the first question itself.
                 requests.ping(since, if heartbeat { since } else { Instant::now() });
                 sleep(SLOW_REQUEST_PING).await;
-                patience = SLOW_REQUEST_PING;
+                wait = SLOW_REQUEST_PING;
             }
         }
     }
 }
 
 /// `requests` is given for the heartbeats' connection.
-pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
-    let (born, line) = (Instant::now(), &connection.line);
+pub async fn run(connection: Arc<Connection>, requests: Option<Arc<RequestTimes>>) {
+    let (started, tcp) = (Instant::now(), &connection.tcp);
     let mut pinged = None;
     loop {
         let now = Instant::now();
         let mut next = next_beat(BEAT);
         if let Some(session) = &connection.session {
-            let heard = line.heard.last().unwrap_or(born);
-            let server_heard = line.server_heard.last().unwrap_or(born);
+            let heard = tcp.heard.last().unwrap_or(started);
+            let server_heard = tcp.server_heard.last().unwrap_or(started);
             let (ping_due, longest_silence) = match &requests {
                 Some(requests) => (requests.ping_due(heard, server_heard), HEARTBEAT_SILENCE),
                 None => (heard + OTHER_PING, OTHER_SILENCE),
@@ -85,7 +85,7 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
                 tokio::spawn(async move { session.ping().await });
             }
             // The kernel stops counting its unanswered probes when a renewal is sent.
-            let probed = requests.as_ref().and_then(|_| line.acknowledged());
+            let probed = requests.as_ref().and_then(|_| tcp.acknowledged());
             let asked = probed.map_or(ping_due, |last| ping_due.min(last + HEARTBEAT_PING));
             let server_silent = asked.max(server_heard) + PONG_TIMEOUT;
             let deadline = server_silent.min(heard + longest_silence);
@@ -114,7 +114,7 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
     }
 }
 
-impl Requests {
+impl RequestTimes {
     /// Has a ping count as sent at `at`, unless an earlier one is unanswered.
     fn ping(&self, silent_since: Instant, at: Instant) {
         let mut unanswered = self.unanswered.lock();

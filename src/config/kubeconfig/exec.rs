@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::yaml::{self, Node};
-use super::{Fields, Flaw, Text};
+use super::{EntryError, Fields, Text};
 
 const VERSIONS: [&str; 2] = [
     "client.authentication.k8s.io/v1",
@@ -55,19 +55,19 @@ impl Entry {
         }))
     }
 
-    pub fn check(self, directory: &Path) -> Result<Plugin, Flaw> {
+    pub fn check(self, directory: &Path) -> Result<Plugin, EntryError> {
         self.others.check()?;
         let mut plugin = self.plugin;
         if plugin.command == *"" {
-            return Err(Flaw::Plugin("with no command"));
+            return Err(EntryError::Plugin("with no command"));
         }
         if !VERSIONS.contains(&plugin.api_version.as_str()) {
-            return Err(Flaw::Plugin(
+            return Err(EntryError::Plugin(
                 "whose apiVersion is not client.authentication.k8s.io/v1 or v1beta1",
             ));
         }
         if self.interactive_mode.as_str() == "Always" {
-            return Err(Flaw::Plugin(
+            return Err(EntryError::Plugin(
                 "with interactiveMode: Always, and a service has no terminal",
             ));
         }

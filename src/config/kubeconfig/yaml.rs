@@ -27,15 +27,15 @@ pub struct Error {
 }
 
 impl Error {
-    fn at(place: &Marker, what: &'static str) -> Error {
-        let (line, column) = (place.line(), place.col() + 1);
+    fn at(position: &Marker, what: &'static str) -> Error {
+        let (line, column) = (position.line(), position.col() + 1);
         Error { line, column, what }
     }
 }
 
 #[derive(Clone)]
 pub struct Node {
-    place: Marker,
+    position: Marker,
     depth: usize,
     /// With every alias in it written out.
     bytes: usize,
@@ -129,7 +129,7 @@ impl Node {
     }
 
     fn error(&self, what: &'static str) -> Error {
-        Error::at(&self.place, what)
+        Error::at(&self.position, what)
     }
 }
 
@@ -145,8 +145,8 @@ impl Reader<'_> {
     fn node(&mut self) -> Result<Option<Node>, Error> {
         while let Some(next) = self.parser.next_event() {
             let (event, span) = next.map_err(|error| Error::at(error.marker(), INVALID))?;
-            let place = span.start;
-            let invalid = || Error::at(&place, INVALID);
+            let position = span.start;
+            let invalid = || Error::at(&position, INVALID);
             let (value, anchor) = match event {
                 Event::Scalar(text, style, anchor, tag) => {
                     let value = scalar(&text, style, tag.as_deref());
@@ -156,8 +156,8 @@ impl Reader<'_> {
                 Event::MappingStart(_, anchor, _) => (self.map()?, anchor),
                 Event::Alias(anchor) => {
                     let node = self.anchors.get(&anchor).ok_or_else(invalid)?.clone();
-                    self.repeat(node.bytes, &place)?;
-                    return Ok(Some(Node { place, ..node }));
+                    self.repeat(node.bytes, &position)?;
+                    return Ok(Some(Node { position, ..node }));
                 }
                 Event::SequenceEnd | Event::MappingEnd => break,
                 _ => continue,
@@ -168,7 +168,7 @@ impl Reader<'_> {
                 _ => None,
             };
             let node = Node {
-                place,
+                position,
                 depth: below.map_or(0, |depth| depth + 1),
                 bytes: NODE_BYTES + value.bytes(),
                 value: Rc::new(value),
@@ -184,10 +184,13 @@ impl Reader<'_> {
         Ok(None)
     }
 
-    fn repeat(&mut self, bytes: usize, place: &Marker) -> Result<(), Error> {
+    fn repeat(&mut self, bytes: usize, position: &Marker) -> Result<(), Error> {
         self.repeated_bytes = self.repeated_bytes.saturating_add(bytes);
         if self.repeated_bytes > MOST_REPEATED_BYTES {
-            return Err(Error::at(place, "aliases and merge keys repeat too much"));
+            return Err(Error::at(
+                position,
+                "aliases and merge keys repeat too much",
+            ));
         }
         Ok(())
     }
@@ -208,9 +211,9 @@ impl Reader<'_> {
         }
         // A merge key lends the fields of one map or several. The first to give a field wins.
         if let Some(merged) = fields.remove("<<") {
-            for lender in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
-                for (name, value) in lender.fields()? {
-                    self.repeat(NODE_BYTES + name.len(), &lender.place)?;
+            for source in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
+                for (name, value) in source.fields()? {
+                    self.repeat(NODE_BYTES + name.len(), &source.position)?;
                     fields.entry(name).or_insert(value);
                 }
             }

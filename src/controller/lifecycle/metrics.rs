@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::zone::Census;
+use super::zone::ZoneStats;
 
 type ByZone<M> = Family<[(&'static str, String); 1], M>;
 
@@ -65,15 +65,15 @@ impl Metrics {
         metrics
     }
 
-    pub fn show(&self, zone: &str, census: Census) {
+    pub fn show(&self, zone: &str, stats: ZoneStats) {
         let zone = label(zone);
         self.health
             .get_or_create(&zone)
-            .set(census.percent_healthy());
-        self.size.get_or_create(&zone).set(census.size as i64);
+            .set(stats.percent_healthy());
+        self.size.get_or_create(&zone).set(stats.size as i64);
         self.unhealthy
             .get_or_create(&zone)
-            .set(census.unhealthy as i64);
+            .set(stats.unhealthy as i64);
         // A counter that first appears at 1 shows no increase.
         self.evictions.get_or_create(&zone).inc_by(0);
     }

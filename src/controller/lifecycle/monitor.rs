@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Flags;
 use super::edits::is_evicting;
-use super::zone::{Census, Disruption, Throttle};
+use super::zone::{Disruption, Throttle, ZoneStats};
 use crate::controller::node::{Node, Truth};
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-disruption";
@@ -40,7 +40,7 @@ struct Record {
 }
 
 struct Zone {
-    census: Census,
+    stats: ZoneStats,
     throttle: Throttle,
 }
 
@@ -51,7 +51,7 @@ pub struct Findings {
     pub removed: Vec<Arc<Node>>,
     /// Silent, and yet to be marked Unknown.
     pub overdue: Vec<Arc<Node>>,
-    pub zones: BTreeMap<String, Census>,
+    pub zones: BTreeMap<String, ZoneStats>,
     pub disruptions: Vec<(String, Disruption)>,
     pub emptied_zones: Vec<String>,
     /// The new value, if it has changed.
@@ -154,10 +154,10 @@ impl Monitor {
             if record.silent && node.ready() != Some(Truth::Unknown) {
                 findings.overdue.push(node.clone());
             }
-            let census = findings.zones.entry(zone_of(node)).or_default();
+            let stats = findings.zones.entry(zone_of(node)).or_default();
             if node.label(EXCLUDED).is_none() {
-                census.size += 1;
-                census.unhealthy += usize::from(record.silent || node.ready() != Some(Truth::True));
+                stats.size += 1;
+                stats.unhealthy += usize::from(record.silent || node.ready() != Some(Truth::True));
             }
             self.records.insert(node.uid.clone(), record);
         }
@@ -180,19 +180,19 @@ impl Monitor {
         }
         let emptied = (self.zones).extract_if(.., |name, _| !findings.zones.contains_key(name));
         findings.emptied_zones = emptied.map(|(name, _)| name).collect();
-        for (name, &census) in &findings.zones {
+        for (name, &stats) in &findings.zones {
             let rate = if all_down {
                 0.0
             } else {
-                census.rate(&self.flags)
+                stats.rate(&self.flags)
             };
             let zone = self.zones.entry(name.clone()).or_insert_with(|| Zone {
-                census: Census::default(),
+                stats: ZoneStats::default(),
                 throttle: Throttle::new(rate),
             });
             zone.throttle.set_rate(rate, now);
-            let disruption = census.disruption(&self.flags);
-            if mem::replace(&mut zone.census, census).disruption(&self.flags) != disruption {
+            let disruption = stats.disruption(&self.flags);
+            if mem::replace(&mut zone.stats, stats).disruption(&self.flags) != disruption {
                 findings.disruptions.push((name.clone(), disruption));
             }
         }

@@ -80,8 +80,8 @@ impl Tasks {
             let message = format!("Registered Node {} in Controller", node.name);
             events.node(node, Normal, "RegisteredNode", &message);
         }
-        for (zone, census) in &findings.zones {
-            self.metrics.show(zone, *census);
+        for (zone, stats) in &findings.zones {
+            self.metrics.show(zone, *stats);
         }
         for zone in &findings.emptied_zones {
             self.metrics.forget(zone);

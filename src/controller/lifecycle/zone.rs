@@ -6,7 +6,7 @@ use super::Flags;
 
 /// A zone's nodes, but for those that are excluded from disruption checks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct ZoneStats {
     pub size: usize,
     pub unhealthy: usize,
 }
@@ -21,7 +21,7 @@ pub enum Disruption {
     Full,
 }
 
-impl Census {
+impl ZoneStats {
     pub fn disruption(self, flags: &Flags) -> Disruption {
         let share = self.unhealthy as f64 / self.size as f64;
         if self.unhealthy > 0 && self.unhealthy == self.size {
@@ -107,9 +107,9 @@ mod tests {
             (1, 1, Disruption::Full, 0.1),
             (60, 60, Disruption::Full, 0.1),
         ] {
-            let census = Census { size, unhealthy };
-            assert_eq!(census.disruption(&flags), disruption, "{census:?}");
-            assert_eq!(census.rate(&flags), rate, "{census:?}");
+            let stats = ZoneStats { size, unhealthy };
+            assert_eq!(stats.disruption(&flags), disruption, "{stats:?}");
+            assert_eq!(stats.rate(&flags), rate, "{stats:?}");
         }
     }
 

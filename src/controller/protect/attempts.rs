@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::writes::{Failure, Target, Write};
+use super::writes::{Target, Write, WriteError};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 /// How often the pause doubles, for an urgent write and for any other.
@@ -30,7 +30,7 @@ pub struct Attempts {
 }
 
 struct Setback {
-    cause: Failure,
+    cause: WriteError,
     version: Box<str>,
     count: u32,
     at: Instant,
@@ -79,7 +79,7 @@ impl Attempts {
     }
 
     /// Why it keeps failing, if it does.
-    pub fn refusal(&self, write: &Write) -> Option<&Failure> {
+    pub fn refusal(&self, write: &Write) -> Option<&WriteError> {
         let Setback { cause, count, .. } = self.setbacks.get(&write.target())?;
         (*count
             >= if cause.is_stale() {
@@ -100,7 +100,7 @@ impl Attempts {
         self.under_way.insert(write.target());
     }
 
-    pub fn end(&mut self, write: &Write, outcome: Result<(), Failure>) {
+    pub fn end(&mut self, write: &Write, outcome: Result<(), WriteError>) {
         let (target, version) = (write.target(), write.version().into());
         self.under_way.remove(&target);
         let earlier = self.setbacks.remove(&target);

@@ -1,10 +1,10 @@
 //! Keeps each node's pods, label and condition in step with its autonomy. What is done depends
 //! only on what is seen then, and never on what changed.
 
-mod agenda;
 mod attempts;
 mod marks;
 mod pass;
+mod queue;
 mod readiness;
 #[cfg(test)]
 mod tests;
@@ -19,26 +19,26 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Context;
 use super::cache::Change;
-use agenda::Agenda;
+use queue::WorkQueue;
 use writes::Writer;
 
 pub async fn run(context: &Context) -> Infallible {
     let writer = &Writer::new(context);
     let changes = context.cache.subscribe();
-    let mut agenda = Agenda::new(context);
+    let mut queue = WorkQueue::new(context);
     let mut writes = FuturesUnordered::new();
     loop {
-        while let Some((name, write)) = agenda.begin() {
+        while let Some((name, write)) = queue.begin() {
             writes.push(async move { (writer.send(&write).await, name, write) });
         }
-        let alarm = agenda.alarm();
+        let alarm = queue.alarm();
         tokio::select! {
             change = changes.next() => match change {
-                Change::Node(name) | Change::Pods(name) => agenda.look_at(&name),
+                Change::Node(name) | Change::Pods(name) => queue.look_at(&name),
             },
-            Some((outcome, name, write)) = writes.next() => agenda.end(&name, &write, outcome),
+            Some((outcome, name, write)) = writes.next() => queue.end(&name, &write, outcome),
             () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {
-                agenda.ring();
+                queue.ring();
                 tokio::task::yield_now().await;
             }
         }

@@ -12,7 +12,7 @@ use super::attempts::{Attempt, Attempts};
 use super::marks::{self, Pods};
 use super::readiness::{Turn, released_at, turn};
 use super::tolerations::{Step, Terms};
-use super::writes::{Failure, Write};
+use super::writes::{Write, WriteError};
 use crate::controller::events::Severity;
 use crate::controller::node::Node;
 use crate::controller::pod::Pod;
@@ -96,7 +96,7 @@ pub fn conclude(
     name: &str,
     memory: &mut Memory,
     write: &Write,
-    outcome: Result<(), Failure>,
+    outcome: Result<(), WriteError>,
 ) {
     let node = context.cache.node(name).unwrap_or_default();
     match (write, &outcome) {

@@ -26,14 +26,14 @@ pub enum Write {
 pub type Target = (&'static str, Box<str>);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum WriteError {
     #[error(transparent)]
     Api(#[from] api::Error),
     #[error("the API server accepted the change, but a mutating webhook or policy undid it")]
     Undone,
 }
 
-impl Failure {
+impl WriteError {
     pub fn is_stale(&self) -> bool {
         matches!(self, Self::Api(cause) if cause.is_stale())
     }
@@ -82,7 +82,7 @@ impl Writer {
         }
     }
 
-    pub async fn send(&self, write: &Write) -> Result<(), Failure> {
+    pub async fn send(&self, write: &Write) -> Result<(), WriteError> {
         let took_effect = match write {
             Write::Readiness(pod, turn) => self.readiness(pod, *turn).await,
             Write::Tolerations(pod, edit) => self.tolerations(pod, edit).await,
@@ -91,7 +91,7 @@ impl Writer {
         };
         let outcome = match took_effect {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Failure::Undone),
+            Ok(false) => Err(WriteError::Undone),
             Err(cause) => Err(cause.into()),
         };
         let result = match &outcome {

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::{PATH, Webhook};
 use crate::controller::NAME;
 use crate::controller::api::{Api, Patch};
-use crate::controller::follow::{Seen, follow};
+use crate::controller::reflector::{WatchEvent, list_and_watch};
 
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 /// The second is for a kube-controller-manager without `--use-service-account-credentials`.
@@ -25,11 +25,11 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub async fn keep(api: &Api, webhook: Option<&Webhook>) -> Infallible {
     let (seen, mut present) = watch::channel(None::<Value>);
     let by_name = format!("metadata.name={NAME}");
-    let following = follow(api, CONFIGURATIONS, &by_name, |event| match event {
-        Seen::Applied(configuration) => drop(seen.send_replace(Some(configuration))),
-        Seen::Listing => drop(seen.send_replace(None)),
-        Seen::Deleted(_) | Seen::Listed => {
-            if matches!(event, Seen::Deleted(_)) {
+    let following = list_and_watch(api, CONFIGURATIONS, &by_name, |event| match event {
+        WatchEvent::Applied(configuration) => drop(seen.send_replace(Some(configuration))),
+        WatchEvent::Listing => drop(seen.send_replace(None)),
+        WatchEvent::Deleted(_) | WatchEvent::Listed => {
+            if matches!(event, WatchEvent::Deleted(_)) {
                 seen.send_replace(None);
             }
             if webhook.is_some() && seen.borrow().is_none() {

@@ -8,25 +8,25 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::ledger::Pool;
-use super::{Account, Share};
+use super::limiter::QuotaKind;
+use super::{Account, Permit};
 
 /// How much of HTTP/2 is read in one turn. A few bytes of it can make a whole request.
 const STEP_BYTES: usize = 2 << 10;
 /// What is read between two requests is held three times at worst. An idle connection has room for the
 /// first of these, and no buffer takes more than the second.
-const INTAKE_BYTES: std::ops::Range<usize> = 4 << 10..48 << 10;
+const BUFFERED_BYTES: std::ops::Range<usize> = 4 << 10..48 << 10;
 /// What waits in TLS and HTTP while the socket is full.
 const BLOCKED_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct Intake {
+pub(super) struct ReadBuffers {
     in_step: usize,
     since_request: usize,
     most: usize,
 }
 
-impl Intake {
+impl ReadBuffers {
     pub fn begin_step(&mut self) {
         self.in_step = 0;
     }
@@ -38,8 +38,8 @@ impl Intake {
     /// Returns by how much the buffers may have grown.
     fn count(&mut self, bytes: usize) -> usize {
         self.in_step = self.in_step.saturating_add(bytes);
-        self.since_request = (self.since_request + bytes).min(INTAKE_BYTES.end);
-        let growth = (self.since_request).saturating_sub(self.most.max(INTAKE_BYTES.start));
+        self.since_request = (self.since_request + bytes).min(BUFFERED_BYTES.end);
+        let growth = (self.since_request).saturating_sub(self.most.max(BUFFERED_BYTES.start));
         self.most = self.most.max(self.since_request);
         3 * growth
     }
@@ -48,7 +48,7 @@ impl Intake {
 pub struct Metered {
     stream: TcpStream,
     account: Arc<Account>,
-    blocked: Option<Share>,
+    blocked: Option<Permit>,
     /// It then must be read in [`Account::in_turns`].
     pub multiplexed: bool,
 }
@@ -79,13 +79,13 @@ impl AsyncRead for Metered {
         if self.multiplexed && self.blocked.is_some() {
             return Poll::Pending;
         }
-        if self.multiplexed && self.account.intake.lock().in_step >= STEP_BYTES {
+        if self.multiplexed && self.account.buffers.lock().in_step >= STEP_BYTES {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        let growth = (self.account.intake.lock()).count(buf.filled().len() - before);
+        let growth = (self.account.buffers.lock()).count(buf.filled().len() - before);
         Poll::Ready(match growth == 0 || self.account.grow(growth) {
             true => Ok(()),
             false => Err(self.no_room()),
@@ -111,8 +111,8 @@ impl AsyncWrite for Metered {
         if written.is_ready() {
             self.blocked.take().inspect(|_| cx.waker().wake_by_ref());
         } else if self.blocked.is_none() {
-            let share = self.account.hold(Pool::Open, BLOCKED_BYTES);
-            self.blocked = Some(share.ok_or_else(|| self.no_room())?);
+            let permit = self.account.hold(QuotaKind::Open, BLOCKED_BYTES);
+            self.blocked = Some(permit.ok_or_else(|| self.no_room())?);
         }
         written
     }

@@ -1,7 +1,7 @@
 //! What pods may have of the agent's memory and time, so that none of them, and no number of them,
 //! can take what kubelet or another pod needs.
 
-mod ledger;
+mod limiter;
 mod metered;
 mod request;
 mod unread;
@@ -22,8 +22,8 @@ use tokio::time::Instant;
 pub use metered::Metered;
 
 use crate::host::priority::Queues;
-use ledger::{Ledger, Party, Pool};
-use metered::Intake;
+use limiter::{FlowKey, Limiter, QuotaKind};
+use metered::ReadBuffers;
 
 /// What an idle connection takes, with TLS and HTTP/2.
 pub const CONNECTION_BYTES: usize = 28 << 10;
@@ -33,7 +33,7 @@ const SOCKET_BYTES: usize = 64 << 10;
 /// Shared by all listeners.
 #[derive(Default)]
 pub struct Limits {
-    ledger: Mutex<Ledger>,
+    limiter: Mutex<Limiter>,
     hasher: RandomState,
     /// Pods' work takes turns, and between two of them the node's own goes first.
     turns: tokio::sync::Mutex<()>,
@@ -44,13 +44,13 @@ pub struct Account {
     limits: Arc<Limits>,
     id: u64,
     closed: watch::Receiver<bool>,
-    intake: Mutex<Intake>,
+    buffers: Mutex<ReadBuffers>,
 }
 
 /// Given back when it is dropped.
-pub struct Share {
+pub struct Permit {
     account: Arc<Account>,
-    pool: Pool,
+    kind: QuotaKind,
     amount: usize,
     taken: Instant,
 }
@@ -64,37 +64,40 @@ impl Limits {
         bytes: usize,
     ) -> Result<Arc<Account>, String> {
         let _ = setsockopt(stream, sockopt::SndBuf, &SOCKET_BYTES);
-        let (id, closed) = self.ledger.lock().open(address);
+        let (id, closed) = self.limiter.lock().open(address);
         let account = Arc::new(Account {
             limits: self.clone(),
             id,
             closed,
-            intake: Mutex::default(),
+            buffers: Mutex::default(),
         });
-        if account.is_within_share(Pool::Open, 0) && account.grow(bytes) {
+        if account.is_within_share(QuotaKind::Open, 0) && account.grow(bytes) {
             return Ok(account);
         }
-        let refusal = format!("too many connections from {address}; {}", limit(Pool::Open));
+        let refusal = format!(
+            "too many connections from {address}; {}",
+            limit(QuotaKind::Open)
+        );
         tracing::warn!("refusing a connection: {refusal}");
         Err(refusal)
     }
 }
 
-fn limit(pool: Pool) -> String {
-    let [each, all] = [pool.limit().each, pool.limit().all].map(|bytes| bytes >> 10);
+fn limit(kind: QuotaKind) -> String {
+    let [each, all] = [kind.limit().each, kind.limit().all].map(|bytes| bytes >> 10);
     format!("the limit is {each} KiB for each identity and {all} KiB in all")
 }
 
 impl Account {
     pub fn is_identified(&self) -> bool {
-        let party = self.limits.ledger.lock().party(self.id);
-        !matches!(party, Some(Party::Address(_)))
+        let flow = self.limits.limiter.lock().flow(self.id);
+        !matches!(flow, Some(FlowKey::Address(_)))
     }
 
     /// From now on it is counted against this identity, and not against its address.
     pub fn identify(&self, identity: impl Hash) {
-        let party = Party::Identity(self.limits.hasher.hash_one(identity));
-        self.limits.ledger.lock().assign(self.id, party);
+        let flow = FlowKey::Identity(self.limits.hasher.hash_one(identity));
+        self.limits.limiter.lock().assign(self.id, flow);
     }
 
     /// Does `work`, unless the connection must close first.
@@ -112,7 +115,7 @@ impl Account {
         let mut work = pin!(work);
         loop {
             self.turn().await;
-            self.intake.lock().begin_step();
+            self.buffers.lock().begin_step();
             let mut stepped = false;
             let step = poll_fn(|cx| match std::mem::replace(&mut stepped, true) {
                 false => work.as_mut().poll(cx).map(Some),
@@ -125,7 +128,7 @@ impl Account {
     }
 
     fn queues(&self) -> Arc<Queues> {
-        self.limits.ledger.lock().queues(self.id, Instant::now())
+        self.limits.limiter.lock().queues(self.id, Instant::now())
     }
 
     async fn turn(&self) {
@@ -136,45 +139,49 @@ impl Account {
         tokio::task::yield_now().await;
     }
 
-    fn is_within_share(&self, pool: Pool, taken: usize) -> bool {
-        (self.limits.ledger.lock()).is_within_share(self.id, pool, taken, Instant::now())
+    fn is_within_share(&self, kind: QuotaKind, taken: usize) -> bool {
+        (self.limits.limiter.lock()).is_within_share(self.id, kind, taken, Instant::now())
     }
 
     /// For as long as the connection lasts.
     pub fn grow(&self, bytes: usize) -> bool {
-        (self.limits.ledger.lock()).take(self.id, Pool::Open, bytes, Instant::now())
+        (self.limits.limiter.lock()).take(self.id, QuotaKind::Open, bytes, Instant::now())
     }
 
     /// Also past its own limit, for what cannot be refused.
-    fn hold(self: &Arc<Self>, pool: Pool, amount: usize) -> Option<Share> {
+    fn hold(self: &Arc<Self>, kind: QuotaKind, amount: usize) -> Option<Permit> {
         let taken = Instant::now();
-        let granted = self.limits.ledger.lock().take(self.id, pool, amount, taken);
-        granted.then(|| Share {
+        let granted = self
+            .limits
+            .limiter
+            .lock()
+            .take(self.id, kind, amount, taken);
+        granted.then(|| Permit {
             account: self.clone(),
-            pool,
+            kind,
             amount,
             taken,
         })
     }
 
-    fn take(self: &Arc<Self>, pool: Pool, amount: usize) -> Option<Share> {
-        (self.is_within_share(pool, 0)).then(|| self.hold(pool, amount))?
+    fn take(self: &Arc<Self>, kind: QuotaKind, amount: usize) -> Option<Permit> {
+        (self.is_within_share(kind, 0)).then(|| self.hold(kind, amount))?
     }
 
     fn evict(&self) {
-        self.limits.ledger.lock().evict(self.id, Instant::now());
+        self.limits.limiter.lock().evict(self.id, Instant::now());
     }
 }
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.limits.ledger.lock().close(self.id);
+        self.limits.limiter.lock().close(self.id);
     }
 }
 
-impl Drop for Share {
+impl Drop for Permit {
     fn drop(&mut self) {
         let Account { limits, id, .. } = &*self.account;
-        (limits.ledger.lock()).give_back(*id, self.pool, self.amount, self.taken);
+        (limits.limiter.lock()).give_back(*id, self.kind, self.amount, self.taken);
     }
 }

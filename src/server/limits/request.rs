@@ -6,8 +6,8 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::UPGRADE;
 use hyper::{Request, Response};
 
-use super::ledger::Pool;
-use super::{Account, Share, limit, unread};
+use super::limiter::QuotaKind;
+use super::{Account, Permit, limit, unread};
 use crate::api::body::{self, Body};
 use crate::api::status;
 use crate::host::priority::PodRequest;
@@ -45,13 +45,15 @@ impl Account {
         request: Request<Incoming>,
         client: Arc<Client>,
     ) -> impl Future<Output = Answer> + Send + use<H> {
-        self.intake.lock().begin_request();
-        let admitted = match self.is_within_share(Pool::Unread, 0) {
-            true => self.take(Pool::Open, weight(&request)).ok_or(Pool::Open),
-            false => Err(Pool::Unread),
+        self.buffers.lock().begin_request();
+        let admitted = match self.is_within_share(QuotaKind::Unread, 0) {
+            true => self
+                .take(QuotaKind::Open, weight(&request))
+                .ok_or(QuotaKind::Open),
+            false => Err(QuotaKind::Unread),
         };
         let answering = admitted
-            .map(|place| Box::pin(answer(place, handler, request, client)))
+            .map(|permit| Box::pin(answer(permit, handler, request, client)))
             .map_err(|full| Box::new(self.refuse(full)));
         async {
             match answering {
@@ -62,38 +64,38 @@ impl Account {
     }
 
     /// Even a refusal takes memory until it is read, so too many of them end the connection.
-    fn refuse(self: &Arc<Self>, full: Pool) -> Response<Body> {
-        let Some(share) = self.take(Pool::Refusals, 1) else {
+    fn refuse(self: &Arc<Self>, full: QuotaKind) -> Response<Body> {
+        let Some(permit) = self.take(QuotaKind::Refusals, 1) else {
             self.evict();
             return status::too_many("too many refusals have not been read").map(body::full);
         };
         let cause = match full {
-            Pool::Unread => "earlier replies have not been read",
-            Pool::Open | Pool::Refusals => "too many open requests",
+            QuotaKind::Unread => "earlier replies have not been read",
+            QuotaKind::Open | QuotaKind::Refusals => "too many open requests",
         };
         let message = format!("{cause}; {}", limit(full));
         tracing::warn!("refusing a pod's request: {message}");
-        status::too_many(&message).map(|reason| body::full(unread::holding(reason, share)))
+        status::too_many(&message).map(|reason| body::full(unread::holding(reason, permit)))
     }
 }
 
 async fn answer(
-    place: Share,
+    permit: Permit,
     handler: Arc<impl Handler>,
     request: Request<Incoming>,
     client: Arc<Client>,
 ) -> Answer {
-    let account = place.account.clone();
+    let account = permit.account.clone();
     account.turn().await;
     // An earlier request may have shown whose connection this is.
-    if !account.is_within_share(Pool::Open, place.amount) {
-        return Answer::Response(account.refuse(Pool::Open));
+    if !account.is_within_share(QuotaKind::Open, permit.amount) {
+        return Answer::Response(account.refuse(QuotaKind::Open));
     }
     let queues = account.queues();
     let slot = queues.slot().await;
-    let unanswered = (!slot.is_extra).then(|| account.hold(Pool::Open, UNANSWERED_BYTES));
+    let unanswered = (!slot.is_extra).then(|| account.hold(QuotaKind::Open, UNANSWERED_BYTES));
     if let Some(None) = unanswered {
-        return Answer::Response(account.refuse(Pool::Open));
+        return Answer::Response(account.refuse(QuotaKind::Open));
     }
     let (repeatable, work) = (
         request.method().is_safe(),
@@ -104,16 +106,16 @@ async fn answer(
         .await
     {
         Answer::Upgrade(mut head, upstream) => {
-            head.extensions_mut().insert(Arc::new(place));
+            head.extensions_mut().insert(Arc::new(permit));
             Answer::Upgrade(head, upstream)
         }
-        Answer::Watch(response) => Answer::Watch(unread::count(response, place, work)),
+        Answer::Watch(response) => Answer::Watch(unread::count(response, permit, work)),
         Answer::Response(response) if !repeatable => {
-            Answer::Response(unread::count(response, place, work))
+            Answer::Response(unread::count(response, permit, work))
         }
         Answer::Response(response) => {
-            let counted = unread::count_or_refuse(response, place, work);
-            Answer::Response(counted.unwrap_or_else(|| account.refuse(Pool::Unread)))
+            let counted = unread::count_or_refuse(response, permit, work);
+            Answer::Response(counted.unwrap_or_else(|| account.refuse(QuotaKind::Unread)))
         }
     }
 }

@@ -9,8 +9,8 @@ use hyper::Response;
 use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::sync::oneshot;
 
-use super::Share;
-use super::ledger::Pool;
+use super::Permit;
+use super::limiter::QuotaKind;
 use crate::api::body::{Body, BodyError};
 use crate::host::priority::PodRequest;
 use crate::server::forward::Streamed;
@@ -40,13 +40,13 @@ pub fn holding(bytes: Bytes, guard: impl Send + 'static) -> Bytes {
 #[error("too much is unread")]
 struct NoRoom;
 
-struct Counted {
+struct CountedBody {
     body: Body,
     work: Arc<PodRequest>,
     /// What each piece counts for besides itself.
     behind: usize,
     /// Also held by each piece, since the last outlives the body.
-    place: Arc<Share>,
+    permit: Arc<Permit>,
     /// Taken from the body before the reply's head was sent, with what was left of it then.
     first: Option<Box<(Next, SizeHint)>>,
     /// Closes when the last piece has been written. Until then no other is made.
@@ -54,17 +54,17 @@ struct Counted {
 }
 
 /// A piece that there is no room for breaks the reply off.
-pub fn count(response: Response<Body>, place: Share, work: Arc<PodRequest>) -> Response<Body> {
-    Counted::wrap(response, place, work).map(Body::new)
+pub fn count(response: Response<Body>, permit: Permit, work: Arc<PodRequest>) -> Response<Body> {
+    CountedBody::wrap(response, permit, work).map(Body::new)
 }
 
 /// The same, but `None` if there is no room for a piece that has been made already.
 pub fn count_or_refuse(
     response: Response<Body>,
-    place: Share,
+    permit: Permit,
     work: Arc<PodRequest>,
 ) -> Option<Response<Body>> {
-    let (head, mut counted) = Counted::wrap(response, place, work).into_parts();
+    let (head, mut counted) = CountedBody::wrap(response, permit, work).into_parts();
     if !counted.is_end_stream() {
         let size = counted.size_hint();
         match counted.next(&mut Context::from_waker(Waker::noop())) {
@@ -76,14 +76,14 @@ pub fn count_or_refuse(
     Some(Response::from_parts(head, Body::new(counted)))
 }
 
-impl Counted {
-    fn wrap(response: Response<Body>, place: Share, work: Arc<PodRequest>) -> Response<Self> {
+impl CountedBody {
+    fn wrap(response: Response<Body>, permit: Permit, work: Arc<PodRequest>) -> Response<Self> {
         let behind = (response.extensions().get()).map_or(0, |Streamed| BEHIND_BYTES);
         response.map(|body| Self {
             body,
             work,
             behind,
-            place: Arc::new(place),
+            permit: Arc::new(permit),
             first: None,
             written: None,
         })
@@ -95,19 +95,19 @@ impl Counted {
             end => return Poll::Ready(end),
         };
         Poll::Ready(Some(piece.map_or_else(Ok, |piece| {
-            let share = match piece.len() + self.behind {
+            let permit = match piece.len() + self.behind {
                 ..=SMALL_PIECE => None,
-                bytes => Some((self.place.account.take(Pool::Unread, bytes)).ok_or(NoRoom)?),
+                bytes => Some((self.permit.account.take(QuotaKind::Unread, bytes)).ok_or(NoRoom)?),
             };
             let (sent, written) = oneshot::channel::<()>();
             self.written = Some(written);
-            let guard = (share, self.place.clone(), sent);
+            let guard = (permit, self.permit.clone(), sent);
             Ok(Frame::data(holding(piece, guard)))
         })))
     }
 }
 
-impl hyper::body::Body for Counted {
+impl hyper::body::Body for CountedBody {
     type Data = Bytes;
     type Error = BodyError;
 

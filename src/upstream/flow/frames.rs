@@ -23,14 +23,14 @@ const END_STREAM: u8 = 1;
 const INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Header {
+struct FrameHeader {
     length: usize,
     kind: u8,
     flags: u8,
     stream: u32,
 }
 
-impl Header {
+impl FrameHeader {
     fn parse(bytes: &[u8; HEADER_BYTES]) -> Self {
         let mut bytes = &bytes[..];
         Self {
@@ -52,12 +52,12 @@ struct Inbound {
 
 impl Inbound {
     /// Consumes `input` up to the end of the next frame.
-    fn next_frame(&mut self, input: &mut &[u8]) -> Option<Header> {
+    fn next_frame(&mut self, input: &mut &[u8]) -> Option<FrameHeader> {
         while let Some(place) = self.header.get_mut(self.seen) {
             *place = *input.split_off_first()?;
             self.seen += 1;
         }
-        let header = Header::parse(&self.header);
+        let header = FrameHeader::parse(&self.header);
         let missing = HEADER_BYTES + header.length - self.seen;
         let taken = missing.min(input.len());
         input.advance(taken);
@@ -89,7 +89,7 @@ impl Outbound {
             self.edited.put(self.written.split_to(PREFACE_BYTES));
             self.preface_passed = true;
         }
-        while let Some(header) = self.written.first_chunk().map(Header::parse)
+        while let Some(header) = self.written.first_chunk().map(FrameHeader::parse)
             && self.written.len() >= HEADER_BYTES + header.length
         {
             let mut frame = self.written.split_to(HEADER_BYTES + header.length);
@@ -121,14 +121,14 @@ fn set_initial_window(settings: &mut [u8]) {
 }
 
 /// Goes between h2 and the TLS stream.
-pub struct Controlled<T> {
+pub struct FlowControlled<T> {
     io: T,
     flow: ConnectionFlow,
     inbound: Inbound,
     outbound: Outbound,
 }
 
-impl<T> Controlled<T> {
+impl<T> FlowControlled<T> {
     pub fn new(io: T, flow: ConnectionFlow) -> Self {
         Self {
             io,
@@ -139,13 +139,13 @@ impl<T> Controlled<T> {
     }
 }
 
-impl<T> Drop for Controlled<T> {
+impl<T> Drop for FlowControlled<T> {
     fn drop(&mut self) {
         self.flow.close();
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Controlled<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for FlowControlled<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -164,7 +164,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Controlled<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> Controlled<T> {
+impl<T: AsyncWrite + Unpin> FlowControlled<T> {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let edited = &mut self.outbound.edited;
         while !edited.is_empty() {
@@ -179,7 +179,7 @@ impl<T: AsyncWrite + Unpin> Controlled<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Controlled<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for FlowControlled<T> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

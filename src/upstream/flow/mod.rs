@@ -20,10 +20,10 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use congestion::Sample;
-pub use frames::Controlled;
-pub use windows::{Expected, INITIAL_STREAM_WINDOW};
+pub use frames::FlowControlled;
+pub use windows::{INITIAL_STREAM_WINDOW, ReplyHint};
 
-use super::server::Lane;
+use super::server::Pool;
 use congestion::Congestion;
 use uploads::Uploads;
 use windows::{ConnectionId, Grant, Windows};
@@ -37,7 +37,7 @@ struct State {
     wakers: HashMap<ConnectionId, Waker>,
     replies: HashMap<(ConnectionId, u32), Received>,
     /// Those that are to be reset, which cannot be done from within h2.
-    doomed: Vec<Received>,
+    to_reset: Vec<Received>,
     last_queue: Option<Instant>,
 }
 
@@ -57,7 +57,7 @@ impl Flow {
                 windows: Windows::new(),
                 wakers: HashMap::new(),
                 replies: HashMap::new(),
-                doomed: Vec::new(),
+                to_reset: Vec::new(),
                 last_queue: None,
             }),
             wants_sample: Notify::new(),
@@ -65,11 +65,11 @@ impl Flow {
         })
     }
 
-    pub fn connect(self: &Arc<Self>, lane: Lane) -> ConnectionFlow {
+    pub fn connect(self: &Arc<Self>, pool: Pool) -> ConnectionFlow {
         ConnectionFlow {
-            id: self.change(|windows, now| windows.connect(lane, now)),
+            id: self.change(|windows, now| windows.connect(pool, now)),
             flow: self.clone(),
-            lane,
+            pool,
         }
     }
 
@@ -122,13 +122,13 @@ impl Flow {
 pub struct ConnectionFlow {
     flow: Arc<Flow>,
     id: ConnectionId,
-    lane: Lane,
+    pool: Pool,
 }
 
 impl ConnectionFlow {
-    pub fn open(&self, stream: u32, expected: Expected) -> StreamFlow {
-        (self.flow).change(|windows, now| windows.open(self.id, stream, expected, now));
-        StreamFlow(Address {
+    pub fn open(&self, stream: u32, hint: ReplyHint) -> StreamFlow {
+        (self.flow).change(|windows, now| windows.open(self.id, stream, hint, now));
+        StreamFlow(StreamRef {
             flow: self.flow.clone(),
             connection: self.id,
             stream,
@@ -146,37 +146,37 @@ impl ConnectionFlow {
         wanted: usize,
         ping: impl Future<Output = Option<Duration>>,
     ) -> usize {
-        if self.lane == Lane::Heartbeat {
+        if self.pool == Pool::Heartbeat {
             return wanted;
         }
         let (guess, weight) = self.flow.change(|windows, _| {
             // Links are mostly slower towards the server.
             let guess = (windows.congestion.window / 4).max(16 << 10);
-            (guess, windows.upload_weight(self.lane))
+            (guess, windows.upload_weight(self.pool))
         });
         let drain = async {
             let delay = ping.await.unwrap_or_default();
             delay.saturating_sub(self.flow.round_trip())
         };
-        let uploads = &self.flow.uploads[usize::from(self.lane.is_nodes())];
+        let uploads = &self.flow.uploads[usize::from(self.pool.is_nodes())];
         uploads.admit(wanted, guess, weight, drain).await
     }
 
     /// To be called whenever h2 has run.
-    pub fn reset_doomed(&self) {
-        let doomed = std::mem::take(&mut self.flow.state.lock().doomed);
-        for reply in doomed {
+    pub fn reset_streams(&self) {
+        let to_reset = std::mem::take(&mut self.flow.state.lock().to_reset);
+        for reply in to_reset {
             reply.lock().take();
         }
     }
 
     fn arrived(&self, stream: u32, bytes: usize, is_last: bool) {
         let (flow, now) = (&self.flow, Instant::now());
-        let doomed =
+        let to_reset =
             flow.change(|windows, _| windows.arrived((self.id, stream), bytes, is_last, now));
         let state = &mut *flow.state.lock();
-        (state.doomed).extend(doomed.and_then(|doomed| state.replies.remove(&doomed)));
-        if self.lane != Lane::Heartbeat {
+        (state.to_reset).extend(to_reset.and_then(|to_reset| state.replies.remove(&to_reset)));
+        if self.pool != Pool::Heartbeat {
             if state.windows.congestion.has_queue() {
                 state.last_queue = Some(now);
             }
@@ -201,20 +201,20 @@ impl ConnectionFlow {
 }
 
 #[derive(Clone)]
-struct Address {
+struct StreamRef {
     flow: Arc<Flow>,
     connection: ConnectionId,
     stream: u32,
 }
 
-impl Address {
+impl StreamRef {
     fn set_widened(&self, widened: bool) {
         (self.flow).change(|windows, _| windows.set_widened(self.connection, self.stream, widened));
     }
 }
 
 /// One stream's part in it, which ends when this is dropped.
-pub struct StreamFlow(Address);
+pub struct StreamFlow(StreamRef);
 
 impl StreamFlow {
     pub fn window(&self) -> Window {
@@ -251,7 +251,7 @@ pub struct Wide;
 
 /// Lets a reader say that much is coming, before that shows.
 #[derive(Clone, Default)]
-pub struct Window(Option<Address>);
+pub struct Window(Option<StreamRef>);
 
 impl Window {
     /// Over HTTP/1.1 it does nothing.

@@ -15,7 +15,7 @@ const MAX_GROWTH: usize = 4;
 /// After so long the link may be another.
 const FORGOTTEN: Duration = Duration::from_secs(60);
 
-struct Bucket {
+struct Pacer {
     /// What the link is thought to carry in the longest backlog.
     allowance: usize,
     /// What is thought to be on its way.
@@ -26,7 +26,7 @@ struct Bucket {
     sent: usize,
 }
 
-impl Bucket {
+impl Pacer {
     fn new(allowance: usize) -> Self {
         Self {
             allowance,
@@ -40,14 +40,14 @@ impl Bucket {
 
 pub struct Uploads {
     longest_backlog: Duration,
-    bucket: Mutex<Option<Bucket>>,
+    pacer: Mutex<Option<Pacer>>,
 }
 
 impl Uploads {
     pub fn new(of_node: bool) -> Self {
         Self {
             longest_backlog: if of_node { NODE_BACKLOG } else { PODS_BACKLOG },
-            bucket: Mutex::default(),
+            pacer: Mutex::default(),
         }
     }
 
@@ -61,22 +61,22 @@ impl Uploads {
         weight: usize,
         drain: impl Future<Output = Duration>,
     ) -> usize {
-        let (mut bucket, longest) = (self.bucket.lock().await, self.longest_backlog);
-        bucket.take_if(|bucket| bucket.at.elapsed() > FORGOTTEN);
-        let bucket = bucket.get_or_insert_with(|| Bucket::new(guess));
-        let carried = bucket.allowance as f64 * bucket.at.elapsed().div_duration_f64(longest);
-        bucket.backlog = bucket.backlog.saturating_sub(carried as usize);
-        bucket.at = Instant::now();
-        if bucket.backlog == 0 {
-            *bucket = Bucket::new(bucket.allowance);
-        } else if bucket.backlog + MIN_ALLOWANCE / 2 > bucket.allowance {
-            let took = bucket.busy_since.elapsed() + drain.await;
-            let fitting = (bucket.sent as f64 * longest.div_duration_f64(took)) as usize;
-            *bucket = Bucket::new(fitting.clamp(MIN_ALLOWANCE, MAX_GROWTH * bucket.allowance));
+        let (mut pacer, longest) = (self.pacer.lock().await, self.longest_backlog);
+        pacer.take_if(|pacer| pacer.at.elapsed() > FORGOTTEN);
+        let pacer = pacer.get_or_insert_with(|| Pacer::new(guess));
+        let carried = pacer.allowance as f64 * pacer.at.elapsed().div_duration_f64(longest);
+        pacer.backlog = pacer.backlog.saturating_sub(carried as usize);
+        pacer.at = Instant::now();
+        if pacer.backlog == 0 {
+            *pacer = Pacer::new(pacer.allowance);
+        } else if pacer.backlog + MIN_ALLOWANCE / 2 > pacer.allowance {
+            let took = pacer.busy_since.elapsed() + drain.await;
+            let fitting = (pacer.sent as f64 * longest.div_duration_f64(took)) as usize;
+            *pacer = Pacer::new(fitting.clamp(MIN_ALLOWANCE, MAX_GROWTH * pacer.allowance));
         }
-        let admitted = wanted.min((bucket.allowance - bucket.backlog) / weight);
-        bucket.backlog += admitted * weight;
-        bucket.sent += admitted;
+        let admitted = wanted.min((pacer.allowance - pacer.backlog) / weight);
+        pacer.backlog += admitted * weight;
+        pacer.sent += admitted;
         admitted
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::congestion::{Congestion, Meter};
-use crate::upstream::server::Lane;
+use crate::upstream::server::Pool;
 
 /// What a stream that nobody reads holds, unless it has been granted more.
 pub const INITIAL_STREAM_WINDOW: usize = 16 << 10;
@@ -39,7 +39,7 @@ pub type Grant = (u32, usize);
 
 /// What is known of a reply when its request is sent.
 #[derive(Clone, Copy, Default)]
-pub struct Expected {
+pub struct ReplyHint {
     /// It is a get or a list.
     pub awaited: bool,
     pub wide: bool,
@@ -82,7 +82,7 @@ impl Stream {
 }
 
 struct Connection {
-    lane: Lane,
+    pool: Pool,
     credit: usize,
     streams: HashMap<u32, Stream>,
     arrivals: Meter,
@@ -96,7 +96,7 @@ struct Connection {
 
 impl Connection {
     fn shares(&self, now: Instant) -> usize {
-        match self.lane == Lane::Node && self.awaited > 0 && now < self.moving_until {
+        match self.pool == Pool::Node && self.awaited > 0 && now < self.moving_until {
             true => NODE_SHARES,
             false => usize::from(now < self.busy_until),
         }
@@ -122,9 +122,9 @@ impl Windows {
         }
     }
 
-    pub fn connect(&mut self, lane: Lane, now: Instant) -> ConnectionId {
+    pub fn connect(&mut self, pool: Pool, now: Instant) -> ConnectionId {
         let connection = Connection {
-            lane,
+            pool,
             credit: INITIAL_CONNECTION_WINDOW,
             streams: HashMap::new(),
             arrivals: Meter::default(),
@@ -146,8 +146,8 @@ impl Windows {
         self.connections.get(&id).map_or(0, |it| it.credit)
     }
 
-    pub fn open(&mut self, id: ConnectionId, stream: u32, expected: Expected, now: Instant) {
-        let Expected { awaited, wide } = expected;
+    pub fn open(&mut self, id: ConnectionId, stream: u32, hint: ReplyHint, now: Instant) {
+        let ReplyHint { awaited, wide } = hint;
         let has_opening = awaited
             && !wide
             // On a slow link it would only lengthen the queue.
@@ -269,8 +269,8 @@ impl Windows {
     }
 
     /// Pods yield to the node in that direction too, where its acknowledgements travel.
-    pub fn upload_weight(&self, lane: Lane) -> usize {
-        match self.pods_yield && !lane.is_nodes() {
+    pub fn upload_weight(&self, pool: Pool) -> usize {
+        match self.pods_yield && !pool.is_nodes() {
             true => NODE_SHARES,
             false => 1,
         }
@@ -299,10 +299,10 @@ impl Windows {
 
     /// The node's streams if the connection is the node's, and else the pods'.
     fn peers(&self, id: ConnectionId) -> impl Iterator<Item = (ConnectionId, u32, &Stream)> {
-        let of_node = self.connections.get(&id).map(|it| it.lane.is_nodes());
+        let of_node = self.connections.get(&id).map(|it| it.pool.is_nodes());
         let connections = self.connections.iter();
         connections
-            .filter(move |(_, connection)| Some(connection.lane.is_nodes()) == of_node)
+            .filter(move |(_, connection)| Some(connection.pool.is_nodes()) == of_node)
             .flat_map(|(&id, it)| it.streams.iter().map(move |(&at, stream)| (id, at, stream)))
     }
 
@@ -315,7 +315,7 @@ impl Windows {
         let connection = self.connections.get_mut(&id)?;
         let state = connection.streams.get_mut(&stream)?;
         change(state);
-        let most = match (connection.lane.is_nodes(), state.widened) {
+        let most = match (connection.pool.is_nodes(), state.widened) {
             (true, _) => usize::MAX,
             // Their connection may have credit to spare, which a stream's would let loose at once.
             _ if self.pods_yield => self.congestion.window / (2 * NODE_SHARES),
@@ -338,8 +338,8 @@ impl Windows {
             return;
         };
         let own = connection.shares(now).max(1);
-        let window = match connection.lane {
-            Lane::Heartbeat => INITIAL_CONNECTION_WINDOW,
+        let window = match connection.pool {
+            Pool::Heartbeat => INITIAL_CONNECTION_WINDOW,
             _ => (self.congestion.window * own / (own + others)).max(MIN_CONNECTION_WINDOW),
         };
         let due = window.saturating_sub(connection.credit);
@@ -354,11 +354,11 @@ impl Windows {
 mod tests {
     use super::*;
 
-    const WATCH: Expected = Expected {
+    const WATCH: ReplyHint = ReplyHint {
         awaited: false,
         wide: false,
     };
-    const GET: Expected = Expected {
+    const GET: ReplyHint = ReplyHint {
         awaited: true,
         wide: false,
     };
@@ -367,7 +367,7 @@ mod tests {
         let (mut windows, now) = (Windows::new(), Instant::now());
         windows.congestion = Congestion::new(Duration::from_millis(600));
         windows.congestion.arrived(1 << 20, now);
-        let ids = [Lane::Node, Lane::Callers].map(|lane| windows.connect(lane, now));
+        let ids = [Pool::Node, Pool::Callers].map(|pool| windows.connect(pool, now));
         (windows, ids, now)
     }
 
@@ -418,8 +418,8 @@ mod tests {
             windows.set_widened(pods, stream, true);
             assert_eq!(flood(&mut windows, pods, stream).1, None);
         }
-        for (stream, expected, reset) in [(5, WATCH, Some(5)), (7, GET, None)] {
-            windows.open(pods, stream, expected, now);
+        for (stream, hint, reset) in [(5, WATCH, Some(5)), (7, GET, None)] {
+            windows.open(pods, stream, hint, now);
             windows.read(pods, stream, WIDEST, now);
             windows.drained(pods, stream);
             assert_eq!(flood(&mut windows, pods, stream).1, reset);
@@ -438,7 +438,7 @@ mod tests {
         assert_eq!(next_flight(&mut windows, now), whole);
         windows.open(node, 3, GET, now);
         assert_eq!(next_flight(&mut windows, now), whole / 8);
-        let weights = [Lane::Node, Lane::Callers].map(|lane| windows.upload_weight(lane));
+        let weights = [Pool::Node, Pool::Callers].map(|pool| windows.upload_weight(pool));
         assert_eq!(weights, [1, NODE_SHARES]);
         windows.close(node, 3, now);
         assert_eq!(windows.credit(pods), whole);

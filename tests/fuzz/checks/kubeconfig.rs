@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{File, Kubeconfig, Node, Path, Place, decode_text, yaml};
+use super::{File, Kubeconfig, Location, Node, Path, decode_text, yaml};
 use crate::fuzz::Check;
 
 fn same(node: &Node, value: &Value) -> bool {
@@ -31,7 +31,7 @@ impl Check {
                 let has_own = config.client.is_some() || config.token.is_some();
                 assert_ne!(has_own, config.plugin.is_some());
                 // No file that an input names is opened.
-                if matches!(config.authority.place, Place::Base64(_)) {
+                if matches!(config.authority.location, Location::Base64(_)) {
                     let _ = config.roots();
                 }
             }

@@ -12,25 +12,25 @@ use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::server::Lane;
+use super::server::Pool;
 
-const CAUTION: Duration = Duration::from_secs(600);
+const STRICT_PERIOD: Duration = Duration::from_secs(600);
 const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
-pub struct Strangers {
+pub struct CallerPools {
     hasher: RandomState,
     accepted: Mutex<HashSet<u64>>,
     last_refusal: Mutex<Option<Instant>>,
 }
 
-impl Strangers {
-    pub fn lane(&self, authorization: &HeaderValue) -> Lane {
-        let cautious = (self.last_refusal.lock()).is_some_and(|at| at.elapsed() < CAUTION);
+impl CallerPools {
+    pub fn pool(&self, authorization: &HeaderValue) -> Pool {
+        let strict = (self.last_refusal.lock()).is_some_and(|at| at.elapsed() < STRICT_PERIOD);
         let accepted = || (self.accepted.lock()).contains(&self.hasher.hash_one(authorization));
-        match is_token(authorization) && (!cautious || accepted()) {
-            true => Lane::Callers,
-            false => Lane::Strangers,
+        match is_token(authorization) && (!strict || accepted()) {
+            true => Pool::Callers,
+            false => Pool::Unverified,
         }
     }
 

@@ -21,15 +21,15 @@ struct Lag {
 }
 
 #[derive(Clone)]
-pub struct Health {
-    home: Arc<Directory>,
+pub struct LagTracker {
+    directory: Arc<Directory>,
     lag: Arc<Mutex<Lag>>,
     marking: Arc<Mutex<()>>,
 }
 
-impl Health {
-    pub fn new(home: Arc<Directory>) -> Self {
-        let earlier_run = home.path(MARKER).try_exists().unwrap_or(true);
+impl LagTracker {
+    pub fn new(directory: Arc<Directory>) -> Self {
+        let earlier_run = directory.path(MARKER).try_exists().unwrap_or(true);
         if earlier_run {
             tracing::warn!(
                 "the last run could not store all that it delivered; until the link is up, answers may be older than those"
@@ -40,7 +40,7 @@ impl Health {
             ..Lag::default()
         }));
         Self {
-            home,
+            directory,
             lag,
             marking: Arc::default(),
         }
@@ -96,21 +96,21 @@ impl Health {
     /// On a thread of its own, because the disk may be what hangs. An empty file fits on most full
     /// disks; where it does not, the log is all that can be had.
     fn mark(&self) {
-        let health = self.clone();
+        let tracker = self.clone();
         let _ = std::thread::Builder::new().spawn(move || {
-            let _turn = health.marking.lock();
+            let _turn = tracker.marking.lock();
             let behind = {
-                let lag = health.lag.lock();
+                let lag = tracker.lag.lock();
                 lag.earlier_run || lag.tiers.iter().any(Option::is_some)
             };
-            let marker = health.home.path(MARKER);
-            health.home.admit()?;
+            let marker = tracker.directory.path(MARKER);
+            tracker.directory.ensure_owned()?;
             if behind {
                 owner_only().open(marker)?;
             } else {
                 std::fs::remove_file(marker)?;
             }
-            health.home.sync()
+            tracker.directory.sync()
         });
     }
 }

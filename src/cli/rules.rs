@@ -11,39 +11,39 @@ use crate::config::{Kubeconfig, Mistake, Setting};
 use crate::enroll::Mode;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
+pub enum Purpose {
     /// The files may be meant for another host.
-    Elsewhere,
+    CheckFiles,
     /// A command looks for the agent.
     Command,
     /// They are this node's, whose agent may be running.
-    Node,
+    CheckNode,
     Start,
 }
 
-struct Trial {
+struct Rule {
     keys: &'static [&'static str],
     problem: &'static str,
     /// It looks at the host, which may not be all there yet. So it is only for a value that has
     /// changed since the agent last worked.
-    on_host: &'static [Occasion],
+    on_host: &'static [Purpose],
     /// Is given `None` if the values make no settings.
     fails: fn(Option<Settings>) -> bool,
 }
 
-const ANYWHERE: &[Occasion] = &[];
-const ON_THE_NODE: &[Occasion] = &[Occasion::Node, Occasion::Start];
+const ANYWHERE: &[Purpose] = &[];
+const ON_THE_NODE: &[Purpose] = &[Purpose::CheckNode, Purpose::Start];
 const NO_ADDRESS: &str = "this host has no such address";
 const NO_PORT: &str = "the port is taken";
 
-const TRIALS: [Trial; 9] = [
-    Trial {
+const RULES: [Rule; 9] = [
+    Rule {
         keys: &["bootstrap-mode", "bootstrap-file", "join-token"],
         problem: "that bootstrap-mode needs bootstrap-file or join-token",
         on_host: ANYWHERE,
         fails: |settings| settings.is_none(),
     },
-    Trial {
+    Rule {
         keys: &["proxy-port", "serve-port"],
         problem: "proxy-port and serve-port must differ",
         on_host: ANYWHERE,
@@ -53,31 +53,31 @@ const TRIALS: [Trial; 9] = [
             })
         },
     },
-    Trial {
+    Rule {
         keys: &["bind-proxy-address"],
         problem: NO_ADDRESS,
         on_host: ON_THE_NODE,
         fails: |settings| settings.is_some_and(|it| cannot_bind((it.proxy_address.ip(), 0).into())),
     },
-    Trial {
+    Rule {
         keys: &["bind-address"],
         problem: NO_ADDRESS,
         on_host: ON_THE_NODE,
         fails: |settings| settings.is_some_and(|it| cannot_bind((it.admin_address.ip(), 0).into())),
     },
-    Trial {
+    Rule {
         keys: &["proxy-port", "bind-proxy-address"],
         problem: NO_PORT,
-        on_host: &[Occasion::Start],
+        on_host: &[Purpose::Start],
         fails: |settings| settings.is_some_and(|it| cannot_bind(it.proxy_address)),
     },
-    Trial {
+    Rule {
         keys: &["serve-port", "bind-address"],
         problem: NO_PORT,
-        on_host: &[Occasion::Start],
+        on_host: &[Purpose::Start],
         fails: |settings| settings.is_some_and(|it| cannot_bind(it.admin_address)),
     },
-    Trial {
+    Rule {
         keys: &["kubeconfig", "context"],
         problem: "no usable kubeconfig is found by it",
         on_host: ON_THE_NODE,
@@ -88,7 +88,7 @@ const TRIALS: [Trial; 9] = [
             })
         },
     },
-    Trial {
+    Rule {
         keys: &["root-dir"],
         problem: "the agent cannot write to that directory",
         on_host: ON_THE_NODE,
@@ -99,10 +99,10 @@ const TRIALS: [Trial; 9] = [
             })
         },
     },
-    Trial {
+    Rule {
         keys: &["root-dir"],
         problem: "there is no such directory",
-        on_host: &[Occasion::Command],
+        on_host: &[Purpose::Command],
         fails: |settings| settings.is_some_and(|it| !it.store.root_dir.is_dir()),
     },
 ];
@@ -116,18 +116,18 @@ pub fn run(
     line: &CommandLine,
     values: &mut Values,
     last_good: Option<&Values>,
-    occasion: Occasion,
+    purpose: Purpose,
 ) -> Vec<Mistake> {
     let mut mistakes = Vec::new();
-    let is_due = |trial: &&Trial| {
-        trial.on_host.is_empty() || (trial.on_host.contains(&occasion) && last_good.is_some())
+    let is_due = |rule: &&Rule| {
+        rule.on_host.is_empty() || (rule.on_host.contains(&purpose) && last_good.is_some())
     };
-    for trial in TRIALS.iter().filter(is_due) {
+    for rule in RULES.iter().filter(is_due) {
         let fails = |values: &Values| {
-            (trial.fails)((line.with(values).ok()).and_then(|flags| flags.into_settings().ok()))
+            (rule.fails)((line.with(values).ok()).and_then(|flags| flags.into_settings().ok()))
         };
         let (mut before, mut blamed) = (values.clone(), Vec::new());
-        for key in trial.keys.iter().filter(|key| !line.sets(key)) {
+        for key in rule.keys.iter().filter(|key| !line.sets(key)) {
             let good = last_good.and_then(|good| good.get(*key));
             let now = values.get(*key);
             if now.map(|now| &now.value) != good.map(|good| &good.value) {
@@ -136,7 +136,7 @@ pub fn run(
                 // The mistake may be that the line is gone.
                 let gone = good.cloned().map(|good| Setting { line: 0, ..good });
                 let setting = now.cloned().or(gone);
-                blamed.extend(setting.map(|it| Mistake::new(&it, key, trial.problem)));
+                blamed.extend(setting.map(|it| Mistake::new(&it, key, rule.problem)));
             }
         }
         if !blamed.is_empty() && fails(values) && !fails(&before) {

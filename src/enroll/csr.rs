@@ -7,7 +7,7 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::manager::Trouble;
+use super::manager::Warning;
 use crate::api::body::Reply;
 use crate::api::object::items;
 use crate::api::{JSON, status};
@@ -34,25 +34,25 @@ pub enum CsrClient<'a> {
     Bootstrap(&'a BootstrapClient),
 }
 
-pub enum Progress {
+pub enum CsrState {
     /// The certificate and its key, as PEM too.
     Issued(Certified, String),
-    Awaited(Option<Trouble>),
+    Pending(Option<Warning>),
     /// The server does not take the courier's credentials.
     Refused(String),
-    Failed(Trouble),
+    Failed(Warning),
 }
 
 /// It keeps its key through failures, so that those leave no trail of requests in the cluster.
-struct Pending {
+struct OpenRequest {
     key: Key,
-    forms: Vec<CsrTemplate>,
+    templates: Vec<CsrTemplate>,
     /// Since the server took the first.
     since: Option<Instant>,
 }
 
 pub struct Csr {
-    pending: Option<Pending>,
+    pending: Option<OpenRequest>,
     backoff: Backoff,
     /// No new request is made before this.
     earliest: Instant,
@@ -68,51 +68,55 @@ impl Csr {
     }
 
     /// How long a new request has to wait after the last one.
-    pub fn rest(&self) -> Duration {
+    pub fn cooldown(&self) -> Duration {
         self.earliest.saturating_duration_since(Instant::now())
     }
 
     /// Makes the next request a new one, and one that need not wait.
-    pub fn forget(&mut self) {
+    pub fn reset(&mut self) {
         *self = Self::new();
     }
 
     /// Until the next step.
-    pub fn pause_after(&mut self, progress: &Progress) -> Duration {
+    pub fn pause_after(&mut self, state: &CsrState) -> Duration {
         let since = self.pending.as_ref().and_then(|pending| pending.since);
-        match (progress, since) {
-            (Progress::Issued(..), _) => self.rest(),
-            (Progress::Awaited(_), Some(since)) => {
+        match (state, since) {
+            (CsrState::Issued(..), _) => self.cooldown(),
+            (CsrState::Pending(_), Some(since)) => {
                 (since.elapsed() / 8).clamp(SHORTEST_POLL, LONGEST_PAUSE)
             }
-            _ => self.backoff.pause(LONGEST_RETRY).max(self.rest()),
+            _ => self.backoff.pause(LONGEST_RETRY).max(self.cooldown()),
         }
     }
 
     /// `forms` are in order of preference, and `now` is the server's time.
     pub async fn step(
         &mut self,
-        courier: &CsrClient<'_>,
-        forms: Vec<CsrTemplate>,
+        client: &CsrClient<'_>,
+        templates: Vec<CsrTemplate>,
         now: SystemTime,
-    ) -> Progress {
-        let pending = match self.pending.take().filter(|pending| pending.forms == forms) {
+    ) -> CsrState {
+        let pending = match self
+            .pending
+            .take()
+            .filter(|pending| pending.templates == templates)
+        {
             Some(pending) => pending,
             None => match Key::generate() {
-                Ok(key) => Pending {
+                Ok(key) => OpenRequest {
                     key,
-                    forms,
+                    templates,
                     since: None,
                 },
                 Err(cause) => return failed(cause.to_string()),
             },
         };
-        let (progress, settled) = self.pending.insert(pending).step(courier).await;
+        let (state, settled) = self.pending.insert(pending).step(client).await;
         if settled {
             self.pending = None;
             // Or a signer that gives too short a life, or a refusal, would be asked without end.
-            let rest = match &progress {
-                Progress::Issued(certificate, _) => {
+            let cooldown = match &state {
+                CsrState::Issued(certificate, _) => {
                     self.backoff.reset();
                     let end = certificate.validity().map(|validity| validity.end);
                     let left = end.and_then(|end| end.duration_since(now).ok());
@@ -120,43 +124,43 @@ impl Csr {
                 }
                 _ => None,
             };
-            let rest = rest.unwrap_or(LONGEST_PAUSE);
-            self.earliest = Instant::now() + rest.clamp(FIRST_PAUSE, LONGEST_PAUSE * 12);
+            let cooldown = cooldown.unwrap_or(LONGEST_PAUSE);
+            self.earliest = Instant::now() + cooldown.clamp(FIRST_PAUSE, LONGEST_PAUSE * 12);
         }
-        progress
+        state
     }
 }
 
-impl Pending {
+impl OpenRequest {
     /// Also tells whether that is the end of it.
-    async fn step(&mut self, courier: &CsrClient<'_>) -> (Progress, bool) {
+    async fn step(&mut self, client: &CsrClient<'_>) -> (CsrState, bool) {
         let (mut open, mut denial) = (None, None);
         let overdue = self.since.is_some_and(|at| at.elapsed() > APPROVAL_TIME);
-        for (index, form) in self.forms.iter().enumerate() {
+        for (index, template) in self.templates.iter().enumerate() {
             if open.is_some() && !overdue {
                 break;
             }
             let name = format!("holdfast-{}-{index}", &certs::sha256(&self.key.id())[..16]);
-            let request = match self.fetch(courier, &name, form).await {
+            let request = match self.fetch(client, &name, template).await {
                 Ok(request) => request,
-                Err(progress) => return (progress, false),
+                Err(state) => return (state, false),
             };
             self.since.get_or_insert_with(Instant::now);
             let issued = request["status"]["certificate"].as_str();
             if let Some(chain) = issued.and_then(certs::decode_base64) {
                 let pem = String::from_utf8_lossy(&chain).into_owned() + "\n" + &self.key.pem();
-                let progress = match Certified::parse(&pem) {
-                    Ok(certificate) => Progress::Issued(certificate, pem),
+                let state = match Certified::parse(&pem) {
+                    Ok(certificate) => CsrState::Issued(certificate, pem),
                     Err(cause) => failed(format!("what was issued for {name} is no use: {cause}")),
                 };
-                return (progress, true);
+                return (state, true);
             }
             let condition = |kinds: &[&str]| {
                 let mut conditions = items(&request, "/status/conditions");
                 conditions.find(|found| kinds.iter().any(|kind| found["type"] == *kind))
             };
             if let Some(refusal) = condition(&["Denied", "Failed"]) {
-                denial = Some(Trouble::new(
+                denial = Some(Warning::new(
                     format!(
                         "the certificate request {name} was refused: {}",
                         refusal["message"]
@@ -164,37 +168,37 @@ impl Pending {
                     "remove that cause; the agent asks again in five minutes",
                 ));
             } else if condition(&["Approved"]).is_some() {
-                open = Some(Trouble::new(
+                open = Some(Warning::new(
                     format!("the certificate request {name} is approved, but not signed"),
-                    format!("have kube-controller-manager sign for {}", form.signer),
+                    format!("have kube-controller-manager sign for {}", template.signer),
                 ));
                 break;
             } else {
-                open.get_or_insert(Trouble::new(
+                open.get_or_insert(Warning::new(
                     format!("the certificate request {name} waits for approval"),
                     format!("run `kubectl certificate approve {name}`"),
                 ));
             }
         }
         match (open, denial) {
-            (None, Some(denial)) => (Progress::Failed(denial), true),
-            (open, _) => (Progress::Awaited(open.filter(|_| overdue)), false),
+            (None, Some(denial)) => (CsrState::Failed(denial), true),
+            (open, _) => (CsrState::Pending(open.filter(|_| overdue)), false),
         }
     }
 
     /// The request as the server has it, after handing it in if need be.
     async fn fetch(
         &self,
-        courier: &CsrClient<'_>,
+        client: &CsrClient<'_>,
         name: &str,
-        form: &CsrTemplate,
-    ) -> Result<Value, Progress> {
+        template: &CsrTemplate,
+    ) -> Result<Value, CsrState> {
         let path = format!("{REQUESTS}/{name}");
-        let mut reply = courier.fetch(Outgoing::get(&path, JSON)).await?;
+        let mut reply = client.fetch(Outgoing::get(&path, JSON)).await?;
         if reply.status() == StatusCode::NOT_FOUND {
-            let request = self.key.request(&form.subject);
+            let request = self.key.request(&template.subject);
             let request = request.map_err(|cause| failed(cause.to_string()))?;
-            let usage = match form.subject.addresses.is_empty() {
+            let usage = match template.subject.addresses.is_empty() {
                 true => "client auth",
                 false => "server auth",
             };
@@ -204,13 +208,13 @@ impl Pending {
                 "metadata": {"name": name},
                 "spec": {
                     "request": BASE64_STANDARD.encode(request),
-                    "signerName": form.signer,
+                    "signerName": template.signer,
                     // yurt-manager approves no other set, though an EC key enciphers nothing.
                     "usages": ["key encipherment", "digital signature", usage],
                 },
             });
             let request = Outgoing::post(REQUESTS, request.to_string().into());
-            reply = courier.fetch(request).await?;
+            reply = client.fetch(request).await?;
         }
         let said = || {
             format!(
@@ -223,39 +227,39 @@ impl Pending {
             code if code.is_success() => {
                 Ok(serde_json::from_slice(reply.body()).unwrap_or_default())
             }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Progress::Refused(said())),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(CsrState::Refused(said())),
             _ => Err(failed(said())),
         }
     }
 }
 
 impl CsrClient<'_> {
-    async fn fetch(&self, request: Outgoing) -> Result<Reply, Progress> {
+    async fn fetch(&self, request: Outgoing) -> Result<Reply, CsrState> {
         match self {
             Self::Node(upstream) => {
                 let reply = upstream.fetch(&Credential::Node, request).await;
                 reply.map_err(|cause| failed(cause.to_string()))
             }
-            Self::Bootstrap(errand) => errand.fetch(request).await.map_err(failed),
+            Self::Bootstrap(client) => client.fetch(request).await.map_err(failed),
         }
     }
 }
 
-pub fn failed(cause: String) -> Progress {
-    Progress::Failed(Trouble::new(
+pub fn failed(cause: String) -> CsrState {
+    CsrState::Failed(Warning::new(
         format!("cannot ask for a certificate: {cause}"),
         "remove that cause; the agent keeps trying",
     ))
 }
 
-impl Progress {
+impl CsrState {
     /// For a request that the node made in its own name.
-    pub fn trouble(self) -> Option<Trouble> {
+    pub fn warning(self) -> Option<Warning> {
         match self {
             Self::Issued(..) => None,
-            Self::Awaited(trouble) => trouble,
-            Self::Refused(cause) => failed(cause).trouble(),
-            Self::Failed(trouble) => Some(trouble),
+            Self::Pending(warning) => warning,
+            Self::Refused(cause) => failed(cause).warning(),
+            Self::Failed(warning) => Some(warning),
         }
     }
 }

@@ -10,7 +10,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::database::STALL;
 use super::directory::{Directory, owner_only};
-use super::health::SLOW;
+use super::lag::SLOW;
 use super::{Store, Tier};
 use crate::host::blocking;
 use crate::telemetry::metrics::Histogram;
@@ -27,26 +27,31 @@ impl Store {
     /// Why flash lags behind what was delivered, or the next commit would fail. An idle node writes
     /// so seldom that it would otherwise learn of a full disk hours late.
     pub async fn trouble(&self) -> Option<String> {
-        if let Some(cause) = self.common.health.cause().or_else(|| self.flaw()) {
+        if let Some(cause) = self.common.lag.cause().or_else(|| self.scrub_error()) {
             return Some(cause);
         }
-        self.on_disk(|home| check_disk(home).err())
+        self.on_disk(|directory| check_disk(directory).err())
             .await
             .unwrap_or_else(|| Some("the disk does not answer".into()))
     }
 
     /// Says so, if a commit has been too slow within `span`.
     pub fn slowness(&self, span: Duration) -> Option<String> {
-        self.common.health.stalled_within(span).then(|| SLOW.into())
+        self.common.lag.stalled_within(span).then(|| SLOW.into())
     }
 
     /// What the files take.
     pub async fn disk_bytes(&self) -> Option<u64> {
-        let size = |home: &Directory, tier: Tier| {
-            fs::metadata(home.path(tier.file_name())).map_or(0, |file| file.blocks() * 512)
+        let size = |directory: &Directory, tier: Tier| {
+            fs::metadata(directory.path(tier.file_name())).map_or(0, |file| file.blocks() * 512)
         };
-        self.on_disk(move |home| Tier::ALL.into_iter().map(|tier| size(home, tier)).sum())
-            .await
+        self.on_disk(move |directory| {
+            Tier::ALL
+                .into_iter()
+                .map(|tier| size(directory, tier))
+                .sum()
+        })
+        .await
     }
 
     pub fn quota(&self) -> u64 {
@@ -63,7 +68,7 @@ impl Store {
 
     /// As far as is known without asking the disk.
     pub fn is_behind(&self) -> bool {
-        self.common.health.cause().is_some() || self.flaw().is_some()
+        self.common.lag.cause().is_some() || self.scrub_error().is_some()
     }
 
     pub fn is_over_budget(&self) -> bool {
@@ -80,12 +85,12 @@ impl Store {
         &self,
         work: impl FnOnce(&Directory) -> T + Send + 'static,
     ) -> Option<T> {
-        let home = self.common.home.clone();
+        let directory = self.common.directory.clone();
         let asked = async {
-            let turn = self.common.inspector.clone().lock_owned().await;
+            let turn = self.common.disk_probe.clone().lock_owned().await;
             blocking(move || {
                 let _turn = turn;
-                work(&home)
+                work(&directory)
             })
             .await
         };
@@ -93,8 +98,8 @@ impl Store {
     }
 }
 
-fn check_disk(home: &Directory) -> Result<(), String> {
-    let disk = statvfs(&home.path(""))
+fn check_disk(directory: &Directory) -> Result<(), String> {
+    let disk = statvfs(&directory.path(""))
         .map_err(|cause| format!("its directory cannot be used: {}", cause.desc()))?;
     if disk.flags().contains(FsFlags::ST_RDONLY) {
         return Err("the disk is read-only".into());
@@ -105,7 +110,7 @@ fn check_disk(home: &Directory) -> Result<(), String> {
         return Ok(());
     }
     // Root may still have the file system's reserve.
-    let path = home.path("headroom");
+    let path = directory.path("headroom");
     let fits = owner_only().open(&path).is_ok_and(|file| {
         fs::remove_file(&path).is_ok() && posix_fallocate(&file, 0, HEADROOM as _).is_ok()
     });

@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::Instant;
 
 use super::pass::{Memory, conclude, pass};
-use super::writes::{Failure, Target, Write};
+use super::writes::{Target, Write, WriteError};
 use crate::controller::Context;
 
 /// Writes that are waited for at once.
@@ -45,7 +45,7 @@ struct Entry {
     queued: Option<Priority>,
 }
 
-pub struct Agenda<'a> {
+pub struct WorkQueue<'a> {
     context: &'a Context,
     nodes: HashMap<String, Entry>,
     alarms: BTreeSet<(Instant, String)>,
@@ -76,7 +76,7 @@ impl Entry {
     }
 }
 
-impl<'a> Agenda<'a> {
+impl<'a> WorkQueue<'a> {
     pub fn new(context: &'a Context) -> Self {
         let pods_not_updated = context.register_metric(
             "holdfast_node_pods_not_updated",
@@ -160,7 +160,7 @@ impl<'a> Agenda<'a> {
         })
     }
 
-    pub fn end(&mut self, name: &str, write: &Write, outcome: Result<(), Failure>) {
+    pub fn end(&mut self, name: &str, write: &Write, outcome: Result<(), WriteError>) {
         for targets in &mut self.in_flight {
             targets.remove(&write.target());
         }

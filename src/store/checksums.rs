@@ -14,15 +14,15 @@ const BLOCK: usize = 4096;
 const UNKNOWN: u32 = 0;
 
 #[derive(Debug)]
-pub struct Guarded<M> {
-    medium: M,
+pub struct Checksummed<M> {
+    backend: M,
     sums: Mutex<Vec<u32>>,
 }
 
-impl<M> Guarded<M> {
-    pub fn new(medium: M) -> Self {
+impl<M> Checksummed<M> {
+    pub fn new(backend: M) -> Self {
         Self {
-            medium,
+            backend,
             sums: Mutex::default(),
         }
     }
@@ -50,13 +50,13 @@ impl<M> Guarded<M> {
     }
 }
 
-impl<M: StorageBackend> StorageBackend for Guarded<M> {
+impl<M: StorageBackend> StorageBackend for Checksummed<M> {
     fn len(&self) -> Result<u64, BackendError> {
-        self.medium.len()
+        self.backend.len()
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        self.medium.read(offset, out)?;
+        self.backend.read(offset, out)?;
         let mut intact = true;
         self.each_block(offset, out, |noted, sum| match sum {
             Some(sum) if *noted == UNKNOWN => *noted = sum,
@@ -72,16 +72,16 @@ impl<M: StorageBackend> StorageBackend for Guarded<M> {
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
         self.sums.lock().truncate((len / BLOCK as u64) as usize);
-        self.medium.set_len(len)
+        self.backend.set_len(len)
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        self.medium.sync_data()
+        self.backend.sync_data()
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         // After a failure redb keeps the page in memory, or gives the file up.
-        self.medium.write(offset, data)?;
+        self.backend.write(offset, data)?;
         self.each_block(offset, data, |noted, sum| *noted = sum.unwrap_or(UNKNOWN));
         Ok(())
     }

@@ -18,7 +18,7 @@ const QUIET: Duration = Duration::from_secs(100);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(8);
 
-pub enum Seen<T> {
+pub enum WatchEvent<T> {
     /// A list begins. Whatever is not `Applied` between here and `Listed` no longer exists.
     Listing,
     Listed,
@@ -52,11 +52,11 @@ struct Versioned {
 }
 
 /// `fields` is a field selector, or empty.
-pub async fn follow<T: DeserializeOwned>(
+pub async fn list_and_watch<T: DeserializeOwned>(
     api: &Api,
     path: &str,
     fields: &str,
-    mut sink: impl FnMut(Seen<T>),
+    mut sink: impl FnMut(WatchEvent<T>),
 ) -> Infallible {
     let collection = Collection { api, path, fields };
     let mut version = None;
@@ -116,19 +116,19 @@ impl Collection<'_> {
 
     async fn list<T: DeserializeOwned>(
         &self,
-        sink: &mut impl FnMut(Seen<T>),
+        sink: &mut impl FnMut(WatchEvent<T>),
     ) -> Result<String, Error> {
-        sink(Seen::Listing);
+        sink(WatchEvent::Listing);
         let mut next = String::new();
         loop {
             let url = self.url(&[("limit", PAGE), ("continue", &next)]);
             let page: Page = self.api.get(&url).await?;
             for item in page.items.iter().flatten().filter_map(|raw| self.read(raw)) {
-                sink(Seen::Applied(item));
+                sink(WatchEvent::Applied(item));
             }
             next = page.metadata.r#continue;
             if next.is_empty() {
-                sink(Seen::Listed);
+                sink(WatchEvent::Listed);
                 return Ok(page.metadata.resource_version);
             }
         }
@@ -137,7 +137,7 @@ impl Collection<'_> {
     async fn watch<T: DeserializeOwned>(
         &self,
         version: &mut String,
-        sink: &mut impl FnMut(Seen<T>),
+        sink: &mut impl FnMut(WatchEvent<T>),
     ) -> Result<(), Error> {
         // After etcd is restored our version is in the future. A watch from there would succeed
         // and skip events, but a list fails.
@@ -173,7 +173,7 @@ impl Collection<'_> {
     fn deliver<T: DeserializeOwned>(
         &self,
         line: &[u8],
-        sink: &mut impl FnMut(Seen<T>),
+        sink: &mut impl FnMut(WatchEvent<T>),
     ) -> Result<String, Error> {
         let Event { r#type, object } = serde_json::from_slice(line)?;
         let seen = match r#type {
@@ -181,8 +181,8 @@ impl Collection<'_> {
                 let Status { code, message } = serde_json::from_str(object.get())?;
                 return Err(Error::Refused { code, message });
             }
-            "ADDED" | "MODIFIED" => self.read(object).map(Seen::Applied),
-            "DELETED" => self.read(object).map(Seen::Deleted),
+            "ADDED" | "MODIFIED" => self.read(object).map(WatchEvent::Applied),
+            "DELETED" => self.read(object).map(WatchEvent::Deleted),
             _ => None,
         };
         if let Some(seen) = seen {

@@ -1,0 +1,363 @@
+//! Who holds how much of the memory that is set aside for pods, and who must give way.
+//!
+//! The totals hold however many pods there are. When one is used up, a client that holds little
+//! still gets its share: the connection of one that holds much is closed for it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::host::{self, priority::Queues};
+
+/// Whose share something comes out of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FlowKey {
+    /// Until a connection has shown a token. Pods with hostNetwork share an address.
+    Address(IpAddr),
+    /// The hash of an identity.
+    Identity(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuotaKind {
+    /// Bytes that connections and open requests take.
+    Open,
+    /// Bytes of replies that wait to be read.
+    Unread,
+    /// How many refusals wait to be read.
+    Refusals,
+}
+
+pub struct Quota {
+    pub each: usize,
+    pub all: usize,
+    /// So much is no reason to close a connection, and may be taken from the reserve at a time.
+    modest: usize,
+    reserve: usize,
+}
+
+impl QuotaKind {
+    pub const fn limit(self) -> Quota {
+        let (each, all, modest, reserve) = match self {
+            Self::Open => (3 << 20, 27 << 18, 96 << 10, 0),
+            Self::Unread => (2 << 20, 3 << 19, 192 << 10, 1 << 20),
+            Self::Refusals => (256, 512, 8, 0),
+        };
+        Quota {
+            each,
+            all,
+            modest,
+            reserve,
+        }
+    }
+}
+
+/// A reply that has waited for so long is not being read.
+const STALLED: Duration = Duration::from_secs(1);
+/// A party is greedy once it has been refused so often, or has lost a connection, and until it has
+/// been left in peace for a while.
+const GREEDY_REFUSALS: u32 = 32;
+const PENALTY_TIME: Duration = Duration::from_secs(30);
+const REMEMBERED_FLOWS: usize = 1024;
+/// How often free memory goes back to the kernel while pods are being refused.
+const TRIM_INTERVAL: Duration = Duration::from_millis(200);
+
+type Amounts = [usize; 3];
+
+struct Connection {
+    address: IpAddr,
+    flow: FlowKey,
+    held: Amounts,
+    /// When each piece that waits to be read was made.
+    pieces: Vec<Instant>,
+    closed: watch::Sender<bool>,
+}
+
+#[derive(Default)]
+pub struct Limiter {
+    opened: u64,
+    connections: BTreeMap<u64, Connection>,
+    flows: BTreeMap<FlowKey, (Amounts, Arc<Queues>)>,
+    /// The greedy share one.
+    greedy_queues: Arc<Queues>,
+    total: Amounts,
+    refusals: BTreeMap<FlowKey, (u32, Instant)>,
+    trimmed: Option<Instant>,
+}
+
+impl Limiter {
+    /// Returns the connection's number, and what is set when it must close.
+    pub fn open(&mut self, address: IpAddr) -> (u64, watch::Receiver<bool>) {
+        let (closed, receiver) = watch::channel(false);
+        self.opened += 1;
+        let connection = Connection {
+            address,
+            flow: FlowKey::Address(address),
+            held: Amounts::default(),
+            pieces: Vec::new(),
+            closed,
+        };
+        self.connections.insert(self.opened, connection);
+        (self.opened, receiver)
+    }
+
+    /// Frees all that the connection holds.
+    pub fn close(&mut self, id: u64) {
+        if let Some(connection) = self.connections.remove(&id) {
+            self.subtract(connection.flow, connection.held);
+            connection.closed.send_replace(true);
+        }
+    }
+
+    pub fn flow(&self, id: u64) -> Option<FlowKey> {
+        Some(self.connections.get(&id)?.flow)
+    }
+
+    /// Counts the connection, with all that it holds, against `party`.
+    pub fn assign(&mut self, id: u64, flow: FlowKey) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            let earlier = std::mem::replace(&mut connection.flow, flow);
+            let held = connection.held;
+            self.subtract(earlier, held);
+            self.add(flow, held);
+        }
+    }
+
+    pub fn held(&self, flow: FlowKey, kind: QuotaKind) -> usize {
+        (self.flows.get(&flow)).map_or(0, |(held, _)| held[kind as usize])
+    }
+
+    pub fn queues(&self, id: u64, now: Instant) -> Arc<Queues> {
+        let flow = self.flow(id).filter(|&flow| !self.is_greedy(flow, now));
+        let own = flow.and_then(|flow| self.flows.get(&flow));
+        own.map_or(&self.greedy_queues, |(_, queues)| queues)
+            .clone()
+    }
+
+    fn is_greedy(&self, flow: FlowKey, now: Instant) -> bool {
+        let refusals = self.refusals.get(&flow);
+        refusals.is_some_and(|&(count, last)| count >= GREEDY_REFUSALS && now < last + PENALTY_TIME)
+    }
+
+    /// Whether the connection's party holds less than its own limit, not counting `taken`.
+    pub fn is_within_share(
+        &mut self,
+        id: u64,
+        kind: QuotaKind,
+        taken: usize,
+        now: Instant,
+    ) -> bool {
+        let held = self.flow(id).map(|flow| self.held(flow, kind));
+        let within = held.is_some_and(|held| held < kind.limit().each + taken);
+        if !within {
+            self.penalize(id, 1, now);
+        }
+        within
+    }
+
+    /// Returns whether there was room, or could be made. The last amount may overstep the limit, so
+    /// that no single thing is too large.
+    pub fn take(&mut self, id: u64, kind: QuotaKind, amount: usize, now: Instant) -> bool {
+        let Some(flow) = self.flow(id) else {
+            return false;
+        };
+        let (limit, own) = (kind.limit(), self.held(flow, kind));
+        let all = limit.all + usize::from(amount <= limit.modest) * limit.reserve;
+        if self.is_greedy(flow, now) {
+            // It is not blamed for this, or on a busy node it would never be forgiven.
+            let total = self.total[kind as usize];
+            if total >= all || total - own >= limit.all / 2 {
+                self.trim(now);
+                return false;
+            }
+        } else {
+            while self.total[kind as usize] >= all {
+                let Some(victim) = self.victim(flow, kind, now) else {
+                    self.penalize(id, 1, now);
+                    return false;
+                };
+                self.evict(victim, now);
+            }
+        }
+        self.add(flow, only(kind, amount));
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.held[kind as usize] += amount;
+            (connection.pieces).extend((kind == QuotaKind::Unread).then_some(now));
+        }
+        true
+    }
+
+    /// `taken` is the time that [`Limiter::take`] was given.
+    pub fn give_back(&mut self, id: u64, kind: QuotaKind, amount: usize, taken: Instant) {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return;
+        };
+        connection.held[kind as usize] -= amount;
+        let piece = connection.pieces.iter().position(|&made| made == taken);
+        if let Some(piece) = piece.filter(|_| kind == QuotaKind::Unread) {
+            connection.pieces.remove(piece);
+        }
+        let flow = connection.flow;
+        self.subtract(flow, only(kind, amount));
+    }
+
+    /// Closes a connection for what it holds.
+    pub fn evict(&mut self, id: u64, now: Instant) {
+        if let Some(Connection { address, .. }) = self.connections.get(&id) {
+            tracing::warn!("closing a connection from {address}, which takes too much memory");
+        }
+        self.penalize(id, GREEDY_REFUSALS, now);
+        self.close(id);
+    }
+
+    /// The connection that must give way to `asking`, if any.
+    fn victim(&self, asking: FlowKey, kind: QuotaKind, now: Instant) -> Option<u64> {
+        let much = 2 * self.held(asking, kind) + kind.limit().modest;
+        let rank = |connection: &Connection| {
+            let (flow, held) = (connection.flow, connection.held[kind as usize]);
+            let is_excessive = match kind {
+                QuotaKind::Unread => {
+                    (connection.pieces.first()).is_some_and(|&at| at + STALLED <= now)
+                }
+                QuotaKind::Open | QuotaKind::Refusals => self.held(flow, kind) > much,
+            };
+            let is_greedy = self.is_greedy(flow, now);
+            let is_unknown = matches!(flow, FlowKey::Address(_));
+            (flow != asking && held > 0 && (is_greedy || is_excessive))
+                .then(|| (is_greedy, is_unknown, self.held(flow, kind), held))
+        };
+        let connections = self.connections.iter();
+        let ranked = connections.filter_map(|(&id, connection)| Some((rank(connection)?, id)));
+        Some(ranked.max()?.1)
+    }
+
+    /// Its address too, by which its next connection is first counted.
+    fn penalize(&mut self, id: u64, refusals: u32, now: Instant) {
+        let Some(connection) = self.connections.get(&id) else {
+            return;
+        };
+        let flows = [connection.flow, FlowKey::Address(connection.address)];
+        self.trim(now);
+        if self.refusals.len() >= REMEMBERED_FLOWS {
+            self.refusals.clear();
+        }
+        for &flow in &flows[usize::from(flows[0] == flows[1])..] {
+            let (count, last) = self.refusals.entry(flow).or_insert((0, now));
+            let earlier = if now < *last + PENALTY_TIME {
+                *count
+            } else {
+                0
+            };
+            (*count, *last) = (earlier.saturating_add(refusals), now);
+        }
+    }
+
+    /// Or each kind of flood would add its peak to what the one before has left free.
+    fn trim(&mut self, now: Instant) {
+        if self.trimmed.is_none_or(|at| at + TRIM_INTERVAL <= now) {
+            self.trimmed = Some(now);
+            host::trim_memory();
+        }
+    }
+
+    fn add(&mut self, flow: FlowKey, amounts: Amounts) {
+        let (held, _) = self.flows.entry(flow).or_default();
+        for (kind, amount) in amounts.into_iter().enumerate() {
+            held[kind] += amount;
+            self.total[kind] += amount;
+        }
+    }
+
+    fn subtract(&mut self, flow: FlowKey, amounts: Amounts) {
+        let (held, _) = self.flows.entry(flow).or_default();
+        for (kind, amount) in amounts.into_iter().enumerate() {
+            held[kind] -= amount;
+            self.total[kind] -= amount;
+        }
+        if *held == Amounts::default() {
+            self.flows.remove(&flow);
+        }
+    }
+}
+
+fn only(kind: QuotaKind, amount: usize) -> Amounts {
+    let mut amounts = Amounts::default();
+    amounts[kind as usize] = amount;
+    amounts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REQUEST: usize = 16 << 10;
+
+    fn connect(limiter: &mut Limiter, pod: u8) -> u64 {
+        let (id, _) = limiter.open([10, 0, 0, pod].into());
+        limiter.assign(id, FlowKey::Identity(pod.into()));
+        id
+    }
+
+    #[test]
+    fn the_total_holds_and_a_modest_pod_is_served_however_many_are_greedy() {
+        let (mut random, now) = (fastrand::Rng::with_seed(1), Instant::now());
+        for pods in [1, 4, 250] {
+            let mut limiter = Limiter::default();
+            let modest = connect(&mut limiter, 0);
+            for _ in 0..2000 {
+                let greedy = connect(&mut limiter, random.u8(1..=pods));
+                for _ in 0..50 {
+                    if limiter.is_within_share(greedy, QuotaKind::Open, 0, now) {
+                        limiter.take(greedy, QuotaKind::Open, REQUEST, now);
+                    }
+                }
+                assert!(
+                    limiter.take(modest, QuotaKind::Open, REQUEST, now),
+                    "{pods}"
+                );
+                assert!(limiter.total[0] < QuotaKind::Open.limit().all + REQUEST);
+                limiter.give_back(modest, QuotaKind::Open, REQUEST, now);
+                if (limiter.connections.get(&greedy)).is_some_and(|it| it.held[0] == 0) {
+                    limiter.close(greedy);
+                }
+            }
+            (1..=limiter.opened).for_each(|id| limiter.close(id));
+            assert_eq!((limiter.total, limiter.flows.len()), ([0; 3], 0));
+        }
+    }
+
+    #[test]
+    fn a_pod_can_read_two_large_objects_and_a_list_at_once_even_if_it_has_been_greedy() {
+        let (mut limiter, now) = (Limiter::default(), Instant::now());
+        let earlier = connect(&mut limiter, 1);
+        limiter.evict(earlier, now);
+        let pod = connect(&mut limiter, 1);
+        for piece in [1_000_000, 1_000_000, 64_000] {
+            assert!(limiter.is_within_share(pod, QuotaKind::Unread, 0, now));
+            assert!(limiter.take(pod, QuotaKind::Unread, piece, now));
+        }
+    }
+
+    #[test]
+    fn a_reply_gives_way_only_once_it_has_stalled_and_its_reader_is_forgiven_in_time() {
+        let (mut limiter, now, all) = (
+            Limiter::default(),
+            Instant::now(),
+            QuotaKind::Unread.limit().all,
+        );
+        let [slow, other] = [1, 2].map(|pod| connect(&mut limiter, pod));
+        assert!(limiter.take(slow, QuotaKind::Unread, all, now));
+        assert!(!limiter.take(other, QuotaKind::Unread, all, now));
+        assert!(limiter.flow(slow).is_some());
+
+        assert!(limiter.take(other, QuotaKind::Unread, all, now + STALLED));
+        assert!(limiter.flow(slow).is_none());
+        let again = connect(&mut limiter, 1);
+        assert!(!limiter.take(again, QuotaKind::Unread, all, now + PENALTY_TIME));
+        assert!(limiter.take(again, QuotaKind::Unread, all, now + STALLED + PENALTY_TIME));
+    }
+}
