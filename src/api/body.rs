@@ -103,8 +103,8 @@ pub async fn buffer(response: Response<Body>) -> Result<Reply, BodyError> {
     buffer_in_turn(response, async {}, async {}).await
 }
 
-/// The same. If the object turns out to be large, `turn` is awaited first, and held to the end.
-/// So is `huge_turn`, once it is huge.
+/// Like [`buffer`], but awaits `turn` once the object is large, and `huge_turn` once it is huge. Their
+/// results are held to the end.
 pub async fn buffer_in_turn<T, H>(
     response: Response<Body>,
     turn: impl Future<Output = T>,

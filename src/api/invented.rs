@@ -7,7 +7,7 @@
 const MARK: &str = "00";
 const DIGEST_DIGITS: usize = 6;
 
-/// Still a number, and the same for the same content in every run.
+/// The result is still a number, and is the same for the same content in every run.
 pub fn version(real: &str, content: &[u8]) -> String {
     let digest = crc32fast::hash(content) % 1_000_000;
     format!("{MARK}{digest:0DIGEST_DIGITS$}{real}")

@@ -213,8 +213,8 @@ impl Splitter {
         metadata.is_ok_and(|it| it.continue_token.is_some_and(|token| !token.is_empty()))
     }
 
-    /// As much of the frame as came before the items. Lists of built-in kinds, whose items do not
-    /// name their kind, have it there.
+    /// The part of the header that came before the items. Built-in kinds put `kind` there, and not in each
+    /// item.
     pub fn frame_so_far(&self) -> Result<ListHeader, ListError> {
         Ok(serde_json::from_slice(
             &[&self.envelope[..], b"]}"].concat(),

@@ -69,7 +69,7 @@ impl<'a> Object<'a> {
     }
 }
 
-/// Sorts as the server sorts its lists.
+/// An object's `namespace/name` key, which sorts as the server sorts its lists.
 pub fn key(namespace: &str, name: &str) -> String {
     if namespace.is_empty() {
         name.into()
@@ -83,7 +83,7 @@ pub fn split_key(key: &str) -> (&str, &str) {
     key.split_once('/').unwrap_or(("", key))
 }
 
-/// Far cheaper than parsing, and so a first test of whether that is worth it.
+/// A substring search, which cheaply rules out objects that need not be parsed.
 pub fn mentions(json: &[u8], text: &str) -> bool {
     memchr::memmem::find(json, text.as_bytes()).is_some()
 }
@@ -143,7 +143,7 @@ pub fn node_digest(json: &[u8]) -> Option<u32> {
     Some(crc32fast::hash(node.to_string().as_bytes()))
 }
 
-/// Those of a Service.
+/// A Service's cluster IPs.
 pub fn cluster_ips(service: &[u8]) -> Vec<std::net::IpAddr> {
     let service: Value = serde_json::from_slice(service).unwrap_or_default();
     let addresses = items(&service, "/spec/clusterIPs");

@@ -1,4 +1,6 @@
 //! Merge patches, and as much of strategic ones as a pod's status needs.
+//!
+//! json-patch (8 kB) has no strategic merge, and a plain merge patch is the same code without merge keys.
 
 use serde_json::{Map, Value};
 

@@ -367,12 +367,12 @@ fn parse_collection(
     }))
 }
 
-/// Which of them the server tells its authorizers depends on how each is spelt.
+/// With two `metadata.name` terms, their spelling decides which one the server passes to its authorizers.
 pub(super) fn has_two_names(fields: &str) -> bool {
     fields.matches("metadata.name=").count() > 1
 }
 
-/// Spellings of one field selector are one question.
+/// Gives equivalent spellings of a field selector one form, so that they share a cache entry.
 fn canonical_fields(fields: String) -> String {
     if has_two_names(&fields)
         || fields.contains('\\')

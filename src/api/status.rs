@@ -121,7 +121,7 @@ pub fn is_version_too_large(reply: &Reply) -> bool {
         && memchr::memmem::find(reply.body(), VERSION_TOO_LARGE.as_bytes()).is_some()
 }
 
-/// Whether a code says nothing about the question, only about the server.
+/// Whether a code reports the server's own trouble, and says nothing about what was requested.
 pub fn is_no_answer(code: StatusCode) -> bool {
     code.is_server_error() || code == StatusCode::TOO_MANY_REQUESTS
 }

@@ -119,7 +119,7 @@ impl Certified {
         found.is_some_and(|(_, SubjectAltName(names))| names.contains(&(*address).into()))
     }
 
-    /// From one text that holds both.
+    /// Reads a PEM text that holds both the chain and the key.
     pub fn parse(pem: &str) -> Result<Self, PemError> {
         Self::new(certificates(pem)?, private_key(pem)?)
     }
@@ -150,7 +150,7 @@ pub fn key_hash(certificate: &[u8]) -> Option<String> {
     Some(sha256(&key.ok()?.to_der().ok()?))
 }
 
-/// In hex.
+/// Returns the digest in hex.
 pub fn sha256(bytes: &[u8]) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
     let digits = digest.as_ref().iter().map(|byte| format!("{byte:02x}"));
@@ -168,7 +168,7 @@ fn to_pem(label: &str, der: &[u8]) -> String {
     format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }
 
-/// `token` as a whole `Authorization` value, if it can be one.
+/// Returns the `Authorization` header for a token, unless the token is malformed.
 pub fn bearer(token: &str) -> Option<HeaderValue> {
     let mut value = Some(token.trim())
         .filter(|token| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic()))
@@ -223,7 +223,8 @@ impl Block<'_> {
     }
 }
 
-/// Finds blocks by their markers alone, so that indentation and the text around them do not matter.
+/// Finds blocks by their markers alone, so that indentation and surrounding text do not matter. The strict
+/// PEM readers of rustls and der refuse some of the forms in the tests below.
 fn blocks(pem: &str) -> impl Iterator<Item = Block<'_>> {
     pem.split("-----BEGIN ").skip(1).map(|text| {
         let (label, rest) = text.split_once("-----").unwrap_or((text, ""));

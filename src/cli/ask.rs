@@ -1,4 +1,4 @@
-//! Puts a command to the running agent.
+//! Sends a command to the running agent, over its control socket.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};

@@ -60,7 +60,7 @@ fn of_this_node(flags: Flags) -> Vec<Mistake> {
     let stored = Store::node_of(&flags.root_dir);
     let settings = flags.into_settings().ok();
     if let Some(node) = settings.and_then(|it| certified_node(&it.enroll, stored.as_deref())) {
-        // What it refuses is among the mistakes.
+        // Its error is also in `mistakes()`.
         let _ = configuration.certify(&node);
     }
     configuration.mistakes()

@@ -17,7 +17,7 @@ use crate::config::{Configuration, LastGood, Setting, Validation, read_settings}
 use crate::store::Store;
 use crate::telemetry::text::plain;
 
-/// What was typed, which beats every file.
+/// The arguments as typed, which override every file.
 pub struct CommandLine {
     arguments: Vec<OsString>,
     /// The keys that it sets.
@@ -88,7 +88,7 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     let (line, matches) = CommandLine::parse(arguments)?;
     let typed = line.with(&Values::new())?;
     let purpose = match &typed.command {
-        // The way back must stay open when the config is what has gone wrong.
+        // Detaching kubelet must work even when the config is broken.
         Some(Command::Kubelet(kubelet)) if kubelet.is_standalone() => return Ok(typed),
         Some(Command::Config(_)) => Purpose::CheckNode,
         Some(_) => Purpose::Command,
@@ -97,7 +97,8 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     let (file, must_exist) = (typed.config, line.sets("config"));
     let settings = read_settings(&file, must_exist);
 
-    // The line that names the root directory may be the broken one. The unit's own leads to it.
+    // The line that names the root directory may be the broken one, but the unit's state directory links to
+    // it.
     let state = match purpose {
         _ if line.sets("root-dir") => None,
         Purpose::Start => std::env::var_os("STATE_DIRECTORY").map(PathBuf::from),
@@ -108,7 +109,7 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     let has_worked = !matches!(found, Ok(None)) || Store::node_of(&named).is_some();
     let is_readable = found.is_ok();
     let last_good = found.ok().flatten();
-    // Another release may have written them.
+    // They are validated again, since another release may have written them.
     let last_good = last_good.map(|settings| keys::resolve(&settings, None).0);
 
     let (values, validation) = line.validate(&settings, last_good.as_ref(), purpose);
@@ -124,7 +125,7 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     flags.remarks = yurthub::remarks(&matches);
     flags.remarks.extend(flags.filters.remarks());
 
-    // What could not be read just now must not be written over with less.
+    // If the last good values could not be read, only a config without mistakes may overwrite them.
     let applied = (is_readable || validation.mistakes.is_empty()).then(|| LastGood {
         settings: values.values().cloned().collect(),
         root: flags.root_dir.clone(),

@@ -61,13 +61,13 @@ pub struct Flags {
         global = true
     )]
     pub config: PathBuf,
-    /// Then a kubeconfig that does not exist is a mistake, and is not waited for.
+    /// Whether `--kubeconfig` was typed. If so, a missing file is an error, and is not waited for.
     #[arg(skip)]
     pub kubeconfig_typed: bool,
-    /// It was started under that name.
+    /// Whether the program was started under the name `yurthub`.
     #[arg(skip)]
     pub as_yurthub: bool,
-    /// For the log, on arguments that have no effect.
+    /// Notes for the log about arguments that have no effect.
     #[arg(skip)]
     pub remarks: Vec<String>,
     #[arg(skip)]
@@ -250,7 +250,7 @@ fn write_budget(text: &str) -> Result<u64, String> {
 }
 
 fn flush_interval(text: &str) -> Result<Duration, String> {
-    // Without humantime's words, which quote a part of the value.
+    // humantime's own message is dropped, since it quotes a part of the value.
     let interval =
         humantime::parse_duration(text.trim()).map_err(|_| "write it like 30s, 5min or 1h 30m")?;
     Some(interval)

@@ -1,4 +1,4 @@
-//! Each line of the config files by itself: whether it is good, and what applies if it is not.
+//! Validates each line of the config files by itself, and decides what applies in place of a bad one.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -74,11 +74,11 @@ pub fn resolve(settings: &[Setting], last_good: Option<&Values>) -> (Values, Vec
     (values, mistakes)
 }
 
-/// What a bad line was to set.
+/// Which key a bad line was meant to set.
 enum IntendedKey {
-    /// Its own, which is known.
+    /// The line's key is valid.
     Known,
-    /// The nearest to its own, if any.
+    /// The line's key is unknown, and this is the most similar one.
     Nearest(Option<String>),
     Anything,
 }
@@ -137,7 +137,8 @@ fn refusal(command: &mut Command, setting: &Setting) -> Option<String> {
     };
     let settings = match flags.into_settings() {
         Ok(settings) => settings,
-        // Of the form `--flag: cause`. What a line lacks, another may have.
+        // Only an error of the form `--flag: cause` counts. Others ask for a setting that another line may
+        // have.
         Err(cause) => return Some(cause.split_once(": ")?.1.into()),
     };
     let is_no_url = |url: &String| Endpoint::new(url, None, &Proxies::default()).is_err();

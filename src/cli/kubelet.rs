@@ -149,8 +149,8 @@ impl Files {
         })
     }
 
-    /// The agent asks for the secret exactly while that exists, so it exists only for a kubelet
-    /// that is about to be given it.
+    /// The agent demands the secret whenever its file exists, so the file is made only for a kubelet that is
+    /// about to be given it.
     fn prepare(&self) -> Result<String, BoxError> {
         if !holds(&self.environment, &self.attached()) || Peer::is_always_placed() {
             if Path::new(secret::DIRECTORY).exists() {
@@ -199,7 +199,8 @@ impl Files {
         Ok(format!("kubelet points at the API server{restarted}."))
     }
 
-    /// Goes by what kubelet runs with, so that a repeat finishes a run that was cut short.
+    /// Restarts kubelet if its running arguments are out of date, so that a repeat finishes an interrupted
+    /// run.
     fn settle(&self, service: &Service, attached: bool, moved: bool) -> Result<&str, BoxError> {
         let Some(kubeconfigs) = service.kubeconfigs() else {
             return Ok(" from its next start");

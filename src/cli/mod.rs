@@ -36,7 +36,7 @@ use flags::Flags;
 /// The exit status for a wrong argument or setting.
 const EXIT_USAGE: u8 = 2;
 
-/// Whatever is only printed before the program ends.
+/// An error that is only printed before the program ends.
 type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Runs `holdfast` with the process's arguments.
@@ -61,7 +61,7 @@ pub fn main() -> ExitCode {
                     return ExitCode::from(EXIT_USAGE);
                 }
             };
-            // As one line, since the log limits how often any one place may speak.
+            // They go in one line, since the log is rate-limited for each call site.
             if !remarks.is_empty() {
                 tracing::info!("{}", remarks.join(". "));
             }

@@ -1,4 +1,4 @@
-//! Values that are good one by one, but not together, or not on this host.
+//! Rules for values that are valid one by one, but not together or not on this host.
 
 use std::net::{SocketAddr, TcpListener};
 
@@ -12,11 +12,11 @@ use crate::enroll::Mode;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// The files may be meant for another host.
+    /// `config check FILE`: the files may be meant for another host.
     CheckFiles,
-    /// A command looks for the agent.
+    /// Any other command, which only needs to find the agent.
     Command,
-    /// They are this node's, whose agent may be running.
+    /// A check of this node's own files, while its agent may be running.
     CheckNode,
     Start,
 }
@@ -24,10 +24,10 @@ pub enum Purpose {
 struct Rule {
     keys: &'static [&'static str],
     problem: &'static str,
-    /// It looks at the host, which may not be all there yet. So it is only for a value that has
-    /// changed since the agent last worked.
+    /// When to run a rule that inspects the host. The host may still be booting, so such a rule applies only
+    /// to a value that has changed since the agent last worked.
     on_host: &'static [Purpose],
-    /// Is given `None` if the values make no settings.
+    /// The argument is `None` if the values do not make valid settings.
     fails: fn(Option<Settings>) -> bool,
 }
 
@@ -111,7 +111,7 @@ fn cannot_bind(address: SocketAddr) -> bool {
     TcpListener::bind(address).is_err()
 }
 
-/// Puts the last good values back wherever they pass a trial that the new ones fail.
+/// Restores the last good values wherever they pass a rule that the new ones fail.
 pub fn run(
     line: &CommandLine,
     values: &mut Values,

@@ -8,7 +8,7 @@ use super::commands::Output;
 use super::text::{duration, size, table};
 use crate::autonomy::Status;
 
-/// Of each list, so that the whole fits on one screen.
+/// How many entries of each list are shown, so that the whole fits on one screen.
 const SHOWN: usize = 5;
 
 pub fn run(root: &Path, output: Output) -> Result<(), AskError> {

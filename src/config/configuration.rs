@@ -1,5 +1,5 @@
-//! A running agent's config files. Their values apply at a start, but a mistake is told as soon
-//! as it arrives, while there is still time to mend it.
+//! A running agent's config files. Their values apply only at a start, but a mistake is reported as soon as
+//! it appears, while there is still time to fix it.
 
 use std::sync::OnceLock;
 
@@ -9,20 +9,21 @@ use super::{LastGood, Mistake, Setting};
 
 const NODE_NAME: &str = "node-name";
 
-/// What was found in the files.
+/// The result of validating the files.
 #[derive(Default)]
 pub struct Validation {
     pub mistakes: Vec<Mistake>,
-    /// Only the node's certificate can tell whether that is one too.
+    /// This is a mistake too if it differs from the name in the node's certificate.
     pub node_name: Option<Setting>,
 }
 
 impl Validation {
-    /// The one mistake that quotes its value, since only both names explain it.
+    /// Compares the configured name with the certificate's. Unlike other mistakes, this one quotes its
+    /// value.
     pub fn contradiction(&self, certified: &str) -> Option<Mistake> {
         let setting = self.node_name.as_ref()?;
         let given = super::node_name(setting.value.as_ref().ok()?).ok()?;
-        // A bootstrap token is a valid name.
+        // A bootstrap token is also a valid node name, and must not be shown.
         let is_token = given.split('.').map(str::len).eq([6, 16]);
         let shown = if is_token { "another name" } else { &given };
         let problem = format!("it says {shown}, but this node's certificate says {certified}");
@@ -35,9 +36,9 @@ type Validator = Box<dyn Fn(&[Setting]) -> Validation + Send + Sync>;
 
 #[derive(Default)]
 pub struct Configuration {
-    /// Then no mistake stops the start.
+    /// Whether the agent has worked on this node before. If so, no mistake stops its start.
     has_worked: bool,
-    /// Until they are saved as the last good ones.
+    /// The values in use, until they have been saved as the last good ones.
     applied: Mutex<Option<LastGood>>,
     /// Never locked across disk I/O.
     seen: Mutex<(Vec<Setting>, Validation)>,
@@ -62,7 +63,7 @@ impl Configuration {
         }
     }
 
-    /// Takes in the name in the node's certificate. Another in the settings fails a first start.
+    /// Records the name in the node's certificate. A first start fails if the settings give another name.
     pub fn certify(&self, node: &str) -> Result<(), Mistake> {
         let _ = self.certified.set(node.into());
         let Some(mistake) = self.seen.lock().1.contradiction(node) else {
@@ -103,7 +104,7 @@ impl Configuration {
         }
     }
 
-    /// Blocks. If the agent `works` with the values that it started with, they are good ones.
+    /// Rereads the files, and saves the values in use as the last good ones if the agent `works`. It blocks.
     pub fn refresh(&self, works: bool) {
         self.reread();
         let applied = self.applied.lock().take_if(|_| works);

@@ -12,11 +12,11 @@ use super::decode_text;
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Setting {
     pub file: PathBuf,
-    /// 0 for the whole file.
+    /// The line number, or 0 for the whole file.
     pub line: usize,
     /// The line's first word, which may be a token pasted in the wrong place.
     pub key: String,
-    /// Or why there is none, in words that quote nothing of the line.
+    /// The value, or an error message that quotes nothing of the line.
     pub value: Result<String, String>,
 }
 

@@ -115,7 +115,7 @@ impl Kubeconfig {
         })
     }
 
-    /// One that names no server, and has its certificate and key together in `client`.
+    /// Makes a kubeconfig without a server. The file `client` holds both the certificate and its key.
     pub fn of_files(authority: PathBuf, client: PathBuf) -> Kubeconfig {
         let file = |field, path| Source {
             field,
@@ -205,7 +205,7 @@ enum Location {
 }
 
 impl Source {
-    /// From a pair of fields such as `client-key` and `client-key-data`.
+    /// Reads a pair of alternative fields, such as `client-key` and `client-key-data`.
     fn either(
         field: &'static str,
         path: Text,
@@ -417,7 +417,8 @@ impl File {
     }
 }
 
-/// Finds the entry called `name`, and blames it for what `check` finds. Other entries may be anything.
+/// Finds the entry called `name`, and reports errors from `check` under that name. Other entries are not
+/// checked.
 fn resolve<T, U>(
     kind: &'static str,
     name: &str,

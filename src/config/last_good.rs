@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf, absolute};
 
 use super::Setting;
 
-/// In the root directory. It may hold a bootstrap token.
+/// This file is in the root directory. It may hold a bootstrap token.
 const FILE: &str = "last-good.json";
-/// In the unit's state directory, if the root directory is another.
+/// This symlink leads from the unit's state directory to the root directory, if the two differ.
 const LINK: &str = "root-dir";
 
 pub struct LastGood {

@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::Setting;
 
-/// It never holds a value, which may be a token.
+/// A mistake never holds the setting's value, which may be a token.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Mistake {
     pub file: String,
-    /// 0 for the whole file.
+    /// The line number, or 0 for the whole file.
     pub line: usize,
     /// Empty if the line has none that can safely be shown.
     pub key: String,

@@ -1,4 +1,4 @@
-//! Every Node and every bound Pod, slimmed, and word of their changes.
+//! A cache of every Node and every bound Pod, cut down to the fields in use, with a queue of their changes.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::convert::Infallible;

@@ -1,4 +1,4 @@
-//! What only a run of a Node's versions can show. Pure.
+//! What can be learnt only by comparing successive versions of a Node. Pure.
 //!
 //! A node's clock may be anything, so the times that it writes are only compared with each other.
 

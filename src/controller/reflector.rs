@@ -1,4 +1,7 @@
 //! Lists a collection page by page, then watches it, for ever.
+//!
+//! kube-runtime's watcher is not used because it resumes without checking its version, and so would skip
+//! events after an etcd restore. Its store also holds two copies of everything during a relist.
 
 use std::convert::Infallible;
 use std::time::Duration;

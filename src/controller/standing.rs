@@ -1,4 +1,4 @@
-//! What a node is owed at this moment. Pure.
+//! Whether a node's pods must be protected at this moment. Pure.
 
 use std::time::Duration;
 

@@ -51,7 +51,7 @@ impl Bootstrap {
 }
 
 impl CertificateManager {
-    /// A token that was handed over is the newest, so it comes first.
+    /// A token that was posted to `/v1/token` is the newest, so it comes first.
     pub(super) fn bootstrap_sources(&self) -> Vec<BootstrapSource> {
         let (Bootstrap { file, token, .. }, pki) =
             (&self.settings.bootstrap, Pki::of(&self.settings));
@@ -65,8 +65,8 @@ impl CertificateManager {
             .collect()
     }
 
-    /// `None` if there are none. In an `outage` only those count that bring a CA which the node
-    /// lacks, since no others would get further than the node's own.
+    /// Returns `None` if the source has no credentials. In an `outage`, they count only if they bring a CA
+    /// that the node lacks, since no others would get further than the node's own.
     pub(super) async fn bootstrap_credentials(
         self: &Arc<Self>,
         source: BootstrapSource,

@@ -1,5 +1,5 @@
-//! Keeps the node in a client certificate: renews the agent's own, and uses a bootstrap credential
-//! when the server takes none.
+//! Rotates the agent's own client certificate, and falls back on a bootstrap credential when the server
+//! rejects the node.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,7 +57,7 @@ pub async fn run(certificates: Arc<CertificateManager>, schedule: Schedule) {
 }
 
 impl ClientRotator {
-    /// Each of these returns how long there is nothing more to do.
+    /// Like `rejoin`, this returns how long to wait before the next step.
     async fn renew(&mut self, held: &HeldCerts) -> Duration {
         let certificates = self.certificates.clone();
         let wanted = &certificates.settings.bootstrap.organizations;
@@ -89,7 +89,7 @@ impl ClientRotator {
         if !self.csr.cooldown().is_zero() {
             return self.csr.cooldown();
         }
-        // With a certificate to show, an outage is no reason to ask for another.
+        // If the node has a certificate, an outage is no reason to ask for another.
         let outage =
             certificates.upstream.certificate_expiry().is_some() && !certificates.is_refused();
         let mut state = None;
@@ -153,7 +153,7 @@ impl ClientRotator {
         pause
     }
 
-    /// kube-controller-manager approves only kubelet's form, and yurt-manager only yurthub's.
+    /// kube-controller-manager approves only kubelet's template, and yurt-manager only yurthub's.
     fn templates(&self, held: &HeldCerts) -> Vec<CsrTemplate> {
         let settings = &self.certificates.settings;
         let template = |signer, organizations: Vec<&str>| CsrTemplate {

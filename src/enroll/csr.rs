@@ -1,4 +1,4 @@
-//! Asking the cluster for a certificate, one step at a time.
+//! Submits a CertificateSigningRequest (CSR) and polls it, one step at a time.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,14 +15,14 @@ use crate::certs::{self, Certified, Key, Subject};
 use crate::upstream::{Backoff, BootstrapClient, Credential, Outgoing, Upstream};
 
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
-/// How long an approver gets before the next form is handed in too, and a person is told.
+/// After this long without approval, the next template is submitted too, and the operator is warned.
 const APPROVAL_TIME: Duration = Duration::from_secs(5);
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
-/// One way to ask. Each approver knows its own.
+/// The signer and subject of a CSR. Each approver accepts only its own.
 #[derive(Clone, PartialEq)]
 pub struct CsrTemplate {
     pub signer: &'static str,
@@ -38,16 +38,16 @@ pub enum CsrState {
     /// The certificate and its key, as PEM too.
     Issued(Certified, String),
     Pending(Option<Warning>),
-    /// The server does not take the courier's credentials.
+    /// The server rejects the client's credentials.
     Refused(String),
     Failed(Warning),
 }
 
-/// It keeps its key through failures, so that those leave no trail of requests in the cluster.
+/// The key is kept across failures, so that retries reuse the same CSRs and leave no others in the cluster.
 struct OpenRequest {
     key: Key,
     templates: Vec<CsrTemplate>,
-    /// Since the server took the first.
+    /// When the server accepted the first CSR.
     since: Option<Instant>,
 }
 
@@ -72,12 +72,12 @@ impl Csr {
         self.earliest.saturating_duration_since(Instant::now())
     }
 
-    /// Makes the next request a new one, and one that need not wait.
+    /// Drops the open request and the cooldown.
     pub fn reset(&mut self) {
         *self = Self::new();
     }
 
-    /// Until the next step.
+    /// How long to wait before the next step.
     pub fn pause_after(&mut self, state: &CsrState) -> Duration {
         let since = self.pending.as_ref().and_then(|pending| pending.since);
         match (state, since) {
@@ -89,7 +89,7 @@ impl Csr {
         }
     }
 
-    /// `forms` are in order of preference, and `now` is the server's time.
+    /// `templates` are in order of preference, and `now` is the server's time.
     pub async fn step(
         &mut self,
         client: &CsrClient<'_>,
@@ -114,7 +114,8 @@ impl Csr {
         let (state, settled) = self.pending.insert(pending).step(client).await;
         if settled {
             self.pending = None;
-            // Or a signer that gives too short a life, or a refusal, would be asked without end.
+            // Without a cooldown, a signer that denies us or issues short-lived certificates would be asked
+            // nonstop.
             let cooldown = match &state {
                 CsrState::Issued(certificate, _) => {
                     self.backoff.reset();
@@ -132,7 +133,7 @@ impl Csr {
 }
 
 impl OpenRequest {
-    /// Also tells whether that is the end of it.
+    /// Also returns whether this request is finished.
     async fn step(&mut self, client: &CsrClient<'_>) -> (CsrState, bool) {
         let (mut open, mut denial) = (None, None);
         let overdue = self.since.is_some_and(|at| at.elapsed() > APPROVAL_TIME);
@@ -186,7 +187,7 @@ impl OpenRequest {
         }
     }
 
-    /// The request as the server has it, after handing it in if need be.
+    /// Gets the CSR, and creates it first if it does not exist.
     async fn fetch(
         &self,
         client: &CsrClient<'_>,
@@ -253,7 +254,7 @@ pub fn failed(cause: String) -> CsrState {
 }
 
 impl CsrState {
-    /// For a request that the node made in its own name.
+    /// The warning to show, for a CSR that was sent with the node's own credentials.
     pub fn warning(self) -> Option<Warning> {
         match self {
             Self::Issued(..) => None,

@@ -85,7 +85,7 @@ pub enum Error {
     NoPin,
 }
 
-/// The token is never sent. What is returned always came from a verified server.
+/// Returns the cluster's CAs, always as read from a verified server. The token itself is never sent.
 pub async fn roots(
     certificates: &CertificateManager,
     token: &JoinToken,
@@ -115,7 +115,7 @@ pub async fn roots(
     }
     let mut offered = read(&certificates.upstream.insecure_client()?, token).await?;
     if !bootstrap.pins.is_empty() {
-        // Not the whole bundle, to which anyone with the token could have added a CA.
+        // Only pinned CAs are kept, since anyone with the token could have added one to the bundle.
         offered.retain(|root| {
             let hash = certs::key_hash(root).unwrap_or_default();
             bootstrap.pins.iter().any(|pin| pin.0 == hash)

@@ -1,4 +1,4 @@
-//! What the tasks that look after the credentials share, and what they tell the operator.
+//! The state that the certificate tasks share, and their warnings for the operator.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -66,9 +66,9 @@ pub struct CertificateManager {
     pub(super) node: String,
     pub(super) cluster: ClusterConfig,
     pub(super) held: watch::Sender<HeldCerts>,
-    /// Has the files read now.
+    /// Triggers a read of the credential files.
     pub(super) reread: Notify,
-    /// There may be a new bootstrap credential.
+    /// Fires when there may be a new bootstrap credential.
     pub(super) retry: Notify,
     pub(super) serving_expiry: Mutex<Option<SystemTime>>,
     unsaved: Mutex<Option<Issued>>,
@@ -162,7 +162,7 @@ impl CertificateManager {
         warnings.into_iter().flatten().collect()
     }
 
-    /// Logs a trouble when it is new.
+    /// Sets or clears a warning, and logs it if it is new.
     pub(super) fn report(&self, concern: Concern, warning: Option<Warning>) {
         let known = &mut self.warnings.lock()[concern as usize];
         if let Some(Warning { problem, fix }) = warning.as_ref().filter(|_| *known != warning) {
@@ -181,7 +181,8 @@ impl CertificateManager {
         self.reread.notify_one();
     }
 
-    /// Stores a new certificate and reads the files, which blocks. Also tells whether all is stored.
+    /// Returns a blocking job that saves any new certificate and reads the files. Its flag is true if
+    /// nothing is left unsaved.
     pub(super) fn reader(self: Arc<Self>) -> impl FnOnce() -> (Loaded, bool) {
         move || {
             let mut unsaved = self.unsaved.lock().clone();

@@ -1,5 +1,5 @@
-//! The node's place in a cluster, and its proof of it: joining, following the credentials as they
-//! change, and renewing those that are the agent's own.
+//! The node's credentials: joining a cluster, reloading credentials as they change, and rotating the
+//! certificates that are the agent's own.
 
 mod bootstrap;
 mod client;
@@ -36,7 +36,7 @@ use source::{ClusterConfig, Loaded};
 const JOINED_INTERVAL: Duration = Duration::from_secs(10);
 const WAITING_INTERVAL: Duration = Duration::from_secs(2);
 
-/// All of these are only shown.
+/// An error that is only printed.
 type BoxError = Box<dyn Error + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -52,28 +52,28 @@ pub struct Settings {
     pub configuration: Arc<Configuration>,
     pub mode: Mode,
     pub bootstrap: Bootstrap,
-    /// Then its files are read, and its kinds of certificate are asked for.
+    /// Whether to read yurthub's files, and ask for its kinds of certificate.
     pub as_yurthub: bool,
     pub root_dir: PathBuf,
     pub kubeconfig: PathBuf,
-    /// Whether a kubeconfig that is not there is one that has not been written yet, and no mistake.
+    /// Whether to wait for a missing kubeconfig, rather than fail.
     pub may_wait: bool,
     pub context: Option<String>,
-    /// The name in the node's certificate beats it.
+    /// The name in the node's certificate overrides this.
     pub node: Option<String>,
-    /// If there are none, the kubeconfig's.
+    /// If this is empty, the kubeconfig's server is used.
     pub servers: Vec<String>,
     pub balancing: Balancing,
 }
 
 pub enum Standing {
-    /// Under this name.
+    /// Holds the node's name.
     Joined(String),
-    /// For this reason.
+    /// Holds the reason.
     Waiting(String),
 }
 
-/// Hands the uplink whatever the node's files, or its plugin, give now.
+/// Keeps the upstream client supplied with the credentials from the node's files or its exec plugin.
 pub struct Enrolment {
     pub certificates: Arc<CertificateManager>,
     cluster: ClusterConfig,
@@ -146,7 +146,7 @@ impl Enrolment {
         Ok((enrolment, standing))
     }
 
-    /// Returns once the node has a place other than the one that it started with. The last good
+    /// Returns once the servers or the node's name have changed, which needs a restart. The last good
     /// credentials stay in use while the files are unusable.
     pub async fn follow(mut self) {
         let certificates = self.certificates.clone();
@@ -170,7 +170,7 @@ impl Enrolment {
             let works = !self.waiting && loaded.credentials.is_ok();
             Box::pin(self.take(loaded)).await;
             let configuration = certificates.configuration().clone();
-            // Not waited for, since the credentials may be on a disk that does answer.
+            // This is not awaited: the config files may be on a hung disk while the credentials are not.
             if refreshing.as_ref().is_none_or(JoinHandle::is_finished) {
                 refreshing = Some(spawn_blocking(move || configuration.refresh(works)));
             }
@@ -206,7 +206,7 @@ impl Enrolment {
             if self.current.as_ref() != Some(&credentials) {
                 let set = self.certificates.upstream.set_credentials(&credentials);
                 set.map_err(|cause| Warning::unusable(cause.to_string()))?;
-                // A token changes too often to be news.
+                // A token changes too often to be logged.
                 let before = self.current.replace(credentials.clone());
                 if before.is_some_and(|before| before.token == credentials.token) {
                     tracing::info!("using the node's new credentials");

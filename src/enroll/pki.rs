@@ -19,7 +19,7 @@ use crate::host::files;
 #[derive(Clone, Copy, PartialEq)]
 pub enum CertKind {
     Client,
-    /// For a certificate of kubelet's that the server no longer takes.
+    /// Replaces a certificate of kubelet's that the server no longer accepts.
     StandIn,
     Serving,
 }
@@ -45,7 +45,7 @@ impl CertKind {
 #[derive(Clone, PartialEq)]
 pub struct Issued {
     pub pem: String,
-    /// Those that the server was verified with.
+    /// The CAs that the server was verified with.
     pub roots: Vec<CertificateDer<'static>>,
 }
 
@@ -82,7 +82,7 @@ impl<'a> Pki<'a> {
         files::sync_directory(self.0)
     }
 
-    /// Behind a symlink, since client-go will replace nothing else.
+    /// Stores a certificate behind a symlink, since client-go's certificate store replaces only symlinks.
     pub fn store(&self, kind: CertKind, pem: &str) -> io::Result<()> {
         self.prepare()?;
         let (directory, current) = (self.directory(), self.current(kind));
@@ -98,7 +98,7 @@ impl<'a> Pki<'a> {
         symlink(&name, &staged)?;
         fs::rename(staged, current)?;
         files::sync_directory(&directory)?;
-        // By its name alone, so that nothing outside this directory is ever removed.
+        // Only the file name is used, so that nothing outside this directory is ever removed.
         let previous = previous.iter().find_map(|path| path.file_name());
         if let Some(previous) = previous.filter(|previous| **previous != *name) {
             let _ = fs::remove_file(directory.join(previous));
@@ -116,7 +116,7 @@ impl<'a> Pki<'a> {
         if mode == Mode::Token {
             self.prepare()?;
             let current = std::path::absolute(self.current(CertKind::Client))?;
-            // It may hold roots that are known nowhere else.
+            // Fail if the CA file cannot be read, since it may hold roots that are known nowhere else.
             files::read(&self.authority())?;
             let known = Kubeconfig::of_files(self.authority(), current.clone()).roots();
             let known = known.unwrap_or_default();

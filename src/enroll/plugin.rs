@@ -26,7 +26,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_OUTPUT_BYTES: usize = 256 << 10;
-/// With these a plugin would speak for the service.
+/// With these variables, a plugin could notify systemd in the agent's name.
 const SERVICE_VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "JOURNAL_STREAM"];
 
 pub struct PluginRunner {
@@ -58,7 +58,7 @@ impl PluginRunner {
         self.due.map_or(Duration::MAX, left).max(FIRST_PAUSE / 2)
     }
 
-    /// `base` with the plugin's part.
+    /// Returns the plugin's credentials with the roots of `base`. The plugin runs only if that is due.
     pub async fn complete(
         &mut self,
         certificates: &CertificateManager,
@@ -73,7 +73,7 @@ impl PluginRunner {
             self.plugin = Some(plugin.clone());
             let printed = run(plugin, request(certificates, plugin, &base)).await;
             let parsed = printed.and_then(|printed| parse(&printed, SystemTime::now()));
-            // A life that is over already is a sign of a wrong clock, and no reason to spin.
+            // A credential that has already expired suggests a wrong clock, so the backoff still applies.
             let life = parsed
                 .as_ref()
                 .map_or(Some(Duration::ZERO), |parsed| parsed.1);
@@ -156,7 +156,7 @@ fn parse_time(text: &str) -> Option<SystemTime> {
     }
 }
 
-/// A plugin's process group, which ends with this unless the plugin has ended first.
+/// Dropping this kills the plugin's process group, unless the plugin has already exited.
 struct Running(Option<Child>);
 
 impl Running {
@@ -200,7 +200,8 @@ async fn run(plugin: &Plugin, request: Value) -> Result<Vec<u8>, String> {
         let child = running.0.as_mut().ok_or(io::ErrorKind::NotFound)?;
         let mut output = Output::of(child.stdout.take())?;
         let mut errors = Output::of(child.stderr.take())?;
-        // Not until the pipes close, which a daemon that the plugin has started would put off.
+        // This waits for the exit and not for the pipes, which a daemon started by the plugin would keep
+        // open.
         let status = tokio::select! {
             status = running.ended() => status?,
             cause = output.gather() => return Err(cause),
@@ -255,7 +256,7 @@ impl Output {
         io::Error::other("it prints without end")
     }
 
-    /// Past tokio, which may not have heard yet of the last bytes.
+    /// Reads the pipe directly, since tokio may not have been notified of the last bytes yet.
     fn finish(&mut self) -> Vec<u8> {
         let mut chunk = [0; 4096];
         while let Ok(count @ 1..) = nix::unistd::read(&self.pipe, &mut chunk)

@@ -31,7 +31,7 @@ fn due(validity: &Range<SystemTime>, autonomy: Autonomy, spread: f64) -> SystemT
     validity.start + in_time.max(tenth).min(usual)
 }
 
-/// How long an outage the node's certificates are to cover.
+/// Decides when to renew, so that a certificate outlasts the Node's autonomy duration.
 pub struct Schedule {
     node: String,
     cache: Option<Arc<Cache>>,
@@ -50,7 +50,7 @@ impl Schedule {
         }
     }
 
-    /// By the server's clock, since the box's may be anywhere.
+    /// The time until renewal, by the server's clock, since the node's may be wrong.
     pub async fn due_in(&mut self, certificate: &Certified, upstream: &Upstream) -> Duration {
         let autonomy = self.autonomy().await.unwrap_or_default();
         let now = upstream.best_time();
@@ -68,7 +68,7 @@ impl Schedule {
         }
     }
 
-    /// Stops [`Self::changed`] from returning, for as long as nothing hangs on it.
+    /// Stops watching the Node until the next [`Self::due_in`].
     pub fn unwatch(&mut self) {
         self.lister = None;
     }

@@ -23,7 +23,7 @@ use crate::upstream::{Credential, Outgoing};
 struct ServingRotator {
     certificates: Arc<CertificateManager>,
     listener: IpAddr,
-    /// The API server's, once it has told them.
+    /// The cluster IPs of the Service `default/kubernetes`, once they have been read.
     cluster_ips: Option<Vec<IpAddr>>,
     schedule: Schedule,
     csr: Csr,
@@ -81,7 +81,7 @@ impl ServingRotator {
         }
     }
 
-    /// Returns how long there is nothing more to do.
+    /// Returns how long to wait before the next step.
     async fn renew(&mut self) -> Duration {
         let certificates = self.certificates.clone();
         let state = match self.addresses().await {

@@ -16,7 +16,7 @@ use crate::host::files;
 const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
 const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 
-/// What a run of the agent is built around, so that a change takes a new one.
+/// Which cluster the agent talks to, and as which node. A change to it restarts the agent.
 #[derive(Clone, Default, PartialEq)]
 pub struct ClusterConfig {
     pub servers: Vec<String>,
@@ -31,13 +31,13 @@ pub struct ReadError {
     pub absent: bool,
 }
 
-/// What it takes to decide on asking for a certificate.
+/// What the node holds now, which decides whether to ask for a certificate.
 #[derive(Clone, Default, PartialEq)]
 pub struct HeldCerts {
     pub roots: Vec<CertificateDer<'static>>,
     /// The agent's own certificate, if that is the one in use.
     pub own: Option<Certified>,
-    /// What a new one is to be stored with. `None` if the node does not go by a certificate.
+    /// The first line to store a new certificate with. It is `None` if the node uses no client certificate.
     pub label: Option<String>,
 }
 
@@ -45,11 +45,11 @@ pub struct Loaded {
     pub cluster: ClusterConfig,
     pub credentials: Result<Credentials, ReadError>,
     pub held: HeldCerts,
-    /// It has the rest of the credentials.
+    /// The exec plugin that supplies the token or the client certificate.
     pub plugin: Option<Plugin>,
 }
 
-/// `unsaved` is a certificate that the disk has refused.
+/// `unsaved` is a new certificate that could not be written to disk yet.
 pub fn read(settings: &Settings, unsaved: Option<&Issued>) -> Loaded {
     let pki = Pki::of(settings);
     let mut cluster = ClusterConfig {

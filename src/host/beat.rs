@@ -1,4 +1,4 @@
-//! One beat for all periodic work. On an idle node, waking costs more than the work does.
+//! A shared tick for all periodic work. On an idle node, waking up costs more than the work does.
 
 use std::sync::LazyLock;
 use std::time::Duration;

@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::sys::time::TimeSpec;
 use nix::time::ClockId;
 
-/// Each is left by something that keeps a boot from starting in the past: our own unit,
+/// Each of these files shows a service that keeps a boot from starting in the past: our own unit,
 /// systemd-timesyncd and fake-hwclock.
 const FLOORS: [&str; 3] = [
     "/run/holdfast-clock",
@@ -42,7 +42,7 @@ pub fn set(seconds: u64) -> Result<(), ClockError> {
         .map_err(ClockError::Set)
 }
 
-/// Differs from boot to boot, which the clock need not.
+/// This differs from boot to boot, even where the clock starts at the same time.
 pub fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }

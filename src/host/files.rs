@@ -1,4 +1,5 @@
-//! Small files that a power cut must not tear.
+//! Atomic writes of small files. The temporary name is fixed, where tempfile's is random, so that repeated
+//! power cuts leave no pile of files behind.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -22,7 +23,7 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     replace_through(&path.with_added_extension("new"), path, content)
 }
 
-/// The same, for a directory in which the name of the file that is being written matters.
+/// Like [`replace`], but the caller names the temporary file.
 pub fn replace_through(staged: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
@@ -37,7 +38,7 @@ pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// With its parents, for its owner alone.
+/// Creates a directory and its parents, with access for the owner only.
 pub fn make_directory(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new()
         .recursive(true)

@@ -1,7 +1,7 @@
 //! Whether a socket is a pod's, by the processes that hold it.
 //!
-//! This is for kernels that cannot say. It takes all of root's powers, which the agent has in
-//! yurthub's unit and not in its own.
+//! This is the fallback for kernels that do not report a socket's cgroup. It needs all of root's
+//! capabilities, which the agent has in yurthub's unit but not in its own.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -15,10 +15,10 @@ use super::peer::holds_pods;
 
 /// The process that was last found, which mostly is kubelet.
 static LAST: Mutex<Option<PathBuf>> = Mutex::new(None);
-/// One look at that process at a time, and one search of all. So kubelet waits for no search.
+/// One lock for checking that process and one for searching all, so that kubelet never waits for a search.
 static TURNS: [tokio::sync::Mutex<()>; 2] = [const { tokio::sync::Mutex::const_new(()) }; 2];
 
-/// `None` if the processes of the host and of the pods are not all in sight.
+/// Returns `None` if the agent cannot see all processes of the host and of the pods.
 pub async fn is_in_pod(inode: u32) -> io::Result<Option<bool>> {
     let socket = PathBuf::from(format!("socket:[{inode}]"));
     let last = LAST.lock().clone();
@@ -44,7 +44,7 @@ enum Process {
 
 /// Looks outside the pods, so that a socket which nobody is seen to hold counts as a pod's.
 fn search(socket: &Path) -> io::Result<Option<bool>> {
-    // The first process is the host's, unless the agent is in a container or sees only its like.
+    // PID 1 is the host's, unless the agent is in a container or /proc hides other users' processes.
     match look_at(Path::new("/proc/1"), socket) {
         Ok(Process::Holder | Process::Other) => {}
         Err(cause) if !has_gone(&cause) => return Err(cause),

@@ -1,11 +1,14 @@
 //! One request to the kernel, and its reply.
+//!
+//! The typed crates are large for our three requests: netlink-packet-route would add 201 kB to the agent,
+//! and netlink-packet-sock-diag 37 kB, without decoding the socket's cgroup.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::libc;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
-/// Of an `nlmsghdr`, with which each message begins.
+/// The size of the `nlmsghdr` with which each message begins.
 pub const HEADER_SIZE: usize = 16;
 
 pub fn open(protocol: SockProtocol) -> nix::Result<OwnedFd> {

@@ -216,7 +216,7 @@ fn in_pod(id: u64, own_cgroup: impl FnOnce() -> Option<u64>) -> io::Result<Optio
         return Ok(None);
     }
     let whole = fs::metadata(&mount)?.ino() == ROOT_CGROUP;
-    // In a cgroup namespace these two may be out of sight.
+    // In a cgroup namespace, the root cgroup and the agent's own may not be visible.
     let verdict = if !whole && (id == ROOT_CGROUP || own_cgroup() == Some(id)) {
         Some(false)
     } else {
@@ -231,7 +231,7 @@ fn in_pod(id: u64, own_cgroup: impl FnOnce() -> Option<u64>) -> io::Result<Optio
     Ok(verdict)
 }
 
-/// The last one under /sys: earlier mounts may be covered, and others may be a container's.
+/// Finds the last cgroup2 mount under /sys. Earlier ones may be covered, and others may be a container's.
 fn cgroup2_mount(mounts: &str) -> Option<PathBuf> {
     mounts.lines().rev().find_map(|line| {
         let mut columns = line.split(' ').skip(1);

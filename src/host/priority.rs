@@ -1,6 +1,6 @@
-//! Where a pod's request waits for what it shares with the node's own, which never waits here.
+//! The queues in which pods' requests wait for the disk and for memory. The node's own requests skip them.
 //!
-//! The code that reads the disk or a reply need not know for whom: that comes with the task.
+//! The current request is task-local, so code that reads the disk or a reply need not know whose it is.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use tokio::time::{Instant, timeout};
 
 use crate::api::body::HUGE_OBJECT_BYTES;
 
-/// Each party may always have one request being answered. These are for more: how many one party
-/// may have, and all together. The other requests wait.
+/// Each client may always have one request in progress. These limit further ones, for one client and for all
+/// together. The remaining requests wait.
 const OWN_EXTRAS: usize = 16;
 static EXTRAS: Semaphore = Semaphore::const_new(24);
-/// For large replies that are read whole, until their size is known and then until they are answered.
+/// Bytes for large replies that are buffered. Each reserves a fixed amount until its size is known.
 static REPLIES: Semaphore = Semaphore::const_new(5 * HUGE_OBJECT_BYTES);
-/// Only one of them may be huge.
+/// Only one huge reply is buffered at a time.
 static HUGE_REPLY: Mutex<()> = Mutex::const_new(());
 static DISK: Mutex<()> = Mutex::const_new(());
 static LAST_READ: parking_lot::Mutex<Option<Instant>> = parking_lot::Mutex::new(None);
@@ -28,7 +28,7 @@ tokio::task_local! {
     static CURRENT: Arc<PodRequest>;
 }
 
-/// One party's. Only the first in each queues with the other parties.
+/// One client's queues. Only the first request in each competes with other clients.
 pub struct Queues {
     pub work: Mutex<()>,
     first: Semaphore,
@@ -51,7 +51,7 @@ impl Default for Queues {
 
 /// The right to have a request answered.
 pub struct Slot<'a> {
-    /// Its memory is set aside already.
+    /// The memory for an extra slot is already reserved.
     pub is_extra: bool,
     _permits: [Option<SemaphorePermit<'a>>; 2],
 }
@@ -95,13 +95,13 @@ impl PodRequest {
         answer
     }
 
-    /// For making the next piece of its reply.
+    /// Runs `work`, which makes the next piece of the reply, as part of this request.
     pub fn step<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
         CURRENT.sync_scope(self.clone(), work)
     }
 }
 
-/// To be held during a read. So the node's reads wait for at most one of the pods'.
+/// Hold the result during a disk read, so that the node's reads wait for at most one pod's read.
 pub async fn disk_turn() -> Option<MutexGuard<'static, ()>> {
     let request = CURRENT.try_with(Arc::clone).ok()?;
     let mut waiting = pin!(async {
@@ -130,7 +130,7 @@ pub async fn reserve_reply() {
     }
 }
 
-/// The same once it turns out to be huge.
+/// Like [`reserve_reply`], for a reply that has turned out to be huge.
 pub async fn reserve_huge_reply() {
     if let Ok(request) = CURRENT.try_with(Arc::clone)
         && request.huge.lock().is_none()

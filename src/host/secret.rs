@@ -1,8 +1,7 @@
 //! The secret by which kubelet is known on a host whose kernel cannot tell its sockets from a pod's.
 //!
-//! client-go sends no token over plain HTTP, but it does send a password that is in the server's
-//! URL. An earlier release would not understand that, so it lives in memory, and is given to
-//! kubelet at each of its starts by the release that is installed then.
+//! client-go sends no token over plain HTTP, but it does send a password that is in the server's URL. The
+//! secret lives under /run, and the installed release gives it to kubelet at each of kubelet's starts.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -36,7 +35,7 @@ impl Secret {
         }
     }
 
-    /// The one of this boot.
+    /// Returns this boot's secret, and makes it if there is none yet.
     pub fn read_or_make() -> io::Result<Self> {
         if let Some(secret) = Self::read()? {
             return Ok(secret);
@@ -49,7 +48,7 @@ impl Secret {
         Ok(Self(secret))
     }
 
-    /// As it stands in a URL, before the `@`.
+    /// The secret as it is written in a URL, before the `@`.
     pub fn user_info(&self) -> &str {
         &self.0
     }
@@ -63,13 +62,13 @@ impl Secret {
         authorization.starts_with(basic(USER).as_bytes())
     }
 
-    /// By digests, so that the time it takes says nothing.
+    /// Compares digests, so that the time taken reveals nothing about the secret.
     pub fn matches(&self, authorization: &[u8]) -> bool {
         let own = digest(&SHA256, self.authorization().as_bytes());
         own.as_ref() == digest(&SHA256, authorization).as_ref()
     }
 
-    /// Whether the request that waits on a socket shows it.
+    /// Whether the unread request on a socket carries the secret.
     pub fn is_in_first_bytes(&self, socket: &impl AsRawFd) -> bool {
         let mut start = [0; 4096];
         let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;

@@ -1,4 +1,4 @@
-//! The files under redb.
+//! The storage backends through which redb reads and writes its files.
 
 use std::fmt;
 use std::fs::File;

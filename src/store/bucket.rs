@@ -1,4 +1,4 @@
-//! Changing a set. Each set has one writer at a time.
+//! Writing to a bucket. Each bucket has one writer at a time.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,7 +22,7 @@ const COMMIT_BYTES: u64 = 48 << 10;
 /// With fewer rows waiting, a sample would cost more than it saves.
 const SAMPLED_ROWS: usize = 50;
 
-/// A handle. The set stays in the store until it is [removed](Bucket::remove).
+/// A handle. The bucket stays in the store until it is [removed](Bucket::remove).
 #[derive(Clone)]
 pub struct Bucket {
     pub(super) database: Arc<Database>,
@@ -46,7 +46,7 @@ impl Bucket {
         }
     }
 
-    /// Sets whose header this release cannot read are left for the one that can.
+    /// Buckets whose header this release cannot read are left for the one that can.
     pub(super) fn of_kind<M: DeserializeOwned>(
         database: &Arc<Database>,
         kind: &str,
@@ -75,8 +75,8 @@ impl Bucket {
         let _ = self.edit(Durability::Whenever, |bucket| bucket.share = Some(share));
     }
 
-    /// Has what was written so far go to flash now, whatever the budget. For what is rare, and must
-    /// not be undone by a power cut.
+    /// Flushes what was written so far, whatever the budget. Use it for rare changes that a power cut must
+    /// not undo.
     pub fn exempt(&self) {
         let _ = self.edit(Durability::Now, |bucket| {
             bucket.exempt = bucket.edits;
@@ -208,8 +208,7 @@ impl Bucket {
         }
     }
 
-    /// [`Bucket::commit`] for the sake of a share's owner, if that can afford it and changes are waiting
-    /// for their batch.
+    /// Like [`Bucket::commit`], but only if changes are waiting for a batch and `share` can afford a commit.
     pub async fn commit_for(&self, share: &Arc<Share>) {
         let facts = self.edit(Durability::Whenever, |bucket| {
             let is_own = bucket
@@ -232,7 +231,7 @@ impl Bucket {
     }
 
     pub fn remove(&self) {
-        // What is secret leaves at once.
+        // Secret data is deleted from flash at once.
         let durability = if self.secret {
             Durability::Now
         } else {
@@ -296,7 +295,7 @@ fn to_meta(meta: &impl Serialize) -> Arc<RawValue> {
     to_raw_value(meta).expect("headers are plain data").into()
 }
 
-/// A change in the making. Dropping it leaves the set as it was.
+/// A staged change. Dropping it without publishing leaves the bucket as it was.
 pub struct Stage {
     bucket: Bucket,
     seq: u64,

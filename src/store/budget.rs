@@ -1,4 +1,4 @@
-//! The daily write budget, as a bucket that refills by the monotonic clock.
+//! The daily write budget, as a token bucket that refills by the monotonic clock.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -34,7 +34,7 @@ impl Budget {
         self.capacity
     }
 
-    /// How long that takes to come back.
+    /// How long an empty budget takes to refill.
     pub fn refill_time(&self) -> Duration {
         Duration::from_secs_f64(self.capacity / self.per_second)
     }
@@ -67,7 +67,7 @@ impl Budget {
         (left < 0.0).then(|| Duration::from_secs_f64((-left / self.per_second).min(DAY)))
     }
 
-    /// Whether so much has come back that a shortage can be called over.
+    /// Whether the budget has refilled to more than half.
     pub fn is_ample(&self, now: Instant) -> bool {
         self.spend(0, now) > self.capacity / 2.0
     }

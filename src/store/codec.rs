@@ -1,7 +1,7 @@
 //! The bytes of a stored value: compressed, then checksummed or encrypted.
 //!
-//! redb verifies its pages only when a file is opened, so each value carries its own proof. The
-//! proof covers the value's place too: an intact value under the wrong key is damage.
+//! redb verifies its pages only when a file is opened, so each value has its own checksum or authentication
+//! tag. That also covers the row's key, so an intact value under the wrong key counts as damage.
 
 use std::sync::Arc;
 
@@ -41,12 +41,13 @@ impl Codec {
         Self(RwLock::new(prepared(key)))
     }
 
-    /// For a stored key that could not be read at the start.
+    /// Switches to the stored key, if that could not be read at the start.
     pub fn rekey(&self, key: &CipherKey) {
         *self.0.write() = prepared(key);
     }
 
-    /// Tells a set that was sealed under a lost key without reading its rows.
+    /// Identifies the key, so that a bucket encrypted with a lost key is recognised without reading its
+    /// rows.
     pub fn key_id(&self) -> u32 {
         self.0.read().1
     }
@@ -92,7 +93,7 @@ impl Codec {
     }
 }
 
-/// One row of a set. The others are much like it, so while they wait for the disk, they take little
+/// One row of a bucket. The others are much like it, so while they wait for the disk, they take little
 /// more than half the memory when they are compressed against it.
 #[derive(Clone)]
 pub struct SampleRow(Arc<[u8]>);
@@ -125,7 +126,7 @@ impl SampleRow {
     }
 }
 
-/// In place, since a value may be a megabyte.
+/// Prepends the tag in place, since a value may be a megabyte.
 fn tagged(tag: u8, proof: &[u8], mut packed: Vec<u8>) -> Vec<u8> {
     packed.reserve_exact(1 + proof.len());
     packed.splice(..0, [&[tag], proof].concat());

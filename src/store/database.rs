@@ -1,4 +1,4 @@
-//! One file's sets as they stand in memory: their headers, and the rows that are not on flash yet.
+//! The in-memory state of one database file: its buckets' headers, and the rows that are not on flash yet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,11 +23,11 @@ pub const STALL: Duration = Duration::from_secs(5);
 const BATCH_BYTES: u64 = 1 << 20;
 /// With this much waiting, for a bad disk or for the budget, writes are refused.
 const MAX_PENDING_BYTES: u64 = 8 << 20;
-/// Past this much, an owner may have only so little waiting. That leaves room for the small changes
-/// of a full node's pods, and for the sets that have no owner.
+/// Once the first amount is pending, each owner is held to the second. That leaves room for the small
+/// changes of a full node's pods, and for the buckets that have no owner.
 const CROWDED_BYTES: u64 = 6 << 20;
 const CROWDED_OWNER_BYTES: u64 = 8 << 10;
-/// How much may wait for its share of the budget, and the largest row that may.
+/// The most that may wait in memory for owners who have spent their share, and the largest such row.
 const MAX_DEFERRED_BYTES: u64 = 2 << 20;
 const MAX_DEFERRED_ROW: usize = 256 << 10;
 /// What a row costs besides its key and value, in memory and on flash alike.
@@ -48,7 +48,7 @@ pub type RowId = (Arc<str>, u64);
 /// An encoded value, or `None` for a deletion.
 pub type Encoded = Option<Arc<[u8]>>;
 
-/// A set's stored header. Readers ignore fields that they do not know.
+/// A bucket's stored header. Readers ignore fields that they do not know.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BucketHeader {
@@ -59,7 +59,8 @@ pub struct BucketHeader {
     pub key_id: Option<u32>,
     pub seq: u64,
     pub void: Vec<u64>,
-    /// Versions linger on flash that nobody will see once no reader is before this number.
+    /// Superseded rows are still on flash. They can be deleted once every open snapshot is at or after this
+    /// sequence number.
     pub garbage: Option<u64>,
     /// What the rows on flash take.
     pub bytes: u64,
@@ -84,16 +85,16 @@ pub struct BucketState {
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
     pub saved: u64,
-    /// The sequence number on flash, once the set is there.
+    /// The sequence number on flash, once the bucket is there.
     pub flash_seq: Option<u64>,
-    /// Not only a stage of it is there.
+    /// Whether a published state is on flash, and not only staged rows.
     pub published_on_flash: bool,
     /// Left by an earlier run, and not handed to its owner yet.
     pub unclaimed: bool,
-    /// Some commit has taken it up, whatever came of that.
+    /// Whether a commit has included it, even one that failed.
     pub maybe_on_flash: bool,
     pub share: Option<Arc<Share>>,
-    /// Its changes wait for that share to come back.
+    /// Whether its changes wait in memory for its share of the budget to refill.
     pub deferred: bool,
     /// This many of its changes are written whatever the budget.
     pub exempt: u64,
@@ -179,37 +180,37 @@ impl BucketState {
 #[derive(Default)]
 pub struct DatabaseState {
     pub buckets: BTreeMap<u64, Box<BucketState>>,
-    /// Sets that are gone from memory and may still be on flash.
+    /// Buckets that are gone from memory and may still be on flash.
     pub removed: Vec<u64>,
-    /// Sets that are made together get neighbouring ids, and so share pages. Each run starts at
-    /// random, since a set can be made before a slow file has shown which ids it holds.
+    /// Buckets that are made together get neighbouring ids, and so share pages. Each run starts at
+    /// random, since a bucket can be made before a slow file has shown which ids it holds.
     last_id: u64,
     flush_interval: Duration,
     payload: u64,
     pending_bytes: u64,
-    /// How many of those are of deferred sets.
+    /// How many of those are of deferred buckets.
     deferred_bytes: u64,
-    /// Some set is to be written now.
+    /// Some bucket is to be written now.
     pub urgent: bool,
-    /// When all of them are.
+    /// When the next batch, which writes all buckets, is due.
     pub batch_due: Option<Instant>,
-    /// The sets of an earlier run have been read.
+    /// The buckets of an earlier run have been read.
     pub opened: bool,
-    /// Those sets are not wanted.
+    /// The store was cleared, so those buckets are deleted instead of loaded.
     pub cleared: bool,
     /// A reader met an I/O error, after which redb must be reopened.
     pub reopen: bool,
-    /// An inspection is asked for, and one is under way.
+    /// The scrub that has been requested, and whether one is running.
     pub inspect: Option<Depth>,
     pub inspecting: bool,
-    /// What the last one found.
+    /// What the last scrub found.
     pub scrub_error: Option<ScrubError>,
     /// The number of the file's last commit.
     pub commits: u64,
     pub behind: bool,
     /// Counts commits and removals.
     pub revision: u64,
-    /// How many changes that a boot needs were refused, and how many of them have been made up for.
+    /// How many changes that a boot needs were refused, and how many of them have since been rewritten.
     refused: u64,
     rewritten: u64,
     pub stopping: bool,
@@ -217,7 +218,7 @@ pub struct DatabaseState {
 }
 
 impl DatabaseState {
-    /// Adds a new set, and returns its id.
+    /// Adds a new bucket, and returns its id.
     pub fn create(&mut self, header: BucketHeader) -> u64 {
         self.last_id += 1;
         self.insert(self.last_id, BucketState::new(header));
@@ -239,7 +240,7 @@ impl DatabaseState {
         }
     }
 
-    /// Changes a set, and keeps the totals right.
+    /// Changes a bucket, and keeps the totals right.
     pub fn edit<T>(
         &mut self,
         id: u64,
@@ -260,7 +261,7 @@ impl DatabaseState {
         Ok(result)
     }
 
-    /// The sets of which a file with these headers lacks something that was committed.
+    /// The buckets for which a file with these headers lacks something that was committed.
     pub fn lost(&self, headers: &Headers) -> Vec<u64> {
         let intact = |id: u64, bucket: &BucketState| {
             let at = headers.binary_search_by_key(&id, |entry| entry.0).ok();
@@ -275,14 +276,14 @@ impl DatabaseState {
             .collect()
     }
 
-    /// The sets that it should no longer hold.
+    /// The buckets in these headers that should no longer be in the file.
     pub fn leftovers(&self, headers: &Headers) -> Vec<u64> {
         (headers.iter().map(|entry| entry.0))
             .filter(|id| !self.buckets.contains_key(id) && !self.removed.contains(id))
             .collect()
     }
 
-    /// Works out anew which of the sets with unwritten changes are deferred, and looks again later if any is.
+    /// Recomputes which buckets with unwritten changes are deferred, and schedules another check if any is.
     pub fn update_deferred(&mut self) {
         let is_waiting =
             |bucket: &BucketState| bucket.share.is_some() && bucket.durability.is_some();
@@ -300,7 +301,7 @@ impl DatabaseState {
         self.buckets.get(&id).is_some_and(|bucket| bucket.deferred)
     }
 
-    /// Whether a set's next rows must be refused, the largest of which has so many bytes.
+    /// Whether a bucket's next rows must be refused, the largest of which has so many bytes.
     pub fn is_full(&self, id: u64, bytes: usize) -> bool {
         self.pending_bytes > MAX_PENDING_BYTES
             || (self.is_deferred(id)
@@ -417,8 +418,8 @@ impl Database {
         self.progress.send_replace(());
     }
 
-    /// A write has succeeded. The first after falling behind lacks whatever was delivered while it
-    /// ran, so only a later one has caught up.
+    /// Records a successful write. The first one after falling behind lacks what was delivered while it ran,
+    /// so the store has caught up only after the next.
     pub fn wrote(&self) {
         let mut state = self.state.lock();
         if std::mem::take(&mut state.behind) {

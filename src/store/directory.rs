@@ -63,7 +63,7 @@ struct Manifest {
     node_check: Option<u32>,
     #[serde(default)]
     cluster: ClusterMarks,
-    /// That of `cluster.authorities`, where a flipped bit would have the store withheld.
+    /// The CRC-32 of `cluster.authorities`. Without it, a flipped bit would cause the store to be withheld.
     authorities_check: Option<u32>,
 }
 
@@ -91,7 +91,7 @@ impl Manifest {
         if oldest_reader > format {
             None
         } else if oldest_reader > FORMAT {
-            // What a later format makes of the rest is its own affair.
+            // A later format may define the other fields differently, so they are not checked.
             Some(Self {
                 format,
                 oldest_reader,
@@ -138,10 +138,10 @@ enum Ownership {
 pub struct Directory {
     root: PathBuf,
     dir: PathBuf,
-    /// A new one, until the stored one has been read.
+    /// This is a fresh key until the stored one has been read.
     key: Mutex<CipherKey>,
     ownership: Mutex<Ownership>,
-    /// With whether it changed since `prepare` last looked. Never locked across disk I/O.
+    /// The flag says whether it has changed since `prepare` last ran. Never locked across disk I/O.
     manifest: Mutex<(Manifest, bool)>,
     unsaved: Mutex<Unsaved>,
     lock: Mutex<Option<File>>,
@@ -199,7 +199,8 @@ impl Directory {
         Ok(directory)
     }
 
-    /// Takes in the manifest and the key. After an error it can be tried again.
+    /// Loads the manifest and the key, and moves another owner's store away. It can be retried after an
+    /// error.
     fn load(&self) -> io::Result<Ownership> {
         let text = files::read(&self.path(MANIFEST))?;
         let stored = text.as_deref().and_then(Manifest::parse);
@@ -215,7 +216,7 @@ impl Directory {
         let other_node = owner.filter(|owner| *owner != own.node);
         let other_owner = match &other_node {
             Some(node) => Some(format!("node {node:?}, not {:?}", own.node)),
-            // Only a store that is read late can have been overtaken by the server's answer.
+            // The cluster is known here only if the store was read late, after the server had answered.
             None => (stored.as_ref())
                 .filter(|stored| stored.cluster.contradict(&own.cluster))
                 .map(|_| "another cluster".into()),
@@ -243,7 +244,7 @@ impl Directory {
             }
             (key, used) = (None, false);
         } else if stored.is_none() && (used || self.has_rows()) {
-            // It counts as none: the rows prove themselves.
+            // A damaged manifest is treated as missing, since the rows have their own checksums.
             self.report(MANIFEST);
         }
         // A full or read-only disk must not keep the store from being read.
@@ -343,7 +344,7 @@ impl Directory {
         self.manifest.lock().0.cluster.clone()
     }
 
-    /// Returns whether that was news.
+    /// Returns whether the value changed.
     pub fn set_cluster(&self, marks: ClusterMarks) -> bool {
         let mut manifest = self.manifest.lock();
         let changed = manifest.0.cluster != marks;
@@ -394,7 +395,7 @@ impl Directory {
     }
 }
 
-/// The node that there is a store for. A manifest that cannot be read does not make it nobody's.
+/// The node that owns the store. If the manifest is unreadable, the CA's owner file names it.
 pub fn owner(root: &Path) -> Option<String> {
     let dir = dir_in(root);
     let node = match read_manifest(&dir) {

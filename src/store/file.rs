@@ -16,9 +16,9 @@ use super::database::{BucketHeader, Encoded, RowId, row_cost};
 use super::versions::{RowVersion, VisibleRevisions};
 
 type Raw = &'static [u8];
-/// A set's id to its encoded [`BucketHeader`].
+/// A bucket's id to its encoded [`BucketHeader`].
 const HEADERS: TableDefinition<Raw, Raw> = TableDefinition::new("headers");
-/// A [`place`] to the encoded value, which is empty for a deletion.
+/// A [`row_key`] to the encoded value, which is empty for a deletion.
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
 
 /// The kernel caches the file anyway.
@@ -29,7 +29,7 @@ const FILE_FORMAT: u8 = 3;
 /// Where a file gives its format: first in each of its header's two commit slots.
 const FILE_FORMAT_AT: [usize; 2] = [64, 192];
 
-/// Sorts by set, then key, then age.
+/// A row's key in the table. It sorts by bucket, then by the row's own key, then by sequence number.
 pub fn row_key(id: u64, key: &str, seq: u64) -> Vec<u8> {
     [&id.to_be_bytes(), key.as_bytes(), &[0], &seq.to_be_bytes()].concat()
 }
@@ -47,7 +47,7 @@ fn parse_row_key(row_key: &[u8]) -> Result<(&str, u64), Error> {
     parts.ok_or_else(|| Error::Corrupted("a row has a malformed key".into()))
 }
 
-/// The places of a set's rows, starting at a key.
+/// The range of table keys for a bucket's rows, starting at `from`.
 fn span(id: u64, from: Bound<&str>) -> (Vec<u8>, [u8; 8]) {
     let start = match from {
         Bound::Included(key) => row_key(id, key, 0),
@@ -71,7 +71,7 @@ pub struct Scan {
 #[derive(Default)]
 pub struct RowPage {
     pub rows: BTreeMap<Arc<str>, (u64, Encoded)>,
-    /// The last key that it speaks for, unless it reaches the end.
+    /// The last key that the page covers, unless it reaches the end of the bucket.
     pub until: Option<Arc<str>>,
     bytes: usize,
 }
@@ -101,7 +101,7 @@ impl RowPage {
     }
 }
 
-/// One set's part in a commit.
+/// One bucket's part in a commit.
 pub struct BucketChange {
     pub id: u64,
     /// Brought up to date by the commit.
@@ -113,7 +113,7 @@ pub struct BucketChange {
     pub sweep: bool,
 }
 
-/// Every set's id, in order, with its header; `None` where that is damaged.
+/// Every bucket's id, in order, with its header; `None` where that is damaged.
 pub type Headers = Vec<(u64, Option<BucketHeader>)>;
 
 /// Whether the file's content is wrong. Any other error may pass.
@@ -278,9 +278,8 @@ fn apply(
     Ok(())
 }
 
-/// Adds rows that are all new and have no stored row between them, as a first list's are. This way
-/// fills each page, where one insert after another would leave it half empty. Returns whether they
-/// were such.
+/// Appends rows that are all new and have no stored row between them, as in a first list. This fills each
+/// page, where single inserts would leave it half empty. Returns false, and does nothing, for other rows.
 fn append(
     table: &mut Table<Raw, Raw>,
     id: u64,
@@ -311,7 +310,7 @@ fn append(
     Ok(true)
 }
 
-/// Adds `new` versions of one row, and leaves of all its versions those that can be seen.
+/// Adds `new` versions of one row, and deletes those of its versions that no reader can see.
 fn merge_versions(
     table: &mut Table<Raw, Raw>,
     id: u64,

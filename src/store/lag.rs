@@ -1,5 +1,5 @@
-//! Whether flash lags behind what was delivered: said in the log, and left in a marker file for the
-//! next start to find.
+//! Tracks whether flash lags behind what was delivered. It logs that, and leaves a marker file for the next
+//! start.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -93,8 +93,8 @@ impl LagTracker {
         }
     }
 
-    /// On a thread of its own, because the disk may be what hangs. An empty file fits on most full
-    /// disks; where it does not, the log is all that can be had.
+    /// Updates the marker on its own thread, because the disk may be what hangs. An empty file fits on most
+    /// full disks. Where it does not, only the log records the lag.
     fn mark(&self) {
         let tracker = self.clone();
         let _ = std::thread::Builder::new().spawn(move || {

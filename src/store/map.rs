@@ -1,4 +1,4 @@
-//! A small secret map that is kept whole in memory, and in a set of the store.
+//! A small secret map that is kept whole in memory, and in a bucket of the store.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -26,7 +26,7 @@ pub struct PersistentMap<V> {
     loading: Loading,
 }
 
-/// A register's set needs no description.
+/// A map's bucket needs no metadata.
 #[derive(Serialize)]
 struct NoMeta {}
 
@@ -50,7 +50,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         map
     }
 
-    /// What a damaged file takes with it is still in memory.
+    /// Rewrites the entries from memory whenever a damaged file has lost them.
     async fn restore(map: Weak<Self>, mut losses: watch::Receiver<()>) {
         while losses.changed().await.is_ok()
             && let Some(map) = map.upgrade()
@@ -63,7 +63,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         self.loading.done().await;
     }
 
-    /// Takes in what an earlier run stored, under what this one has learnt since.
+    /// Loads what an earlier run stored. Entries that this run has already inserted win.
     async fn load(&self) {
         for (bucket, IgnoredAny) in self.store.found(self.tier, self.kind).await {
             let mut stored = Vec::new();
@@ -177,7 +177,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         }
     }
 
-    /// Moves every entry to a new set. If that is lost too, the next commit tries again.
+    /// Moves every entry to a new bucket. If that is lost too, the next commit tries again.
     fn rewrite(&self, contents: &mut Contents<V>) {
         let json =
             |(key, value): (&String, &V)| Some((key.clone(), serde_json::to_vec(value).ok()?));

@@ -2,7 +2,7 @@
 //!
 //! The store holds [`Bucket`]s: rows in key order under a small header. A write takes effect in memory
 //! at once and reaches flash later, as its [`Durability`] asks, so a bad disk costs durability and
-//! nothing else. Each set reaches flash whole: after a power cut it is a state that it really had.
+//! nothing else. Each bucket reaches flash whole: after a power cut it is a state that it really had.
 
 mod backend;
 mod bucket;
@@ -54,7 +54,7 @@ use share::Shares;
 /// doubling, so the files take up to this many times their payload.
 const FILE_OVERHEAD: u64 = 4;
 
-/// Which of the two files a set lives in. Neither shares the other's damage or delays.
+/// Which of the two files a bucket lives in. Neither shares the other's damage or delays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
     /// What a boot needs. Small, and exempt from the write budget.
@@ -98,7 +98,7 @@ pub enum StoreError {
     Unreadable,
 }
 
-/// What the two shelves have in common.
+/// What the two databases share.
 struct Common {
     directory: Arc<Directory>,
     codec: Codec,
@@ -108,7 +108,7 @@ struct Common {
     quota: u64,
     /// Held by a boot commit. The bulk file's syncs wait for it.
     boot_turn: parking_lot::Mutex<()>,
-    /// Held while the disk's vitals are read.
+    /// Held while the disk is probed; see `Store::on_disk`.
     disk_probe: Arc<tokio::sync::Mutex<()>>,
     losses: watch::Sender<()>,
     recoveries: watch::Sender<()>,
@@ -174,8 +174,8 @@ impl Store {
         self.common.directory.root()
     }
 
-    /// Starts a set, which exists on flash once something is published in it.
-    /// The rows of a `secret` set are encrypted.
+    /// Starts a bucket, which exists on flash once something is published in it.
+    /// The rows of a `secret` bucket are encrypted.
     pub fn create(&self, tier: Tier, kind: &str, secret: bool) -> Bucket {
         Bucket::create(self.database(tier), kind, secret)
     }
@@ -185,7 +185,7 @@ impl Store {
         self.common.shares.of(owner, &self.common.budget)
     }
 
-    /// The sets of one kind that an earlier run left, with their headers. On a bad disk this may
+    /// The buckets of one kind that an earlier run left, with their headers. On a bad disk this may
     /// take for ever; see [`Loading`].
     pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Bucket, M)> {
         let database = self.database(tier);
@@ -195,7 +195,7 @@ impl Store {
         })
     }
 
-    /// Every set of one kind as it stands now, whoever owns it.
+    /// Every bucket of one kind as it stands now, whoever owns it.
     pub fn sets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Bucket, M)> {
         self.databases
             .iter()
@@ -225,7 +225,7 @@ impl Store {
         self.database(Tier::Bulk).state.lock().is_congested()
     }
 
-    /// Fires when a damaged file took its sets with it.
+    /// Fires when a damaged file took its buckets with it.
     pub fn losses(&self) -> watch::Receiver<()> {
         self.common.losses.subscribe()
     }
@@ -257,7 +257,7 @@ impl Store {
         let _ = self.on_disk(Directory::prepare).await;
     }
 
-    /// Removes every set. Returns once that is on flash, however long the disk takes, because only
+    /// Removes every bucket. Returns once that is on flash, however long the disk takes, because only
     /// then may the store be marked as another cluster's.
     pub fn clear(&self) -> impl Future<Output = ()> + use<> {
         self.databases.iter().for_each(|database| database.clear());

@@ -1,5 +1,5 @@
-//! What becomes of a root directory that is started under another node's name. The store and the
-//! CA that pods trust belong to one node, so they leave together, and come back together.
+//! Handles a root directory that is started under another node's name. The store and the CA that pods trust
+//! belong to one node, so they are moved away together, and restored together.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -11,11 +11,11 @@ use crate::host::files;
 pub const POD_AUTHORITY: &str = "pod-ca.pem";
 /// Names the CA's node, for when no manifest does.
 const NAME: &str = "pod-ca.pem.owner";
-/// Where the store that leaves waits during a swap, inside the one that returns.
+/// During a swap, the outgoing store is parked under this name inside the incoming one.
 const LEAVING: &str = "leaving";
 
-/// How a store that is not ours makes way. The cause may be no more than a mistyped name, so the
-/// one that was last of use is kept.
+/// What happens to another owner's store. The cause may be only a mistyped name, so the last useful store is
+/// kept as `store.previous`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Disposal {
     /// It replaces the previous one.

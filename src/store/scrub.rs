@@ -14,20 +14,20 @@ use super::{Store, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Depth {
-    /// That the files are still there, and the small ones are right.
+    /// Checks that the files still exist, and that the key and the manifest are right.
     Glance,
-    /// Also that a boot would find in them all that was committed.
+    /// Also checks that a boot would find everything that was committed.
     Thorough,
 }
 
 #[derive(Clone)]
 pub enum ScrubError {
     Damaged(String),
-    /// That may pass.
+    /// An I/O error, which may be temporary.
     Unreadable(String),
 }
 
-/// Tells a file from one that has taken its name.
+/// A device and an inode, which tell a file from another that has taken its name.
 pub type FileId = (u64, u64);
 
 pub fn file_id(file: &Metadata) -> FileId {
@@ -35,7 +35,7 @@ pub fn file_id(file: &Metadata) -> FileId {
 }
 
 impl Store {
-    /// What it finds is logged, and shows in [`Store::trouble`]. On a disk that hangs, so does this.
+    /// Scrubs both files. Errors are logged, and show in [`Store::trouble`]. It hangs if the disk does.
     pub async fn inspect(&self, depth: Depth) {
         for database in &self.databases {
             database.signal(|state| state.inspect = state.inspect.max(Some(depth)));
@@ -47,8 +47,8 @@ impl Store {
         }
     }
 
-    /// Gives up the files that were found damaged. That is for when they can be refilled: until
-    /// then, the pages that are intact are worth more than an empty file.
+    /// Discards the files that were found damaged. Call it only when they can be refilled: until then, their
+    /// intact pages are worth more than an empty file.
     pub fn mend(&self) {
         for database in &self.databases {
             if matches!(
@@ -112,7 +112,7 @@ fn check(database: &Database, open: FileId, depth: Depth) -> Result<(), Error> {
     }
     let file = File::open(&path)?;
     if database.tier == Tier::Boot {
-        // A boot reads the flash, whose rot the kernel's cache would hide.
+        // Drop the page cache, which would hide damage that a boot would read from flash.
         let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
     }
     let headers = DbFile::open(OverlayFile::new(file)?, false)?.headers(&database.common.codec)?;

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use super::budget::Budget;
 
 const OF_WHAT_IS_LEFT: f64 = 1.0 / 3.0;
-/// Of a full budget. It keeps an owner's turn when sets that have no owner take all the rest.
+/// The least share, as a part of a full budget. It lets an owner write when ownerless buckets take the rest.
 const AT_LEAST: f64 = 1.0 / 32.0;
-/// With less than this spent, an owner that has no sets is forgotten.
+/// With less than this spent, an owner that has no buckets is forgotten.
 const NEGLIGIBLE_BYTES: f64 = 4096.0;
 
 pub struct Share {
@@ -32,13 +32,13 @@ impl Share {
         spent.0
     }
 
-    /// 1 when all of it is spent.
+    /// The used fraction of the share, which is 1 when all of it is spent.
     fn used(&self, now: Instant) -> f64 {
         let allowed = self.budget.spend(0, now) * OF_WHAT_IS_LEFT;
         self.spend(0, now) / allowed.max(self.budget.capacity() * AT_LEAST)
     }
 
-    /// Its owner's changes then wait in memory.
+    /// While the share is spent, its owner's changes wait in memory.
     pub fn is_spent(&self) -> bool {
         self.used(Instant::now()) > 1.0
     }

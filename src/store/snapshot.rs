@@ -1,4 +1,4 @@
-//! Reading one state of a set, a few rows at a time, for as long as the reader likes.
+//! Reading one state of a bucket, a few rows at a time, for as long as the reader likes.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -156,7 +156,7 @@ impl Snapshot {
         let stored = tokio::time::timeout(READ_TIMEOUT, self.read_flash(scan)).await;
         drop(turn);
         let mut page = stored.map_err(|_| StoreError::Unreadable)??;
-        // Rows may have gone with their set while they were being read.
+        // Rows may have gone with their bucket while they were being read.
         if bucket.is_gone() {
             return Err(StoreError::Gone);
         }

@@ -35,12 +35,12 @@ impl Store {
             .unwrap_or_else(|| Some("the disk does not answer".into()))
     }
 
-    /// Says so, if a commit has been too slow within `span`.
+    /// Returns a message if a commit has been too slow within `span`.
     pub fn slowness(&self, span: Duration) -> Option<String> {
         self.common.lag.stalled_within(span).then(|| SLOW.into())
     }
 
-    /// What the files take.
+    /// The disk space that the files take.
     pub async fn disk_bytes(&self) -> Option<u64> {
         let size = |directory: &Directory, tier: Tier| {
             fs::metadata(directory.path(tier.file_name())).map_or(0, |file| file.blocks() * 512)
@@ -66,7 +66,7 @@ impl Store {
         &self.database(tier).commit_times
     }
 
-    /// As far as is known without asking the disk.
+    /// Whether the store is known to be behind or damaged. It does not touch the disk.
     pub fn is_behind(&self) -> bool {
         self.common.lag.cause().is_some() || self.scrub_error().is_some()
     }
@@ -80,7 +80,7 @@ impl Store {
         self.common.shares.spent()
     }
 
-    /// A disk that hangs holds one thread, however often it is asked.
+    /// Runs `work` off the runtime, one call at a time, so that a hung disk holds at most one thread.
     pub(super) async fn on_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Directory) -> T + Send + 'static,

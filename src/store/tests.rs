@@ -68,7 +68,7 @@ fn one_row(value: &str) -> Model {
     Model::from([("key".into(), value.into())])
 }
 
-/// Leaves a plain set (1) and a secret one (2) in each file.
+/// Leaves a plain bucket (1) and a secret one (2) in each file.
 async fn fill(dir: &Path) {
     let store = Store::open(&settings(dir)).unwrap();
     for tier in Tier::ALL {
@@ -455,7 +455,7 @@ async fn a_map_survives_a_restart_and_the_loss_of_its_bucket() {
     assert_eq!(map.read(Clone::clone), BTreeMap::from([("two".into(), 2)]));
 }
 
-/// Returns a boot set whose last change was refused. The caller keeps commits from running.
+/// Returns a boot bucket whose last change was refused. The caller keeps commits from running.
 fn overfill(store: &Store) -> Bucket {
     let mut noise = vec![0; 9 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);

@@ -1,10 +1,10 @@
 //! Which versions of a row can still be seen. Pure.
 //!
-//! Every change of a set has a sequence number, and a row is stored under the number that wrote it.
+//! Every change of a bucket has a sequence number, and a row is stored under the number that wrote it.
 //! A reader sees, of each row, the newest version at or before its own number. So a list needs no
 //! open transaction, and a relist is staged under a number that nobody can see yet.
 
-/// Who can see what in one set.
+/// The sequence numbers of one bucket that readers can see.
 #[derive(Clone, Debug, Default)]
 pub struct VisibleRevisions {
     /// The number of the current state.
@@ -13,7 +13,7 @@ pub struct VisibleRevisions {
     pub pins: Vec<u64>,
     /// Numbers that were staged and not published.
     pub void: Vec<u64>,
-    /// The one among `void` that may yet be.
+    /// The number in `void` that is still being staged, and may yet be published.
     pub staging: Option<u64>,
 }
 

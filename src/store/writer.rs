@@ -69,7 +69,7 @@ struct Writer {
 /// What one commit writes.
 struct Batch {
     changes: Vec<BucketChange>,
-    /// For each change, the set's count of edits and its header at the time.
+    /// For each change, the bucket's count of edits and its header at the time.
     before: Vec<(u64, BucketHeader)>,
     removed: Vec<u64>,
     /// For each change, who pays for it.
@@ -117,7 +117,7 @@ impl Writer {
     fn wait(&mut self) -> (bool, bool) {
         let database = &*self.database;
         let mut state = database.state.lock();
-        // A write that is due goes between two inspections.
+        // A write that is due goes between two scrubs.
         let mut inspected = false;
         while !state.stopping {
             if let Some(depth) = state.inspect.take_if(|_| !inspected) {
@@ -172,7 +172,7 @@ impl Writer {
         let spent = database.common.budget.spent(Instant::now());
         let Some(mut batch) = collect(&mut database.state.lock(), everything, stopping, spent)
         else {
-            // Whoever waits for a set that has just been deferred must hear of it.
+            // Whoever waits for a bucket that has just been deferred must hear of it.
             database.progress.send_replace(());
             return Ok(());
         };
@@ -314,7 +314,7 @@ impl Writer {
     }
 }
 
-/// Takes in the sets of an earlier run, or on a later opening, finds those that were lost.
+/// Loads the buckets of an earlier run. When the file is reopened, finds those that were lost instead.
 fn reconcile(database: &Database, headers: Headers) {
     let (common, mut state) = (&database.common, database.state.lock());
     let key_id = common.codec.key_id();
@@ -435,7 +435,7 @@ fn collect(
     Some(batch)
 }
 
-/// Forgets what a commit has put on flash. The sets may have changed again meanwhile.
+/// Forgets what a commit has put on flash. The buckets may have changed again meanwhile.
 fn record(state: &mut DatabaseState, batch: Batch) {
     state.revision += 1;
     state.removed.drain(..batch.removed.len());

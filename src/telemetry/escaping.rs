@@ -14,7 +14,7 @@ const MAX_FIELD_BYTES: usize = 4096;
 /// Passes on only events, since nothing here opens a span.
 pub struct Escaping<L>(pub L);
 
-/// By the field's index.
+/// An event's values, indexed by field.
 struct Values(Vec<Option<Box<dyn Value>>>);
 
 impl Visit for Values {
@@ -33,7 +33,8 @@ impl<S: Subscriber, L: Layer<S>> Layer<S> for Escaping<L> {
         let mut values = Values(event.fields().map(|_| None).collect());
         event.record(&mut values);
         let values: Vec<_> = values.0.iter().map(Option::as_deref).collect();
-        // As tracing's macros make an event. The journal's layer has no other way in for a formatter.
+        // The journal's layer takes no custom formatter, so the event is rebuilt as tracing's macros build
+        // it.
         let values = event.metadata().fields().value_set_all(&values);
         let event = Event::new(event.metadata(), &values);
         self.0.on_event(&event, context);

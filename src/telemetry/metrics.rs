@@ -1,4 +1,4 @@
-//! Prometheus' text format. Written directly, since a client library would cost more than it saves.
+//! Prometheus' text format. prometheus-client would add 68 kB to the agent, and writes OpenMetrics instead.
 
 use std::fmt::{self, Display, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -23,7 +23,7 @@ impl Display for Seconds {
 
 #[derive(Default)]
 pub struct Histogram {
-    /// Not cumulative. The last has no upper bound.
+    /// The counts are not cumulative. The last bucket has no upper bound.
     buckets: [AtomicU64; BUCKET_MILLIS.len() + 1],
     micros: AtomicU64,
 }

@@ -40,7 +40,7 @@ pub fn last_words(text: &str) {
     let _ = writeln!(std::io::stderr(), "{priority}{}", plain(text));
 }
 
-/// The same for a wrong command line. The line breaks are clap's own, and never an argument's.
+/// Prints why the command line is wrong. Line breaks inside a quoted argument are escaped.
 pub fn refuse_arguments(error: &clap::Error) {
     let mut text = error.to_string();
     for (_, quoted) in error.context() {
@@ -65,7 +65,7 @@ fn journal() -> Option<tracing_journald::Layer> {
     )
 }
 
-/// The variable alone does not tell, since children inherit it. See systemd.exec(5).
+/// The variable alone proves nothing, since child processes inherit it. See systemd.exec(5).
 fn stderr_is_journal() -> bool {
     let named = std::env::var("JOURNAL_STREAM");
     named.is_ok_and(|named| {

@@ -1,5 +1,5 @@
-//! Foreign text stays text. Names and messages come from the cluster, from pods and from files, and
-//! must not be able to begin a line, move the cursor, or reorder or hide what a person reads.
+//! Escapes untrusted text. Names and messages come from the cluster, from pods and from files, and must not
+//! be able to begin a line, move the cursor, or reorder or hide what a person reads.
 
 use std::fmt::Write;
 use std::time::SystemTime;
@@ -7,7 +7,8 @@ use std::time::SystemTime;
 /// What `events.k8s.io` allows an event to say.
 pub const MAX_EVENT_BYTES: usize = 1024;
 
-/// Whether it acts on the text around it, or cannot be seen. The joiners that scripts need are not.
+/// Whether a character is invisible or changes the text around it. Joiners are allowed, since some scripts
+/// need them.
 pub fn is_hidden(character: char) -> bool {
     character.is_control()
         || matches!(character,
@@ -15,7 +16,7 @@ pub fn is_hidden(character: char) -> bool {
             | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}')
 }
 
-/// On one line, with hidden characters as escapes. Backslashes stay, so a second pass changes nothing.
+/// Escapes line breaks and hidden characters. Backslashes stay, so a second pass changes nothing.
 pub fn plain(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -27,7 +28,7 @@ pub fn plain(text: &str) -> String {
     shown
 }
 
-/// At most `bytes` long, and marked if that is not all.
+/// Truncates to at most `bytes`, ending in `...` if anything was cut.
 pub fn cut(mut text: String, bytes: usize) -> String {
     const MARK: &str = "...";
     if text.len() > bytes {
@@ -52,7 +53,7 @@ pub fn plain_json(json: &str) -> String {
     shown
 }
 
-/// RFC 3339, for any clock.
+/// Formats as RFC 3339, clamped to the years 1970 to 9999.
 pub fn timestamp(time: SystemTime) -> String {
     let year_9999 = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
     humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, year_9999)).to_string()

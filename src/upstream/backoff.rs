@@ -1,4 +1,7 @@
 //! Growing, jittered pauses: thousands of nodes lose and regain a server together.
+//!
+//! backon would add 7 kB to the agent, and cannot change the limit from one pause to the next, as callers
+//! do.
 
 use std::time::Duration;
 
@@ -12,7 +15,7 @@ impl Backoff {
         Self { first, next: first }
     }
 
-    /// Between half and all of a length that doubles up to `longest`.
+    /// Returns between half and all of a length that doubles up to `longest`.
     pub fn pause(&mut self, longest: Duration) -> Duration {
         let length = self.next.min(longest);
         self.next = length * 2;

@@ -1,4 +1,4 @@
-//! A few requests under other credentials than the node's, as joining takes.
+//! A client for joining the cluster, which uses other credentials than the node's.
 
 use hyper::header::AUTHORIZATION;
 use tokio::time::timeout;
@@ -9,7 +9,7 @@ use super::{Outgoing, Payload, TlsError, Upstream, UpstreamError};
 use crate::api::body::Reply;
 use crate::certs::Credentials;
 
-/// Its connections are its own, say nothing of the link, and end with it.
+/// It has its own connections, which do not affect the link's health, and are closed when it is dropped.
 pub struct BootstrapClient {
     servers: Vec<Server>,
     tls: Tls,
@@ -20,7 +20,7 @@ impl Upstream {
         Ok(self.client_with(Tls::new(credentials)?))
     }
 
-    /// Shows no credentials, and takes anyone for the server. Only for what is signed in itself.
+    /// Sends no credentials, and does not verify the server. Use it only for content that is itself signed.
     pub fn insecure_client(&self) -> Result<BootstrapClient, TlsError> {
         Ok(self.client_with(Tls::insecure()?))
     }
@@ -29,7 +29,7 @@ impl Upstream {
         let servers = self.servers.iter();
         let servers = servers.map(|server| {
             let mut apart = Server::new(server.endpoint.clone());
-            // Its bytes are on the same bill.
+            // Its bytes count in the same metrics.
             apart.sockets = server.sockets.clone();
             apart
         });
@@ -41,7 +41,7 @@ impl Upstream {
 }
 
 impl BootstrapClient {
-    /// From the first server that answers, so the request must be safe to repeat.
+    /// Tries each server until one answers, so the request must be safe to repeat.
     pub async fn fetch(&self, mut request: Outgoing) -> Result<Reply, String> {
         let (token, limit) = (self.tls.token.clone(), request.time_limit());
         let headers = &mut request.head.headers;

@@ -1,8 +1,8 @@
-//! Keeps bad tokens off the connections that pods share.
+//! Chooses the pool for a caller's request, to keep bad tokens off the connections that pods share.
 //!
-//! The server takes no more requests on a connection after a 401, or an anonymous request, but
-//! keeps it for the watches that it has. One pod could so have the agent hold a connection for
-//! each watch. A second pool costs handshakes, so it is used only for a while after a refusal.
+//! After a 401 or an anonymous request, the server accepts no new requests on that connection, but keeps it
+//! open for its watches. One pod could therefore make the agent hold a connection for each watch. A second
+//! pool costs handshakes, so it is used only for a while after a 401.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
@@ -45,7 +45,7 @@ impl CallerPools {
     }
 }
 
-/// With anything else, the server takes a request for an anonymous one.
+/// The server treats any other `Authorization` header as anonymous.
 fn is_token(authorization: &HeaderValue) -> bool {
     let mut words = authorization.as_bytes().split(|&byte| byte == b' ');
     let scheme = words.next().unwrap_or_default();

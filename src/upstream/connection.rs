@@ -40,8 +40,8 @@ pub struct SendError {
     pub unprocessed: bool,
 }
 
-/// Whether the server has said so: by a GOAWAY that names an earlier stream as its last, or by
-/// refusing this one (RFC 9113, section 8.7). h2 gives the earlier streams other errors.
+/// Whether the server has said that it did not process the request: by a GOAWAY that names an earlier stream
+/// as its last, or by refusing this one (RFC 9113, section 8.7).
 fn is_unprocessed(cause: &h2::Error) -> bool {
     cause.is_remote() && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
 }
@@ -99,7 +99,7 @@ impl Connection {
         self.session.is_some()
     }
 
-    /// How many requests the server takes at once on it. h2 would queue more without a word.
+    /// How many concurrent requests the server allows on it. h2 would silently queue any more.
     pub fn stream_limit(&self) -> Option<usize> {
         match &*self.sender.lock() {
             Some(Sender::Http2(sender)) => Some(sender.stream_limit()),

@@ -1,4 +1,4 @@
-//! From an endpoint to a TLS stream.
+//! Dials an endpoint, through its proxy if it has one, and sets up TLS.
 
 use std::io;
 use std::net::Shutdown;
@@ -45,8 +45,8 @@ pub enum DialError {
 }
 
 impl DialError {
-    /// Whether the server was reached and refused by us or we by it. That costs bytes at every
-    /// attempt, and seldom mends in seconds.
+    /// Whether one side rejected the other's TLS handshake. Each such attempt costs bytes, and the cause
+    /// seldom goes away in seconds.
     pub fn is_tls_rejection(&self) -> bool {
         matches!(self, Self::Tls(_, cause) if cause.kind() == io::ErrorKind::InvalidData)
     }
@@ -70,7 +70,7 @@ pub struct SocketCounts {
     pub received: AtomicU64,
 }
 
-/// What outlives a socket's handing over to hyper.
+/// Watches and controls a socket after its stream has been handed to hyper or h2.
 pub struct TcpHandle {
     pub heard: LastHeard,
     pub server_heard: Arc<LastHeard>,

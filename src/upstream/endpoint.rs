@@ -132,7 +132,7 @@ pub struct Proxy {
 pub struct Endpoint {
     pub(super) address: Address,
     pub(super) authority: Authority,
-    /// What precedes every path, behind a gateway that serves several clusters.
+    /// The prefix of every path, behind a gateway that serves several clusters.
     pub(super) prefix: String,
     pub(super) server_name: ServerName<'static>,
     pub(super) proxy: Option<Proxy>,

@@ -30,7 +30,7 @@ const H2_CONNECTION_WINDOW: u32 = 1 << 30;
 /// A body this small weighs no more than its request's headers, and is not paced.
 const SMALL_BODY_BYTES: u64 = 1 << 10;
 
-/// What a connection has besides its [`Sender`].
+/// The parts of a connection that are shared: its flow control and its pings.
 pub struct Session {
     pub flow: ConnectionFlow,
     /// h2 has one ping under way at a time. The flag says that its sender has stopped waiting.
@@ -104,7 +104,7 @@ impl Sender {
         let flow = self.session.flow.open(stream.stream_id().into(), hint);
         let mut uploading = Upload(None);
         if !is_empty {
-            // A small body so leaves in the same packet as its headers.
+            // Polling once here lets a small body leave in the same packet as its headers.
             let mut upload = Box::pin(upload(self.session.clone(), stream, body));
             if upload.as_mut().now_or_never().is_none() {
                 uploading.0 = Some(tokio::spawn(upload).abort_handle());
@@ -137,7 +137,7 @@ async fn upload(session: Arc<Session>, mut stream: SendStream<Bytes>, mut body: 
         while !data.is_empty() {
             stream.reserve_capacity(data.len().min(INITIAL_STREAM_WINDOW));
             while stream.capacity() == 0 {
-                // The reply tells of the failure.
+                // The caller learns of the failure from the reply.
                 let Some(Ok(_)) = poll_fn(|cx| stream.poll_capacity(cx)).await else {
                     return;
                 };
@@ -205,7 +205,7 @@ impl hyper::body::Body for ReplyBody {
                 self.flow.read(data.len());
                 Some(Ok(Frame::data(data)))
             }
-            // A server that has replied in full so declines the rest of the request.
+            // This is how a server that has replied in full declines the rest of the request.
             Some(Err(cause)) if cause.is_reset() && cause.reason() == Some(Reason::NO_ERROR) => {
                 None
             }

@@ -16,7 +16,8 @@ use parking_lot::Mutex;
 use crate::api::body::{Body, BodyError};
 use crate::api::path::{Path, Target};
 
-/// Pods choose their User-Agents and paths, so they get only a part, and cannot crowd out the node.
+/// Pods choose their User-Agents and paths, so they may use only some of the label sets, and the node keeps
+/// the rest.
 const MAX_TOPICS: usize = 256;
 const MAX_TOPICS_FOR_CALLERS: usize = 160;
 const MAX_LABEL_BYTES: usize = 63;

@@ -51,7 +51,7 @@ use tls::Tls;
 /// How long a reply that holds one object may take. Under kubelet's own 10 s, and well over what a
 /// slow, busy link needs.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
-/// How often one server is offered a request that it did not take in.
+/// How many times a request is sent to a server that leaves it unprocessed.
 const ATTEMPTS: usize = 8;
 
 /// How often refusals may cause the servers to be asked whether they are ready.
@@ -79,11 +79,11 @@ pub enum Balancing {
 /// offline. Once a server has sent anything, every request waits for the outcome.
 #[derive(Clone, Copy)]
 pub enum Patience {
-    /// For a request that a stored answer satisfies.
+    /// For a request that stored data satisfies.
     Boot,
-    /// For one that asks for the latest state, and has a stored answer to fall back on.
+    /// For a request that asks for the latest state, but can fall back on stored data.
     Brief,
-    /// For one that can otherwise only be refused.
+    /// For a request that would otherwise get a 503.
     Full,
 }
 
@@ -279,12 +279,12 @@ impl Upstream {
         told.checked_add(then.elapsed())
     }
 
-    /// The server's, or else this node's own.
+    /// The server's time, or else this node's own.
     pub fn best_time(&self) -> SystemTime {
         self.server_now().unwrap_or_else(SystemTime::now)
     }
 
-    /// Only for replies that no pod or extension can have written.
+    /// Records the server's `Date`. Use it only on replies that no pod or extension server can have written.
     fn note_time(&self, headers: &HeaderMap) {
         let date = headers.get(DATE).and_then(|date| date.to_str().ok());
         if let Some(told) = date.and_then(|date| httpdate::parse_http_date(date).ok()) {
@@ -303,8 +303,8 @@ impl Upstream {
         self.servers.iter().map(|server| server.health())
     }
 
-    /// [`Upstream::ready_for`], to judge a refusal by. A server can cease to be ready and keep its
-    /// connections, so this also has it asked again, in time for the next refusal.
+    /// Like [`Upstream::ready_for`], for deciding whether to believe a 403. A server can stop being ready
+    /// and keep its connections, so this also triggers a probe, in time for the next 403.
     pub fn recheck_readiness(&self) -> Duration {
         let mut rechecked = self.rechecked.lock();
         if rechecked.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL) {
@@ -342,8 +342,8 @@ impl Upstream {
         }
     }
 
-    /// Sends a request, and returns once its reply has begun. One that a server never took in goes
-    /// on another connection. A write that it may have taken in is not sent again.
+    /// Sends a request, and returns once its reply has begun. An unprocessed request is retried on another
+    /// connection. A write that the server may have processed is never sent again.
     pub async fn send(
         &self,
         credential: &Credential,
@@ -426,8 +426,8 @@ impl Upstream {
         Err(failure)
     }
 
-    /// Like [`Upstream::send`], for a request whose refusal no client may get to see: it is not
-    /// repeated before the server's `Retry-After`. Heartbeats always go.
+    /// Like [`Upstream::send`], but honours an earlier `Retry-After`, which a client that was served from
+    /// the cache never saw. Heartbeats are always sent.
     pub async fn ask(
         &self,
         credential: &Credential,
@@ -501,7 +501,7 @@ impl Upstream {
         ready
     }
 
-    /// Works the link out from the servers' health, and says so if it changed.
+    /// Derives the link's state from the servers' health, and logs any change.
     fn refresh_link(&self, reconnected: bool, cause: &str) {
         let before = self.link();
         let up = self.healths().any(Health::is_up);

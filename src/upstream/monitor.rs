@@ -1,5 +1,5 @@
-//! Keeps one server's health current. While all is well it sends nothing: the heartbeat
-//! connection's pings speak for the link.
+//! Keeps one server's health current. A healthy server is not probed, since the heartbeat connection's pings
+//! already test the link.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,7 +44,7 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
         };
         let started = Instant::now();
         let wait = async {
-            // Each attempt against a server that refuses us costs a handshake, which is enough.
+            // A server that rejects us costs a handshake for each connection, so only the probe dials it.
             let may_dial_ahead = !server.health().is_up() && !was_costly;
             let mut dialling = dial_ahead(&server, &tls, may_dial_ahead);
             let probed = probe(&upstream, &server, &tls, &mut sampler).await;
@@ -92,8 +92,8 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
     }
 }
 
-/// Has the connections that will be needed next made beside the probe's. They are given up when the
-/// result is dropped.
+/// Opens the connections that will be needed next, in parallel with the probe. Dropping the result cancels
+/// that.
 fn dial_ahead(server: &Arc<Server>, tls: &Arc<Tls>, wanted: bool) -> JoinSet<()> {
     let mut dialling = JoinSet::new();
     for pool in [Pool::Node, Pool::Callers].into_iter().filter(|_| wanted) {
@@ -127,7 +127,7 @@ async fn probe(
             }
             Ok(Err(_)) if attempts == 1 => continue,
             Ok(Err(cause)) => return Err(DialError::Http(address(), cause)),
-            // It answers pings, and so may answer others sooner than this.
+            // The server answers pings, so it is up, though slow.
             Err(_)
                 if connection.is_http2()
                     && connection
@@ -189,7 +189,7 @@ fn set_up(upstream: &Upstream, server: &Server, code: StatusCode, same_connectio
 fn set_down(upstream: &Upstream, server: &Server, cause: &str, last_cause: &mut String) {
     let before = server.health.send_replace(Health::Down);
     server.cut_connections();
-    // Some causes quote the time, which is no news.
+    // Some causes quote the time, so digits are ignored when deciding whether the cause is new.
     let gist: String = cause.chars().filter(|c| !c.is_ascii_digit()).collect();
     let news = std::mem::replace(last_cause, gist) != *last_cause;
     if before != Health::Down && upstream.servers.len() > 1 {

@@ -22,7 +22,7 @@ use crate::api::protobuf::PROTOBUF;
 
 /// The server ends every request but a watch after 60 s.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(70);
-/// What is posted here is a question.
+/// A POST to these groups is a review, which changes nothing.
 const REVIEWS: [&str; 2] = [
     "/apis/authentication.k8s.io/",
     "/apis/authorization.k8s.io/",
@@ -106,7 +106,7 @@ impl Outgoing {
         }
     }
 
-    /// A copy of the start of its body, which fills as that is sent.
+    /// Returns a copy of the first `most` bytes of the body, which fills as the body is sent.
     pub fn overhear(&mut self, most: usize) -> Arc<Mutex<Vec<u8>>> {
         let heard = Arc::new(Mutex::new(Vec::new()));
         let copy = heard.clone();
@@ -137,7 +137,7 @@ impl Outgoing {
         accept.and_then(|accept| accept.split(',').next()) == Some(PROTOBUF)
     }
 
-    /// Has it answered whole, and in JSON.
+    /// Asks for JSON, and drops conditional headers so that the reply has a body.
     pub fn ask_for_json(&mut self, forms: &[MediaType]) {
         let headers = &mut self.head.headers;
         // `extend` appends, and the server reads only the first.

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use super::Payload;
 use crate::api::body::{self, Body, BodyError};
 
-/// How much of a streamed body is kept. A server that does not take a request in grants it no more
-/// than its first window, which is 256 KiB in kube-apiserver.
+/// How much of a streamed body is kept. For a request that it leaves unprocessed, a server grants only the
+/// first window, which is 256 KiB in kube-apiserver.
 pub const KEPT_BODY_BYTES: usize = 384 << 10;
 
 pub enum Replay {

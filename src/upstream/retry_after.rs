@@ -1,4 +1,4 @@
-//! The questions that a server has asked not to hear again for a while.
+//! Remembers the requests that a server has answered with `Retry-After`.
 //!
 //! A client that is served a stored answer never sees the `Retry-After`, so it is kept here.
 
@@ -26,8 +26,8 @@ pub struct RetryAfter {
 }
 
 impl RetryAfter {
-    /// The same for a request and its repeats, whose versions and timeouts differ. What a server
-    /// said in an earlier epoch does not bind the next.
+    /// The key is the same for a request and its retries, whose versions and timeouts differ. It includes
+    /// the epoch, so a new server is not bound by what the last one said.
     pub fn key(&self, epoch: u64, credential: &Credential, head: &Parts) -> u64 {
         let caller = match credential {
             Credential::Node => None,
@@ -40,7 +40,7 @@ impl RetryAfter {
         (self.hasher).hash_one((epoch, caller, &head.method, head.uri.path(), subject))
     }
 
-    /// What stands in for the server's refusal, while that lasts.
+    /// Returns a local copy of the server's refusal, until its `Retry-After` has passed.
     pub fn refusal(&self, key: u64, now: Instant) -> Option<Response<Body>> {
         let (until, code) = *self.refused.lock().get(&key)?;
         let left = until.checked_duration_since(now)?;

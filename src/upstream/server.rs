@@ -17,17 +17,17 @@ use super::metrics::RequestMetrics;
 use super::tls::Tls;
 use super::watchdog::RequestTimes;
 
-/// On one connection, however many the server allows.
+/// The most streams on one connection, however many the server allows.
 const MAX_STREAMS: usize = 250;
 
-/// Requests in different lanes never share a connection.
+/// Requests in different pools never share a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
     Heartbeat,
     Node,
-    /// Without the client certificate.
+    /// For callers with their own tokens. These connections show no client certificate.
     Callers,
-    /// The same, for callers whom the server may well refuse.
+    /// Like `Callers`, for tokens that the server may reject.
     Unverified,
 }
 

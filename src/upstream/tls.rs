@@ -23,7 +23,7 @@ pub enum TlsError {
 
 pub struct Tls {
     node: ClientConfig,
-    /// Has a session cache of its own: a resumed session would carry the node's identity.
+    /// This has its own session cache, since a resumed session would carry the node's identity.
     anonymous: ClientConfig,
     pub token: Option<HeaderValue>,
     pub authorities: Vec<String>,

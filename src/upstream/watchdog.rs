@@ -1,5 +1,5 @@
-//! Pings a connection that is silent, and ends it if it stays so. Every ping is paid for, so none
-//! is sent while other traffic shows the same.
+//! Pings a silent connection, and closes it if it stays silent. Pings cost money on a metered link, so none
+//! is sent while other traffic shows that the connection is alive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use crate::host::next_beat;
 
 /// After how much silence the heartbeats' connection, which stands for the link, is pinged.
 const HEARTBEAT_PING: Duration = Duration::from_millis(5500);
-/// But kubelet's next renewal of its Lease, if that comes within this time, does as well as a ping.
-/// Between two renewals TCP's own probe is sent, which costs less than half as much.
+/// No ping is needed if kubelet's next Lease renewal comes within this time. Between two renewals a TCP
+/// keepalive is sent instead, which costs less than half as much.
 const NEXT_RENEWAL: Duration = Duration::from_secs(12);
 /// The others only need to outlast a NAT's memory. This puts one ping between the bookmarks that
 /// come each minute, as client-go does.
@@ -23,7 +23,7 @@ const OTHER_PING: Duration = Duration::from_millis(31_500);
 /// How long a request waits in silence, besides the round trip, before a ping asks whether that
 /// is the link's doing or the server's.
 const REQUEST_PING: Duration = Duration::from_millis(1500);
-/// And how long after the answer, while the server keeps it waiting.
+/// The time between further pings while the request keeps waiting.
 const SLOW_REQUEST_PING: Duration = Duration::from_secs(3);
 /// How long a ping or a request may go unanswered while nothing at all arrives from that server.
 pub const PONG_TIMEOUT: Duration = Duration::from_millis(7500);
@@ -37,7 +37,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 #[derive(Default)]
 pub struct RequestTimes {
     last_heartbeat: Mutex<Option<Instant>>,
-    /// Since when one has waited and nothing has come.
+    /// Since when a request has waited without any data arriving.
     unanswered: Mutex<Option<Instant>>,
     changed: Notify,
 }
@@ -55,7 +55,7 @@ impl Server {
             let since = silent_since();
             sleep_until(since + wait).await;
             if since == silent_since() {
-                // A heartbeat has been the first question itself.
+                // A heartbeat counts as a ping itself, so its timeout runs from when it was sent.
                 requests.ping(since, if heartbeat { since } else { Instant::now() });
                 sleep(SLOW_REQUEST_PING).await;
                 wait = SLOW_REQUEST_PING;
@@ -115,7 +115,7 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<RequestTimes>
 }
 
 impl RequestTimes {
-    /// Has a ping count as sent at `at`, unless an earlier one is unanswered.
+    /// Records a ping as sent at `at`, unless an earlier one is still unanswered.
     fn ping(&self, silent_since: Instant, at: Instant) {
         let mut unanswered = self.unanswered.lock();
         *unanswered = unanswered

@@ -65,7 +65,7 @@ pub fn as_json(response: Response<Body>) -> Response<Body> {
     head.map(|()| Body::new(StreamBody::new(pieces)))
 }
 
-/// The same for a reply that holds one object. After a [`Doubt`] it is as it was.
+/// Like [`as_json`], for a buffered reply with one object. After a [`Doubt`] the reply is unchanged.
 pub fn make_json(reply: &mut Reply) -> Result<(), Doubt> {
     if reply.body().starts_with(wire::MAGIC) {
         let mut transcoder = Transcoder::new(Expected::Object);

@@ -17,7 +17,7 @@ pub struct Plugin {
     pub command: PathBuf,
     pub arguments: Vec<String>,
     pub environment: Vec<(String, String)>,
-    /// It is to be told of the cluster.
+    /// The kubeconfig's `provideClusterInfo`.
     pub wants_cluster: bool,
     pub install_hint: Option<String>,
 }
@@ -33,7 +33,7 @@ impl Entry {
         if node.is_blank() {
             return Ok(None);
         }
-        // Not trimmed: these are the program's.
+        // Arguments and variables are passed on untrimmed.
         let word = |node: &Node| Ok(node.text()?.unwrap_or_default().to_owned());
         let variable = |node: &Node| {
             let mut fields = Fields(node.fields()?);

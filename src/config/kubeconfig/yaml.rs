@@ -1,6 +1,6 @@
-//! A YAML or JSON document as a tree whose nodes know their place.
+//! A YAML or JSON document as a tree whose nodes know their line and column.
 //!
-//! A serde deserializer for YAML would be a tenth of the agent's size.
+//! serde-saphyr would add 390 kB to the agent, on top of the parser that both it and this file use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput, Tag};
 
 use crate::certs;
 
-/// Aliases can nest a tree without limit, and dropping one takes a stack frame a level.
+/// Aliases can nest a tree without limit, and dropping a tree takes one stack frame for each level.
 const DEEPEST: usize = 512;
 /// The most that all aliases and merges may repeat. Whoever reads the tree copies it, so a few
 /// lines of aliases of aliases could otherwise fill the memory.
@@ -19,7 +19,7 @@ const NODE_BYTES: usize = 128;
 const INVALID: &str = "this is not valid YAML or JSON; check the indentation, tabs and quotes";
 const UNEXPECTED: &str = "a kubeconfig has another kind of value here";
 
-/// The parser's own messages quote the input, so only their place is passed on.
+/// The parser's own messages quote the input, which may be secret, so only their position is kept.
 pub struct Error {
     pub line: usize,
     pub column: usize,
@@ -37,7 +37,7 @@ impl Error {
 pub struct Node {
     position: Marker,
     depth: usize,
-    /// With every alias in it written out.
+    /// The node's size with every alias in it expanded.
     bytes: usize,
     /// Shared with its aliases.
     value: Rc<Value>,
@@ -209,7 +209,7 @@ impl Reader<'_> {
                 return Err(key.error("this field is given twice"));
             }
         }
-        // A merge key lends the fields of one map or several. The first to give a field wins.
+        // A merge key copies in the fields of one or more maps. The first map that has a field wins.
         if let Some(merged) = fields.remove("<<") {
             for source in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
                 for (name, value) in source.fields()? {

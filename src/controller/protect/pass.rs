@@ -1,4 +1,4 @@
-//! One look at a node and its pods, which finds the writes that they need.
+//! One reconcile pass over a node and its pods, which finds the writes that they need.
 
 use std::collections::HashMap;
 use std::sync::Arc;

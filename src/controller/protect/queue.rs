@@ -1,4 +1,4 @@
-//! Which node is looked at when, and whose write is sent next.
+//! The work queue: which node is reconciled when, and whose write is sent next.
 //!
 //! A node's writes go one after the other, but one that is slow, as behind an admission webhook
 //! that hangs, is not waited for.

@@ -1,7 +1,7 @@
-//! Who holds how much of the memory that is set aside for pods, and who must give way.
+//! Tracks how much of the pods' memory each flow holds, and picks the connection to close when it runs out.
 //!
-//! The totals hold however many pods there are. When one is used up, a client that holds little
-//! still gets its share: the connection of one that holds much is closed for it.
+//! The totals hold however many pods there are. When one is used up, a flow that holds little still gets its
+//! share: a connection of a flow that holds much is closed to make room.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -13,10 +13,10 @@ use tokio::time::Instant;
 
 use crate::host::{self, priority::Queues};
 
-/// Whose share something comes out of.
+/// Whom usage is counted against, like a flow distinguisher in API Priority and Fairness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FlowKey {
-    /// Until a connection has shown a token. Pods with hostNetwork share an address.
+    /// Used until a connection has shown a token. Pods with hostNetwork share an address.
     Address(IpAddr),
     /// The hash of an identity.
     Identity(u64),
@@ -35,7 +35,7 @@ pub enum QuotaKind {
 pub struct Quota {
     pub each: usize,
     pub all: usize,
-    /// So much is no reason to close a connection, and may be taken from the reserve at a time.
+    /// A flow that holds this little is never evicted. Amounts up to this size may also use the reserve.
     modest: usize,
     reserve: usize,
 }
@@ -58,8 +58,7 @@ impl QuotaKind {
 
 /// A reply that has waited for so long is not being read.
 const STALLED: Duration = Duration::from_secs(1);
-/// A party is greedy once it has been refused so often, or has lost a connection, and until it has
-/// been left in peace for a while.
+/// A flow counts as greedy after this many refusals or one eviction, until it has had none for a while.
 const GREEDY_REFUSALS: u32 = 32;
 const PENALTY_TIME: Duration = Duration::from_secs(30);
 const REMEMBERED_FLOWS: usize = 1024;
@@ -82,7 +81,7 @@ pub struct Limiter {
     opened: u64,
     connections: BTreeMap<u64, Connection>,
     flows: BTreeMap<FlowKey, (Amounts, Arc<Queues>)>,
-    /// The greedy share one.
+    /// All greedy flows share these queues.
     greedy_queues: Arc<Queues>,
     total: Amounts,
     refusals: BTreeMap<FlowKey, (u32, Instant)>,
@@ -90,7 +89,7 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    /// Returns the connection's number, and what is set when it must close.
+    /// Returns the connection's ID, and a flag that is set when it must close.
     pub fn open(&mut self, address: IpAddr) -> (u64, watch::Receiver<bool>) {
         let (closed, receiver) = watch::channel(false);
         self.opened += 1;
@@ -117,7 +116,7 @@ impl Limiter {
         Some(self.connections.get(&id)?.flow)
     }
 
-    /// Counts the connection, with all that it holds, against `party`.
+    /// Moves the connection, with all that it holds, to `flow`.
     pub fn assign(&mut self, id: u64, flow: FlowKey) {
         if let Some(connection) = self.connections.get_mut(&id) {
             let earlier = std::mem::replace(&mut connection.flow, flow);
@@ -143,7 +142,7 @@ impl Limiter {
         refusals.is_some_and(|&(count, last)| count >= GREEDY_REFUSALS && now < last + PENALTY_TIME)
     }
 
-    /// Whether the connection's party holds less than its own limit, not counting `taken`.
+    /// Whether the connection's flow holds less than its own limit, not counting `taken`.
     pub fn is_within_share(
         &mut self,
         id: u64,
@@ -168,7 +167,7 @@ impl Limiter {
         let (limit, own) = (kind.limit(), self.held(flow, kind));
         let all = limit.all + usize::from(amount <= limit.modest) * limit.reserve;
         if self.is_greedy(flow, now) {
-            // It is not blamed for this, or on a busy node it would never be forgiven.
+            // This refusal is not counted, or on a busy node the flow would stay greedy for ever.
             let total = self.total[kind as usize];
             if total >= all || total - own >= limit.all / 2 {
                 self.trim(now);
@@ -205,7 +204,7 @@ impl Limiter {
         self.subtract(flow, only(kind, amount));
     }
 
-    /// Closes a connection for what it holds.
+    /// Closes a connection that holds too much.
     pub fn evict(&mut self, id: u64, now: Instant) {
         if let Some(Connection { address, .. }) = self.connections.get(&id) {
             tracing::warn!("closing a connection from {address}, which takes too much memory");
@@ -235,7 +234,7 @@ impl Limiter {
         Some(ranked.max()?.1)
     }
 
-    /// Its address too, by which its next connection is first counted.
+    /// Counts refusals against the flow and its address, since its next connection starts under the address.
     fn penalize(&mut self, id: u64, refusals: u32, now: Instant) {
         let Some(connection) = self.connections.get(&id) else {
             return;
@@ -256,7 +255,7 @@ impl Limiter {
         }
     }
 
-    /// Or each kind of flood would add its peak to what the one before has left free.
+    /// Returns free memory to the kernel, so that the peaks of different kinds of flood do not add up.
     fn trim(&mut self, now: Instant) {
         if self.trimmed.is_none_or(|at| at + TRIM_INTERVAL <= now) {
             self.trimmed = Some(now);

@@ -13,8 +13,8 @@ use super::{Account, Permit};
 
 /// How much of HTTP/2 is read in one turn. A few bytes of it can make a whole request.
 const STEP_BYTES: usize = 2 << 10;
-/// What is read between two requests is held three times at worst. An idle connection has room for the
-/// first of these, and no buffer takes more than the second.
+/// Bytes that are read between two requests are buffered three times at worst. An idle connection's weight
+/// covers the start of this range, and no buffer grows past its end.
 const BUFFERED_BYTES: std::ops::Range<usize> = 4 << 10..48 << 10;
 /// What waits in TLS and HTTP while the socket is full.
 const BLOCKED_BYTES: usize = 64 << 10;
@@ -49,7 +49,7 @@ pub struct Metered {
     stream: TcpStream,
     account: Arc<Account>,
     blocked: Option<Permit>,
-    /// It then must be read in [`Account::in_turns`].
+    /// Whether it speaks HTTP/2. If so, it must be read in [`Account::in_turns`].
     pub multiplexed: bool,
 }
 
@@ -75,7 +75,7 @@ impl AsyncRead for Metered {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // More requests would only add to what it does not read.
+        // The client is not reading its replies, so more requests would only add to them.
         if self.multiplexed && self.blocked.is_some() {
             return Poll::Pending;
         }

@@ -1,5 +1,5 @@
-//! What pods may have of the agent's memory and time, so that none of them, and no number of them,
-//! can take what kubelet or another pod needs.
+//! Limits on pods' use of the agent's memory and time, so that no pod, and no number of pods, can take what
+//! kubelet or another pod needs.
 
 mod limiter;
 mod metered;
@@ -47,7 +47,7 @@ pub struct Account {
     buffers: Mutex<ReadBuffers>,
 }
 
-/// Given back when it is dropped.
+/// An amount of quota, which is released when this is dropped.
 pub struct Permit {
     account: Arc<Account>,
     kind: QuotaKind,
@@ -143,12 +143,12 @@ impl Account {
         (self.limits.limiter.lock()).is_within_share(self.id, kind, taken, Instant::now())
     }
 
-    /// For as long as the connection lasts.
+    /// Takes more memory, which is held until the connection closes. Returns whether there was room.
     pub fn grow(&self, bytes: usize) -> bool {
         (self.limits.limiter.lock()).take(self.id, QuotaKind::Open, bytes, Instant::now())
     }
 
-    /// Also past its own limit, for what cannot be refused.
+    /// Takes quota even past the flow's own limit, for what cannot be refused.
     fn hold(self: &Arc<Self>, kind: QuotaKind, amount: usize) -> Option<Permit> {
         let taken = Instant::now();
         let granted = self

@@ -1,4 +1,4 @@
-//! A pod's request: let in or refused, and counted until its reply has been read.
+//! Admits or refuses a pod's request, and counts it until its reply has been read.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::upstream::KEPT_BODY_BYTES;
 
 /// What an open request takes besides its head: its tasks, and its view's watch on the server.
 const REQUEST_BYTES: usize = 8 << 10;
-/// And until it is answered: the state of that, and what the server sends ahead.
+/// What it takes in addition until it is answered: the handler's state, and what the server sends ahead.
 const UNANSWERED_BYTES: usize = 64 << 10;
 /// A header's place in the maps of the request and of its copy for the server.
 const HEADER_BYTES: usize = 192;

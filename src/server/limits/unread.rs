@@ -15,7 +15,7 @@ use crate::api::body::{Body, BodyError};
 use crate::host::priority::PodRequest;
 use crate::server::forward::Streamed;
 
-/// A request's own share covers a piece of this size.
+/// The request's own permit covers a piece of this size.
 const SMALL_PIECE: usize = 4 << 10;
 
 /// While a piece from the server waits, more of them arrive, and keep the buffers that they came in.
@@ -45,7 +45,7 @@ struct CountedBody {
     work: Arc<PodRequest>,
     /// What each piece counts for besides itself.
     behind: usize,
-    /// Also held by each piece, since the last outlives the body.
+    /// Each piece holds this too, since the last piece outlives the body.
     permit: Arc<Permit>,
     /// Taken from the body before the reply's head was sent, with what was left of it then.
     first: Option<Box<(Next, SizeHint)>>,
@@ -53,12 +53,12 @@ struct CountedBody {
     written: Option<oneshot::Receiver<()>>,
 }
 
-/// A piece that there is no room for breaks the reply off.
+/// Counts each piece of the body. If there is no room for one, the reply is aborted.
 pub fn count(response: Response<Body>, permit: Permit, work: Arc<PodRequest>) -> Response<Body> {
     CountedBody::wrap(response, permit, work).map(Body::new)
 }
 
-/// The same, but `None` if there is no room for a piece that has been made already.
+/// Like [`count`], but returns `None` if there is no room for a first piece that is already available.
 pub fn count_or_refuse(
     response: Response<Body>,
     permit: Permit,

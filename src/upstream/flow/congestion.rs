@@ -52,10 +52,10 @@ pub struct Sample {
 
 pub struct Congestion {
     pub window: usize,
-    /// With no queue of our own making.
+    /// The round trip without any queue that we cause.
     pub round_trip: Duration,
     arrivals: Meter,
-    /// The same over a shorter time, in which a flight comes at the link's own rate.
+    /// Arrivals over a shorter span, within which a burst comes at the link's full rate.
     flight: Meter,
     last: Option<(Sample, Instant)>,
 }
@@ -91,7 +91,8 @@ impl Congestion {
         let quarter = self.span() / 4;
         self.flight.add(bytes, quarter, now);
         if !self.has_queue() {
-            // A ping would tell too late: credit cannot be taken back.
+            // The window grows only as far as the measured rate allows, since granted credit cannot be taken
+            // back.
             let fitting = self.flight.bytes as f64 * self.target_delay().div_duration_f64(quarter);
             let grown = (GAIN * self.arrivals.bytes).min(fitting as usize);
             self.resize(self.window.max(grown));

@@ -28,25 +28,25 @@ use congestion::Congestion;
 use uploads::Uploads;
 use windows::{ConnectionId, Grant, Windows};
 
-/// What h2 has of a reply. It is emptied to reset the stream, which frees what is unread.
+/// h2's receiving end of a reply. Taking it out resets the stream, which frees the unread data.
 pub type Received = Arc<Mutex<Option<h2::RecvStream>>>;
 
 struct State {
     windows: Windows,
-    /// Of the tasks that write to the connections.
+    /// Wakes the tasks that write to the connections.
     wakers: HashMap<ConnectionId, Waker>,
     replies: HashMap<(ConnectionId, u32), Received>,
-    /// Those that are to be reset, which cannot be done from within h2.
+    /// Replies whose streams must be reset, which cannot be done from within h2.
     to_reset: Vec<Received>,
     last_queue: Option<Instant>,
 }
 
-/// Of one server.
+/// Flow control for all connections to one server.
 pub struct Flow {
     state: Mutex<State>,
     /// Fires when a ping should measure the link.
     pub wants_sample: Notify,
-    /// The pods', and the node's.
+    /// Upload pacing for the pods, and for the node.
     uploads: [Uploads; 2],
 }
 
@@ -89,13 +89,13 @@ impl Flow {
         self.state.lock().windows.congestion.round_trip
     }
 
-    /// In bytes a second, as far as it has been filled.
+    /// The link's rate in bytes a second, as far as it has been measured.
     pub fn rate(&self) -> f64 {
         let congestion = &self.state.lock().windows.congestion;
         congestion.window as f64 / congestion.target_delay().as_secs_f64()
     }
 
-    /// Data is arriving, and the answer to a ping is late.
+    /// Records that the link is congested: data is arriving, and the answer to a ping is late.
     pub fn note_queue(&self) {
         self.state.lock().last_queue = Some(Instant::now());
     }
@@ -117,7 +117,7 @@ impl Flow {
     }
 }
 
-/// One connection's part in it.
+/// One connection's handle on the [`Flow`].
 #[derive(Clone)]
 pub struct ConnectionFlow {
     flow: Arc<Flow>,
@@ -162,7 +162,7 @@ impl ConnectionFlow {
         uploads.admit(wanted, guess, weight, drain).await
     }
 
-    /// To be called whenever h2 has run.
+    /// Resets the streams that hold too much unread data. Call it whenever h2 has run.
     pub fn reset_streams(&self) {
         let to_reset = std::mem::take(&mut self.flow.state.lock().to_reset);
         for reply in to_reset {
@@ -186,7 +186,7 @@ impl ConnectionFlow {
         }
     }
 
-    /// The waker is woken when there are more.
+    /// Takes the grants that are ready to send. The waker is woken when there are more.
     fn take_grants(&self, last_stream: u32, waker: &Waker) -> Vec<Grant> {
         let mut state = self.flow.state.lock();
         state.wakers.insert(self.id, waker.clone());
@@ -213,7 +213,7 @@ impl StreamRef {
     }
 }
 
-/// One stream's part in it, which ends when this is dropped.
+/// One stream's handle on the [`Flow`]. Dropping it closes the stream's window.
 pub struct StreamFlow(StreamRef);
 
 impl StreamFlow {
@@ -249,7 +249,7 @@ impl Drop for StreamFlow {
 #[derive(Clone)]
 pub struct Wide;
 
-/// Lets a reader say that much is coming, before that shows.
+/// Lets a reader announce a large reply, so that the stream's window is widened in advance.
 #[derive(Clone, Default)]
 pub struct Window(Option<StreamRef>);
 

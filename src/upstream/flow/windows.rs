@@ -1,4 +1,4 @@
-//! Who is granted how much. A stream's window bounds memory, and a connection's the link's queue.
+//! Divides flow-control credit. Stream windows bound memory, and connection windows bound the link's queue.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -26,7 +26,7 @@ const STREAM_GAIN: usize = 4;
 /// spared, and count only against watches, which can be resumed.
 const MAX_UNREAD: usize = 5 << 19;
 
-/// HTTP/2's own, and all that heartbeats need.
+/// This is HTTP/2's default, and is all that heartbeats need.
 const INITIAL_CONNECTION_WINDOW: usize = 65_535;
 const MIN_CONNECTION_WINDOW: usize = 4 << 10;
 /// While the node waits for a reply, it has this many shares of the link to the pods' one.
@@ -56,7 +56,7 @@ struct Stream {
     /// It is a get or a list.
     awaited: bool,
     has_opening: bool,
-    /// Its reader answers for the memory.
+    /// Its reader has widened it, and accounts for the memory itself.
     widened: bool,
     ended: bool,
 }
@@ -88,7 +88,7 @@ struct Connection {
     arrivals: Meter,
     /// Until when it counts as using its share of the link.
     busy_until: Instant,
-    /// Its gets and lists that are under way, and until when they count as getting on.
+    /// How many gets and lists are under way, and until when they count as making progress.
     awaited: usize,
     moving_until: Instant,
     unsent: Vec<Grant>,
@@ -103,7 +103,7 @@ impl Connection {
     }
 }
 
-/// Of all connections to one server.
+/// The windows of all connections to one server.
 pub struct Windows {
     pub congestion: Congestion,
     connections: HashMap<ConnectionId, Connection>,
@@ -240,7 +240,7 @@ impl Windows {
         });
     }
 
-    /// Its reader has had all that has come, and waits for more.
+    /// Records that the reader has consumed everything, and waits for more.
     pub fn drained(&mut self, id: ConnectionId, stream: u32) {
         let wide = self.wide();
         self.change(id, stream, |stream| {
@@ -268,7 +268,7 @@ impl Windows {
         }
     }
 
-    /// Pods yield to the node in that direction too, where its acknowledgements travel.
+    /// Pods also yield to the node when uploading, since the node's acknowledgements travel that way.
     pub fn upload_weight(&self, pool: Pool) -> usize {
         match self.pods_yield && !pool.is_nodes() {
             true => NODE_SHARES,
@@ -280,7 +280,7 @@ impl Windows {
         (self.connections.get(&id)).is_some_and(|connection| !connection.unsent.is_empty())
     }
 
-    /// Those for the connection, and for its streams up to `last_stream`.
+    /// Takes the grants for the connection, and for its streams up to `last_stream`.
     pub fn take_grants(&mut self, id: ConnectionId, last_stream: u32) -> Vec<Grant> {
         let unsent = self.connections.get_mut(&id).map(|it| &mut it.unsent);
         let is_open = |(stream, _): &mut Grant| *stream <= last_stream;
@@ -317,7 +317,7 @@ impl Windows {
         change(state);
         let most = match (connection.pool.is_nodes(), state.widened) {
             (true, _) => usize::MAX,
-            // Their connection may have credit to spare, which a stream's would let loose at once.
+            // The pods' connection may have spare credit, which a large stream window would release at once.
             _ if self.pods_yield => self.congestion.window / (2 * NODE_SHARES),
             (false, true) => PODS_WIDE / self.peers(id).filter(|(.., it)| it.widened).count(),
             (false, false) => usize::MAX,
