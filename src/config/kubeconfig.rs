@@ -28,10 +28,10 @@ pub struct Kubeconfig {
 
 /// Why a kubeconfig cannot be used. No message quotes a value that could be a secret.
 #[derive(Debug, thiserror::Error)]
-#[error("kubeconfig {}: {fault}", path.display())]
+#[error("kubeconfig {}: {cause}", path.display())]
 pub struct KubeconfigError {
     path: PathBuf,
-    fault: FileError,
+    cause: FileError,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,11 +56,11 @@ enum FileError {
     },
     #[error("it has more than one {kind} named {name:?}")]
     Repeated { kind: &'static str, name: String },
-    #[error("{kind} {name:?} {flaw}")]
+    #[error("{kind} {name:?} {cause}")]
     Entry {
         kind: &'static str,
         name: String,
-        flaw: EntryError,
+        cause: EntryError,
     },
 }
 
@@ -109,9 +109,9 @@ impl Kubeconfig {
             directory.pop();
             File::parse(&text)?.select(context, &directory)
         };
-        load().map_err(|fault| KubeconfigError {
+        load().map_err(|cause| KubeconfigError {
             path: path.to_owned(),
-            fault,
+            cause,
         })
     }
 
@@ -439,7 +439,7 @@ fn resolve<T, U>(
         (Some(Named { body, others, .. }), None) => others
             .check()
             .and_then(|()| check(body))
-            .map_err(|flaw| FileError::Entry { kind, name, flaw }),
+            .map_err(|cause| FileError::Entry { kind, name, cause }),
     }
 }
 

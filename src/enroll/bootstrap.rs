@@ -28,7 +28,7 @@ pub struct Bootstrap {
     pub organizations: Vec<String>,
 }
 
-pub enum BootstrapSource {
+pub enum Source {
     File(PathBuf),
     Flag(JoinToken),
 }
@@ -52,31 +52,26 @@ impl Bootstrap {
 
 impl CertificateManager {
     /// A token that was posted to `/v1/token` is the newest, so it comes first.
-    pub(super) fn bootstrap_sources(&self) -> Vec<BootstrapSource> {
+    pub(super) fn bootstrap_sources(&self) -> Vec<Source> {
         let (Bootstrap { file, token, .. }, pki) =
             (&self.settings.bootstrap, Pki::of(&self.settings));
         let file = file.clone().filter(|file| *file != pki.bootstrap());
-        let files = [pki.bootstrap()]
-            .into_iter()
-            .chain(file)
-            .map(BootstrapSource::File);
-        files
-            .chain(token.clone().map(BootstrapSource::Flag))
-            .collect()
+        let files = [pki.bootstrap()].into_iter().chain(file).map(Source::File);
+        files.chain(token.clone().map(Source::Flag)).collect()
     }
 
     /// Returns `None` if the source has no credentials. In an `outage`, they count only if they bring a CA
     /// that the node lacks, since no others would get further than the node's own.
     pub(super) async fn bootstrap_credentials(
         self: &Arc<Self>,
-        source: BootstrapSource,
+        source: Source,
         held: &HeldCerts,
         outage: bool,
     ) -> Result<Option<Credentials>, Warning> {
         let path = match source {
-            BootstrapSource::File(path) => path,
-            BootstrapSource::Flag(_) if outage => return Ok(None),
-            BootstrapSource::Flag(token) => {
+            Source::File(path) => path,
+            Source::Flag(_) if outage => return Ok(None),
+            Source::Flag(token) => {
                 let roots = discovery::roots(self, &token, &held.roots).await;
                 let roots = roots.map_err(|cause| {
                     let fix =

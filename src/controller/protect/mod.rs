@@ -31,14 +31,14 @@ pub async fn run(context: &Context) -> Infallible {
         while let Some((name, write)) = queue.begin() {
             writes.push(async move { (writer.send(&write).await, name, write) });
         }
-        let alarm = queue.alarm();
+        let next_due = queue.next_due();
         tokio::select! {
             change = changes.next() => match change {
-                Change::Node(name) | Change::Pods(name) => queue.look_at(&name),
+                Change::Node(name) | Change::Pods(name) => queue.reconcile(&name),
             },
             Some((outcome, name, write)) = writes.next() => queue.end(&name, &write, outcome),
-            () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {
-                queue.ring();
+            () = sleep_until(next_due.unwrap_or_else(Instant::now)), if next_due.is_some() => {
+                queue.reconcile_due();
                 tokio::task::yield_now().await;
             }
         }

@@ -40,7 +40,7 @@ struct Entry {
     /// From the last pass.
     writes: Vec<(Write, Option<Timestamp>)>,
     passed: Option<Instant>,
-    alarm: Option<Instant>,
+    next_due: Option<Instant>,
     /// Its place in the queue.
     queued: Option<Priority>,
 }
@@ -48,7 +48,7 @@ struct Entry {
 pub struct WorkQueue<'a> {
     context: &'a Context,
     nodes: HashMap<String, Entry>,
-    alarms: BTreeSet<(Instant, String)>,
+    due_times: BTreeSet<(Instant, String)>,
     queue: BTreeSet<(Priority, String)>,
     /// By node: the write that is waited for, and until when.
     awaited: HashMap<String, (Target, Instant)>,
@@ -85,7 +85,7 @@ impl<'a> WorkQueue<'a> {
         Self {
             context,
             nodes: HashMap::new(),
-            alarms: BTreeSet::new(),
+            due_times: BTreeSet::new(),
             queue: BTreeSet::new(),
             awaited: HashMap::new(),
             in_flight: Default::default(),
@@ -94,21 +94,23 @@ impl<'a> WorkQueue<'a> {
     }
 
     /// The node, or a pod of it, has changed.
-    pub fn look_at(&mut self, name: &str) {
+    pub fn reconcile(&mut self, name: &str) {
         let entry = self.nodes.entry(name.into()).or_default();
         let due = entry.passed.map_or_else(Instant::now, |last| last + FRESH);
-        if entry.alarm.is_none_or(|alarm| due < alarm) {
+        if entry.next_due.is_none_or(|next_due| due < next_due) {
             self.set_alarm(name, Some(due));
         }
     }
 
-    /// When to call [`Self::ring`].
-    pub fn alarm(&self) -> Option<Instant> {
+    /// When to call [`Self::reconcile_due`].
+    pub fn next_due(&self) -> Option<Instant> {
         let patience = self.awaited.values().map(|(_, until)| *until);
-        patience.chain(self.alarms.first().map(|(at, _)| *at)).min()
+        patience
+            .chain(self.due_times.first().map(|(at, _)| *at))
+            .min()
     }
 
-    pub fn ring(&mut self) {
+    pub fn reconcile_due(&mut self) {
         let now = Instant::now();
         let slow = self.awaited.extract_if(|_, (_, until)| *until <= now);
         for (name, _) in Vec::from_iter(slow) {
@@ -116,7 +118,7 @@ impl<'a> WorkQueue<'a> {
         }
         // The webhook shares this thread, so a fleet's passes are not made in one go.
         while now.elapsed() < FRESH
-            && let Some((_, name)) = self.alarms.first().filter(|(at, _)| *at <= now).cloned()
+            && let Some((_, name)) = self.due_times.first().filter(|(at, _)| *at <= now).cloned()
         {
             self.pass(&name);
         }
@@ -171,7 +173,7 @@ impl<'a> WorkQueue<'a> {
         conclude(self.context, name, memory, write, outcome);
         writes.retain(|(write, _)| !memory.attempts.is_superseded(write));
         self.requeue(name);
-        self.look_at(name);
+        self.reconcile(name);
     }
 
     fn pass(&mut self, name: &str) {
@@ -193,10 +195,10 @@ impl<'a> WorkQueue<'a> {
 
     fn set_alarm(&mut self, name: &str, time: Option<Instant>) {
         let entry = self.nodes.entry(name.into()).or_default();
-        if let Some(old) = std::mem::replace(&mut entry.alarm, time) {
-            self.alarms.remove(&(old, name.into()));
+        if let Some(old) = std::mem::replace(&mut entry.next_due, time) {
+            self.due_times.remove(&(old, name.into()));
         }
-        self.alarms.extend(time.map(|time| (time, name.into())));
+        self.due_times.extend(time.map(|time| (time, name.into())));
     }
 
     fn requeue(&mut self, name: &str) {

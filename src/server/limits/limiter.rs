@@ -23,7 +23,7 @@ pub enum FlowKey {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QuotaKind {
+pub enum Quota {
     /// Bytes that connections and open requests take.
     Open,
     /// Bytes of replies that wait to be read.
@@ -32,7 +32,7 @@ pub enum QuotaKind {
     Refusals,
 }
 
-pub struct Quota {
+pub struct Limit {
     pub each: usize,
     pub all: usize,
     /// A flow that holds this little is never evicted. Amounts up to this size may also use the reserve.
@@ -40,14 +40,14 @@ pub struct Quota {
     reserve: usize,
 }
 
-impl QuotaKind {
-    pub const fn limit(self) -> Quota {
+impl Quota {
+    pub const fn limit(self) -> Limit {
         let (each, all, modest, reserve) = match self {
             Self::Open => (3 << 20, 27 << 18, 96 << 10, 0),
             Self::Unread => (2 << 20, 3 << 19, 192 << 10, 1 << 20),
             Self::Refusals => (256, 512, 8, 0),
         };
-        Quota {
+        Limit {
             each,
             all,
             modest,
@@ -126,8 +126,8 @@ impl Limiter {
         }
     }
 
-    pub fn held(&self, flow: FlowKey, kind: QuotaKind) -> usize {
-        (self.flows.get(&flow)).map_or(0, |(held, _)| held[kind as usize])
+    pub fn held(&self, flow: FlowKey, quota: Quota) -> usize {
+        (self.flows.get(&flow)).map_or(0, |(held, _)| held[quota as usize])
     }
 
     pub fn queues(&self, id: u64, now: Instant) -> Arc<Queues> {
@@ -143,15 +143,9 @@ impl Limiter {
     }
 
     /// Whether the connection's flow holds less than its own limit, not counting `taken`.
-    pub fn is_within_share(
-        &mut self,
-        id: u64,
-        kind: QuotaKind,
-        taken: usize,
-        now: Instant,
-    ) -> bool {
-        let held = self.flow(id).map(|flow| self.held(flow, kind));
-        let within = held.is_some_and(|held| held < kind.limit().each + taken);
+    pub fn is_within_share(&mut self, id: u64, quota: Quota, taken: usize, now: Instant) -> bool {
+        let held = self.flow(id).map(|flow| self.held(flow, quota));
+        let within = held.is_some_and(|held| held < quota.limit().each + taken);
         if !within {
             self.penalize(id, 1, now);
         }
@@ -160,48 +154,48 @@ impl Limiter {
 
     /// Returns whether there was room, or could be made. The last amount may overstep the limit, so
     /// that no single thing is too large.
-    pub fn take(&mut self, id: u64, kind: QuotaKind, amount: usize, now: Instant) -> bool {
+    pub fn take(&mut self, id: u64, quota: Quota, amount: usize, now: Instant) -> bool {
         let Some(flow) = self.flow(id) else {
             return false;
         };
-        let (limit, own) = (kind.limit(), self.held(flow, kind));
+        let (limit, own) = (quota.limit(), self.held(flow, quota));
         let all = limit.all + usize::from(amount <= limit.modest) * limit.reserve;
         if self.is_greedy(flow, now) {
             // This refusal is not counted, or on a busy node the flow would stay greedy for ever.
-            let total = self.total[kind as usize];
+            let total = self.total[quota as usize];
             if total >= all || total - own >= limit.all / 2 {
                 self.trim(now);
                 return false;
             }
         } else {
-            while self.total[kind as usize] >= all {
-                let Some(victim) = self.victim(flow, kind, now) else {
+            while self.total[quota as usize] >= all {
+                let Some(victim) = self.victim(flow, quota, now) else {
                     self.penalize(id, 1, now);
                     return false;
                 };
                 self.evict(victim, now);
             }
         }
-        self.add(flow, only(kind, amount));
+        self.add(flow, only(quota, amount));
         if let Some(connection) = self.connections.get_mut(&id) {
-            connection.held[kind as usize] += amount;
-            (connection.pieces).extend((kind == QuotaKind::Unread).then_some(now));
+            connection.held[quota as usize] += amount;
+            (connection.pieces).extend((quota == Quota::Unread).then_some(now));
         }
         true
     }
 
     /// `taken` is the time that [`Limiter::take`] was given.
-    pub fn give_back(&mut self, id: u64, kind: QuotaKind, amount: usize, taken: Instant) {
+    pub fn give_back(&mut self, id: u64, quota: Quota, amount: usize, taken: Instant) {
         let Some(connection) = self.connections.get_mut(&id) else {
             return;
         };
-        connection.held[kind as usize] -= amount;
+        connection.held[quota as usize] -= amount;
         let piece = connection.pieces.iter().position(|&made| made == taken);
-        if let Some(piece) = piece.filter(|_| kind == QuotaKind::Unread) {
+        if let Some(piece) = piece.filter(|_| quota == Quota::Unread) {
             connection.pieces.remove(piece);
         }
         let flow = connection.flow;
-        self.subtract(flow, only(kind, amount));
+        self.subtract(flow, only(quota, amount));
     }
 
     /// Closes a connection that holds too much.
@@ -214,20 +208,18 @@ impl Limiter {
     }
 
     /// The connection that must give way to `asking`, if any.
-    fn victim(&self, asking: FlowKey, kind: QuotaKind, now: Instant) -> Option<u64> {
-        let much = 2 * self.held(asking, kind) + kind.limit().modest;
+    fn victim(&self, asking: FlowKey, quota: Quota, now: Instant) -> Option<u64> {
+        let much = 2 * self.held(asking, quota) + quota.limit().modest;
         let rank = |connection: &Connection| {
-            let (flow, held) = (connection.flow, connection.held[kind as usize]);
-            let is_excessive = match kind {
-                QuotaKind::Unread => {
-                    (connection.pieces.first()).is_some_and(|&at| at + STALLED <= now)
-                }
-                QuotaKind::Open | QuotaKind::Refusals => self.held(flow, kind) > much,
+            let (flow, held) = (connection.flow, connection.held[quota as usize]);
+            let is_excessive = match quota {
+                Quota::Unread => (connection.pieces.first()).is_some_and(|&at| at + STALLED <= now),
+                Quota::Open | Quota::Refusals => self.held(flow, quota) > much,
             };
             let is_greedy = self.is_greedy(flow, now);
             let is_unknown = matches!(flow, FlowKey::Address(_));
             (flow != asking && held > 0 && (is_greedy || is_excessive))
-                .then(|| (is_greedy, is_unknown, self.held(flow, kind), held))
+                .then(|| (is_greedy, is_unknown, self.held(flow, quota), held))
         };
         let connections = self.connections.iter();
         let ranked = connections.filter_map(|(&id, connection)| Some((rank(connection)?, id)));
@@ -265,17 +257,17 @@ impl Limiter {
 
     fn add(&mut self, flow: FlowKey, amounts: Amounts) {
         let (held, _) = self.flows.entry(flow).or_default();
-        for (kind, amount) in amounts.into_iter().enumerate() {
-            held[kind] += amount;
-            self.total[kind] += amount;
+        for (quota, amount) in amounts.into_iter().enumerate() {
+            held[quota] += amount;
+            self.total[quota] += amount;
         }
     }
 
     fn subtract(&mut self, flow: FlowKey, amounts: Amounts) {
         let (held, _) = self.flows.entry(flow).or_default();
-        for (kind, amount) in amounts.into_iter().enumerate() {
-            held[kind] -= amount;
-            self.total[kind] -= amount;
+        for (quota, amount) in amounts.into_iter().enumerate() {
+            held[quota] -= amount;
+            self.total[quota] -= amount;
         }
         if *held == Amounts::default() {
             self.flows.remove(&flow);
@@ -283,9 +275,9 @@ impl Limiter {
     }
 }
 
-fn only(kind: QuotaKind, amount: usize) -> Amounts {
+fn only(quota: Quota, amount: usize) -> Amounts {
     let mut amounts = Amounts::default();
-    amounts[kind as usize] = amount;
+    amounts[quota as usize] = amount;
     amounts
 }
 
@@ -310,16 +302,13 @@ mod tests {
             for _ in 0..2000 {
                 let greedy = connect(&mut limiter, random.u8(1..=pods));
                 for _ in 0..50 {
-                    if limiter.is_within_share(greedy, QuotaKind::Open, 0, now) {
-                        limiter.take(greedy, QuotaKind::Open, REQUEST, now);
+                    if limiter.is_within_share(greedy, Quota::Open, 0, now) {
+                        limiter.take(greedy, Quota::Open, REQUEST, now);
                     }
                 }
-                assert!(
-                    limiter.take(modest, QuotaKind::Open, REQUEST, now),
-                    "{pods}"
-                );
-                assert!(limiter.total[0] < QuotaKind::Open.limit().all + REQUEST);
-                limiter.give_back(modest, QuotaKind::Open, REQUEST, now);
+                assert!(limiter.take(modest, Quota::Open, REQUEST, now), "{pods}");
+                assert!(limiter.total[0] < Quota::Open.limit().all + REQUEST);
+                limiter.give_back(modest, Quota::Open, REQUEST, now);
                 if (limiter.connections.get(&greedy)).is_some_and(|it| it.held[0] == 0) {
                     limiter.close(greedy);
                 }
@@ -336,8 +325,8 @@ mod tests {
         limiter.evict(earlier, now);
         let pod = connect(&mut limiter, 1);
         for piece in [1_000_000, 1_000_000, 64_000] {
-            assert!(limiter.is_within_share(pod, QuotaKind::Unread, 0, now));
-            assert!(limiter.take(pod, QuotaKind::Unread, piece, now));
+            assert!(limiter.is_within_share(pod, Quota::Unread, 0, now));
+            assert!(limiter.take(pod, Quota::Unread, piece, now));
         }
     }
 
@@ -346,17 +335,17 @@ mod tests {
         let (mut limiter, now, all) = (
             Limiter::default(),
             Instant::now(),
-            QuotaKind::Unread.limit().all,
+            Quota::Unread.limit().all,
         );
         let [slow, other] = [1, 2].map(|pod| connect(&mut limiter, pod));
-        assert!(limiter.take(slow, QuotaKind::Unread, all, now));
-        assert!(!limiter.take(other, QuotaKind::Unread, all, now));
+        assert!(limiter.take(slow, Quota::Unread, all, now));
+        assert!(!limiter.take(other, Quota::Unread, all, now));
         assert!(limiter.flow(slow).is_some());
 
-        assert!(limiter.take(other, QuotaKind::Unread, all, now + STALLED));
+        assert!(limiter.take(other, Quota::Unread, all, now + STALLED));
         assert!(limiter.flow(slow).is_none());
         let again = connect(&mut limiter, 1);
-        assert!(!limiter.take(again, QuotaKind::Unread, all, now + PENALTY_TIME));
-        assert!(limiter.take(again, QuotaKind::Unread, all, now + STALLED + PENALTY_TIME));
+        assert!(!limiter.take(again, Quota::Unread, all, now + PENALTY_TIME));
+        assert!(limiter.take(again, Quota::Unread, all, now + STALLED + PENALTY_TIME));
     }
 }

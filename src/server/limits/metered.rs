@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::limiter::QuotaKind;
+use super::limiter::Quota;
 use super::{Account, Permit};
 
 /// How much of HTTP/2 is read in one turn. A few bytes of it can make a whole request.
@@ -111,7 +111,7 @@ impl AsyncWrite for Metered {
         if written.is_ready() {
             self.blocked.take().inspect(|_| cx.waker().wake_by_ref());
         } else if self.blocked.is_none() {
-            let permit = self.account.hold(QuotaKind::Open, BLOCKED_BYTES);
+            let permit = self.account.hold(Quota::Open, BLOCKED_BYTES);
             self.blocked = Some(permit.ok_or_else(|| self.no_room())?);
         }
         written

@@ -22,7 +22,7 @@ use tokio::time::Instant;
 pub use metered::Metered;
 
 use crate::host::priority::Queues;
-use limiter::{FlowKey, Limiter, QuotaKind};
+use limiter::{FlowKey, Limiter, Quota};
 use metered::ReadBuffers;
 
 /// What an idle connection takes, with TLS and HTTP/2.
@@ -50,7 +50,7 @@ pub struct Account {
 /// An amount of quota, which is released when this is dropped.
 pub struct Permit {
     account: Arc<Account>,
-    kind: QuotaKind,
+    quota: Quota,
     amount: usize,
     taken: Instant,
 }
@@ -71,20 +71,20 @@ impl Limits {
             closed,
             buffers: Mutex::default(),
         });
-        if account.is_within_share(QuotaKind::Open, 0) && account.grow(bytes) {
+        if account.is_within_share(Quota::Open, 0) && account.grow(bytes) {
             return Ok(account);
         }
         let refusal = format!(
             "too many connections from {address}; {}",
-            limit(QuotaKind::Open)
+            limit(Quota::Open)
         );
         tracing::warn!("refusing a connection: {refusal}");
         Err(refusal)
     }
 }
 
-fn limit(kind: QuotaKind) -> String {
-    let [each, all] = [kind.limit().each, kind.limit().all].map(|bytes| bytes >> 10);
+fn limit(quota: Quota) -> String {
+    let [each, all] = [quota.limit().each, quota.limit().all].map(|bytes| bytes >> 10);
     format!("the limit is {each} KiB for each identity and {all} KiB in all")
 }
 
@@ -139,33 +139,33 @@ impl Account {
         tokio::task::yield_now().await;
     }
 
-    fn is_within_share(&self, kind: QuotaKind, taken: usize) -> bool {
-        (self.limits.limiter.lock()).is_within_share(self.id, kind, taken, Instant::now())
+    fn is_within_share(&self, quota: Quota, taken: usize) -> bool {
+        (self.limits.limiter.lock()).is_within_share(self.id, quota, taken, Instant::now())
     }
 
     /// Takes more memory, which is held until the connection closes. Returns whether there was room.
     pub fn grow(&self, bytes: usize) -> bool {
-        (self.limits.limiter.lock()).take(self.id, QuotaKind::Open, bytes, Instant::now())
+        (self.limits.limiter.lock()).take(self.id, Quota::Open, bytes, Instant::now())
     }
 
     /// Takes quota even past the flow's own limit, for what cannot be refused.
-    fn hold(self: &Arc<Self>, kind: QuotaKind, amount: usize) -> Option<Permit> {
+    fn hold(self: &Arc<Self>, quota: Quota, amount: usize) -> Option<Permit> {
         let taken = Instant::now();
         let granted = self
             .limits
             .limiter
             .lock()
-            .take(self.id, kind, amount, taken);
+            .take(self.id, quota, amount, taken);
         granted.then(|| Permit {
             account: self.clone(),
-            kind,
+            quota,
             amount,
             taken,
         })
     }
 
-    fn take(self: &Arc<Self>, kind: QuotaKind, amount: usize) -> Option<Permit> {
-        (self.is_within_share(kind, 0)).then(|| self.hold(kind, amount))?
+    fn take(self: &Arc<Self>, quota: Quota, amount: usize) -> Option<Permit> {
+        (self.is_within_share(quota, 0)).then(|| self.hold(quota, amount))?
     }
 
     fn evict(&self) {
@@ -182,6 +182,6 @@ impl Drop for Account {
 impl Drop for Permit {
     fn drop(&mut self) {
         let Account { limits, id, .. } = &*self.account;
-        (limits.limiter.lock()).give_back(*id, self.kind, self.amount, self.taken);
+        (limits.limiter.lock()).give_back(*id, self.quota, self.amount, self.taken);
     }
 }

@@ -6,7 +6,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::UPGRADE;
 use hyper::{Request, Response};
 
-use super::limiter::QuotaKind;
+use super::limiter::Quota;
 use super::{Account, Permit, limit, unread};
 use crate::api::body::{self, Body};
 use crate::api::status;
@@ -46,11 +46,9 @@ impl Account {
         client: Arc<Client>,
     ) -> impl Future<Output = Answer> + Send + use<H> {
         self.buffers.lock().begin_request();
-        let admitted = match self.is_within_share(QuotaKind::Unread, 0) {
-            true => self
-                .take(QuotaKind::Open, weight(&request))
-                .ok_or(QuotaKind::Open),
-            false => Err(QuotaKind::Unread),
+        let admitted = match self.is_within_share(Quota::Unread, 0) {
+            true => self.take(Quota::Open, weight(&request)).ok_or(Quota::Open),
+            false => Err(Quota::Unread),
         };
         let answering = admitted
             .map(|permit| Box::pin(answer(permit, handler, request, client)))
@@ -64,14 +62,14 @@ impl Account {
     }
 
     /// Even a refusal takes memory until it is read, so too many of them end the connection.
-    fn refuse(self: &Arc<Self>, full: QuotaKind) -> Response<Body> {
-        let Some(permit) = self.take(QuotaKind::Refusals, 1) else {
+    fn refuse(self: &Arc<Self>, full: Quota) -> Response<Body> {
+        let Some(permit) = self.take(Quota::Refusals, 1) else {
             self.evict();
             return status::too_many("too many refusals have not been read").map(body::full);
         };
         let cause = match full {
-            QuotaKind::Unread => "earlier replies have not been read",
-            QuotaKind::Open | QuotaKind::Refusals => "too many open requests",
+            Quota::Unread => "earlier replies have not been read",
+            Quota::Open | Quota::Refusals => "too many open requests",
         };
         let message = format!("{cause}; {}", limit(full));
         tracing::warn!("refusing a pod's request: {message}");
@@ -88,14 +86,14 @@ async fn answer(
     let account = permit.account.clone();
     account.turn().await;
     // An earlier request may have shown whose connection this is.
-    if !account.is_within_share(QuotaKind::Open, permit.amount) {
-        return Answer::Response(account.refuse(QuotaKind::Open));
+    if !account.is_within_share(Quota::Open, permit.amount) {
+        return Answer::Response(account.refuse(Quota::Open));
     }
     let queues = account.queues();
     let slot = queues.slot().await;
-    let unanswered = (!slot.is_extra).then(|| account.hold(QuotaKind::Open, UNANSWERED_BYTES));
+    let unanswered = (!slot.is_extra).then(|| account.hold(Quota::Open, UNANSWERED_BYTES));
     if let Some(None) = unanswered {
-        return Answer::Response(account.refuse(QuotaKind::Open));
+        return Answer::Response(account.refuse(Quota::Open));
     }
     let (repeatable, work) = (
         request.method().is_safe(),
@@ -115,7 +113,7 @@ async fn answer(
         }
         Answer::Response(response) => {
             let counted = unread::count_or_refuse(response, permit, work);
-            Answer::Response(counted.unwrap_or_else(|| account.refuse(QuotaKind::Unread)))
+            Answer::Response(counted.unwrap_or_else(|| account.refuse(Quota::Unread)))
         }
     }
 }

@@ -10,7 +10,7 @@ use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::sync::oneshot;
 
 use super::Permit;
-use super::limiter::QuotaKind;
+use super::limiter::Quota;
 use crate::api::body::{Body, BodyError};
 use crate::host::priority::PodRequest;
 use crate::server::forward::Streamed;
@@ -97,7 +97,7 @@ impl CountedBody {
         Poll::Ready(Some(piece.map_or_else(Ok, |piece| {
             let permit = match piece.len() + self.behind {
                 ..=SMALL_PIECE => None,
-                bytes => Some((self.permit.account.take(QuotaKind::Unread, bytes)).ok_or(NoRoom)?),
+                bytes => Some((self.permit.account.take(Quota::Unread, bytes)).ok_or(NoRoom)?),
             };
             let (sent, written) = oneshot::channel::<()>();
             self.written = Some(written);
