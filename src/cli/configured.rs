@@ -114,10 +114,7 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
 
     let (values, validation) = line.validate(&settings, last_good.as_ref(), purpose);
     if purpose == Purpose::Start && !has_worked && !validation.mistakes.is_empty() {
-        let mistakes = validation
-            .mistakes
-            .iter()
-            .map(|each| plain(&each.to_string()));
+        let mistakes = validation.mistakes.iter().map(|it| plain(&it.to_string()));
         let message = mistakes.collect::<Vec<_>>().join("\n       ") + "\n";
         return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
     }

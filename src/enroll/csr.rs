@@ -96,11 +96,7 @@ impl Csr {
         templates: Vec<CsrTemplate>,
         now: SystemTime,
     ) -> CsrState {
-        let pending = match self
-            .pending
-            .take()
-            .filter(|pending| pending.templates == templates)
-        {
+        let pending = match self.pending.take().filter(|it| it.templates == templates) {
             Some(pending) => pending,
             None => match Key::generate() {
                 Ok(key) => OpenRequest {

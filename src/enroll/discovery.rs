@@ -97,11 +97,8 @@ pub async fn roots(
             client: None,
             token: None,
         };
-        read(
-            &certificates.upstream.bootstrap_client(&credentials)?,
-            token,
-        )
-        .await
+        let client = certificates.upstream.bootstrap_client(&credentials)?;
+        read(&client, token).await
     };
     let bootstrap = &certificates.settings.bootstrap;
     if !known.is_empty() {

@@ -1,19 +1,17 @@
 //! Requests and their bytes, counted by client, verb and resource in bounded memory.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http_body_util::BodyExt;
 use hyper::Method;
-use hyper::body::{Frame, SizeHint};
 use hyper::header::USER_AGENT;
 use hyper::http::request::Parts;
 use parking_lot::Mutex;
 
-use crate::api::body::{Body, BodyError};
+use crate::api::body::Body;
 use crate::api::path::{Path, Target};
 
 /// Pods choose their User-Agents and paths, so they may use only some of the label sets, and the node keeps
@@ -147,55 +145,22 @@ impl InFlight {
         if hyper::body::Body::is_end_stream(&body) {
             return body;
         }
-        Body::new(Measured {
-            body,
-            counts: self.counts.clone(),
-            count: Count::RequestBytes,
-            _request: None,
-        })
+        let counts = self.counts.clone();
+        measured(body, move |bytes| counts.add(Count::RequestBytes, bytes))
     }
 
     /// The request stays open until its reply is dropped.
     pub fn reply(self, body: Body) -> Body {
-        Body::new(Measured {
-            body,
-            counts: self.counts.clone(),
-            count: Count::ReplyBytes,
-            _request: Some(self),
-        })
+        measured(body, move |bytes| self.add_reply_bytes(bytes))
+    }
+
+    fn add_reply_bytes(&self, bytes: usize) {
+        self.counts.add(Count::ReplyBytes, bytes);
     }
 }
 
-struct Measured {
-    body: Body,
-    counts: Arc<Counts>,
-    count: Count,
-    _request: Option<InFlight>,
-}
-
-impl hyper::body::Body for Measured {
-    type Data = Bytes;
-    type Error = BodyError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(Ok(frame)) = &frame {
-            let bytes = frame.data_ref().map_or(0, Bytes::len);
-            self.counts.add(self.count, bytes);
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+fn measured(body: Body, count: impl Fn(usize) + Send + 'static) -> Body {
+    Body::new(body.inspect_frame(move |frame| count(frame.data_ref().map_or(0, Bytes::len))))
 }
 
 #[cfg(test)]
