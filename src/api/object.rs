@@ -69,7 +69,7 @@ impl<'a> Object<'a> {
     }
 }
 
-/// Sorts as the server sorts its lists.
+/// An object's `namespace/name` key, which sorts as the server sorts its lists.
 pub fn key(namespace: &str, name: &str) -> String {
     if namespace.is_empty() {
         name.into()
@@ -83,7 +83,7 @@ pub fn split_key(key: &str) -> (&str, &str) {
     key.split_once('/').unwrap_or(("", key))
 }
 
-/// Far cheaper than parsing, and so a first test of whether that is worth it.
+/// A substring search, which cheaply rules out objects that need not be parsed.
 pub fn mentions(json: &[u8], text: &str) -> bool {
     memchr::memmem::find(json, text.as_bytes()).is_some()
 }
@@ -137,16 +137,13 @@ pub fn node_digest(json: &[u8]) -> Option<u32> {
     let metadata = node.get_mut("metadata")?.as_object_mut()?;
     metadata.remove("resourceVersion");
     metadata.remove("managedFields");
-    let conditions = node
-        .pointer_mut("/status/conditions")
-        .and_then(|conditions| conditions.as_array_mut());
-    for condition in conditions.into_iter().flatten() {
+    for condition in items_mut(&mut node, "/status/conditions") {
         condition.as_object_mut()?.remove("lastHeartbeatTime");
     }
     Some(crc32fast::hash(node.to_string().as_bytes()))
 }
 
-/// Those of a Service.
+/// A Service's cluster IPs.
 pub fn cluster_ips(service: &[u8]) -> Vec<std::net::IpAddr> {
     let service: Value = serde_json::from_slice(service).unwrap_or_default();
     let addresses = items(&service, "/spec/clusterIPs");

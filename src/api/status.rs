@@ -28,50 +28,32 @@ fn failure(code: StatusCode, reason: &str, message: &str, details: Option<Value>
     json_reply(code, status.to_string())
 }
 
-/// Has no `Retry-After`, which would make client-go repeat the call ten times before it reports.
+/// A failure that the agent itself decides on, and that says so.
+fn own_failure(code: StatusCode, reason: &str, message: &str) -> Reply {
+    failure(code, reason, &format!("holdfast: {message}"), None)
+}
+
+/// It has no `Retry-After`, which would make client-go repeat the call ten times before it reports.
 pub fn unavailable(message: &str) -> Reply {
-    failure(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "ServiceUnavailable",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    let code = StatusCode::SERVICE_UNAVAILABLE;
+    own_failure(code, "ServiceUnavailable", message)
 }
 
 pub fn unauthorized(message: &str) -> Reply {
-    failure(
-        StatusCode::UNAUTHORIZED,
-        "Unauthorized",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    own_failure(StatusCode::UNAUTHORIZED, "Unauthorized", message)
 }
 
 pub fn forbidden(message: &str) -> Reply {
-    failure(
-        StatusCode::FORBIDDEN,
-        "Forbidden",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    own_failure(StatusCode::FORBIDDEN, "Forbidden", message)
 }
 
 pub fn bad_request(message: &str) -> Reply {
-    failure(
-        StatusCode::BAD_REQUEST,
-        "BadRequest",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    own_failure(StatusCode::BAD_REQUEST, "BadRequest", message)
 }
 
 pub fn too_large(message: &str) -> Reply {
-    failure(
-        StatusCode::PAYLOAD_TOO_LARGE,
-        "RequestEntityTooLarge",
-        &format!("holdfast: {message}"),
-        None,
-    )
+    let code = StatusCode::PAYLOAD_TOO_LARGE;
+    own_failure(code, "RequestEntityTooLarge", message)
 }
 
 /// client-go waits, and repeats the call by itself.
@@ -139,7 +121,7 @@ pub fn is_version_too_large(reply: &Reply) -> bool {
         && memchr::memmem::find(reply.body(), VERSION_TOO_LARGE.as_bytes()).is_some()
 }
 
-/// Whether a code says nothing about the question, only about the server.
+/// Whether a code reports the server's own trouble, and says nothing about what was requested.
 pub fn is_no_answer(code: StatusCode) -> bool {
     code.is_server_error() || code == StatusCode::TOO_MANY_REQUESTS
 }

@@ -1,7 +1,6 @@
 //! Credentials for the API server, the PEM that they come in, and the node's own CA.
 
 mod authority;
-mod der;
 mod key;
 mod x509;
 
@@ -12,17 +11,18 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use der::asn1::AnyRef;
+use der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
+use der::{Encode, Tag};
 use hyper::header::HeaderValue;
-use rustls::RootCertStore;
-use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{RootCertStore, ServerConfig};
+use x509_cert::ext::pkix::SubjectAltName;
 
 pub use authority::Authority;
 pub use key::{Key, Subject};
-
-use der::Attribute;
 
 /// Whom to trust as the API server, and how to prove who we are.
 #[derive(Clone, PartialEq)]
@@ -101,23 +101,25 @@ impl Certified {
     }
 
     pub fn validity(&self) -> Option<Range<SystemTime>> {
-        x509::validity(self.leaf())
+        let validity = *x509::parse(self.leaf())?.tbs_certificate().validity();
+        Some(validity.not_before.into()..validity.not_after.into())
     }
 
-    pub fn common_name(&self) -> Option<&str> {
-        x509::attributes(self.leaf(), Attribute::CommonName).pop()
+    pub fn common_name(&self) -> Option<String> {
+        x509::subject_values(self.leaf(), COMMON_NAME).pop()
     }
 
-    pub fn organizations(&self) -> Vec<&str> {
-        x509::attributes(self.leaf(), Attribute::Organization)
+    pub fn has_organization(&self, name: &str) -> bool {
+        x509::subject_values(self.leaf(), ORGANIZATION_NAME).contains(&name.into())
     }
 
     pub fn names_address(&self, address: &IpAddr) -> bool {
-        let extensions = x509::key_and_rest(self.leaf()).unwrap_or_default().1;
-        memchr::memmem::find(extensions, &der::address(address)).is_some()
+        let found =
+            x509::parse(self.leaf()).and_then(|it| it.tbs_certificate().get_extension().ok()?);
+        found.is_some_and(|(_, SubjectAltName(names))| names.contains(&(*address).into()))
     }
 
-    /// From one text that holds both.
+    /// Reads a PEM text that holds both the chain and the key.
     pub fn parse(pem: &str) -> Result<Self, PemError> {
         Self::new(certificates(pem)?, private_key(pem)?)
     }
@@ -137,12 +139,18 @@ impl Certified {
     }
 }
 
-/// The hash that kubeadm pins a CA by.
+/// The hash that kubeadm pins a CA by. It is taken of the very key that rustls would trust.
 pub fn key_hash(certificate: &[u8]) -> Option<String> {
-    Some(sha256(x509::key_and_rest(certificate)?.0))
+    let mut trusted = RootCertStore::empty();
+    trusted.add(certificate.into()).ok()?;
+    let key = AnyRef::new(
+        Tag::Sequence,
+        &trusted.roots.first()?.subject_public_key_info,
+    );
+    Some(sha256(&key.ok()?.to_der().ok()?))
 }
 
-/// In hex.
+/// Returns the digest in hex.
 pub fn sha256(bytes: &[u8]) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
     let digits = digest.as_ref().iter().map(|byte| format!("{byte:02x}"));
@@ -150,11 +158,17 @@ pub fn sha256(bytes: &[u8]) -> String {
 }
 
 pub fn bundle(certificates: &[CertificateDer<'_>]) -> String {
-    let blocks = certificates.iter().map(|der| der::pem("CERTIFICATE", der));
+    let blocks = certificates.iter().map(|der| to_pem("CERTIFICATE", der));
     blocks.collect()
 }
 
-/// `token` as a whole `Authorization` value, if it can be one.
+fn to_pem(label: &str, der: &[u8]) -> String {
+    let line = |bytes| BASE64_STANDARD.encode(bytes) + "\n";
+    let lines: String = der.chunks(48).map(line).collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+}
+
+/// Returns the `Authorization` header for a token, unless the token is malformed.
 pub fn bearer(token: &str) -> Option<HeaderValue> {
     let mut value = Some(token.trim())
         .filter(|token| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic()))
@@ -209,7 +223,8 @@ impl Block<'_> {
     }
 }
 
-/// Finds blocks by their markers alone, so that indentation and the text around them do not matter.
+/// Finds blocks by their markers alone, so that indentation and surrounding text do not matter. The strict
+/// PEM readers of rustls and der refuse some of the forms in the tests below.
 fn blocks(pem: &str) -> impl Iterator<Item = Block<'_>> {
     pem.split("-----BEGIN ").skip(1).map(|text| {
         let (label, rest) = text.split_once("-----").unwrap_or((text, ""));
@@ -266,6 +281,8 @@ mod tests {
         for key in [EC_KEY, ec_pkcs8, with_parameters] {
             assert_eq!(pair(EC_CERTIFICATE, key).err(), None);
         }
+        let v1 = pair(EC_CERTIFICATE, EC_KEY).unwrap();
+        assert!(v1.validity().is_some() && v1.common_name().is_some());
     }
 
     #[test]

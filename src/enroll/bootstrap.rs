@@ -9,9 +9,9 @@ use tokio::time::sleep;
 
 use super::Mode;
 use super::discovery::{self, JoinToken, Pin};
-use super::manager::{CertificateManager, Trouble};
+use super::manager::{CertificateManager, Warning};
 use super::pki::Pki;
-use super::source::{Held, Place};
+use super::source::{ClusterConfig, HeldCerts};
 use crate::certs::{self, Credentials};
 use crate::config::Kubeconfig;
 use crate::host::blocking;
@@ -35,9 +35,13 @@ pub enum Source {
 
 impl Bootstrap {
     /// Refuses flags with which a node that has nothing yet would wait for ever.
-    pub(super) fn could_join(&self, place: &Place, held: &Held) -> Result<(), &'static str> {
+    pub(super) fn could_join(
+        &self,
+        cluster: &ClusterConfig,
+        held: &HeldCerts,
+    ) -> Result<(), &'static str> {
         match self.file {
-            None if place.servers.is_empty() => Err("--join-token needs --server-addr"),
+            None if cluster.servers.is_empty() => Err("--join-token needs --server-addr"),
             None if held.roots.is_empty() && self.pins.is_empty() && !self.unpinned => {
                 Err(discovery::NO_PIN)
             }
@@ -47,7 +51,7 @@ impl Bootstrap {
 }
 
 impl CertificateManager {
-    /// A token that was handed over is the newest, so it comes first.
+    /// A token that was posted to `/v1/token` is the newest, so it comes first.
     pub(super) fn bootstrap_sources(&self) -> Vec<Source> {
         let (Bootstrap { file, token, .. }, pki) =
             (&self.settings.bootstrap, Pki::of(&self.settings));
@@ -56,14 +60,14 @@ impl CertificateManager {
         files.chain(token.clone().map(Source::Flag)).collect()
     }
 
-    /// `None` if there are none. In an `outage` only those count that bring a CA which the node
-    /// lacks, since no others would get further than the node's own.
+    /// Returns `None` if the source has no credentials. In an `outage`, they count only if they bring a CA
+    /// that the node lacks, since no others would get further than the node's own.
     pub(super) async fn bootstrap_credentials(
         self: &Arc<Self>,
         source: Source,
-        held: &Held,
+        held: &HeldCerts,
         outage: bool,
-    ) -> Result<Option<Credentials>, Trouble> {
+    ) -> Result<Option<Credentials>, Warning> {
         let path = match source {
             Source::File(path) => path,
             Source::Flag(_) if outage => return Ok(None),
@@ -72,7 +76,7 @@ impl CertificateManager {
                 let roots = roots.map_err(|cause| {
                     let fix =
                         "check --server-addr, --join-token and --discovery-token-ca-cert-hash";
-                    Trouble::new(format!("cannot join with --join-token: {cause}"), fix)
+                    Warning::new(format!("cannot join with --join-token: {cause}"), fix)
                 })?;
                 // yurthub starts from that file, and without it needs a token that is still valid.
                 if self.settings.as_yurthub && held.roots.is_empty() {
@@ -96,7 +100,7 @@ impl CertificateManager {
             let mut roots = credentials.roots.iter();
             self.settings.mode == Mode::Token && roots.any(|root| !held.roots.contains(root))
         };
-        let credentials = credentials.map_err(Trouble::needs_token)?;
+        let credentials = credentials.map_err(Warning::needs_token)?;
         Ok(credentials.filter(|credentials| !outage || knows_more(credentials)))
     }
 
@@ -148,7 +152,7 @@ impl CertificateManager {
     ) -> Result<(), String> {
         let certificates = self.clone();
         let store = move || {
-            Pki::of(&certificates.settings).store_token(&certificates.place, &roots, &token)
+            Pki::of(&certificates.settings).store_token(&certificates.cluster, &roots, &token)
         };
         let stored = blocking(store).await;
         stored.map_err(|cause| format!("cannot store it under --root-dir: {cause}"))

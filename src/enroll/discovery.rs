@@ -85,7 +85,7 @@ pub enum Error {
     NoPin,
 }
 
-/// The token is never sent. What is returned always came from a verified server.
+/// Returns the cluster's CAs, always as read from a verified server. The token itself is never sent.
 pub async fn roots(
     certificates: &CertificateManager,
     token: &JoinToken,
@@ -97,7 +97,8 @@ pub async fn roots(
             client: None,
             token: None,
         };
-        read(&certificates.upstream.errand(&credentials)?, token).await
+        let client = certificates.upstream.bootstrap_client(&credentials)?;
+        read(&client, token).await
     };
     let bootstrap = &certificates.settings.bootstrap;
     if !known.is_empty() {
@@ -109,9 +110,9 @@ pub async fn roots(
     } else if bootstrap.pins.is_empty() && !bootstrap.unpinned {
         return Err(Error::NoPin);
     }
-    let mut offered = read(&certificates.upstream.blind_errand()?, token).await?;
+    let mut offered = read(&certificates.upstream.insecure_client()?, token).await?;
     if !bootstrap.pins.is_empty() {
-        // Not the whole bundle, to which anyone with the token could have added a CA.
+        // Only pinned CAs are kept, since anyone with the token could have added one to the bundle.
         offered.retain(|root| {
             let hash = certs::key_hash(root).unwrap_or_default();
             bootstrap.pins.iter().any(|pin| pin.0 == hash)
@@ -123,8 +124,8 @@ pub async fn roots(
     }
 }
 
-async fn read(errand: &BootstrapClient, token: &JoinToken) -> Result<Roots, Error> {
-    let reply = errand.fetch(Outgoing::get(CLUSTER_INFO, JSON)).await;
+async fn read(client: &BootstrapClient, token: &JoinToken) -> Result<Roots, Error> {
+    let reply = client.fetch(Outgoing::get(CLUSTER_INFO, JSON)).await;
     let reply = reply.map_err(Error::Unreachable)?;
     if !reply.status().is_success() {
         return Err(Error::Withheld(reply.status().as_u16()));

@@ -1,7 +1,7 @@
 //! The agent's own certificates on disk. They are laid out as yurthub's, so that each can take over
 //! from the other.
 
-use std::fs::{self};
+use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -10,21 +10,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
-use super::source::Place;
+use super::source::ClusterConfig;
 use super::{Mode, Settings};
 use crate::certs;
 use crate::config::Kubeconfig;
 use crate::host::files;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stem {
+pub enum CertKind {
     Client,
-    /// For a certificate of kubelet's that the server no longer takes.
+    /// Replaces a certificate of kubelet's that the server no longer accepts.
     StandIn,
     Serving,
 }
 
-impl Stem {
+impl CertKind {
     pub fn of(mode: Mode) -> Self {
         match mode {
             Mode::KubeletCertificate => Self::StandIn,
@@ -45,7 +45,7 @@ impl Stem {
 #[derive(Clone, PartialEq)]
 pub struct Issued {
     pub pem: String,
-    /// Those that the server was verified with.
+    /// The CAs that the server was verified with.
     pub roots: Vec<CertificateDer<'static>>,
 }
 
@@ -68,9 +68,9 @@ impl<'a> Pki<'a> {
         self.directory().join("ca.crt")
     }
 
-    pub fn current(&self, stem: Stem) -> PathBuf {
+    pub fn current(&self, kind: CertKind) -> PathBuf {
         self.directory()
-            .join(format!("{}-current.pem", stem.name()))
+            .join(format!("{}-current.pem", kind.name()))
     }
 
     fn directory(&self) -> PathBuf {
@@ -82,13 +82,13 @@ impl<'a> Pki<'a> {
         files::sync_directory(self.0)
     }
 
-    /// Behind a symlink, since client-go will replace nothing else.
-    pub fn store(&self, stem: Stem, pem: &str) -> io::Result<()> {
+    /// Stores a certificate behind a symlink, since client-go's certificate store replaces only symlinks.
+    pub fn store(&self, kind: CertKind, pem: &str) -> io::Result<()> {
         self.prepare()?;
-        let (directory, current) = (self.directory(), self.current(stem));
+        let (directory, current) = (self.directory(), self.current(kind));
         let name = format!(
             "{}-{}.pem",
-            stem.name(),
+            kind.name(),
             &certs::sha256(pem.as_bytes())[..16]
         );
         files::replace(&directory.join(&name), pem.as_bytes())?;
@@ -98,7 +98,7 @@ impl<'a> Pki<'a> {
         symlink(&name, &staged)?;
         fs::rename(staged, current)?;
         files::sync_directory(&directory)?;
-        // By its name alone, so that nothing outside this directory is ever removed.
+        // Only the file name is used, so that nothing outside this directory is ever removed.
         let previous = previous.iter().find_map(|path| path.file_name());
         if let Some(previous) = previous.filter(|previous| **previous != *name) {
             let _ = fs::remove_file(directory.join(previous));
@@ -107,11 +107,16 @@ impl<'a> Pki<'a> {
     }
 
     /// The certificate comes last, so that one is never there without the rest.
-    pub fn store_client(&self, mode: Mode, place: &Place, issued: &Issued) -> io::Result<()> {
+    pub fn store_client(
+        &self,
+        mode: Mode,
+        cluster: &ClusterConfig,
+        issued: &Issued,
+    ) -> io::Result<()> {
         if mode == Mode::Token {
             self.prepare()?;
-            let current = std::path::absolute(self.current(Stem::Client))?;
-            // It may hold roots that are known nowhere else.
+            let current = std::path::absolute(self.current(CertKind::Client))?;
+            // Fail if the CA file cannot be read, since it may hold roots that are known nowhere else.
             files::read(&self.authority())?;
             let known = Kubeconfig::of_files(self.authority(), current.clone()).roots();
             let known = known.unwrap_or_default();
@@ -120,29 +125,32 @@ impl<'a> Pki<'a> {
             }
             let current = current.to_string_lossy();
             let user = json!({"client-certificate": current, "client-key": current});
-            files::replace(&self.kubeconfig(), &kubeconfig(place, &issued.roots, user))?;
+            files::replace(
+                &self.kubeconfig(),
+                &kubeconfig(cluster, &issued.roots, user),
+            )?;
         }
-        self.store(Stem::of(mode), &issued.pem)
+        self.store(CertKind::of(mode), &issued.pem)
     }
 
     pub fn store_token(
         &self,
-        place: &Place,
+        cluster: &ClusterConfig,
         roots: &[CertificateDer<'static>],
         token: &str,
     ) -> io::Result<()> {
         self.prepare()?;
         let user = json!({"token": token});
-        files::replace(&self.bootstrap(), &kubeconfig(place, roots, user))
+        files::replace(&self.bootstrap(), &kubeconfig(cluster, roots, user))
     }
 }
 
-fn kubeconfig(place: &Place, roots: &[CertificateDer<'static>], user: Value) -> Vec<u8> {
-    let server = place.servers.first().map_or("", |server| server.trim());
+fn kubeconfig(cluster: &ClusterConfig, roots: &[CertificateDer<'static>], user: Value) -> Vec<u8> {
+    let server = cluster.servers.first().map_or("", |server| server.trim());
     let cluster = json!({
         "server": if server.contains("://") { server.into() } else { format!("https://{server}") },
-        "tls-server-name": place.tls_server_name,
-        "proxy-url": place.proxy_url,
+        "tls-server-name": cluster.tls_server_name,
+        "proxy-url": cluster.proxy_url,
         "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(roots)),
     });
     let kubeconfig = json!({

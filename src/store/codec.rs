@@ -1,7 +1,7 @@
 //! The bytes of a stored value: compressed, then checksummed or encrypted.
 //!
-//! redb verifies its pages only when a file is opened, so each value carries its own proof. The
-//! proof covers the value's place too: an intact value under the wrong key is damage.
+//! redb verifies its pages only when a file is opened, so each value has its own checksum or authentication
+//! tag. That also covers the row's key, so an intact value under the wrong key counts as damage.
 
 use std::sync::Arc;
 
@@ -20,16 +20,16 @@ const DICTIONARY: &[u8] = include_bytes!("dictionary.txt");
 const CHECKED: u8 = 1;
 /// Followed by a nonce and the compressed value under ChaCha20-Poly1305.
 const SEALED: u8 = 2;
-/// Only in memory: like [`CHECKED`], but compressed against a [`Sample`], and with the CRC inverted.
+/// Only in memory: like [`CHECKED`], but compressed against a [`SampleRow`], and with the CRC inverted.
 const SAMPLED: u8 = 3;
 const MAX_SAMPLE_BYTES: usize = 16 << 10;
 
-pub type Key = [u8; 32];
+pub type CipherKey = [u8; 32];
 
 /// The key, and its id.
 pub struct Codec(RwLock<(LessSafeKey, u32)>);
 
-fn prepared(key: &Key) -> (LessSafeKey, u32) {
+fn prepared(key: &CipherKey) -> (LessSafeKey, u32) {
     let digest = ring::digest::digest(&ring::digest::SHA256, key);
     let unbound =
         UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has the cipher's length");
@@ -37,24 +37,25 @@ fn prepared(key: &Key) -> (LessSafeKey, u32) {
 }
 
 impl Codec {
-    pub fn new(key: &Key) -> Self {
+    pub fn new(key: &CipherKey) -> Self {
         Self(RwLock::new(prepared(key)))
     }
 
-    /// For a stored key that could not be read at the start.
-    pub fn rekey(&self, key: &Key) {
+    /// Switches to the stored key, if that could not be read at the start.
+    pub fn rekey(&self, key: &CipherKey) {
         *self.0.write() = prepared(key);
     }
 
-    /// Tells a set that was sealed under a lost key without reading its rows.
+    /// Identifies the key, so that a bucket encrypted with a lost key is recognised without reading its
+    /// rows.
     pub fn key_id(&self) -> u32 {
         self.0.read().1
     }
 
-    pub fn encode(&self, place: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
+    pub fn encode(&self, row_key: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
         let mut packed = compress_prepend_size_with_dict(value, DICTIONARY);
         if !secret {
-            return tagged(CHECKED, &checksum(place, &packed), packed);
+            return tagged(CHECKED, &checksum(row_key, &packed), packed);
         }
         let mut nonce = [0; NONCE_LEN];
         SystemRandom::new()
@@ -63,25 +64,25 @@ impl Codec {
         (self.0.read().0)
             .seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
-                Aad::from(place),
+                Aad::from(row_key),
                 &mut packed,
             )
             .expect("values are far below the cipher's limit");
         tagged(SEALED, &nonce, packed)
     }
 
-    pub fn decode(&self, place: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
+    pub fn decode(&self, row_key: &[u8], stored: &[u8]) -> Result<Vec<u8>, StoreError> {
         let value = match stored.split_first() {
             Some((&CHECKED, rest)) => rest
                 .split_first_chunk()
-                .filter(|(sum, packed)| **sum == checksum(place, packed))
+                .filter(|(sum, packed)| **sum == checksum(row_key, packed))
                 .and_then(|(_, packed)| unpack(packed, DICTIONARY)),
             Some((&SEALED, rest)) => rest.split_first_chunk().and_then(|(nonce, sealed)| {
                 let nonce = Nonce::assume_unique_for_key(*nonce);
                 let mut sealed = sealed.to_vec();
                 unpack(
                     (self.0.read().0)
-                        .open_in_place(nonce, Aad::from(place), &mut sealed)
+                        .open_in_place(nonce, Aad::from(row_key), &mut sealed)
                         .ok()?,
                     DICTIONARY,
                 )
@@ -92,12 +93,12 @@ impl Codec {
     }
 }
 
-/// One row of a set. The others are much like it, so while they wait for the disk, they take little
+/// One row of a bucket. The others are much like it, so while they wait for the disk, they take little
 /// more than half the memory when they are compressed against it.
 #[derive(Clone)]
-pub struct Sample(Arc<[u8]>);
+pub struct SampleRow(Arc<[u8]>);
 
-impl Sample {
+impl SampleRow {
     pub fn of(value: &[u8]) -> Self {
         Self(
             [DICTIONARY, &value[..value.len().min(MAX_SAMPLE_BYTES)]]
@@ -110,22 +111,22 @@ impl Sample {
         encoded.first() == Some(&SAMPLED)
     }
 
-    pub fn encode(&self, place: &[u8], value: &[u8]) -> Vec<u8> {
+    pub fn encode(&self, row_key: &[u8], value: &[u8]) -> Vec<u8> {
         let packed = compress_prepend_size_with_dict(value, &self.0);
-        let inverted = checksum(place, &packed).map(|byte| !byte);
+        let inverted = checksum(row_key, &packed).map(|byte| !byte);
         tagged(SAMPLED, &inverted, packed)
     }
 
-    pub fn decode(&self, place: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
+    pub fn decode(&self, row_key: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
         (encoded.strip_prefix(&[SAMPLED]))
             .and_then(<[u8]>::split_first_chunk)
-            .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(place, packed))
+            .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(row_key, packed))
             .and_then(|(_, packed)| unpack(packed, &self.0))
             .ok_or(StoreError::Damaged)
     }
 }
 
-/// In place, since a value may be a megabyte.
+/// Prepends the tag in place, since a value may be a megabyte.
 fn tagged(tag: u8, proof: &[u8], mut packed: Vec<u8>) -> Vec<u8> {
     packed.reserve_exact(1 + proof.len());
     packed.splice(..0, [&[tag], proof].concat());
@@ -141,9 +142,9 @@ fn unpack(packed: &[u8], dictionary: &[u8]) -> Option<Vec<u8>> {
     decompress_size_prepended_with_dict(packed, dictionary).ok()
 }
 
-fn checksum(place: &[u8], packed: &[u8]) -> [u8; 4] {
+fn checksum(row_key: &[u8], packed: &[u8]) -> [u8; 4] {
     let mut crc = crc32fast::Hasher::new();
-    crc.update(place);
+    crc.update(row_key);
     crc.update(packed);
     crc.finalize().to_le_bytes()
 }

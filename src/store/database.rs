@@ -1,4 +1,4 @@
-//! One file's sets as they stand in memory: their headers, and the rows that are not on flash yet.
+//! The in-memory state of one database file: its buckets' headers, and the rows that are not on flash yet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, watch};
 
-use super::codec::Sample;
+use super::codec::SampleRow;
 use super::file::{DbFile, Headers};
-use super::scrub::{Depth, Flaw};
+use super::scrub::{Depth, ScrubError};
 use super::versions::VisibleRevisions;
 use super::{Common, Share, StoreError, Tier};
 use crate::telemetry::metrics::Histogram;
@@ -23,11 +23,11 @@ pub const STALL: Duration = Duration::from_secs(5);
 const BATCH_BYTES: u64 = 1 << 20;
 /// With this much waiting, for a bad disk or for the budget, writes are refused.
 const MAX_PENDING_BYTES: u64 = 8 << 20;
-/// Past this much, an owner may have only so little waiting. That leaves room for the small changes
-/// of a full node's pods, and for the sets that have no owner.
+/// Once the first amount is pending, each owner is held to the second. That leaves room for the small
+/// changes of a full node's pods, and for the buckets that have no owner.
 const CROWDED_BYTES: u64 = 6 << 20;
 const CROWDED_OWNER_BYTES: u64 = 8 << 10;
-/// How much may wait for its share of the budget, and the largest row that may.
+/// The most that may wait in memory for owners who have spent their share, and the largest such row.
 const MAX_DEFERRED_BYTES: u64 = 2 << 20;
 const MAX_DEFERRED_ROW: usize = 256 << 10;
 /// What a row costs besides its key and value, in memory and on flash alike.
@@ -48,10 +48,10 @@ pub type RowId = (Arc<str>, u64);
 /// An encoded value, or `None` for a deletion.
 pub type Encoded = Option<Arc<[u8]>>;
 
-/// A set's stored header. Readers ignore fields that they do not know.
-#[derive(Clone, Serialize, Deserialize)]
+/// A bucket's stored header. Readers ignore fields that they do not know.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Header {
+pub struct BucketHeader {
     pub kind: Box<str>,
     /// The owner's description of the published state; `None` until there is one.
     pub meta: Option<Arc<RawValue>>,
@@ -59,7 +59,8 @@ pub struct Header {
     pub key_id: Option<u32>,
     pub seq: u64,
     pub void: Vec<u64>,
-    /// Versions linger on flash that nobody will see once no reader is before this number.
+    /// Superseded rows are still on flash. They can be deleted once every open snapshot is at or after this
+    /// sequence number.
     pub garbage: Option<u64>,
     /// What the rows on flash take.
     pub bytes: u64,
@@ -71,28 +72,29 @@ pub struct Header {
     pub spent: u64,
 }
 
+#[derive(Default)]
 pub struct BucketState {
-    pub header: Header,
+    pub header: BucketHeader,
     pub pins: Vec<u64>,
     pub staging: Option<u64>,
     pub pending: BTreeMap<RowId, Encoded>,
     pub pending_bytes: u64,
     /// Taken when a backlog first builds up.
-    pub sample: Option<Sample>,
+    pub sample: Option<SampleRow>,
     pub durability: Option<Durability>,
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
     pub saved: u64,
-    /// The sequence number on flash, once the set is there.
+    /// The sequence number on flash, once the bucket is there.
     pub flash_seq: Option<u64>,
-    /// Not only a stage of it is there.
+    /// Whether a published state is on flash, and not only staged rows.
     pub published_on_flash: bool,
     /// Left by an earlier run, and not handed to its owner yet.
     pub unclaimed: bool,
-    /// Some commit has taken it up, whatever came of that.
+    /// Whether a commit has included it, even one that failed.
     pub maybe_on_flash: bool,
     pub share: Option<Arc<Share>>,
-    /// Its changes wait for that share to come back.
+    /// Whether its changes wait in memory for its share of the budget to refill.
     pub deferred: bool,
     /// This many of its changes are written whatever the budget.
     pub exempt: u64,
@@ -103,28 +105,14 @@ pub fn row_cost(key: &str, value: Option<&[u8]>) -> u64 {
 }
 
 impl BucketState {
-    pub fn new(header: Header) -> Self {
+    pub fn new(header: BucketHeader) -> Self {
         Self {
             header,
-            pins: Vec::new(),
-            staging: None,
-            pending: BTreeMap::new(),
-            pending_bytes: 0,
-            sample: None,
-            durability: None,
-            edits: 0,
-            saved: 0,
-            flash_seq: None,
-            published_on_flash: false,
-            unclaimed: false,
-            maybe_on_flash: false,
-            share: None,
-            deferred: false,
-            exempt: 0,
+            ..Self::default()
         }
     }
 
-    pub fn found(header: Header) -> Self {
+    pub fn found(header: BucketHeader) -> Self {
         Self {
             flash_seq: Some(header.seq),
             published_on_flash: true,
@@ -191,102 +179,116 @@ impl BucketState {
 
 #[derive(Default)]
 pub struct DatabaseState {
-    pub sets: BTreeMap<u64, Box<BucketState>>,
-    /// Sets that are gone from memory and may still be on flash.
+    pub buckets: BTreeMap<u64, Box<BucketState>>,
+    /// Buckets that are gone from memory and may still be on flash.
     pub removed: Vec<u64>,
-    /// Sets that are made together get neighbouring ids, and so share pages. Each run starts at
-    /// random, since a set can be made before a slow file has shown which ids it holds.
-    pub last_id: u64,
+    /// Buckets that are made together get neighbouring ids, and so share pages. Each run starts at
+    /// random, since a bucket can be made before a slow file has shown which ids it holds.
+    last_id: u64,
     flush_interval: Duration,
     payload: u64,
     pending_bytes: u64,
-    /// How many of those are of deferred sets.
+    /// How many of those are of deferred buckets.
     deferred_bytes: u64,
-    /// Some set is to be written now.
+    /// Some bucket is to be written now.
     pub urgent: bool,
-    /// When all of them are.
+    /// When the next batch, which writes all buckets, is due.
     pub batch_due: Option<Instant>,
-    /// The sets of an earlier run have been read.
+    /// The buckets of an earlier run have been read.
     pub opened: bool,
-    /// Those sets are not wanted.
+    /// The store was cleared, so those buckets are deleted instead of loaded.
     pub cleared: bool,
     /// A reader met an I/O error, after which redb must be reopened.
     pub reopen: bool,
-    /// An inspection is asked for, and one is under way.
+    /// The scrub that has been requested, and whether one is running.
     pub inspect: Option<Depth>,
     pub inspecting: bool,
-    /// What the last one found.
-    pub flaw: Option<Flaw>,
+    /// What the last scrub found.
+    pub scrub_error: Option<ScrubError>,
     /// The number of the file's last commit.
     pub commits: u64,
     pub behind: bool,
     /// Counts commits and removals.
     pub revision: u64,
-    /// How many changes that a boot needs were refused, and how many of them have been made up for.
-    pub refused: u64,
-    pub made_up: u64,
+    /// How many changes that a boot needs were refused, and how many of them have since been rewritten.
+    refused: u64,
+    rewritten: u64,
     pub stopping: bool,
     pub closed: bool,
 }
 
 impl DatabaseState {
-    pub fn insert(&mut self, id: u64, set: BucketState) {
-        self.payload += set.payload();
-        self.sets.insert(id, Box::new(set));
+    /// Adds a new bucket, and returns its id.
+    pub fn create(&mut self, header: BucketHeader) -> u64 {
+        self.last_id += 1;
+        self.insert(self.last_id, BucketState::new(header));
+        self.last_id
+    }
+
+    pub fn insert(&mut self, id: u64, bucket: BucketState) {
+        self.payload += bucket.payload();
+        self.buckets.insert(id, Box::new(bucket));
     }
 
     pub fn remove(&mut self, id: u64) {
-        if let Some(set) = self.sets.remove(&id) {
-            self.payload -= set.payload();
-            self.pending_bytes -= set.pending_bytes;
-            self.deferred_bytes -= set.deferred_bytes();
-            self.removed.extend(set.maybe_on_flash.then_some(id));
+        if let Some(bucket) = self.buckets.remove(&id) {
+            self.payload -= bucket.payload();
+            self.pending_bytes -= bucket.pending_bytes;
+            self.deferred_bytes -= bucket.deferred_bytes();
+            self.removed.extend(bucket.maybe_on_flash.then_some(id));
             self.revision += 1;
         }
     }
 
-    /// Changes a set, and keeps the totals right.
+    /// Changes a bucket, and keeps the totals right.
     pub fn edit<T>(
         &mut self,
         id: u64,
         change: impl FnOnce(&mut BucketState) -> T,
     ) -> Result<T, StoreError> {
-        let set = self.sets.get_mut(&id).ok_or(StoreError::Gone)?;
-        let (payload, pending, deferred) = (set.payload(), set.pending_bytes, set.deferred_bytes());
-        let result = change(set);
-        set.deferred = !set.is_exempt() && set.share.as_deref().is_some_and(Share::is_spent);
-        self.deferred_bytes = self.deferred_bytes + set.deferred_bytes() - deferred;
-        self.payload = self.payload + set.payload() - payload;
-        self.pending_bytes = self.pending_bytes + set.pending_bytes - pending;
+        let bucket = self.buckets.get_mut(&id).ok_or(StoreError::Gone)?;
+        let (payload, pending, deferred) = (
+            bucket.payload(),
+            bucket.pending_bytes,
+            bucket.deferred_bytes(),
+        );
+        let result = change(bucket);
+        bucket.deferred =
+            !bucket.is_exempt() && bucket.share.as_deref().is_some_and(Share::is_spent);
+        self.deferred_bytes = self.deferred_bytes + bucket.deferred_bytes() - deferred;
+        self.payload = self.payload + bucket.payload() - payload;
+        self.pending_bytes = self.pending_bytes + bucket.pending_bytes - pending;
         Ok(result)
     }
 
-    /// The sets of which a file with these headers lacks something that was committed.
+    /// The buckets for which a file with these headers lacks something that was committed.
     pub fn lost(&self, headers: &Headers) -> Vec<u64> {
-        let intact = |id: u64, set: &BucketState| {
+        let intact = |id: u64, bucket: &BucketState| {
             let at = headers.binary_search_by_key(&id, |entry| entry.0).ok();
             at.and_then(|at| headers[at].1.as_ref())
                 .is_some_and(|stored| {
-                    Some(stored.seq) >= set.flash_seq && stored.commit >= set.header.commit
+                    Some(stored.seq) >= bucket.flash_seq && stored.commit >= bucket.header.commit
                 })
         };
-        (self.sets.iter())
-            .filter(|(id, set)| set.flash_seq.is_some() && !intact(**id, set))
+        (self.buckets.iter())
+            .filter(|(id, bucket)| bucket.flash_seq.is_some() && !intact(**id, bucket))
             .map(|(id, _)| *id)
             .collect()
     }
 
-    /// The sets that it should no longer hold.
-    pub fn strays(&self, headers: &Headers) -> Vec<u64> {
+    /// The buckets in these headers that should no longer be in the file.
+    pub fn leftovers(&self, headers: &Headers) -> Vec<u64> {
         (headers.iter().map(|entry| entry.0))
-            .filter(|id| !self.sets.contains_key(id) && !self.removed.contains(id))
+            .filter(|id| !self.buckets.contains_key(id) && !self.removed.contains(id))
             .collect()
     }
 
-    /// Works out anew which of the sets with unwritten changes are deferred, and looks again later if any is.
-    pub fn review_shares(&mut self) {
-        let is_waiting = |set: &BucketState| set.share.is_some() && set.durability.is_some();
-        let waiting = (self.sets.iter()).filter_map(|(&id, set)| is_waiting(set).then_some(id));
+    /// Recomputes which buckets with unwritten changes are deferred, and schedules another check if any is.
+    pub fn update_deferred(&mut self) {
+        let is_waiting =
+            |bucket: &BucketState| bucket.share.is_some() && bucket.durability.is_some();
+        let waiting =
+            (self.buckets.iter()).filter_map(|(&id, bucket)| is_waiting(bucket).then_some(id));
         for id in Vec::from_iter(waiting) {
             let _ = self.edit(id, |_| ());
             if self.is_deferred(id) {
@@ -296,25 +298,28 @@ impl DatabaseState {
     }
 
     pub fn is_deferred(&self, id: u64) -> bool {
-        self.sets.get(&id).is_some_and(|set| set.deferred)
+        self.buckets.get(&id).is_some_and(|bucket| bucket.deferred)
     }
 
-    /// Whether a set's next rows must be refused, the largest of which has so many bytes.
+    /// Whether a bucket's next rows must be refused, the largest of which has so many bytes.
     pub fn is_full(&self, id: u64, bytes: usize) -> bool {
         self.pending_bytes > MAX_PENDING_BYTES
             || (self.is_deferred(id)
                 && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > MAX_DEFERRED_ROW))
-            || self.crowds_others(id, bytes as u64)
+            || self.exceeds_owner_limit(id, bytes as u64)
     }
 
-    fn crowds_others(&self, id: u64, bytes: u64) -> bool {
-        let owner = |set: &BucketState| set.share.as_ref().map(Arc::as_ptr);
+    fn exceeds_owner_limit(&self, id: u64, bytes: u64) -> bool {
+        let owner = |bucket: &BucketState| bucket.share.as_ref().map(Arc::as_ptr);
         let waiting = |own| {
-            let sets = self.sets.values().filter(|set| owner(set) == Some(own));
-            sets.map(|set| set.pending_bytes).sum::<u64>()
+            let buckets = self
+                .buckets
+                .values()
+                .filter(|bucket| owner(bucket) == Some(own));
+            buckets.map(|bucket| bucket.pending_bytes).sum::<u64>()
         };
         self.pending_bytes + bytes > CROWDED_BYTES
-            && (self.sets.get(&id).and_then(|set| owner(set)))
+            && (self.buckets.get(&id).and_then(|bucket| owner(bucket)))
                 .is_some_and(|own| waiting(own) + bytes > CROWDED_OWNER_BYTES)
     }
 
@@ -408,20 +413,38 @@ impl Database {
         self.signal(|state| {
             state.behind = true;
             state.batch_due_by(Instant::now());
-            self.common.health.fell_behind(self.tier, cause);
+            self.common.lag.fell_behind(self.tier, cause);
         });
         self.progress.send_replace(());
     }
 
-    /// A write has succeeded. The first after falling behind lacks whatever was delivered while it
-    /// ran, so only a later one has caught up.
+    /// Records a successful write. The first one after falling behind lacks what was delivered while it ran,
+    /// so the store has caught up only after the next.
     pub fn wrote(&self) {
         let mut state = self.state.lock();
         if std::mem::take(&mut state.behind) {
             state.batch_due_by(Instant::now());
             self.common.recoveries.send_replace(());
-        } else if state.made_up == state.refused {
-            self.common.health.healed(self.tier);
+        } else if state.rewritten == state.refused {
+            self.common.lag.healed(self.tier);
+        }
+    }
+
+    /// Records that a change which a boot needs was refused.
+    pub fn refused_change(&self) {
+        self.state.lock().refused += 1;
+        self.fell_behind("too much is waiting to be written");
+    }
+
+    /// See [`super::Store::make_up`].
+    pub fn make_up<F: Future>(self: Arc<Self>, rewrite: F) -> impl Future<Output = ()> {
+        let refused = self.state.lock().refused;
+        async move {
+            if self.state.lock().rewritten != refused {
+                rewrite.await;
+                self.signal(|state| state.rewritten = state.rewritten.max(refused));
+                self.flush_now();
+            }
         }
     }
 
@@ -437,7 +460,7 @@ impl Database {
 
     pub fn clear(&self) {
         self.signal(|state| {
-            while let Some(&id) = state.sets.keys().next() {
+            while let Some(&id) = state.buckets.keys().next() {
                 state.remove(id);
             }
             state.cleared = true;

@@ -2,25 +2,25 @@
 //!
 //! The store holds [`Bucket`]s: rows in key order under a small header. A write takes effect in memory
 //! at once and reaches flash later, as its [`Durability`] asks, so a bad disk costs durability and
-//! nothing else. Each set reaches flash whole: after a power cut it is a state that it really had.
+//! nothing else. Each bucket reaches flash whole: after a power cut it is a state that it really had.
 
 mod backend;
 mod bucket;
 mod budget;
+mod checksums;
 mod codec;
 mod database;
 mod directory;
 mod file;
-mod guard;
-mod health;
+mod lag;
 mod loading;
 mod map;
 mod owner;
 mod scrub;
 mod share;
 mod snapshot;
+mod status;
 mod versions;
-mod vitals;
 mod writer;
 
 #[cfg(test)]
@@ -47,14 +47,14 @@ use budget::Budget;
 use codec::Codec;
 use database::Database;
 use directory::Directory;
-use health::Health;
+use lag::LagTracker;
 use share::Shares;
 
 /// redb rounds large values up to a power of two, leaves pages half full and grows a file by
 /// doubling, so the files take up to this many times their payload.
 const FILE_OVERHEAD: u64 = 4;
 
-/// Which of the two files a set lives in. Neither shares the other's damage or delays.
+/// Which of the two files a bucket lives in. Neither shares the other's damage or delays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
     /// What a boot needs. Small, and exempt from the write budget.
@@ -98,18 +98,18 @@ pub enum StoreError {
     Unreadable,
 }
 
-/// What the two shelves have in common.
+/// What the two databases share.
 struct Common {
-    home: Arc<Directory>,
+    directory: Arc<Directory>,
     codec: Codec,
     budget: Arc<Budget>,
     shares: Shares,
-    health: Health,
+    lag: LagTracker,
     quota: u64,
     /// Held by a boot commit. The bulk file's syncs wait for it.
     boot_turn: parking_lot::Mutex<()>,
-    /// Held while the disk's vitals are read.
-    inspector: Arc<tokio::sync::Mutex<()>>,
+    /// Held while the disk is probed; see `Store::on_disk`.
+    disk_probe: Arc<tokio::sync::Mutex<()>>,
     losses: watch::Sender<()>,
     recoveries: watch::Sender<()>,
 }
@@ -135,26 +135,26 @@ impl Store {
 
     /// Opens these files of an agent that is stopped, and leaves them as they are.
     pub fn open_read_only(root_dir: &Path, tiers: &[Tier]) -> std::io::Result<Self> {
-        let store = Self::new(Directory::visit(root_dir)?, &Settings::default());
+        let store = Self::new(Directory::read_only(root_dir)?, &Settings::default());
         for &tier in tiers {
             writer::open_read_only(store.database(tier))?;
         }
         Ok(store)
     }
 
-    fn new(home: Directory, settings: &Settings) -> Self {
-        let home = Arc::new(home);
+    fn new(directory: Directory, settings: &Settings) -> Self {
+        let directory = Arc::new(directory);
         let common = Arc::new(Common {
-            codec: Codec::new(&home.key()),
+            codec: Codec::new(&directory.key()),
             budget: Arc::new(Budget::new(settings.write_budget)),
             shares: Shares::default(),
-            health: Health::new(home.clone()),
+            lag: LagTracker::new(directory.clone()),
             quota: settings.quota,
             boot_turn: parking_lot::Mutex::new(()),
-            inspector: Arc::default(),
+            disk_probe: Arc::default(),
             losses: watch::Sender::new(()),
             recoveries: watch::Sender::new(()),
-            home,
+            directory,
         });
         let databases = Tier::ALL
             .map(|tier| Arc::new(Database::new(tier, common.clone(), settings.flush_interval)));
@@ -171,11 +171,11 @@ impl Store {
     }
 
     pub fn root_dir(&self) -> &Path {
-        self.common.home.root()
+        self.common.directory.root()
     }
 
-    /// Starts a set, which exists on flash once something is published in it.
-    /// The rows of a `secret` set are encrypted.
+    /// Starts a bucket, which exists on flash once something is published in it.
+    /// The rows of a `secret` bucket are encrypted.
     pub fn create(&self, tier: Tier, kind: &str, secret: bool) -> Bucket {
         Bucket::create(self.database(tier), kind, secret)
     }
@@ -185,15 +185,17 @@ impl Store {
         self.common.shares.of(owner, &self.common.budget)
     }
 
-    /// The sets of one kind that an earlier run left, with their headers. On a bad disk this may
+    /// The buckets of one kind that an earlier run left, with their headers. On a bad disk this may
     /// take for ever; see [`Loading`].
     pub async fn found<M: DeserializeOwned>(&self, tier: Tier, kind: &str) -> Vec<(Bucket, M)> {
         let database = self.database(tier);
         database.wait_until(|state| state.opened).await;
-        Bucket::of_kind(database, kind, |set| std::mem::take(&mut set.unclaimed))
+        Bucket::of_kind(database, kind, |bucket| {
+            std::mem::take(&mut bucket.unclaimed)
+        })
     }
 
-    /// Every set of one kind as it stands now, whoever owns it.
+    /// Every bucket of one kind as it stands now, whoever owns it.
     pub fn sets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Bucket, M)> {
         self.databases
             .iter()
@@ -223,7 +225,7 @@ impl Store {
         self.database(Tier::Bulk).state.lock().is_congested()
     }
 
-    /// Fires when a damaged file took its sets with it.
+    /// Fires when a damaged file took its buckets with it.
     pub fn losses(&self) -> watch::Receiver<()> {
         self.common.losses.subscribe()
     }
@@ -236,25 +238,16 @@ impl Store {
     /// The store stays behind after refusing a change that a boot needs, until `rewrite` has
     /// written all that was refused up to this call.
     pub fn make_up<F: Future>(&self, rewrite: F) -> impl Future<Output = ()> + use<F> {
-        let database = self.database(Tier::Boot).clone();
-        let refused = database.state.lock().refused;
-        async move {
-            if database.state.lock().made_up == refused {
-                return;
-            }
-            rewrite.await;
-            database.signal(|state| state.made_up = state.made_up.max(refused));
-            database.flush_now();
-        }
+        self.database(Tier::Boot).clone().make_up(rewrite)
     }
 
     pub fn cluster(&self) -> ClusterMarks {
-        self.common.home.cluster()
+        self.common.directory.cluster()
     }
 
     /// Records which cluster the contents came from.
     pub fn set_cluster(&self, marks: ClusterMarks) {
-        if self.common.home.set_cluster(marks) {
+        if self.common.directory.set_cluster(marks) {
             self.database(Tier::Boot).flush_now();
         }
     }
@@ -264,7 +257,7 @@ impl Store {
         let _ = self.on_disk(Directory::prepare).await;
     }
 
-    /// Removes every set. Returns once that is on flash, however long the disk takes, because only
+    /// Removes every bucket. Returns once that is on flash, however long the disk takes, because only
     /// then may the store be marked as another cluster's.
     pub fn clear(&self) -> impl Future<Output = ()> + use<> {
         self.databases.iter().for_each(|database| database.clear());
@@ -280,7 +273,7 @@ impl Store {
 
     /// Says that the contents are current again after a run that ended behind.
     pub fn caught_up(&self) {
-        self.common.health.forget_earlier_run();
+        self.common.lag.forget_earlier_run();
     }
 
     /// Starts writing what is waiting for its batch.

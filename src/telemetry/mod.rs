@@ -15,11 +15,11 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use escaping::Escaping;
-pub use repeats::Limit;
+pub use repeats::RateLimit;
 use text::plain;
 
 /// Libraries stay silent at every level, since they would log headers and bodies.
-pub fn start(level: LevelFilter, limit: Option<Limit>) {
+pub fn start(level: LevelFilter, limit: Option<RateLimit>) {
     let journal = stderr_is_journal().then(journal).flatten();
     let lines = journal.is_none().then(|| {
         tracing_subscriber::fmt::layer()
@@ -40,7 +40,7 @@ pub fn last_words(text: &str) {
     let _ = writeln!(std::io::stderr(), "{priority}{}", plain(text));
 }
 
-/// The same for a wrong command line. The line breaks are clap's own, and never an argument's.
+/// Prints why the command line is wrong. Line breaks inside a quoted argument are escaped.
 pub fn refuse_arguments(error: &clap::Error) {
     let mut text = error.to_string();
     for (_, quoted) in error.context() {
@@ -65,7 +65,7 @@ fn journal() -> Option<tracing_journald::Layer> {
     )
 }
 
-/// The variable alone does not tell, since children inherit it. See systemd.exec(5).
+/// The variable alone proves nothing, since child processes inherit it. See systemd.exec(5).
 fn stderr_is_journal() -> bool {
     let named = std::env::var("JOURNAL_STREAM");
     named.is_ok_and(|named| {

@@ -1,35 +1,35 @@
-//! A few requests under other credentials than the node's, as joining takes.
+//! A client for joining the cluster, which uses other credentials than the node's.
 
 use hyper::header::AUTHORIZATION;
 use tokio::time::timeout;
 
-use super::server::{Lane, Server};
+use super::server::{Pool, Server};
 use super::tls::Tls;
 use super::{Outgoing, Payload, TlsError, Upstream, UpstreamError};
-use crate::api::body::{self, Reply};
+use crate::api::body::Reply;
 use crate::certs::Credentials;
 
-/// Its connections are its own, say nothing of the link, and end with it.
+/// It has its own connections, which do not affect the link's health, and are closed when it is dropped.
 pub struct BootstrapClient {
     servers: Vec<Server>,
     tls: Tls,
 }
 
 impl Upstream {
-    pub fn errand(&self, credentials: &Credentials) -> Result<BootstrapClient, TlsError> {
-        Ok(self.errand_with(Tls::new(credentials)?))
+    pub fn bootstrap_client(&self, credentials: &Credentials) -> Result<BootstrapClient, TlsError> {
+        Ok(self.client_with(Tls::new(credentials)?))
     }
 
-    /// Shows no credentials, and takes anyone for the server. Only for what is signed in itself.
-    pub fn blind_errand(&self) -> Result<BootstrapClient, TlsError> {
-        Ok(self.errand_with(Tls::blind()?))
+    /// Sends no credentials, and does not verify the server. Use it only for content that is itself signed.
+    pub fn insecure_client(&self) -> Result<BootstrapClient, TlsError> {
+        Ok(self.client_with(Tls::insecure()?))
     }
 
-    fn errand_with(&self, tls: Tls) -> BootstrapClient {
+    fn client_with(&self, tls: Tls) -> BootstrapClient {
         let servers = self.servers.iter();
         let servers = servers.map(|server| {
             let mut apart = Server::new(server.endpoint.clone());
-            // Its bytes are on the same bill.
+            // Its bytes count in the same metrics.
             apart.sockets = server.sockets.clone();
             apart
         });
@@ -41,7 +41,7 @@ impl Upstream {
 }
 
 impl BootstrapClient {
-    /// From the first server that answers, so the request must be safe to repeat.
+    /// Tries each server until one answers, so the request must be safe to repeat.
     pub async fn fetch(&self, mut request: Outgoing) -> Result<Reply, String> {
         let (token, limit) = (self.tls.token.clone(), request.time_limit());
         let headers = &mut request.head.headers;
@@ -51,17 +51,14 @@ impl BootstrapClient {
         };
         let mut failure = UpstreamError::Down.to_string();
         for server in &self.servers {
-            let slot = match server.reach(Lane::Node, false, &self.tls).await {
+            let slot = match server.reach(Pool::Node, false, &self.tls).await {
                 Ok(slot) => slot,
                 Err(cause) => {
                     failure = cause.to_string();
                     continue;
                 }
             };
-            let exchange = async {
-                let sent = slot.send(request.head.clone(), body::full(payload.clone()));
-                body::buffer(sent.await.map_err(|failure| failure.cause)?).await
-            };
+            let exchange = slot.fetch(request.head.clone(), payload.clone());
             failure = match timeout(limit, exchange).await {
                 Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(cause)) => UpstreamError::Broken(cause).to_string(),

@@ -1,23 +1,22 @@
 //! Requests and their bytes, counted by client, verb and resource in bounded memory.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http_body_util::BodyExt;
 use hyper::Method;
-use hyper::body::{Frame, SizeHint};
 use hyper::header::USER_AGENT;
 use hyper::http::request::Parts;
 use parking_lot::Mutex;
 
-use crate::api::body::{Body, BodyError};
+use crate::api::body::Body;
 use crate::api::path::{Path, Target};
 use crate::telemetry::metrics::{Label, Page};
 
-/// Pods choose their User-Agents and paths, so they get only a part, and cannot crowd out the node.
+/// Pods choose their User-Agents and paths, so they may use only some of the label sets, and the node keeps
+/// the rest.
 const MAX_TOPICS: usize = 256;
 const MAX_TOPICS_FOR_CALLERS: usize = 160;
 const MAX_LABEL_BYTES: usize = 63;
@@ -125,7 +124,7 @@ impl RequestMetrics {
     }
 
     /// Counts a request, as `open` until the result is dropped.
-    pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> Counted {
+    pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> InFlight {
         let room = match of_node {
             true => MAX_TOPICS,
             false => MAX_TOPICS_FOR_CALLERS,
@@ -138,7 +137,7 @@ impl RequestMetrics {
         let counts = topics.entry(topic).or_default().clone();
         counts.add(Count::Begun, 1);
         counts.add(open, 1);
-        Counted { counts, open }
+        InFlight { counts, open }
     }
 
     pub fn each(&self, visit: &mut dyn FnMut(&Topic, &Counts)) {
@@ -149,71 +148,38 @@ impl RequestMetrics {
 }
 
 /// A request that is under way.
-pub struct Counted {
+pub struct InFlight {
     counts: Arc<Counts>,
     open: Count,
 }
 
-impl Drop for Counted {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.counts.0[self.open as usize].fetch_sub(1, Relaxed);
     }
 }
 
-impl Counted {
+impl InFlight {
     pub(super) fn request(&self, body: Body) -> Body {
         if hyper::body::Body::is_end_stream(&body) {
             return body;
         }
-        Body::new(Measured {
-            body,
-            counts: self.counts.clone(),
-            count: Count::RequestBytes,
-            _request: None,
-        })
+        let counts = self.counts.clone();
+        measured(body, move |bytes| counts.add(Count::RequestBytes, bytes))
     }
 
     /// The request stays open until its reply is dropped.
     pub fn reply(self, body: Body) -> Body {
-        Body::new(Measured {
-            body,
-            counts: self.counts.clone(),
-            count: Count::ReplyBytes,
-            _request: Some(self),
-        })
+        measured(body, move |bytes| self.add_reply_bytes(bytes))
+    }
+
+    fn add_reply_bytes(&self, bytes: usize) {
+        self.counts.add(Count::ReplyBytes, bytes);
     }
 }
 
-struct Measured {
-    body: Body,
-    counts: Arc<Counts>,
-    count: Count,
-    _request: Option<Counted>,
-}
-
-impl hyper::body::Body for Measured {
-    type Data = Bytes;
-    type Error = BodyError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(Ok(frame)) = &frame {
-            let bytes = frame.data_ref().map_or(0, Bytes::len);
-            self.counts.add(self.count, bytes);
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+fn measured(body: Body, count: impl Fn(usize) + Send + 'static) -> Body {
+    Body::new(body.inspect_frame(move |frame| count(frame.data_ref().map_or(0, Bytes::len))))
 }
 
 #[cfg(test)]
@@ -245,15 +211,15 @@ mod tests {
 
     #[test]
     fn callers_overflow_into_one_topic_and_leave_room_for_the_node() {
-        let tally = RequestMetrics::default();
+        let metrics = RequestMetrics::default();
         for index in 0..1000 {
             let path = format!("/api/v1/{}", "%C3%A9".repeat(100));
             let topic = topic("GET", &path, &index.to_string());
-            tally.begin(topic, false, Count::Open);
+            metrics.begin(topic, false, Count::Open);
         }
-        let _open = tally.begin(topic("GET", "/api/v1/pods", "kubelet"), true, Count::Open);
+        let _open = metrics.begin(topic("GET", "/api/v1/pods", "kubelet"), true, Count::Open);
         let (mut topics, mut begun, mut open) = (0, 0, Vec::new());
-        tally.each(&mut |topic, counts| {
+        metrics.each(&mut |topic, counts| {
             assert!(topic.resource.len() <= MAX_LABEL_BYTES);
             topics += 1;
             begun += counts.get(Count::Begun);

@@ -2,6 +2,7 @@
 
 mod backoff;
 mod bootstrap;
+mod caller_pools;
 mod connection;
 mod dial;
 mod endpoint;
@@ -15,7 +16,6 @@ mod replay;
 mod retry_after;
 mod sampler;
 mod server;
-mod strangers;
 mod tls;
 mod usage;
 mod watchdog;
@@ -41,17 +41,17 @@ pub use tls::TlsError;
 
 use crate::api::body::{self, Body, BodyError, Reply};
 use crate::certs::Credentials;
+use caller_pools::CallerPools;
 use connection::SendError;
 use replay::Replay;
 use retry_after::RetryAfter;
-use server::{Health, Lane, Server};
-use strangers::Strangers;
+use server::{Health, Pool, Server};
 use tls::Tls;
 
 /// How long a reply that holds one object may take. Under kubelet's own 10 s, and well over what a
 /// slow, busy link needs.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
-/// How often one server is offered a request that it did not take in.
+/// How many times a request is sent to a server that leaves it unprocessed.
 const ATTEMPTS: usize = 8;
 
 /// How often refusals may cause the servers to be asked whether they are ready.
@@ -79,11 +79,11 @@ pub enum Balancing {
 /// offline. Once a server has sent anything, every request waits for the outcome.
 #[derive(Clone, Copy, Debug)]
 pub enum Patience {
-    /// For a request that a stored answer satisfies.
+    /// For a request that stored data satisfies.
     Boot,
-    /// For one that asks for the latest state, and has a stored answer to fall back on.
+    /// For a request that asks for the latest state, but can fall back on stored data.
     Brief,
-    /// For one that can otherwise only be refused.
+    /// For a request that would otherwise get a 503.
     Full,
 }
 
@@ -147,7 +147,7 @@ pub struct Upstream {
     server_time: parking_lot::Mutex<Option<(SystemTime, Instant)>>,
     rechecked: parking_lot::Mutex<Option<Instant>>,
     retry_after: RetryAfter,
-    strangers: Strangers,
+    caller_pools: CallerPools,
     traffic: RequestMetrics,
     outages: AtomicU64,
 }
@@ -177,7 +177,7 @@ impl Upstream {
             server_time: Default::default(),
             rechecked: Default::default(),
             retry_after: RetryAfter::default(),
-            strangers: Strangers::default(),
+            caller_pools: CallerPools::default(),
             traffic: RequestMetrics::default(),
             outages: AtomicU64::new(0),
         });
@@ -279,12 +279,12 @@ impl Upstream {
         told.checked_add(then.elapsed())
     }
 
-    /// The server's, or else this node's own.
+    /// The server's time, or else this node's own.
     pub fn best_time(&self) -> SystemTime {
         self.server_now().unwrap_or_else(SystemTime::now)
     }
 
-    /// Only for replies that no pod or extension can have written.
+    /// Records the server's `Date`. Use it only on replies that no pod or extension server can have written.
     fn note_time(&self, headers: &HeaderMap) {
         let date = headers.get(DATE).and_then(|date| date.to_str().ok());
         if let Some(told) = date.and_then(|date| httpdate::parse_http_date(date).ok()) {
@@ -294,27 +294,23 @@ impl Upstream {
 
     /// How long every server that is up has been ready without a break.
     pub fn ready_for(&self) -> Duration {
-        let ready_for = |server: &Arc<Server>| match server.health() {
-            Health::Up { ready_since, .. } => {
-                Some(ready_since.map(|since| since.elapsed()).unwrap_or_default())
-            }
-            Health::Unknown | Health::Down => None,
-        };
-        self.servers
-            .iter()
-            .filter_map(ready_for)
-            .min()
-            .unwrap_or_default()
+        let up = self.healths().filter(|health| health.is_up());
+        let ready_for = up.map(|health| health.ready_since().map(|since| since.elapsed()));
+        ready_for.min().flatten().unwrap_or_default()
     }
 
-    /// [`Upstream::ready_for`], to judge a refusal by. A server can cease to be ready and keep its
-    /// connections, so this also has it asked again, in time for the next refusal.
+    fn healths(&self) -> impl Iterator<Item = Health> {
+        self.servers.iter().map(|server| server.health())
+    }
+
+    /// Like [`Upstream::ready_for`], for deciding whether to believe a 403. A server can stop being ready
+    /// and keep its connections, so this also triggers a probe, in time for the next 403.
     pub fn recheck_readiness(&self) -> Duration {
         let mut rechecked = self.rechecked.lock();
         if rechecked.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL) {
             *rechecked = Some(Instant::now());
             for server in &self.servers {
-                server.suspect.notify_one();
+                server.probe_now.notify_one();
             }
         }
         self.ready_for()
@@ -324,21 +320,13 @@ impl Upstream {
     pub async fn is_online(&self, credential: &Credential, patience: Patience) -> bool {
         if self.link().starting {
             let mut changes = self.changes();
-            let _ = timeout_at(
-                self.started + patience.duration(),
-                changes.wait_for(|link| !link.starting),
-            )
-            .await;
-            if self
-                .servers
-                .iter()
-                .any(|server| server.heard.last().is_some())
-            {
-                let _ = timeout_at(
-                    self.started + ANSWER_TIMEOUT,
-                    changes.wait_for(|link| !link.starting),
-                )
-                .await;
+            let mut wait_for_outcome = async |limit| {
+                let outcome = changes.wait_for(|link| !link.starting);
+                let _ = timeout_at(self.started + limit, outcome).await;
+            };
+            wait_for_outcome(patience.duration()).await;
+            if self.last_heard().is_some() {
+                wait_for_outcome(ANSWER_TIMEOUT).await;
             }
         }
         self.link().serves(credential)
@@ -354,8 +342,8 @@ impl Upstream {
         }
     }
 
-    /// Sends a request, and returns once its reply has begun. One that a server never took in goes
-    /// on another connection. A write that it may have taken in is not sent again.
+    /// Sends a request, and returns once its reply has begun. An unprocessed request is retried on another
+    /// connection. A write that the server may have processed is never sent again.
     pub async fn send(
         &self,
         credential: &Credential,
@@ -368,17 +356,17 @@ impl Upstream {
             heartbeat,
         } = request;
         let tls = self.tls.borrow().clone().ok_or(UpstreamError::Down)?;
-        let (lane, authorization) = match credential {
-            Credential::Node if heartbeat => (Lane::Heartbeat, tls.token.as_ref()),
-            Credential::Node => (Lane::Node, tls.token.as_ref()),
-            Credential::Caller(own) => (self.strangers.lane(own), Some(own)),
+        let (pool, authorization) = match credential {
+            Credential::Node if heartbeat => (Pool::Heartbeat, tls.token.as_ref()),
+            Credential::Node => (Pool::Node, tls.token.as_ref()),
+            Credential::Caller(own) => (self.caller_pools.pool(own), Some(own)),
         };
         head.headers.remove(AUTHORIZATION);
         head.headers
             .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
-        let (topic, of_node) = (Topic::of(&head), lane.is_nodes());
+        let (topic, of_node) = (Topic::of(&head), pool.is_nodes());
         let own_read = (of_node && topic.fills_a_view()).then(|| topic.clone());
-        let counted = self.traffic.begin(topic, of_node, Count::Open);
+        let in_flight = self.traffic.begin(topic, of_node, Count::Open);
         let replay = Replay::of(payload);
 
         let mut failure = self.obstacle();
@@ -388,13 +376,13 @@ impl Upstream {
                 let Some(body) = replay.body() else {
                     return Err(failure);
                 };
-                let Some(slot) = server.slot(lane, &head, &tls).await else {
+                let Some(slot) = server.slot(pool, &head, &tls).await else {
                     break;
                 };
                 let connection = slot.connection().clone();
                 let sent = tokio::select! {
                     biased;
-                    sent = slot.send(head.clone(), counted.request(body)) => sent,
+                    sent = slot.send(head.clone(), in_flight.request(body)) => sent,
                     never = server.watch_request(heartbeat) => never,
                 };
                 let response = match sent {
@@ -416,45 +404,44 @@ impl Upstream {
                 };
                 let refused = response.status() == StatusCode::UNAUTHORIZED;
                 match credential {
-                    Credential::Node if refused => server.suspect.notify_one(),
+                    Credential::Node if refused => server.probe_now.notify_one(),
                     Credential::Node => {}
-                    Credential::Caller(own) => self.strangers.note(own, refused),
+                    Credential::Caller(own) => self.caller_pools.note(own, refused),
                 }
                 // The server's GOAWAY may still be on its way.
                 if refused && !of_node {
                     connection.retire();
                 }
-                if lane == Lane::Heartbeat {
+                if pool == Pool::Heartbeat {
                     self.note_time(response.headers());
                 }
                 let own_read =
                     own_read.map(|topic| server.own_reads.begin(topic, true, Count::Open));
                 return Ok(response.map(|body| match own_read {
-                    Some(open) => body::holding(counted.reply(body), open),
-                    None => counted.reply(body),
+                    Some(open) => body::holding(in_flight.reply(body), open),
+                    None => in_flight.reply(body),
                 }));
             }
         }
         Err(failure)
     }
 
-    /// Like [`Upstream::send`], for a request whose refusal no client may get to see: it is not
-    /// repeated before the server's `Retry-After`. Heartbeats always go.
+    /// Like [`Upstream::send`], but honours an earlier `Retry-After`, which a client that was served from
+    /// the cache never saw. Heartbeats are always sent.
     pub async fn ask(
         &self,
         credential: &Credential,
         request: Outgoing,
     ) -> Result<Response<Body>, UpstreamError> {
-        let question = (self.retry_after).question(self.link().epoch, credential, &request.head);
+        let key = (self.retry_after).key(self.link().epoch, credential, &request.head);
         if !request.heartbeat
-            && let Some(refusal) = self.retry_after.refusal(question, Instant::now())
+            && let Some(refusal) = self.retry_after.refusal(key, Instant::now())
         {
             return Ok(refusal);
         }
         let response = self.send(credential, request).await?;
         let (code, headers) = (response.status(), response.headers());
-        self.retry_after
-            .note(question, code, headers, Instant::now());
+        self.retry_after.note(key, code, headers, Instant::now());
         Ok(response)
     }
 
@@ -500,23 +487,12 @@ impl Upstream {
 
     /// The servers to try, in order: ready ones before those that merely answer.
     fn candidates(&self, credential: &Credential) -> Vec<&Arc<Server>> {
-        let (mut ready, mut others) = (Vec::new(), Vec::new());
-        for server in &self.servers {
-            match server.health() {
-                Health::Up {
-                    node_accepted: false,
-                    ..
-                } if *credential == Credential::Node => {}
-                Health::Up {
-                    ready_since: Some(_),
-                    ..
-                } => ready.push(server),
-                Health::Up {
-                    ready_since: None, ..
-                } => others.push(server),
-                Health::Unknown | Health::Down => {}
-            }
-        }
+        let usable = self.servers.iter().filter(|server| match credential {
+            Credential::Node => server.health().accepts_node(),
+            Credential::Caller(_) => server.health().is_up(),
+        });
+        let (mut ready, mut others): (Vec<_>, _) =
+            usable.partition(|server| server.health().ready_since().is_some());
         if self.balancing == Balancing::RoundRobin && !ready.is_empty() {
             let turn = self.turn.fetch_add(1, Relaxed) % ready.len();
             ready.rotate_left(turn);
@@ -525,25 +501,14 @@ impl Upstream {
         ready
     }
 
-    /// Works the link out from the servers' health, and says so if it changed.
+    /// Derives the link's state from the servers' health, and logs any change.
     fn refresh_link(&self, reconnected: bool, cause: &str) {
-        let healths: Vec<_> = self.servers.iter().map(|server| server.health()).collect();
         let before = self.link();
-        let up = healths
-            .iter()
-            .any(|health| matches!(health, Health::Up { .. }));
+        let up = self.healths().any(Health::is_up);
         let link = Link {
-            starting: before.starting && !up && healths.contains(&Health::Unknown),
+            starting: before.starting && !up && self.healths().any(|it| it == Health::Unknown),
             up,
-            node_accepted: healths.iter().any(|health| {
-                matches!(
-                    health,
-                    Health::Up {
-                        node_accepted: true,
-                        ..
-                    }
-                )
-            }),
+            node_accepted: self.healths().any(Health::accepts_node),
             epoch: before.epoch + u64::from(reconnected),
         };
         if link.up && !before.up {

@@ -1,9 +1,10 @@
-//! Keeps one server's health current. While all is well it sends nothing: the heartbeat
-//! connection's pings speak for the link.
+//! Keeps one server's health current. A healthy server is not probed, since the heartbeat connection's pings
+//! already test the link.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::header::AUTHORIZATION;
 use tokio::task::JoinSet;
@@ -12,10 +13,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::connection::Connection;
 use super::dial::DialError;
 use super::sampler::Sampler;
-use super::server::{Health, Lane, Server};
+use super::server::{Health, Pool, Server};
 use super::tls::Tls;
 use super::{ANSWER_TIMEOUT, Backoff, Outgoing, Upstream};
-use crate::api::{body, status};
+use crate::api::status;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// With the time that a dial may take, this keeps a healed link from going unnoticed for 10 s.
@@ -36,20 +37,16 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
     let (mut sampler, mut was_costly) = (Sampler::default(), false);
     loop {
         let Some(tls) = credentials.borrow_and_update().clone() else {
-            set_down(
-                &upstream,
-                &server,
-                "the node has no usable credentials",
-                &mut last_cause,
-            );
+            let cause = "the node has no usable credentials";
+            set_down(&upstream, &server, cause, &mut last_cause);
             let _ = credentials.changed().await;
             continue;
         };
         let started = Instant::now();
         let wait = async {
-            // Each attempt against a server that refuses us costs a handshake, which is enough.
-            let is_hopeful = !matches!(server.health(), Health::Up { .. }) && !was_costly;
-            let mut dialling = dial_ahead(&server, &tls, is_hopeful);
+            // A server that rejects us costs a handshake for each connection, so only the probe dials it.
+            let may_dial_ahead = !server.health().is_up() && !was_costly;
+            let mut dialling = dial_ahead(&server, &tls, may_dial_ahead);
             let probed = probe(&upstream, &server, &tls, &mut sampler).await;
             if probed.is_ok() {
                 dialling.detach_all();
@@ -65,14 +62,10 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
                     if code == StatusCode::UNAUTHORIZED {
                         LONGEST_COSTLY_PAUSE
                     } else {
-                        rest(&server, &connection, code, &mut refusals).await;
+                        wait_for_next_probe(&server, &connection, code, &mut refusals).await;
                         if connection.fell_silent() {
-                            set_down(
-                                &upstream,
-                                &server,
-                                &DialError::Silent(server.endpoint.address.clone()).to_string(),
-                                &mut last_cause,
-                            );
+                            let cause = DialError::Silent(server.endpoint.address.clone());
+                            set_down(&upstream, &server, &cause.to_string(), &mut last_cause);
                         }
                         if started.elapsed() >= PROBE_INTERVAL {
                             backoff.reset();
@@ -82,7 +75,7 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
                 }
                 Err(cause) => {
                     set_down(&upstream, &server, &cause.to_string(), &mut last_cause);
-                    if cause.is_disagreement() {
+                    if cause.is_tls_rejection() {
                         LONGEST_COSTLY_PAUSE
                     } else {
                         LONGEST_PAUSE
@@ -99,13 +92,13 @@ pub async fn run(upstream: Arc<Upstream>, server: Arc<Server>) {
     }
 }
 
-/// Has the connections that will be needed next made beside the probe's. They are given up when the
-/// result is dropped.
+/// Opens the connections that will be needed next, in parallel with the probe. Dropping the result cancels
+/// that.
 fn dial_ahead(server: &Arc<Server>, tls: &Arc<Tls>, wanted: bool) -> JoinSet<()> {
     let mut dialling = JoinSet::new();
-    for lane in [Lane::Node, Lane::Callers].into_iter().filter(|_| wanted) {
+    for pool in [Pool::Node, Pool::Callers].into_iter().filter(|_| wanted) {
         let (server, tls) = (server.clone(), tls.clone());
-        dialling.spawn(async move { drop(server.reach(lane, false, &tls).await) });
+        dialling.spawn(async move { drop(server.reach(pool, false, &tls).await) });
     }
     dialling
 }
@@ -121,32 +114,24 @@ async fn probe(
     let mut attempts = 0;
     loop {
         attempts += 1;
-        let slot = server.reach(Lane::Heartbeat, false, tls).await?;
+        let slot = server.reach(Pool::Heartbeat, false, tls).await?;
         let connection = slot.connection().clone();
         sampler.follow(server, &connection);
         let mut head = Outgoing::get("/readyz", "*/*").head;
         head.headers
             .extend(tls.token.clone().map(|token| (AUTHORIZATION, token)));
-        let exchange = async {
-            body::buffer(
-                slot.send(head, body::full(Default::default()))
-                    .await
-                    .map_err(|failure| failure.cause)?,
-            )
-            .await
-        };
-        let code = match timeout(ANSWER_TIMEOUT, exchange).await {
+        let code = match timeout(ANSWER_TIMEOUT, slot.fetch(head, Bytes::new())).await {
             Ok(Ok(reply)) => {
                 upstream.note_time(reply.headers());
                 reply.status()
             }
             Ok(Err(_)) if attempts == 1 => continue,
             Ok(Err(cause)) => return Err(DialError::Http(address(), cause)),
-            // It answers pings, and so may answer others sooner than this.
+            // The server answers pings, so it is up, though slow.
             Err(_)
                 if connection.is_http2()
                     && connection
-                        .line
+                        .tcp
                         .heard
                         .last()
                         .is_some_and(|heard| heard.elapsed() < PROBE_INTERVAL) =>
@@ -166,7 +151,12 @@ fn is_ready(code: StatusCode) -> bool {
 }
 
 /// Returns when there is a reason to probe again.
-async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusals: &mut Backoff) {
+async fn wait_for_next_probe(
+    server: &Server,
+    connection: &Connection,
+    code: StatusCode,
+    refusals: &mut Backoff,
+) {
     let again = if code.is_server_error() || !connection.is_http2() {
         Some(PROBE_INTERVAL)
     } else if is_ready(code) {
@@ -177,16 +167,14 @@ async fn rest(server: &Server, connection: &Connection, code: StatusCode, refusa
     };
     tokio::select! {
         () = connection.closed() => {}
-        () = server.suspect.notified() => {}
+        () = server.probe_now.notified() => {}
         () = sleep(again.unwrap_or_default()), if again.is_some() => {}
     }
 }
 
 fn set_up(upstream: &Upstream, server: &Server, code: StatusCode, same_connection: bool) {
-    let (was_up, was_ready) = match server.health() {
-        Health::Up { ready_since, .. } => (true, ready_since.filter(|_| same_connection)),
-        Health::Unknown | Health::Down => (false, None),
-    };
+    let was_up = server.health().is_up();
+    let was_ready = server.health().ready_since().filter(|_| same_connection);
     let ready_since = is_ready(code).then(|| was_ready.unwrap_or_else(Instant::now));
     server.health.send_replace(Health::Up {
         ready_since,
@@ -201,7 +189,7 @@ fn set_up(upstream: &Upstream, server: &Server, code: StatusCode, same_connectio
 fn set_down(upstream: &Upstream, server: &Server, cause: &str, last_cause: &mut String) {
     let before = server.health.send_replace(Health::Down);
     server.cut_connections();
-    // Some causes quote the time, which is no news.
+    // Some causes quote the time, so digits are ignored when deciding whether the cause is new.
     let gist: String = cause.chars().filter(|c| !c.is_ascii_digit()).collect();
     let news = std::mem::replace(last_cause, gist) != *last_cause;
     if before != Health::Down && upstream.servers.len() > 1 {

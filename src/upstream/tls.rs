@@ -23,7 +23,7 @@ pub enum TlsError {
 
 pub struct Tls {
     node: ClientConfig,
-    /// Has a session cache of its own: a resumed session would carry the node's identity.
+    /// This has its own session cache, since a resumed session would carry the node's identity.
     anonymous: ClientConfig,
     pub token: Option<HeaderValue>,
     pub authorities: Vec<String>,
@@ -33,7 +33,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn blind() -> Result<Self, TlsError> {
+    pub fn insecure() -> Result<Self, TlsError> {
         let verifier = AnyCertificate(provider().signature_verification_algorithms);
         let config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?

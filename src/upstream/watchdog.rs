@@ -1,5 +1,5 @@
-//! Pings a connection that is silent, and ends it if it stays so. Every ping is paid for, so none
-//! is sent while other traffic shows the same.
+//! Pings a silent connection, and closes it if it stays silent. Pings cost money on a metered link, so none
+//! is sent while other traffic shows that the connection is alive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use crate::host::next_beat;
 
 /// After how much silence the heartbeats' connection, which stands for the link, is pinged.
 const HEARTBEAT_PING: Duration = Duration::from_millis(5500);
-/// But kubelet's next renewal of its Lease, if that comes within this time, does as well as a ping.
-/// Between two renewals TCP's own probe is sent, which costs less than half as much.
+/// No ping is needed if kubelet's next Lease renewal comes within this time. Between two renewals a TCP
+/// keepalive is sent instead, which costs less than half as much.
 const NEXT_RENEWAL: Duration = Duration::from_secs(12);
 /// The others only need to outlast a NAT's memory. This puts one ping between the bookmarks that
 /// come each minute, as client-go does.
@@ -23,7 +23,7 @@ const OTHER_PING: Duration = Duration::from_millis(31_500);
 /// How long a request waits in silence, besides the round trip, before a ping asks whether that
 /// is the link's doing or the server's.
 const REQUEST_PING: Duration = Duration::from_millis(1500);
-/// And how long after the answer, while the server keeps it waiting.
+/// The time between further pings while the request keeps waiting.
 const SLOW_REQUEST_PING: Duration = Duration::from_secs(3);
 /// How long a ping or a request may go unanswered while nothing at all arrives from that server.
 pub const PONG_TIMEOUT: Duration = Duration::from_millis(7500);
@@ -35,9 +35,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// What the watchdog of a server's heartbeat connection knows of the requests to that server.
 #[derive(Default)]
-pub struct Requests {
+pub struct RequestTimes {
     last_heartbeat: Mutex<Option<Instant>>,
-    /// Since when one has waited and nothing has come.
+    /// Since when a request has waited without any data arriving.
     unanswered: Mutex<Option<Instant>>,
     changed: Notify,
 }
@@ -50,30 +50,30 @@ impl Server {
             *requests.last_heartbeat.lock() = Some(began);
         }
         let silent_since = || self.heard.last().map_or(began, |heard| heard.max(began));
-        let mut patience = REQUEST_PING + self.flow.round_trip();
+        let mut wait = REQUEST_PING + self.flow.round_trip();
         loop {
             let since = silent_since();
-            sleep_until(since + patience).await;
+            sleep_until(since + wait).await;
             if since == silent_since() {
-                // A heartbeat has been the first question itself.
+                // A heartbeat counts as a ping itself, so its timeout runs from when it was sent.
                 requests.ping(since, if heartbeat { since } else { Instant::now() });
                 sleep(SLOW_REQUEST_PING).await;
-                patience = SLOW_REQUEST_PING;
+                wait = SLOW_REQUEST_PING;
             }
         }
     }
 }
 
 /// `requests` is given for the heartbeats' connection.
-pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
-    let (born, line) = (Instant::now(), &connection.line);
+pub async fn run(connection: Arc<Connection>, requests: Option<Arc<RequestTimes>>) {
+    let (started, tcp) = (Instant::now(), &connection.tcp);
     let mut pinged = None;
     loop {
         let now = Instant::now();
         let mut next = next_beat(BEAT);
         if let Some(session) = &connection.session {
-            let heard = line.heard.last().unwrap_or(born);
-            let server_heard = line.server_heard.last().unwrap_or(born);
+            let heard = tcp.heard.last().unwrap_or(started);
+            let server_heard = tcp.server_heard.last().unwrap_or(started);
             let (ping_due, longest_silence) = match &requests {
                 Some(requests) => (requests.ping_due(heard, server_heard), HEARTBEAT_SILENCE),
                 None => (heard + OTHER_PING, OTHER_SILENCE),
@@ -85,7 +85,7 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
                 tokio::spawn(async move { session.ping().await });
             }
             // The kernel stops counting its unanswered probes when a renewal is sent.
-            let probed = requests.as_ref().and_then(|_| line.acknowledged());
+            let probed = requests.as_ref().and_then(|_| tcp.acknowledged());
             let asked = probed.map_or(ping_due, |last| ping_due.min(last + HEARTBEAT_PING));
             let server_silent = asked.max(server_heard) + PONG_TIMEOUT;
             let deadline = server_silent.min(heard + longest_silence);
@@ -114,8 +114,8 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<Requests>>) {
     }
 }
 
-impl Requests {
-    /// Has a ping count as sent at `at`, unless an earlier one is unanswered.
+impl RequestTimes {
+    /// Records a ping as sent at `at`, unless an earlier one is still unanswered.
     fn ping(&self, silent_since: Instant, at: Instant) {
         let mut unanswered = self.unanswered.lock();
         *unanswered = unanswered

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::yaml::{self, Node};
-use super::{Fields, Flaw, Text};
+use super::{EntryError, Fields, Text};
 
 const VERSIONS: [&str; 2] = [
     "client.authentication.k8s.io/v1",
@@ -17,7 +17,7 @@ pub struct Plugin {
     pub command: PathBuf,
     pub arguments: Vec<String>,
     pub environment: Vec<(String, String)>,
-    /// It is to be told of the cluster.
+    /// The kubeconfig's `provideClusterInfo`.
     pub wants_cluster: bool,
     pub install_hint: Option<String>,
 }
@@ -33,7 +33,7 @@ impl Entry {
         if node.is_blank() {
             return Ok(None);
         }
-        // Not trimmed: these are the program's.
+        // Arguments and variables are passed on untrimmed.
         let word = |node: &Node| Ok(node.text()?.unwrap_or_default().to_owned());
         let variable = |node: &Node| {
             let mut fields = Fields(node.fields()?);
@@ -55,19 +55,19 @@ impl Entry {
         }))
     }
 
-    pub fn check(self, directory: &Path) -> Result<Plugin, Flaw> {
+    pub fn check(self, directory: &Path) -> Result<Plugin, EntryError> {
         self.others.check()?;
         let mut plugin = self.plugin;
         if plugin.command == *"" {
-            return Err(Flaw::Plugin("with no command"));
+            return Err(EntryError::Plugin("with no command"));
         }
         if !VERSIONS.contains(&plugin.api_version.as_str()) {
-            return Err(Flaw::Plugin(
+            return Err(EntryError::Plugin(
                 "whose apiVersion is not client.authentication.k8s.io/v1 or v1beta1",
             ));
         }
         if self.interactive_mode.as_str() == "Always" {
-            return Err(Flaw::Plugin(
+            return Err(EntryError::Plugin(
                 "with interactiveMode: Always, and a service has no terminal",
             ));
         }

@@ -1,15 +1,15 @@
-//! A YAML or JSON document as a tree whose nodes know their place.
+//! A YAML or JSON document as a tree whose nodes know their line and column.
 //!
-//! A serde deserializer for YAML would be a tenth of the agent's size.
+//! serde-saphyr would add 390 kB to the agent, on top of the parser that both it and this file use.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput, Tag};
 
 use crate::certs;
 
-/// Aliases can nest a tree without limit, and dropping one takes a stack frame a level.
+/// Aliases can nest a tree without limit, and dropping a tree takes one stack frame for each level.
 const DEEPEST: usize = 512;
 /// The most that all aliases and merges may repeat. Whoever reads the tree copies it, so a few
 /// lines of aliases of aliases could otherwise fill the memory.
@@ -19,7 +19,7 @@ const NODE_BYTES: usize = 128;
 const INVALID: &str = "this is not valid YAML or JSON; check the indentation, tabs and quotes";
 const UNEXPECTED: &str = "a kubeconfig has another kind of value here";
 
-/// The parser's own messages quote the input, so only their place is passed on.
+/// The parser's own messages quote the input, which may be secret, so only their position is kept.
 pub struct Error {
     pub line: usize,
     pub column: usize,
@@ -27,17 +27,17 @@ pub struct Error {
 }
 
 impl Error {
-    fn at(place: &Marker, what: &'static str) -> Error {
-        let (line, column) = (place.line(), place.col() + 1);
+    fn at(position: &Marker, what: &'static str) -> Error {
+        let (line, column) = (position.line(), position.col() + 1);
         Error { line, column, what }
     }
 }
 
 #[derive(Clone)]
 pub struct Node {
-    place: Marker,
+    position: Marker,
     depth: usize,
-    /// With every alias in it written out.
+    /// The node's size with every alias in it expanded.
     bytes: usize,
     /// Shared with its aliases.
     value: Rc<Value>,
@@ -69,7 +69,7 @@ impl Value {
 pub fn parse(text: &str) -> Result<Option<Node>, Error> {
     let mut reader = Reader {
         parser: Parser::new_from_str(text),
-        anchors: BTreeMap::new(),
+        anchors: HashMap::new(),
         repeated_bytes: 0,
     };
     let mut document = None;
@@ -129,13 +129,13 @@ impl Node {
     }
 
     fn error(&self, what: &'static str) -> Error {
-        Error::at(&self.place, what)
+        Error::at(&self.position, what)
     }
 }
 
 struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
-    anchors: BTreeMap<usize, Node>,
+    anchors: HashMap<usize, Node>,
     repeated_bytes: usize,
 }
 
@@ -145,8 +145,8 @@ impl Reader<'_> {
     fn node(&mut self) -> Result<Option<Node>, Error> {
         while let Some(next) = self.parser.next_event() {
             let (event, span) = next.map_err(|error| Error::at(error.marker(), INVALID))?;
-            let place = span.start;
-            let invalid = || Error::at(&place, INVALID);
+            let position = span.start;
+            let invalid = || Error::at(&position, INVALID);
             let (value, anchor) = match event {
                 Event::Scalar(text, style, anchor, tag) => {
                     let value = scalar(&text, style, tag.as_deref());
@@ -156,8 +156,8 @@ impl Reader<'_> {
                 Event::MappingStart(_, anchor, _) => (self.map()?, anchor),
                 Event::Alias(anchor) => {
                     let node = self.anchors.get(&anchor).ok_or_else(invalid)?.clone();
-                    self.repeat(node.bytes, &place)?;
-                    return Ok(Some(Node { place, ..node }));
+                    self.repeat(node.bytes, &position)?;
+                    return Ok(Some(Node { position, ..node }));
                 }
                 Event::SequenceEnd | Event::MappingEnd => break,
                 _ => continue,
@@ -168,7 +168,7 @@ impl Reader<'_> {
                 _ => None,
             };
             let node = Node {
-                place,
+                position,
                 depth: below.map_or(0, |depth| depth + 1),
                 bytes: NODE_BYTES + value.bytes(),
                 value: Rc::new(value),
@@ -184,10 +184,13 @@ impl Reader<'_> {
         Ok(None)
     }
 
-    fn repeat(&mut self, bytes: usize, place: &Marker) -> Result<(), Error> {
+    fn repeat(&mut self, bytes: usize, position: &Marker) -> Result<(), Error> {
         self.repeated_bytes = self.repeated_bytes.saturating_add(bytes);
         if self.repeated_bytes > MOST_REPEATED_BYTES {
-            return Err(Error::at(place, "aliases and merge keys repeat too much"));
+            return Err(Error::at(
+                position,
+                "aliases and merge keys repeat too much",
+            ));
         }
         Ok(())
     }
@@ -206,11 +209,11 @@ impl Reader<'_> {
                 return Err(key.error("this field is given twice"));
             }
         }
-        // A merge key lends the fields of one map or several. The first to give a field wins.
+        // A merge key copies in the fields of one or more maps. The first map that has a field wins.
         if let Some(merged) = fields.remove("<<") {
-            for lender in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
-                for (name, value) in lender.fields()? {
-                    self.repeat(NODE_BYTES + name.len(), &lender.place)?;
+            for source in merged.items().unwrap_or(std::slice::from_ref(&merged)) {
+                for (name, value) in source.fields()? {
+                    self.repeat(NODE_BYTES + name.len(), &source.position)?;
                     fields.entry(name).or_insert(value);
                 }
             }

@@ -26,14 +26,14 @@ pub enum Write {
 pub type Target = (&'static str, Box<str>);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum WriteError {
     #[error(transparent)]
     Api(#[from] api::Error),
     #[error("the API server accepted the change, but a mutating webhook or policy undid it")]
     Undone,
 }
 
-impl Failure {
+impl WriteError {
     pub fn is_stale(&self) -> bool {
         matches!(self, Self::Api(cause) if cause.is_stale())
     }
@@ -72,11 +72,9 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(context: &Context) -> Self {
-        let writes = Family::default();
-        context.registry.lock().register(
+        let writes = context.register_metric(
             "holdfast_controller_writes",
             "Writes of tolerations, readiness, node marks and the Autonomy condition",
-            writes.clone(),
         );
         Self {
             api: context.api.clone(),
@@ -84,7 +82,7 @@ impl Writer {
         }
     }
 
-    pub async fn send(&self, write: &Write) -> Result<(), Failure> {
+    pub async fn send(&self, write: &Write) -> Result<(), WriteError> {
         let took_effect = match write {
             Write::Readiness(pod, turn) => self.readiness(pod, *turn).await,
             Write::Tolerations(pod, edit) => self.tolerations(pod, edit).await,
@@ -93,7 +91,7 @@ impl Writer {
         };
         let outcome = match took_effect {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Failure::Undone),
+            Ok(false) => Err(WriteError::Undone),
             Err(cause) => Err(cause.into()),
         };
         let result = match &outcome {

@@ -9,13 +9,13 @@ use hyper::Response;
 use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::sync::oneshot;
 
-use super::Share;
-use super::ledger::Pool;
+use super::Permit;
+use super::limiter::Quota;
 use crate::api::body::{Body, BodyError};
 use crate::host::priority::PodRequest;
 use crate::proxy::Streamed;
 
-/// A request's own share covers a piece of this size.
+/// The request's own permit covers a piece of this size.
 const SMALL_PIECE: usize = 4 << 10;
 
 /// While a piece from the server waits, more of them arrive, and keep the buffers that they came in.
@@ -40,31 +40,31 @@ pub fn holding(bytes: Bytes, guard: impl Send + 'static) -> Bytes {
 #[error("too much is unread")]
 struct NoRoom;
 
-struct Counted {
+struct CountedBody {
     body: Body,
     work: Arc<PodRequest>,
     /// What each piece counts for besides itself.
     behind: usize,
-    /// Also held by each piece, since the last outlives the body.
-    place: Arc<Share>,
+    /// Each piece holds this too, since the last piece outlives the body.
+    permit: Arc<Permit>,
     /// Taken from the body before the reply's head was sent, with what was left of it then.
     first: Option<Box<(Next, SizeHint)>>,
     /// Closes when the last piece has been written. Until then no other is made.
     written: Option<oneshot::Receiver<()>>,
 }
 
-/// A piece that there is no room for breaks the reply off.
-pub fn count(response: Response<Body>, place: Share, work: Arc<PodRequest>) -> Response<Body> {
-    Counted::wrap(response, place, work).map(Body::new)
+/// Counts each piece of the body. If there is no room for one, the reply is aborted.
+pub fn count(response: Response<Body>, permit: Permit, work: Arc<PodRequest>) -> Response<Body> {
+    CountedBody::wrap(response, permit, work).map(Body::new)
 }
 
-/// The same, but `None` if there is no room for a piece that has been made already.
+/// Like [`count`], but returns `None` if there is no room for a first piece that is already available.
 pub fn count_or_refuse(
     response: Response<Body>,
-    place: Share,
+    permit: Permit,
     work: Arc<PodRequest>,
 ) -> Option<Response<Body>> {
-    let (head, mut counted) = Counted::wrap(response, place, work).into_parts();
+    let (head, mut counted) = CountedBody::wrap(response, permit, work).into_parts();
     if !counted.is_end_stream() {
         let size = counted.size_hint();
         match counted.next(&mut Context::from_waker(Waker::noop())) {
@@ -76,14 +76,14 @@ pub fn count_or_refuse(
     Some(Response::from_parts(head, Body::new(counted)))
 }
 
-impl Counted {
-    fn wrap(response: Response<Body>, place: Share, work: Arc<PodRequest>) -> Response<Self> {
+impl CountedBody {
+    fn wrap(response: Response<Body>, permit: Permit, work: Arc<PodRequest>) -> Response<Self> {
         let behind = (response.extensions().get()).map_or(0, |Streamed| BEHIND_BYTES);
         response.map(|body| Self {
             body,
             work,
             behind,
-            place: Arc::new(place),
+            permit: Arc::new(permit),
             first: None,
             written: None,
         })
@@ -95,19 +95,19 @@ impl Counted {
             end => return Poll::Ready(end),
         };
         Poll::Ready(Some(piece.map_or_else(Ok, |piece| {
-            let share = match piece.len() + self.behind {
+            let permit = match piece.len() + self.behind {
                 ..=SMALL_PIECE => None,
-                bytes => Some((self.place.account.take(Pool::Unread, bytes)).ok_or(NoRoom)?),
+                bytes => Some((self.permit.account.take(Quota::Unread, bytes)).ok_or(NoRoom)?),
             };
             let (sent, written) = oneshot::channel::<()>();
             self.written = Some(written);
-            let guard = (share, self.place.clone(), sent);
+            let guard = (permit, self.permit.clone(), sent);
             Ok(Frame::data(holding(piece, guard)))
         })))
     }
 }
 
-impl hyper::body::Body for Counted {
+impl hyper::body::Body for CountedBody {
     type Data = Bytes;
     type Error = BodyError;
 

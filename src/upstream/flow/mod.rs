@@ -20,33 +20,33 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use congestion::Sample;
-pub use frames::Controlled;
-pub use windows::{Expected, INITIAL_STREAM_WINDOW};
+pub use frames::FlowControlled;
+pub use windows::{INITIAL_STREAM_WINDOW, ReplyHint};
 
-use super::server::Lane;
+use super::server::Pool;
 use congestion::Congestion;
 use uploads::Uploads;
 use windows::{ConnectionId, Grant, Windows};
 
-/// What h2 has of a reply. It is emptied to reset the stream, which frees what is unread.
+/// h2's receiving end of a reply. Taking it out resets the stream, which frees the unread data.
 pub type Received = Arc<Mutex<Option<h2::RecvStream>>>;
 
 struct State {
     windows: Windows,
-    /// Of the tasks that write to the connections.
+    /// Wakes the tasks that write to the connections.
     wakers: HashMap<ConnectionId, Waker>,
     replies: HashMap<(ConnectionId, u32), Received>,
-    /// Those that are to be reset, which cannot be done from within h2.
-    doomed: Vec<Received>,
+    /// Replies whose streams must be reset, which cannot be done from within h2.
+    to_reset: Vec<Received>,
     last_queue: Option<Instant>,
 }
 
-/// Of one server.
+/// Flow control for all connections to one server.
 pub struct Flow {
     state: Mutex<State>,
     /// Fires when a ping should measure the link.
     pub wants_sample: Notify,
-    /// The pods', and the node's.
+    /// Upload pacing for the pods, and for the node.
     uploads: [Uploads; 2],
 }
 
@@ -57,7 +57,7 @@ impl Flow {
                 windows: Windows::new(),
                 wakers: HashMap::new(),
                 replies: HashMap::new(),
-                doomed: Vec::new(),
+                to_reset: Vec::new(),
                 last_queue: None,
             }),
             wants_sample: Notify::new(),
@@ -65,11 +65,11 @@ impl Flow {
         })
     }
 
-    pub fn connect(self: &Arc<Self>, lane: Lane) -> ConnectionFlow {
+    pub fn connect(self: &Arc<Self>, pool: Pool) -> ConnectionFlow {
         ConnectionFlow {
-            id: self.change(|windows, now| windows.connect(lane, now)),
+            id: self.change(|windows, now| windows.connect(pool, now)),
             flow: self.clone(),
-            lane,
+            pool,
         }
     }
 
@@ -89,13 +89,13 @@ impl Flow {
         self.state.lock().windows.congestion.round_trip
     }
 
-    /// In bytes a second, as far as it has been filled.
+    /// The link's rate in bytes a second, as far as it has been measured.
     pub fn rate(&self) -> f64 {
         let congestion = &self.state.lock().windows.congestion;
         congestion.window as f64 / congestion.target_delay().as_secs_f64()
     }
 
-    /// Data is arriving, and the answer to a ping is late.
+    /// Records that the link is congested: data is arriving, and the answer to a ping is late.
     pub fn note_queue(&self) {
         self.state.lock().last_queue = Some(Instant::now());
     }
@@ -117,18 +117,18 @@ impl Flow {
     }
 }
 
-/// One connection's part in it.
+/// One connection's handle on the [`Flow`].
 #[derive(Clone)]
 pub struct ConnectionFlow {
     flow: Arc<Flow>,
     id: ConnectionId,
-    lane: Lane,
+    pool: Pool,
 }
 
 impl ConnectionFlow {
-    pub fn open(&self, stream: u32, expected: Expected) -> StreamFlow {
-        (self.flow).change(|windows, now| windows.open(self.id, stream, expected, now));
-        StreamFlow(Address {
+    pub fn open(&self, stream: u32, hint: ReplyHint) -> StreamFlow {
+        (self.flow).change(|windows, now| windows.open(self.id, stream, hint, now));
+        StreamFlow(StreamRef {
             flow: self.flow.clone(),
             connection: self.id,
             stream,
@@ -146,37 +146,37 @@ impl ConnectionFlow {
         wanted: usize,
         ping: impl Future<Output = Option<Duration>>,
     ) -> usize {
-        if self.lane == Lane::Heartbeat {
+        if self.pool == Pool::Heartbeat {
             return wanted;
         }
         let (guess, weight) = self.flow.change(|windows, _| {
             // Links are mostly slower towards the server.
             let guess = (windows.congestion.window / 4).max(16 << 10);
-            (guess, windows.upload_weight(self.lane))
+            (guess, windows.upload_weight(self.pool))
         });
         let drain = async {
             let delay = ping.await.unwrap_or_default();
             delay.saturating_sub(self.flow.round_trip())
         };
-        let uploads = &self.flow.uploads[usize::from(self.lane.is_nodes())];
+        let uploads = &self.flow.uploads[usize::from(self.pool.is_nodes())];
         uploads.admit(wanted, guess, weight, drain).await
     }
 
-    /// To be called whenever h2 has run.
-    pub fn reset_doomed(&self) {
-        let doomed = std::mem::take(&mut self.flow.state.lock().doomed);
-        for reply in doomed {
+    /// Resets the streams that hold too much unread data. Call it whenever h2 has run.
+    pub fn reset_streams(&self) {
+        let to_reset = std::mem::take(&mut self.flow.state.lock().to_reset);
+        for reply in to_reset {
             reply.lock().take();
         }
     }
 
     fn arrived(&self, stream: u32, bytes: usize, is_last: bool) {
         let (flow, now) = (&self.flow, Instant::now());
-        let doomed =
+        let to_reset =
             flow.change(|windows, _| windows.arrived((self.id, stream), bytes, is_last, now));
         let state = &mut *flow.state.lock();
-        (state.doomed).extend(doomed.and_then(|doomed| state.replies.remove(&doomed)));
-        if self.lane != Lane::Heartbeat {
+        (state.to_reset).extend(to_reset.and_then(|to_reset| state.replies.remove(&to_reset)));
+        if self.pool != Pool::Heartbeat {
             if state.windows.congestion.has_queue() {
                 state.last_queue = Some(now);
             }
@@ -186,7 +186,7 @@ impl ConnectionFlow {
         }
     }
 
-    /// The waker is woken when there are more.
+    /// Takes the grants that are ready to send. The waker is woken when there are more.
     fn take_grants(&self, last_stream: u32, waker: &Waker) -> Vec<Grant> {
         let mut state = self.flow.state.lock();
         state.wakers.insert(self.id, waker.clone());
@@ -201,20 +201,20 @@ impl ConnectionFlow {
 }
 
 #[derive(Clone)]
-struct Address {
+struct StreamRef {
     flow: Arc<Flow>,
     connection: ConnectionId,
     stream: u32,
 }
 
-impl Address {
+impl StreamRef {
     fn set_widened(&self, widened: bool) {
         (self.flow).change(|windows, _| windows.set_widened(self.connection, self.stream, widened));
     }
 }
 
-/// One stream's part in it, which ends when this is dropped.
-pub struct StreamFlow(Address);
+/// One stream's handle on the [`Flow`]. Dropping it closes the stream's window.
+pub struct StreamFlow(StreamRef);
 
 impl StreamFlow {
     pub fn window(&self) -> Window {
@@ -249,9 +249,9 @@ impl Drop for StreamFlow {
 #[derive(Clone)]
 pub struct Wide;
 
-/// Lets a reader say that much is coming, before that shows.
+/// Lets a reader announce a large reply, so that the stream's window is widened in advance.
 #[derive(Clone, Default)]
-pub struct Window(Option<Address>);
+pub struct Window(Option<StreamRef>);
 
 impl Window {
     /// Over HTTP/1.1 it does nothing.

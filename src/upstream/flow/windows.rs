@@ -1,4 +1,4 @@
-//! Who is granted how much. A stream's window bounds memory, and a connection's the link's queue.
+//! Divides flow-control credit. Stream windows bound memory, and connection windows bound the link's queue.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::congestion::{Congestion, Meter};
-use crate::upstream::server::Lane;
+use crate::upstream::server::Pool;
 
 /// What a stream that nobody reads holds, unless it has been granted more.
 pub const INITIAL_STREAM_WINDOW: usize = 16 << 10;
@@ -26,7 +26,7 @@ const STREAM_GAIN: usize = 4;
 /// spared, and count only against watches, which can be resumed.
 const MAX_UNREAD: usize = 5 << 19;
 
-/// HTTP/2's own, and all that heartbeats need.
+/// This is HTTP/2's default, and is all that heartbeats need.
 const INITIAL_CONNECTION_WINDOW: usize = 65_535;
 const MIN_CONNECTION_WINDOW: usize = 4 << 10;
 /// While the node waits for a reply, it has this many shares of the link to the pods' one.
@@ -39,7 +39,7 @@ pub type Grant = (u32, usize);
 
 /// What is known of a reply when its request is sent.
 #[derive(Clone, Copy, Default)]
-pub struct Expected {
+pub struct ReplyHint {
     /// It is a get or a list.
     pub awaited: bool,
     pub wide: bool,
@@ -56,7 +56,7 @@ struct Stream {
     /// It is a get or a list.
     awaited: bool,
     has_opening: bool,
-    /// Its reader answers for the memory.
+    /// Its reader has widened it, and accounts for the memory itself.
     widened: bool,
     ended: bool,
 }
@@ -82,13 +82,13 @@ impl Stream {
 }
 
 struct Connection {
-    lane: Lane,
+    pool: Pool,
     credit: usize,
     streams: HashMap<u32, Stream>,
     arrivals: Meter,
     /// Until when it counts as using its share of the link.
     busy_until: Instant,
-    /// Its gets and lists that are under way, and until when they count as getting on.
+    /// How many gets and lists are under way, and until when they count as making progress.
     awaited: usize,
     moving_until: Instant,
     unsent: Vec<Grant>,
@@ -96,14 +96,14 @@ struct Connection {
 
 impl Connection {
     fn shares(&self, now: Instant) -> usize {
-        match self.lane == Lane::Node && self.awaited > 0 && now < self.moving_until {
+        match self.pool == Pool::Node && self.awaited > 0 && now < self.moving_until {
             true => NODE_SHARES,
             false => usize::from(now < self.busy_until),
         }
     }
 }
 
-/// Of all connections to one server.
+/// The windows of all connections to one server.
 pub struct Windows {
     pub congestion: Congestion,
     connections: HashMap<ConnectionId, Connection>,
@@ -122,9 +122,9 @@ impl Windows {
         }
     }
 
-    pub fn connect(&mut self, lane: Lane, now: Instant) -> ConnectionId {
+    pub fn connect(&mut self, pool: Pool, now: Instant) -> ConnectionId {
         let connection = Connection {
-            lane,
+            pool,
             credit: INITIAL_CONNECTION_WINDOW,
             streams: HashMap::new(),
             arrivals: Meter::default(),
@@ -146,8 +146,8 @@ impl Windows {
         self.connections.get(&id).map_or(0, |it| it.credit)
     }
 
-    pub fn open(&mut self, id: ConnectionId, stream: u32, expected: Expected, now: Instant) {
-        let Expected { awaited, wide } = expected;
+    pub fn open(&mut self, id: ConnectionId, stream: u32, hint: ReplyHint, now: Instant) {
+        let ReplyHint { awaited, wide } = hint;
         let has_opening = awaited
             && !wide
             // On a slow link it would only lengthen the queue.
@@ -240,7 +240,7 @@ impl Windows {
         });
     }
 
-    /// Its reader has had all that has come, and waits for more.
+    /// Records that the reader has consumed everything, and waits for more.
     pub fn drained(&mut self, id: ConnectionId, stream: u32) {
         let wide = self.wide();
         self.change(id, stream, |stream| {
@@ -268,9 +268,9 @@ impl Windows {
         }
     }
 
-    /// Pods yield to the node in that direction too, where its acknowledgements travel.
-    pub fn upload_weight(&self, lane: Lane) -> usize {
-        match self.pods_yield && !lane.is_nodes() {
+    /// Pods also yield to the node when uploading, since the node's acknowledgements travel that way.
+    pub fn upload_weight(&self, pool: Pool) -> usize {
+        match self.pods_yield && !pool.is_nodes() {
             true => NODE_SHARES,
             false => 1,
         }
@@ -280,7 +280,7 @@ impl Windows {
         (self.connections.get(&id)).is_some_and(|connection| !connection.unsent.is_empty())
     }
 
-    /// Those for the connection, and for its streams up to `last_stream`.
+    /// Takes the grants for the connection, and for its streams up to `last_stream`.
     pub fn take_grants(&mut self, id: ConnectionId, last_stream: u32) -> Vec<Grant> {
         let unsent = self.connections.get_mut(&id).map(|it| &mut it.unsent);
         let is_open = |(stream, _): &mut Grant| *stream <= last_stream;
@@ -299,10 +299,10 @@ impl Windows {
 
     /// The node's streams if the connection is the node's, and else the pods'.
     fn peers(&self, id: ConnectionId) -> impl Iterator<Item = (ConnectionId, u32, &Stream)> {
-        let of_node = self.connections.get(&id).map(|it| it.lane.is_nodes());
+        let of_node = self.connections.get(&id).map(|it| it.pool.is_nodes());
         let connections = self.connections.iter();
         connections
-            .filter(move |(_, connection)| Some(connection.lane.is_nodes()) == of_node)
+            .filter(move |(_, connection)| Some(connection.pool.is_nodes()) == of_node)
             .flat_map(|(&id, it)| it.streams.iter().map(move |(&at, stream)| (id, at, stream)))
     }
 
@@ -315,9 +315,9 @@ impl Windows {
         let connection = self.connections.get_mut(&id)?;
         let state = connection.streams.get_mut(&stream)?;
         change(state);
-        let most = match (connection.lane.is_nodes(), state.widened) {
+        let most = match (connection.pool.is_nodes(), state.widened) {
             (true, _) => usize::MAX,
-            // Their connection may have credit to spare, which a stream's would let loose at once.
+            // The pods' connection may have spare credit, which a large stream window would release at once.
             _ if self.pods_yield => self.congestion.window / (2 * NODE_SHARES),
             (false, true) => PODS_WIDE / self.peers(id).filter(|(.., it)| it.widened).count(),
             (false, false) => usize::MAX,
@@ -338,8 +338,8 @@ impl Windows {
             return;
         };
         let own = connection.shares(now).max(1);
-        let window = match connection.lane {
-            Lane::Heartbeat => INITIAL_CONNECTION_WINDOW,
+        let window = match connection.pool {
+            Pool::Heartbeat => INITIAL_CONNECTION_WINDOW,
             _ => (self.congestion.window * own / (own + others)).max(MIN_CONNECTION_WINDOW),
         };
         let due = window.saturating_sub(connection.credit);
@@ -354,11 +354,11 @@ impl Windows {
 mod tests {
     use super::*;
 
-    const WATCH: Expected = Expected {
+    const WATCH: ReplyHint = ReplyHint {
         awaited: false,
         wide: false,
     };
-    const GET: Expected = Expected {
+    const GET: ReplyHint = ReplyHint {
         awaited: true,
         wide: false,
     };
@@ -367,7 +367,7 @@ mod tests {
         let (mut windows, now) = (Windows::new(), Instant::now());
         windows.congestion = Congestion::new(Duration::from_millis(600));
         windows.congestion.arrived(1 << 20, now);
-        let ids = [Lane::Node, Lane::Callers].map(|lane| windows.connect(lane, now));
+        let ids = [Pool::Node, Pool::Callers].map(|pool| windows.connect(pool, now));
         (windows, ids, now)
     }
 
@@ -418,8 +418,8 @@ mod tests {
             windows.set_widened(pods, stream, true);
             assert_eq!(flood(&mut windows, pods, stream).1, None);
         }
-        for (stream, expected, reset) in [(5, WATCH, Some(5)), (7, GET, None)] {
-            windows.open(pods, stream, expected, now);
+        for (stream, hint, reset) in [(5, WATCH, Some(5)), (7, GET, None)] {
+            windows.open(pods, stream, hint, now);
             windows.read(pods, stream, WIDEST, now);
             windows.drained(pods, stream);
             assert_eq!(flood(&mut windows, pods, stream).1, reset);
@@ -438,7 +438,7 @@ mod tests {
         assert_eq!(next_flight(&mut windows, now), whole);
         windows.open(node, 3, GET, now);
         assert_eq!(next_flight(&mut windows, now), whole / 8);
-        let weights = [Lane::Node, Lane::Callers].map(|lane| windows.upload_weight(lane));
+        let weights = [Pool::Node, Pool::Callers].map(|pool| windows.upload_weight(pool));
         assert_eq!(weights, [1, NODE_SHARES]);
         windows.close(node, 3, now);
         assert_eq!(windows.credit(pods), whole);

@@ -1,10 +1,10 @@
-//! Keeps bad tokens off the connections that pods share.
+//! Chooses the pool for a caller's request, to keep bad tokens off the connections that pods share.
 //!
-//! The server takes no more requests on a connection after a 401, or an anonymous request, but
-//! keeps it for the watches that it has. One pod could so have the agent hold a connection for
-//! each watch. A second pool costs handshakes, so it is used only for a while after a refusal.
+//! After a 401 or an anonymous request, the server accepts no new requests on that connection, but keeps it
+//! open for its watches. One pod could therefore make the agent hold a connection for each watch. A second
+//! pool costs handshakes, so it is used only for a while after a 401.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
@@ -12,25 +12,25 @@ use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::server::Lane;
+use super::server::Pool;
 
-const CAUTION: Duration = Duration::from_secs(600);
+const STRICT_PERIOD: Duration = Duration::from_secs(600);
 const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
-pub struct Strangers {
+pub struct CallerPools {
     hasher: RandomState,
-    accepted: Mutex<BTreeSet<u64>>,
+    accepted: Mutex<HashSet<u64>>,
     last_refusal: Mutex<Option<Instant>>,
 }
 
-impl Strangers {
-    pub fn lane(&self, authorization: &HeaderValue) -> Lane {
-        let cautious = (self.last_refusal.lock()).is_some_and(|at| at.elapsed() < CAUTION);
+impl CallerPools {
+    pub fn pool(&self, authorization: &HeaderValue) -> Pool {
+        let strict = (self.last_refusal.lock()).is_some_and(|at| at.elapsed() < STRICT_PERIOD);
         let accepted = || (self.accepted.lock()).contains(&self.hasher.hash_one(authorization));
-        match is_token(authorization) && (!cautious || accepted()) {
-            true => Lane::Callers,
-            false => Lane::Strangers,
+        match is_token(authorization) && (!strict || accepted()) {
+            true => Pool::Callers,
+            false => Pool::Unverified,
         }
     }
 
@@ -40,12 +40,12 @@ impl Strangers {
             accepted.remove(&hash);
             *self.last_refusal.lock() = Some(Instant::now());
         } else if accepted.insert(hash) && accepted.len() > REMEMBERED {
-            *accepted = BTreeSet::from([hash]);
+            *accepted = HashSet::from([hash]);
         }
     }
 }
 
-/// With anything else, the server takes a request for an anonymous one.
+/// The server treats any other `Authorization` header as anonymous.
 fn is_token(authorization: &HeaderValue) -> bool {
     let mut words = authorization.as_bytes().split(|&byte| byte == b' ');
     let scheme = words.next().unwrap_or_default();
