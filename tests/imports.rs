@@ -11,18 +11,24 @@ const FIRST_SHARED: &str = "policy";
 
 /// The names of each row's folders, from the top.
 fn rows() -> Vec<Vec<&'static str>> {
-    let lines = ARCHITECTURE.lines().skip_while(|line| !line.starts_with("| In `src/`"));
+    let lines = ARCHITECTURE
+        .lines()
+        .skip_while(|line| !line.starts_with("| In `src/`"));
     let rows = lines.skip(2).take_while(|line| line.starts_with('|'));
     let folders = |row: &'static str| {
         let names = row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2);
-        names.map(|name| name.split(['/', '.']).next().unwrap()).collect()
+        names
+            .map(|name| name.split(['/', '.']).next().unwrap())
+            .collect()
     };
     rows.map(folders).collect()
 }
 
 fn files(path: PathBuf) -> Vec<PathBuf> {
     match fs::read_dir(&path) {
-        Ok(entries) => entries.flat_map(|entry| files(entry.unwrap().path())).collect(),
+        Ok(entries) => entries
+            .flat_map(|entry| files(entry.unwrap().path()))
+            .collect(),
         Err(_) => vec![path],
     }
 }
@@ -30,10 +36,14 @@ fn files(path: PathBuf) -> Vec<PathBuf> {
 /// The folders that a file names, apart from its tests and comments.
 fn imports(source: &str) -> Vec<&str> {
     let code = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let lines = code.lines().filter(|line| !line.trim_start().starts_with("//"));
+    let lines = code
+        .lines()
+        .filter(|line| !line.trim_start().starts_with("//"));
     let paths = lines.flat_map(|line| line.split("crate::").skip(1));
     let is_end = |c: char| !c.is_ascii_lowercase() && c != '_';
-    paths.map(|path| path.split(is_end).next().unwrap()).collect()
+    paths
+        .map(|path| path.split(is_end).next().unwrap())
+        .collect()
 }
 
 #[test]

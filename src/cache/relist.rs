@@ -147,7 +147,7 @@ async fn fill(
             "the list took longer than the server keeps a state".into(),
         ));
     }
-    Box::pin(replica.cluster_claimed()).await;
+    Box::pin(cache.cluster_claimed()).await;
     relist
         .publish(Head {
             frame: Arc::new(pager.frame),

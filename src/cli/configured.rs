@@ -9,10 +9,11 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use super::commands::Command;
+use super::filters::known_filters;
 use super::flags::Flags;
 use super::keys::{self, Values};
 use super::rules::{self, Purpose};
-use super::yurthub;
+use crate::compat::yurthub::flags as yurthub;
 use crate::config::{Configuration, LastGood, Setting, Validation, read_settings};
 use crate::store::Store;
 use crate::telemetry::text::plain;
@@ -27,7 +28,7 @@ pub struct CommandLine {
 impl CommandLine {
     pub fn parse(mut arguments: Vec<OsString>) -> Result<(Self, ArgMatches), clap::Error> {
         yurthub::respell(&mut arguments);
-        let mut command = yurthub::adapt(Flags::command(), &arguments);
+        let mut command = command_for(&arguments);
         let matches = command.try_get_matches_from_mut(&arguments)?;
         let is_typed = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
         let typed = command
@@ -45,7 +46,7 @@ impl CommandLine {
 
     pub fn with(&self, values: &Values) -> Result<Flags, clap::Error> {
         let configured = values.values().filter(|setting| !self.sets(&setting.key));
-        let command = yurthub::adapt(Flags::command(), &self.arguments);
+        let command = command_for(&self.arguments);
         let configured: Vec<_> = configured
             .filter_map(|setting| keys::argument(&command, setting))
             .collect();
@@ -135,6 +136,17 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
         Configuration::new(has_worked, applied, (settings, validation), read, again);
     flags.configuration = Some(Arc::new(configuration));
     Ok(flags)
+}
+
+/// Under yurthub's name the flags are read as it reads them.
+fn command_for(arguments: &[OsString]) -> clap::Command {
+    let command = yurthub::adapt(Flags::command(), arguments);
+    match yurthub::is_named(arguments) {
+        true => command.mut_arg("disabled_resource_filters", |flag| {
+            flag.value_parser(known_filters)
+        }),
+        false => command,
+    }
 }
 
 #[cfg(test)]

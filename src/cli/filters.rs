@@ -2,8 +2,8 @@
 
 use clap::ValueEnum;
 
-use super::values::entry;
 use crate::api::path::Resource;
+use crate::config::flag_values::entry;
 use crate::render::filter::Filter;
 use crate::render::{PoolSource, Settings};
 

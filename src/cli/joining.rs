@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::values::{entry, optional_path};
+use crate::config::flag_values::{entry, optional_path};
 use crate::enroll::{Bootstrap, JoinToken, Mode, Pin};
 
 #[derive(clap::Args)]

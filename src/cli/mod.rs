@@ -7,7 +7,7 @@ mod check;
 mod clock;
 mod commands;
 mod config;
-mod configured;
+pub mod configured;
 mod filters;
 mod flags;
 mod joining;
@@ -19,8 +19,6 @@ mod pod_listener;
 mod rules;
 mod status;
 mod text;
-mod values;
-mod yurthub;
 
 use std::error::Error;
 use std::io::{ErrorKind, Write};

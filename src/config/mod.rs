@@ -2,6 +2,7 @@
 
 mod configuration;
 mod file;
+pub mod flag_values;
 mod kubeconfig;
 mod last_good;
 mod mistake;

@@ -1,5 +1,6 @@
 //! What lets holdfast stand in for OpenYurt's yurthub, and take over from it.
 
+pub mod flags;
 pub mod import;
 mod manifests;
 pub mod metrics;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-use super::values::{optional_path, switches};
-use crate::compat::yurthub::import;
+use super::import;
+use crate::config::flag_values::{optional_path, switches};
 use crate::config::namespace_name;
 
 const LEASE: &str = "kubelet renews its own Lease, and the link is watched with pings";
@@ -87,9 +87,6 @@ pub fn adapt(command: Command, arguments: &[OsString]) -> Command {
         .mut_arg("root_dir", |flag| flag.default_value("/var/lib/yurthub"))
         .mut_arg("disk_cache_path", |flag| {
             flag.default_value("/etc/kubernetes/cache/")
-        })
-        .mut_arg("disabled_resource_filters", |flag| {
-            flag.value_parser(super::filters::known_filters)
         })
         .args(stray.then(|| Arg::new("stray").hide(true).action(ArgAction::Append)))
 }
