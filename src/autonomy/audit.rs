@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::pod::Pod;
 use super::{Manager, Note};
 use crate::auth::Tokens;
-use crate::cache::Lack;
+use crate::cache::NotStored;
 use crate::needs::{self, Need, Needed};
 use crate::store::{Durability, Tier};
 
@@ -35,7 +35,7 @@ pub enum Cause {
 
 /// Something that a reboot would need and not find.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gap {
+pub struct Missing {
     pub what: String,
     pub need: Option<Need>,
     /// The pods that need it; none if all do.
@@ -45,7 +45,7 @@ pub struct Gap {
     pub cause: Cause,
 }
 
-impl Gap {
+impl Missing {
     /// Whether its pods could not start online either. That is no fault of the node's.
     pub fn is_the_pods_own(&self) -> bool {
         let answered = |code| {
@@ -78,7 +78,7 @@ impl Gap {
 
 #[derive(Clone, Default)]
 pub struct Audit {
-    pub gaps: Vec<Gap>,
+    pub missing: Vec<Missing>,
     pub pods: Arc<Vec<Pod>>,
     /// If not, `pods` are those last read, and there may be other gaps.
     pub knows_pods: bool,
@@ -107,9 +107,9 @@ impl Manager {
         self.notes.loaded().await;
         let mut auditor = self.auditor.lock().await;
         let revision = self.store.revision();
-        let mut gaps = Vec::new();
-        let mut gap = |what: &str, cause: Cause| {
-            gaps.push(Gap {
+        let mut missing = Vec::new();
+        let mut item = |what: &str, cause: Cause| {
+            missing.push(Missing {
                 what: what.into(),
                 need: None,
                 pods: BTreeSet::new(),
@@ -120,9 +120,9 @@ impl Manager {
 
         let slowness = || (self.store.slowness(PROBATION)).filter(|_| auditor.distrusts_disk);
         if let Some(trouble) = self.store.trouble().await.or_else(slowness) {
-            gap("the store", Cause::Disk(trouble));
+            item("the store", Cause::Disk(trouble));
         } else if !self.cache.is_this_cluster().await {
-            gap(
+            item(
                 "the store",
                 Cause::Disk("it may belong to another cluster".into()),
             );
@@ -135,8 +135,8 @@ impl Manager {
             ("the list of this node's pods", pods),
             ("the list of Services", self.cache.held_services()),
         ] {
-            if let Err(lack) = held {
-                gap(what, self.cause(what, lack));
+            if let Err(reason) = held {
+                item(what, self.cause(what, reason));
             }
         }
         let unchanged = auditor
@@ -150,12 +150,12 @@ impl Manager {
             let what = format!("Node {}", self.node);
             match self.cache.held_node().await {
                 Ok(Some(_)) => {}
-                Ok(None) => gap(&what, Cause::Absent),
-                Err(lack) => gap(&what, self.cause(&what, lack)),
+                Ok(None) => item(&what, Cause::Absent),
+                Err(reason) => item(&what, self.cause(&what, reason)),
             }
             let Auditor { pods, met, .. } = &mut *auditor;
-            gaps.extend(self.audit_needs(pods, met).await);
-            auditor.complete = gaps.is_empty();
+            missing.extend(self.audit_needs(pods, met).await);
+            auditor.complete = missing.is_empty();
             if auditor.complete {
                 auditor.met.clear();
             }
@@ -164,7 +164,7 @@ impl Manager {
             self.note_writers(&auditor.pods);
         }
         Audit {
-            gaps,
+            missing,
             pods: auditor.pods.clone(),
             knows_pods,
         }
@@ -172,9 +172,9 @@ impl Manager {
 
     /// Keeps the reasons, which could not be had again after a restart without the cloud.
     /// Others are dropped only if these gaps are `all` that there are.
-    pub(super) async fn remember(&self, gaps: &[Gap], all: bool) {
-        let reasons = gaps.iter().filter_map(|gap| match &gap.cause {
-            Cause::Failed(reason) => Some((&gap.what[..], Note::Missing(reason.clone()))),
+    pub(super) async fn remember(&self, missing: &[Missing], all: bool) {
+        let reasons = missing.iter().filter_map(|item| match &item.cause {
+            Cause::Failed(reason) => Some((&item.what[..], Note::Missing(reason.clone()))),
             _ => None,
         });
         let reasons: BTreeMap<_, _> = reasons.collect();
@@ -196,16 +196,17 @@ impl Manager {
         }
     }
 
-    fn cause(&self, what: &str, lack: Lack) -> Cause {
+    fn cause(&self, what: &str, reason: NotStored) -> Cause {
         let remembered = || match self.notes.read(|notes| notes.get(what).cloned()) {
             Some(Note::Missing(reason)) => Some(reason),
             _ => None,
         };
-        lack.or_else(remembered)
+        reason
+            .or_else(remembered)
             .map_or(Cause::NotFetched, Cause::Failed)
     }
 
-    async fn read_pods(&self, auditor: &mut Auditor) -> Result<(), Lack> {
+    async fn read_pods(&self, auditor: &mut Auditor) -> Result<(), NotStored> {
         let content = self.cache.current_pods();
         let id = content.as_ref().map(|content| content.rows.id());
         if id == auditor.pods_from {
@@ -225,10 +226,10 @@ impl Manager {
         Ok(())
     }
 
-    async fn audit_needs(&self, pods: &[Pod], met: &mut BTreeMap<Need, Vec<Need>>) -> Vec<Gap> {
+    async fn audit_needs(&self, pods: &[Pod], met: &mut BTreeMap<Need, Vec<Need>>) -> Vec<Missing> {
         let known = std::mem::take(met).into_iter();
         let mut found: BTreeMap<_, _> = known.map(|(need, further)| (need, Ok(further))).collect();
-        let mut gaps: BTreeMap<Need, Gap> = BTreeMap::new();
+        let mut missing: BTreeMap<Need, Missing> = BTreeMap::new();
         for pod in pods {
             let mut queue = pod.needs.clone();
             while let Some(Needed { need, optional }) = queue.pop() {
@@ -243,16 +244,16 @@ impl Manager {
                     // That it does not exist is itself stored, which is all that kubelet needs.
                     Err(Cause::Absent) if optional => {}
                     Err(cause) => {
-                        let gap = || Gap {
+                        let item = || Missing {
                             what: name(&need, pod),
                             need: Some(need.clone()),
                             pods: BTreeSet::new(),
                             has_run: false,
                             cause: cause.clone(),
                         };
-                        let gap = gaps.entry(need.clone()).or_insert_with(gap);
-                        gap.pods.insert(pod.key.clone());
-                        gap.has_run |= !pod.starts.is_empty();
+                        let item = missing.entry(need.clone()).or_insert_with(item);
+                        item.pods.insert(pod.key.clone());
+                        item.has_run |= !pod.starts.is_empty();
                     }
                 }
             }
@@ -262,21 +263,24 @@ impl Manager {
                 .into_iter()
                 .filter_map(|(need, further)| Some((need, further.ok()?))),
         );
-        gaps.into_values().collect()
+        missing.into_values().collect()
     }
 
     /// What a need that is met leads to.
     async fn look_for(&self, need: &Need, pod: &Pod) -> Result<Vec<Need>, Cause> {
-        let lacking = |lack: Lack| self.cause(&name(need, pod), lack);
+        let not_stored = |reason: NotStored| self.cause(&name(need, pod), reason);
         if let Some(key) = Tokens::key_of(need) {
             return if self.auth.tokens.has_stored(&key).await {
                 Ok(Vec::new())
             } else {
-                Err(lacking(None))
+                Err(not_stored(None))
             };
         }
         let unreadable = |_| Cause::Failed("it cannot be read".into());
-        match (need, self.cache.held_object(need).await.map_err(lacking)?) {
+        match (
+            need,
+            self.cache.held_object(need).await.map_err(not_stored)?,
+        ) {
             // A driver works without its object.
             (Need::CsiDriver { .. }, _) => Ok(Vec::new()),
             (_, None) => Err(Cause::Absent),

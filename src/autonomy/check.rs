@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::Manager;
-use super::audit::{Audit, Cause, Gap};
+use super::audit::{Audit, Cause, Missing};
 use super::pod::Pod;
-use super::publish::Node;
+use super::publish::NodeObject;
 use crate::compat::yurthub::import::Gaps;
 use crate::config::Mistake;
 use crate::policy::Autonomy;
@@ -41,9 +41,9 @@ impl Finding {
         }
     }
 
-    fn of_gap(gap: &Gap) -> Self {
-        let (kind, fix) = match gap.cause {
-            Cause::Absent if gap.pods.is_empty() => {
+    fn of_missing(item: &Missing) -> Self {
+        let (kind, fix) = match item.cause {
+            Cause::Absent if item.pods.is_empty() => {
                 ("missing", "let kubelet register it, and check --node-name")
             }
             Cause::Absent => ("missing", "create it, or remove the pod's reference to it"),
@@ -56,8 +56,8 @@ impl Finding {
             ),
         };
         Self {
-            pods: gap.pods.iter().cloned().collect(),
-            ..Self::new(kind, gap.describe(), fix)
+            pods: item.pods.iter().cloned().collect(),
+            ..Self::new(kind, item.describe(), fix)
         }
     }
 }
@@ -89,8 +89,8 @@ impl Verdict {
     }
 
     /// Adds what an import from yurthub could not cover, if the node relies on one.
-    pub fn with_import(mut self, gaps: Option<Gaps>) -> Self {
-        let Some(gaps) = gaps else { return self };
+    pub fn with_import(mut self, missing: Option<Gaps>) -> Self {
+        let Some(missing) = missing else { return self };
         let finding = |problem: String| {
             Finding::new(
                 "import",
@@ -101,9 +101,10 @@ impl Verdict {
         let unconfirmed = "the API server has not been reached since the agent took over from yurthub; \
             of what pods read, only Services, EndpointSlices and the needs of kube-proxy, CoreDNS and flannel were imported";
         self.obstacles
-            .extend(gaps.obstacles.into_iter().map(finding));
+            .extend(missing.obstacles.into_iter().map(finding));
         self.warnings.push(finding(unconfirmed.into()));
-        self.warnings.extend(gaps.warnings.into_iter().map(finding));
+        self.warnings
+            .extend(missing.warnings.into_iter().map(finding));
         self.ready = self.obstacles.is_empty();
         self
     }
@@ -114,11 +115,11 @@ impl Manager {
         self.cache.pods_are_watched() || self.clients.kubelet_called_lately()
     }
 
-    pub(super) fn verdict(&self, audit: &Audit, node: Option<&Node>) -> Verdict {
+    pub(super) fn verdict(&self, audit: &Audit, node: Option<&NodeObject>) -> Verdict {
         let (mut obstacles, mut warnings) = (Vec::new(), Vec::new());
-        for gap in &audit.gaps {
-            let mut finding = Finding::of_gap(gap);
-            if gap.is_the_pods_own() {
+        for item in &audit.missing {
+            let mut finding = Finding::of_missing(item);
+            if item.is_the_pods_own() {
                 finding.problem += "; the pod cannot start, online or offline";
                 warnings.push(finding);
             } else {

@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::audit::Gap;
+use super::audit::Missing;
 use crate::policy::{REASON_CACHE_FAILED, REASON_DISABLED, REASON_ENABLED};
 use crate::telemetry::text::plain;
 
 /// How many audits in a row must fail. A new pod, or one slow commit, fails one.
-pub const STRIKES: u32 = 3;
+pub const FAILURE_THRESHOLD: u32 = 3;
 const MAX_MESSAGE_BYTES: usize = 1000;
 const MAX_LINE_BYTES: usize = 300;
 
@@ -37,19 +37,20 @@ impl Condition {
     pub fn next(
         current: Option<&Self>,
         requested: bool,
-        strikes: u32,
-        gaps: &[Gap],
+        failures: u32,
+        missing: &[Missing],
     ) -> Option<Self> {
-        let bad = strikes >= STRIKES || (strikes > 0 && current.is_some_and(Self::is_bad));
+        let bad =
+            failures >= FAILURE_THRESHOLD || (failures > 0 && current.is_some_and(Self::is_bad));
         match (bad, requested) {
-            (true, true) => Some(Self::new("Unknown", REASON_CACHE_FAILED, &message(gaps))),
-            (true, false) => Some(Self::new("False", REASON_CACHE_FAILED, &message(gaps))),
+            (true, true) => Some(Self::new("Unknown", REASON_CACHE_FAILED, &message(missing))),
+            (true, false) => Some(Self::new("False", REASON_CACHE_FAILED, &message(missing))),
             (false, false) => Some(Self::new(
                 "False",
                 REASON_DISABLED,
                 "The autonomy is disabled or this node is not edge node",
             )),
-            (false, true) if strikes > 0 => current.cloned(),
+            (false, true) if failures > 0 => current.cloned(),
             (false, true) => Some(Self::new(
                 "True",
                 REASON_ENABLED,
@@ -59,12 +60,12 @@ impl Condition {
     }
 }
 
-fn message(gaps: &[Gap]) -> String {
+fn message(missing: &[Missing]) -> String {
     let mut lines = Vec::new();
     let mut bytes = 0;
-    for gap in gaps {
-        let mut line = gap.describe();
-        if let Some(pod) = gap.pods.first().filter(|pod| !line.contains(*pod)) {
+    for item in missing {
+        let mut line = item.describe();
+        if let Some(pod) = item.pods.first().filter(|pod| !line.contains(*pod)) {
             line = format!("pod {pod}: {line}");
         }
         line = plain(&line);
@@ -73,7 +74,7 @@ fn message(gaps: &[Gap]) -> String {
         if bytes > MAX_MESSAGE_BYTES - 50 {
             lines.push(format!(
                 "and {} more; see `holdfast check`",
-                gaps.len() - lines.len()
+                missing.len() - lines.len()
             ));
             break;
         }
@@ -87,21 +88,21 @@ mod tests {
     use super::super::audit::Cause;
     use super::*;
 
-    fn gaps(count: usize) -> Vec<Gap> {
-        let gap = |n| Gap {
+    fn missing(count: usize) -> Vec<Missing> {
+        let item = |n| Missing {
             what: format!("Secret a/{n}"),
             need: None,
             pods: ["a/web".into()].into(),
             has_run: true,
             cause: Cause::Failed("é".repeat(400)),
         };
-        (0..count).map(gap).collect()
+        (0..count).map(item).collect()
     }
 
     #[test]
     fn it_turns_bad_on_the_third_strike_and_good_only_on_a_clean_audit() {
         let mut current = None;
-        for (requested, strikes, expected) in [
+        for (requested, failures, expected) in [
             (true, 1, None),
             (false, 2, Some(("False", REASON_DISABLED))),
             (true, 2, Some(("False", REASON_DISABLED))),
@@ -116,20 +117,20 @@ mod tests {
             current = Condition::next(
                 current.as_ref(),
                 requested,
-                strikes,
-                &gaps(strikes.min(1) as usize),
+                failures,
+                &missing(failures.min(1) as usize),
             );
             assert_eq!(
                 current.as_ref().map(|now| (&*now.status, &*now.reason)),
                 expected,
-                "{requested} {strikes}"
+                "{requested} {failures}"
             );
         }
     }
 
     #[test]
     fn the_message_is_bounded_and_counts_what_it_leaves_out() {
-        let message = message(&gaps(500));
+        let message = message(&missing(500));
         assert!(
             message.len() <= MAX_MESSAGE_BYTES
                 && message.starts_with("pod a/web: Secret a/0 is not stored")

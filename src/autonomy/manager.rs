@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Manager;
 use super::audit::{Audit, Cause};
-use super::condition::{Condition, STRIKES};
+use super::condition::{Condition, FAILURE_THRESHOLD};
 use super::heartbeat::Claim;
-use super::publish::{Annotations, Node, places_of};
+use super::publish::{Annotations, NodeObject, places_of};
 use super::repair::Repairs;
 use crate::host::next_beat;
 use crate::policy;
@@ -36,18 +36,18 @@ const MAX_UNSENT_EVENTS: usize = 4;
 
 /// Failed audits in a row. Those that come sooner than the interval can only end the row.
 #[derive(Default)]
-struct Strikes {
+struct Failures {
     count: u32,
     last: Option<Instant>,
 }
 
-impl Strikes {
+impl Failures {
     fn note(&mut self, failed: bool, now: Instant) {
         if !failed {
             *self = Self::default();
         } else if self.last.is_none_or(|last| now >= last + AUDIT_INTERVAL) {
             *self = Self {
-                count: (self.count + 1).min(STRIKES),
+                count: (self.count + 1).min(FAILURE_THRESHOLD),
                 last: Some(now),
             };
         }
@@ -55,7 +55,7 @@ impl Strikes {
 
     fn pause(&self, now: Instant) -> Duration {
         match self.last {
-            Some(_) if self.count < STRIKES => QUICK_INTERVAL,
+            Some(_) if self.count < FAILURE_THRESHOLD => QUICK_INTERVAL,
             Some(last) => (last + AUDIT_INTERVAL).saturating_duration_since(now),
             None => AUDIT_INTERVAL,
         }
@@ -73,7 +73,7 @@ struct Reporter {
 }
 
 /// Has the store look for damage, also whenever the link returns, and mend it while that is up.
-async fn patrol(manager: Arc<Manager>) {
+async fn scrub(manager: Arc<Manager>) {
     let (store, mut link) = (&manager.store, manager.upstream.changes());
     let mut due = Instant::now() + THOROUGH_INTERVAL;
     loop {
@@ -99,8 +99,8 @@ async fn patrol(manager: Arc<Manager>) {
 }
 
 pub async fn run(manager: Arc<Manager>) {
-    tokio::spawn(patrol(manager.clone()));
-    let (mut strikes, mut repairs) = (Strikes::default(), Repairs::default());
+    tokio::spawn(scrub(manager.clone()));
+    let (mut failures, mut repairs) = (Failures::default(), Repairs::default());
     let mut reporter = Reporter {
         started: Instant::now(),
         events: VecDeque::new(),
@@ -111,19 +111,20 @@ pub async fn run(manager: Arc<Manager>) {
     let (mut node, mut node_from) = (None, None);
     loop {
         let mut audit = Box::pin(manager.audit(false)).await;
-        let last_chance = strikes.count + 1 >= STRIKES;
-        Box::pin(repairs.mend(&manager, &mut audit.gaps, last_chance)).await;
-        let lacking = audit.gaps.clone();
-        audit.gaps.retain(|gap| !gap.is_the_pods_own());
-        let was_bad = strikes.count >= STRIKES;
-        strikes.note(!audit.gaps.is_empty(), Instant::now());
-        let blames_disk = (audit.gaps.iter()).any(|gap| matches!(gap.cause, Cause::Disk(_)));
-        manager.auditor.lock().await.distrusts_disk = blames_disk && strikes.count >= STRIKES;
-        match (was_bad, audit.gaps.first()) {
-            (false, Some(gap)) if strikes.count >= STRIKES => tracing::warn!(
+        let last_chance = failures.count + 1 >= FAILURE_THRESHOLD;
+        Box::pin(repairs.mend(&manager, &mut audit.missing, last_chance)).await;
+        let not_stored = audit.missing.clone();
+        audit.missing.retain(|item| !item.is_the_pods_own());
+        let was_bad = failures.count >= FAILURE_THRESHOLD;
+        failures.note(!audit.missing.is_empty(), Instant::now());
+        let blames_disk = (audit.missing.iter()).any(|item| matches!(item.cause, Cause::Disk(_)));
+        manager.auditor.lock().await.distrusts_disk =
+            blames_disk && failures.count >= FAILURE_THRESHOLD;
+        match (was_bad, audit.missing.first()) {
+            (false, Some(item)) if failures.count >= FAILURE_THRESHOLD => tracing::warn!(
                 event = "autonomy-lost",
                 "this node could not reboot offline: {}; see `holdfast check`",
-                gap.describe().escape_debug()
+                item.describe().escape_debug()
             ),
             (true, None) => tracing::info!(
                 event = "autonomy-restored",
@@ -132,22 +133,22 @@ pub async fn run(manager: Arc<Manager>) {
             _ => {}
         }
         // What a first strike finds is mostly gone a moment later, and not worth a write.
-        if strikes.count != 1 {
-            manager.remember(&lacking, audit.knows_pods).await;
+        if failures.count != 1 {
+            manager.remember(&not_stored, audit.knows_pods).await;
         }
 
         let seen @ (changed, confirmed) = manager.cache.node_state();
         if node.is_none() || node_from != changed {
             (node, node_from) = (manager.read_node().await, changed);
         }
-        reporter.settle_verdict(&manager, node.as_ref(), &audit, strikes.count);
+        reporter.settle_verdict(&manager, node.as_ref(), &audit, failures.count);
         if let Some(node) = node.as_ref().filter(|_| confirmed) {
-            Box::pin(reporter.report(&manager, node, &audit, strikes.count)).await;
+            Box::pin(reporter.report(&manager, node, &audit, failures.count)).await;
         }
         let now = Instant::now();
-        let due = match strikes.count {
+        let due = match failures.count {
             0 => next_beat(AUDIT_INTERVAL),
-            _ => now + (MIN_INTERVAL + strikes.pause(now)).min(AUDIT_INTERVAL),
+            _ => now + (MIN_INTERVAL + failures.pause(now)).min(AUDIT_INTERVAL),
         };
         let _ = timeout_at(due, manager.cache.node_state_leaves(seen)).await;
         sleep_until(now + MIN_INTERVAL).await;
@@ -156,24 +157,31 @@ pub async fn run(manager: Arc<Manager>) {
 
 impl Reporter {
     /// Like the condition, the verdict waits out what passes by itself.
-    fn settle_verdict(&self, manager: &Manager, node: Option<&Node>, audit: &Audit, strikes: u32) {
+    fn settle_verdict(
+        &self,
+        manager: &Manager,
+        node: Option<&NodeObject>,
+        audit: &Audit,
+        failures: u32,
+    ) {
         let verdict = manager.verdict(audit, node);
-        let passing_gaps = if strikes < STRIKES {
-            audit.gaps.len()
+        let passing = if failures < FAILURE_THRESHOLD {
+            audit.missing.len()
         } else {
             0
         };
         let kubelet_is_due = !manager.serves_kubelet() && self.started.elapsed() < KUBELET_GRACE;
-        if verdict.ready || verdict.obstacles.len() > passing_gaps + usize::from(kubelet_is_due) {
+        if verdict.ready || verdict.obstacles.len() > passing + usize::from(kubelet_is_due) {
             let settle = |settled: &mut Option<bool>| settled.replace(verdict.ready) != *settled;
             manager.verdict.send_if_modified(settle);
         }
     }
 
-    async fn report(&mut self, manager: &Manager, node: &Node, audit: &Audit, strikes: u32) {
+    async fn report(&mut self, manager: &Manager, node: &NodeObject, audit: &Audit, failures: u32) {
         let now = timestamp(SystemTime::now());
         let current = node.condition.as_ref();
-        let condition = Condition::next(current, node.requests_autonomy(), strikes, &audit.gaps);
+        let condition =
+            Condition::next(current, node.requests_autonomy(), failures, &audit.missing);
         // Before it is written, so that no heartbeat brings the old one back.
         *manager.claim.lock() = match &condition {
             Some(condition) => Claim::Condition(node.entry(condition, &now)),
@@ -205,7 +213,7 @@ impl Reporter {
     async fn write(
         &mut self,
         manager: &Manager,
-        node: &Node,
+        node: &NodeObject,
         condition: Option<Condition>,
         now: &str,
     ) -> Result<(), String> {
@@ -258,13 +266,13 @@ mod tests {
 
     #[test]
     fn extra_audits_do_not_hasten_the_third_strike() {
-        let (mut strikes, start) = (Strikes::default(), Instant::now());
+        let (mut failures, start) = (Failures::default(), Instant::now());
         let third = (0..60).find(|&second| {
-            strikes.note(true, start + Duration::from_secs(second));
-            strikes.count == STRIKES
+            failures.note(true, start + Duration::from_secs(second));
+            failures.count == FAILURE_THRESHOLD
         });
         assert_eq!(third, Some(20));
-        strikes.note(false, start + Duration::from_secs(21));
-        assert_eq!(strikes.count, 0);
+        failures.note(false, start + Duration::from_secs(21));
+        assert_eq!(failures.count, 0);
     }
 }

@@ -10,10 +10,10 @@ mod dns;
 mod heartbeat;
 mod manager;
 mod missing;
+mod outage;
 mod pod;
 mod publish;
 mod repair;
-mod silence;
 mod status;
 mod writers;
 
@@ -24,7 +24,7 @@ use tokio::sync::watch;
 
 pub use check::{Finding, Verdict};
 pub use clients::Clients;
-pub use silence::last_server_time;
+pub use outage::last_server_time;
 pub use status::Status;
 
 use crate::auth::Auth;
@@ -36,7 +36,7 @@ use crate::store::{PersistentMap, Store, Tier};
 use crate::upstream::Upstream;
 use audit::Auditor;
 use heartbeat::Claim;
-use silence::Silence;
+use outage::Outage;
 use writers::Writers;
 
 /// What the manager keeps across restarts.
@@ -66,7 +66,7 @@ pub struct Manager {
     configuration: Arc<Configuration>,
     notes: Arc<PersistentMap<Note>>,
     auditor: tokio::sync::Mutex<Auditor>,
-    silence: parking_lot::Mutex<Silence>,
+    outage: parking_lot::Mutex<Outage>,
     /// The last settled answer to "could this node reboot offline?".
     verdict: watch::Sender<Option<bool>>,
     claim: parking_lot::Mutex<Claim>,
@@ -97,13 +97,13 @@ impl Manager {
             imported,
             configuration,
             auditor: Default::default(),
-            silence: parking_lot::Mutex::new(Silence::new()),
+            outage: parking_lot::Mutex::new(Outage::new()),
             verdict: watch::Sender::new(None),
             claim: Default::default(),
             clients: Clients::default(),
             writers: Writers::default(),
         });
-        tokio::spawn(silence::run(manager.clone()));
+        tokio::spawn(outage::run(manager.clone()));
         manager
     }
 

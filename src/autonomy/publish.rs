@@ -24,7 +24,7 @@ const MAX_MISTAKES: usize = 5;
 /// What the agent reports besides the condition. `None` removes an annotation.
 pub type Annotations = BTreeMap<&'static str, Option<String>>;
 
-pub struct Node {
+pub struct NodeObject {
     uid: String,
     pub autonomy: Result<Autonomy, BadDuration>,
     pub condition: Option<Condition>,
@@ -32,7 +32,7 @@ pub struct Node {
     reported: Annotations,
 }
 
-impl Node {
+impl NodeObject {
     fn parse(json: &[u8]) -> Option<Self> {
         let node: Value = serde_json::from_slice(json).ok()?;
         let metadata = &node["metadata"];
@@ -141,8 +141,8 @@ fn shown(condition: &Condition) -> Condition {
 
 impl Manager {
     /// `None` also if it cannot be read just now.
-    pub(super) async fn read_node(&self) -> Option<Node> {
-        Node::parse(
+    pub(super) async fn read_node(&self) -> Option<NodeObject> {
+        NodeObject::parse(
             self.cache
                 .stored_object(Resource::core("nodes"), "", &self.node)
                 .await?

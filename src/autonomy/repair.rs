@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::Manager;
-use super::audit::{Cause, Gap};
+use super::audit::{Cause, Missing};
 use crate::api::path::Resource;
 use crate::api::status;
 use crate::auth::Tokens;
@@ -37,13 +37,13 @@ pub struct Repairs(BTreeMap<String, Attempts>);
 impl Repairs {
     /// Removes the gaps that it closes, and says in the others why not. With `last_chance`, no token
     /// is left to kubelet any longer.
-    pub async fn mend(&mut self, manager: &Manager, gaps: &mut Vec<Gap>, last_chance: bool) {
+    pub async fn mend(&mut self, manager: &Manager, missing: &mut Vec<Missing>, last_chance: bool) {
         let mut earlier = std::mem::take(&mut self.0);
         // Tokens that are missed together are fetched together, and then share a commit.
         let first_due = Instant::now() + Backoff::new(FIRST_PAUSE).pause(LONGEST_PAUSE);
         let mut due = Vec::new();
-        for gap in gaps.iter() {
-            let Some(key) = key_of(gap) else { continue };
+        for item in missing.iter() {
+            let Some(key) = key_of(item) else { continue };
             let mut attempts = earlier.remove(&key).unwrap_or_else(|| Attempts {
                 due: first_due,
                 backoff: Backoff::new(2 * FIRST_PAUSE),
@@ -54,29 +54,30 @@ impl Repairs {
             if is_due && manager.upstream.link().serves(&Credential::Node) {
                 attempts.due = Instant::now() + attempts.backoff.pause(LONGEST_PAUSE);
                 attempts.tried = true;
-                due.push((key.clone(), gap));
+                due.push((key.clone(), item));
             }
             self.0.insert(key, attempts);
         }
         let mut obtained = Vec::new();
         for batch in due.chunks(AT_ONCE) {
-            let replies = join_all(batch.iter().map(|(_, gap)| request_token(manager, gap))).await;
-            for ((key, gap), reply) in batch.iter().zip(replies) {
+            let replies =
+                join_all(batch.iter().map(|(_, item)| request_token(manager, item))).await;
+            for ((key, item), reply) in batch.iter().zip(replies) {
                 match (reply, self.0.get_mut(key)) {
                     (Ok(token), _) => {
                         self.0.remove(key);
-                        obtained.push((gap.need.clone(), token));
+                        obtained.push((item.need.clone(), token));
                     }
                     (Err(Some(refusal)), Some(attempts)) => attempts.refusal = Some(refusal),
                     (Err(_), _) => {}
                 }
             }
         }
-        gaps.retain_mut(|gap| {
-            let Some(key) = key_of(gap) else { return true };
+        missing.retain_mut(|item| {
+            let Some(key) = key_of(item) else { return true };
             let attempts = self.0.get(&key);
             if let Some(refusal) = attempts.and_then(|attempts| attempts.refusal.clone()) {
-                gap.cause = Cause::Failed(refusal);
+                item.cause = Cause::Failed(refusal);
             }
             attempts.is_some()
         });
@@ -97,12 +98,12 @@ impl Repairs {
     }
 }
 
-fn key_of(gap: &Gap) -> Option<String> {
-    gap.need.as_ref().and_then(Tokens::key_of)
+fn key_of(item: &Missing) -> Option<String> {
+    item.need.as_ref().and_then(Tokens::key_of)
 }
 
 /// An error holds the server's refusal, if it gave one.
-async fn request_token(manager: &Manager, gap: &Gap) -> Result<String, Option<String>> {
+async fn request_token(manager: &Manager, item: &Missing) -> Result<String, Option<String>> {
     let (
         Some(Need::Token {
             namespace,
@@ -111,7 +112,7 @@ async fn request_token(manager: &Manager, gap: &Gap) -> Result<String, Option<St
             audience,
         }),
         Some(pod),
-    ) = (&gap.need, gap.pods.first())
+    ) = (&item.need, item.pods.first())
     else {
         return Err(None);
     };

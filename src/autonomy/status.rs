@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::Uncovered;
 use super::condition::Condition;
-use super::silence::noted_server_time;
+use super::outage::noted_server_time;
 use super::{Finding, Manager, Verdict, clock};
 use crate::enroll::CertificateManager;
 use crate::policy::Autonomy;
@@ -109,12 +109,12 @@ impl Status {
         node: &str,
         working_mode: &str,
         upstream: &Upstream,
-        silent_for: Option<Duration>,
+        offline_for: Option<Duration>,
         check: Verdict,
     ) -> Self {
         let up = upstream.link().serves(&Credential::Node);
         let (changed, cause) = upstream.last_change();
-        let lasted = silent_for
+        let lasted = offline_for
             .filter(|_| !up)
             .unwrap_or_else(|| changed.elapsed());
         let since = timestamp(
@@ -152,7 +152,7 @@ impl Manager {
         let is_stored = self.cache.node_state().0.is_some();
         let knows_request =
             node.is_some() || !is_stored || self.cache.held_node().await == Ok(None);
-        let silent_for = self.silent_for();
+        let offline_for = self.offline_for();
         let duration = match node.as_ref().map(|node| &node.autonomy) {
             Some(Ok(Autonomy::For(duration))) => Some(*duration),
             _ => None,
@@ -171,13 +171,13 @@ impl Manager {
         );
         let clock = clock::warning(SystemTime::now(), self.upstream.server_now(), passed);
         verdict.warnings.splice(..0, clock);
-        let status = Status::new(&self.node, "edge", &self.upstream, silent_for, verdict);
+        let status = Status::new(&self.node, "edge", &self.upstream, offline_for, verdict);
         Status {
             autonomy: knows_request.then(|| AutonomyStatus {
                 requested: node.as_ref().is_some_and(|node| node.requests_autonomy()),
                 duration_seconds: duration.map(|duration| duration.as_secs()),
                 seconds_left: duration
-                    .zip(silent_for)
+                    .zip(offline_for)
                     .map(|(duration, silent)| duration.saturating_sub(silent).as_secs()),
                 condition: node.and_then(|node| node.condition),
             }),
@@ -185,7 +185,7 @@ impl Manager {
                 bytes: self.store.disk_bytes().await,
                 quota_bytes: self.store.quota(),
                 entries: self.cache.entries(),
-                age_seconds: silent_for.map(|silent| silent.as_secs()),
+                age_seconds: offline_for.map(|silent| silent.as_secs()),
                 over_budget: self.store.is_over_budget(),
                 over_share: self.store.over_share(),
             }),

@@ -14,10 +14,8 @@ mod entry;
 mod events;
 mod failure;
 mod get;
-mod holding;
 mod inspect;
 mod judge;
-mod keeper;
 mod key;
 mod labels;
 mod lister;
@@ -27,6 +25,8 @@ mod overlap;
 mod owners;
 mod pacing;
 mod pager;
+mod persisted;
+mod pins;
 mod portion;
 mod quota;
 mod read;
@@ -58,9 +58,9 @@ use tokio::time::{Instant, sleep_until};
 
 pub use catch_up::Part;
 pub use change::Change;
-pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
 pub use lister::Lister;
+pub use persisted::NotStored;
 pub use read::{Listing, NEVER_STORED, Outcome};
 pub use seeding::Seeding;
 pub use stats::Stats;
@@ -146,7 +146,7 @@ impl Cache {
             cache.loading[tier as usize].start(&cache.store, tier, cache.clone().load(tier));
         }
         tokio::spawn(cluster::watch(cache.clone()));
-        tokio::spawn(keeper::run(cache.clone()));
+        tokio::spawn(pins::run(cache.clone()));
         tokio::spawn(refresh::run(cache.clone()));
         tokio::spawn(cache.clone().tidy());
         cache
@@ -265,7 +265,7 @@ impl Cache {
         for view in self.all_views() {
             view.update(|state| state.bypass = None);
         }
-        tokio::spawn(self.store.make_up(keeper::settled(self.clone())))
+        tokio::spawn(self.store.make_up(pins::settled(self.clone())))
     }
 
     async fn tidy(self: Arc<Self>) {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use hyper::Response;
 use serde::{Deserialize, Serialize};
 
-use super::sight::Sight;
+use super::resync::ClientState;
 use super::{Reader, Renderer};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
@@ -22,7 +22,7 @@ use crate::store::{Row, Snapshot, StoreError};
 
 /// A continue token of ours. It grants nothing: the view is found by the request and its caller.
 #[derive(Serialize, Deserialize)]
-struct Place {
+struct ContinueToken {
     #[serde(rename = "holdfast")]
     state: (u64, u64),
     version: Version,
@@ -32,7 +32,7 @@ struct Place {
     shared: bool,
 }
 
-impl Place {
+impl ContinueToken {
     fn parse(token: &str) -> Option<Self> {
         serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()
     }
@@ -44,7 +44,7 @@ impl Place {
 
 struct Writer {
     listing: Listing,
-    sight: Option<Box<Sight>>,
+    client_state: Option<Box<ClientState>>,
     version: Version,
     /// What stored items begin with and listed ones do not.
     prefix: Option<String>,
@@ -60,7 +60,7 @@ struct Writer {
 
 impl Renderer {
     pub async fn list(self: &Arc<Self>, reader: &Reader, list: &List) -> Outcome<Response<Body>> {
-        let place = match list.continue_token.as_deref().map(Place::parse) {
+        let place = match list.continue_token.as_deref().map(ContinueToken::parse) {
             Some(None) => return Outcome::Forward(None),
             place => place.flatten(),
         };
@@ -74,13 +74,13 @@ impl Renderer {
         let version = place
             .as_ref()
             .map_or(content.head.version, |place| place.version);
-        let mut sight = self.sight(reader, asked, frame, selector).await;
-        if let Some(sight) = sight.as_mut().filter(|_| place.is_some()) {
-            sight.take_up(version);
+        let mut client_state = self.client_state(reader, asked, frame, selector).await;
+        if let Some(client_state) = client_state.as_mut().filter(|_| place.is_some()) {
+            client_state.resume(version);
         }
         let mut writer = Writer {
             listing,
-            sight,
+            client_state,
             version,
             prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
             after: place.as_ref().map(|place| place.after.as_str().into()),
@@ -111,7 +111,7 @@ impl Renderer {
         &self,
         caller: &Caller,
         list: &List,
-        place: Option<&Place>,
+        place: Option<&ContinueToken>,
     ) -> (Outcome<Listing>, Option<Selector>) {
         let cache = &self.cache;
         let read = async |caller: &Caller, list: &List, part: Option<Part<'_>>| match place {
@@ -177,17 +177,17 @@ impl Writer {
     }
 
     fn namespace(&self) -> &str {
-        self.sight
+        self.client_state
             .as_ref()
-            .map_or("", |sight| sight.lens.namespace())
+            .map_or("", |client_state| client_state.transform.namespace())
     }
 
     /// `None` if a filter may hide some.
     async fn count(&self) -> Result<Option<u64>, StoreError> {
         if self
-            .sight
+            .client_state
             .as_ref()
-            .is_some_and(|sight| sight.lens.is_filtered(&sight.around))
+            .is_some_and(|client_state| client_state.transform.is_filtered(&client_state.inputs))
         {
             return Ok(None);
         }
@@ -207,8 +207,12 @@ impl Writer {
         self.done = rows.is_empty();
         let mut metadata = ListMeta::at(self.version);
         for row in rows {
-            let shown = match &self.sight {
-                Some(sight) => sight.lens.show(&sight.around, &row.key, &row.value),
+            let shown = match &self.client_state {
+                Some(client_state) => {
+                    client_state
+                        .transform
+                        .show(&client_state.inputs, &row.key, &row.value)
+                }
                 None => Some(row.value[..].into()),
             };
             let Some(shown) = shown else {
@@ -221,15 +225,15 @@ impl Writer {
                     .remaining
                     .map(|remaining| remaining.saturating_sub(self.sent));
                 let after = self.after.as_deref().unwrap_or_default().into();
-                let place = Place {
+                let place = ContinueToken {
                     state: self.listing.content.rows.id(),
                     version: self.version,
                     after,
                     remaining: metadata.remaining_item_count,
                     shared: self
-                        .sight
+                        .client_state
                         .as_ref()
-                        .is_some_and(|sight| sight.lens.is_of_shared_view()),
+                        .is_some_and(|client_state| client_state.transform.is_of_shared_view()),
                 };
                 metadata.continue_token = Some(place.token());
                 self.done = true;
@@ -253,9 +257,9 @@ impl Writer {
             self.after = Some(row.key);
         }
         if self.done {
-            self.sight
+            self.client_state
                 .iter()
-                .for_each(|sight| sight.leave_off(self.version));
+                .for_each(|client_state| client_state.checkpoint(self.version));
             out.extend_from_slice(ListHeader::closing(&metadata).as_bytes());
             out.push(b'\n');
         }

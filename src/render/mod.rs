@@ -1,13 +1,13 @@
 //! What a client sees: the cache, plus what kubelet has reported offline, through the filters.
 
-mod elders;
+mod bypass;
 pub mod filter;
-mod lens;
+mod informer;
 mod list;
+mod overlay;
 mod relay;
-mod reports;
-mod sight;
-mod survey;
+mod resync;
+mod transform;
 mod warning;
 mod watch;
 
@@ -19,9 +19,9 @@ use hyper::Response;
 use hyper::header::{CONTENT_TYPE, HeaderValue, WARNING};
 use tokio::sync::watch::{Receiver, Sender};
 
-pub use lens::Reader;
-pub use reports::Report;
-pub use survey::{FILTER_CONFIG, PoolSource};
+pub use informer::{FILTER_CONFIG, PoolSource};
+pub use overlay::LocalStatus;
+pub use transform::Reader;
 pub use warning::Warnings;
 
 use crate::api::JSON;
@@ -29,10 +29,10 @@ use crate::api::body::{Body, BodyError};
 use crate::cache::{Cache, Content};
 use crate::render::filter::{Facts, Filter};
 use crate::store::{PersistentMap, Store, Tier};
-use elders::Redirection;
-use lens::Lens;
-use reports::Local;
-use sight::Tickets;
+use bypass::Redirection;
+use overlay::Local;
+use resync::Checkpoints;
+use transform::Transform;
 
 #[derive(Default)]
 pub struct Settings {
@@ -58,7 +58,7 @@ pub struct PodListener {
 
 /// How much has been read since the start. What a boot needs first does not wait for the bulk file.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum Surveyed {
+enum Loaded {
     #[default]
     Nothing,
     BootFile,
@@ -67,22 +67,22 @@ enum Surveyed {
 
 /// All that decides how an object is shown, at one moment.
 #[derive(Clone, Default)]
-struct Surroundings {
-    surveyed: Surveyed,
+struct Inputs {
+    loaded: Loaded,
     facts: Arc<Facts>,
     local: Arc<Local>,
 }
 
 pub struct Renderer {
     cache: Arc<Cache>,
-    surroundings: Sender<Surroundings>,
+    inputs: Sender<Inputs>,
     /// As the last run left them, and so as a client from before the restart may have seen them.
-    first: OnceLock<Surroundings>,
-    reports: Arc<PersistentMap<Report>>,
+    first: OnceLock<Inputs>,
+    reports: Arc<PersistentMap<LocalStatus>>,
     redirection: Redirection,
     /// By pod, the containers that were running before pods were sent to the agent.
     elders: parking_lot::Mutex<BTreeMap<String, Vec<String>>>,
-    tickets: Tickets,
+    checkpoints: Checkpoints,
 }
 
 impl Renderer {
@@ -100,29 +100,29 @@ impl Renderer {
         };
         let renderer = Arc::new(Self {
             cache,
-            surroundings: Sender::new(Surroundings {
+            inputs: Sender::new(Inputs {
                 facts: Arc::new(facts),
-                ..Surroundings::default()
+                ..Inputs::default()
             }),
             first: OnceLock::new(),
             reports: PersistentMap::start(store, Tier::Boot, "reports"),
             redirection: Redirection::start(store),
             elders: Default::default(),
-            tickets: Tickets::default(),
+            checkpoints: Checkpoints::default(),
         });
-        tokio::spawn(survey::run(renderer.clone(), settings, listener));
+        tokio::spawn(informer::run(renderer.clone(), settings, listener));
         renderer
     }
 
     pub fn facts(&self) -> Arc<Facts> {
-        self.surroundings.borrow().facts.clone()
+        self.inputs.borrow().facts.clone()
     }
 
-    async fn surveyed(&self, enough: Surveyed) -> Surroundings {
-        let mut changes = self.surroundings.subscribe();
-        let surveyed = changes.wait_for(|now| now.surveyed >= enough).await;
+    async fn loaded(&self, enough: Loaded) -> Inputs {
+        let mut changes = self.inputs.subscribe();
+        let loaded = changes.wait_for(|now| now.loaded >= enough).await;
         // The sender lives as long as `self`.
-        surveyed.map(|now| now.clone()).unwrap_or_default()
+        loaded.map(|now| now.clone()).unwrap_or_default()
     }
 }
 

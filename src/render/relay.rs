@@ -6,7 +6,7 @@ use bytes::Bytes;
 use hyper::Response;
 use hyper::header::CONTENT_TYPE;
 
-use super::sight::Sight;
+use super::resync::ClientState;
 use super::{Reader, Renderer};
 use crate::api::JSON;
 use crate::api::body::{Body, BodyError, Content};
@@ -16,7 +16,7 @@ use crate::api::object::Object;
 use crate::api::request::Collection;
 use crate::api::watch::{Event, Lines};
 
-pub struct Relay(Box<Sight>);
+pub struct Relay(Box<ClientState>);
 
 enum Shape {
     Watch(Lines),
@@ -25,7 +25,7 @@ enum Shape {
 }
 
 struct Flow {
-    sight: Box<Sight>,
+    client_state: Box<ClientState>,
     content: Content,
     shape: Shape,
 }
@@ -34,10 +34,13 @@ impl Renderer {
     /// `None` if the server's reply can be passed on as it is.
     pub async fn relay(self: &Arc<Self>, reader: &Reader, asked: &Collection) -> Option<Relay> {
         (asked.forms[0] == MediaType::Full).then_some(())?;
-        let sight = self
-            .sight(reader, asked, &ListHeader::default(), None)
+        let client_state = self
+            .client_state(reader, asked, &ListHeader::default(), None)
             .await?;
-        sight.lens.is_active(&sight.around).then_some(Relay(sight))
+        client_state
+            .transform
+            .is_active(&client_state.inputs)
+            .then_some(Relay(client_state))
     }
 }
 
@@ -50,7 +53,7 @@ impl Relay {
         }
         let (head, content) = Content::of(response);
         let flow = Flow {
-            sight: self.0,
+            client_state: self.0,
             content,
             shape: match watch {
                 true => Shape::Watch(Lines::default()),
@@ -86,17 +89,19 @@ impl Flow {
     }
 
     fn take(&mut self, mut piece: &[u8], out: &mut Vec<u8>) -> Result<(), BodyError> {
-        let Sight { lens, around, .. } = &*self.sight;
+        let ClientState {
+            transform, inputs, ..
+        } = &*self.client_state;
         match &mut self.shape {
             Shape::Watch(lines) => {
                 while let Some(line) = lines.next_line(&mut piece)? {
-                    lens.tell(around, &Event::parse(line)?, None, out);
+                    transform.write_event_for(inputs, &Event::parse(line)?, None, out);
                 }
             }
             Shape::List(Some(splitter), begun) => {
                 while let Some(item) = splitter.next_item(&mut piece)? {
                     let key = Object::parse(&item)?.metadata.key();
-                    let Some(shown) = lens.show(around, &key, &item) else {
+                    let Some(shown) = transform.show(inputs, &key, &item) else {
                         continue;
                     };
                     match std::mem::replace(begun, true) {

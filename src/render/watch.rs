@@ -8,8 +8,8 @@ use bytes::Bytes;
 use hyper::Response;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::sight::Sight;
-use super::{Reader, Renderer, Surroundings};
+use super::resync::ClientState;
+use super::{Inputs, Reader, Renderer};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::ListHeader;
@@ -43,8 +43,8 @@ enum Purpose {
         end_marked: bool,
     },
     /// Sending again what is now shown differently.
-    Review {
-        now: Surroundings,
+    Resync {
+        now: Inputs,
         at: Version,
         /// The rows are older than what the client has, so they must not be sent.
         stale: bool,
@@ -56,9 +56,9 @@ struct WatchStream {
     watcher: Watcher,
     frame: Arc<ListHeader>,
     stage: Stage,
-    sight: Option<Box<Sight>>,
+    client_state: Option<Box<ClientState>>,
     /// Set once a review has been put off.
-    review_at: Option<Instant>,
+    resync_at: Option<Instant>,
     bookmarks: bool,
     deadline: Pin<Box<Sleep>>,
 }
@@ -91,9 +91,9 @@ impl Renderer {
             Err(other) => return other,
         };
         let frame = content.head.frame.clone();
-        let mut sight = self.sight(reader, asked, &frame, selector).await;
-        if let (Some(sight), Start::After(version)) = (&mut sight, watch.start) {
-            sight.take_up(version);
+        let mut client_state = self.client_state(reader, asked, &frame, selector).await;
+        if let (Some(client_state), Start::After(version)) = (&mut client_state, watch.start) {
+            client_state.resume(version);
         }
         let bookmarks = watch.bookmarks && !frame.is_table();
         let stage = match watch.start {
@@ -110,8 +110,8 @@ impl Renderer {
             watcher,
             frame,
             stage,
-            sight,
-            review_at: None,
+            client_state,
+            resync_at: None,
             bookmarks,
             deadline: Box::pin(sleep_until(began + lasts)),
         };
@@ -144,13 +144,13 @@ impl WatchStream {
                     .inspect_err(|cause| self.watcher.store_failed(*cause))?,
                 Stage::Events if Instant::now() >= self.deadline.deadline() => self.end(&mut out),
                 Stage::Events => {
-                    let (sight, review_at) = (&self.sight, self.review_at);
+                    let (client_state, resync_at) = (&self.client_state, self.resync_at);
                     let outdated = async {
-                        let sight = sight.as_ref()?;
-                        if let Some(due) = review_at {
+                        let client_state = client_state.as_ref()?;
+                        if let Some(due) = resync_at {
                             Box::pin(sleep_until(due)).await;
                         }
-                        Some(Box::pin(sight.outdated()).await)
+                        Some(Box::pin(client_state.outdated()).await)
                     };
                     // Events first: a review is of the state that the client has reached.
                     tokio::select! {
@@ -165,7 +165,7 @@ impl WatchStream {
                             Step::Gone(oldest) => self.gone(oldest, &mut out),
                             Step::Dismissed => self.stage = Stage::Ended,
                         },
-                        Some(now) = outdated => self.begin_review(now, &mut out),
+                        Some(now) = outdated => self.begin_resync(now, &mut out),
                         () = &mut self.deadline => {}
                     }
                 }
@@ -175,25 +175,30 @@ impl WatchStream {
     }
 
     fn leaves_alone(&self, event: &Event) -> bool {
-        self.sight
-            .as_deref()
-            .is_none_or(|Sight { lens, around, .. }| {
+        self.client_state.as_deref().is_none_or(
+            |ClientState {
+                 transform, inputs, ..
+             }| {
                 self.watcher.previous(event.version).is_none()
-                    && lens.selects(&event.key, &event.object)
-                    && !lens.concerns(around, &event.key, &event.object)
-            })
+                    && transform.selects(&event.key, &event.object)
+                    && !transform.concerns(inputs, &event.key, &event.object)
+            },
+        )
     }
 
     fn events(&self, events: &[Arc<Event>], out: &mut Vec<u8>) {
         out.reserve(events.iter().map(|event| event.line.len()).sum());
         let mut changed = false;
         for event in events {
-            let Some(Sight { lens, around, .. }) = self.sight.as_deref() else {
+            let Some(ClientState {
+                transform, inputs, ..
+            }) = self.client_state.as_deref()
+            else {
                 out.extend_from_slice(&event.line);
                 continue;
             };
             let previous = self.watcher.previous(event.version);
-            changed |= lens.tell(around, event, previous.as_deref(), out);
+            changed |= transform.write_event_for(inputs, event, previous.as_deref(), out);
         }
         // Its version may be invented, and must not be where the client takes up.
         if changed {
@@ -201,21 +206,21 @@ impl WatchStream {
         }
     }
 
-    fn begin_review(&mut self, now: Surroundings, out: &mut Vec<u8>) {
+    fn begin_resync(&mut self, now: Inputs, out: &mut Vec<u8>) {
         let Some(content) = self.watcher.content() else {
             return self.gone(0, out);
         };
         let at = content.head.version;
         // Bookmarks are not worth a write, so after a crash a client is often ahead by those alone.
         let stale = at < self.watcher.cursor() && !self.watcher.is_live();
-        if self.review_at.take().is_none() && stale {
-            self.review_at = Some(Instant::now() + CATCH_UP_TIME);
+        if self.resync_at.take().is_none() && stale {
+            self.resync_at = Some(Instant::now() + CATCH_UP_TIME);
             return;
         }
         let sent = false;
         self.stage = Stage::rows(
             content.rows,
-            Purpose::Review {
+            Purpose::Resync {
                 now,
                 at,
                 stale,
@@ -230,18 +235,20 @@ impl WatchStream {
         };
         let version = self.watcher.cursor();
         let namespace = self
-            .sight
+            .client_state
             .as_ref()
-            .map_or("", |sight| sight.lens.namespace());
+            .map_or("", |client_state| client_state.transform.namespace());
         let rows = super::list::rows_after(&pass.rows, namespace, pass.after.as_deref()).await?;
         for row in &rows {
-            let shown = match (&self.sight, &pass.purpose) {
+            let shown = match (&self.client_state, &pass.purpose) {
                 (None, _) => Some(self.frame.alone(&row.value, version)),
-                (Some(sight), Purpose::State { .. }) => {
-                    sight.lens.show(&sight.around, &row.key, &row.value)
+                (Some(client_state), Purpose::State { .. }) => {
+                    client_state
+                        .transform
+                        .show(&client_state.inputs, &row.key, &row.value)
                 }
-                (Some(sight), Purpose::Review { now, .. }) => {
-                    sight.review(now, row, out);
+                (Some(client_state), Purpose::Resync { now, .. }) => {
+                    client_state.resync(now, row, out);
                     None
                 }
             };
@@ -249,15 +256,15 @@ impl WatchStream {
         }
         pass.after = rows.last().map(|row| row.key.clone());
         match &mut pass.purpose {
-            Purpose::Review { stale: true, .. } if !out.is_empty() => {
+            Purpose::Resync { stale: true, .. } if !out.is_empty() => {
                 out.clear();
                 self.gone(version, out);
             }
-            Purpose::Review { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
-            Purpose::Review { now, at, sent, .. } => {
-                self.sight
+            Purpose::Resync { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
+            Purpose::Resync { now, at, sent, .. } => {
+                self.client_state
                     .iter_mut()
-                    .for_each(|sight| sight.reviewed(now.clone()));
+                    .for_each(|client_state| client_state.resynced(now.clone()));
                 if *sent {
                     self.watcher.rewind(*at);
                     self.bookmark(out);
@@ -278,8 +285,8 @@ impl WatchStream {
     fn end(&mut self, out: &mut Vec<u8>) {
         self.watcher.skip_quiet_versions();
         self.bookmark(out);
-        if let Some(sight) = &self.sight {
-            sight.leave_off(self.watcher.cursor());
+        if let Some(client_state) = &self.client_state {
+            client_state.checkpoint(self.watcher.cursor());
         }
         self.stage = Stage::Ended;
     }

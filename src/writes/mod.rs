@@ -1,9 +1,9 @@
 //! kubelet's own writes. Online they go to the server like any other. Offline these few are
 //! answered here, because refusing them would stop pods or fill the journal.
 
-mod chore;
-mod report;
 mod status;
+mod status_patch;
+mod table;
 mod token;
 
 use std::sync::Arc;
@@ -13,8 +13,8 @@ use hyper::header::CONTENT_TYPE;
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 
-pub use chore::Chore;
-use report::StatusPatch;
+use status_patch::StatusPatch;
+pub use table::Chore;
 
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
@@ -128,7 +128,7 @@ impl Writes {
         // A server that is slow, or has dropped one connection, is not away.
         let is_away = matches!(cause, UpstreamError::NodeRejected)
             || !self.upstream.link().serves(&Credential::Node);
-        let is_own = || chore::name_in(&body).is_some_and(|name| name == self.node);
+        let is_own = || table::name_in(&body).is_some_and(|name| name == self.node);
         let echo = |code: StatusCode| {
             let mut reply = json_reply(code, body.clone());
             if let Some(value) = &content_type {
@@ -145,7 +145,7 @@ impl Writes {
                 kept.filter(|_| is_away)
             }
             _ if !is_away => None,
-            Chore::ReadLease => Some(json_reply(StatusCode::OK, chore::lease(&self.node))),
+            Chore::ReadLease => Some(json_reply(StatusCode::OK, table::lease(&self.node))),
             Chore::CreateLease if is_own() => Some(echo(StatusCode::CREATED)),
             Chore::RenewLease if is_own() => Some(echo(StatusCode::OK)),
             // With the cloud's copy kubelet keeps sending its whole difference, so the cloud

@@ -10,13 +10,13 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::Writes;
-use super::report::{MERGE_PATCH, StatusPatch};
+use super::status_patch::{MERGE_PATCH, StatusPatch};
 use crate::api::body::Reply;
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
 use crate::api::pod::has_ended;
 use crate::api::status;
-use crate::render::Report;
+use crate::render::LocalStatus;
 use crate::upstream::{Credential, Outgoing};
 
 /// After a reconnect the cloud has the old addresses until kubelet, which tries every 10 s, has told it.
@@ -53,10 +53,10 @@ impl Writes {
         // The difference is from what kubelet was shown.
         let mut merged = finished
             .as_ref()
-            .map_or_else(|| pod["status"].take(), Report::status);
+            .map_or_else(|| pod["status"].take(), LocalStatus::status);
         patch.apply_to(&mut merged);
         *pod.get_mut("status")? = merged;
-        let report = Report::of(&pod);
+        let report = LocalStatus::of(&pod);
         if report.finished || finished.is_none() {
             self.statuses.due.lock().remove(&key);
             self.renderer
@@ -100,7 +100,7 @@ impl Writes {
         }
     }
 
-    async fn settle(&self, key: &str, report: Report) {
+    async fn settle(&self, key: &str, report: LocalStatus) {
         let now = Instant::now();
         let wait = if report.finished {
             Duration::ZERO
@@ -132,7 +132,7 @@ impl Writes {
 
     /// Only the stored pods can say that the cloud has heard of an end. Not being able to read
     /// them says nothing.
-    async fn may_be_unheard(&self, key: &str, report: &Report) -> bool {
+    async fn may_be_unheard(&self, key: &str, report: &LocalStatus) -> bool {
         let Some(pods) = self.cache.current_pods() else {
             return true;
         };
@@ -146,7 +146,7 @@ impl Writes {
     }
 
     /// kubelet is shown this pod as finished, so it sees no difference to send.
-    async fn send_end(&self, namespace: &str, name: &str, report: &Report) {
+    async fn send_end(&self, namespace: &str, name: &str, report: &LocalStatus) {
         let path = Resource::core("pods").path(namespace, name) + "/status";
         let change = json!({"metadata": {"uid": report.uid}, "status": report.status()});
         let request = Outgoing::patch(&path, MERGE_PATCH, change.to_string().into());

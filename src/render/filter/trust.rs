@@ -59,9 +59,9 @@ pub fn config_map(facts: &Facts, config_map: &mut Value) {
 
 /// Whether [`pod`] could change it.
 pub fn concerns_pod(facts: &Facts, json: &[u8]) -> bool {
-    let may_have_elders = !facts.all_trust && !facts.before_redirect.is_empty();
+    let may_bypass = !facts.all_trust && !facts.before_redirect.is_empty();
     let signs = [ANNOTATION, HOST].into_iter().chain(facts.direct_urls());
-    let mut signs = signs.chain(may_have_elders.then_some("\"running\""));
+    let mut signs = signs.chain(may_bypass.then_some("\"running\""));
     facts.shows_own_certificate()
         && mentions(json, ROOT_CA)
         && signs.any(|sign| mentions(json, sign))

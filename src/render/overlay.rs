@@ -12,7 +12,7 @@ use crate::api::path::Resource;
 use crate::api::pod::{container_statuses, has_ended};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct LocalStatus {
     pub uid: String,
     /// The pod's whole status, as JSON.
     pub status: Arc<str>,
@@ -20,7 +20,7 @@ pub struct Report {
     pub finished: bool,
 }
 
-impl Report {
+impl LocalStatus {
     pub fn of(pod: &Value) -> Self {
         Self {
             uid: pod["metadata"]["uid"].as_str().unwrap_or_default().into(),
@@ -58,7 +58,7 @@ fn holds(status: &Value, condition: &str) -> bool {
 #[derive(Clone, Default, PartialEq)]
 pub struct Local {
     /// By the pod's key.
-    pub reports: BTreeMap<String, Report>,
+    pub reports: BTreeMap<String, LocalStatus>,
     /// Then the cloud has the word on pods again. Their endpoints stay corrected until it has heard.
     pub online: bool,
     /// The Services with `publishNotReadyAddresses`.
@@ -136,13 +136,13 @@ impl Local {
 
 impl Renderer {
     /// By the pod's key.
-    pub async fn reports(&self) -> BTreeMap<String, Report> {
+    pub async fn reports(&self) -> BTreeMap<String, LocalStatus> {
         self.reports.loaded().await;
         self.reports.read(Clone::clone)
     }
 
     /// Returns once it is on flash. `None` withdraws the pod's report.
-    pub async fn report(&self, key: &str, report: Option<Report>) {
+    pub async fn report(&self, key: &str, report: Option<LocalStatus>) {
         self.reports.loaded().await;
         if self
             .reports
@@ -173,8 +173,8 @@ impl Renderer {
     }
 
     pub(super) fn change_local(&self, change: impl FnOnce(&mut Local)) {
-        self.surroundings
-            .send_if_modified(|around| super::survey::revise(&mut around.local, change));
+        self.inputs
+            .send_if_modified(|inputs| super::informer::revise(&mut inputs.local, change));
     }
 }
 
@@ -208,7 +208,7 @@ mod tests {
             ),
         ] {
             let pod = json!({"spec": {"restartPolicy": policy}, "status": status});
-            assert_eq!(Report::of(&pod).finished, finished, "{pod}");
+            assert_eq!(LocalStatus::of(&pod).finished, finished, "{pod}");
         }
     }
 }

@@ -19,14 +19,14 @@ const NOTE_INTERVAL: Duration = Duration::from_secs(60);
 const WRITE_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy)]
-pub enum Silence {
+pub enum Outage {
     /// The node has not been online since the agent started, which was then.
     SinceBefore(Instant),
     Since(Instant),
     None,
 }
 
-impl Silence {
+impl Outage {
     pub fn new() -> Self {
         Self::SinceBefore(Instant::now())
     }
@@ -39,14 +39,14 @@ pub async fn run(manager: Arc<Manager>) {
     let mut written: Option<Instant> = None;
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
-        let was_online = matches!(*manager.silence.lock(), Silence::None);
+        let was_online = matches!(*manager.outage.lock(), Outage::None);
         if online || was_online {
             // A black hole is noticed late.
             let heard = manager.upstream.last_heard().unwrap_or_else(Instant::now);
-            *manager.silence.lock() = if online {
-                Silence::None
+            *manager.outage.lock() = if online {
+                Outage::None
             } else {
-                Silence::Since(heard)
+                Outage::Since(heard)
             };
             let seconds = SystemTime::UNIX_EPOCH
                 .elapsed()
@@ -97,12 +97,14 @@ pub(super) fn noted_server_time(notes: &PersistentMap<Note>) -> Option<u64> {
 
 impl Manager {
     /// `None` if it was never online, or the clock has since gone back.
-    pub(super) fn silent_for(&self) -> Option<Duration> {
-        let started = match *self.silence.lock() {
-            _ if self.upstream.link().serves(&Credential::Node) => return Some(Duration::ZERO),
-            Silence::None => return Some(Duration::ZERO),
-            Silence::Since(heard) => return Some(heard.elapsed()),
-            Silence::SinceBefore(started) => started,
+    pub(super) fn offline_for(&self) -> Option<Duration> {
+        let started = match *self.outage.lock() {
+            _ if self.upstream.link().serves(&Credential::Node) => {
+                return Some(Duration::ZERO);
+            }
+            Outage::None => return Some(Duration::ZERO),
+            Outage::Since(heard) => return Some(heard.elapsed()),
+            Outage::SinceBefore(started) => started,
         };
         let Some(Note::LastOnline(seconds)) = self.notes.read(|notes| notes.get(KEY).cloned())
         else {

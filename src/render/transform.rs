@@ -7,7 +7,7 @@ use hyper::header::{CONTENT_LENGTH, USER_AGENT};
 use hyper::http::request::Parts;
 use serde_json::Value;
 
-use super::{Renderer, Surroundings, Surveyed};
+use super::{Inputs, Loaded, Renderer};
 use crate::api::body::Reply;
 use crate::api::invented;
 use crate::api::object;
@@ -43,7 +43,7 @@ impl Reader {
     }
 }
 
-pub struct Lens {
+pub struct Transform {
     resource: Resource,
     client: String,
     kubelet: bool,
@@ -52,7 +52,7 @@ pub struct Lens {
     selector: Option<Selector>,
 }
 
-impl Lens {
+impl Transform {
     /// `None` where nothing could ever be shown otherwise than it is stored.
     fn new(
         reader: &Reader,
@@ -82,11 +82,11 @@ impl Lens {
         Self::new(reader, &asked.resource, asked.selection.name(), selector)
     }
 
-    pub(super) fn needs(&self) -> Surveyed {
+    pub(super) fn needs(&self) -> Loaded {
         match &*self.resource.plural {
-            "pods" | "configmaps" => Surveyed::BootFile,
-            _ if self.kubelet => Surveyed::BootFile,
-            _ => Surveyed::Everything,
+            "pods" | "configmaps" => Loaded::BootFile,
+            _ if self.kubelet => Loaded::BootFile,
+            _ => Loaded::Everything,
         }
     }
 
@@ -95,25 +95,25 @@ impl Lens {
         self.selector.as_ref().map_or("", Selector::namespace)
     }
 
-    fn filters<'a>(&'a self, around: &'a Surroundings) -> impl Iterator<Item = Filter> + 'a {
-        around.facts.filters(&self.client, &self.resource, self.get)
+    fn filters<'a>(&'a self, inputs: &'a Inputs) -> impl Iterator<Item = Filter> + 'a {
+        inputs.facts.filters(&self.client, &self.resource, self.get)
     }
 
     pub(super) fn is_of_shared_view(&self) -> bool {
         self.selector.is_some()
     }
 
-    pub(super) fn is_filtered(&self, around: &Surroundings) -> bool {
-        self.filters(around).next().is_some()
+    pub(super) fn is_filtered(&self, inputs: &Inputs) -> bool {
+        self.filters(inputs).next().is_some()
     }
 
     /// Whether it could change or hide anything that it selects.
-    pub(super) fn is_active(&self, around: &Surroundings) -> bool {
-        self.is_filtered(around) || around.local.bears_on(&self.resource)
+    pub(super) fn is_active(&self, inputs: &Inputs) -> bool {
+        self.is_filtered(inputs) || inputs.local.bears_on(&self.resource)
     }
 
-    pub(super) fn tells_apart(&self, old: &Surroundings, new: &Surroundings) -> bool {
-        let corrected = |each: &Surroundings| each.local.bears_on(&self.resource);
+    pub(super) fn differs(&self, old: &Inputs, new: &Inputs) -> bool {
+        let corrected = |each: &Inputs| each.local.bears_on(&self.resource);
         (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_filtered(old) || self.is_filtered(new)))
             || (!Arc::ptr_eq(&old.local, &new.local) && (corrected(old) || corrected(new)))
     }
@@ -124,38 +124,38 @@ impl Lens {
     }
 
     /// Whether it could change or hide this object.
-    pub(super) fn concerns(&self, around: &Surroundings, key: &str, json: &[u8]) -> bool {
-        let mut filters = self.filters(around);
-        filters.any(|filter| filter.concerns(&around.facts, key, json))
-            || around
+    pub(super) fn concerns(&self, inputs: &Inputs, key: &str, json: &[u8]) -> bool {
+        let mut filters = self.filters(inputs);
+        filters.any(|filter| filter.concerns(&inputs.facts, key, json))
+            || inputs
                 .local
-                .concerns(&self.resource, &around.facts.node, key, json)
+                .concerns(&self.resource, &inputs.facts.node, key, json)
     }
 
     /// `None` if the client does not see it at all.
     pub(super) fn show<'a>(
         &self,
-        around: &Surroundings,
+        inputs: &Inputs,
         key: &str,
         json: &'a [u8],
     ) -> Option<Cow<'a, [u8]>> {
         self.selects(key, json).then_some(())?;
         let parsed = self
-            .concerns(around, key, json)
+            .concerns(inputs, key, json)
             .then(|| serde_json::from_slice(json));
         let Some(Ok(stored @ Value::Object(_))) = parsed else {
             return Some(json.into());
         };
         let mut shown = stored.clone();
         match &*self.resource.plural {
-            "pods" => around.local.correct_pod(key, &mut shown, self.kubelet),
-            "endpointslices" => around.local.correct_slice(key, json, &mut shown),
+            "pods" => inputs.local.correct_pod(key, &mut shown, self.kubelet),
+            "endpointslices" => inputs.local.correct_slice(key, json, &mut shown),
             _ => {}
         }
-        for filter in self.filters(around) {
-            if filter.concerns(&around.facts, key, json) {
+        for filter in self.filters(inputs) {
+            if filter.concerns(&inputs.facts, key, json) {
                 filter
-                    .apply(&around.facts, key, json, &mut shown)
+                    .apply(&inputs.facts, key, json, &mut shown)
                     .then_some(())?;
             }
         }
@@ -174,9 +174,9 @@ impl Lens {
 
     /// Writes what the client is told of an event. `previous` is the object before it, unless that
     /// was selected and hidden alike, or is unknown. Returns whether the object was changed.
-    pub(super) fn tell(
+    pub(super) fn write_event_for(
         &self,
-        around: &Surroundings,
+        inputs: &Inputs,
         event: &Event,
         previous: Option<&[u8]>,
         out: &mut Vec<u8>,
@@ -184,8 +184,8 @@ impl Lens {
         let (key, json) = (&*event.key, &event.object[..]);
         let now = event
             .row()
-            .map_or(Some(json.into()), |_| self.show(around, key, json));
-        let before = previous.map(|previous| self.show(around, key, previous));
+            .map_or(Some(json.into()), |_| self.show(inputs, key, json));
+        let before = previous.map(|previous| self.show(inputs, key, previous));
         let (kind, object) = match (event.kind, before, now) {
             (EventType::Modified, Some(None), Some(now)) => (EventType::Added, now),
             // As the server does: what the client last saw, at the event's version.
@@ -214,14 +214,17 @@ fn set_version(object: &mut Value, version: impl FnOnce(&str) -> String) {
 impl Renderer {
     /// A reply that holds one object, as this reader is to see it.
     pub async fn object(&self, reader: &Reader, target: &Target, mut reply: Reply) -> Reply {
-        let lens = Lens::new(reader, &target.resource, Some(&target.name), None);
-        let Some(lens) = lens.filter(|_| reply.status().is_success()) else {
+        let transform = Transform::new(reader, &target.resource, Some(&target.name), None);
+        let Some(transform) = transform.filter(|_| reply.status().is_success()) else {
             return reply;
         };
-        let lens = Lens { get: true, ..lens };
-        let around = self.surveyed(lens.needs()).await;
+        let transform = Transform {
+            get: true,
+            ..transform
+        };
+        let inputs = self.loaded(transform.needs()).await;
         let key = object::key(&target.namespace, &target.name);
-        if let Some(Cow::Owned(shown)) = lens.show(&around, &key, reply.body()) {
+        if let Some(Cow::Owned(shown)) = transform.show(&inputs, &key, reply.body()) {
             reply.headers_mut().remove(CONTENT_LENGTH);
             *reply.body_mut() = shown.into();
         }

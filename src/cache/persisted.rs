@@ -16,11 +16,11 @@ use crate::needs::Need;
 use crate::store::{Bucket, StoreError};
 
 /// Why something is not on flash; `None` if it has not been asked for, or the link was down.
-pub type Lack = Option<String>;
+pub type NotStored = Option<String>;
 
 impl Cache {
     /// The node's pods.
-    pub fn held_pods(&self) -> Result<Content, Lack> {
+    pub fn held_pods(&self) -> Result<Content, NotStored> {
         self.view_now(ViewKey::pods(&self.node)).held()
     }
 
@@ -30,17 +30,17 @@ impl Cache {
             .read(|state| state.content())
     }
 
-    pub fn held_services(&self) -> Result<Content, Lack> {
+    pub fn held_services(&self) -> Result<Content, NotStored> {
         self.view_now(ViewKey::whole(&Resource::services())).held()
     }
 
     /// The Node; `None` if the cluster has none of this name.
-    pub async fn held_node(&self) -> Result<Option<Vec<u8>>, Lack> {
+    pub async fn held_node(&self) -> Result<Option<Vec<u8>>, NotStored> {
         self.node_view().held_object(&self.node).await
     }
 
     /// The object that meets a need; `None` if the cluster has none.
-    pub async fn held_object(&self, need: &Need) -> Result<Option<Vec<u8>>, Lack> {
+    pub async fn held_object(&self, need: &Need) -> Result<Option<Vec<u8>>, NotStored> {
         match (homes_of(need), need) {
             ((Some(view), _), Need::CsiDriver { name } | Need::RuntimeClass { name }) => {
                 self.view_now(view).held_object(name).await
@@ -86,7 +86,7 @@ impl Cache {
         self.view_now(ViewKey::one_object(Resource::core("nodes"), "", &self.node))
     }
 
-    async fn held_record(&self, key: &RecordKey) -> Result<Option<Vec<u8>>, Lack> {
+    async fn held_record(&self, key: &RecordKey) -> Result<Option<Vec<u8>>, NotStored> {
         let on_flash = self
             .records
             .lock()
@@ -118,12 +118,12 @@ fn node_state(state: &super::view::State) -> (Option<Version>, bool) {
 }
 
 impl View {
-    fn held(&self) -> Result<Content, Lack> {
+    fn held(&self) -> Result<Content, NotStored> {
         self.read(|state| {
             let stored = state.set.as_ref().is_some_and(Bucket::is_on_flash)
                 && state.marks.refusal.is_none();
             let bypassed = state.bypassed_until(Instant::now()).is_some();
-            let lack = || match state.report.as_ref().map(|report| &report.verdict) {
+            let reason = || match state.report.as_ref().map(|report| &report.verdict) {
                 Some(Verdict::NoAnswer(Failure::Link(_))) => None,
                 Some(Verdict::NoAnswer(failure) | Verdict::Refused(failure)) => {
                     Some(failure.to_string())
@@ -137,11 +137,11 @@ impl View {
             state
                 .content()
                 .filter(|_| stored && !bypassed)
-                .ok_or_else(lack)
+                .ok_or_else(reason)
         })
     }
 
-    async fn held_object(&self, key: &str) -> Result<Option<Vec<u8>>, Lack> {
+    async fn held_object(&self, key: &str) -> Result<Option<Vec<u8>>, NotStored> {
         self.held()?.rows.get(key).await.map_err(|cause| {
             self.store_failed(cause);
             Some(cause.to_string())

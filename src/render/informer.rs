@@ -9,7 +9,7 @@ use tokio::sync::watch::Receiver;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{PodListener, Renderer, Settings, Surveyed};
+use super::{Loaded, PodListener, Renderer, Settings};
 use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
@@ -88,7 +88,7 @@ async fn read(
     read.ok().map(|()| true)
 }
 
-struct Survey {
+struct FilterInformer {
     renderer: Arc<Renderer>,
     settings: Settings,
     config: Lister,
@@ -112,7 +112,7 @@ pub async fn run(renderer: Arc<Renderer>, settings: Settings, mut listener: Rece
                 .keep_followed(config_maps.clone(), config.clone()),
         );
     }
-    let mut survey = Survey {
+    let mut informer = FilterInformer {
         config: cache.observe(config_maps, config).await,
         node: cache
             .observe(Resource::core("nodes"), Selection::by_name("", &node))
@@ -131,54 +131,53 @@ pub async fn run(renderer: Arc<Renderer>, settings: Settings, mut listener: Rece
     renderer.reports.loaded().await;
     renderer.redirection.loaded().await;
     renderer.show_reports();
-    survey.change(|facts| facts.servers = cache.servers());
-    survey.take_listener(&mut listener);
-    survey.read_config().await;
-    survey.reach(Surveyed::BootFile);
+    informer.change(|facts| facts.servers = cache.servers());
+    informer.take_listener(&mut listener);
+    informer.read_config().await;
+    informer.reach(Loaded::BootFile);
 
     let mut services = cache
         .observe(Resource::services(), Selection::default())
         .await;
     loop {
-        survey.take_listener(&mut listener);
+        informer.take_listener(&mut listener);
         Box::pin(async {
-            survey.read_config().await;
-            survey.read_pool().await;
-            survey.read_services(&mut services).await;
-            survey.read_pods().await;
+            informer.read_config().await;
+            informer.read_pool().await;
+            informer.read_services(&mut services).await;
+            informer.read_pods().await;
         })
         .await;
-        survey.reach(Surveyed::Everything);
+        informer.reach(Loaded::Everything);
         renderer
             .first
-            .get_or_init(|| renderer.surroundings.borrow().clone());
+            .get_or_init(|| renderer.inputs.borrow().clone());
         sleep(MIN_INTERVAL).await;
         let all_trust = renderer.facts().all_trust;
         tokio::select! {
             Ok(()) = listener.changed() => {}
-            () = survey.config.has_news() => {}
-            () = survey.node.has_news() => {}
+            () = informer.config.has_news() => {}
+            () = informer.node.has_news() => {}
             () = services.has_news() => {}
-            () = survey.pods.has_news(), if !all_trust => {}
-            Some(()) = async { survey.pool.as_ref()?.0.has_news().await; Some(()) } => {}
+            () = informer.pods.has_news(), if !all_trust => {}
+            Some(()) = async { informer.pool.as_ref()?.0.has_news().await; Some(()) } => {}
             () = renderer.redirection.changed.notified() => {
-                survey.pods.forget();
-                survey.change(|facts| facts.all_trust &= renderer.redirection.since() != Some(u64::MAX));
+                informer.pods.forget();
+                informer.change(|facts| facts.all_trust &= renderer.redirection.since() != Some(u64::MAX));
             }
         }
     }
 }
 
-impl Survey {
+impl FilterInformer {
     fn change(&self, change: impl FnOnce(&mut Facts)) {
-        let surroundings = &self.renderer.surroundings;
-        surroundings.send_if_modified(|around| revise(&mut around.facts, change));
+        let inputs = &self.renderer.inputs;
+        inputs.send_if_modified(|inputs| revise(&mut inputs.facts, change));
     }
 
-    fn reach(&self, stage: Surveyed) {
-        let surroundings = &self.renderer.surroundings;
-        surroundings
-            .send_if_modified(|around| std::mem::replace(&mut around.surveyed, stage) != stage);
+    fn reach(&self, stage: Loaded) {
+        let inputs = &self.renderer.inputs;
+        inputs.send_if_modified(|inputs| std::mem::replace(&mut inputs.loaded, stage) != stage);
     }
 
     fn take_listener(&self, listener: &mut Receiver<PodListener>) {
