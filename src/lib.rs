@@ -17,7 +17,7 @@ mod enroll;
 #[path = "../tests/fuzz/checks/mod.rs"]
 pub mod fuzz;
 mod host;
-mod needs;
+mod node;
 mod policy;
 mod render;
 mod server;

@@ -9,7 +9,7 @@ use futures_util::future::join;
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Residents, digest, jwt};
+use super::{Identity, NodePods, digest, jwt};
 use crate::store::{PersistentMap, Store, Tier};
 use crate::upstream::{Credential, Outgoing, Patience, Upstream};
 
@@ -230,21 +230,21 @@ impl Authenticator {
 
     /// Drops the tokens of pods that have left, and any other that had expired by `now`. Returns
     /// the users of the former.
-    pub async fn retain(&self, residents: &Residents, now: Option<u64>) -> BTreeSet<String> {
+    pub async fn retain(&self, pods: &NodePods, now: Option<u64>) -> BTreeSet<String> {
         self.local.loaded().await;
         self.all.loaded().await;
         // Older servers do not say which node a token's pod is on.
-        let is_resident = |bearer: &Bearer| {
+        let is_local = |bearer: &Bearer| {
             bearer
                 .pod_uid
                 .as_ref()
-                .is_some_and(|uid| residents.present.contains(uid))
+                .is_some_and(|uid| pods.present.contains(uid))
         };
         let missing: Vec<_> = self.all.read(|entries| {
             let is_copied = |key: &String| self.local.read(|local| local.contains_key(key));
             let missing = entries
                 .iter()
-                .filter(|(key, bearer)| is_resident(bearer) && !is_copied(key));
+                .filter(|(key, bearer)| is_local(bearer) && !is_copied(key));
             missing
                 .map(|(key, bearer)| {
                     (
@@ -266,7 +266,7 @@ impl Authenticator {
             let mut dropped = false;
             register.retain(|_, bearer| {
                 let stays = match &bearer.pod_uid {
-                    Some(uid) if bearer.local => residents.may_hold(uid, bearer.learnt),
+                    Some(uid) if bearer.local => pods.may_hold(uid, bearer.learnt),
                     _ => bearer.expiry.is_none_or(|expiry| !has_passed(expiry, now)),
                 };
                 departed.extend(

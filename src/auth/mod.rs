@@ -75,13 +75,13 @@ impl Caller {
 }
 
 /// The pods of this node, by UID.
-pub struct Residents {
+pub struct NodePods {
     pub present: BTreeSet<String>,
     /// Those that were present at the last count and are no longer.
     pub departed: BTreeSet<String>,
 }
 
-impl Residents {
+impl NodePods {
     /// A pod's token can arrive just before the pod does.
     const ARRIVAL: Duration = Duration::from_secs(60);
 
@@ -292,10 +292,10 @@ impl Auth {
     }
 
     /// Drops the tokens of pods that have left, and returns their users. Others go when they expire.
-    pub async fn retain(&self, residents: &Residents) -> BTreeSet<String> {
-        self.tokens.retain(residents).await;
+    pub async fn retain(&self, pods: &NodePods) -> BTreeSet<String> {
+        self.tokens.retain(pods).await;
         self.authenticator
-            .retain(residents, self.floor.now().await)
+            .retain(pods, self.floor.now().await)
             .await
     }
 

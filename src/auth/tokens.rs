@@ -5,8 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Residents, digest};
-use crate::needs::Need;
+use super::{NodePods, digest};
 use crate::store::{PersistentMap, Store, Tier};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,21 +39,6 @@ impl Tokens {
     /// What kubelet asks for, given the audience in a pod's spec.
     pub fn audiences(audience: &str) -> Vec<String> {
         Vec::from_iter((!audience.is_empty()).then(|| audience.into()))
-    }
-
-    /// The key under which kubelet's request for a projected token is kept.
-    pub fn key_of(need: &Need) -> Option<String> {
-        let Need::Token {
-            namespace,
-            service_account,
-            pod_uid,
-            audience,
-        } = need
-        else {
-            return None;
-        };
-        let audiences = Self::audiences(audience);
-        Some(Self::key(namespace, service_account, pod_uid, &audiences))
     }
 
     /// Returns once the token is on flash, since a pod is about to mount it.
@@ -154,10 +138,10 @@ impl Tokens {
         self.0.read(|entries| entries.values().any(matches))
     }
 
-    pub(super) async fn retain(&self, residents: &Residents) {
+    pub(super) async fn retain(&self, pods: &NodePods) {
         self.0.loaded().await;
         self.0
-            .retain(|_, issued| residents.may_hold(&issued.pod_uid, issued.learnt));
+            .retain(|_, issued| pods.may_hold(&issued.pod_uid, issued.learnt));
         self.0.commit().await;
     }
 

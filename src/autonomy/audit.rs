@@ -1,19 +1,22 @@
 //! Compares what a reboot would need with what is on flash.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Mutex;
+use tokio::sync::watch::Receiver;
 use tokio::time::Instant;
 
-use super::pod::Pod;
-use super::{Manager, Note};
-use crate::auth::Tokens;
-use crate::cache::NotStored;
-use crate::needs::{self, Need, Needed};
-use crate::store::{Durability, Tier};
+use super::{Note, Notes};
+use crate::api::path::Resource;
+use crate::api::request::Selection;
+use crate::auth::Auth;
+use crate::cache::{Cache, NotStored};
+use crate::node::{Kind, Node, Pod, PodList, ReadBack, Reference};
+use crate::store::{Durability, Store, Tier};
 
-/// While nothing changes, everything is read back this often, since flash also rots at rest.
+/// An object is read back when it has changed, and this often, since flash also rots at rest.
 const REREAD_INTERVAL: Duration = Duration::from_secs(600);
 /// A card whose slowness has cost the node its autonomy must do without a slow commit for this long.
 /// Otherwise one that is slow on and off would turn the condition each time.
@@ -37,7 +40,7 @@ pub enum Cause {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Missing {
     pub what: String,
-    pub need: Option<Need>,
+    pub reference: Option<Reference>,
     /// The pods that need it; none if all do.
     pub pods: BTreeSet<String>,
     /// Whether a container of one of them has ever started.
@@ -46,18 +49,28 @@ pub struct Missing {
 }
 
 impl Missing {
+    pub fn new(what: &str, cause: Cause) -> Self {
+        Self {
+            what: what.into(),
+            reference: None,
+            pods: BTreeSet::new(),
+            has_run: false,
+            cause,
+        }
+    }
+
     /// Whether its pods could not start online either. That is no fault of the node's.
     pub fn is_the_pods_own(&self) -> bool {
         let answered = |code| {
             let refusal = format!("the API server answered {code}");
             matches!(&self.cause, Cause::Failed(reason) if reason.starts_with(&refusal))
         };
-        match (&self.need, &self.cause) {
+        match (&self.reference, &self.cause) {
             (None, _) => false,
             (_, Cause::Absent | Cause::Unbound) => true,
             // A node is refused an attachment that does not exist, and a token that its pod may
             // not have. For a pod that has run, a 403 is more likely a restarting server's.
-            (Some(Need::Token { .. } | Need::Attachment { .. }), _) => {
+            (Some(it), _) if it.token().is_some() || it.is(Kind::VolumeAttachment) => {
                 answered(404) || (!self.has_run && [400, 403, 422].into_iter().any(answered))
             }
             _ => false,
@@ -76,112 +89,124 @@ impl Missing {
     }
 }
 
-#[derive(Clone, Default)]
 pub struct Audit {
     pub missing: Vec<Missing>,
-    pub pods: Arc<Vec<Pod>>,
-    /// If not, `pods` are those last read, and there may be other gaps.
+    /// Those that a reboot would start.
+    pub pods: Vec<Arc<Pod>>,
+    /// If not, `pods` are those last read, and more may be missing.
     pub knows_pods: bool,
 }
 
-/// Lets an idle node's audits cost next to nothing.
-#[derive(Default)]
 pub struct Auditor {
-    pods: Arc<Vec<Pod>>,
-    pods_from: Option<(u64, u64)>,
-    /// The store's revision when the needs were last read back, and when that was.
-    read_back: Option<(u64, Instant)>,
-    /// Whether all were met then.
-    complete: bool,
-    /// Otherwise those that were, with what each leads to.
-    met: BTreeMap<Need, Vec<Need>>,
-    /// Autonomy is reported lost, and the store is to blame.
-    pub distrusts_disk: bool,
+    node: Arc<Node>,
+    store: Store,
+    cache: Arc<Cache>,
+    auth: Arc<Auth>,
+    notes: Notes,
+    memory: Mutex<Memory>,
 }
 
-impl Manager {
+/// Lets an idle node's audits cost next to nothing.
+struct Memory {
+    pods: Receiver<()>,
+    /// The store's revision at the last audit, if that found all that the pods need.
+    complete_at: Option<u64>,
+    reread_at: Instant,
+    /// Autonomy is reported lost, and the store is to blame.
+    distrusts_disk: bool,
+}
+
+impl Auditor {
+    pub fn new(
+        node: Arc<Node>,
+        store: Store,
+        cache: Arc<Cache>,
+        auth: Arc<Auth>,
+        notes: Notes,
+    ) -> Self {
+        let memory = Mutex::new(Memory {
+            pods: node.pods.subscribe(),
+            complete_at: None,
+            reread_at: Instant::now(),
+            distrusts_disk: false,
+        });
+        Self {
+            node,
+            store,
+            cache,
+            auth,
+            notes,
+            memory,
+        }
+    }
+
+    pub async fn distrust_disk(&self, distrusts: bool) {
+        self.memory.lock().await.distrusts_disk = distrusts;
+    }
+
     /// With `thorough`, nothing is taken from an earlier audit.
-    pub(super) async fn audit(&self, thorough: bool) -> Audit {
+    pub async fn audit(&self, thorough: bool) -> Audit {
         self.cache.loaded().await;
         self.cache.released(Tier::Bulk).await;
         self.notes.loaded().await;
-        let mut auditor = self.auditor.lock().await;
+        let mut memory = self.memory.lock().await;
         let revision = self.store.revision();
-        let mut missing = Vec::new();
-        let mut item = |what: &str, cause: Cause| {
-            missing.push(Missing {
-                what: what.into(),
-                need: None,
-                pods: BTreeSet::new(),
-                has_run: false,
-                cause,
-            })
-        };
 
-        let slowness = || (self.store.slowness(PROBATION)).filter(|_| auditor.distrusts_disk);
-        if let Some(trouble) = self.store.trouble().await.or_else(slowness) {
-            item("the store", Cause::Disk(trouble));
-        } else if !self.cache.is_this_cluster().await {
-            item(
-                "the store",
-                Cause::Disk("it may belong to another cluster".into()),
-            );
+        let slowness = || (self.store.slowness(PROBATION)).filter(|_| memory.distrusts_disk);
+        let mut trouble = self.store.trouble().await.or_else(slowness);
+        if trouble.is_none() && !self.cache.is_this_cluster().await {
+            trouble = Some("it may belong to another cluster".into());
         }
-        let pods_before = auditor.pods_from;
-        let read = self.read_pods(&mut auditor).await;
-        let knows_pods = read.is_ok() && self.cache.current_pods().is_some();
-        let pods = read.and(self.cache.held_pods());
-        for (what, held) in [
-            ("the list of this node's pods", pods),
-            ("the list of Services", self.cache.held_services()),
-        ] {
-            if let Err(reason) = held {
-                item(what, self.cause(what, reason));
+        let mut missing =
+            Vec::from_iter(trouble.map(|it| Missing::new("the store", Cause::Disk(it))));
+
+        let (list, lister) = self.node.pods.sync().await;
+        let all_parsed = self.node.pods.all_parsed();
+        let pod_list = match list {
+            PodList::Unreadable(cause) => Err(Some(cause.to_string())),
+            PodList::Read if !all_parsed => Err(Some("a pod in it cannot be read".into())),
+            _ => lister.persisted(),
+        };
+        let services = (self.cache).lister(Resource::services(), Selection::default());
+        missing.extend(self.not_stored("the list of this node's pods", pod_list));
+        missing.extend(self.not_stored("the list of Services", services.persisted()));
+        let mut pods = self.node.pods.all();
+        pods.retain(|pod| list != PodList::Absent && pod.starts_at_boot());
+
+        let reread = thorough || memory.reread_at <= Instant::now();
+        let pods_changed = memory.pods.borrow_and_update().has_changed();
+        if reread || pods_changed || memory.complete_at != Some(revision) {
+            if reread {
+                memory.reread_at = Instant::now() + REREAD_INTERVAL;
             }
+            memory.complete_at = None;
+            let what = format!("Node {}", self.node.name);
+            missing.extend(match self.cache.persisted_node().await {
+                Ok(None) => Some(Missing::new(&what, Cause::Absent)),
+                stored => self.not_stored(&what, stored.map(drop)),
+            });
+            missing.extend(self.audit_references(&pods, reread).await);
+            memory.complete_at = missing.is_empty().then_some(revision);
         }
-        let unchanged = auditor
-            .read_back
-            .is_some_and(|(at, when)| at == revision && when.elapsed() < REREAD_INTERVAL);
-        if thorough || !unchanged || auditor.pods_from != pods_before {
-            (auditor.read_back, auditor.complete) = (Some((revision, Instant::now())), false);
-            auditor.met.clear();
-        }
-        if !auditor.complete {
-            let what = format!("Node {}", self.node);
-            match self.cache.held_node().await {
-                Ok(Some(_)) => {}
-                Ok(None) => item(&what, Cause::Absent),
-                Err(reason) => item(&what, self.cause(&what, reason)),
-            }
-            let Auditor { pods, met, .. } = &mut *auditor;
-            missing.extend(self.audit_needs(pods, met).await);
-            auditor.complete = missing.is_empty();
-            if auditor.complete {
-                auditor.met.clear();
-            }
-        }
-        if knows_pods {
-            self.note_writers(&auditor.pods);
-        }
+        let knows_pods = list == PodList::Read && all_parsed;
         Audit {
             missing,
-            pods: auditor.pods.clone(),
+            pods,
             knows_pods,
         }
     }
 
     /// Keeps the reasons, which could not be had again after a restart without the cloud.
-    /// Others are dropped only if these gaps are `all` that there are.
-    pub(super) async fn remember(&self, missing: &[Missing], all: bool) {
+    /// Others are dropped only if this is `all` that is missing.
+    pub async fn remember(&self, missing: &[Missing], all: bool) {
         let reasons = missing.iter().filter_map(|item| match &item.cause {
             Cause::Failed(reason) => Some((&item.what[..], Note::Missing(reason.clone()))),
             _ => None,
         });
-        let reasons: BTreeMap<_, _> = reasons.collect();
         let mut changed = false;
         self.notes.retain(|what, note| {
             let is_reason = matches!(note, Note::Missing(_));
-            let stays = !is_reason || !all || reasons.contains_key(what);
+            let stays = !is_reason || !all || reasons.clone().any(|reason| reason.0 == what);
             changed |= !stays;
             stays
         });
@@ -196,127 +221,86 @@ impl Manager {
         }
     }
 
+    fn not_stored(&self, what: &str, stored: Result<(), NotStored>) -> Option<Missing> {
+        Some(Missing::new(what, self.cause(what, stored.err()?)))
+    }
+
     fn cause(&self, what: &str, reason: NotStored) -> Cause {
         let remembered = || match self.notes.read(|notes| notes.get(what).cloned()) {
             Some(Note::Missing(reason)) => Some(reason),
             _ => None,
         };
-        reason
-            .or_else(remembered)
-            .map_or(Cause::NotFetched, Cause::Failed)
+        (reason.or_else(remembered)).map_or(Cause::NotFetched, Cause::Failed)
     }
 
-    async fn read_pods(&self, auditor: &mut Auditor) -> Result<(), NotStored> {
-        let content = self.cache.current_pods();
-        let id = content.as_ref().map(|content| content.rows.id());
-        if id == auditor.pods_from {
-            return Ok(());
-        }
-        let mut pods = Vec::new();
-        if let Some(content) = content {
-            content
-                .rows
-                .for_each(|row| pods.push(Pod::parse(&row.value)))
-                .await
-                .map_err(|cause| Some(cause.to_string()))?;
-        }
-        let pods: Result<Vec<_>, _> = pods.into_iter().filter_map(Result::transpose).collect();
-        auditor.pods = Arc::new(pods.map_err(|_| Some("a pod in it cannot be read".to_owned()))?);
-        auditor.pods_from = id;
-        Ok(())
-    }
-
-    async fn audit_needs(&self, pods: &[Pod], met: &mut BTreeMap<Need, Vec<Need>>) -> Vec<Missing> {
-        let known = std::mem::take(met).into_iter();
-        let mut found: BTreeMap<_, _> = known.map(|(need, further)| (need, Ok(further))).collect();
-        let mut missing: BTreeMap<Need, Missing> = BTreeMap::new();
+    async fn audit_references(&self, pods: &[Arc<Pod>], reread: bool) -> Vec<Missing> {
+        let (mut found, mut missing) = (HashMap::new(), Vec::<Missing>::new());
         for pod in pods {
-            let mut queue = pod.needs.clone();
-            while let Some(Needed { need, optional }) = queue.pop() {
-                if !found.contains_key(&need) {
-                    found.insert(need.clone(), self.look_for(&need, pod).await);
+            let mut queue = pod.references.clone();
+            while let Some((reference, optional)) = queue.pop() {
+                if !found.contains_key(&reference) {
+                    found.insert(reference.clone(), self.look_for(&reference, reread).await);
                 }
-                match &found[&need] {
-                    Ok(further) => queue.extend(further.iter().map(|need| Needed {
-                        need: need.clone(),
-                        optional: false,
-                    })),
+                match &found[&reference] {
+                    Ok(edges) => queue.extend(edges.iter().map(|edge| (edge.clone(), false))),
                     // That it does not exist is itself stored, which is all that kubelet needs.
                     Err(Cause::Absent) if optional => {}
                     Err(cause) => {
-                        let item = || Missing {
-                            what: name(&need, pod),
-                            need: Some(need.clone()),
-                            pods: BTreeSet::new(),
-                            has_run: false,
-                            cause: cause.clone(),
-                        };
-                        let item = missing.entry(need.clone()).or_insert_with(item);
-                        item.pods.insert(pod.key.clone());
-                        item.has_run |= !pod.starts.is_empty();
+                        let (what, reference) = (reference.to_string(), Some(reference));
+                        let at = missing.partition_point(|item| item.reference < reference);
+                        if missing.get(at).is_none_or(|it| it.reference != reference) {
+                            let item = Missing::new(&what, cause.clone());
+                            missing.insert(at, Missing { reference, ..item });
+                        }
+                        missing[at].pods.insert(pod.key.clone());
+                        missing[at].has_run |= !pod.starts.is_empty();
                     }
                 }
             }
         }
-        met.extend(
-            found
-                .into_iter()
-                .filter_map(|(need, further)| Some((need, further.ok()?))),
-        );
-        missing.into_values().collect()
+        missing
     }
 
-    /// What a need that is met leads to.
-    async fn look_for(&self, need: &Need, pod: &Pod) -> Result<Vec<Need>, Cause> {
-        let not_stored = |reason: NotStored| self.cause(&name(need, pod), reason);
-        if let Some(key) = Tokens::key_of(need) {
-            return if self.auth.tokens.has_stored(&key).await {
-                Ok(Vec::new())
-            } else {
-                Err(not_stored(None))
-            };
+    /// What something that is on flash refers to.
+    async fn look_for(&self, reference: &Reference, reread: bool) -> Result<Vec<Reference>, Cause> {
+        let (cache, graph) = (&self.cache, &self.node.graph);
+        let not_stored = |reason: NotStored| {
+            let reason = reason.or_else(|| graph.lock().refusal(reference));
+            self.cause(&reference.to_string(), reason)
+        };
+        let Some((kind, object)) = reference.target() else {
+            let key = reference.token().map(|it| it.key()).unwrap_or_default();
+            let is_stored = self.auth.tokens.has_stored(&key).await;
+            return is_stored.then(Vec::new).ok_or_else(|| not_stored(None));
+        };
+        let mut revision = cache.persisted_revision(&object);
+        // Whether a volume has an attachment depends on its CSIDriver.
+        if kind == Kind::PersistentVolume {
+            let drivers = cache.persisted_revision(&Kind::CSIDriver.target("", ""));
+            revision = revision.map(|own| own ^ drivers.unwrap_or(0).rotate_left(16));
         }
-        let unreadable = |_| Cause::Failed("it cannot be read".into());
-        match (
-            need,
-            self.cache.held_object(need).await.map_err(not_stored)?,
-        ) {
-            // A driver works without its object.
-            (Need::CsiDriver { .. }, _) => Ok(Vec::new()),
-            (_, None) => Err(Cause::Absent),
-            (Need::Claim { .. }, Some(claim)) => Some(needs::of_claim(&claim).map_err(unreadable)?)
-                .filter(|volume| !volume.is_empty())
-                .ok_or(Cause::Unbound),
-            (Need::Volume { .. }, Some(volume)) => {
-                let mut further = needs::of_volume(&volume, &self.node).map_err(unreadable)?;
-                if let Some(driver) = further
-                    .iter()
-                    .find(|need| matches!(need, Need::CsiDriver { .. }))
-                    && let Ok(Some(driver)) = self.cache.held_object(driver).await
-                    && serde_json::from_slice::<serde_json::Value>(&driver)
-                        .is_ok_and(|driver| driver["spec"]["attachRequired"] == false)
-                {
-                    further.retain(|need| !matches!(need, Need::Attachment { .. }));
+        let known = graph.lock().read_back(reference);
+        let (exists, edges) = match known.filter(|it| !reread && Some(it.0.revision) == revision) {
+            Some((ReadBack { exists, .. }, edges)) => (exists, edges),
+            None => {
+                graph.lock().set_read_back(reference, None, &[]);
+                let json = cache.persisted(&object).await.map_err(not_stored)?;
+                let (exists, mut edges) = (json.is_some(), Vec::new());
+                if let Some(json) = json {
+                    let read = kind.edges(&json, &self.node.name, cache).await;
+                    edges = read.map_err(|_| Cause::Failed("it cannot be read".into()))?;
                 }
-                Ok(further)
+                let found = revision.map(|revision| ReadBack { revision, exists });
+                (graph.lock()).set_read_back(reference, found, &edges);
+                (exists, edges)
             }
-            _ => Ok(Vec::new()),
+        };
+        match kind {
+            // A driver works without its object.
+            Kind::CSIDriver => Ok(edges),
+            _ if !exists => Err(Cause::Absent),
+            Kind::PersistentVolumeClaim if edges.is_empty() => Err(Cause::Unbound),
+            _ => Ok(edges),
         }
-    }
-}
-
-fn name(need: &Need, pod: &Pod) -> String {
-    match need {
-        Need::ConfigMap { namespace, name } => format!("ConfigMap {namespace}/{name}"),
-        Need::Secret { namespace, name } => format!("Secret {namespace}/{name}"),
-        Need::Claim { namespace, name } => format!("PersistentVolumeClaim {namespace}/{name}"),
-        Need::Volume { name } => format!("PersistentVolume {name}"),
-        Need::Attachment { name } => format!("VolumeAttachment {name}"),
-        Need::CsiDriver { name } => format!("CSIDriver {name}"),
-        Need::RuntimeClass { name } => format!("RuntimeClass {name}"),
-        Need::Token { audience, .. } if audience.is_empty() => {
-            format!("the token of pod {}", pod.key)
-        }
-        Need::Token { audience, .. } => format!("the token of pod {} for {audience:?}", pod.key),
     }
 }

@@ -4,14 +4,12 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::Manager;
 use super::audit::{Audit, Cause, Missing};
-use super::pod::Pod;
-use super::publish::NodeObject;
+use super::node_object::NodeObject;
 use crate::compat::yurthub::import::Gaps;
 use crate::config::Mistake;
+use crate::node::Pod;
 use crate::policy::Autonomy;
-use crate::render::filter::Filter;
 use crate::telemetry::text::timestamp;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -31,13 +29,6 @@ impl Finding {
             pods: Vec::new(),
             problem: problem.into(),
             fix: fix.into(),
-        }
-    }
-
-    pub(super) fn of_pod(self, pod: &Pod) -> Self {
-        Self {
-            pods: vec![pod.key.clone()],
-            ..self
         }
     }
 
@@ -62,7 +53,7 @@ impl Finding {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Verdict {
     /// There is no obstacle.
     pub ready: bool,
@@ -89,8 +80,8 @@ impl Verdict {
     }
 
     /// Adds what an import from yurthub could not cover, if the node relies on one.
-    pub fn with_import(mut self, missing: Option<Gaps>) -> Self {
-        let Some(missing) = missing else { return self };
+    pub fn with_import(mut self, gaps: Option<Gaps>) -> Self {
+        let Some(gaps) = gaps else { return self };
         let finding = |problem: String| {
             Finding::new(
                 "import",
@@ -101,99 +92,102 @@ impl Verdict {
         let unconfirmed = "the API server has not been reached since the agent took over from yurthub; \
             of what pods read, only Services, EndpointSlices and the needs of kube-proxy, CoreDNS and flannel were imported";
         self.obstacles
-            .extend(missing.obstacles.into_iter().map(finding));
+            .extend(gaps.obstacles.into_iter().map(finding));
         self.warnings.push(finding(unconfirmed.into()));
-        self.warnings
-            .extend(missing.warnings.into_iter().map(finding));
+        self.warnings.extend(gaps.warnings.into_iter().map(finding));
         self.ready = self.obstacles.is_empty();
         self
     }
-}
 
-impl Manager {
-    pub(super) fn serves_kubelet(&self) -> bool {
-        self.cache.pods_are_watched() || self.clients.kubelet_called_lately()
-    }
-
-    pub(super) fn verdict(&self, audit: &Audit, node: Option<&NodeObject>) -> Verdict {
-        let (mut obstacles, mut warnings) = (Vec::new(), Vec::new());
+    /// `certificate_expiry` is of the node's own.
+    pub(super) fn of(
+        audit: &Audit,
+        serves_kubelet: bool,
+        node: Option<&NodeObject>,
+        certificate_expiry: Option<SystemTime>,
+        check_pod: impl Fn(&mut Self, &Pod),
+    ) -> Self {
+        let mut verdict = Self::default();
         for item in &audit.missing {
             let mut finding = Finding::of_missing(item);
             if item.is_the_pods_own() {
                 finding.problem += "; the pod cannot start, online or offline";
-                warnings.push(finding);
-            } else {
-                obstacles.push(finding);
             }
+            verdict.add(finding, !item.is_the_pods_own());
         }
-        if !self.serves_kubelet() {
+        if !serves_kubelet {
+            let problem = "kubelet does not go through the agent";
             let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
-            obstacles.push(Finding::new(
-                "kubelet",
-                "kubelet does not go through the agent",
-                fix,
-            ));
+            verdict.add(Finding::new("kubelet", problem, fix), true);
         }
-        let elders = self.renderer.elders();
-        let pulls = !self
-            .renderer
-            .facts()
-            .enabled
-            .contains(&Filter::ImagePullPolicy);
-        for pod in audit.pods.iter() {
-            if let Some(containers) = elders.get(&pod.key) {
-                let problem = format!(
-                    "container {} started before kubelet went through the agent, so nothing that it reads from the API is stored",
-                    containers.join(", ")
-                );
-                let finding =
-                    Finding::new("bypass", problem, "restart the pod while the link is up");
-                // Most pods never call the API. One that was given an account of its own likely does.
-                match pod.user.ends_with(":default") {
-                    true => warnings.push(finding.of_pod(pod)),
-                    false => obstacles.push(finding.of_pod(pod)),
+        (audit.pods.iter()).for_each(|pod| check_pod(&mut verdict, pod));
+        verdict
+            .warnings
+            .extend(match node.map(|node| node.autonomy.clone()) {
+                Some(Err(bad)) => {
+                    let fix = "correct the annotation; until then the node is not autonomous";
+                    Some(Finding::new("duration", bad.to_string(), fix))
                 }
-            }
-            warnings.extend(self.writer_warning(pod));
-            for container in pod.always_pulled.iter().filter(|_| pulls) {
-                let problem = format!(
-                    "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
-                );
-                obstacles.push(Finding::new("imagePullPolicy", problem, "set imagePullPolicy: IfNotPresent; an image tagged latest, or not at all, defaults to Always").of_pod(pod));
-            }
-            if !pod.devices.is_empty() {
-                let problem = format!(
-                    "it uses a device plugin ({}), and kubelet rejects such a pod for good if it comes up before the plugin",
-                    pod.devices.join(", ")
-                );
-                warnings.push(
-                    Finding::new(
-                        "devices",
-                        problem,
-                        "try an offline reboot, or mount the device with hostPath",
-                    )
-                    .of_pod(pod),
-                );
-            }
+                autonomy => {
+                    let autonomy = autonomy.and_then(Result::ok).unwrap_or_default();
+                    certificate_warning(certificate_expiry, autonomy, SystemTime::now())
+                }
+            });
+        verdict.ready = verdict.obstacles.is_empty();
+        verdict
+    }
+
+    /// `bypassing` are its containers that do not use the agent, and `wrote` is what it wrote to as
+    /// it started. With `pulls`, kubelet is shown its real `imagePullPolicy`.
+    pub(super) fn check_pod(
+        &mut self,
+        pod: &Pod,
+        bypassing: &[&str],
+        wrote: Option<String>,
+        pulls: bool,
+    ) {
+        let mut add = |kind, problem: String, fix, is_obstacle| {
+            let pods = vec![pod.key.clone()];
+            let finding = Finding::new(kind, problem, fix);
+            self.add(Finding { pods, ..finding }, is_obstacle);
+        };
+        if !bypassing.is_empty() {
+            let problem = format!(
+                "container {} started before kubelet went through the agent, so nothing that it reads from the API is stored",
+                bypassing.join(", ")
+            );
+            let fix = "restart the pod while the link is up";
+            // Most pods never call the API. One that was given an account of its own likely does.
+            add("bypass", problem, fix, !pod.user.ends_with(":default"));
         }
-        match node.map(|node| node.autonomy.clone()) {
-            Some(Err(bad)) => warnings.push(Finding::new(
-                "duration",
-                bad.to_string(),
-                "correct the annotation; until then the node is not autonomous",
-            )),
-            autonomy => warnings.extend(certificate_warning(
-                self.upstream.certificate_expiry(),
-                autonomy.and_then(Result::ok).unwrap_or_default(),
-                SystemTime::now(),
-            )),
+        if let Some(what) = wrote {
+            let problem =
+                format!("it wrote to the API ({what}) as it started, which offline fails with 503");
+            let fix = "try an offline reboot; if it does not start, make it go on without that write, or without leader election";
+            add("writes", problem, fix, false);
         }
-        Verdict {
-            ready: obstacles.is_empty(),
-            obstacles,
-            warnings,
+        for container in pod.always_pulled.iter().filter(|_| pulls) {
+            let problem = format!(
+                "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
+            );
+            let fix = "set imagePullPolicy: IfNotPresent; an image tagged latest, or not at all, defaults to Always";
+            add("imagePullPolicy", problem, fix, true);
         }
-        .with_import(self.imported.borrow().clone())
+        if !pod.devices.is_empty() {
+            let problem = format!(
+                "it uses a device plugin ({}), and kubelet rejects such a pod for good if it comes up before the plugin",
+                pod.devices.join(", ")
+            );
+            let fix = "try an offline reboot, or mount the device with hostPath";
+            add("devices", problem, fix, false);
+        }
+    }
+
+    fn add(&mut self, finding: Finding, is_obstacle: bool) {
+        match is_obstacle {
+            true => self.obstacles.push(finding),
+            false => self.warnings.push(finding),
+        }
     }
 }
 

@@ -32,7 +32,7 @@ impl Condition {
         self.reason == REASON_CACHE_FAILED
     }
 
-    /// What the condition should be after `strikes` failed audits, the last of which found `gaps`.
+    /// What the condition should be after so many `failures` of the audit, the last of which found `missing`.
     /// Until they are enough, it claims nothing that it did not claim before.
     pub fn next(
         current: Option<&Self>,
@@ -91,7 +91,7 @@ mod tests {
     fn missing(count: usize) -> Vec<Missing> {
         let item = |n| Missing {
             what: format!("Secret a/{n}"),
-            need: None,
+            reference: None,
             pods: ["a/web".into()].into(),
             has_run: true,
             cause: Cause::Failed("é".repeat(400)),
@@ -100,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn it_turns_bad_on_the_third_strike_and_good_only_on_a_clean_audit() {
+    fn it_turns_bad_on_the_third_failure_and_good_only_on_a_clean_audit() {
         let mut current = None;
         for (requested, failures, expected) in [
             (true, 1, None),

@@ -7,10 +7,12 @@ use bytes::Bytes;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use hyper::http::request::Parts;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
-use super::Manager;
+use super::node_object::NodeObject;
 use crate::api::STRATEGIC_PATCH;
 use crate::api::object::items;
+use crate::cache::Cache;
 use crate::policy::CONDITION;
 
 /// A disk that hangs must not hold up kubelet's report.
@@ -28,17 +30,16 @@ pub enum Claim {
     Condition(Value),
 }
 
-impl Manager {
+impl Claim {
     /// Returns the body of a patch of the Node's status, with the heartbeat if it has kubelet's.
-    pub async fn add_heartbeat(&self, head: &mut Parts, body: Bytes) -> Bytes {
+    pub async fn add_to(self, cache: &Cache, node: &str, head: &mut Parts, body: Bytes) -> Bytes {
         let renewed = async {
             (head.headers.get(CONTENT_TYPE)? == STRATEGIC_PATCH).then_some(())?;
-            let claim = self.claim.lock().clone();
-            let condition = match claim {
+            let condition = match self {
                 Claim::Nothing => return None,
                 Claim::Condition(condition) => condition,
                 Claim::AsStored => {
-                    let node = tokio::time::timeout(READ_TIME, self.read_node())
+                    let node = timeout(READ_TIME, NodeObject::read(cache, node))
                         .await
                         .ok()??;
                     let stored = node.condition.as_ref().filter(|_| !node.has_lapsed())?;

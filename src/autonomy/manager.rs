@@ -1,38 +1,278 @@
-//! The manager's loop: audit, repair, report.
+//! The manager's loop (audit, repair, publish), and its answers to the operator.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use serde_json::Value;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use bytes::Bytes;
+use hyper::http::request::Parts;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use super::Manager;
-use super::audit::{Audit, Cause};
+use super::audit::{Audit, Auditor, Cause};
+use super::clients::Clients;
 use super::condition::{Condition, FAILURE_THRESHOLD};
 use super::heartbeat::Claim;
-use super::publish::{Annotations, NodeObject, places_of};
+use super::node_object::NodeObject;
+use super::outage::OutageTimer;
+use super::publish::Publisher;
 use super::repair::Repairs;
+use super::status::{AutonomyStatus, Status, StoreStatus};
+use super::writers::Writers;
+use super::{Verdict, clock, dns};
+use crate::auth::Auth;
+use crate::cache::Cache;
+use crate::compat::yurthub::import;
+use crate::config::Configuration;
 use crate::host::next_beat;
-use crate::policy;
-use crate::store::Depth;
+use crate::node::{Node, Pod};
+use crate::render::Renderer;
+use crate::render::filter::Filter;
+use crate::store::{Depth, Store};
 use crate::telemetry::text::timestamp;
-use crate::upstream::{Backoff, Credential};
+use crate::upstream::{Credential, Upstream};
 
-/// Three strikes take 20 s, and the first comes at most 10 s after the fault.
+/// Three failures take 20 s, and the first comes at most 10 s after the fault.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
-/// Before the last strike, since a failure usually means that something is still arriving.
+/// Before the last failure, since one usually means that something is still arriving.
 const QUICK_INTERVAL: Duration = Duration::from_secs(1);
 /// Bounds the writes if something else keeps undoing ours.
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
-const LONGEST_WRITE_PAUSE: Duration = Duration::from_secs(300);
 /// How long after the agent's start kubelet is not missed.
 const KUBELET_GRACE: Duration = Duration::from_secs(60);
 /// How often the store's files are read through.
 const THOROUGH_INTERVAL: Duration = Duration::from_secs(600);
 /// After that, the disk is left in peace for this many times as long as it took.
 const REST_FACTOR: u32 = 20;
-const MAX_UNSENT_EVENTS: usize = 4;
+/// What a slower inspection of the store finds shows in the next status.
+const INSPECTION_TIME: Duration = Duration::from_secs(1);
+
+pub struct Manager {
+    node: Arc<Node>,
+    store: Store,
+    upstream: Arc<Upstream>,
+    cache: Arc<Cache>,
+    auth: Arc<Auth>,
+    imported: import::Outcome,
+    configuration: Arc<Configuration>,
+    /// No filter changes `imagePullPolicy: Always`.
+    pulls: bool,
+    auditor: Auditor,
+    outage: Arc<OutageTimer>,
+    /// The last settled answer to "could this node reboot offline?".
+    verdict: watch::Sender<Option<bool>>,
+    claim: Mutex<Claim>,
+    pub clients: Clients,
+    pub writers: Writers,
+}
+
+impl Manager {
+    #[expect(clippy::too_many_arguments, reason = "it looks at every other part")]
+    pub fn start(
+        node: Arc<Node>,
+        store: Store,
+        upstream: Arc<Upstream>,
+        cache: Arc<Cache>,
+        renderer: &Renderer,
+        auth: Arc<Auth>,
+        imported: import::Outcome,
+        configuration: Arc<Configuration>,
+    ) -> Arc<Self> {
+        let notes = super::notes(&store);
+        Arc::new(Self {
+            outage: OutageTimer::start(upstream.clone(), auth.clone(), notes.clone()),
+            writers: Writers::new(notes.clone()),
+            auditor: Auditor::new(
+                node.clone(),
+                store.clone(),
+                cache.clone(),
+                auth.clone(),
+                notes,
+            ),
+            pulls: !renderer.is_enabled(Filter::ImagePullPolicy),
+            node,
+            store,
+            upstream,
+            cache,
+            auth,
+            imported,
+            configuration,
+            verdict: watch::Sender::new(None),
+            claim: Mutex::default(),
+            clients: Clients::default(),
+        })
+    }
+
+    /// From now on audits, repairs and writes to the Node.
+    pub fn take_charge(self: &Arc<Self>) {
+        *self.claim.lock() = Claim::AsStored;
+        tokio::spawn(scrub(self.store.clone(), self.upstream.clone()));
+        tokio::spawn(self.clone().run());
+    }
+
+    pub fn verdicts(&self) -> watch::Receiver<Option<bool>> {
+        self.verdict.subscribe()
+    }
+
+    /// Returns the body of a patch of the Node's status, with the heartbeat if it has kubelet's.
+    pub async fn add_heartbeat(&self, head: &mut Parts, body: Bytes) -> Bytes {
+        let claim = self.claim.lock().clone();
+        claim.add_to(&self.cache, &self.node.name, head, body).await
+    }
+
+    /// How many things a reboot would need and not find. It may wait for the disk.
+    pub async fn missing_objects(&self) -> u64 {
+        let missing = self.audit(false).await.missing;
+        let is_object = |cause: &Cause| !matches!(cause, Cause::Disk(_));
+        missing.iter().filter(|it| is_object(&it.cause)).count() as u64
+    }
+
+    pub async fn status(&self) -> Status {
+        let (name, cache, upstream) = (&self.node.name, &self.cache, &self.upstream);
+        let _ = timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
+        let audit = self.audit(true).await;
+        let node = NodeObject::read(cache, name).await;
+        let is_stored = cache.node_state().0.is_some();
+        let knows_request =
+            node.is_some() || !is_stored || cache.persisted_node().await == Ok(None);
+        let offline_for = self.outage.offline_for();
+        let mut verdict = self.check(&audit, node.as_ref());
+        if audit.knows_pods {
+            (verdict.warnings).extend(dns::warning(cache, &audit.pods).await);
+        }
+        let noted = self.outage.last_server_time().map(Duration::from_secs);
+        let passed = noted.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(at));
+        let passed = passed.max(upstream.certificate_validity().map(|valid| valid.start));
+        let clock = clock::warning(SystemTime::now(), upstream.server_now(), passed);
+        verdict.warnings.splice(..0, clock);
+        let status = Status::new(name, "edge", upstream, offline_for, verdict);
+        Status {
+            autonomy: knows_request.then(|| AutonomyStatus::new(node, offline_for)),
+            store: Some(StoreStatus {
+                bytes: self.store.disk_bytes().await,
+                quota_bytes: self.store.quota(),
+                entries: cache.entries(),
+                age_seconds: offline_for.map(|time| time.as_secs()),
+                over_budget: self.store.is_over_budget(),
+                over_share: self.store.over_share(),
+            }),
+            not_covered: self.clients.uncovered(),
+            ..status
+        }
+    }
+
+    async fn audit(&self, thorough: bool) -> Audit {
+        let audit = Box::pin(self.auditor.audit(thorough)).await;
+        if audit.knows_pods {
+            self.writers.note(&audit.pods);
+        }
+        audit
+    }
+
+    fn serves_kubelet(&self) -> bool {
+        self.node.pods.view().is_watched() || self.clients.kubelet_called_lately()
+    }
+
+    fn check(&self, audit: &Audit, node: Option<&NodeObject>) -> Verdict {
+        let check_pod = |verdict: &mut Verdict, pod: &Pod| {
+            let bypassing = self.node.bypass.containers(pod);
+            verdict.check_pod(pod, &bypassing, self.writers.of(pod), self.pulls);
+        };
+        let expiry = self.upstream.certificate_expiry();
+        let verdict = Verdict::of(audit, self.serves_kubelet(), node, expiry, check_pod);
+        verdict.with_import(self.imported.borrow().clone())
+    }
+
+    async fn run(self: Arc<Self>) {
+        let (name, cache, started) = (&self.node.name, &self.cache, Instant::now());
+        let mut failures = Failures::default();
+        let mut repairs = Repairs::new(self.upstream.clone(), self.auth.clone());
+        let mut publisher = Publisher::new(name, self.upstream.clone(), cache.clone());
+        let (mut node, mut node_from, mut lapsed) = (None, None, None::<Instant>);
+        loop {
+            let audit = Box::pin(self.audit_and_repair(&mut repairs, &mut failures)).await;
+            let seen @ (changed, confirmed) = cache.node_state();
+            if node.is_none() || node_from != changed {
+                (node, node_from) = (NodeObject::read(cache, name).await, changed);
+            }
+            self.settle_verdict(&audit, node.as_ref(), &failures, started);
+            if let Some(node) = node.as_ref().filter(|_| confirmed) {
+                let (current, requested) = (node.condition.as_ref(), node.requests_autonomy());
+                let next = Condition::next(current, requested, failures.count, &audit.missing);
+                let now = timestamp(SystemTime::now());
+                // Before it is written, so that no heartbeat brings the old one back.
+                let entry = next.as_ref().map(|next| node.entry(next, &now));
+                *self.claim.lock() = entry.map_or(Claim::Nothing, Claim::Condition);
+                lapsed = (node.has_lapsed()).then(|| lapsed.unwrap_or_else(Instant::now));
+                // The controller is right for as long as kubelet goes round the agent.
+                if lapsed.is_none_or(|at| self.clients.kubelet_called_since(at)) {
+                    let (ready, mistakes) = (*self.verdict.borrow(), self.configuration.mistakes());
+                    Box::pin(publisher.publish(node, next.as_ref(), ready, &mistakes, &now)).await;
+                }
+            }
+            drop(audit);
+            let now = Instant::now();
+            let due = match failures.count {
+                0 => next_beat(AUDIT_INTERVAL),
+                _ => now + (MIN_INTERVAL + failures.pause(now)).min(AUDIT_INTERVAL),
+            };
+            let _ = timeout_at(due, cache.node_state_leaves(seen)).await;
+            sleep_until(now + MIN_INTERVAL).await;
+        }
+    }
+
+    /// What is missing through a pod's own fault is left out.
+    async fn audit_and_repair(&self, repairs: &mut Repairs, failures: &mut Failures) -> Audit {
+        let mut audit = self.audit(false).await;
+        let last_chance = failures.count + 1 >= FAILURE_THRESHOLD;
+        repairs.repair(&mut audit.missing, last_chance).await;
+        let not_stored = audit.missing.clone();
+        audit.missing.retain(|item| !item.is_the_pods_own());
+        let was_bad = failures.are_enough();
+        failures.note(!audit.missing.is_empty(), Instant::now());
+        let blames_disk = (audit.missing.iter()).any(|item| matches!(item.cause, Cause::Disk(_)));
+        (self
+            .auditor
+            .distrust_disk(blames_disk && failures.are_enough()))
+        .await;
+        match (was_bad, audit.missing.first()) {
+            (false, Some(item)) if failures.are_enough() => tracing::warn!(
+                event = "autonomy-lost",
+                "this node could not reboot offline: {}; see `holdfast check`",
+                item.describe().escape_debug()
+            ),
+            (true, None) => tracing::info!(
+                event = "autonomy-restored",
+                "everything that a reboot needs is stored again"
+            ),
+            _ => {}
+        }
+        // What a first failure finds is mostly gone a moment later, and not worth a write.
+        if failures.count != 1 {
+            self.auditor.remember(&not_stored, audit.knows_pods).await;
+        }
+        audit
+    }
+
+    /// Like the condition, the verdict waits out what passes by itself.
+    fn settle_verdict(
+        &self,
+        audit: &Audit,
+        node: Option<&NodeObject>,
+        failures: &Failures,
+        started: Instant,
+    ) {
+        let verdict = self.check(audit, node);
+        let mut passing = usize::from(!self.serves_kubelet() && started.elapsed() < KUBELET_GRACE);
+        if !failures.are_enough() {
+            passing += audit.missing.len();
+        }
+        if verdict.ready || verdict.obstacles.len() > passing {
+            let settle = |settled: &mut Option<bool>| settled.replace(verdict.ready) != *settled;
+            self.verdict.send_if_modified(settle);
+        }
+    }
+}
 
 /// Failed audits in a row. Those that come sooner than the interval can only end the row.
 #[derive(Default)]
@@ -53,34 +293,28 @@ impl Failures {
         }
     }
 
+    fn are_enough(&self) -> bool {
+        self.count >= FAILURE_THRESHOLD
+    }
+
     fn pause(&self, now: Instant) -> Duration {
         match self.last {
-            Some(_) if self.count < FAILURE_THRESHOLD => QUICK_INTERVAL,
+            Some(_) if !self.are_enough() => QUICK_INTERVAL,
             Some(last) => (last + AUDIT_INTERVAL).saturating_duration_since(now),
             None => AUDIT_INTERVAL,
         }
     }
 }
 
-struct Reporter {
-    started: Instant,
-    events: VecDeque<Value>,
-    backoff: Backoff,
-    /// Set while writes fail.
-    not_before: Option<Instant>,
-    /// When the Node was found to say that the agent is gone.
-    lapsed: Option<Instant>,
-}
-
 /// Has the store look for damage, also whenever the link returns, and mend it while that is up.
-async fn scrub(manager: Arc<Manager>) {
-    let (store, mut link) = (&manager.store, manager.upstream.changes());
+async fn scrub(store: Store, upstream: Arc<Upstream>) {
+    let mut link = upstream.changes();
     let mut due = Instant::now() + THOROUGH_INTERVAL;
     loop {
         let changed = timeout_at(next_beat(AUDIT_INTERVAL), link.changed())
             .await
             .is_ok();
-        let is_online = || manager.upstream.link().serves(&Credential::Node);
+        let is_online = || upstream.link().serves(&Credential::Node);
         let began = Instant::now();
         let thorough = due <= began || (changed && is_online());
         if thorough {
@@ -98,174 +332,12 @@ async fn scrub(manager: Arc<Manager>) {
     }
 }
 
-pub async fn run(manager: Arc<Manager>) {
-    tokio::spawn(scrub(manager.clone()));
-    let (mut failures, mut repairs) = (Failures::default(), Repairs::default());
-    let mut reporter = Reporter {
-        started: Instant::now(),
-        events: VecDeque::new(),
-        backoff: Backoff::new(Duration::from_secs(2)),
-        not_before: None,
-        lapsed: None,
-    };
-    let (mut node, mut node_from) = (None, None);
-    loop {
-        let mut audit = Box::pin(manager.audit(false)).await;
-        let last_chance = failures.count + 1 >= FAILURE_THRESHOLD;
-        Box::pin(repairs.mend(&manager, &mut audit.missing, last_chance)).await;
-        let not_stored = audit.missing.clone();
-        audit.missing.retain(|item| !item.is_the_pods_own());
-        let was_bad = failures.count >= FAILURE_THRESHOLD;
-        failures.note(!audit.missing.is_empty(), Instant::now());
-        let blames_disk = (audit.missing.iter()).any(|item| matches!(item.cause, Cause::Disk(_)));
-        manager.auditor.lock().await.distrusts_disk =
-            blames_disk && failures.count >= FAILURE_THRESHOLD;
-        match (was_bad, audit.missing.first()) {
-            (false, Some(item)) if failures.count >= FAILURE_THRESHOLD => tracing::warn!(
-                event = "autonomy-lost",
-                "this node could not reboot offline: {}; see `holdfast check`",
-                item.describe().escape_debug()
-            ),
-            (true, None) => tracing::info!(
-                event = "autonomy-restored",
-                "everything that a reboot needs is stored again"
-            ),
-            _ => {}
-        }
-        // What a first strike finds is mostly gone a moment later, and not worth a write.
-        if failures.count != 1 {
-            manager.remember(&not_stored, audit.knows_pods).await;
-        }
-
-        let seen @ (changed, confirmed) = manager.cache.node_state();
-        if node.is_none() || node_from != changed {
-            (node, node_from) = (manager.read_node().await, changed);
-        }
-        reporter.settle_verdict(&manager, node.as_ref(), &audit, failures.count);
-        if let Some(node) = node.as_ref().filter(|_| confirmed) {
-            Box::pin(reporter.report(&manager, node, &audit, failures.count)).await;
-        }
-        let now = Instant::now();
-        let due = match failures.count {
-            0 => next_beat(AUDIT_INTERVAL),
-            _ => now + (MIN_INTERVAL + failures.pause(now)).min(AUDIT_INTERVAL),
-        };
-        let _ = timeout_at(due, manager.cache.node_state_leaves(seen)).await;
-        sleep_until(now + MIN_INTERVAL).await;
-    }
-}
-
-impl Reporter {
-    /// Like the condition, the verdict waits out what passes by itself.
-    fn settle_verdict(
-        &self,
-        manager: &Manager,
-        node: Option<&NodeObject>,
-        audit: &Audit,
-        failures: u32,
-    ) {
-        let verdict = manager.verdict(audit, node);
-        let passing = if failures < FAILURE_THRESHOLD {
-            audit.missing.len()
-        } else {
-            0
-        };
-        let kubelet_is_due = !manager.serves_kubelet() && self.started.elapsed() < KUBELET_GRACE;
-        if verdict.ready || verdict.obstacles.len() > passing + usize::from(kubelet_is_due) {
-            let settle = |settled: &mut Option<bool>| settled.replace(verdict.ready) != *settled;
-            manager.verdict.send_if_modified(settle);
-        }
-    }
-
-    async fn report(&mut self, manager: &Manager, node: &NodeObject, audit: &Audit, failures: u32) {
-        let now = timestamp(SystemTime::now());
-        let current = node.condition.as_ref();
-        let condition =
-            Condition::next(current, node.requests_autonomy(), failures, &audit.missing);
-        // Before it is written, so that no heartbeat brings the old one back.
-        *manager.claim.lock() = match &condition {
-            Some(condition) => Claim::Condition(node.entry(condition, &now)),
-            None => Claim::Nothing,
-        };
-        self.lapsed = (node.has_lapsed()).then(|| self.lapsed.unwrap_or_else(Instant::now));
-        // The controller is right for as long as kubelet goes round the agent.
-        let is_unused = (self.lapsed).is_some_and(|at| !manager.clients.kubelet_called_since(at));
-        if is_unused || self.not_before.is_some_and(|due| Instant::now() < due) {
-            return;
-        }
-        match self.write(manager, node, condition, &now).await {
-            Ok(()) => {
-                self.not_before = None;
-                self.backoff.reset();
-            }
-            Err(cause) => {
-                if self
-                    .not_before
-                    .replace(Instant::now() + self.backoff.pause(LONGEST_WRITE_PAUSE))
-                    .is_none()
-                {
-                    tracing::warn!("cannot report autonomy on the Node: {cause}");
-                }
-            }
-        }
-    }
-
-    async fn write(
-        &mut self,
-        manager: &Manager,
-        node: &NodeObject,
-        condition: Option<Condition>,
-        now: &str,
-    ) -> Result<(), String> {
-        let mut annotations = Annotations::from([
-            (
-                policy::AGENT_VERSION,
-                Some(env!("CARGO_PKG_VERSION").into()),
-            ),
-            (
-                policy::CERTIFICATE_EXPIRY,
-                manager.upstream.certificate_expiry().map(timestamp),
-            ),
-            (
-                policy::CONFIG_MISTAKES,
-                places_of(&manager.configuration.mistakes()),
-            ),
-        ]);
-        if let Some(ready) = *manager.verdict.borrow() {
-            let word = if ready {
-                policy::CHECK_PASS
-            } else {
-                policy::CHECK_FAIL
-            };
-            annotations.insert(policy::CHECK, Some(word.into()));
-        }
-
-        if let Some(patch) = node.patch(condition.as_ref(), annotations, now) {
-            manager.patch_node(&patch).await?;
-            self.events
-                .extend(node.event(&manager.node, condition.as_ref(), now));
-            if self.events.len() > MAX_UNSENT_EVENTS {
-                self.events.pop_front();
-            }
-        }
-        while let Some(event) = self.events.front() {
-            // An event that cannot be sent must not hold up the condition.
-            if let Err(cause) = manager.post_event(event).await {
-                tracing::debug!("cannot send an event: {cause}");
-                break;
-            }
-            self.events.pop_front();
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn extra_audits_do_not_hasten_the_third_strike() {
+    fn extra_audits_do_not_hasten_the_third_failure() {
         let (mut failures, start) = (Failures::default(), Instant::now());
         let third = (0..60).find(|&second| {
             failures.note(true, start + Duration::from_secs(second));

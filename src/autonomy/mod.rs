@@ -9,9 +9,8 @@ mod condition;
 mod dns;
 mod heartbeat;
 mod manager;
-mod missing;
+mod node_object;
 mod outage;
-mod pod;
 mod publish;
 mod repair;
 mod status;
@@ -20,24 +19,13 @@ mod writers;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
 pub use check::{Finding, Verdict};
-pub use clients::Clients;
+pub use manager::Manager;
 pub use outage::last_server_time;
 pub use status::Status;
 
-use crate::auth::Auth;
-use crate::cache::Cache;
-use crate::compat::yurthub::import;
-use crate::config::Configuration;
-use crate::render::Renderer;
 use crate::store::{PersistentMap, Store, Tier};
-use crate::upstream::Upstream;
-use audit::Auditor;
-use heartbeat::Claim;
-use outage::Outage;
-use writers::Writers;
 
 /// What the manager keeps across restarts.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -51,69 +39,8 @@ enum Note {
     Writes(String),
 }
 
-fn notes(store: &Store) -> Arc<PersistentMap<Note>> {
+type Notes = Arc<PersistentMap<Note>>;
+
+fn notes(store: &Store) -> Notes {
     PersistentMap::start(store, Tier::Boot, "autonomy")
-}
-
-pub struct Manager {
-    node: String,
-    store: Store,
-    upstream: Arc<Upstream>,
-    cache: Arc<Cache>,
-    renderer: Arc<Renderer>,
-    auth: Arc<Auth>,
-    imported: import::Outcome,
-    configuration: Arc<Configuration>,
-    notes: Arc<PersistentMap<Note>>,
-    auditor: tokio::sync::Mutex<Auditor>,
-    outage: parking_lot::Mutex<Outage>,
-    /// The last settled answer to "could this node reboot offline?".
-    verdict: watch::Sender<Option<bool>>,
-    claim: parking_lot::Mutex<Claim>,
-    pub clients: Clients,
-    pub writers: Writers,
-}
-
-impl Manager {
-    #[expect(clippy::too_many_arguments, reason = "it looks at every other part")]
-    pub fn start(
-        node: &str,
-        store: Store,
-        upstream: Arc<Upstream>,
-        cache: Arc<Cache>,
-        renderer: Arc<Renderer>,
-        auth: Arc<Auth>,
-        imported: import::Outcome,
-        configuration: Arc<Configuration>,
-    ) -> Arc<Self> {
-        let manager = Arc::new(Self {
-            node: node.into(),
-            notes: notes(&store),
-            store,
-            upstream,
-            cache,
-            renderer,
-            auth,
-            imported,
-            configuration,
-            auditor: Default::default(),
-            outage: parking_lot::Mutex::new(Outage::new()),
-            verdict: watch::Sender::new(None),
-            claim: Default::default(),
-            clients: Clients::default(),
-            writers: Writers::default(),
-        });
-        tokio::spawn(outage::run(manager.clone()));
-        manager
-    }
-
-    /// From now on audits, repairs and writes to the Node.
-    pub fn take_charge(self: &Arc<Self>) {
-        *self.claim.lock() = Claim::AsStored;
-        tokio::spawn(manager::run(self.clone()));
-    }
-
-    pub fn verdicts(&self) -> watch::Receiver<Option<bool>> {
-        self.verdict.subscribe()
-    }
 }

@@ -1,14 +1,16 @@
 //! How long the cloud has not heard from this node, across reboots, and what time it was then.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Manager, Note};
+use super::{Note, Notes};
+use crate::auth::Auth;
 use crate::host::next_beat;
-use crate::store::{Durability, PersistentMap, Store};
-use crate::upstream::Credential;
+use crate::store::{Durability, Store};
+use crate::upstream::{Credential, Upstream};
 
 /// By this box's clock, which it is later compared with.
 const KEY: &str = "last online";
@@ -18,66 +20,85 @@ const SERVER_KEY: &str = "server time";
 const NOTE_INTERVAL: Duration = Duration::from_secs(60);
 const WRITE_INTERVAL: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Copy)]
-pub enum Outage {
+#[derive(Clone, Copy, PartialEq)]
+enum Outage {
     /// The node has not been online since the agent started, which was then.
     SinceBefore(Instant),
     Since(Instant),
     None,
 }
 
-impl Outage {
-    pub fn new() -> Self {
-        Self::SinceBefore(Instant::now())
-    }
+pub struct OutageTimer {
+    upstream: Arc<Upstream>,
+    notes: Notes,
+    outage: Mutex<Outage>,
 }
 
-pub async fn run(manager: Arc<Manager>) {
-    manager.notes.loaded().await;
-    manager.auth.floor.resume(noted_server_time(&manager.notes));
-    let mut link = manager.upstream.changes();
-    let mut written: Option<Instant> = None;
-    loop {
-        let online = link.borrow_and_update().serves(&Credential::Node);
-        let was_online = matches!(*manager.outage.lock(), Outage::None);
-        if online || was_online {
-            // A black hole is noticed late.
-            let heard = manager.upstream.last_heard().unwrap_or_else(Instant::now);
-            *manager.outage.lock() = if online {
-                Outage::None
-            } else {
-                Outage::Since(heard)
-            };
-            let seconds = SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .saturating_sub(heard.elapsed())
-                .as_secs();
-            manager
-                .notes
-                .insert_with(KEY, Note::LastOnline(seconds), Durability::Whenever);
-            if let Some(time) = manager.upstream.server_time() {
-                let since = time.duration_since(SystemTime::UNIX_EPOCH);
-                let note = Note::LastOnline(since.unwrap_or_default().as_secs());
-                manager
-                    .notes
-                    .insert_with(SERVER_KEY, note, Durability::Whenever);
+impl OutageTimer {
+    pub fn start(upstream: Arc<Upstream>, auth: Arc<Auth>, notes: Notes) -> Arc<Self> {
+        let outage = Mutex::new(Outage::SinceBefore(Instant::now()));
+        let timer = Arc::new(Self {
+            upstream,
+            notes,
+            outage,
+        });
+        tokio::spawn(timer.clone().run(auth));
+        timer
+    }
+
+    async fn run(self: Arc<Self>, auth: Arc<Auth>) {
+        self.notes.loaded().await;
+        auth.floor.resume(self.last_server_time());
+        let (mut link, mut written) = (self.upstream.changes(), None::<Instant>);
+        let note = |key, time: Duration| {
+            (self.notes).insert_with(key, Note::LastOnline(time.as_secs()), Durability::Whenever)
+        };
+        loop {
+            let online = link.borrow_and_update().serves(&Credential::Node);
+            if online || *self.outage.lock() == Outage::None {
+                // A black hole is noticed late.
+                let heard = self.upstream.last_heard().unwrap_or_else(Instant::now);
+                // A link that flaps is not worth a write each time.
+                let (outage, interval) = match online {
+                    true => (Outage::None, WRITE_INTERVAL),
+                    false => (Outage::Since(heard), NOTE_INTERVAL),
+                };
+                *self.outage.lock() = outage;
+                let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+                note(KEY, now.saturating_sub(heard.elapsed()));
+                if let Some(time) = self.upstream.server_time() {
+                    note(
+                        SERVER_KEY,
+                        time.duration_since(UNIX_EPOCH).unwrap_or_default(),
+                    );
+                }
+                if written.is_none_or(|written| written.elapsed() >= interval) {
+                    written = Some(Instant::now());
+                    self.notes.commit().await;
+                }
             }
-            // A link that flaps is not worth a write each time.
-            let interval = if online {
-                WRITE_INTERVAL
-            } else {
-                NOTE_INTERVAL
-            };
-            if written.is_none_or(|written| written.elapsed() >= interval) {
-                written = Some(Instant::now());
-                manager.notes.commit().await;
+            tokio::select! {
+                _ = link.changed() => {}
+                () = sleep_until(next_beat(NOTE_INTERVAL)) => {}
             }
         }
-        tokio::select! {
-            _ = link.changed() => {}
-            () = sleep_until(next_beat(NOTE_INTERVAL)) => {}
-        }
+    }
+
+    /// `None` if it was never online, or the clock has since gone back.
+    pub fn offline_for(&self) -> Option<Duration> {
+        let started = match *self.outage.lock() {
+            _ if self.upstream.link().serves(&Credential::Node) => return Some(Duration::ZERO),
+            Outage::None => return Some(Duration::ZERO),
+            Outage::Since(heard) => return Some(heard.elapsed()),
+            Outage::SinceBefore(started) => started,
+        };
+        let last_online = Duration::from_secs(noted_time(&self.notes, KEY)?);
+        let since = UNIX_EPOCH.elapsed().ok()?.checked_sub(last_online)?;
+        Some(since.max(started.elapsed()))
+    }
+
+    pub fn last_server_time(&self) -> Option<u64> {
+        noted_time(&self.notes, SERVER_KEY)
     }
 }
 
@@ -85,35 +106,12 @@ pub async fn run(manager: Arc<Manager>) {
 pub async fn last_server_time(store: &Store) -> Option<u64> {
     let notes = super::notes(store);
     notes.loaded().await;
-    noted_server_time(&notes)
+    noted_time(&notes, SERVER_KEY)
 }
 
-pub(super) fn noted_server_time(notes: &PersistentMap<Note>) -> Option<u64> {
-    match notes.read(|notes| notes.get(SERVER_KEY).cloned())? {
+fn noted_time(notes: &Notes, key: &str) -> Option<u64> {
+    match notes.read(|notes| notes.get(key).cloned())? {
         Note::LastOnline(seconds) => Some(seconds),
         _ => None,
-    }
-}
-
-impl Manager {
-    /// `None` if it was never online, or the clock has since gone back.
-    pub(super) fn offline_for(&self) -> Option<Duration> {
-        let started = match *self.outage.lock() {
-            _ if self.upstream.link().serves(&Credential::Node) => {
-                return Some(Duration::ZERO);
-            }
-            Outage::None => return Some(Duration::ZERO),
-            Outage::Since(heard) => return Some(heard.elapsed()),
-            Outage::SinceBefore(started) => started,
-        };
-        let Some(Note::LastOnline(seconds)) = self.notes.read(|notes| notes.get(KEY).cloned())
-        else {
-            return None;
-        };
-        let since = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .ok()?
-            .checked_sub(Duration::from_secs(seconds))?;
-        Some(since.max(started.elapsed()))
     }
 }

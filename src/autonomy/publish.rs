@@ -1,206 +1,128 @@
-//! Reads the Node, and writes to it what differs.
+//! Writes the condition, the annotations and their events to the Node.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::Method;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio::time::Instant;
 
-use super::Manager;
 use super::condition::Condition;
-use crate::api::STRATEGIC_PATCH;
-use crate::api::object::items;
+use super::node_object::{Annotations, NodeObject, places_of};
+use crate::api::body::Reply;
+use crate::api::object::mentions;
 use crate::api::path::{Resource, Target};
 use crate::api::request::Write;
-use crate::api::status;
+use crate::api::{STRATEGIC_PATCH, status};
 use crate::auth::Caller;
+use crate::cache::Cache;
 use crate::config::Mistake;
-use crate::policy::{self, Autonomy, BadDuration};
-use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
-use crate::upstream::{Credential, Outgoing};
+use crate::policy::{self, CHECK_FAIL, CHECK_PASS};
+use crate::telemetry::text::timestamp;
+use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
 
-const MAX_MISTAKES: usize = 5;
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const MAX_UNSENT_EVENTS: usize = 4;
 
-/// What the agent reports besides the condition. `None` removes an annotation.
-pub type Annotations = BTreeMap<&'static str, Option<String>>;
-
-pub struct NodeObject {
-    uid: String,
-    pub autonomy: Result<Autonomy, BadDuration>,
-    pub condition: Option<Condition>,
-    last_transition: Value,
-    reported: Annotations,
+pub struct Publisher {
+    name: String,
+    upstream: Arc<Upstream>,
+    cache: Arc<Cache>,
+    events: VecDeque<Value>,
+    /// While writes fail: when the next may be tried.
+    failing: Option<(Instant, Backoff)>,
 }
 
-impl NodeObject {
-    fn parse(json: &[u8]) -> Option<Self> {
-        let node: Value = serde_json::from_slice(json).ok()?;
-        let metadata = &node["metadata"];
-        let annotation = |key: &str| metadata["annotations"][key].as_str();
-        let condition = items(&node, "/status/conditions")
-            .find(|condition| condition["type"] == policy::CONDITION);
-        let reported = [
-            policy::AGENT_VERSION,
-            policy::CERTIFICATE_EXPIRY,
-            policy::CHECK,
-            policy::CONFIG_MISTAKES,
-        ];
-        Some(Self {
-            uid: metadata["uid"].as_str()?.into(),
-            autonomy: policy::autonomy_in(metadata),
-            condition: condition.and_then(|condition| Condition::deserialize(condition).ok()),
-            last_transition: condition.map_or(Value::Null, |condition| {
-                condition["lastTransitionTime"].clone()
-            }),
-            reported: reported
-                .into_iter()
-                .map(|key| (key, annotation(key).map(String::from)))
-                .collect(),
-        })
+impl Publisher {
+    pub fn new(name: &str, upstream: Arc<Upstream>, cache: Arc<Cache>) -> Self {
+        Self {
+            name: name.into(),
+            upstream,
+            cache,
+            events: VecDeque::new(),
+            failing: None,
+        }
     }
 
-    pub fn requests_autonomy(&self) -> bool {
-        self.autonomy
-            .as_ref()
-            .is_ok_and(|autonomy| *autonomy != Autonomy::No)
-    }
-
-    /// The controller has missed the agent's heartbeat.
-    pub fn has_lapsed(&self) -> bool {
-        (self.condition.as_ref()).is_some_and(|it| it.reason == policy::REASON_AGENT_GONE)
-    }
-
-    /// The item of the Node's conditions that says `next`.
-    pub fn entry(&self, next: &Condition, now: &str) -> Value {
-        let next = shown(next);
-        let same_status = (self.condition.as_ref()).is_some_and(|it| it.status == next.status);
-        json!({
-            "type": policy::CONDITION, "status": next.status, "reason": next.reason, "message": next.message,
-            "lastHeartbeatTime": now,
-            "lastTransitionTime": if same_status { self.last_transition.clone() } else { now.into() },
-        })
-    }
-
-    /// A strategic merge patch, which leaves kubelet's conditions alone; `None` if nothing differs.
-    pub fn patch(
-        &self,
+    pub async fn publish(
+        &mut self,
+        node: &NodeObject,
         condition: Option<&Condition>,
-        mut annotations: Annotations,
+        ready: Option<bool>,
+        mistakes: &[Mistake],
         now: &str,
-    ) -> Option<Value> {
-        annotations.retain(|key, value| self.reported.get(key) != Some(value));
-        let mut patch = json!({});
-        if !annotations.is_empty() {
-            patch["metadata"] = json!({"annotations": annotations});
+    ) {
+        if (self.failing.as_ref()).is_some_and(|(due, _)| Instant::now() < *due) {
+            return;
         }
-        if let Some(next) = condition.filter(|next| Some(shown(next)) != self.condition) {
-            patch["status"] = json!({"conditions": [self.entry(next, now)]});
+        let version = env!("CARGO_PKG_VERSION");
+        let expiry = self.upstream.certificate_expiry().map(timestamp);
+        let mut annotations = Annotations::from([
+            (policy::AGENT_VERSION, Some(version.into())),
+            (policy::CERTIFICATE_EXPIRY, expiry),
+            (policy::CONFIG_MISTAKES, places_of(mistakes)),
+        ]);
+        let check = ready.map(|ready| if ready { CHECK_PASS } else { CHECK_FAIL });
+        annotations.extend(check.map(|word| (policy::CHECK, Some(word.into()))));
+
+        if let Some(patch) = node.patch(condition, annotations, now) {
+            if let Err(cause) = self.patch_node(&patch).await {
+                let (due, backoff) = self.failing.get_or_insert_with(|| {
+                    tracing::warn!("cannot report autonomy on the Node: {cause}");
+                    (Instant::now(), Backoff::new(FIRST_PAUSE))
+                });
+                *due = Instant::now() + backoff.pause(LONGEST_PAUSE);
+                return;
+            }
+            self.events.extend(node.event(&self.name, condition, now));
+            if self.events.len() > MAX_UNSENT_EVENTS {
+                self.events.pop_front();
+            }
         }
-        (patch != json!({})).then_some(patch)
-    }
-
-    /// The event for a turn to bad or back.
-    pub fn event(&self, name: &str, next: Option<&Condition>, now: &str) -> Option<Value> {
-        let next = next.map(shown).filter(|next| {
-            next.is_bad() != self.condition.as_ref().is_some_and(Condition::is_bad)
-        })?;
-        let (kind, reason, message) = match next.is_bad() {
-            true => ("Warning", "AutonomyLost", next.message.as_str()),
-            false => (
-                "Normal",
-                "AutonomyRestored",
-                "Everything that a reboot needs is stored again",
-            ),
-        };
-        Some(json!({
-            "kind": "Event", "apiVersion": "v1",
-            "metadata": {"name": format!("{name:.200}{}{:016x}", if name.len() > 200 { "0." } else { "." }, fastrand::u64(..))},
-            "involvedObject": {"kind": "Node", "apiVersion": "v1", "name": name, "uid": self.uid},
-            "type": kind, "reason": reason, "message": message,
-            "source": {"component": "holdfast", "host": name},
-            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
-        }))
-    }
-}
-
-/// The value of [`policy::CONFIG_MISTAKES`].
-pub fn places_of(mistakes: &[Mistake]) -> Option<String> {
-    let place = |it: &Mistake| json!({"file": plain(&it.file), "line": it.line, "key": it.key});
-    let places: Value = mistakes.iter().take(MAX_MISTAKES).map(place).collect();
-    (!mistakes.is_empty()).then(|| places.to_string())
-}
-
-/// As kubectl may print it. The message quotes names from pods' specs, which can hold anything.
-fn shown(condition: &Condition) -> Condition {
-    let lines: Vec<_> = condition.message.split('\n').map(plain).collect();
-    Condition {
-        message: cut(lines.join("\n"), MAX_EVENT_BYTES),
-        ..condition.clone()
-    }
-}
-
-impl Manager {
-    /// `None` also if it cannot be read just now.
-    pub(super) async fn read_node(&self) -> Option<NodeObject> {
-        NodeObject::parse(
-            self.cache
-                .stored_object(Resource::core("nodes"), "", &self.node)
-                .await?
-                .body(),
-        )
+        self.failing = None;
+        while let Some(event) = self.events.front() {
+            let path = Resource::core("events").path("default", "");
+            let request = Outgoing::post(&path, event.to_string().into());
+            // An event that cannot be sent must not hold up the condition.
+            if let Err(cause) = self.send(request).await {
+                return tracing::debug!("cannot send an event: {cause}");
+            }
+            self.events.pop_front();
+        }
     }
 
     /// Returns once the cache has the result, so that the next look does not write it again.
-    pub(super) async fn patch_node(&self, patch: &Value) -> Result<(), String> {
+    async fn patch_node(&self, patch: &Value) -> Result<(), String> {
         let target = Target {
             resource: Resource::core("nodes"),
-            name: self.node.clone(),
+            name: self.name.clone(),
             subresource: "status".into(),
             ..Target::default()
         };
-        let request = Outgoing::patch(
-            &format!("{}/status", target.resource.path("", &self.node)),
-            STRATEGIC_PATCH,
-            patch.to_string().into(),
-        );
+        let path = target.resource.path("", &self.name) + "/status";
+        let request = Outgoing::patch(&path, STRATEGIC_PATCH, patch.to_string().into());
         let reply = self.send(request).await?;
-        self.cache
-            .written(
-                &Caller::node(),
-                &Write {
-                    target,
-                    accepts_json: true,
-                },
-                &Method::PATCH,
-                &reply,
-            )
-            .await;
+        let write = Write {
+            target,
+            accepts_json: true,
+        };
+        (self
+            .cache
+            .written(&Caller::node(), &write, &Method::PATCH, &reply))
+        .await;
         Ok(())
     }
 
-    pub(super) async fn post_event(&self, event: &Value) -> Result<(), String> {
-        let path = Resource::core("events").path("default", "");
-        self.send(Outgoing::post(&path, event.to_string().into()))
-            .await
-            .map(drop)
-    }
-
-    async fn send(&self, request: Outgoing) -> Result<crate::api::body::Reply, String> {
-        let reply = self
-            .upstream
-            .fetch(&Credential::Node, request)
-            .await
-            .map_err(|cause| cause.to_string())?;
+    async fn send(&self, request: Outgoing) -> Result<Reply, String> {
+        let reply = self.upstream.fetch(&Credential::Node, request).await;
+        let reply = reply.map_err(|cause| cause.to_string())?;
         // An event that exists is one whose first reply was lost.
-        let done = reply.status().is_success()
-            || memchr::memmem::find(reply.body(), b"\"AlreadyExists\"").is_some();
-        if done {
-            Ok(reply)
-        } else {
-            Err(format!(
-                "the API server answered {}",
-                status::message(&reply)
-            ))
+        if reply.status().is_success() || mentions(reply.body(), "\"AlreadyExists\"") {
+            return Ok(reply);
         }
+        let message = status::message(&reply);
+        Err(format!("the API server answered {message}"))
     }
 }

@@ -6,16 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::Uncovered;
 use super::condition::Condition;
-use super::outage::noted_server_time;
-use super::{Finding, Manager, Verdict, clock};
+use super::node_object::NodeObject;
+use super::{Finding, Verdict};
 use crate::enroll::CertificateManager;
 use crate::policy::Autonomy;
-use crate::store::Depth;
 use crate::telemetry::text::timestamp;
 use crate::upstream::{Credential, Upstream};
-
-/// What a slower inspection of the store finds shows in the next status.
-const INSPECTION_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -80,6 +76,22 @@ pub struct StoreStatus {
     pub over_share: Vec<String>,
 }
 
+impl AutonomyStatus {
+    pub(super) fn new(node: Option<NodeObject>, offline_for: Option<Duration>) -> Self {
+        let duration = match node.as_ref().map(|node| &node.autonomy) {
+            Some(Ok(Autonomy::For(duration))) => Some(*duration),
+            _ => None,
+        };
+        let left = duration.zip(offline_for);
+        Self {
+            requested: node.as_ref().is_some_and(NodeObject::requests_autonomy),
+            duration_seconds: duration.map(|duration| duration.as_secs()),
+            seconds_left: left.map(|(all, spent)| all.saturating_sub(spent).as_secs()),
+            condition: node.and_then(|node| node.condition),
+        }
+    }
+}
+
 impl Status {
     pub fn of_cloud_node(node: &str, upstream: &Upstream) -> Self {
         let check = Verdict::without_manager(
@@ -105,7 +117,7 @@ impl Status {
         self.check.warnings.splice(..0, findings);
     }
 
-    fn new(
+    pub(super) fn new(
         node: &str,
         working_mode: &str,
         upstream: &Upstream,
@@ -140,57 +152,6 @@ impl Status {
             serving_certificate_expiry: None,
             check,
             not_covered: Vec::new(),
-        }
-    }
-}
-
-impl Manager {
-    pub async fn status(&self) -> Status {
-        let _ = tokio::time::timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
-        let audit = self.audit(true).await;
-        let node = self.read_node().await;
-        let is_stored = self.cache.node_state().0.is_some();
-        let knows_request =
-            node.is_some() || !is_stored || self.cache.held_node().await == Ok(None);
-        let offline_for = self.offline_for();
-        let duration = match node.as_ref().map(|node| &node.autonomy) {
-            Some(Ok(Autonomy::For(duration))) => Some(*duration),
-            _ => None,
-        };
-        let mut verdict = self.verdict(&audit, node.as_ref());
-        if audit.knows_pods {
-            verdict.warnings.extend(self.dns_warning(&audit.pods).await);
-        }
-        let noted = noted_server_time(&self.notes);
-        let passed =
-            noted.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(at)));
-        let passed = passed.max(
-            self.upstream
-                .certificate_validity()
-                .map(|valid| valid.start),
-        );
-        let clock = clock::warning(SystemTime::now(), self.upstream.server_now(), passed);
-        verdict.warnings.splice(..0, clock);
-        let status = Status::new(&self.node, "edge", &self.upstream, offline_for, verdict);
-        Status {
-            autonomy: knows_request.then(|| AutonomyStatus {
-                requested: node.as_ref().is_some_and(|node| node.requests_autonomy()),
-                duration_seconds: duration.map(|duration| duration.as_secs()),
-                seconds_left: duration
-                    .zip(offline_for)
-                    .map(|(duration, silent)| duration.saturating_sub(silent).as_secs()),
-                condition: node.and_then(|node| node.condition),
-            }),
-            store: Some(StoreStatus {
-                bytes: self.store.disk_bytes().await,
-                quota_bytes: self.store.quota(),
-                entries: self.cache.entries(),
-                age_seconds: offline_for.map(|silent| silent.as_secs()),
-                over_budget: self.store.is_over_budget(),
-                over_share: self.store.over_share(),
-            }),
-            not_covered: self.clients.uncovered(),
-            ..status
         }
     }
 }

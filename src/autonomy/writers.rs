@@ -1,14 +1,15 @@
 //! Which service accounts write to the API while their pods start. Offline, those writes fail.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::pod::Pod;
-use super::{Finding, Manager, Note};
+use super::{Note, Notes};
 use crate::api::path::Target;
 use crate::auth::Identity;
 use crate::host::clock;
+use crate::node::Pod;
 
 /// A write this soon after a container's start counts as part of it.
 const START_SECONDS: u64 = 30;
@@ -23,10 +24,17 @@ struct Write {
     at: u64,
 }
 
-#[derive(Default)]
-pub struct Writers(Mutex<VecDeque<Write>>);
+pub struct Writers {
+    recent: Mutex<VecDeque<Write>>,
+    notes: Notes,
+}
 
 impl Writers {
+    pub(super) fn new(notes: Notes) -> Self {
+        let recent = Mutex::default();
+        Self { recent, notes }
+    }
+
     pub fn wrote(&self, identity: &Identity, target: &Target) {
         let Identity::User { name, .. } = identity else {
             return;
@@ -39,7 +47,7 @@ impl Writers {
         // The path is the pod's choice, and is kept.
         let what = format!("{:.63}/{:.63}", resource.plural, target.subresource);
         let (what, at) = (what.trim_end_matches('/'), clock::now().unwrap_or_default());
-        let mut writes = self.0.lock();
+        let mut writes = self.recent.lock();
         let repeats = |other: &Write| {
             *other.user == **name && other.what == what && other.at.abs_diff(at) < START_SECONDS / 2
         };
@@ -52,18 +60,16 @@ impl Writers {
             });
         }
     }
-}
 
-impl Manager {
     /// Keeps what recent writes show, for as long as a pod has that account.
-    pub(super) fn note_writers(&self, pods: &[Pod]) {
+    pub(super) fn note(&self, pods: &[Arc<Pod>]) {
         let now = clock::now().unwrap_or_default();
-        let mut writes = self.writers.0.lock();
+        let mut writes = self.recent.lock();
         writes.retain(|write| write.at.abs_diff(now) < KEPT_SECONDS);
         for write in writes.iter().rev() {
             let key = format!("{PREFIX}{}", write.user);
             let during = |start: &u64| (*start..=start + START_SECONDS).contains(&write.at);
-            let starting = |pod: &Pod| pod.user == write.user && pod.starts.iter().any(during);
+            let starting = |pod: &Arc<Pod>| pod.user == write.user && pod.starts.iter().any(during);
             if pods.iter().any(starting) && self.notes.read(|notes| !notes.contains_key(&key)) {
                 self.notes.insert(&key, Note::Writes(write.what.clone()));
             }
@@ -73,16 +79,12 @@ impl Manager {
             .retain(|key, _| key.strip_prefix(PREFIX).is_none_or(is_here));
     }
 
-    pub(super) fn writer_warning(&self, pod: &Pod) -> Option<Finding> {
+    /// What the pod's account wrote to as a pod started.
+    pub(super) fn of(&self, pod: &Pod) -> Option<String> {
         let key = format!("{PREFIX}{}", pod.user);
-        let Note::Writes(what) = self.notes.read(|notes| notes.get(&key).cloned())? else {
-            return None;
-        };
-        let finding = Finding::new(
-            "writes",
-            format!("it wrote to the API ({what}) as it started, which offline fails with 503"),
-            "try an offline reboot; if it does not start, make it go on without that write, or without leader election",
-        );
-        Some(finding.of_pod(pod))
+        match self.notes.read(|notes| notes.get(&key).cloned())? {
+            Note::Writes(what) => Some(what),
+            _ => None,
+        }
     }
 }

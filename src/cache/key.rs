@@ -8,7 +8,6 @@ use crate::api::media_type::MediaType;
 use crate::api::path::{Resource, Target};
 use crate::api::request::{Collection, Get, Selection, Subject};
 use crate::auth::Identity;
-use crate::needs::Need;
 use crate::store::Tier;
 
 const STORAGE: &str = "storage.k8s.io/v1";
@@ -297,38 +296,6 @@ impl RecordKey {
         } else {
             Tier::Bulk
         }
-    }
-}
-
-/// Where a need is kept: in the view that kubelet watches, or the record of the get that it makes.
-/// The node may not list or watch the latter.
-pub fn homes_of(need: &Need) -> (Option<ViewKey>, Option<RecordKey>) {
-    let catalog =
-        |resource: Resource| (Some(ViewKey::of_node(resource, Selection::default())), None);
-    let record = |resource: Resource, namespace: &str, name: &str| {
-        Some(RecordKey::of_node(resource, namespace, name))
-    };
-    let mounted = |plural: &str, namespace: &str, name: &str| {
-        (
-            Some(ViewKey::one_object(Resource::core(plural), namespace, name)),
-            record(Resource::core(plural), namespace, name),
-        )
-    };
-    match need {
-        Need::ConfigMap { namespace, name } => mounted("configmaps", namespace, name),
-        Need::Secret { namespace, name } => mounted("secrets", namespace, name),
-        Need::Claim { namespace, name } => (
-            None,
-            record(Resource::core("persistentvolumeclaims"), namespace, name),
-        ),
-        Need::Volume { name } => (None, record(Resource::core("persistentvolumes"), "", name)),
-        Need::Attachment { name } => (
-            None,
-            record(Resource::new(STORAGE, "volumeattachments"), "", name),
-        ),
-        Need::CsiDriver { .. } => catalog(Resource::new(STORAGE, "csidrivers")),
-        Need::RuntimeClass { .. } => catalog(Resource::new(RUNTIME_CLASSES.0, RUNTIME_CLASSES.1)),
-        Need::Token { .. } => (None, None),
     }
 }
 

@@ -5,49 +5,125 @@ use std::time::Duration;
 
 use super::key::ViewKey;
 use super::view::{Content, State, View};
-use super::{Cache, Step};
+use super::{Cache, NotStored, Step};
 use crate::api::Version;
 use crate::api::path::Resource;
 use crate::api::request::{Collection, Selection, Start, VersionMatch, Watch};
+use crate::api::watch::Event;
 use crate::auth::Caller;
-use crate::store::StoreError;
+use crate::store::{Row, StoreError};
 use crate::upstream::{Backoff, Credential};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(4);
 /// On a stock cluster the node may not read these, or they do not exist, and that may never change.
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
-/// A look at a view, which neither fills it nor keeps it followed.
+/// How a view has changed.
+pub enum Delta<'a> {
+    /// The object with this key, or that it was deleted.
+    Object(&'a str, Option<&'a [u8]>),
+    /// The objects that follow are all that there are.
+    Replace,
+    /// The view holds no list.
+    Absent,
+}
+
+/// Reads a view, but neither fills it nor keeps it followed.
+#[derive(Clone)]
 pub struct Lister {
     view: Arc<View>,
     /// `None` until the first look.
-    seen: Option<Option<Version>>,
+    seen: Option<Position>,
 }
+
+/// A view's history generation, and its last change within that.
+type Position = (u64, Option<Version>);
 
 impl Lister {
     /// What the view holds, or that it holds nothing, if that is news.
     pub fn news(&mut self) -> Option<Option<Content>> {
         self.view.read(|state| {
-            let news = self.seen.replace(changed(state)) != Some(changed(state));
+            let news = self.seen.replace(position(state)) != Some(position(state));
             news.then(|| state.content())
         })
     }
 
-    /// Reports that the news could not be read.
-    pub fn store_failed(&mut self, cause: StoreError) {
-        self.view.store_failed(cause);
-        self.forget();
+    /// Tells what has changed since the last call: from the watch cache where that reaches back far
+    /// enough, and otherwise as a replace. After an error the next call begins with a replace.
+    pub async fn deltas(
+        &mut self,
+        apply: &mut (dyn FnMut(Delta) + Send),
+    ) -> Result<(), StoreError> {
+        while let Some(events) = self.next_events() {
+            for (key, object) in events.iter().filter_map(|event| event.row()) {
+                apply(Delta::Object(key, object));
+            }
+        }
+        let Some(news) = self.news() else {
+            return Ok(());
+        };
+        let Some(content) = news else {
+            apply(Delta::Absent);
+            return Ok(());
+        };
+        // If the caller is cancelled midway, the next call must start again.
+        let seen = self.seen.take();
+        apply(Delta::Replace);
+        let visit = |row: &Row| apply(Delta::Object(&row.key, Some(&row.value)));
+        let read = content.rows.for_each(visit).await;
+        read.inspect_err(|cause| self.view.store_failed(*cause))?;
+        self.seen = seen;
+        Ok(())
     }
 
-    /// Makes what it holds news again.
-    pub fn forget(&mut self) {
-        self.seen = None;
+    /// Returns whether there is news, and if so has it told as a replace.
+    pub fn start_over_if_changed(&mut self) -> bool {
+        let now = self.view.read(position);
+        self.seen.take_if(|seen| *seen != now);
+        self.seen.is_none()
+    }
+
+    fn next_events(&mut self) -> Option<Vec<Arc<Event>>> {
+        let (history, cursor) = self.seen?;
+        let events = self.view.read(|state| {
+            let continues = history == state.breaks && cursor? >= state.watch_cache.floor;
+            continues.then_some(state.watch_cache.after(cursor?))
+        })?;
+        self.seen = Some((history, Some(events.last()?.version)));
+        Some(events)
     }
 
     pub async fn has_news(&self) {
-        let differs = |state: &State| (self.seen != Some(changed(state))).then_some(());
+        let differs = |state: &State| (self.seen != Some(position(state))).then_some(());
         self.view.until(differs).await;
     }
+
+    /// Whether the server has refused the list. Then its rows say nothing.
+    pub fn is_refused(&self) -> bool {
+        self.view.read(|state| state.marks.refusal.is_some())
+    }
+
+    /// Whether a client is watching the list.
+    pub fn is_watched(&self) -> bool {
+        self.view.read(|state| state.watchers > 0)
+    }
+
+    /// Whether a boot would find the list.
+    pub fn persisted(&self) -> Result<(), NotStored> {
+        self.view.persisted().map(drop)
+    }
+
+    pub(super) fn version(&self) -> Option<Version> {
+        self.seen?.1
+    }
+
+    pub(super) fn view(&self) -> &Arc<View> {
+        &self.view
+    }
+}
+
+fn position(state: &State) -> Position {
+    (state.breaks, changed(state))
 }
 
 pub(super) fn changed(state: &State) -> Option<Version> {
@@ -55,12 +131,15 @@ pub(super) fn changed(state: &State) -> Option<Version> {
 }
 
 impl Cache {
-    /// Waits until the file that would hold the view has been read.
+    pub fn lister(&self, resource: Resource, selection: Selection) -> Lister {
+        let view = self.view_now(ViewKey::of_node(resource, selection));
+        Lister { view, seen: None }
+    }
+
+    /// The same, once the file that would hold the view has been read.
     pub async fn observe(&self, resource: Resource, selection: Selection) -> Lister {
-        Lister {
-            view: self.view(ViewKey::of_node(resource, selection)).await,
-            seen: None,
-        }
+        let view = self.view(ViewKey::of_node(resource, selection)).await;
+        Lister { view, seen: None }
     }
 
     /// Keeps a view followed for as long as this runs, asking ever more rarely while it is refused.

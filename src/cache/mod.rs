@@ -46,7 +46,7 @@ mod watch_cache;
 mod watcher;
 mod write;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -59,9 +59,11 @@ use tokio::time::{Instant, sleep_until};
 pub use catch_up::Part;
 pub use change::Change;
 pub use inspect::{Entry, Query, inspect};
-pub use lister::Lister;
+pub use lister::{Delta, Lister};
+pub use owners::Orphans;
 pub use persisted::NotStored;
 pub use read::{Listing, NEVER_STORED, Outcome};
+pub use recall::Unreadable;
 pub use seeding::Seeding;
 pub use stats::Stats;
 pub use view::{Content, Stale};
@@ -93,13 +95,11 @@ pub struct Cache {
     auth: Arc<Auth>,
     views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
     records: Mutex<BTreeMap<RecordKey, Record>>,
-    /// Why needed records could not be fetched.
-    fetch_refusals: Mutex<HashMap<RecordKey, String>>,
     loading: [Loading; 2],
     /// For each file, whether requests wait for an import.
     held: watch::Sender<[bool; 2]>,
-    /// The last change of the node's pods that the keeper has acted on.
-    kept: watch::Sender<Option<Version>>,
+    /// The last change of the node's pods that the pins reflect.
+    pins_version: watch::Sender<Option<Version>>,
     sharing: Sharing,
     encodings: Encodings,
     cluster: Cluster,
@@ -128,10 +128,9 @@ impl Cache {
             auth,
             views: Mutex::default(),
             records: Mutex::default(),
-            fetch_refusals: Mutex::default(),
             loading: Default::default(),
             held: Default::default(),
-            kept: watch::Sender::new(None),
+            pins_version: watch::Sender::new(None),
             sharing: Sharing::new(also_shared),
             encodings: Encodings::default(),
             cluster: Cluster::default(),
@@ -146,7 +145,6 @@ impl Cache {
             cache.loading[tier as usize].start(&cache.store, tier, cache.clone().load(tier));
         }
         tokio::spawn(cluster::watch(cache.clone()));
-        tokio::spawn(pins::run(cache.clone()));
         tokio::spawn(refresh::run(cache.clone()));
         tokio::spawn(cache.clone().tidy());
         cache
@@ -265,7 +263,7 @@ impl Cache {
         for view in self.all_views() {
             view.update(|state| state.bypass = None);
         }
-        tokio::spawn(self.store.make_up(pins::settled(self.clone())))
+        tokio::spawn(self.store.make_up(self.clone().pins_settled()))
     }
 
     async fn tidy(self: Arc<Self>) {

@@ -7,58 +7,45 @@ use tokio::time::Instant;
 
 use super::Cache;
 use super::failure::Failure;
-use super::key::{RecordKey, ViewKey, homes_of};
+use super::key::{RecordKey, ViewKey};
+use super::pins::record_of;
 use super::view::{Content, Phase, Verdict, View};
-use crate::api::body::Reply;
-use crate::api::path::Resource;
+use crate::api::path::{Resource, Target};
 use crate::api::{Version, object};
-use crate::needs::Need;
 use crate::store::{Bucket, StoreError};
 
 /// Why something is not on flash; `None` if it has not been asked for, or the link was down.
 pub type NotStored = Option<String>;
 
 impl Cache {
-    /// The node's pods.
-    pub fn held_pods(&self) -> Result<Content, NotStored> {
-        self.view_now(ViewKey::pods(&self.node)).held()
-    }
-
-    /// The same, whether or not they have reached flash.
-    pub fn current_pods(&self) -> Option<Content> {
-        self.view_now(ViewKey::pods(&self.node))
-            .read(|state| state.content())
-    }
-
-    pub fn held_services(&self) -> Result<Content, NotStored> {
-        self.view_now(ViewKey::whole(&Resource::services())).held()
-    }
-
     /// The Node; `None` if the cluster has none of this name.
-    pub async fn held_node(&self) -> Result<Option<Vec<u8>>, NotStored> {
-        self.node_view().held_object(&self.node).await
+    pub async fn persisted_node(&self) -> Result<Option<Vec<u8>>, NotStored> {
+        self.node_view().persisted_row(&self.node).await
     }
 
-    /// The object that meets a need; `None` if the cluster has none.
-    pub async fn held_object(&self, need: &Need) -> Result<Option<Vec<u8>>, NotStored> {
-        match (homes_of(need), need) {
-            ((Some(view), _), Need::CsiDriver { name } | Need::RuntimeClass { name }) => {
-                self.view_now(view).held_object(name).await
-            }
-            ((Some(view), Some(key)), _) => {
-                self.view_now(view)
-                    .held_object(&object::key(&key.namespace, &key.name))
-                    .await
-            }
-            ((None, Some(key)), _) => self.held_record(&key).await,
-            _ => Err(None),
-        }
+    /// Reads a pinned object back; `None` if the cluster has none.
+    pub async fn persisted(&self, object: &Target) -> Result<Option<Vec<u8>>, NotStored> {
+        let Some(view) = self.view_of(object) else {
+            return self.persisted_record(&record_of(object)).await;
+        };
+        let key = object::key(&object.namespace, &object.name);
+        self.view_now(view).persisted_row(&key).await
     }
 
-    /// Whether a client is watching the node's pods, as kubelet always is.
-    pub fn pods_are_watched(&self) -> bool {
-        self.view_now(ViewKey::pods(&self.node))
-            .read(|state| state.watchers > 0)
+    /// While this is the same, so is [`Cache::persisted`], unless flash rots. It reads no disk.
+    pub fn persisted_revision(&self, object: &Target) -> Option<u64> {
+        let rows = match self.view_of(object) {
+            Some(view) => self.view_now(view).persisted().ok()?.rows,
+            None => {
+                let records = self.records.lock();
+                let record = records.get(&record_of(object))?;
+                let marks = &record.answer.marks;
+                let is_plain = marks.refusal.is_none() && !marks.doubted;
+                (is_plain && record.set.is_on_flash()).then(|| record.set.snapshot().ok())??
+            }
+        };
+        let (bucket, sequence) = rows.id();
+        Some(bucket.rotate_left(32) ^ sequence)
     }
 
     /// When the Node last changed, and whether the server confirms that now.
@@ -86,7 +73,7 @@ impl Cache {
         self.view_now(ViewKey::one_object(Resource::core("nodes"), "", &self.node))
     }
 
-    async fn held_record(&self, key: &RecordKey) -> Result<Option<Vec<u8>>, NotStored> {
+    async fn persisted_record(&self, key: &RecordKey) -> Result<Option<Vec<u8>>, NotStored> {
         let on_flash = self
             .records
             .lock()
@@ -101,15 +88,8 @@ impl Cache {
         {
             Some(reply) if reply.status() == StatusCode::OK => Ok(Some(reply.into_body().into())),
             Some(reply) if reply.status() == StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(self.fetch_refusals.lock().get(key).cloned()),
+            _ => Err(None),
         }
-    }
-
-    /// Remembers why the keeper could not fetch a record.
-    pub(super) fn fetch_refused(&self, key: RecordKey, reply: Reply) {
-        self.fetch_refusals
-            .lock()
-            .insert(key, Failure::Refused(Box::new(reply)).to_string());
     }
 }
 
@@ -118,7 +98,7 @@ fn node_state(state: &super::view::State) -> (Option<Version>, bool) {
 }
 
 impl View {
-    fn held(&self) -> Result<Content, NotStored> {
+    pub(super) fn persisted(&self) -> Result<Content, NotStored> {
         self.read(|state| {
             let stored = state.set.as_ref().is_some_and(Bucket::is_on_flash)
                 && state.marks.refusal.is_none();
@@ -141,8 +121,8 @@ impl View {
         })
     }
 
-    async fn held_object(&self, key: &str) -> Result<Option<Vec<u8>>, NotStored> {
-        self.held()?.rows.get(key).await.map_err(|cause| {
+    async fn persisted_row(&self, key: &str) -> Result<Option<Vec<u8>>, NotStored> {
+        self.persisted()?.rows.get(key).await.map_err(|cause| {
             self.store_failed(cause);
             Some(cause.to_string())
         })

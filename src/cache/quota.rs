@@ -46,7 +46,7 @@ impl Cache {
         let needed = view.is_needed();
         // A view that will never fit must not push out everything else first.
         let hopeless = view.read(|state| state.size()) > self.store.capacity() / 2;
-        // kubelet may ask for a new pod's Secret before the keeper has seen that pod.
+        // kubelet may ask for a new pod's Secret before it is pinned.
         let for_a_boot = needed || view.role.tier() == Tier::Boot;
         let made = (needed || !hopeless)
             && self.make_room(Some(&view.key.identity), Some(view), for_a_boot);

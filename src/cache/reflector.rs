@@ -450,11 +450,6 @@ impl Reflector {
         {
             set.commit().await;
         }
-        for event in &batch {
-            if view.role == Role::Pods && event.kind == EventType::Deleted {
-                self.cache.pod_left(&event.object);
-            }
-        }
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Keeps the filters' facts current, from the node's own views.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,12 +9,13 @@ use tokio::sync::watch::Receiver;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Loaded, PodListener, Renderer, Settings};
+use super::{CurrentInputs, Loaded, PodListener, Settings};
 use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::cache::Lister;
-use crate::render::filter::{Facts, Filter, Topology, token_holders};
+use crate::cache::{Cache, Delta, Lister};
+use crate::node::Node;
+use crate::render::filter::{Facts, Filter, Topology};
 
 /// A boot waits no longer for the listener.
 const LISTENER_TIME: Duration = Duration::from_secs(2);
@@ -35,7 +36,7 @@ pub enum PoolSource {
 }
 
 impl PoolSource {
-    fn question(self, pool: &str) -> Option<(Resource, Selection)> {
+    fn query(self, pool: &str) -> Option<(Resource, Selection)> {
         Some(match self {
             Self::NodePool => (
                 Resource::new("apps.openyurt.io/v1beta2", "nodepools"),
@@ -53,243 +54,162 @@ impl PoolSource {
     }
 }
 
-/// Applies a change, keeping the same `Arc` if it turns out to be none. Returns whether it was one.
-pub fn revise<T: Clone + PartialEq>(current: &mut Arc<T>, change: impl FnOnce(&mut T)) -> bool {
-    let mut revised = T::clone(current);
-    change(&mut revised);
-    let differs = revised != **current;
-    if differs {
-        *current = Arc::new(revised);
-    }
-    differs
-}
-
-/// Visits the objects that mention one of `marks`, or all if there are none. Returns `None` if there
-/// is no news, or it cannot be read just now; otherwise whether the view holds a list at all.
-async fn read(
-    lister: &mut Lister,
-    marks: &[&str],
-    mut visit: impl FnMut(&str, &Value),
-) -> Option<bool> {
-    let Some(content) = lister.news()? else {
-        return Some(false);
-    };
-    let visiting = content.rows.for_each(|row| {
-        if marks.is_empty() || marks.iter().any(|mark| mentions(&row.value, mark)) {
-            visit(
-                &row.key,
-                &serde_json::from_slice(&row.value).unwrap_or_default(),
-            );
+/// All the objects of a small list, if it has changed and can be read.
+async fn reread(lister: &mut Lister) -> Option<Vec<Value>> {
+    lister.start_over_if_changed().then_some(())?;
+    let mut objects = Vec::new();
+    let mut collect = |delta: Delta| {
+        if let Delta::Object(_, Some(json)) = delta {
+            objects.push(serde_json::from_slice(json).unwrap_or_default());
         }
-    });
-    let read = visiting
-        .await
-        .inspect_err(|cause| lister.store_failed(*cause));
-    read.ok().map(|()| true)
+    };
+    lister.deltas(&mut collect).await.ok()?;
+    Some(objects)
 }
 
 struct FilterInformer {
-    renderer: Arc<Renderer>,
+    node: Arc<Node>,
+    cache: Arc<Cache>,
     settings: Settings,
+    /// As they will next be published.
+    facts: Facts,
     config: Lister,
-    node: Lister,
-    pods: Lister,
+    node_object: Lister,
     /// With the task that keeps it followed.
     pool: Option<(Lister, JoinSet<()>)>,
 }
 
-pub async fn run(renderer: Arc<Renderer>, settings: Settings, mut listener: Receiver<PodListener>) {
-    let cache = renderer.cache.clone();
-    let node = renderer.facts().node.clone();
-    let (config_maps, config) = (
-        Resource::core("configmaps"),
-        Selection::by_name(&settings.namespace, FILTER_CONFIG),
-    );
+pub async fn run(
+    node: Arc<Node>,
+    cache: Arc<Cache>,
+    inputs: Arc<CurrentInputs>,
+    settings: Settings,
+    mut listener: Receiver<PodListener>,
+) {
+    let config_maps = || Resource::core("configmaps");
+    let config = Selection::by_name(&settings.namespace, FILTER_CONFIG);
     if !settings.filters.is_empty() {
-        tokio::spawn(
-            cache
-                .clone()
-                .keep_followed(config_maps.clone(), config.clone()),
-        );
+        tokio::spawn(cache.clone().keep_followed(config_maps(), config.clone()));
     }
+    let own = Selection::by_name("", &node.name);
     let mut informer = FilterInformer {
-        config: cache.observe(config_maps, config).await,
-        node: cache
-            .observe(Resource::core("nodes"), Selection::by_name("", &node))
-            .await,
-        pods: cache
-            .observe(
-                Resource::core("pods"),
-                Selection::by_field("", "spec.nodeName", &node),
-            )
-            .await,
-        pool: None,
-        renderer: renderer.clone(),
+        node: node.clone(),
+        cache: cache.clone(),
         settings,
+        facts: Facts::clone(&inputs.get().facts),
+        config: cache.observe(config_maps(), config).await,
+        node_object: cache.observe(Resource::core("nodes"), own).await,
+        pool: None,
     };
     let _ = timeout(LISTENER_TIME, listener.wait_for(|listener| listener.tried)).await;
-    renderer.reports.loaded().await;
-    renderer.redirection.loaded().await;
-    renderer.show_reports();
-    informer.change(|facts| facts.servers = cache.servers());
+    node.statuses.loaded().await;
+    node.bypass.loaded().await;
+    informer.facts.servers = cache.servers();
     informer.take_listener(&mut listener);
     informer.read_config().await;
-    informer.reach(Loaded::BootFile);
+    inputs.publish(Loaded::BootFile, &informer.facts);
 
-    let mut services = cache
-        .observe(Resource::services(), Selection::default())
-        .await;
+    let services = cache.observe(Resource::services(), Selection::default());
+    let (mut services, mut pods) = (services.await, node.pods.subscribe());
+    let mut loaded = Loaded::BootFile;
     loop {
-        informer.take_listener(&mut listener);
         Box::pin(async {
+            informer.take_listener(&mut listener);
             informer.read_config().await;
+            // kubelet's inputs must not wait for the bulk file.
+            inputs.publish(loaded, &informer.facts);
             informer.read_pool().await;
             informer.read_services(&mut services).await;
-            informer.read_pods().await;
+            node.bypass.recheck().await;
         })
         .await;
-        informer.reach(Loaded::Everything);
-        renderer
-            .first
-            .get_or_init(|| renderer.inputs.borrow().clone());
+        (informer.facts.all_trust, loaded) = (node.bypass.all_trust(), Loaded::Everything);
+        inputs.publish(loaded, &informer.facts);
         sleep(MIN_INTERVAL).await;
-        let all_trust = renderer.facts().all_trust;
         tokio::select! {
             Ok(()) = listener.changed() => {}
             () = informer.config.has_news() => {}
-            () = informer.node.has_news() => {}
+            () = informer.node_object.has_news() => {}
             () = services.has_news() => {}
-            () = informer.pods.has_news(), if !all_trust => {}
+            Ok(()) = pods.changed(), if !informer.facts.all_trust => {}
             Some(()) = async { informer.pool.as_ref()?.0.has_news().await; Some(()) } => {}
-            () = renderer.redirection.changed.notified() => {
-                informer.pods.forget();
-                informer.change(|facts| facts.all_trust &= renderer.redirection.since() != Some(u64::MAX));
-            }
+            () = node.bypass.changed() => {}
         }
     }
 }
 
 impl FilterInformer {
-    fn change(&self, change: impl FnOnce(&mut Facts)) {
-        let inputs = &self.renderer.inputs;
-        inputs.send_if_modified(|inputs| revise(&mut inputs.facts, change));
-    }
-
-    fn reach(&self, stage: Loaded) {
-        let inputs = &self.renderer.inputs;
-        inputs.send_if_modified(|inputs| std::mem::replace(&mut inputs.loaded, stage) != stage);
-    }
-
-    fn take_listener(&self, listener: &mut Receiver<PodListener>) {
+    fn take_listener(&mut self, listener: &mut Receiver<PodListener>) {
         let listener = listener.borrow_and_update().clone();
-        self.change(|facts| {
-            (facts.listener, facts.authority) = (listener.address, listener.authority);
-            facts.cluster_signed = listener.cluster_signed;
-            facts.all_trust |= listener.cluster_signed;
-            facts.before_redirect = self.renderer.redirection.before();
-        });
-        if listener.cluster_signed {
-            self.renderer.elders.lock().clear();
-        }
-        // Whatever starts meanwhile will not trust the agent.
-        if self.renderer.facts().redirect().is_none()
-            && self.renderer.redirection.since() != Some(u64::MAX)
-        {
-            let renderer = self.renderer.clone();
-            tokio::spawn(async move { renderer.forget_redirection().await });
-        }
+        let (facts, bypass) = (&mut self.facts, &self.node.bypass);
+        (facts.listener, facts.authority) = (listener.address, listener.authority);
+        facts.cluster_signed = listener.cluster_signed;
+        bypass.set_listener(facts.redirect().is_some(), listener.cluster_signed);
+        (facts.all_trust, facts.before_redirect) = (bypass.all_trust(), bypass.before_redirect());
     }
 
     async fn read_config(&mut self) {
-        let mut clients = BTreeMap::new();
-        let visit = |_: &str, config: &Value| {
-            for (name, list) in config["data"].as_object().into_iter().flatten() {
-                let names = list.as_str().unwrap_or_default().split(',').map(str::trim);
-                let names = names.filter(|name| !name.is_empty()).map(String::from);
-                clients.extend(Filter::named(name).zip(Some(names.collect())));
-            }
+        let Some(configs) = reread(&mut self.config).await else {
+            return;
         };
-        if read(&mut self.config, &[], visit).await.is_some() {
-            self.change(|facts| facts.clients = clients);
+        self.facts.clients.clear();
+        let entries = configs.iter().filter_map(|it| it["data"].as_object());
+        for (filter, list) in entries.flatten() {
+            let names = list.as_str().unwrap_or_default().split(',').map(str::trim);
+            let names = names.filter(|name| !name.is_empty()).map(String::from);
+            (self.facts.clients).extend(Filter::named(filter).zip(Some(names.collect())));
         }
     }
 
     async fn read_pool(&mut self) {
-        let mut pool = self.settings.pool.clone();
-        let visit = |_: &str, node: &Value| {
-            let label = node["metadata"]["labels"][POOL_LABEL].as_str();
-            pool = pool
-                .take()
-                .or(label.filter(|name| !name.is_empty()).map(String::from));
-        };
-        if read(&mut self.node, &[POOL_LABEL], visit).await.is_some()
-            && pool != self.renderer.facts().pool
+        if let Some(nodes) = reread(&mut self.node_object).await {
+            let label = (nodes.iter()).find_map(|it| it["metadata"]["labels"][POOL_LABEL].as_str());
+            let label = label.filter(|name| !name.is_empty()).map(String::from);
+            let pool = self.settings.pool.clone().or(label);
+            if pool != self.facts.pool {
+                self.follow_pool(pool).await;
+            }
+        }
+        if let Some((lister, _)) = &mut self.pool
+            && let Some(sources) = reread(lister).await
         {
-            self.pool = None;
-            let question = pool
-                .as_deref()
-                .and_then(|pool| self.settings.pool_source.question(pool));
-            if let Some((resource, selection)) = question {
-                let (cache, mut task) = (&self.renderer.cache, JoinSet::new());
-                task.spawn(
-                    cache
-                        .clone()
-                        .keep_followed(resource.clone(), selection.clone()),
-                );
-                self.pool = Some((cache.observe(resource, selection).await, task));
-            }
-            self.change(|facts| (facts.pool, facts.pool_nodes) = (pool, None));
-        }
-
-        let Some((lister, _)) = &mut self.pool else {
-            return;
-        };
-        let mut nodes: Option<BTreeSet<String>> = None;
-        let visit = |_: &str, source: &Value| {
-            let in_bucket = items(source, "/nodes").map(|node| &node["name"]);
-            let names = items(source, "/status/nodes").chain(in_bucket);
-            nodes
-                .get_or_insert_default()
-                .extend(names.filter_map(Value::as_str).map(String::from));
-        };
-        if read(lister, &[], visit).await.is_some() {
-            self.change(|facts| facts.pool_nodes = nodes);
+            let names = sources.iter().flat_map(|source| {
+                let in_bucket = items(source, "/nodes").map(|node| &node["name"]);
+                items(source, "/status/nodes").chain(in_bucket)
+            });
+            let names = names.filter_map(Value::as_str).map(String::from);
+            self.facts.pool_nodes = (!sources.is_empty()).then(|| BTreeSet::from_iter(names));
         }
     }
 
-    async fn read_services(&self, services: &mut Lister) {
-        let (mut topologies, mut always_ready) = (BTreeMap::new(), BTreeSet::new());
-        let visit = |key: &str, service: &Value| {
-            topologies
-                .extend(Topology::of_service(service).map(|topology| (key.to_owned(), topology)));
-            always_ready.extend((service["spec"][ALWAYS_READY] == true).then(|| key.to_owned()));
-        };
-        if read(services, &[Topology::ANNOTATION, ALWAYS_READY], visit).await == Some(true) {
-            self.change(|facts| facts.topologies = topologies);
-            self.renderer
-                .change_local(|local| local.always_ready = Arc::new(always_ready));
+    async fn follow_pool(&mut self, pool: Option<String>) {
+        let query = (pool.as_deref()).and_then(|pool| self.settings.pool_source.query(pool));
+        (self.pool, self.facts.pool, self.facts.pool_nodes) = (None, pool, None);
+        if let Some((resource, selection)) = query {
+            let (cache, mut task) = (self.cache.clone(), JoinSet::new());
+            task.spawn(cache.keep_followed(resource.clone(), selection.clone()));
+            self.pool = Some((self.cache.observe(resource, selection).await, task));
         }
     }
 
-    /// Once there are no elders there can be no new ones, so the pods need no more reading.
-    async fn read_pods(&mut self) {
-        let mut found = BTreeMap::new();
-        let known = match self.renderer.redirection.since() {
-            _ if self.renderer.facts().all_trust => return,
-            None => Some(true),
-            Some(since) => {
-                let visit = |key: &str, pod: &Value| {
-                    let containers = token_holders(pod, &(0..since));
-                    found.extend((!containers.is_empty()).then(|| (key.to_owned(), containers)));
-                };
-                let known = read(&mut self.pods, &["\"running\""], visit).await;
-                // Until kubelet has come, any container that starts is another elder.
-                known.map(|known| known && since != u64::MAX)
+    /// While the Services are absent or cannot be read, what they last said stands.
+    async fn read_services(&mut self, services: &mut Lister) {
+        let mut topologies = self.facts.topologies.clone();
+        let mut always_ready = self.facts.always_ready.clone();
+        let mut apply = |delta: Delta| match delta {
+            Delta::Absent => {}
+            Delta::Replace => (topologies, always_ready) = Default::default(),
+            Delta::Object(key, json) => {
+                let marks = [Topology::ANNOTATION, ALWAYS_READY];
+                let marked = json.filter(|json| marks.iter().any(|mark| mentions(json, mark)));
+                let parsed = marked.and_then(|json| serde_json::from_slice(json).ok());
+                let service: Value = parsed.unwrap_or_default();
+                topologies.set(key, Topology::of_service(&service));
+                always_ready.set(key, (service["spec"][ALWAYS_READY] == true).then_some(()));
             }
         };
-        if let Some(known) = known {
-            self.change(|facts| facts.all_trust = known && found.is_empty());
-            *self.renderer.elders.lock() = found;
+        if services.deltas(&mut apply).await.is_ok() {
+            (self.facts.topologies, self.facts.always_ready) = (topologies, always_ready);
         }
     }
 }

@@ -44,7 +44,7 @@ impl ContinueToken {
 
 struct Writer {
     listing: Listing,
-    client_state: Option<Box<ClientState>>,
+    client: Option<Box<ClientState>>,
     version: Version,
     /// What stored items begin with and listed ones do not.
     prefix: Option<String>,
@@ -74,13 +74,13 @@ impl Renderer {
         let version = place
             .as_ref()
             .map_or(content.head.version, |place| place.version);
-        let mut client_state = self.client_state(reader, asked, frame, selector).await;
-        if let Some(client_state) = client_state.as_mut().filter(|_| place.is_some()) {
-            client_state.resume(version);
+        let mut client = self.client_state(reader, asked, frame, selector).await;
+        if let Some(client) = client.as_mut().filter(|_| place.is_some()) {
+            client.resume(version);
         }
         let mut writer = Writer {
             listing,
-            client_state,
+            client,
             version,
             prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
             after: place.as_ref().map(|place| place.after.as_str().into()),
@@ -177,17 +177,17 @@ impl Writer {
     }
 
     fn namespace(&self) -> &str {
-        self.client_state
+        self.client
             .as_ref()
-            .map_or("", |client_state| client_state.transform.namespace())
+            .map_or("", |client| client.transform().namespace())
     }
 
     /// `None` if a filter may hide some.
     async fn count(&self) -> Result<Option<u64>, StoreError> {
         if self
-            .client_state
+            .client
             .as_ref()
-            .is_some_and(|client_state| client_state.transform.is_filtered(&client_state.inputs))
+            .is_some_and(|client| client.transform().is_filtered(client.inputs()))
         {
             return Ok(None);
         }
@@ -207,12 +207,10 @@ impl Writer {
         self.done = rows.is_empty();
         let mut metadata = ListMeta::at(self.version);
         for row in rows {
-            let shown = match &self.client_state {
-                Some(client_state) => {
-                    client_state
-                        .transform
-                        .show(&client_state.inputs, &row.key, &row.value)
-                }
+            let shown = match &self.client {
+                Some(client) => client
+                    .transform()
+                    .show(client.inputs(), &row.key, &row.value),
                 None => Some(row.value[..].into()),
             };
             let Some(shown) = shown else {
@@ -231,9 +229,9 @@ impl Writer {
                     after,
                     remaining: metadata.remaining_item_count,
                     shared: self
-                        .client_state
+                        .client
                         .as_ref()
-                        .is_some_and(|client_state| client_state.transform.is_of_shared_view()),
+                        .is_some_and(|client| client.transform().is_of_shared_view()),
                 };
                 metadata.continue_token = Some(place.token());
                 self.done = true;
@@ -257,9 +255,9 @@ impl Writer {
             self.after = Some(row.key);
         }
         if self.done {
-            self.client_state
+            self.client
                 .iter()
-                .for_each(|client_state| client_state.checkpoint(self.version));
+                .for_each(|client| client.checkpoint(self.version));
             out.extend_from_slice(ListHeader::closing(&metadata).as_bytes());
             out.push(b'\n');
         }

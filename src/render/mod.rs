@@ -1,37 +1,44 @@
 //! What a client sees: the cache, plus what kubelet has reported offline, through the filters.
 
-mod bypass;
 pub mod filter;
 mod informer;
+mod inputs;
 mod list;
 mod overlay;
 mod relay;
 mod resync;
+mod slices;
 mod transform;
 mod warning;
 mod watch;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use hyper::Response;
-use hyper::header::{CONTENT_TYPE, HeaderValue, WARNING};
-use tokio::sync::watch::{Receiver, Sender};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, WARNING};
+use tokio::sync::watch::Receiver;
 
 pub use informer::{FILTER_CONFIG, PoolSource};
-pub use overlay::LocalStatus;
 pub use transform::Reader;
 pub use warning::Warnings;
 
-use crate::api::JSON;
-use crate::api::body::{Body, BodyError};
+use crate::api::body::{Body, BodyError, Reply};
+use crate::api::list::ListHeader;
+use crate::api::media_type::MediaType;
+use crate::api::path::Target;
+use crate::api::request::Collection;
+use crate::api::selector::Selector;
+use crate::api::{JSON, object};
 use crate::cache::{Cache, Content};
-use crate::render::filter::{Facts, Filter};
-use crate::store::{PersistentMap, Store, Tier};
-use bypass::Redirection;
-use overlay::Local;
-use resync::Checkpoints;
+use crate::node::Node;
+use filter::{Facts, Filter};
+use inputs::{CurrentInputs, Inputs, Loaded};
+use relay::Relay;
+use resync::{ClientState, Shared};
+use slices::SliceIndex;
 use transform::Transform;
 
 #[derive(Default)]
@@ -56,73 +63,72 @@ pub struct PodListener {
     pub cluster_signed: bool,
 }
 
-/// How much has been read since the start. What a boot needs first does not wait for the bulk file.
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum Loaded {
-    #[default]
-    Nothing,
-    BootFile,
-    Everything,
-}
-
-/// All that decides how an object is shown, at one moment.
-#[derive(Clone, Default)]
-struct Inputs {
-    loaded: Loaded,
-    facts: Arc<Facts>,
-    local: Arc<Local>,
-}
-
 pub struct Renderer {
     cache: Arc<Cache>,
-    inputs: Sender<Inputs>,
-    /// As the last run left them, and so as a client from before the restart may have seen them.
-    first: OnceLock<Inputs>,
-    reports: Arc<PersistentMap<LocalStatus>>,
-    redirection: Redirection,
-    /// By pod, the containers that were running before pods were sent to the agent.
-    elders: parking_lot::Mutex<BTreeMap<String, Vec<String>>>,
-    checkpoints: Checkpoints,
+    inputs: Arc<CurrentInputs>,
+    shared: Arc<Shared>,
 }
 
 impl Renderer {
     pub fn start(
-        node: &str,
+        node: Arc<Node>,
         settings: Settings,
-        store: &Store,
         cache: Arc<Cache>,
         listener: Receiver<PodListener>,
     ) -> Arc<Self> {
         let facts = Facts {
-            node: node.into(),
+            node: node.name.clone(),
             enabled: settings.filters.clone(),
             ..Facts::default()
         };
-        let renderer = Arc::new(Self {
+        let inputs = Arc::new(CurrentInputs::new(facts, node.statuses.subscribe()));
+        let slices = SliceIndex::new(&node.name, cache.clone());
+        let informer = informer::run(node, cache.clone(), inputs.clone(), settings, listener);
+        tokio::spawn(informer);
+        Arc::new(Self {
             cache,
-            inputs: Sender::new(Inputs {
-                facts: Arc::new(facts),
-                ..Inputs::default()
-            }),
-            first: OnceLock::new(),
-            reports: PersistentMap::start(store, Tier::Boot, "reports"),
-            redirection: Redirection::start(store),
-            elders: Default::default(),
-            checkpoints: Checkpoints::default(),
-        });
-        tokio::spawn(informer::run(renderer.clone(), settings, listener));
-        renderer
+            shared: Shared::new(inputs.clone(), slices),
+            inputs,
+        })
     }
 
-    pub fn facts(&self) -> Arc<Facts> {
-        self.inputs.borrow().facts.clone()
+    pub fn is_enabled(&self, filter: Filter) -> bool {
+        self.inputs.get().facts.enabled.contains(&filter)
     }
 
-    async fn loaded(&self, enough: Loaded) -> Inputs {
-        let mut changes = self.inputs.subscribe();
-        let loaded = changes.wait_for(|now| now.loaded >= enough).await;
-        // The sender lives as long as `self`.
-        loaded.map(|now| now.clone()).unwrap_or_default()
+    /// A reply that holds one object, as this reader is to see it.
+    pub async fn object(&self, reader: &Reader, target: &Target, mut reply: Reply) -> Reply {
+        let transform = Transform::of_get(reader, target);
+        let Some(transform) = transform.filter(|_| reply.status().is_success()) else {
+            return reply;
+        };
+        let inputs = self.inputs.loaded(transform.needs()).await;
+        let key = object::key(&target.namespace, &target.name);
+        if let Some(Cow::Owned(shown)) = transform.show(&inputs, &key, reply.body()) {
+            reply.headers_mut().remove(CONTENT_LENGTH);
+            *reply.body_mut() = shown.into();
+        }
+        reply
+    }
+
+    /// `None` if the server's reply can be passed on as it is.
+    pub async fn relay(&self, reader: &Reader, asked: &Collection) -> Option<Relay> {
+        (asked.forms[0] == MediaType::Full).then_some(())?;
+        let transform = Transform::of(reader, asked, None)?;
+        let inputs = self.inputs.loaded(transform.needs()).await;
+        (transform.is_active(&inputs)).then(|| Relay::new(transform, inputs))
+    }
+
+    /// `None` if the rows of a view with this header go out as they are stored.
+    async fn client_state(
+        &self,
+        reader: &Reader,
+        asked: &Collection,
+        frame: &ListHeader,
+        selector: Option<Selector>,
+    ) -> Option<Box<ClientState>> {
+        let transform = Transform::of(reader, asked, selector).filter(|_| !frame.is_table())?;
+        Some(ClientState::new(self.shared.clone(), transform, reader, asked).await)
     }
 }
 

@@ -1,22 +1,17 @@
 //! Filters a list or a watch that comes straight from the server, as when the disk is bad.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use hyper::Response;
 use hyper::header::CONTENT_TYPE;
 
-use super::resync::ClientState;
-use super::{Reader, Renderer};
+use super::{Inputs, Transform};
 use crate::api::JSON;
 use crate::api::body::{Body, BodyError, Content};
 use crate::api::list::{ListHeader, Splitter};
-use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::api::request::Collection;
 use crate::api::watch::{Event, Lines};
 
-pub struct Relay(Box<ClientState>);
+pub struct Relay(Box<(Transform, Inputs)>);
 
 enum Shape {
     Watch(Lines),
@@ -25,26 +20,16 @@ enum Shape {
 }
 
 struct Flow {
-    client_state: Box<ClientState>,
+    relay: Relay,
     content: Content,
     shape: Shape,
 }
 
-impl Renderer {
-    /// `None` if the server's reply can be passed on as it is.
-    pub async fn relay(self: &Arc<Self>, reader: &Reader, asked: &Collection) -> Option<Relay> {
-        (asked.forms[0] == MediaType::Full).then_some(())?;
-        let client_state = self
-            .client_state(reader, asked, &ListHeader::default(), None)
-            .await?;
-        client_state
-            .transform
-            .is_active(&client_state.inputs)
-            .then_some(Relay(client_state))
-    }
-}
-
 impl Relay {
+    pub(super) fn new(transform: Transform, inputs: Inputs) -> Self {
+        Self(Box::new((transform, inputs)))
+    }
+
     pub fn pass(self, response: Response<Body>, watch: bool) -> Response<Body> {
         let kind = response.headers().get(CONTENT_TYPE);
         let is_json = kind.is_some_and(|kind| kind.as_bytes().starts_with(JSON.as_bytes()));
@@ -53,7 +38,7 @@ impl Relay {
         }
         let (head, content) = Content::of(response);
         let flow = Flow {
-            client_state: self.0,
+            relay: self,
             content,
             shape: match watch {
                 true => Shape::Watch(Lines::default()),
@@ -89,9 +74,7 @@ impl Flow {
     }
 
     fn take(&mut self, mut piece: &[u8], out: &mut Vec<u8>) -> Result<(), BodyError> {
-        let ClientState {
-            transform, inputs, ..
-        } = &*self.client_state;
+        let (transform, inputs) = &*self.relay.0;
         match &mut self.shape {
             Shape::Watch(lines) => {
                 while let Some(line) = lines.next_line(&mut piece)? {

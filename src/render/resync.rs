@@ -9,119 +9,167 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Inputs, Reader, Renderer, Transform};
+use super::{CurrentInputs, Facts, Inputs, Reader, SliceIndex, Transform};
 use crate::api::Version;
-use crate::api::list::ListHeader;
+use crate::api::path::Resource;
 use crate::api::request::Collection;
-use crate::api::selector::Selector;
 use crate::api::watch::write_event;
-use crate::store::Row;
+use crate::node::CowMap;
+use crate::store::{Row, Snapshot, StoreError};
 
 const CHECKPOINTS: usize = 64;
+/// With more changes than this at once, a scan is cheaper than looking each up.
+const MAX_LOOKUPS: usize = 128;
 
-/// How things were shown in recent lists and watches, for the watch that takes up from each.
-#[derive(Default)]
-pub struct Checkpoints(Mutex<VecDeque<((u64, Version), Inputs)>>);
-
-/// One request's lens, and the surroundings that its client has been shown.
-pub struct ClientState {
-    renderer: Arc<Renderer>,
-    pub transform: Transform,
-    pub inputs: Inputs,
-    /// The client may have been shown others.
-    in_doubt: bool,
-    /// Tells this client's question from others.
-    query: u64,
+/// What all clients' states use.
+pub struct Shared {
+    inputs: Arc<CurrentInputs>,
+    slices: Arc<SliceIndex>,
+    /// The inputs with which recent lists and watches ended, for the watch that resumes from each.
+    checkpoints: Mutex<VecDeque<((u64, Version), Inputs)>>,
 }
 
-impl Renderer {
-    /// `None` if the rows of a view with this frame go out as they are stored.
-    pub(super) async fn client_state(
-        self: &Arc<Self>,
-        reader: &Reader,
-        asked: &Collection,
-        frame: &ListHeader,
-        selector: Option<Selector>,
-    ) -> Option<Box<ClientState>> {
-        let transform = Transform::of(reader, asked, selector).filter(|_| !frame.is_table())?;
-        let mut query = DefaultHasher::new();
-        (
-            &reader.caller.identity,
-            &reader.name,
-            &asked.resource,
-            &asked.selection,
-        )
-            .hash(&mut query);
-        Some(Box::new(ClientState {
-            renderer: self.clone(),
-            inputs: self.loaded(transform.needs()).await,
-            transform,
-            in_doubt: false,
-            query: query.finish(),
-        }))
+impl Shared {
+    pub fn new(inputs: Arc<CurrentInputs>, slices: Arc<SliceIndex>) -> Arc<Self> {
+        let checkpoints = Mutex::default();
+        Arc::new(Self {
+            inputs,
+            slices,
+            checkpoints,
+        })
     }
 }
 
+/// One request's transform, and the inputs with which its client has been shown objects.
+pub struct ClientState {
+    shared: Arc<Shared>,
+    transform: Transform,
+    inputs: Inputs,
+    /// The client may have been shown objects with other inputs.
+    in_doubt: bool,
+    /// Tells this client's query from others.
+    query: u64,
+}
+
 impl ClientState {
-    /// Notes that the client has been shown everything up to a version.
+    pub async fn new(
+        shared: Arc<Shared>,
+        transform: Transform,
+        reader: &Reader,
+        asked: &Collection,
+    ) -> Box<Self> {
+        let mut query = DefaultHasher::new();
+        (&reader.caller.identity, &reader.name).hash(&mut query);
+        (&asked.resource, &asked.selection).hash(&mut query);
+        Box::new(Self {
+            inputs: shared.inputs.loaded(transform.needs()).await,
+            shared,
+            transform,
+            in_doubt: false,
+            query: query.finish(),
+        })
+    }
+
+    pub fn transform(&self) -> &Transform {
+        &self.transform
+    }
+
+    pub fn inputs(&self) -> &Inputs {
+        &self.inputs
+    }
+
+    /// Notes that the client has been shown everything up to a version. If it is in doubt, nothing
+    /// is noted, so that its next watch sends again every object that the transform could change.
     pub fn checkpoint(&self, version: Version) {
-        // Its next review is then in doubt too.
-        if self.in_doubt {
-            return;
+        if !self.in_doubt {
+            let mut checkpoints = self.shared.checkpoints.lock();
+            checkpoints.truncate(CHECKPOINTS - 1);
+            checkpoints.push_front(((self.query, version), self.inputs.clone()));
         }
-        let mut checkpoints = self.renderer.checkpoints.0.lock();
-        checkpoints.truncate(CHECKPOINTS - 1);
-        checkpoints.push_front(((self.query, version), self.inputs.clone()));
     }
 
     /// For a client that already has the objects, or with a continue token, some of them.
     pub fn resume(&mut self, version: Version) {
-        let mut checkpoints = self.renderer.checkpoints.0.lock();
-        let mut left = Vec::new();
-        checkpoints.retain(|(key, inputs)| {
+        let mut found = Vec::new();
+        self.shared.checkpoints.lock().retain(|(key, inputs)| {
             let ours = *key == (self.query, version);
-            left.extend(ours.then(|| inputs.clone()));
+            found.extend(ours.then(|| inputs.clone()));
             !ours
         });
         // Two processes can have one name and one identity, so it must not matter whose it was.
-        let agreed = |one: &&Inputs| !left.iter().any(|other| self.transform.differs(one, other));
-        match left.first().filter(agreed) {
+        let agreed = |one: &&Inputs| !found.iter().any(|other| self.transform.differs(one, other));
+        match found.first().filter(agreed) {
             Some(inputs) => self.inputs = inputs.clone(),
             None => self.in_doubt = true,
         }
     }
 
-    /// Returns the present surroundings, once the client's may be out of date. Safe to cancel.
+    /// Returns the present inputs, once the client's may be out of date. Safe to cancel.
     pub async fn outdated(&self) -> Inputs {
-        let mut changes = self.renderer.inputs.subscribe();
-        let first = self.renderer.first.get();
+        let (transform, first) = (&self.transform, self.shared.inputs.first());
         let matter = |now: &Inputs| {
             let active = || {
                 [now]
                     .into_iter()
                     .chain(first)
-                    .any(|each| self.transform.is_active(each))
+                    .any(|it| transform.is_active(it))
             };
-            self.transform.differs(&self.inputs, now) || (self.in_doubt && active())
+            transform.differs(&self.inputs, now) || (self.in_doubt && active())
         };
-        let now = changes.wait_for(matter).await;
-        now.map(|now| now.clone()).unwrap_or_default()
+        self.shared.inputs.until(matter).await
+    }
+
+    /// The keys of the objects that may now be shown differently, the last first. `None` if any may.
+    pub async fn affected(
+        &self,
+        now: &Inputs,
+        rows: &Snapshot,
+    ) -> Result<Option<Vec<String>>, StoreError> {
+        let (old, resource) = (&self.inputs, self.transform.resource());
+        let only_services_changed = Facts {
+            topologies: now.facts.topologies.clone(),
+            always_ready: now.facts.always_ready.clone(),
+            ..Facts::clone(&old.facts)
+        } == *now.facts;
+        if self.in_doubt || !only_services_changed {
+            return Ok(None);
+        }
+        let mut keys = Vec::new();
+        if resource.is("", "pods") {
+            keys = old.statuses.by_key.diff(&now.statuses.by_key);
+            if old.statuses.online != now.statuses.online {
+                keys.extend(now.statuses.by_key.diff(&CowMap::default()));
+            }
+        } else if resource.plural == "endpointslices" {
+            let mut services = old.facts.topologies.diff(&now.facts.topologies);
+            services.extend(old.facts.always_ready.diff(&now.facts.always_ready));
+            let pods = old.statuses.by_uid.diff(&now.statuses.by_uid);
+            let is_indexed = self.transform.is_of_shared_view() && *resource == Resource::slices();
+            match services.len() + pods.len() {
+                0 => {}
+                1..=MAX_LOOKUPS if is_indexed => {
+                    keys = self.shared.slices.find(rows, &services, &pods).await?;
+                }
+                _ => return Ok(None),
+            }
+        }
+        keys.sort();
+        keys.dedup();
+        keys.reverse();
+        Ok(Some(keys))
     }
 
     /// Writes the event that brings one object up to date, if it needs one.
     pub fn resync(&self, now: &Inputs, row: &Row, out: &mut Vec<u8>) {
         let (transform, key, json) = (&self.transform, &*row.key, &row.value[..]);
-        let first = self.renderer.first.get().filter(|_| self.in_doubt);
+        let first = self.shared.inputs.first().filter(|_| self.in_doubt);
         let mut candidates = [now, &self.inputs].into_iter().chain(first);
-        if !candidates.any(|inputs| transform.concerns(inputs, key, json))
-            || !transform.selects(key, json)
+        if !candidates.any(|it| transform.concerns(it, key, json)) || !transform.selects(key, json)
         {
             return;
         }
-        match (
-            transform.show(&self.inputs, key, json),
-            transform.show(now, key, json),
-        ) {
+        let show = |inputs| transform.show(inputs, key, json);
+        match (show(&self.inputs), show(now)) {
             (before, after) if before == after && !self.in_doubt => {}
             (None, Some(after)) => write_event(out, "ADDED", &after),
             (_, Some(after)) => write_event(out, "MODIFIED", &after),

@@ -3,14 +3,12 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use hyper::header::{CONTENT_LENGTH, USER_AGENT};
+use hyper::header::USER_AGENT;
 use hyper::http::request::Parts;
 use serde_json::Value;
 
-use super::{Inputs, Loaded, Renderer};
-use crate::api::body::Reply;
+use super::{Inputs, Loaded, overlay};
 use crate::api::invented;
-use crate::api::object;
 use crate::api::path::{Resource, Target};
 use crate::api::request::Collection;
 use crate::api::selector::Selector;
@@ -74,15 +72,20 @@ impl Transform {
         })
     }
 
-    pub(super) fn of(
-        reader: &Reader,
-        asked: &Collection,
-        selector: Option<Selector>,
-    ) -> Option<Self> {
+    pub fn of(reader: &Reader, asked: &Collection, selector: Option<Selector>) -> Option<Self> {
         Self::new(reader, &asked.resource, asked.selection.name(), selector)
     }
 
-    pub(super) fn needs(&self) -> Loaded {
+    pub fn of_get(reader: &Reader, target: &Target) -> Option<Self> {
+        let of_list = Self::new(reader, &target.resource, Some(&target.name), None);
+        of_list.map(|it| Self { get: true, ..it })
+    }
+
+    pub fn resource(&self) -> &Resource {
+        &self.resource
+    }
+
+    pub fn needs(&self) -> Loaded {
         match &*self.resource.plural {
             "pods" | "configmaps" => Loaded::BootFile,
             _ if self.kubelet => Loaded::BootFile,
@@ -91,7 +94,7 @@ impl Transform {
     }
 
     /// Empty for all.
-    pub(super) fn namespace(&self) -> &str {
+    pub fn namespace(&self) -> &str {
         self.selector.as_ref().map_or("", Selector::namespace)
     }
 
@@ -99,46 +102,40 @@ impl Transform {
         inputs.facts.filters(&self.client, &self.resource, self.get)
     }
 
-    pub(super) fn is_of_shared_view(&self) -> bool {
+    pub fn is_of_shared_view(&self) -> bool {
         self.selector.is_some()
     }
 
-    pub(super) fn is_filtered(&self, inputs: &Inputs) -> bool {
+    pub fn is_filtered(&self, inputs: &Inputs) -> bool {
         self.filters(inputs).next().is_some()
     }
 
     /// Whether it could change or hide anything that it selects.
-    pub(super) fn is_active(&self, inputs: &Inputs) -> bool {
-        self.is_filtered(inputs) || inputs.local.bears_on(&self.resource)
+    pub fn is_active(&self, inputs: &Inputs) -> bool {
+        self.is_filtered(inputs) || overlay::applies_to(inputs, &self.resource)
     }
 
-    pub(super) fn differs(&self, old: &Inputs, new: &Inputs) -> bool {
-        let corrected = |each: &Inputs| each.local.bears_on(&self.resource);
-        (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_filtered(old) || self.is_filtered(new)))
-            || (!Arc::ptr_eq(&old.local, &new.local) && (corrected(old) || corrected(new)))
+    /// Whether it could show anything differently.
+    pub fn differs(&self, old: &Inputs, new: &Inputs) -> bool {
+        let corrected = |each: &Inputs| overlay::applies_to(each, &self.resource);
+        (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_active(old) || self.is_active(new)))
+            || (!Arc::ptr_eq(&old.statuses, &new.statuses) && (corrected(old) || corrected(new)))
     }
 
-    pub(super) fn selects(&self, key: &str, json: &[u8]) -> bool {
+    pub fn selects(&self, key: &str, json: &[u8]) -> bool {
         let selector = self.selector.as_ref();
         selector.is_none_or(|selector| selector.matches(key, json))
     }
 
     /// Whether it could change or hide this object.
-    pub(super) fn concerns(&self, inputs: &Inputs, key: &str, json: &[u8]) -> bool {
+    pub fn concerns(&self, inputs: &Inputs, key: &str, json: &[u8]) -> bool {
         let mut filters = self.filters(inputs);
         filters.any(|filter| filter.concerns(&inputs.facts, key, json))
-            || inputs
-                .local
-                .concerns(&self.resource, &inputs.facts.node, key, json)
+            || overlay::concerns(inputs, &self.resource, key, json)
     }
 
     /// `None` if the client does not see it at all.
-    pub(super) fn show<'a>(
-        &self,
-        inputs: &Inputs,
-        key: &str,
-        json: &'a [u8],
-    ) -> Option<Cow<'a, [u8]>> {
+    pub fn show<'a>(&self, inputs: &Inputs, key: &str, json: &'a [u8]) -> Option<Cow<'a, [u8]>> {
         self.selects(key, json).then_some(())?;
         let parsed = self
             .concerns(inputs, key, json)
@@ -148,8 +145,8 @@ impl Transform {
         };
         let mut shown = stored.clone();
         match &*self.resource.plural {
-            "pods" => inputs.local.correct_pod(key, &mut shown, self.kubelet),
-            "endpointslices" => inputs.local.correct_slice(key, json, &mut shown),
+            "pods" => overlay::correct_pod(inputs, key, &mut shown, self.kubelet),
+            "endpointslices" => overlay::correct_slice(inputs, key, json, &mut shown),
             _ => {}
         }
         for filter in self.filters(inputs) {
@@ -174,7 +171,7 @@ impl Transform {
 
     /// Writes what the client is told of an event. `previous` is the object before it, unless that
     /// was selected and hidden alike, or is unknown. Returns whether the object was changed.
-    pub(super) fn write_event_for(
+    pub fn write_event_for(
         &self,
         inputs: &Inputs,
         event: &Event,
@@ -208,26 +205,5 @@ impl Transform {
 fn set_version(object: &mut Value, version: impl FnOnce(&str) -> String) {
     if let Some(Value::String(real)) = object.pointer_mut("/metadata/resourceVersion") {
         *real = version(real);
-    }
-}
-
-impl Renderer {
-    /// A reply that holds one object, as this reader is to see it.
-    pub async fn object(&self, reader: &Reader, target: &Target, mut reply: Reply) -> Reply {
-        let transform = Transform::new(reader, &target.resource, Some(&target.name), None);
-        let Some(transform) = transform.filter(|_| reply.status().is_success()) else {
-            return reply;
-        };
-        let transform = Transform {
-            get: true,
-            ..transform
-        };
-        let inputs = self.loaded(transform.needs()).await;
-        let key = object::key(&target.namespace, &target.name);
-        if let Some(Cow::Owned(shown)) = transform.show(&inputs, &key, reply.body()) {
-            reply.headers_mut().remove(CONTENT_LENGTH);
-            *reply.body_mut() = shown.into();
-        }
-        reply
     }
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use hyper::Response;
 use tokio::time::{Instant, Sleep, sleep_until};
 
+use super::list::rows_after;
 use super::resync::ClientState;
 use super::{Inputs, Reader, Renderer};
 use crate::api::Version;
@@ -17,12 +18,12 @@ use crate::api::request::{Start, Watch};
 use crate::api::status;
 use crate::api::watch::{Event, write_bookmark, write_event};
 use crate::auth::{Caller, Verb};
-use crate::cache::{Outcome, Step, Watcher};
-use crate::store::{Snapshot, StoreError};
+use crate::cache::{Content, Outcome, Step, Watcher};
+use crate::store::{Row, Snapshot, StoreError};
 
 /// Like the server's: a watch that names no timeout lasts between this and twice this.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
-/// How long a review waits for a view that is behind its watcher, as just after a restart.
+/// How long a resync waits for a view that is behind its watcher, as just after a restart.
 const CATCH_UP_TIME: Duration = Duration::from_secs(3);
 
 enum Stage {
@@ -34,6 +35,8 @@ enum Stage {
 
 struct Pass {
     rows: Snapshot,
+    /// Those that are left, the next last. `None` goes through all rows.
+    keys: Option<Vec<String>>,
     after: Option<Arc<str>>,
     purpose: Purpose,
 }
@@ -56,8 +59,8 @@ struct WatchStream {
     watcher: Watcher,
     frame: Arc<ListHeader>,
     stage: Stage,
-    client_state: Option<Box<ClientState>>,
-    /// Set once a review has been put off.
+    client: Option<Box<ClientState>>,
+    /// Set once a resync has been put off.
     resync_at: Option<Instant>,
     bookmarks: bool,
     deadline: Pin<Box<Sleep>>,
@@ -91,15 +94,15 @@ impl Renderer {
             Err(other) => return other,
         };
         let frame = content.head.frame.clone();
-        let mut client_state = self.client_state(reader, asked, &frame, selector).await;
-        if let (Some(client_state), Start::After(version)) = (&mut client_state, watch.start) {
-            client_state.resume(version);
+        let mut client = self.client_state(reader, asked, &frame, selector).await;
+        if let (Some(client), Start::After(version)) = (&mut client, watch.start) {
+            client.resume(version);
         }
         let bookmarks = watch.bookmarks && !frame.is_table();
         let stage = match watch.start {
             Start::State { end_marked, .. } => {
                 let end_marked = end_marked && bookmarks;
-                Stage::rows(content.rows.clone(), Purpose::State { end_marked })
+                Stage::rows(content.rows.clone(), None, Purpose::State { end_marked })
             }
             Start::After(_) | Start::Now(_) => Stage::Events,
         };
@@ -110,7 +113,7 @@ impl Renderer {
             watcher,
             frame,
             stage,
-            client_state,
+            client,
             resync_at: None,
             bookmarks,
             deadline: Box::pin(sleep_until(began + lasts)),
@@ -123,12 +126,30 @@ impl Renderer {
 }
 
 impl Stage {
-    fn rows(rows: Snapshot, purpose: Purpose) -> Self {
+    fn rows(rows: Snapshot, keys: Option<Vec<String>>, purpose: Purpose) -> Self {
         Self::Rows(Box::new(Pass {
             rows,
+            keys,
             after: None,
             purpose,
         }))
+    }
+}
+
+impl Pass {
+    /// None at the end.
+    async fn next(&mut self, namespace: &str) -> Result<Vec<Row>, StoreError> {
+        let Some(keys) = &mut self.keys else {
+            let rows = rows_after(&self.rows, namespace, self.after.as_deref()).await?;
+            self.after = rows.last().map(|row| row.key.clone());
+            return Ok(rows);
+        };
+        while let Some(key) = keys.pop().map(Arc::<str>::from) {
+            if let Some(value) = self.rows.get(&key).await? {
+                return Ok(vec![Row { key, value }]);
+            }
+        }
+        Ok(Vec::new())
     }
 }
 
@@ -144,15 +165,15 @@ impl WatchStream {
                     .inspect_err(|cause| self.watcher.store_failed(*cause))?,
                 Stage::Events if Instant::now() >= self.deadline.deadline() => self.end(&mut out),
                 Stage::Events => {
-                    let (client_state, resync_at) = (&self.client_state, self.resync_at);
+                    let (client, resync_at) = (&self.client, self.resync_at);
                     let outdated = async {
-                        let client_state = client_state.as_ref()?;
+                        let client = client.as_ref()?;
                         if let Some(due) = resync_at {
                             Box::pin(sleep_until(due)).await;
                         }
-                        Some(Box::pin(client_state.outdated()).await)
+                        Some(Box::pin(client.outdated()).await)
                     };
-                    // Events first: a review is of the state that the client has reached.
+                    // Events first: a resync is of the state that the client has reached.
                     tokio::select! {
                         biased;
                         step = self.watcher.next() => match step {
@@ -165,7 +186,10 @@ impl WatchStream {
                             Step::Gone(oldest) => self.gone(oldest, &mut out),
                             Step::Dismissed => self.stage = Stage::Ended,
                         },
-                        Some(now) = outdated => self.begin_resync(now, &mut out),
+                        Some(now) = outdated => {
+                            let begun = Box::pin(self.begin_resync(now, &mut out)).await;
+                            begun.inspect_err(|cause| self.watcher.store_failed(*cause))?;
+                        }
                         () = &mut self.deadline => {}
                     }
                 }
@@ -175,30 +199,29 @@ impl WatchStream {
     }
 
     fn leaves_alone(&self, event: &Event) -> bool {
-        self.client_state.as_deref().is_none_or(
-            |ClientState {
-                 transform, inputs, ..
-             }| {
-                self.watcher.previous(event.version).is_none()
-                    && transform.selects(&event.key, &event.object)
-                    && !transform.concerns(inputs, &event.key, &event.object)
-            },
-        )
+        self.client.as_ref().is_none_or(|client| {
+            let (transform, key, json) = (client.transform(), &event.key, &event.object);
+            self.watcher.previous(event.version).is_none()
+                && transform.selects(key, json)
+                && !transform.concerns(client.inputs(), key, json)
+        })
     }
 
     fn events(&self, events: &[Arc<Event>], out: &mut Vec<u8>) {
         out.reserve(events.iter().map(|event| event.line.len()).sum());
         let mut changed = false;
         for event in events {
-            let Some(ClientState {
-                transform, inputs, ..
-            }) = self.client_state.as_deref()
-            else {
+            let Some(client) = &self.client else {
                 out.extend_from_slice(&event.line);
                 continue;
             };
             let previous = self.watcher.previous(event.version);
-            changed |= transform.write_event_for(inputs, event, previous.as_deref(), out);
+            changed |= client.transform().write_event_for(
+                client.inputs(),
+                event,
+                previous.as_deref(),
+                out,
+            );
         }
         // Its version may be invented, and must not be where the client takes up.
         if changed {
@@ -206,20 +229,24 @@ impl WatchStream {
         }
     }
 
-    fn begin_resync(&mut self, now: Inputs, out: &mut Vec<u8>) {
-        let Some(content) = self.watcher.content() else {
-            return self.gone(0, out);
+    async fn begin_resync(&mut self, now: Inputs, out: &mut Vec<u8>) -> Result<(), StoreError> {
+        let (Some(Content { head, rows, .. }), Some(client)) =
+            (self.watcher.content(), &self.client)
+        else {
+            self.gone(0, out);
+            return Ok(());
         };
-        let at = content.head.version;
         // Bookmarks are not worth a write, so after a crash a client is often ahead by those alone.
-        let stale = at < self.watcher.cursor() && !self.watcher.is_live();
+        let stale = head.version < self.watcher.cursor() && !self.watcher.is_live();
         if self.resync_at.take().is_none() && stale {
             self.resync_at = Some(Instant::now() + CATCH_UP_TIME);
-            return;
+            return Ok(());
         }
-        let sent = false;
+        let keys = client.affected(&now, &rows).await?;
+        let (at, sent) = (head.version, false);
         self.stage = Stage::rows(
-            content.rows,
+            rows,
+            keys,
             Purpose::Resync {
                 now,
                 at,
@@ -227,6 +254,7 @@ impl WatchStream {
                 sent,
             },
         );
+        Ok(())
     }
 
     async fn rows(&mut self, out: &mut Vec<u8>) -> Result<(), StoreError> {
@@ -235,26 +263,25 @@ impl WatchStream {
         };
         let version = self.watcher.cursor();
         let namespace = self
-            .client_state
+            .client
             .as_ref()
-            .map_or("", |client_state| client_state.transform.namespace());
-        let rows = super::list::rows_after(&pass.rows, namespace, pass.after.as_deref()).await?;
+            .map_or("", |client| client.transform().namespace());
+        let rows = pass.next(namespace).await?;
         for row in &rows {
-            let shown = match (&self.client_state, &pass.purpose) {
+            let shown = match (&self.client, &pass.purpose) {
                 (None, _) => Some(self.frame.alone(&row.value, version)),
-                (Some(client_state), Purpose::State { .. }) => {
-                    client_state
-                        .transform
-                        .show(&client_state.inputs, &row.key, &row.value)
+                (Some(client), Purpose::State { .. }) => {
+                    client
+                        .transform()
+                        .show(client.inputs(), &row.key, &row.value)
                 }
-                (Some(client_state), Purpose::Resync { now, .. }) => {
-                    client_state.resync(now, row, out);
+                (Some(client), Purpose::Resync { now, .. }) => {
+                    client.resync(now, row, out);
                     None
                 }
             };
             shown.inspect(|shown| write_event(out, "ADDED", shown));
         }
-        pass.after = rows.last().map(|row| row.key.clone());
         match &mut pass.purpose {
             Purpose::Resync { stale: true, .. } if !out.is_empty() => {
                 out.clear();
@@ -262,9 +289,9 @@ impl WatchStream {
             }
             Purpose::Resync { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
             Purpose::Resync { now, at, sent, .. } => {
-                self.client_state
+                self.client
                     .iter_mut()
-                    .for_each(|client_state| client_state.resynced(now.clone()));
+                    .for_each(|client| client.resynced(now.clone()));
                 if *sent {
                     self.watcher.rewind(*at);
                     self.bookmark(out);
@@ -285,8 +312,8 @@ impl WatchStream {
     fn end(&mut self, out: &mut Vec<u8>) {
         self.watcher.skip_quiet_versions();
         self.bookmark(out);
-        if let Some(client_state) = &self.client_state {
-            client_state.checkpoint(self.watcher.cursor());
+        if let Some(client) = &self.client {
+            client.checkpoint(self.watcher.cursor());
         }
         self.stage = Stage::Ended;
     }

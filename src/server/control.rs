@@ -197,7 +197,7 @@ impl Control {
             }
             (Command::Attaching, role) => {
                 if let Some(edge) = role.edge() {
-                    edge.renderer.forget_redirection().await;
+                    edge.node.bypass.forget_redirect().await;
                 }
                 return Ok(());
             }

@@ -22,10 +22,11 @@ use crate::autonomy::Manager;
 use crate::cache::{Cache, Change, NEVER_STORED, Outcome, Stale};
 use crate::compat::yurthub::import::{self, Import};
 use crate::config::Configuration;
+use crate::node::Node;
 use crate::render::{self, PodListener, Reader, Renderer, Warnings};
 use crate::store::{Store, Tier};
 use crate::upstream::{Credential, Outgoing, Patience, Upstream};
-use crate::writes::{Chore, Writes};
+use crate::writes::{Row, Rule, Writes};
 
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
@@ -43,11 +44,12 @@ pub struct EdgeSettings {
 pub struct Edge {
     pub store: Store,
     pub cache: Arc<Cache>,
+    pub(super) node: Arc<Node>,
     pub(super) renderer: Arc<Renderer>,
     pub manager: Arc<Manager>,
     upstream: Arc<Upstream>,
     auth: Arc<Auth>,
-    writes: Arc<Writes>,
+    writes: Writes,
     warnings: Warnings,
 }
 
@@ -67,34 +69,30 @@ impl Edge {
             upstream.clone(),
             auth.clone(),
         );
-        let renderer = Renderer::start(node, settings.present, &store, cache.clone(), listener);
+        let model = Node::start(node, &store, &upstream, &auth, &cache);
+        let renderer = Renderer::start(model.clone(), settings.present, cache.clone(), listener);
         let import = Import {
             node: node.into(),
             store: store.clone(),
             upstream: upstream.clone(),
             auth: auth.clone(),
             cache: cache.clone(),
-            renderer: renderer.clone(),
+            model: model.clone(),
         };
         let imported = import.start(settings.import);
         Arc::new(Self {
-            writes: Writes::start(
-                node,
-                upstream.clone(),
-                cache.clone(),
-                renderer.clone(),
-                auth.clone(),
-            ),
+            writes: Writes::new(model.clone(), upstream.clone(), cache.clone(), auth.clone()),
             manager: Manager::start(
-                node,
+                model.clone(),
                 store.clone(),
                 upstream.clone(),
                 cache.clone(),
-                renderer.clone(),
+                &renderer,
                 auth.clone(),
                 imported,
                 settings.configuration,
             ),
+            node: model,
             store,
             upstream,
             cache,
@@ -110,16 +108,16 @@ impl Edge {
         mut head: Parts,
         body: Incoming,
     ) -> Answer {
-        let chore = self.writes.chore(&head.method, &call);
+        let row = self.writes.classify(&head.method, &call);
         let reader = Reader {
             caller: Caller::node(),
             name: Reader::name_in(&head),
         };
-        if chore == Some(Chore::RenewLease) || reader.is_kubelet() {
+        if row.is_some_and(Row::renews_lease) || reader.is_kubelet() {
             self.manager.clients.kubelet_called();
-            self.renderer.kubelet_called();
+            self.node.bypass.kubelet_called();
         }
-        let Some(chore) = chore else {
+        let Some(row) = row else {
             return self
                 .dispatch(&reader, call, Outgoing::new(head, payload(body)))
                 .await;
@@ -127,10 +125,10 @@ impl Edge {
         answer(match Limited::new(body, MAX_BODY_BYTES).collect().await {
             Ok(body) => {
                 let mut body = body.to_bytes();
-                if chore == Chore::NodeStatus {
+                if row.rule == Rule::StoredNode {
                     body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;
                 }
-                let handling = self.writes.handle(chore, &call, head, body);
+                let handling = self.writes.handle(row, &call, head, body);
                 match (Box::pin(handling).await, &call) {
                     (reply, RequestInfo::Write(write)) => {
                         self.renderer.object(&reader, &write.target, reply).await

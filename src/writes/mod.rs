@@ -1,7 +1,6 @@
-//! kubelet's own writes. Online they go to the server like any other. Offline these few are
-//! answered here, because refusing them would stop pods or fill the journal.
+//! The writes in the [table](table). Each is sent to the API server, and its result is recorded. If
+//! the server does not take it, its rule may answer instead.
 
-mod status;
 mod status_patch;
 mod table;
 mod token;
@@ -9,178 +8,257 @@ mod token;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use hyper::header::CONTENT_TYPE;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
+use serde_json::Value;
 
-use status_patch::StatusPatch;
-pub use table::Chore;
+pub use table::{Row, Rule};
 
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
-use crate::api::path::Resource;
-use crate::api::request::RequestInfo;
+use crate::api::object::{self, Object};
+use crate::api::path::{Resource, Target};
+use crate::api::request::{RequestInfo, Write};
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::auth::{Auth, Caller};
 use crate::cache::Cache;
-use crate::render::{Reader, Renderer};
+use crate::node::{LocalStatus, Node, Token};
+use crate::render::Reader;
 use crate::upstream::{Credential, Outgoing, Patience, Payload, Upstream, UpstreamError};
+use status_patch::StatusPatch;
+use table::Owner;
+use token::Tokens;
 
 pub struct Writes {
-    node: String,
+    node: Arc<Node>,
     upstream: Arc<Upstream>,
     cache: Arc<Cache>,
-    renderer: Arc<Renderer>,
-    auth: Arc<Auth>,
-    statuses: status::Statuses,
-    /// The pods that were last given a placeholder, so that each is logged once.
-    placeholders: parking_lot::Mutex<std::collections::VecDeque<String>>,
+    tokens: Tokens,
+}
+
+/// A request that has a row.
+struct Request<'a> {
+    row: &'a Row,
+    method: Method,
+    target: &'a Target,
+    content_type: Option<HeaderValue>,
+    body: Bytes,
+    is_kubelets: bool,
+    /// Set if the cache keeps the object that the server answers with.
+    cached: Option<&'a Write>,
+    /// Set if it asks for a token that is bound to a pod.
+    token: Option<Token>,
+}
+
+/// Why the server has not taken a write.
+#[derive(Clone, Copy, PartialEq)]
+enum Unheard {
+    /// A server that is recovering may give this code to any of kubelet's writes.
+    Refused(StatusCode),
+    /// The server is slow, or has dropped one connection.
+    NoReply,
+    Offline,
+}
+
+impl Request<'_> {
+    /// Only kubelet repeats what the cloud has not heard. Anyone else's patch would be lost.
+    fn repeated_patch(&self, stored: &Reply) -> Option<(StatusPatch, Value)> {
+        let patch = StatusPatch::parse(self.content_type.as_ref()?, &self.body)?;
+        let object = serde_json::from_slice(stored.body()).ok()?;
+        (self.is_kubelets && patch.will_be_repeated(&object)).then_some((patch, object))
+    }
+
+    fn key(&self) -> String {
+        object::key(&self.target.namespace, &self.target.name)
+    }
 }
 
 impl Writes {
-    pub fn start(
-        node: &str,
+    pub fn new(
+        node: Arc<Node>,
         upstream: Arc<Upstream>,
         cache: Arc<Cache>,
-        renderer: Arc<Renderer>,
         auth: Arc<Auth>,
-    ) -> Arc<Self> {
-        let writes = Arc::new(Self {
-            node: node.into(),
+    ) -> Self {
+        let tokens = Tokens::new(auth);
+        Self {
+            node,
             upstream,
             cache,
-            renderer,
-            auth,
-            statuses: Default::default(),
-            placeholders: Default::default(),
-        });
-        tokio::spawn(writes.clone().settle_statuses());
-        writes
+            tokens,
+        }
     }
 
-    pub fn chore(&self, method: &Method, call: &RequestInfo) -> Option<Chore> {
-        Chore::of(method, call, &self.node)
+    pub fn classify(&self, method: &Method, call: &RequestInfo) -> Option<&'static Row> {
+        Row::of(method, call, &self.node.name)
     }
 
-    pub async fn handle(
-        &self,
-        chore: Chore,
-        call: &RequestInfo,
-        head: Parts,
-        body: Bytes,
-    ) -> Reply {
-        let mut request = Outgoing::new(head, Payload::Whole(body.clone()));
-        if let Chore::Token {
-            namespace,
-            service_account,
-        } = &chore
-        {
-            return self.token(namespace, service_account, request, &body).await;
-        }
-        request.heartbeat = chore.is_heartbeat();
-        let method = request.head.method.clone();
-        let content_type = request.head.headers.get(CONTENT_TYPE).cloned();
-        // Only kubelet repeats what the cloud has not heard. Anyone else's patch would be lost.
-        let is_kubelet = Reader::name_in(&request.head) == "kubelet";
-        let patch = || StatusPatch::parse(content_type.as_ref()?, &body).filter(|_| is_kubelet);
-        let write = match call {
-            RequestInfo::Write(write) if self.cache.records_write(&Caller::node(), write) => {
-                Some(write)
-            }
-            _ => None,
+    pub async fn handle(&self, row: &Row, call: &RequestInfo, head: Parts, body: Bytes) -> Reply {
+        let nothing = Target::default();
+        let target = table::target_of(call).unwrap_or(&nothing);
+        let is_token = row.rule == Rule::LastToken;
+        let request = Request {
+            row,
+            method: head.method.clone(),
+            target,
+            content_type: head.headers.get(CONTENT_TYPE).cloned(),
+            is_kubelets: Reader::name_in(&head) == "kubelet",
+            cached: match call {
+                RequestInfo::Write(it) if self.cache.records_write(&Caller::node(), it) => Some(it),
+                _ => None,
+            },
+            token: is_token.then(|| token::requested(target, &body)).flatten(),
+            body,
         };
-        let is_cheaper =
-            chore == Chore::NodeStatus && write.is_some() && request.prefers_protobuf();
-        let protobuf = self.cache.node_protobuf().filter(|_| is_cheaper);
-        if write.is_some() && protobuf.is_none() {
-            request.ask_for_json(&[MediaType::Full]);
-        }
-        let registered = || {
-            self.cache
-                .stored_object(Resource::core("nodes"), "", &self.node)
-        };
-        let patience = if chore == Chore::Register && registered().await.is_none() {
-            Patience::Full
-        } else {
-            Patience::Brief
-        };
-        let cause = match self.send(request, patience).await {
-            Ok(mut reply) => {
-                protobuf.inspect(|protobuf| protobuf.make_json(&mut reply));
-                if let Some(write) = write {
-                    self.cache
-                        .written(&Caller::node(), write, &method, &reply)
-                        .await;
-                }
-                if let Chore::PodStatus { namespace, name } = &chore {
-                    if reply.status().is_success() {
-                        self.status_was_heard(namespace, name);
-                    } else if is_unheard(reply.status()) {
-                        // kubelet is told, and tries again; but the power may go first.
-                        self.keep_status(namespace, name, patch()).await;
-                    }
-                }
+        let (unheard, refusal) = match self.send(&request, head).await {
+            Ok(reply) if reply.status().is_success() => {
+                self.record(&request, &reply).await;
                 return reply;
             }
-            Err(cause) => cause,
-        };
-
-        // A server that is slow, or has dropped one connection, is not away.
-        let is_away = matches!(cause, UpstreamError::NodeRejected)
-            || !self.upstream.link().serves(&Credential::Node);
-        let is_own = || table::name_in(&body).is_some_and(|name| name == self.node);
-        let echo = |code: StatusCode| {
-            let mut reply = json_reply(code, body.clone());
-            if let Some(value) = &content_type {
-                reply.headers_mut().insert(CONTENT_TYPE, value.clone());
+            Ok(reply) if reply.status() == 403 || is_no_answer(reply.status()) => {
+                (Unheard::Refused(reply.status()), reply)
             }
-            reply
-        };
-        let answer = match chore {
-            Chore::Register if is_own() => registered()
-                .await
-                .map(|_| already_exists("nodes", &self.node)),
-            Chore::PodStatus { namespace, name } => {
-                let kept = self.keep_status(&namespace, &name, patch()).await;
-                kept.filter(|_| is_away)
+            Ok(reply) => return reply,
+            Err(cause) => {
+                let why = match (is_token, &request.token) {
+                    (false, _) => "",
+                    (true, None) => ", and only tokens that are bound to a pod are kept",
+                    (true, Some(_)) => ", and the pod is not one of this node's",
+                };
+                let is_offline = matches!(cause, UpstreamError::NodeRejected)
+                    || !self.upstream.link().serves(&Credential::Node);
+                let unheard = if is_offline {
+                    Unheard::Offline
+                } else {
+                    Unheard::NoReply
+                };
+                (unheard, unavailable(&format!("{cause}{why}")))
             }
-            _ if !is_away => None,
-            Chore::ReadLease => Some(json_reply(StatusCode::OK, table::lease(&self.node))),
-            Chore::CreateLease if is_own() => Some(echo(StatusCode::CREATED)),
-            Chore::RenewLease if is_own() => Some(echo(StatusCode::OK)),
-            // With the cloud's copy kubelet keeps sending its whole difference, so the cloud
-            // catches up without any replay.
-            Chore::NodeStatus => registered().await.filter(|stored| {
-                let node = serde_json::from_slice(stored.body());
-                (patch().zip(node.ok())).is_some_and(|(patch, node)| patch.will_be_repeated(&node))
-            }),
-            _ => None,
         };
-        answer.unwrap_or_else(|| unavailable(&cause.to_string()))
+        self.answer(&request, unheard).await.unwrap_or(refusal)
     }
 
-    async fn local_pod(&self, namespace: &str, name: &str) -> Option<Reply> {
-        let pod = self
-            .cache
-            .stored_object(Resource::core("pods"), namespace, name)
-            .await?;
-        (crate::api::object::node_name(pod.body()) == self.node).then_some(pod)
-    }
-
-    async fn send(&self, request: Outgoing, patience: Patience) -> Result<Reply, UpstreamError> {
+    async fn send(&self, request: &Request<'_>, head: Parts) -> Result<Reply, UpstreamError> {
+        // A write that has no stored answer waits longer for the link.
+        let has_answer = match (request.row.rule, &request.token) {
+            (Rule::AlreadyExists, _) => self.stored_node().await.is_some(),
+            (_, Some(token)) => self.tokens.has(token).await,
+            (rule, None) => rule != Rule::LastToken,
+        };
+        let patience = if has_answer {
+            Patience::Brief
+        } else {
+            Patience::Full
+        };
+        let mut outgoing = Outgoing::new(head, Payload::Whole(request.body.clone()));
+        outgoing.heartbeat = request.row.is_heartbeat();
+        let is_cached = request.cached.is_some();
+        let is_cheaper = request.row.rule == Rule::StoredNode && outgoing.prefers_protobuf();
+        let protobuf = (self.cache.node_protobuf()).filter(|_| is_cached && is_cheaper);
+        if (is_cached || request.token.is_some()) && protobuf.is_none() {
+            outgoing.ask_for_json(&[MediaType::Full]);
+        }
         if !self.upstream.is_online(&Credential::Node, patience).await {
             return Err(self.upstream.obstacle());
         }
-        let reply = self.upstream.fetch(&Credential::Node, request).await?;
+        let mut reply = self.upstream.fetch(&Credential::Node, outgoing).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {
-            Err(UpstreamError::NodeRejected)
-        } else {
-            Ok(reply)
+            return Err(UpstreamError::NodeRejected);
+        }
+        protobuf.inspect(|protobuf| protobuf.make_json(&mut reply));
+        Ok(reply)
+    }
+
+    /// Takes in the reply to a write that succeeded.
+    async fn record(&self, request: &Request<'_>, reply: &Reply) {
+        if let Some(write) = request.cached {
+            let (caller, method) = (Caller::node(), &request.method);
+            self.cache.written(&caller, write, method, reply).await;
+        }
+        if let Some(token) = &request.token {
+            self.tokens.record(token, reply).await;
+        }
+        if request.row.rule == Rule::LocalStatus {
+            self.node.statuses.heard(&request.key());
         }
     }
-}
 
-/// Whether a server that is recovering may say this to any of kubelet's writes.
-fn is_unheard(code: StatusCode) -> bool {
-    code == StatusCode::FORBIDDEN || is_no_answer(code)
+    /// `None` if the rule does not apply after all.
+    async fn answer(&self, request: &Request<'_>, unheard: Unheard) -> Option<Reply> {
+        let (Request { row, body, .. }, node) = (request, &self.node.name);
+        if row.owner == Owner::NewNode && table::name_in(body)? != *node {
+            return None;
+        }
+        match (row.rule, unheard) {
+            (Rule::AlreadyExists, Unheard::NoReply | Unheard::Offline) => {
+                (self.stored_node().await).map(|_| already_exists("nodes", node))
+            }
+            (Rule::InventedLease, Unheard::Offline) => {
+                Some(json_reply(StatusCode::OK, table::lease(node)))
+            }
+            (Rule::Echo, Unheard::Offline) => {
+                let mut reply = match request.method {
+                    Method::POST => json_reply(StatusCode::CREATED, body.clone()),
+                    _ => json_reply(StatusCode::OK, body.clone()),
+                };
+                if let Some(value) = &request.content_type {
+                    reply.headers_mut().insert(CONTENT_TYPE, value.clone());
+                }
+                Some(reply)
+            }
+            (Rule::StoredNode, Unheard::Offline) => {
+                (self.stored_node().await).filter(|node| request.repeated_patch(node).is_some())
+            }
+            // Online kubelet is told, and tries again; but the power may go first.
+            (Rule::LocalStatus, _) => {
+                (self.keep_status(request).await).filter(|_| unheard == Unheard::Offline)
+            }
+            (Rule::LastToken, _) => self.last_token(request, unheard).await,
+            _ => None,
+        }
+    }
+
+    /// Returns the cloud's copy of the pod.
+    async fn keep_status(&self, request: &Request<'_>) -> Option<Reply> {
+        let stored = self.local_pod(request, &request.target.name).await?;
+        let (patch, mut pod) = request.repeated_patch(&stored)?;
+        let earlier = self.node.statuses.get(&request.key()).await;
+        let finished = earlier.filter(|it| it.finished && pod["metadata"]["uid"] == it.uid);
+        // The difference is from what kubelet was shown.
+        let mut merged = (finished.as_ref()).map_or_else(|| pod["status"].take(), |it| it.status());
+        patch.apply_to(&mut merged);
+        *pod.get_mut("status")? = merged;
+        let status = LocalStatus::of(&pod);
+        if status.finished || finished.is_none() {
+            self.node.statuses.set(&request.key(), status).await;
+        }
+        Some(stored)
+    }
+
+    async fn last_token(&self, request: &Request<'_>, unheard: Unheard) -> Option<Reply> {
+        let token = request.token.as_ref()?;
+        // A server that is recovering must not stop a boot. But a ready one will soon give a real
+        // token, which is worth the wait if none is on record.
+        if let Unheard::Refused(code) = unheard
+            && !self.tokens.has(token).await
+            && !(is_no_answer(code) && self.upstream.recheck_readiness().is_zero())
+        {
+            return None;
+        }
+        let stored = self.local_pod(request, &token.pod_name).await?;
+        (Object::parse(stored.body()).ok()?.metadata.uid == token.pod_uid).then_some(())?;
+        Some(self.tokens.replay(token).await)
+    }
+
+    async fn stored_node(&self) -> Option<Reply> {
+        let nodes = Resource::core("nodes");
+        self.cache.stored_object(nodes, "", &self.node.name).await
+    }
+
+    async fn local_pod(&self, request: &Request<'_>, name: &str) -> Option<Reply> {
+        let (pods, namespace) = (Resource::core("pods"), &request.target.namespace);
+        let pod = self.cache.stored_object(pods, namespace, name).await?;
+        (object::node_name(pod.body()) == self.node.name).then_some(pod)
+    }
 }

@@ -5,8 +5,7 @@ use serde_json::Value;
 
 use crate::api::object::items;
 use crate::api::{STRATEGIC_PATCH, patch};
-
-pub const MERGE_PATCH: &str = "application/merge-patch+json";
+use crate::node::MERGE_PATCH;
 
 pub struct StatusPatch {
     status: Option<Value>,

@@ -1,4 +1,7 @@
-//! Which of the node's requests are housekeeping. Pure.
+//! The writes that may succeed offline. All others get 503. Pure.
+//!
+//! To add one, add a row to [`TABLE`] and a case to its test. A new [`Rule`] also takes an arm in
+//! `Writes::answer`.
 
 use hyper::Method;
 
@@ -7,66 +10,94 @@ use crate::api::path::Target;
 use crate::api::protobuf::wire::{MAGIC, values};
 use crate::api::request::{Get, RequestInfo, Subject};
 
-const LEASES: &str = "kube-node-lease";
+const NODE_LEASES: &str = "kube-node-lease";
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Chore {
-    Register,
-    ReadLease,
-    CreateLease,
-    RenewLease,
-    NodeStatus,
-    PodStatus {
-        namespace: String,
-        name: String,
-    },
-    Token {
-        namespace: String,
-        service_account: String,
-    },
+/// How a write is answered when the API server does not answer it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// A create of what is stored gets 409.
+    AlreadyExists,
+    /// The body is sent back, and is never stored or replayed.
+    Echo,
+    /// kubelet gets a Lease to renew.
+    InventedLease,
+    /// kubelet gets the cloud's copy. It then keeps sending its whole difference from that, so the
+    /// cloud catches up without any replay.
+    StoredNode,
+    /// The same for a pod, whose status is also kept on flash and shown to other readers.
+    LocalStatus,
+    /// The last real token for that account, pod and audience.
+    LastToken,
 }
 
-impl Chore {
-    pub fn of(method: &Method, call: &RequestInfo, node: &str) -> Option<Self> {
-        let Target {
-            resource,
-            namespace,
-            name,
-            subresource,
-        } = match call {
-            RequestInfo::Write(write) => &write.target,
-            RequestInfo::Get(Get {
-                subject: Subject::Object(target),
-                ..
-            }) => target,
-            _ => return None,
-        };
-        // Any other Lease is someone's leader election, which must not be faked.
-        let lease = resource.is("coordination.k8s.io", "leases") && namespace == LEASES;
-        let core = |plural: &str| resource.is("", plural);
-        Some(match (method.as_str(), subresource.as_str()) {
-            ("GET", "") if lease && name == node => Self::ReadLease,
-            ("PUT", "") if lease && name == node => Self::RenewLease,
-            ("POST", "") if lease && name.is_empty() => Self::CreateLease,
-            ("POST", "") if core("nodes") && name.is_empty() => Self::Register,
-            ("PATCH" | "PUT", "status") if core("nodes") && name == node => Self::NodeStatus,
-            ("PATCH" | "PUT", "status") if core("pods") => Self::PodStatus {
-                namespace: namespace.clone(),
-                name: name.clone(),
-            },
-            ("POST", "token") if core("serviceaccounts") => Self::Token {
-                namespace: namespace.clone(),
-                service_account: name.clone(),
-            },
-            _ => return None,
+/// Whose the object must be. What the path does not tell is checked before a local answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// The path names this node.
+    Node,
+    /// The path names nothing, and the body names this node.
+    NewNode,
+    /// The object is a pod of this node, or is bound to one.
+    Pod,
+}
+
+pub struct Row {
+    methods: &'static [&'static str],
+    /// The group, the resource and the subresource.
+    resource: [&'static str; 3],
+    pub owner: Owner,
+    pub rule: Rule,
+}
+
+const LEASES: [&str; 3] = ["coordination.k8s.io", "leases", ""];
+
+#[rustfmt::skip]
+static TABLE: [Row; 7] = [
+    Row { methods: &["POST"], resource: ["", "nodes", ""], owner: Owner::NewNode, rule: Rule::AlreadyExists },
+    Row { methods: &["GET"], resource: LEASES, owner: Owner::Node, rule: Rule::InventedLease },
+    Row { methods: &["POST"], resource: LEASES, owner: Owner::NewNode, rule: Rule::Echo },
+    Row { methods: &["PUT"], resource: LEASES, owner: Owner::Node, rule: Rule::Echo },
+    Row { methods: &["PATCH", "PUT"], resource: ["", "nodes", "status"], owner: Owner::Node, rule: Rule::StoredNode },
+    Row { methods: &["PATCH", "PUT"], resource: ["", "pods", "status"], owner: Owner::Pod, rule: Rule::LocalStatus },
+    Row { methods: &["POST"], resource: ["", "serviceaccounts", "token"], owner: Owner::Pod, rule: Rule::LastToken },
+];
+
+impl Row {
+    /// The row for a request that the node makes.
+    pub fn of(method: &Method, call: &RequestInfo, node: &str) -> Option<&'static Self> {
+        let target = target_of(call)?;
+        TABLE.iter().find(|row| {
+            let [group, plural, subresource] = row.resource;
+            row.methods.contains(&method.as_str())
+                && target.resource.is(group, plural)
+                && target.subresource == subresource
+                // Any other Lease is someone's leader election, which must not be faked.
+                && (row.resource != LEASES || target.namespace == NODE_LEASES)
+                && match row.owner {
+                    Owner::Node => target.name == node,
+                    Owner::NewNode => target.name.is_empty(),
+                    Owner::Pod => true,
+                }
         })
     }
 
     pub fn is_heartbeat(&self) -> bool {
-        matches!(
-            self,
-            Self::ReadLease | Self::CreateLease | Self::RenewLease | Self::NodeStatus
-        )
+        self.resource == LEASES || self.rule == Rule::StoredNode
+    }
+
+    pub fn renews_lease(&self) -> bool {
+        self.resource == LEASES && self.methods == ["PUT"]
+    }
+}
+
+pub fn target_of(call: &RequestInfo) -> Option<&Target> {
+    match call {
+        RequestInfo::Write(write) => Some(&write.target),
+        RequestInfo::Get(Get {
+            subject: Subject::Object(target),
+            ..
+        }) => Some(target),
+        _ => None,
     }
 }
 
@@ -88,7 +119,7 @@ pub fn name_in(body: &[u8]) -> Option<String> {
 pub fn lease(node: &str) -> String {
     serde_json::json!({
         "kind": "Lease", "apiVersion": "coordination.k8s.io/v1",
-        "metadata": {"name": node, "namespace": LEASES, "resourceVersion": "1"},
+        "metadata": {"name": node, "namespace": NODE_LEASES, "resourceVersion": "1"},
         "spec": {"holderIdentity": node, "leaseDurationSeconds": 40},
     })
     .to_string()
@@ -96,42 +127,42 @@ pub fn lease(node: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::Rule::*;
     use super::*;
 
-    fn chore(method: &str, uri: &str) -> Option<Chore> {
-        let head = hyper::Request::builder()
-            .method(method)
-            .uri(uri)
-            .body(())
-            .unwrap()
-            .into_parts()
-            .0;
-        Chore::of(&head.method, &RequestInfo::parse(&head), "edge-1")
-    }
-
     #[test]
-    fn only_the_nodes_own_heartbeats_are_chores() {
-        let leases = "/apis/coordination.k8s.io/v1/namespaces";
-        assert_eq!(
-            chore(
-                "PUT",
-                &format!("{leases}/kube-node-lease/leases/edge-1?timeout=10s")
-            ),
-            Some(Chore::RenewLease)
-        );
-        assert_eq!(
-            chore("PATCH", "/api/v1/nodes/edge-1/status"),
-            Some(Chore::NodeStatus)
-        );
-        for (method, uri) in [
-            ("PUT", format!("{leases}/kube-node-lease/leases/edge-2")),
-            ("PUT", format!("{leases}/kube-system/leases/edge-1")),
-            ("DELETE", format!("{leases}/kube-node-lease/leases/edge-1")),
-            ("PATCH", "/api/v1/nodes/edge-2/status".into()),
-            ("PATCH", "/api/v1/nodes/edge-1".into()),
-            ("PATCH", "/api/v1/namespaces/a/pods/b".into()),
+    fn only_these_requests_of_the_node_have_an_offline_rule() {
+        for (request, rule) in [
+            ("POST /nodes", Some(AlreadyExists)),
+            ("PATCH /nodes/edge-1/status", Some(StoredNode)),
+            ("PUT /nodes/edge-1/status", Some(StoredNode)),
+            ("PATCH /nodes/edge-2/status", None),
+            ("PATCH /nodes/edge-1", None),
+            ("GET /kube-node-lease/leases/edge-1", Some(InventedLease)),
+            ("POST /kube-node-lease/leases", Some(Echo)),
+            ("PUT /kube-node-lease/leases/edge-1?timeout=10s", Some(Echo)),
+            ("PUT /kube-node-lease/leases/edge-2", None),
+            ("DELETE /kube-node-lease/leases/edge-1", None),
+            ("PUT /kube-system/leases/edge-1", None),
+            ("PATCH /a/pods/b/status", Some(LocalStatus)),
+            ("PATCH /a/pods/b", None),
+            ("POST /a/serviceaccounts/b/token", Some(LastToken)),
+            ("POST /a/events", None),
         ] {
-            assert_eq!(chore(method, &uri), None, "{method} {uri}");
+            let (method, path) = request.split_once(' ').unwrap();
+            let base = match path {
+                _ if path.starts_with("/nodes") => "/api/v1",
+                _ if path.contains("/leases") => "/apis/coordination.k8s.io/v1/namespaces",
+                _ => "/api/v1/namespaces",
+            };
+            let builder = hyper::Request::builder().method(method);
+            let (head, ()) = builder
+                .uri([base, path].concat())
+                .body(())
+                .unwrap()
+                .into_parts();
+            let row = Row::of(&head.method, &RequestInfo::parse(&head), "edge-1");
+            assert_eq!(row.map(|row| row.rule), rule, "{request}");
         }
     }
 

@@ -1,19 +1,20 @@
 //! TokenRequests: recorded online, and answered from the record offline.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
-use serde_json::{Value, json};
+use parking_lot::Mutex;
+use serde_json::json;
 
-use super::{Writes, is_unheard};
 use crate::api::body::Reply;
-use crate::api::media_type::MediaType;
-use crate::api::object::Object;
+use crate::api::path::Target;
 use crate::api::status;
-use crate::api::token::{BoundPod, TokenRequest, issued};
-use crate::auth::{PLACEHOLDER, Tokens};
+use crate::api::token::{TokenRequest, issued};
+use crate::auth::{Auth, PLACEHOLDER};
+use crate::node::Token;
 use crate::telemetry::text::timestamp;
-use crate::upstream::{Outgoing, Patience};
 
 const LOGGED_PLACEHOLDERS: usize = 256;
 
@@ -21,114 +22,66 @@ const LOGGED_PLACEHOLDERS: usize = 256;
 const CLAIMED_LIFETIME_SECONDS: u64 = 600;
 const CLAIMED_REMAINDER: Duration = Duration::from_secs(150);
 
-impl Writes {
-    pub(super) async fn token(
-        &self,
-        namespace: &str,
-        service_account: &str,
-        mut request: Outgoing,
-        body: &[u8],
-    ) -> Reply {
-        let Some(TokenRequest {
-            audiences,
-            pod: Some(pod),
-        }) = TokenRequest::parse(body)
-        else {
-            let refusal = |cause: crate::upstream::UpstreamError| {
-                status::unavailable(&format!(
-                    "{cause}, and only tokens that are bound to a pod are kept"
-                ))
-            };
-            return self
-                .send(request, Patience::Full)
-                .await
-                .unwrap_or_else(refusal);
-        };
-        let tokens = &self.auth.tokens;
-        let key = Tokens::key(namespace, service_account, &pod.uid, &audiences);
-        let on_record = tokens.has(&key).await;
-        request.ask_for_json(&[MediaType::Full]);
+/// The token that a request asks for; `None` unless it is bound to a pod.
+pub fn requested(account: &Target, body: &[u8]) -> Option<Token> {
+    let TokenRequest { audiences, pod } = TokenRequest::parse(body)?;
+    pod.map(|pod| Token {
+        namespace: account.namespace.clone(),
+        service_account: account.name.clone(),
+        pod_uid: pod.uid,
+        audiences,
+        pod_name: pod.name,
+    })
+}
 
-        let refusal = match self
-            .send(
-                request,
-                if on_record {
-                    Patience::Brief
-                } else {
-                    Patience::Full
-                },
-            )
-            .await
-        {
-            Ok(reply) if reply.status().is_success() => {
-                if let Some(token) = issued(&reply) {
-                    self.auth
-                        .record_token(namespace, service_account, &pod.uid, &audiences, token)
-                        .await;
-                }
-                return reply;
-            }
-            // A server that is recovering must not stop a boot.
-            Ok(reply) if on_record && is_unheard(reply.status()) => reply,
-            // A ready one will soon give a real token, which is worth the wait.
-            Ok(reply)
-                if status::is_no_answer(reply.status())
-                    && self.upstream.recheck_readiness().is_zero() =>
-            {
-                reply
-            }
-            Ok(reply) => return reply,
-            Err(cause) => {
-                status::unavailable(&format!("{cause}, and the pod is not one of this node's"))
-            }
-        };
-        let resident = self.local_pod(namespace, &pod.name).await;
-        if !resident.is_some_and(|stored| {
-            Object::parse(stored.body()).is_ok_and(|stored| stored.metadata.uid == pod.uid)
-        }) {
-            return refusal;
-        }
-        let token = match tokens.replay(&key).await {
-            None if audiences.is_empty() => self.auth.pass(&pod.uid).await,
-            recorded => recorded,
-        };
-        let token = token.unwrap_or_else(|| self.placeholder(namespace, &pod));
-        status::json_reply(
-            StatusCode::CREATED,
-            token_reply(namespace, service_account, &pod, &audiences, &token).to_string(),
-        )
+pub struct Tokens {
+    auth: Arc<Auth>,
+    /// The pods that were last given a placeholder, so that each is logged once.
+    placeholders: Mutex<VecDeque<String>>,
+}
+
+impl Tokens {
+    pub fn new(auth: Arc<Auth>) -> Self {
+        let placeholders = Mutex::default();
+        Self { auth, placeholders }
     }
 
-    fn placeholder(&self, namespace: &str, pod: &BoundPod) -> String {
+    pub async fn has(&self, token: &Token) -> bool {
+        self.auth.tokens.has(&token.key()).await
+    }
+
+    pub async fn record(&self, token: &Token, reply: &Reply) {
+        if let Some(issued) = issued(reply) {
+            token.record(&self.auth, issued).await;
+        }
+    }
+
+    pub async fn replay(&self, token: &Token) -> Reply {
+        let last = match self.auth.tokens.replay(&token.key()).await {
+            None if token.audiences.is_empty() => self.auth.pass(&token.pod_uid).await,
+            recorded => recorded,
+        };
+        let expiry = SystemTime::now().max(SystemTime::UNIX_EPOCH) + CLAIMED_REMAINDER;
+        let mut reply = token.request(CLAIMED_LIFETIME_SECONDS);
+        reply["metadata"] = json!({"name": token.service_account, "namespace": token.namespace});
+        reply["status"] = json!({
+            "token": last.unwrap_or_else(|| self.placeholder(token)),
+            "expirationTimestamp": timestamp(expiry),
+        });
+        status::json_reply(StatusCode::CREATED, reply.to_string())
+    }
+
+    fn placeholder(&self, token: &Token) -> String {
         let mut logged = self.placeholders.lock();
-        if !logged.contains(&pod.uid) {
+        if !logged.contains(&token.pod_uid) {
             tracing::warn!(
-                "no token is on record for pod {namespace:?}/{:?}; it gets a placeholder that grants nothing until the link is back",
-                pod.name
+                "no token is on record for pod {:?}/{:?}; it gets a placeholder that grants nothing until the link is back",
+                token.namespace,
+                token.pod_name
             );
             logged.truncate(LOGGED_PLACEHOLDERS);
-            logged.push_front(pod.uid.clone());
+            logged.push_front(token.pod_uid.clone());
         }
         PLACEHOLDER.into()
     }
-}
-
-fn token_reply(
-    namespace: &str,
-    service_account: &str,
-    pod: &BoundPod,
-    audiences: &[String],
-    token: &str,
-) -> Value {
-    let expiry = SystemTime::now().max(SystemTime::UNIX_EPOCH) + CLAIMED_REMAINDER;
-    json!({
-        "kind": "TokenRequest", "apiVersion": "authentication.k8s.io/v1",
-        "metadata": {"name": service_account, "namespace": namespace},
-        "spec": {
-            "audiences": audiences,
-            "expirationSeconds": CLAIMED_LIFETIME_SECONDS,
-            "boundObjectRef": {"kind": "Pod", "apiVersion": "v1", "name": pod.name, "uid": pod.uid},
-        },
-        "status": {"token": token, "expirationTimestamp": timestamp(expiry)},
-    })
 }

@@ -15,10 +15,10 @@ use clap::ValueEnum;
 use serde_json::Value;
 
 pub use topology::Topology;
-pub use trust::token_holders;
 
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
+use crate::node::CowMap;
 
 type Names = &'static [&'static str];
 
@@ -37,7 +37,7 @@ pub enum Filter {
     ImagePullPolicy,
 }
 
-/// All that filters know besides the object.
+/// All that filters and the overlay know of the cluster and the agent, besides the object.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Facts {
     pub node: String,
@@ -60,7 +60,9 @@ pub struct Facts {
     /// `None` if they could not be found out.
     pub pool_nodes: Option<BTreeSet<String>>,
     /// By the Service's key; only those that have one.
-    pub topologies: BTreeMap<String, Topology>,
+    pub topologies: CowMap<Topology>,
+    /// The Services with `publishNotReadyAddresses`.
+    pub always_ready: CowMap<()>,
 }
 
 impl Facts {

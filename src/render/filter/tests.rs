@@ -76,7 +76,7 @@ fn topology_keeps_what_is_near_and_everything_if_the_pool_is_unknown() {
         (Topology::Pool, false, 4),
     ] {
         let mut facts = facts();
-        facts.topologies.insert("n/s".into(), topology);
+        facts.topologies.set("n/s", Some(topology));
         facts.pool_nodes.take_if(|_| !pool_is_known);
         let shown = run(Filter::ServiceTopology, &facts, "n/s-1", slice.clone()).unwrap();
         assert_eq!(shown["endpoints"].as_array().unwrap().len(), left);

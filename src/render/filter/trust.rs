@@ -3,20 +3,17 @@
 //! Some clients read only the first certificate of `ca.crt`, so that must be the CA of whichever
 //! they dial. For most that is the agent. A pod that dials the API server gets the other order.
 
-use std::ops::Range;
-
 use serde_json::{Value, json};
 
 use super::{Facts, Filter};
 use crate::api::object::{items, items_mut, mentions};
-use crate::api::pod::{container_statuses, started};
+use crate::node::token_holders;
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
 /// The key in that ConfigMap that has the same certificates as `ca.crt`, the cluster's first.
 const CLUSTER_FIRST: &str = "cluster-first.crt";
 /// For a pod whose spec does not show that it dials the API server.
 const ANNOTATION: &str = "holdfast/dials-api-server";
-const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const HOST: &str = "KUBERNETES_SERVICE_HOST";
 
 impl Facts {
@@ -104,25 +101,10 @@ fn dials_server(facts: &Facts, pod: &Value) -> bool {
     };
     pod["metadata"]["annotations"][ANNOTATION] == "true"
         || containers(pod).any(names_server)
-        || !token_holders(pod, &facts.before_redirect).is_empty()
+        || (token_holders(&pod["spec"], &pod["status"]).iter())
+            .any(|(_, started)| facts.before_redirect.contains(started))
 }
 
 fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     items(pod, "/spec/initContainers").chain(items(pod, "/spec/containers"))
-}
-
-/// Those of a pod's running containers that hold a token for the API server, and started `during`
-/// these seconds.
-pub fn token_holders(pod: &Value, during: &Range<u64>) -> Vec<String> {
-    let holds_token = |name: &Value| {
-        containers(pod)
-            .filter(|container| container["name"] == *name)
-            .flat_map(|container| items(container, "/volumeMounts"))
-            .any(|mount| mount["mountPath"] == TOKEN_MOUNT)
-    };
-    container_statuses(&pod["status"])
-        .filter(|status| started(status, "running").is_some_and(|at| during.contains(&at)))
-        .filter(|status| holds_token(&status["name"]))
-        .filter_map(|status| status["name"].as_str().map(String::from))
-        .collect()
 }

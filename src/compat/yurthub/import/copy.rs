@@ -14,7 +14,7 @@ use crate::api::request::Selection;
 use crate::auth::Identity;
 use crate::cache::Seeding;
 use crate::host::blocking;
-use crate::needs::{self, Need};
+use crate::node::{self, Reference};
 use crate::render::FILTER_CONFIG;
 use crate::store::StoreError;
 
@@ -155,31 +155,30 @@ impl Copier<'_> {
     /// Only what the pods name: yurthub also keeps the Secrets of pods that have left.
     async fn needs(&mut self) {
         let pods = self.pods.found.iter();
-        let mut queue: Vec<Need> = pods
-            .filter_map(|pod| needs::of_pod(&pod.cached.json).ok())
-            .flat_map(|pod| pod.needs.into_iter().map(|needed| needed.need))
+        let mut queue: Vec<Reference> = pods
+            .filter_map(|pod| node::Pod::parse(&pod.cached.json).ok())
+            .flat_map(|pod| pod.references.into_iter().map(|(reference, _)| reference))
             .collect();
         let mut seen = BTreeSet::new();
-        while let Some(need) = queue.pop() {
-            let (kind, key) = match &need {
-                Need::ConfigMap { namespace, name } => (CONFIG_MAPS, object::key(namespace, name)),
-                Need::Secret { namespace, name } => (SECRETS, object::key(namespace, name)),
-                Need::Claim { namespace, name } => (CLAIMS, object::key(namespace, name)),
-                Need::Volume { name } => (VOLUMES, name.clone()),
-                Need::Attachment { name } => (ATTACHMENTS, name.clone()),
-                Need::CsiDriver { .. } | Need::RuntimeClass { .. } | Need::Token { .. } => continue,
+        while let Some(reference) = queue.pop() {
+            let Reference::Object(referred, key) = reference.clone() else {
+                continue;
             };
-            if !seen.insert(need) {
+            let kind = match referred {
+                node::Kind::ConfigMap => CONFIG_MAPS,
+                node::Kind::Secret => SECRETS,
+                node::Kind::PersistentVolumeClaim => CLAIMS,
+                node::Kind::PersistentVolume => VOLUMES,
+                node::Kind::VolumeAttachment => ATTACHMENTS,
+                node::Kind::CSIDriver | node::Kind::RuntimeClass => continue,
+            };
+            if !seen.insert(reference) {
                 continue;
             }
             let Ok(cached) = self.read(KUBELET, kind, &key).await else {
                 continue;
             };
-            let further = match kind {
-                CLAIMS => needs::of_claim(&cached.json).ok(),
-                VOLUMES => needs::of_volume(&cached.json, self.node).ok(),
-                _ => None,
-            };
+            let further = referred.references(&cached.json, self.node);
             queue.extend(further.into_iter().flatten());
             let _ = match kind {
                 CONFIG_MAPS | SECRETS => self.show(&Identity::Node, kind, &cached).await,

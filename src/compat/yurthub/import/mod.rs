@@ -20,7 +20,7 @@ pub use marker::Gaps;
 use crate::auth::Auth;
 use crate::cache::Cache;
 use crate::host::blocking;
-use crate::render::Renderer;
+use crate::node::Node;
 use crate::store::{Store, Tier};
 use crate::upstream::{Credential, Upstream};
 use copy::Copier;
@@ -52,7 +52,7 @@ pub struct Import {
     pub upstream: Arc<Upstream>,
     pub auth: Arc<Auth>,
     pub cache: Arc<Cache>,
-    pub renderer: Arc<Renderer>,
+    pub model: Arc<Node>,
 }
 
 /// What the import could not cover; `None` unless the node is relying on one.
@@ -149,7 +149,7 @@ impl Run {
             node,
             cache,
             auth,
-            renderer,
+            model,
             ..
         } = &self.import;
         let root = self.import.store.root_dir().to_owned();
@@ -176,8 +176,8 @@ impl Run {
         let mut may_mark = true;
         if decision == Decision::Replace {
             may_mark = cache.start_afresh().await;
-            renderer.forget_reports();
-            renderer.forget_redirection().await;
+            model.statuses.clear();
+            model.bypass.forget_redirect().await;
             self.markers.lock().0 = Some(Marker::met(fingerprint));
             self.progress.send_replace(());
         }

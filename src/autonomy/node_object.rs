@@ -1,0 +1,138 @@
+//! What the Node says of autonomy, and the patch that corrects it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::condition::Condition;
+use crate::api::object::items;
+use crate::api::path::Resource;
+use crate::cache::Cache;
+use crate::config::Mistake;
+use crate::policy::{self, Autonomy, BadDuration};
+use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
+
+const MAX_MISTAKES: usize = 5;
+
+/// What the agent reports besides the condition. `None` removes an annotation.
+pub type Annotations = BTreeMap<&'static str, Option<String>>;
+
+pub struct NodeObject {
+    uid: String,
+    pub autonomy: Result<Autonomy, BadDuration>,
+    pub condition: Option<Condition>,
+    last_transition: Value,
+    reported: Annotations,
+}
+
+impl NodeObject {
+    /// `None` also if it cannot be read just now.
+    pub async fn read(cache: &Cache, name: &str) -> Option<Self> {
+        let stored = cache
+            .stored_object(Resource::core("nodes"), "", name)
+            .await?;
+        let node: Value = serde_json::from_slice(stored.body()).ok()?;
+        let metadata = &node["metadata"];
+        let annotation = |key: &str| metadata["annotations"][key].as_str();
+        let condition = items(&node, "/status/conditions")
+            .find(|condition| condition["type"] == policy::CONDITION);
+        let reported = [
+            policy::AGENT_VERSION,
+            policy::CERTIFICATE_EXPIRY,
+            policy::CHECK,
+            policy::CONFIG_MISTAKES,
+        ];
+        Some(Self {
+            uid: metadata["uid"].as_str()?.into(),
+            autonomy: policy::autonomy_in(metadata),
+            condition: condition.and_then(|condition| Condition::deserialize(condition).ok()),
+            last_transition: condition.map_or(Value::Null, |condition| {
+                condition["lastTransitionTime"].clone()
+            }),
+            reported: reported
+                .into_iter()
+                .map(|key| (key, annotation(key).map(String::from)))
+                .collect(),
+        })
+    }
+
+    pub fn requests_autonomy(&self) -> bool {
+        self.autonomy
+            .as_ref()
+            .is_ok_and(|autonomy| *autonomy != Autonomy::No)
+    }
+
+    /// The controller has missed the agent's heartbeat.
+    pub fn has_lapsed(&self) -> bool {
+        (self.condition.as_ref()).is_some_and(|it| it.reason == policy::REASON_AGENT_GONE)
+    }
+
+    /// The item of the Node's conditions that says `next`.
+    pub fn entry(&self, next: &Condition, now: &str) -> Value {
+        let next = shown(next);
+        let same_status = (self.condition.as_ref()).is_some_and(|it| it.status == next.status);
+        json!({
+            "type": policy::CONDITION, "status": next.status, "reason": next.reason, "message": next.message,
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": if same_status { self.last_transition.clone() } else { now.into() },
+        })
+    }
+
+    /// A strategic merge patch, which leaves kubelet's conditions alone; `None` if nothing differs.
+    pub fn patch(
+        &self,
+        condition: Option<&Condition>,
+        mut annotations: Annotations,
+        now: &str,
+    ) -> Option<Value> {
+        annotations.retain(|key, value| self.reported.get(key) != Some(value));
+        let mut patch = json!({});
+        if !annotations.is_empty() {
+            patch["metadata"] = json!({"annotations": annotations});
+        }
+        if let Some(next) = condition.filter(|next| Some(shown(next)) != self.condition) {
+            patch["status"] = json!({"conditions": [self.entry(next, now)]});
+        }
+        (patch != json!({})).then_some(patch)
+    }
+
+    /// The event for a turn to bad or back.
+    pub fn event(&self, name: &str, next: Option<&Condition>, now: &str) -> Option<Value> {
+        let next = next.map(shown).filter(|next| {
+            next.is_bad() != self.condition.as_ref().is_some_and(Condition::is_bad)
+        })?;
+        let (kind, reason, message) = match next.is_bad() {
+            true => ("Warning", "AutonomyLost", next.message.as_str()),
+            false => (
+                "Normal",
+                "AutonomyRestored",
+                "Everything that a reboot needs is stored again",
+            ),
+        };
+        Some(json!({
+            "kind": "Event", "apiVersion": "v1",
+            "metadata": {"name": format!("{name:.200}{}{:016x}", if name.len() > 200 { "0." } else { "." }, fastrand::u64(..))},
+            "involvedObject": {"kind": "Node", "apiVersion": "v1", "name": name, "uid": self.uid},
+            "type": kind, "reason": reason, "message": message,
+            "source": {"component": "holdfast", "host": name},
+            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        }))
+    }
+}
+
+/// The value of [`policy::CONFIG_MISTAKES`].
+pub fn places_of(mistakes: &[Mistake]) -> Option<String> {
+    let place = |it: &Mistake| json!({"file": plain(&it.file), "line": it.line, "key": it.key});
+    let places: Value = mistakes.iter().take(MAX_MISTAKES).map(place).collect();
+    (!mistakes.is_empty()).then(|| places.to_string())
+}
+
+/// As kubectl may print it. The message quotes names from pods' specs, which can hold anything.
+fn shown(condition: &Condition) -> Condition {
+    let lines: Vec<_> = condition.message.split('\n').map(plain).collect();
+    Condition {
+        message: cut(lines.join("\n"), MAX_EVENT_BYTES),
+        ..condition.clone()
+    }
+}

@@ -1,0 +1,60 @@
+//! One model of this node: its pods, what they depend on, and the state that only the node knows.
+
+mod bypass;
+mod cow_map;
+mod graph;
+mod pod;
+mod pods;
+mod prefetch;
+mod reference;
+mod statuses;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use cow_map::CowMap;
+pub use graph::ReadBack;
+pub use pod::{Pod, token_holders};
+pub use pods::{PodList, Pods};
+pub use reference::{Kind, Reference, Token};
+pub use statuses::{LocalStatus, MERGE_PATCH, Statuses, holds};
+
+use crate::auth::Auth;
+use crate::cache::Cache;
+use crate::store::Store;
+use crate::upstream::Upstream;
+use bypass::Bypass;
+use graph::Graph;
+use statuses::LocalStatuses;
+
+/// The parts of the model. Each owns its state.
+pub struct Node {
+    pub name: String,
+    pub pods: Arc<Pods>,
+    pub graph: Arc<Mutex<Graph>>,
+    pub statuses: Arc<LocalStatuses>,
+    pub bypass: Arc<Bypass>,
+}
+
+impl Node {
+    pub fn start(
+        name: &str,
+        store: &Store,
+        upstream: &Arc<Upstream>,
+        auth: &Arc<Auth>,
+        cache: &Arc<Cache>,
+    ) -> Arc<Self> {
+        let graph = Arc::<Mutex<Graph>>::default();
+        let pods = Pods::start(name, cache.clone(), graph.clone());
+        let node = Arc::new(Self {
+            name: name.into(),
+            statuses: LocalStatuses::start(store, upstream.clone(), pods.clone()),
+            bypass: Arc::new(Bypass::start(store, pods.clone())),
+            pods,
+            graph,
+        });
+        prefetch::start(node.clone(), upstream, auth.clone(), cache.clone());
+        node
+    }
+}
