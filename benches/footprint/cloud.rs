@@ -100,34 +100,7 @@ impl Cloud {
 
     /// Each mounts a ConfigMap and a Secret of its own name. `adapt` may change its spec.
     pub fn add_pods(&self, adapt: impl Fn(&mut Value)) {
-        self.write_all(pod_names().flat_map(|name| {
-            let mut pod = named(&name);
-            pod["spec"] = json!({
-                "nodeName": NODE,
-                "containers": [{"name": "main", "image": "localhost/busybox:lab", "volumeMounts": [
-                    {"name": "config", "mountPath": "/config"},
-                    {"name": "secret", "mountPath": "/secret"},
-                ]}],
-                "volumes": [
-                    {"name": "config", "configMap": {"name": name}},
-                    {"name": "secret", "secret": {"secretName": name}},
-                ],
-            });
-            adapt(&mut pod["spec"]);
-            [
-                (
-                    "POST",
-                    format!("{CORE}/configmaps"),
-                    config_map(&name, &noise(1024)),
-                ),
-                (
-                    "POST",
-                    format!("{CORE}/secrets"),
-                    secret(&name, &noise(1024)),
-                ),
-                ("POST", format!("{CORE}/pods"), pod),
-            ]
-        }));
+        self.write_all(pod_names().flat_map(|name| pod_writes(&name, &adapt)));
     }
 
     /// Of a new service account.
@@ -194,6 +167,36 @@ impl Cloud {
 
 pub fn pod_names() -> impl Iterator<Item = String> {
     (0..PODS).map(|index| format!("pod-{index}"))
+}
+
+/// A ConfigMap, a Secret, and the pod that mounts them.
+pub fn pod_writes(name: &str, adapt: impl Fn(&mut Value)) -> [Write; 3] {
+    let mut pod = named(name);
+    pod["spec"] = json!({
+        "nodeName": NODE,
+        "containers": [{"name": "main", "image": "localhost/busybox:lab", "volumeMounts": [
+            {"name": "config", "mountPath": "/config"},
+            {"name": "secret", "mountPath": "/secret"},
+        ]}],
+        "volumes": [
+            {"name": "config", "configMap": {"name": name}},
+            {"name": "secret", "secret": {"secretName": name}},
+        ],
+    });
+    adapt(&mut pod["spec"]);
+    [
+        (
+            "POST",
+            format!("{CORE}/configmaps"),
+            config_map(name, &noise(1024)),
+        ),
+        (
+            "POST",
+            format!("{CORE}/secrets"),
+            secret(name, &noise(1024)),
+        ),
+        ("POST", format!("{CORE}/pods"), pod),
+    ]
 }
 
 pub fn pod_updates() -> impl Iterator<Item = Write> + Send {

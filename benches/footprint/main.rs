@@ -16,6 +16,7 @@ mod kubelet;
 mod link;
 mod readers;
 mod rig;
+mod scale;
 mod scripted;
 mod table;
 
@@ -37,6 +38,7 @@ enum Part {
     Kubelet,
     Busy,
     Link,
+    Scale,
 }
 
 #[derive(Parser)]
@@ -50,7 +52,7 @@ struct Flags {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "reference,large,kubelet,busy"
+        default_value = "reference,large,kubelet,busy,scale"
     )]
     parts: Vec<Part>,
     /// Of the reference node, and of the link's short rows. All else runs once
@@ -84,7 +86,7 @@ fn main() -> ExitCode {
     for &part in flags
         .parts
         .iter()
-        .filter(|part| !matches!(part, Part::Busy | Part::Link))
+        .filter(|part| !matches!(part, Part::Busy | Part::Link | Part::Scale))
     {
         for _ in 0..if part == Part::Reference {
             flags.runs
@@ -115,6 +117,9 @@ fn main() -> ExitCode {
     if let Some(path) = flags.chart {
         fs::write(path, chart::draw(&results)).unwrap();
     }
+    if flags.parts.contains(&Part::Scale) {
+        all_met &= scale::run(&subjects[0]);
+    }
     if flags.parts.contains(&Part::Link) {
         all_met &= link::run(&flags.link, &subjects, flags.runs.into());
     }
@@ -127,7 +132,7 @@ fn run(part: Part, subject: &Subject, quiet: &Barrier) -> Figures {
         Part::Large => scripted::run(subject, cloud::LARGE_SERVICES, quiet),
         Part::Kubelet => kubelet::run(subject, quiet),
         Part::Busy => busy::run(subject),
-        Part::Link => unreachable!("it has a table of its own"),
+        Part::Link | Part::Scale => unreachable!("it has a table of its own"),
     };
     eprintln!("{part:?}, {}: {figures:?}", subject.name());
     figures

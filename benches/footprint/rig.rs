@@ -205,12 +205,17 @@ impl<'a> Rig<'a> {
         self.earlier_peak.max(self.memory("VmHWM"))
     }
 
+    /// In seconds, so far.
+    pub fn cpu(&self) -> f64 {
+        self.earlier_cpu + self.agent.as_ref().map_or(0.0, |it| cpu_of(it.pid()))
+    }
+
     /// All so far.
     pub fn usage(&self) -> Usage {
         self.disk.sync();
         Usage {
             time: self.born.elapsed().as_secs_f64(),
-            cpu: self.earlier_cpu + self.agent.as_ref().map_or(0.0, |it| cpu_of(it.pid())),
+            cpu: self.cpu(),
             flash: self.disk.written_bytes() as f64,
             uplink: self.link_bytes().iter().sum(),
         }

@@ -116,7 +116,9 @@ impl Measure {
             (Part::Large, IdleMemory | PeakMemory | BlackHole) => 25.0,
             (Part::Large, SliceCpu) => 8.0,
             (Part::Large, SyncFlash) => 20.0,
-            (Part::Large | Part::Kubelet | Part::Busy | Part::Link, _) => return None,
+            (Part::Large | Part::Kubelet | Part::Busy | Part::Link | Part::Scale, _) => {
+                return None;
+            }
             (_, BlackHole) => 100.0,
             (_, IdleFlash | RestartFlash) => 50.0,
             (_, SyncFlash | SliceFlash) => 20.0,
