@@ -1,4 +1,4 @@
-//! The writes in the [table](table). Each is sent to the API server, and its result is recorded. If
+//! The writes in the [`table`]. Each is sent to the API server, and its result is recorded. If
 //! the server does not take it, its rule may answer instead.
 
 mod status_patch;
@@ -187,7 +187,8 @@ impl Writes {
     /// `None` if the rule does not apply after all.
     async fn answer(&self, request: &Request<'_>, unheard: Unheard) -> Option<Reply> {
         let (Request { row, body, .. }, node) = (request, &self.node.name);
-        if row.owner == Owner::NewNode && table::name_in(body)? != *node {
+        let body_must_name_node = row.owner == Owner::NewNode || row.rule == Rule::Echo;
+        if body_must_name_node && table::name_in(body)? != *node {
             return None;
         }
         match (row.rule, unheard) {

@@ -17,7 +17,7 @@ const NODE_LEASES: &str = "kube-node-lease";
 pub enum Rule {
     /// A create of what is stored gets 409.
     AlreadyExists,
-    /// The body is sent back, and is never stored or replayed.
+    /// The body, which must name this node, is sent back. It is never stored or replayed.
     Echo,
     /// kubelet gets a Lease to renew.
     InventedLease,
