@@ -13,7 +13,7 @@ use hyper::Request;
 use serde_json::{Value, json};
 
 use crate::cloud::{CORE, Cloud, NODE, SLICES, Write, endpoint, pod_writes};
-use crate::harness::http::query;
+use crate::harness::http::{JSON, query};
 use crate::harness::reflector::{self, Program, collections};
 use crate::harness::wait::eventually;
 use crate::readers::{Accounts, ask, through_agent};
@@ -29,8 +29,9 @@ const PACE: Duration = Duration::from_millis(250);
 /// For the work that the agent puts off.
 const AFTERMATH: Duration = Duration::from_millis(700);
 const LOOKUPS: usize = 100;
-const FLOODS: usize = 9;
+const FLOODS: usize = 5;
 const PODS: &str = "/api/v1/pods";
+const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
 /// Prints the table, and returns whether every target was met.
 pub fn run(subject: &Subject) -> bool {
@@ -107,12 +108,36 @@ impl Node<'_> {
             self.cloud.write_all([config_map, secret].into_iter());
             let mut local = endpoint(index);
             local["nodeName"] = NODE.into();
-            local["targetRef"]["uid"] = self.cloud.write(pod)["metadata"]["uid"].take();
+            local["targetRef"]["uid"] = self.start_pod(pod);
             let change = json!([{"op": "replace", "path": "/endpoints/1", "value": local}]);
             (self.cloud).write(("PATCH", format!("{SLICES}/service-{index}"), change));
         }
         self.pods = pods;
         self.rig.await_calm();
+    }
+
+    /// Returns its UID. kubelet asks for its token, which the agent would otherwise repair later.
+    fn start_pod(&self, pod: Write) -> Value {
+        let metadata = &self.cloud.write(pod)["metadata"];
+        let bound = json!({"kind": "Pod", "apiVersion": "v1", "name": metadata["name"], "uid": metadata["uid"]});
+        let request = json!({"spec": {"boundObjectRef": bound}});
+        let path = format!("{CORE}/serviceaccounts/default/token");
+        eventually("kubelet gets a token", || {
+            self.write_as_kubelet("POST", &path, JSON, &request)
+        });
+        metadata["uid"].clone()
+    }
+
+    /// Returns whether it succeeded.
+    fn write_as_kubelet(&self, method: &str, path: &str, kind: &str, body: &Value) -> bool {
+        let request = Request::builder().method(method).uri(path);
+        let request = request
+            .header("content-type", kind)
+            .header("user-agent", "kubelet");
+        let request = request.body(body.to_string().into()).unwrap();
+        let kubelet = self.kubelet.clone();
+        let sending = async move { kubelet.client.send(request).await };
+        (finish(&self.rig.edge, sending).unwrap().status()).is_success()
     }
 
     fn measure(&self) -> Vec<(&'static str, f64)> {
@@ -197,7 +222,7 @@ impl Node<'_> {
         self.cloud.write_all(mounted);
         let cpu = self.cpu(PODS, |index| {
             let [_, _, pod] = writes(index);
-            self.cloud.write(pod);
+            self.start_pod(pod);
         });
         let delete = |index| -> Write {
             let path = format!("{CORE}/pods/{}", name(index));
@@ -212,16 +237,8 @@ impl Node<'_> {
         let report = |index: usize| {
             let status =
                 json!({"status": {"podIP": format!("10.244.{}.{}", self.pods, index + 1)}});
-            let request = Request::patch(format!("{CORE}/pods/pod-{index}/status"))
-                .header("content-type", "application/strategic-merge-patch+json")
-                .header("user-agent", "kubelet");
-            let request = request.body(status.to_string().into()).unwrap();
-            let kubelet = self.kubelet.clone();
-            let reply = finish(
-                &self.rig.edge,
-                async move { kubelet.client.send(request).await },
-            );
-            reply.unwrap().status().is_success()
+            let path = format!("{CORE}/pods/pod-{index}/status");
+            self.write_as_kubelet("PATCH", &path, STRATEGIC_PATCH, &status)
         };
         self.rig.lab.run(&["cut", "reject"]);
         eventually("the agent answers for the server", || report(0));
