@@ -4,14 +4,12 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::Manager;
-use super::audit::{Audit, Cause, Gap};
-use super::pod::Pod;
-use super::publish::Node;
+use super::audit::{Audit, Cause, Missing};
+use super::node_object::NodeObject;
 use crate::compat::yurthub::import::Gaps;
 use crate::config::Mistake;
+use crate::node::Pod;
 use crate::policy::Autonomy;
-use crate::render::filter::Filter;
 use crate::telemetry::text::timestamp;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,16 +32,9 @@ impl Finding {
         }
     }
 
-    pub(super) fn of_pod(self, pod: &Pod) -> Self {
-        Self {
-            pods: vec![pod.key.clone()],
-            ..self
-        }
-    }
-
-    fn of_gap(gap: &Gap) -> Self {
-        let (kind, fix) = match gap.cause {
-            Cause::Absent if gap.pods.is_empty() => {
+    fn of_missing(item: &Missing) -> Self {
+        let (kind, fix) = match item.cause {
+            Cause::Absent if item.pods.is_empty() => {
                 ("missing", "let kubelet register it, and check --node-name")
             }
             Cause::Absent => ("missing", "create it, or remove the pod's reference to it"),
@@ -56,13 +47,13 @@ impl Finding {
             ),
         };
         Self {
-            pods: gap.pods.iter().cloned().collect(),
-            ..Self::new(kind, gap.describe(), fix)
+            pods: item.pods.iter().cloned().collect(),
+            ..Self::new(kind, item.describe(), fix)
         }
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Verdict {
     /// There is no obstacle.
     pub ready: bool,
@@ -107,92 +98,96 @@ impl Verdict {
         self.ready = self.obstacles.is_empty();
         self
     }
-}
 
-impl Manager {
-    pub(super) fn serves_kubelet(&self) -> bool {
-        self.cache.pods_are_watched() || self.clients.kubelet_called_lately()
+    /// `certificate_expiry` is of the node's own.
+    pub(super) fn of(
+        audit: &Audit,
+        serves_kubelet: bool,
+        node: Option<&NodeObject>,
+        certificate_expiry: Option<SystemTime>,
+        check_pod: impl Fn(&mut Self, &Pod),
+    ) -> Self {
+        let mut verdict = Self::default();
+        for item in &audit.missing {
+            let mut finding = Finding::of_missing(item);
+            if item.is_the_pods_own() {
+                finding.problem += "; the pod cannot start, online or offline";
+            }
+            verdict.add(finding, !item.is_the_pods_own());
+        }
+        if !serves_kubelet {
+            let problem = "kubelet does not go through the agent";
+            let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
+            verdict.add(Finding::new("kubelet", problem, fix), true);
+        }
+        (audit.pods.iter()).for_each(|pod| check_pod(&mut verdict, pod));
+        verdict
+            .warnings
+            .extend(match node.map(|node| node.autonomy.clone()) {
+                Some(Err(bad)) => {
+                    let fix = "correct the annotation; until then the node is not autonomous";
+                    Some(Finding::new("duration", bad.to_string(), fix))
+                }
+                autonomy => {
+                    let autonomy = autonomy.and_then(Result::ok).unwrap_or_default();
+                    certificate_warning(certificate_expiry, autonomy, SystemTime::now())
+                }
+            });
+        verdict.ready = verdict.obstacles.is_empty();
+        verdict
     }
 
-    pub(super) fn verdict(&self, audit: &Audit, node: Option<&Node>) -> Verdict {
-        let (mut obstacles, mut warnings) = (Vec::new(), Vec::new());
-        for gap in &audit.gaps {
-            let mut finding = Finding::of_gap(gap);
-            if gap.is_the_pods_own() {
-                finding.problem += "; the pod cannot start, online or offline";
-                warnings.push(finding);
-            } else {
-                obstacles.push(finding);
-            }
+    /// `bypassing` are its containers that do not use the agent, and `wrote` is what it wrote to as
+    /// it started. With `pulls`, kubelet is shown its real `imagePullPolicy`.
+    pub(super) fn check_pod(
+        &mut self,
+        pod: &Pod,
+        bypassing: &[&str],
+        wrote: Option<String>,
+        pulls: bool,
+    ) {
+        let mut add = |kind, problem: String, fix, is_obstacle| {
+            let pods = vec![pod.key.clone()];
+            let finding = Finding::new(kind, problem, fix);
+            self.add(Finding { pods, ..finding }, is_obstacle);
+        };
+        if !bypassing.is_empty() {
+            let problem = format!(
+                "container {} started before kubelet went through the agent, so nothing that it reads from the API is stored",
+                bypassing.join(", ")
+            );
+            let fix = "restart the pod while the link is up";
+            // Most pods never call the API. One that was given an account of its own likely does.
+            add("bypass", problem, fix, !pod.user.ends_with(":default"));
         }
-        if !self.serves_kubelet() {
-            let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
-            obstacles.push(Finding::new(
-                "kubelet",
-                "kubelet does not go through the agent",
-                fix,
-            ));
+        if let Some(what) = wrote {
+            let problem =
+                format!("it wrote to the API ({what}) as it started, which offline fails with 503");
+            let fix = "try an offline reboot; if it does not start, make it go on without that write, or without leader election";
+            add("writes", problem, fix, false);
         }
-        let elders = self.renderer.elders();
-        let pulls = !self
-            .renderer
-            .facts()
-            .enabled
-            .contains(&Filter::ImagePullPolicy);
-        for pod in audit.pods.iter() {
-            if let Some(containers) = elders.get(&pod.key) {
-                let problem = format!(
-                    "container {} started before kubelet went through the agent, so nothing that it reads from the API is stored",
-                    containers.join(", ")
-                );
-                let finding =
-                    Finding::new("bypass", problem, "restart the pod while the link is up");
-                // Most pods never call the API. One that was given an account of its own likely does.
-                match pod.user.ends_with(":default") {
-                    true => warnings.push(finding.of_pod(pod)),
-                    false => obstacles.push(finding.of_pod(pod)),
-                }
-            }
-            warnings.extend(self.writer_warning(pod));
-            for container in pod.always_pulled.iter().filter(|_| pulls) {
-                let problem = format!(
-                    "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
-                );
-                obstacles.push(Finding::new("imagePullPolicy", problem, "set imagePullPolicy: IfNotPresent; an image tagged latest, or not at all, defaults to Always").of_pod(pod));
-            }
-            if !pod.devices.is_empty() {
-                let problem = format!(
-                    "it uses a device plugin ({}), and kubelet rejects such a pod for good if it comes up before the plugin",
-                    pod.devices.join(", ")
-                );
-                warnings.push(
-                    Finding::new(
-                        "devices",
-                        problem,
-                        "try an offline reboot, or mount the device with hostPath",
-                    )
-                    .of_pod(pod),
-                );
-            }
+        for container in pod.always_pulled.iter().filter(|_| pulls) {
+            let problem = format!(
+                "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
+            );
+            let fix = "set imagePullPolicy: IfNotPresent; an image tagged latest, or not at all, defaults to Always";
+            add("imagePullPolicy", problem, fix, true);
         }
-        match node.map(|node| node.autonomy.clone()) {
-            Some(Err(bad)) => warnings.push(Finding::new(
-                "duration",
-                bad.to_string(),
-                "correct the annotation; until then the node is not autonomous",
-            )),
-            autonomy => warnings.extend(certificate_warning(
-                self.upstream.certificate_expiry(),
-                autonomy.and_then(Result::ok).unwrap_or_default(),
-                SystemTime::now(),
-            )),
+        if !pod.devices.is_empty() {
+            let problem = format!(
+                "it uses a device plugin ({}), and kubelet rejects such a pod for good if it comes up before the plugin",
+                pod.devices.join(", ")
+            );
+            let fix = "try an offline reboot, or mount the device with hostPath";
+            add("devices", problem, fix, false);
         }
-        Verdict {
-            ready: obstacles.is_empty(),
-            obstacles,
-            warnings,
+    }
+
+    fn add(&mut self, finding: Finding, is_obstacle: bool) {
+        match is_obstacle {
+            true => self.obstacles.push(finding),
+            false => self.warnings.push(finding),
         }
-        .with_import(self.imported.borrow().clone())
     }
 }
 

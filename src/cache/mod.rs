@@ -14,10 +14,8 @@ mod errors;
 mod events;
 mod failure;
 mod get;
-mod holding;
 mod index;
 mod inspect;
-mod keeper;
 mod key;
 mod labels;
 mod lister;
@@ -27,6 +25,8 @@ mod overlap;
 mod owners;
 mod pacing;
 mod pager;
+mod persisted;
+mod pins;
 mod portion;
 mod quota;
 mod read;
@@ -47,7 +47,7 @@ mod watcher;
 mod wider;
 mod write;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -62,10 +62,12 @@ pub use cluster::in_doubt;
 pub use confirm::{Unconfirmed, Want};
 pub use failure::Failure;
 pub use get::Fetch;
-pub use holding::Lack;
 pub use inspect::{Entry, Query, inspect};
 pub use key::is_replicated;
-pub use lister::Lister;
+pub use lister::{Delta, Lister};
+pub use owners::Orphans;
+pub use persisted::NotStored;
+pub use recall::Unreadable;
 pub use read::{Listing, Read, Source, Unavailable, ViewFacts};
 pub use seeding::Seeding;
 pub use stats::Stats;
@@ -98,13 +100,11 @@ pub struct Cache {
     auth: Arc<Auth>,
     views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
     records: Mutex<BTreeMap<RecordKey, Record>>,
-    /// Why needed records could not be fetched.
-    fetch_refusals: Mutex<HashMap<RecordKey, String>>,
     loading: [Loading; 2],
     /// For each file, whether requests wait for an import.
     held: watch::Sender<[bool; 2]>,
-    /// The last change of the node's pods that the keeper has acted on.
-    kept: watch::Sender<Option<Version>>,
+    /// The last change of the node's pods that the pins reflect.
+    pins_version: watch::Sender<Option<Version>>,
     sharing: Sharing,
     encodings: Encodings,
     cluster: Cluster,
@@ -133,10 +133,9 @@ impl Cache {
             auth,
             views: Mutex::default(),
             records: Mutex::default(),
-            fetch_refusals: Mutex::default(),
             loading: Default::default(),
             held: Default::default(),
-            kept: watch::Sender::new(None),
+            pins_version: watch::Sender::new(None),
             sharing: Sharing::new(also_shared),
             encodings: Encodings::default(),
             cluster: Cluster::default(),
@@ -151,7 +150,6 @@ impl Cache {
             cache.loading[tier as usize].start(&cache.store, tier, cache.clone().load(tier));
         }
         tokio::spawn(cluster::watch(cache.clone()));
-        tokio::spawn(keeper::run(cache.clone()));
         tokio::spawn(refresh::run(cache.clone()));
         tokio::spawn(cache.clone().tidy());
         cache
@@ -270,7 +268,7 @@ impl Cache {
         for view in self.all_views() {
             view.update(|state| state.status.end_bypass());
         }
-        tokio::spawn(self.store.make_up(keeper::settled(self.clone())))
+        tokio::spawn(self.store.make_up(self.clone().pins_settled()))
     }
 
     async fn tidy(self: Arc<Self>) {

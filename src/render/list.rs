@@ -8,7 +8,7 @@ use bytes::Bytes;
 use hyper::Response;
 use serde::{Deserialize, Serialize};
 
-use super::sight::Sight;
+use super::resync::ClientState;
 use super::{Reader, Renderer};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
@@ -53,7 +53,7 @@ impl ContinueToken {
 
 struct Writer {
     listing: Listing,
-    sight: Option<Box<Sight>>,
+    client: Option<Box<ClientState>>,
     version: Version,
     /// What stored items begin with and listed ones do not.
     prefix: Option<String>,
@@ -83,13 +83,13 @@ impl Renderer {
             .map_or(content.head.version, |place| place.version);
         // A Table's rows go through no filter, and keep their selector.
         let selector = listing.selector.take_if(|_| !frame.is_table());
-        let mut sight = self.sight(reader, asked, frame, selector).await;
-        if let Some(sight) = sight.as_mut().filter(|_| place.is_some()) {
-            sight.take_up(version);
+        let mut client = self.client_state(reader, asked, frame, selector).await;
+        if let Some(client) = client.as_mut().filter(|_| place.is_some()) {
+            client.resume(version);
         }
         let mut writer = Writer {
             listing,
-            sight,
+            client,
             version,
             prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
             after: place.as_ref().map(|place| place.after.as_str().into()),
@@ -147,9 +147,9 @@ impl Writer {
     /// `None` if a filter may hide some.
     async fn count(&self) -> Result<Option<u64>, StoreError> {
         if self
-            .sight
+            .client
             .as_ref()
-            .is_some_and(|sight| sight.lens.is_filtered(&sight.around))
+            .is_some_and(|client| client.transform().is_filtered(client.inputs()))
         {
             return Ok(None);
         }
@@ -162,8 +162,10 @@ impl Writer {
         self.done = rows.is_empty();
         let mut metadata = ListMeta::at(self.version);
         for row in rows {
-            let shown = match &self.sight {
-                Some(sight) => sight.lens.show(&sight.around, &row.key, &row.value),
+            let shown = match &self.client {
+                Some(client) => client
+                    .transform()
+                    .show(client.inputs(), &row.key, &row.value),
                 None => (self.listing.selector.as_ref())
                     .is_none_or(|selector| selector.matches_row(&row.key, &row.value))
                     .then(|| row.value[..].into()),
@@ -184,9 +186,9 @@ impl Writer {
                     after,
                     remaining: metadata.remaining_item_count,
                     shared: self
-                        .sight
+                        .client
                         .as_ref()
-                        .is_some_and(|sight| sight.lens.is_of_shared_view()),
+                        .is_some_and(|client| client.transform().is_of_shared_view()),
                 };
                 metadata.continue_token = Some(place.token());
                 self.done = true;
@@ -210,9 +212,9 @@ impl Writer {
             self.after = Some(row.key);
         }
         if self.done {
-            self.sight
+            self.client
                 .iter()
-                .for_each(|sight| sight.leave_off(self.version));
+                .for_each(|client| client.checkpoint(self.version));
             out.extend_from_slice(ListHeader::closing(&metadata).as_bytes());
             out.push(b'\n');
         }

@@ -1,22 +1,17 @@
 //! Filters a list or a watch that comes straight from the server, as when the disk is bad.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use hyper::Response;
 use hyper::header::CONTENT_TYPE;
 
-use super::sight::Sight;
-use super::{Reader, Renderer};
+use super::{Inputs, Transform};
 use crate::api::JSON;
 use crate::api::body::{Body, BodyError, Content};
 use crate::api::list::{ListHeader, Splitter};
-use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::api::request::Collection;
 use crate::api::watch::{Event, Lines};
 
-pub struct Relay(Box<Sight>);
+pub struct Relay(Box<(Transform, Inputs)>);
 
 enum Shape {
     Watch(Lines),
@@ -25,23 +20,16 @@ enum Shape {
 }
 
 struct Flow {
-    sight: Box<Sight>,
+    relay: Relay,
     content: Content,
     shape: Shape,
 }
 
-impl Renderer {
-    /// `None` if the server's reply can be passed on as it is.
-    pub async fn relay(self: &Arc<Self>, reader: &Reader, asked: &Collection) -> Option<Relay> {
-        (asked.forms[0] == MediaType::Full).then_some(())?;
-        let sight = self
-            .sight(reader, asked, &ListHeader::default(), None)
-            .await?;
-        sight.lens.is_active(&sight.around).then_some(Relay(sight))
-    }
-}
-
 impl Relay {
+    pub(super) fn new(transform: Transform, inputs: Inputs) -> Self {
+        Self(Box::new((transform, inputs)))
+    }
+
     pub fn pass(self, response: Response<Body>, watch: bool) -> Response<Body> {
         let kind = response.headers().get(CONTENT_TYPE);
         let is_json = kind.is_some_and(|kind| kind.as_bytes().starts_with(JSON.as_bytes()));
@@ -50,7 +38,7 @@ impl Relay {
         }
         let (head, content) = Content::of(response);
         let flow = Flow {
-            sight: self.0,
+            relay: self,
             content,
             shape: match watch {
                 true => Shape::Watch(Lines::default()),
@@ -86,17 +74,17 @@ impl Flow {
     }
 
     fn take(&mut self, mut piece: &[u8], out: &mut Vec<u8>) -> Result<(), BodyError> {
-        let Sight { lens, around, .. } = &*self.sight;
+        let (transform, inputs) = &*self.relay.0;
         match &mut self.shape {
             Shape::Watch(lines) => {
                 while let Some(line) = lines.next_line(&mut piece)? {
-                    lens.tell(around, &Event::parse(line)?, None, out);
+                    transform.write_event_for(inputs, &Event::parse(line)?, None, out);
                 }
             }
             Shape::List(Some(splitter), begun) => {
                 while let Some(item) = splitter.next_item(&mut piece)? {
                     let key = Object::parse(&item)?.metadata.key();
-                    let Some(shown) = lens.show(around, &key, &item) else {
+                    let Some(shown) = transform.show(inputs, &key, &item) else {
                         continue;
                     };
                     match std::mem::replace(begun, true) {

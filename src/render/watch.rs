@@ -8,8 +8,9 @@ use bytes::Bytes;
 use hyper::Response;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::sight::Sight;
-use super::{Reader, Renderer, Surroundings};
+use super::list::rows_after;
+use super::resync::ClientState;
+use super::{Inputs, Reader, Renderer};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::ListHeader;
@@ -18,11 +19,11 @@ use crate::api::selector::Selector;
 use crate::api::status;
 use crate::api::watch::{Event, write_bookmark, write_event};
 use crate::cache::{Content, Step, Watcher};
-use crate::store::{Snapshot, StoreError};
+use crate::store::{Row, Snapshot, StoreError};
 
 /// Like the server's: a watch that names no timeout lasts between this and twice this.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
-/// How long a review waits for a view that is behind its watcher, as just after a restart.
+/// How long a resync waits for a view that is behind its watcher, as just after a restart.
 const CATCH_UP_TIME: Duration = Duration::from_secs(3);
 
 enum Stage {
@@ -34,6 +35,8 @@ enum Stage {
 
 struct Pass {
     rows: Snapshot,
+    /// Those that are left, the next last. `None` goes through all rows.
+    keys: Option<Vec<String>>,
     after: Option<Arc<str>>,
     purpose: Purpose,
 }
@@ -43,8 +46,8 @@ enum Purpose {
         end_marked: bool,
     },
     /// Sending again what is now shown differently.
-    Review {
-        now: Surroundings,
+    Resync {
+        now: Inputs,
         at: Version,
         /// The rows are older than what the client has, so they must not be sent.
         stale: bool,
@@ -56,9 +59,9 @@ struct WatchStream {
     watcher: Watcher,
     frame: Arc<ListHeader>,
     stage: Stage,
-    sight: Option<Box<Sight>>,
-    /// Set once a review has been put off.
-    review_at: Option<Instant>,
+    client: Option<Box<ClientState>>,
+    /// Set once a resync has been put off.
+    resync_at: Option<Instant>,
     bookmarks: bool,
     deadline: Pin<Box<Sleep>>,
 }
@@ -72,15 +75,15 @@ impl Renderer {
     ) -> Response<Body> {
         let (began, asked) = (Instant::now(), &watch.collection);
         let frame = content.head.frame.clone();
-        let mut sight = self.sight(reader, asked, &frame, selector).await;
-        if let (Some(sight), Start::After(version)) = (&mut sight, watch.start) {
-            sight.take_up(version);
+        let mut client = self.client_state(reader, asked, &frame, selector).await;
+        if let (Some(client), Start::After(version)) = (&mut client, watch.start) {
+            client.resume(version);
         }
         let bookmarks = watch.bookmarks && !frame.is_table();
         let stage = match watch.start {
             Start::State { end_marked, .. } => {
                 let end_marked = end_marked && bookmarks;
-                Stage::rows(content.rows.clone(), Purpose::State { end_marked })
+                Stage::rows(content.rows.clone(), None, Purpose::State { end_marked })
             }
             Start::After(_) | Start::Now(_) => Stage::Events,
         };
@@ -91,8 +94,8 @@ impl Renderer {
             watcher,
             frame,
             stage,
-            sight,
-            review_at: None,
+            client,
+            resync_at: None,
             bookmarks,
             deadline: Box::pin(sleep_until(began + lasts)),
         };
@@ -101,12 +104,30 @@ impl Renderer {
 }
 
 impl Stage {
-    fn rows(rows: Snapshot, purpose: Purpose) -> Self {
+    fn rows(rows: Snapshot, keys: Option<Vec<String>>, purpose: Purpose) -> Self {
         Self::Rows(Box::new(Pass {
             rows,
+            keys,
             after: None,
             purpose,
         }))
+    }
+}
+
+impl Pass {
+    /// None at the end.
+    async fn next(&mut self, namespace: &str) -> Result<Vec<Row>, StoreError> {
+        let Some(keys) = &mut self.keys else {
+            let rows = rows_after(&self.rows, namespace, self.after.as_deref()).await?;
+            self.after = rows.last().map(|row| row.key.clone());
+            return Ok(rows);
+        };
+        while let Some(key) = keys.pop().map(Arc::<str>::from) {
+            if let Some(value) = self.rows.get(&key).await? {
+                return Ok(vec![Row { key, value }]);
+            }
+        }
+        Ok(Vec::new())
     }
 }
 
@@ -122,15 +143,15 @@ impl WatchStream {
                     .inspect_err(|cause| self.watcher.store_failed(*cause))?,
                 Stage::Events if Instant::now() >= self.deadline.deadline() => self.end(&mut out),
                 Stage::Events => {
-                    let (sight, review_at) = (&self.sight, self.review_at);
+                    let (client, resync_at) = (&self.client, self.resync_at);
                     let outdated = async {
-                        let sight = sight.as_ref()?;
-                        if let Some(due) = review_at {
+                        let client = client.as_ref()?;
+                        if let Some(due) = resync_at {
                             Box::pin(sleep_until(due)).await;
                         }
-                        Some(Box::pin(sight.outdated()).await)
+                        Some(Box::pin(client.outdated()).await)
                     };
-                    // Events first: a review is of the state that the client has reached.
+                    // Events first: a resync is of the state that the client has reached.
                     tokio::select! {
                         biased;
                         step = self.watcher.next() => match step {
@@ -143,7 +164,10 @@ impl WatchStream {
                             Step::Gone(oldest) => self.gone(oldest, &mut out),
                             Step::Dismissed => self.stage = Stage::Ended,
                         },
-                        Some(now) = outdated => self.begin_review(now, &mut out),
+                        Some(now) = outdated => {
+                            let begun = Box::pin(self.begin_resync(now, &mut out)).await;
+                            begun.inspect_err(|cause| self.watcher.store_failed(*cause))?;
+                        }
                         () = &mut self.deadline => {}
                     }
                 }
@@ -153,25 +177,29 @@ impl WatchStream {
     }
 
     fn leaves_alone(&self, event: &Event) -> bool {
-        self.sight
-            .as_deref()
-            .is_none_or(|Sight { lens, around, .. }| {
-                self.watcher.previous(event.version).is_none()
-                    && lens.selects(&event.key, &event.object)
-                    && !lens.concerns(around, &event.key, &event.object)
-            })
+        self.client.as_ref().is_none_or(|client| {
+            let (transform, key, json) = (client.transform(), &event.key, &event.object);
+            self.watcher.previous(event.version).is_none()
+                && transform.selects(key, json)
+                && !transform.concerns(client.inputs(), key, json)
+        })
     }
 
     fn events(&self, events: &[Arc<Event>], out: &mut Vec<u8>) {
         out.reserve(events.iter().map(|event| event.line.len()).sum());
         let mut changed = false;
         for event in events {
-            let Some(Sight { lens, around, .. }) = self.sight.as_deref() else {
+            let Some(client) = &self.client else {
                 out.extend_from_slice(&event.line);
                 continue;
             };
             let previous = self.watcher.previous(event.version);
-            changed |= lens.tell(around, event, previous.as_deref(), out);
+            changed |= client.transform().write_event_for(
+                client.inputs(),
+                event,
+                previous.as_deref(),
+                out,
+            );
         }
         // Its version may be invented, and must not be where the client takes up.
         if changed {
@@ -179,27 +207,32 @@ impl WatchStream {
         }
     }
 
-    fn begin_review(&mut self, now: Surroundings, out: &mut Vec<u8>) {
-        let Some(content) = self.watcher.content() else {
-            return self.gone(0, out);
+    async fn begin_resync(&mut self, now: Inputs, out: &mut Vec<u8>) -> Result<(), StoreError> {
+        let (Some(Content { head, rows, .. }), Some(client)) =
+            (self.watcher.content(), &self.client)
+        else {
+            self.gone(0, out);
+            return Ok(());
         };
-        let at = content.head.version;
         // Bookmarks are not worth a write, so after a crash a client is often ahead by those alone.
-        let stale = at < self.watcher.cursor() && !self.watcher.is_live();
-        if self.review_at.take().is_none() && stale {
-            self.review_at = Some(Instant::now() + CATCH_UP_TIME);
-            return;
+        let stale = head.version < self.watcher.cursor() && !self.watcher.is_live();
+        if self.resync_at.take().is_none() && stale {
+            self.resync_at = Some(Instant::now() + CATCH_UP_TIME);
+            return Ok(());
         }
-        let sent = false;
+        let keys = client.affected(&now, &rows).await?;
+        let (at, sent) = (head.version, false);
         self.stage = Stage::rows(
-            content.rows,
-            Purpose::Review {
+            rows,
+            keys,
+            Purpose::Resync {
                 now,
                 at,
                 stale,
                 sent,
             },
         );
+        Ok(())
     }
 
     async fn rows(&mut self, out: &mut Vec<u8>) -> Result<(), StoreError> {
@@ -208,34 +241,35 @@ impl WatchStream {
         };
         let version = self.watcher.cursor();
         let namespace = self
-            .sight
+            .client
             .as_ref()
-            .map_or("", |sight| sight.lens.namespace());
-        let rows = super::list::rows_after(&pass.rows, namespace, pass.after.as_deref()).await?;
+            .map_or("", |client| client.transform().namespace());
+        let rows = pass.next(namespace).await?;
         for row in &rows {
-            let shown = match (&self.sight, &pass.purpose) {
+            let shown = match (&self.client, &pass.purpose) {
                 (None, _) => Some(self.frame.alone(&row.value, version)),
-                (Some(sight), Purpose::State { .. }) => {
-                    sight.lens.show(&sight.around, &row.key, &row.value)
+                (Some(client), Purpose::State { .. }) => {
+                    client
+                        .transform()
+                        .show(client.inputs(), &row.key, &row.value)
                 }
-                (Some(sight), Purpose::Review { now, .. }) => {
-                    sight.review(now, row, out);
+                (Some(client), Purpose::Resync { now, .. }) => {
+                    client.resync(now, row, out);
                     None
                 }
             };
             shown.inspect(|shown| write_event(out, "ADDED", shown));
         }
-        pass.after = rows.last().map(|row| row.key.clone());
         match &mut pass.purpose {
-            Purpose::Review { stale: true, .. } if !out.is_empty() => {
+            Purpose::Resync { stale: true, .. } if !out.is_empty() => {
                 out.clear();
                 self.gone(version, out);
             }
-            Purpose::Review { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
-            Purpose::Review { now, at, sent, .. } => {
-                self.sight
+            Purpose::Resync { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
+            Purpose::Resync { now, at, sent, .. } => {
+                self.client
                     .iter_mut()
-                    .for_each(|sight| sight.reviewed(now.clone()));
+                    .for_each(|client| client.resynced(now.clone()));
                 if *sent {
                     self.watcher.rewind(*at);
                     self.bookmark(out);
@@ -256,8 +290,8 @@ impl WatchStream {
     fn end(&mut self, out: &mut Vec<u8>) {
         self.watcher.skip_quiet_versions();
         self.bookmark(out);
-        if let Some(sight) = &self.sight {
-            sight.leave_off(self.watcher.cursor());
+        if let Some(client) = &self.client {
+            client.checkpoint(self.watcher.cursor());
         }
         self.stage = Stage::Ended;
     }

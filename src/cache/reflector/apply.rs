@@ -82,10 +82,5 @@ pub async fn apply(
     {
         bucket.commit().await;
     }
-    for event in &batch {
-        if view.role == Role::Pods && event.kind == EventType::Deleted {
-            cache.pod_left(&event.object);
-        }
-    }
     Ok(batch.iter().map(|event| event.line.len()).sum())
 }

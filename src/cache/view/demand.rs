@@ -71,6 +71,11 @@ impl Demand {
         self.ends_at().filter(|end| now < *end)
     }
 
+    /// Goes up each time that the history which watchers have followed is lost.
+    pub fn history(&self) -> u64 {
+        self.generations.history
+    }
+
     pub fn furthest(&self) -> Version {
         self.furthest
     }

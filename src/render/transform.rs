@@ -3,14 +3,12 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use hyper::header::{CONTENT_LENGTH, USER_AGENT};
+use hyper::header::USER_AGENT;
 use hyper::http::request::Parts;
 use serde_json::Value;
 
-use super::{Renderer, Surroundings, Surveyed};
-use crate::api::body::Reply;
+use super::{Inputs, Loaded, overlay};
 use crate::api::invented;
-use crate::api::object;
 use crate::api::path::{Resource, Target};
 use crate::api::request::Collection;
 use crate::api::selector::Selector;
@@ -43,7 +41,7 @@ impl Reader {
     }
 }
 
-pub struct Lens {
+pub struct Transform {
     resource: Resource,
     client: String,
     kubelet: bool,
@@ -52,7 +50,7 @@ pub struct Lens {
     selector: Option<Selector>,
 }
 
-impl Lens {
+impl Transform {
     /// `None` where nothing could ever be shown otherwise than it is stored.
     fn new(
         reader: &Reader,
@@ -74,88 +72,87 @@ impl Lens {
         })
     }
 
-    pub(super) fn of(
-        reader: &Reader,
-        asked: &Collection,
-        selector: Option<Selector>,
-    ) -> Option<Self> {
+    pub fn of(reader: &Reader, asked: &Collection, selector: Option<Selector>) -> Option<Self> {
         Self::new(reader, &asked.resource, asked.selection.name(), selector)
     }
 
-    pub(super) fn needs(&self) -> Surveyed {
+    pub fn of_get(reader: &Reader, target: &Target) -> Option<Self> {
+        let of_list = Self::new(reader, &target.resource, Some(&target.name), None);
+        of_list.map(|it| Self { get: true, ..it })
+    }
+
+    pub fn resource(&self) -> &Resource {
+        &self.resource
+    }
+
+    pub fn needs(&self) -> Loaded {
         match &*self.resource.plural {
-            "pods" | "configmaps" => Surveyed::BootFile,
-            _ if self.kubelet => Surveyed::BootFile,
-            _ => Surveyed::Everything,
+            "pods" | "configmaps" => Loaded::BootFile,
+            _ if self.kubelet => Loaded::BootFile,
+            _ => Loaded::Everything,
         }
     }
 
     /// Empty for all.
-    pub(super) fn namespace(&self) -> &str {
+    pub fn namespace(&self) -> &str {
         self.selector.as_ref().map_or("", Selector::namespace)
     }
 
-    fn filters<'a>(&'a self, around: &'a Surroundings) -> impl Iterator<Item = Filter> + 'a {
-        around.facts.filters(&self.client, &self.resource, self.get)
+    fn filters<'a>(&'a self, inputs: &'a Inputs) -> impl Iterator<Item = Filter> + 'a {
+        inputs.facts.filters(&self.client, &self.resource, self.get)
     }
 
-    pub(super) fn is_of_shared_view(&self) -> bool {
+    pub fn is_of_shared_view(&self) -> bool {
         self.selector.is_some()
     }
 
-    pub(super) fn is_filtered(&self, around: &Surroundings) -> bool {
-        self.filters(around).next().is_some()
+    pub fn is_filtered(&self, inputs: &Inputs) -> bool {
+        self.filters(inputs).next().is_some()
     }
 
     /// Whether it could change or hide anything that it selects.
-    pub(super) fn is_active(&self, around: &Surroundings) -> bool {
-        self.is_filtered(around) || around.local.bears_on(&self.resource)
+    pub fn is_active(&self, inputs: &Inputs) -> bool {
+        self.is_filtered(inputs) || overlay::applies_to(inputs, &self.resource)
     }
 
-    pub(super) fn tells_apart(&self, old: &Surroundings, new: &Surroundings) -> bool {
-        let corrected = |each: &Surroundings| each.local.bears_on(&self.resource);
-        (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_filtered(old) || self.is_filtered(new)))
-            || (!Arc::ptr_eq(&old.local, &new.local) && (corrected(old) || corrected(new)))
+    /// Whether it could show anything differently.
+    pub fn differs(&self, old: &Inputs, new: &Inputs) -> bool {
+        let corrected = |each: &Inputs| overlay::applies_to(each, &self.resource);
+        (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_active(old) || self.is_active(new)))
+            || (!Arc::ptr_eq(&old.statuses, &new.statuses) && (corrected(old) || corrected(new)))
     }
 
-    pub(super) fn selects(&self, key: &str, json: &[u8]) -> bool {
+    pub fn selects(&self, key: &str, json: &[u8]) -> bool {
         let selector = self.selector.as_ref();
         selector.is_none_or(|selector| selector.matches(key, json))
     }
 
     /// Whether it could change or hide this object.
-    pub(super) fn concerns(&self, around: &Surroundings, key: &str, json: &[u8]) -> bool {
-        let mut filters = self.filters(around);
-        filters.any(|filter| filter.concerns(&around.facts, key, json))
-            || around
-                .local
-                .concerns(&self.resource, &around.facts.node, key, json)
+    pub fn concerns(&self, inputs: &Inputs, key: &str, json: &[u8]) -> bool {
+        let mut filters = self.filters(inputs);
+        filters.any(|filter| filter.concerns(&inputs.facts, key, json))
+            || overlay::concerns(inputs, &self.resource, key, json)
     }
 
     /// `None` if the client does not see it at all.
-    pub(super) fn show<'a>(
-        &self,
-        around: &Surroundings,
-        key: &str,
-        json: &'a [u8],
-    ) -> Option<Cow<'a, [u8]>> {
+    pub fn show<'a>(&self, inputs: &Inputs, key: &str, json: &'a [u8]) -> Option<Cow<'a, [u8]>> {
         self.selects(key, json).then_some(())?;
         let parsed = self
-            .concerns(around, key, json)
+            .concerns(inputs, key, json)
             .then(|| serde_json::from_slice(json));
         let Some(Ok(stored @ Value::Object(_))) = parsed else {
             return Some(json.into());
         };
         let mut shown = stored.clone();
         match &*self.resource.plural {
-            "pods" => around.local.correct_pod(key, &mut shown, self.kubelet),
-            "endpointslices" => around.local.correct_slice(key, json, &mut shown),
+            "pods" => overlay::correct_pod(inputs, key, &mut shown, self.kubelet),
+            "endpointslices" => overlay::correct_slice(inputs, key, json, &mut shown),
             _ => {}
         }
-        for filter in self.filters(around) {
-            if filter.concerns(&around.facts, key, json) {
+        for filter in self.filters(inputs) {
+            if filter.concerns(&inputs.facts, key, json) {
                 filter
-                    .apply(&around.facts, key, json, &mut shown)
+                    .apply(&inputs.facts, key, json, &mut shown)
                     .then_some(())?;
             }
         }
@@ -174,9 +171,9 @@ impl Lens {
 
     /// Writes what the client is told of an event. `previous` is the object before it, unless that
     /// was selected and hidden alike, or is unknown. Returns whether the object was changed.
-    pub(super) fn tell(
+    pub fn write_event_for(
         &self,
-        around: &Surroundings,
+        inputs: &Inputs,
         event: &Event,
         previous: Option<&[u8]>,
         out: &mut Vec<u8>,
@@ -184,8 +181,8 @@ impl Lens {
         let (key, json) = (&*event.key, &event.object[..]);
         let now = event
             .row()
-            .map_or(Some(json.into()), |_| self.show(around, key, json));
-        let before = previous.map(|previous| self.show(around, key, previous));
+            .map_or(Some(json.into()), |_| self.show(inputs, key, json));
+        let before = previous.map(|previous| self.show(inputs, key, previous));
         let (kind, object) = match (event.kind, before, now) {
             (EventType::Modified, Some(None), Some(now)) => (EventType::Added, now),
             // As the server does: what the client last saw, at the event's version.
@@ -208,23 +205,5 @@ impl Lens {
 fn set_version(object: &mut Value, version: impl FnOnce(&str) -> String) {
     if let Some(Value::String(real)) = object.pointer_mut("/metadata/resourceVersion") {
         *real = version(real);
-    }
-}
-
-impl Renderer {
-    /// A reply that holds one object, as this reader is to see it.
-    pub async fn object(&self, reader: &Reader, target: &Target, mut reply: Reply) -> Reply {
-        let lens = Lens::new(reader, &target.resource, Some(&target.name), None);
-        let Some(lens) = lens.filter(|_| reply.status().is_success()) else {
-            return reply;
-        };
-        let lens = Lens { get: true, ..lens };
-        let around = self.surveyed(lens.needs()).await;
-        let key = object::key(&target.namespace, &target.name);
-        if let Some(Cow::Owned(shown)) = lens.show(&around, &key, reply.body()) {
-            reply.headers_mut().remove(CONTENT_LENGTH);
-            *reply.body_mut() = shown.into();
-        }
-        reply
     }
 }

@@ -1,0 +1,183 @@
+//! Keeps a watcher's objects right when it is not they that change, but how they are shown.
+//!
+//! Such objects are sent again. Ending the watch with 410 would do too, but a client backs off
+//! further after each, and an offline boot brings many changes in a few seconds.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{CurrentInputs, Facts, Inputs, Reader, SliceIndex, Transform};
+use crate::api::Version;
+use crate::api::path::Resource;
+use crate::api::request::Collection;
+use crate::api::watch::write_event;
+use crate::node::CowMap;
+use crate::store::{Row, Snapshot, StoreError};
+
+const CHECKPOINTS: usize = 64;
+/// With more changes than this at once, a scan is cheaper than looking each up.
+const MAX_LOOKUPS: usize = 128;
+
+/// What all clients' states use.
+pub struct Shared {
+    inputs: Arc<CurrentInputs>,
+    slices: Arc<SliceIndex>,
+    /// The inputs with which recent lists and watches ended, for the watch that resumes from each.
+    checkpoints: Mutex<VecDeque<((u64, Version), Inputs)>>,
+}
+
+impl Shared {
+    pub fn new(inputs: Arc<CurrentInputs>, slices: Arc<SliceIndex>) -> Arc<Self> {
+        let checkpoints = Mutex::default();
+        Arc::new(Self {
+            inputs,
+            slices,
+            checkpoints,
+        })
+    }
+}
+
+/// One request's transform, and the inputs with which its client has been shown objects.
+pub struct ClientState {
+    shared: Arc<Shared>,
+    transform: Transform,
+    inputs: Inputs,
+    /// The client may have been shown objects with other inputs.
+    in_doubt: bool,
+    /// Tells this client's query from others.
+    query: u64,
+}
+
+impl ClientState {
+    pub async fn new(
+        shared: Arc<Shared>,
+        transform: Transform,
+        reader: &Reader,
+        asked: &Collection,
+    ) -> Box<Self> {
+        let mut query = DefaultHasher::new();
+        (&reader.caller.identity, &reader.name).hash(&mut query);
+        (&asked.resource, &asked.selection).hash(&mut query);
+        Box::new(Self {
+            inputs: shared.inputs.loaded(transform.needs()).await,
+            shared,
+            transform,
+            in_doubt: false,
+            query: query.finish(),
+        })
+    }
+
+    pub fn transform(&self) -> &Transform {
+        &self.transform
+    }
+
+    pub fn inputs(&self) -> &Inputs {
+        &self.inputs
+    }
+
+    /// Notes that the client has been shown everything up to a version. If it is in doubt, nothing
+    /// is noted, so that its next watch sends again every object that the transform could change.
+    pub fn checkpoint(&self, version: Version) {
+        if !self.in_doubt {
+            let mut checkpoints = self.shared.checkpoints.lock();
+            checkpoints.truncate(CHECKPOINTS - 1);
+            checkpoints.push_front(((self.query, version), self.inputs.clone()));
+        }
+    }
+
+    /// For a client that already has the objects, or with a continue token, some of them.
+    pub fn resume(&mut self, version: Version) {
+        let mut found = Vec::new();
+        self.shared.checkpoints.lock().retain(|(key, inputs)| {
+            let ours = *key == (self.query, version);
+            found.extend(ours.then(|| inputs.clone()));
+            !ours
+        });
+        // Two processes can have one name and one identity, so it must not matter whose it was.
+        let agreed = |one: &&Inputs| !found.iter().any(|other| self.transform.differs(one, other));
+        match found.first().filter(agreed) {
+            Some(inputs) => self.inputs = inputs.clone(),
+            None => self.in_doubt = true,
+        }
+    }
+
+    /// Returns the present inputs, once the client's may be out of date. Safe to cancel.
+    pub async fn outdated(&self) -> Inputs {
+        let (transform, first) = (&self.transform, self.shared.inputs.first());
+        let matter = |now: &Inputs| {
+            let active = || {
+                [now]
+                    .into_iter()
+                    .chain(first)
+                    .any(|it| transform.is_active(it))
+            };
+            transform.differs(&self.inputs, now) || (self.in_doubt && active())
+        };
+        self.shared.inputs.until(matter).await
+    }
+
+    /// The keys of the objects that may now be shown differently, the last first. `None` if any may.
+    pub async fn affected(
+        &self,
+        now: &Inputs,
+        rows: &Snapshot,
+    ) -> Result<Option<Vec<String>>, StoreError> {
+        let (old, resource) = (&self.inputs, self.transform.resource());
+        let only_services_changed = Facts {
+            topologies: now.facts.topologies.clone(),
+            always_ready: now.facts.always_ready.clone(),
+            ..Facts::clone(&old.facts)
+        } == *now.facts;
+        if self.in_doubt || !only_services_changed {
+            return Ok(None);
+        }
+        let mut keys = Vec::new();
+        if resource.is("", "pods") {
+            keys = old.statuses.by_key.diff(&now.statuses.by_key);
+            if old.statuses.online != now.statuses.online {
+                keys.extend(now.statuses.by_key.diff(&CowMap::default()));
+            }
+        } else if resource.plural == "endpointslices" {
+            let mut services = old.facts.topologies.diff(&now.facts.topologies);
+            services.extend(old.facts.always_ready.diff(&now.facts.always_ready));
+            let pods = old.statuses.by_uid.diff(&now.statuses.by_uid);
+            let is_indexed = self.transform.is_of_shared_view() && *resource == Resource::slices();
+            match services.len() + pods.len() {
+                0 => {}
+                1..=MAX_LOOKUPS if is_indexed => {
+                    keys = self.shared.slices.find(rows, &services, &pods).await?;
+                }
+                _ => return Ok(None),
+            }
+        }
+        keys.sort();
+        keys.dedup();
+        keys.reverse();
+        Ok(Some(keys))
+    }
+
+    /// Writes the event that brings one object up to date, if it needs one.
+    pub fn resync(&self, now: &Inputs, row: &Row, out: &mut Vec<u8>) {
+        let (transform, key, json) = (&self.transform, &*row.key, &row.value[..]);
+        let first = self.shared.inputs.first().filter(|_| self.in_doubt);
+        let mut candidates = [now, &self.inputs].into_iter().chain(first);
+        if !candidates.any(|it| transform.concerns(it, key, json)) || !transform.selects(key, json)
+        {
+            return;
+        }
+        let show = |inputs| transform.show(inputs, key, json);
+        match (show(&self.inputs), show(now)) {
+            (before, after) if before == after && !self.in_doubt => {}
+            (None, Some(after)) => write_event(out, "ADDED", &after),
+            (_, Some(after)) => write_event(out, "MODIFIED", &after),
+            (before, None) => write_event(out, "DELETED", before.as_deref().unwrap_or(json)),
+        }
+    }
+
+    pub fn resynced(&mut self, now: Inputs) {
+        (self.inputs, self.in_doubt) = (now, false);
+    }
+}
