@@ -32,6 +32,10 @@ impl Resource {
         Self::new("v1", plural)
     }
 
+    pub fn nodes() -> Self {
+        Self::core("nodes")
+    }
+
     pub fn services() -> Self {
         Self::core("services")
     }

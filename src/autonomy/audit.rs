@@ -12,7 +12,7 @@ use super::{Note, Notes};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::auth::Auth;
-use crate::cache::{Cache, NotStored};
+use crate::cache::{Cache, NotStored, lister, persisted};
 use crate::node::{Kind, Node, Pod, PodList, ReadBack, Reference};
 use crate::store::{Durability, Store, Tier};
 
@@ -147,14 +147,14 @@ impl Auditor {
     /// With `thorough`, nothing is taken from an earlier audit.
     pub async fn audit(&self, thorough: bool) -> Audit {
         self.cache.loaded().await;
-        self.cache.released(Tier::Bulk).await;
+        self.cache.startup.released(Tier::Bulk).await;
         self.notes.loaded().await;
         let mut memory = self.memory.lock().await;
         let revision = self.store.revision();
 
         let slowness = || (self.store.slowness(PROBATION)).filter(|_| memory.distrusts_disk);
         let mut trouble = self.store.trouble().await.or_else(slowness);
-        if trouble.is_none() && !self.cache.is_this_cluster().await {
+        if trouble.is_none() && !self.cache.cluster.is_this_cluster().await {
             trouble = Some("it may belong to another cluster".into());
         }
         let mut missing =
@@ -167,7 +167,7 @@ impl Auditor {
             PodList::Read if !all_parsed => Err(Some("a pod in it cannot be read".into())),
             _ => lister.persisted(),
         };
-        let services = (self.cache).lister(Resource::services(), Selection::default());
+        let services = lister::now(&self.cache, Resource::services(), Selection::default());
         missing.extend(self.not_stored("the list of this node's pods", pod_list));
         missing.extend(self.not_stored("the list of Services", services.persisted()));
         let mut pods = self.node.pods.all();
@@ -181,7 +181,7 @@ impl Auditor {
             }
             memory.complete_at = None;
             let what = format!("Node {}", self.node.name);
-            missing.extend(match self.cache.persisted_node().await {
+            missing.extend(match persisted::node(&self.cache).await {
                 Ok(None) => Some(Missing::new(&what, Cause::Absent)),
                 stored => self.not_stored(&what, stored.map(drop)),
             });
@@ -273,10 +273,10 @@ impl Auditor {
             let is_stored = self.auth.tokens.has_stored(&key).await;
             return is_stored.then(Vec::new).ok_or_else(|| not_stored(None));
         };
-        let mut revision = cache.persisted_revision(&object);
+        let mut revision = persisted::revision(cache, &object);
         // Whether a volume has an attachment depends on its CSIDriver.
         if kind == Kind::PersistentVolume {
-            let drivers = cache.persisted_revision(&Kind::CSIDriver.target("", ""));
+            let drivers = persisted::revision(cache, &Kind::CSIDriver.target("", ""));
             revision = revision.map(|own| own ^ drivers.unwrap_or(0).rotate_left(16));
         }
         let known = graph.lock().read_back(reference);
@@ -284,7 +284,9 @@ impl Auditor {
             Some((ReadBack { exists, .. }, edges)) => (exists, edges),
             None => {
                 graph.lock().set_read_back(reference, None, &[]);
-                let json = cache.persisted(&object).await.map_err(not_stored)?;
+                let json = persisted::object(cache, &object)
+                    .await
+                    .map_err(not_stored)?;
                 let (exists, mut edges) = (json.is_some(), Vec::new());
                 if let Some(json) = json {
                     let read = kind.edges(&json, &self.node.name, cache).await;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::Finding;
 use crate::api::object::split_key;
 use crate::api::path::Resource;
-use crate::cache::Cache;
+use crate::cache::{Cache, recall};
 use crate::node::Pod;
 
 /// The name that every distribution keeps, whatever serves it.
@@ -15,7 +15,7 @@ const SERVICE: (&str, &str) = ("kube-system", "kube-dns");
 
 pub async fn warning(cache: &Cache, pods: &[Arc<Pod>]) -> Option<Finding> {
     let (namespace, name) = SERVICE;
-    let service = cache.stored_object(Resource::services(), namespace, name);
+    let service = recall::stored_object(cache, Resource::services(), namespace, name);
     let service: Value = serde_json::from_slice(service.await?.body()).ok()?;
     let selector = service["spec"]["selector"].as_object()?;
     let serves = |pod: &Arc<Pod>| {

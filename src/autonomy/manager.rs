@@ -21,7 +21,7 @@ use super::status::{AutonomyStatus, Status, StoreStatus};
 use super::writers::Writers;
 use super::{Verdict, clock, dns};
 use crate::auth::Auth;
-use crate::cache::Cache;
+use crate::cache::{Cache, persisted};
 use crate::compat::yurthub::import;
 use crate::config::Configuration;
 use crate::host::next_beat;
@@ -132,9 +132,9 @@ impl Manager {
         let _ = timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = NodeObject::read(cache, name).await;
-        let is_stored = cache.node_state().0.is_some();
+        let is_stored = persisted::node_state(cache).0.is_some();
         let knows_request =
-            node.is_some() || !is_stored || cache.persisted_node().await == Ok(None);
+            node.is_some() || !is_stored || persisted::node(cache).await == Ok(None);
         let offline_for = self.outage.offline_for();
         let mut verdict = self.check(&audit, node.as_ref());
         if audit.knows_pods {
@@ -151,7 +151,7 @@ impl Manager {
             store: Some(StoreStatus {
                 bytes: self.store.disk_bytes().await,
                 quota_bytes: self.store.quota(),
-                entries: cache.entries(),
+                entries: persisted::entries(cache),
                 age_seconds: offline_for.map(|time| time.as_secs()),
                 over_budget: self.store.is_over_budget(),
                 over_share: self.store.over_share(),
@@ -191,7 +191,7 @@ impl Manager {
         let (mut node, mut node_from, mut lapsed) = (None, None, None::<Instant>);
         loop {
             let audit = Box::pin(self.audit_and_repair(&mut repairs, &mut failures)).await;
-            let seen @ (changed, confirmed) = cache.node_state();
+            let seen @ (changed, confirmed) = persisted::node_state(cache);
             if node.is_none() || node_from != changed {
                 (node, node_from) = (NodeObject::read(cache, name).await, changed);
             }
@@ -216,7 +216,7 @@ impl Manager {
                 0 => next_beat(AUDIT_INTERVAL),
                 _ => now + (MIN_INTERVAL + failures.pause(now)).min(AUDIT_INTERVAL),
             };
-            let _ = timeout_at(due, cache.node_state_leaves(seen)).await;
+            let _ = timeout_at(due, persisted::node_state_leaves(cache, seen)).await;
             sleep_until(now + MIN_INTERVAL).await;
         }
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::condition::Condition;
 use crate::api::object::items;
 use crate::api::path::Resource;
-use crate::cache::Cache;
+use crate::cache::{Cache, recall};
 use crate::config::Mistake;
 use crate::policy::{self, Autonomy, BadDuration};
 use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
@@ -29,9 +29,7 @@ pub struct NodeObject {
 impl NodeObject {
     /// `None` also if it cannot be read just now.
     pub async fn read(cache: &Cache, name: &str) -> Option<Self> {
-        let stored = cache
-            .stored_object(Resource::core("nodes"), "", name)
-            .await?;
+        let stored = recall::stored_object(cache, Resource::nodes(), "", name).await?;
         let node: Value = serde_json::from_slice(stored.body()).ok()?;
         let metadata = &node["metadata"];
         let annotation = |key: &str| metadata["annotations"][key].as_str();

@@ -16,7 +16,7 @@ use crate::api::path::{Resource, Target};
 use crate::api::request::Write;
 use crate::api::{STRATEGIC_PATCH, status};
 use crate::auth::Caller;
-use crate::cache::Cache;
+use crate::cache::{Cache, write};
 use crate::config::Mistake;
 use crate::policy::{self, CHECK_FAIL, CHECK_PASS};
 use crate::telemetry::text::timestamp;
@@ -96,7 +96,7 @@ impl Publisher {
     /// Returns once the cache has the result, so that the next look does not write it again.
     async fn patch_node(&self, patch: &Value) -> Result<(), String> {
         let target = Target {
-            resource: Resource::core("nodes"),
+            resource: Resource::nodes(),
             name: self.name.clone(),
             subresource: "status".into(),
             ..Target::default()
@@ -108,10 +108,7 @@ impl Publisher {
             target,
             accepts_json: true,
         };
-        (self
-            .cache
-            .written(&Caller::node(), &write, &Method::PATCH, &reply))
-        .await;
+        (write::written(&self.cache, &Caller::node(), &write, &Method::PATCH, &reply)).await;
         Ok(())
     }
 

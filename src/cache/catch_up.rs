@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::Cache;
 use super::failure::Failure;
 use super::index::{Candidates, Subset};
-use super::key::{Role, ViewKey};
+use super::key::ViewKey;
 use super::pager::{Paged, Pager};
 use super::refresh::is_built_in;
 use super::view::{Content, View};
@@ -20,79 +20,76 @@ use crate::store::{Row, StoreError};
 /// Covers a commit that is about to be given up on.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(6);
 
-impl Cache {
-    /// Lists on the server, and waits until the view has reached that version or holds the same
-    /// objects. A quiet view never reaches it, since versions count every change in the cluster.
-    /// `None` if neither happens. With a `subset`, only that is listed, and only that is the latest.
-    pub(super) async fn catch_up(
-        &self,
-        view: &View,
-        caller: &Caller,
-        subset: Option<&Subset>,
-    ) -> Result<Option<Content>, Failure> {
-        let hasher = RandomState::new();
-        // Names and versions are all that is compared. An aggregated API may not give those alone.
-        let key = &view.key;
-        let is_worth_it = subset.is_some() || is_built_in(&key.resource);
-        let narrow = is_worth_it.then(|| {
-            let key = ViewKey {
-                form: MediaType::Metadata,
-                selection: subset.map_or(&key.selection, |it| &it.selection).clone(),
-                ..ViewKey::clone(key)
-            };
-            Box::new(View::new(Role::Other, key, self.watch_cache_bytes.clone()))
-        });
-        let _waiter = narrow.as_deref().map(View::waiter);
-        let mut pager = Pager::new(self, narrow.as_deref().unwrap_or(view), caller, None);
-        // Sums of hashes do not depend on order. A page that comes twice spoils it, and costs a relist.
-        let mut listed: u64 = 0;
-        loop {
-            match pager.next().await? {
-                Paged::Item(item) => {
-                    listed = listed.wrapping_add(hasher.hash_one((&*item.key, item.version)))
-                }
-                Paged::Restart => listed = 0,
-                Paged::Pause => {}
-                Paged::End => break,
+/// Lists on the server, and waits until the view has reached that version or holds the same
+/// objects. A quiet view never reaches it, since versions count every change in the cluster.
+/// `None` if neither happens. With a `subset`, only that is listed, and only that is the latest.
+pub(super) async fn to_latest(
+    cache: &Cache,
+    view: &View,
+    caller: &Caller,
+    subset: Option<&Subset>,
+) -> Result<Option<Content>, Failure> {
+    let hasher = RandomState::new();
+    // Names and versions are all that is compared. An aggregated API may not give those alone.
+    let key = &view.key;
+    let is_worth_it = subset.is_some() || is_built_in(&key.resource);
+    let narrow = is_worth_it.then(|| {
+        let key = ViewKey {
+            form: MediaType::Metadata,
+            selection: subset.map_or(&key.selection, |it| &it.selection).clone(),
+            ..ViewKey::clone(key)
+        };
+        Box::new(View::temporary(key))
+    });
+    let _waiter = narrow.as_deref().map(View::waiter);
+    let mut pager = Pager::new(cache, narrow.as_deref().unwrap_or(view), caller, None);
+    // Sums of hashes do not depend on order. A page that comes twice spoils it, and costs a relist.
+    let mut listed: u64 = 0;
+    loop {
+        match pager.next().await? {
+            Paged::Item(item) => {
+                listed = listed.wrapping_add(hasher.hash_one((&*item.key, item.version)))
             }
+            Paged::Restart => listed = 0,
+            Paged::Pause => {}
+            Paged::End => break,
         }
-        let (first, version) = pager.versions.unwrap_or_default();
-        // Waiting for the watch is worth only as much as a list would take.
-        let listing = view.size() as f64 / self.upstream.measured().1;
-        let deadline = Instant::now() + CATCH_UP_TIMEOUT.max(Duration::from_secs_f64(listing));
-        loop {
-            let content = view.content().ok_or(StoreError::Gone)?;
-            if content.head.version >= version {
-                return Ok(Some(content));
+    }
+    let (first, version) = pager.versions.unwrap_or_default();
+    // Waiting for the watch is worth only as much as a list would take.
+    let listing = view.size() as f64 / cache.upstream.measured().1;
+    let deadline = Instant::now() + CATCH_UP_TIMEOUT.max(Duration::from_secs_f64(listing));
+    loop {
+        let content = view.content().ok_or(StoreError::Gone)?;
+        if content.head.version >= version {
+            return Ok(Some(content));
+        }
+        let mut held: u64 = 0;
+        let hash = |key: &str, json: &[u8]| {
+            hasher.hash_one((
+                key,
+                Object::parse(json).unwrap_or_default().metadata.version(),
+            ))
+        };
+        let selector = subset.map(|it| &it.selector);
+        let rows = Candidates::of(view, &content, selector).await?;
+        let add = |row: &Row| {
+            if selector.is_none_or(|it| it.matches(&row.key, &row.value)) {
+                held = held.wrapping_add(hash(&row.key, &row.value));
             }
-            let mut held: u64 = 0;
-            let hash = |key: &str, json: &[u8]| {
-                hasher.hash_one((
-                    key,
-                    Object::parse(json).unwrap_or_default().metadata.version(),
-                ))
-            };
-            let selector = subset.map(|it| &it.selector);
-            let rows = Candidates::of(view, &content, selector, true).await?;
-            let add = |row: &Row| {
-                if selector.is_none_or(|it| it.matches(&row.key, &row.value)) {
-                    held = held.wrapping_add(hash(&row.key, &row.value));
-                }
-            };
-            rows.for_each(add).await?;
-            if held == listed && first == version {
-                return Ok(Some(content.at(version)));
-            }
-            let moved = view.until(|state| {
-                (state.contents.version() != Some(content.head.version)).then_some(())
-            });
-            let pause = deadline.min(Instant::now() + CATCH_UP_TIMEOUT);
-            let has_moved = timeout_at(pause, moved).await.is_ok();
-            // The server has left nothing unanswered, so it must not be taken for silent.
-            self.pacing.progressed();
-            if !has_moved && pause == deadline {
-                return Ok(None);
-            }
+        };
+        rows.for_each(add).await?;
+        if held == listed && first == version {
+            return Ok(Some(content.at(version)));
+        }
+        let moved = view
+            .until(|state| (state.contents.version() != Some(content.head.version)).then_some(()));
+        let pause = deadline.min(Instant::now() + CATCH_UP_TIMEOUT);
+        let has_moved = timeout_at(pause, moved).await.is_ok();
+        // The server has left nothing unanswered, so it must not be taken for silent.
+        cache.client.progressed();
+        if !has_moved && pause == deadline {
+            return Ok(None);
         }
     }
 }

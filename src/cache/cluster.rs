@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
-use super::Cache;
+use super::{Cache, Client};
 use crate::api::body::Reply;
 use crate::api::list::ListMeta;
 use crate::api::media_type::MediaType;
@@ -16,8 +16,8 @@ use crate::api::object::Object;
 use crate::api::path::Resource;
 use crate::api::status;
 use crate::host;
-use crate::store::ClusterMarks;
-use crate::upstream::{Credential, Outgoing, Patience};
+use crate::store::{ClusterMarks, Store};
+use crate::upstream::{Credential, Outgoing, Patience, Upstream};
 
 /// How often a question that got no answer is asked again, and the CA bundle is looked at.
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -37,8 +37,10 @@ struct Checks {
     answered: Option<Occasion>,
 }
 
-#[derive(Default)]
-pub struct Cluster {
+pub struct ClusterCheck {
+    node: String,
+    store: Store,
+    upstream: Arc<Upstream>,
     checks: watch::Sender<Checks>,
     /// Somebody waits for the server to be asked.
     wanted: Notify,
@@ -99,10 +101,10 @@ pub async fn watch(cache: Arc<Cache>) {
     let mut was_withheld = false;
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
-        let occasion = Some(cache.occasion());
+        let occasion = Some(cluster.occasion());
         if online {
             let known = cluster.checks.borrow().answered == occasion;
-            let answered = known || Box::pin(cache.check_cluster()).await.is_some();
+            let answered = known || Box::pin(cluster.check(&cache)).await.is_some();
             cluster.checks.send_modify(|checks| {
                 if answered {
                     checks.answered.clone_from(&occasion);
@@ -110,7 +112,7 @@ pub async fn watch(cache: Arc<Cache>) {
                 checks.asked = occasion;
             });
         }
-        let withheld = cache.resemblance() == Resemblance::None;
+        let withheld = cluster.resemblance() == Resemblance::None;
         if !replace(&mut was_withheld, withheld) && withheld {
             tracing::warn!("{IN_DOUBT}");
         }
@@ -126,10 +128,20 @@ pub async fn watch(cache: Arc<Cache>) {
     }
 }
 
-impl Cache {
+impl ClusterCheck {
+    pub(super) fn new(node: &str, store: Store, upstream: Arc<Upstream>) -> Self {
+        Self {
+            node: node.into(),
+            store,
+            upstream,
+            checks: Default::default(),
+            wanted: Notify::new(),
+        }
+    }
+
     /// Returns once what the current server says may be mixed with what is stored, or it cannot be
     /// reached.
-    pub(super) async fn cluster_checked(&self) {
+    pub(super) async fn checked(&self) {
         // A new store belongs to whichever cluster answers, so its first lists need not wait.
         if !self.is_unclaimed() {
             self.until_asked(|| self.resemblance() != Resemblance::None)
@@ -138,24 +150,23 @@ impl Cache {
     }
 
     /// Returns once a new store knows its cluster, as it must before it keeps a list.
-    pub(super) async fn cluster_claimed(&self) {
+    pub(super) async fn claimed(&self) {
         if self.is_unclaimed() {
             self.until_asked(|| true).await;
         }
     }
 
     fn is_unclaimed(&self) -> bool {
-        self.cluster.checks.borrow().asked.is_none()
-            && self.store.cluster() == ClusterMarks::default()
+        self.checks.borrow().asked.is_none() && self.store.cluster() == ClusterMarks::default()
     }
 
     /// Returns once the current server has been asked and `enough` holds, or it cannot be reached.
     async fn until_asked(&self, enough: impl Fn() -> bool) {
-        let (mut checks, mut link) = (self.cluster.checks.subscribe(), self.upstream.changes());
+        let (mut checks, mut link) = (self.checks.subscribe(), self.upstream.changes());
         while link.borrow_and_update().serves(&Credential::Node) {
             let occasion = Some(self.occasion());
             if checks.borrow_and_update().asked != occasion {
-                self.cluster.wanted.notify_one();
+                self.wanted.notify_one();
             } else if enough() {
                 return;
             }
@@ -167,7 +178,7 @@ impl Cache {
     }
 
     /// After a change of configuration the server gets every chance to speak before the store does.
-    pub fn cluster_patience(&self, usual: Patience) -> Patience {
+    pub fn patience(&self, usual: Patience) -> Patience {
         if self.resemblance() == Resemblance::Same {
             usual
         } else {
@@ -186,14 +197,9 @@ impl Cache {
         self.resemblance() != Resemblance::None
     }
 
-    /// The URLs of the API servers.
-    pub fn servers(&self) -> Vec<String> {
-        self.upstream.servers()
-    }
-
     fn resemblance(&self) -> Resemblance {
         let now = self.configured();
-        match &self.cluster.checks.borrow().answered {
+        match &self.checks.borrow().answered {
             // A bad disk may keep the store's own marks from following.
             Some(answered) => resemblance(&answered.configured, &now),
             None => resemblance(&self.store.cluster(), &now),
@@ -216,14 +222,14 @@ impl Cache {
     }
 
     /// `None` if the server gave no answer.
-    async fn check_cluster(self: &Arc<Self>) -> Option<()> {
+    async fn check(&self, cache: &Cache) -> Option<()> {
         let stored = self.store.cluster();
         let mut seen = self.configured();
         if stored.node_uid.is_none() {
-            let (service, node) = tokio::join!(self.service_uid(), self.node_uid());
+            let (service, node) = tokio::join!(self.service_uid(&cache.client), self.node_uid());
             (seen.service_uid, seen.node_uid) = (service?, node?);
         } else {
-            seen.service_uid = self.service_uid().await?;
+            seen.service_uid = self.service_uid(&cache.client).await?;
             if seen.service_uid.is_none() || seen.service_uid != stored.service_uid {
                 seen.node_uid = self.node_uid().await?;
             }
@@ -243,7 +249,7 @@ impl Cache {
         tracing::error!(
             "the API server belongs to a different cluster than the store; dropping everything stored"
         );
-        let cleared = self.forget_all();
+        let cleared = cache.forget_all();
         let store = self.store.clone();
         let relabel = tokio::spawn(async move {
             cleared.await;
@@ -254,7 +260,7 @@ impl Cache {
     }
 
     /// Asked as a list, whose version also spares most views their own check after a reconnect.
-    async fn service_uid(&self) -> Option<Option<String>> {
+    async fn service_uid(&self, client: &Client) -> Option<Option<String>> {
         let path = Resource::services().path("default", "");
         let path = format!("{path}?fieldSelector=metadata.name%3Dkubernetes&limit=1");
         let request = Outgoing::get(&path, &MediaType::Metadata.media_type(true));
@@ -267,13 +273,13 @@ impl Cache {
         // A server that has just started has not made its Service yet.
         let uid = list["items"][0]["metadata"]["uid"].as_str()?;
         let version = ListMeta::of(reply.body()).ok()?.version();
-        self.pacing.saw_revision(version, asked, epoch);
+        client.saw_revision(version, asked, epoch);
         Some(Some(uid.into()))
     }
 
     async fn node_uid(&self) -> Option<Option<String>> {
         let request = Outgoing::get(
-            &Resource::core("nodes").path("", &self.node),
+            &Resource::nodes().path("", &self.node),
             &MediaType::Metadata.media_type(false),
         );
         let reply = self.upstream.fetch(&Credential::Node, request).await.ok()?;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::entry::CacheEntry;
+use super::entry::{self, CacheEntry};
 use super::failure::Failure;
 use super::index::Subset;
 use super::view::{Content, Phase, Progress, SyncRequest, SyncResult, View};
-use super::{Cache, reflector};
+use super::{Cache, catch_up, errors, reflector};
 use crate::auth::Caller;
 use crate::store::Durability;
 use crate::upstream::{ANSWER_TIMEOUT, Credential, UpstreamError};
@@ -51,161 +51,160 @@ pub enum Unconfirmed {
 /// With the state to serve, if that is not simply the view's current one.
 pub type Confirmation = Result<Option<Content>, Unconfirmed>;
 
-impl Cache {
-    /// With a `subset`, the client is shown only that.
-    pub(super) async fn confirm(
-        self: &Arc<Self>,
-        view: &Arc<View>,
-        caller: &Caller,
-        want: Want,
-        subset: Option<&Subset>,
-    ) -> Confirmation {
-        let (began, asked) = (Instant::now(), self.next_use());
-        let _waiter = view.waiter();
-        // Boxed, since hundreds of watches may be waiting here.
-        let confirmation = Box::pin(async {
-            tokio::select! {
-                biased;
-                confirmation = self.sync(view, caller, want, subset) => confirmation,
-                cause = self.until_hopeless(view, caller, want, began) => Err(Unconfirmed::NoAnswer(cause.into())),
-            }
-        });
-        let content = confirmation.await?;
-        if want.latest && subset.is_none() {
-            let entry = CacheEntry::View(view.clone());
-            self.mark(&entry, Durability::Batch, |marks| marks.caught_up(asked));
-        }
-        Ok(content)
-    }
-
-    /// Returns when the link is lost, or a stored answer is better than more waiting.
-    async fn until_hopeless(
-        &self,
-        view: &View,
-        caller: &Caller,
-        want: Want,
-        began: Instant,
-    ) -> UpstreamError {
-        let progressed = || began.max(self.pacing.last_progress());
-        let too_slow = async {
-            view.until(|state| state.contents.head().map(drop)).await;
-            match want.latest {
-                true => self.upstream.overdue(ANSWER_TIMEOUT, progressed).await,
-                false => {
-                    let silent = self.upstream.overdue(CONFIRM_TIMEOUT, progressed);
-                    let _ = timeout_at(began + LONGEST_WAIT, silent).await;
-                }
-            }
-        };
-        let mut link = self.upstream.changes();
+/// With a `subset`, the client is shown only that.
+pub(super) async fn view(
+    cache: &Arc<Cache>,
+    view: &Arc<View>,
+    caller: &Caller,
+    want: Want,
+    subset: Option<&Subset>,
+) -> Confirmation {
+    let (began, asked) = (Instant::now(), cache.next_use());
+    let _waiter = view.waiter();
+    // Boxed, since hundreds of watches may be waiting here.
+    let confirmation = Box::pin(async {
         tokio::select! {
-            () = too_slow => UpstreamError::Timeout,
-            _ = link.wait_for(|link| !link.serves(&caller.credential)) => self.upstream.obstacle(),
+            biased;
+            confirmation = sync(cache, view, caller, want, subset) => confirmation,
+            cause = until_hopeless(cache, view, caller, want, began) => Err(Unconfirmed::NoAnswer(cause.into())),
+        }
+    });
+    let content = confirmation.await?;
+    if want.latest && subset.is_none() {
+        let entry = CacheEntry::View(view.clone());
+        entry::mark(cache, &entry, Durability::Batch, |marks| {
+            marks.caught_up(asked)
+        });
+    }
+    Ok(content)
+}
+
+/// Returns when the link is lost, or a stored answer is better than more waiting.
+async fn until_hopeless(
+    cache: &Cache,
+    view: &View,
+    caller: &Caller,
+    want: Want,
+    began: Instant,
+) -> UpstreamError {
+    let progressed = || began.max(cache.client.last_progress());
+    let too_slow = async {
+        view.until(|state| state.contents.head().map(drop)).await;
+        match want.latest {
+            true => cache.upstream.overdue(ANSWER_TIMEOUT, progressed).await,
+            false => {
+                let silent = cache.upstream.overdue(CONFIRM_TIMEOUT, progressed);
+                let _ = timeout_at(began + LONGEST_WAIT, silent).await;
+            }
+        }
+    };
+    let mut link = cache.upstream.changes();
+    tokio::select! {
+        () = too_slow => UpstreamError::Timeout,
+        _ = link.wait_for(|link| !link.serves(&caller.credential)) => cache.upstream.obstacle(),
+    }
+}
+
+async fn sync(
+    cache: &Arc<Cache>,
+    view: &Arc<View>,
+    caller: &Caller,
+    want: Want,
+    subset: Option<&Subset>,
+) -> Confirmation {
+    let request = match want.latest {
+        true => SyncRequest::Latest,
+        false => SyncRequest::Any,
+    };
+    let was_watching = view.read(|state| state.status.is_watching());
+    // Whether the server has just taken this caller's own credential, and given its latest state.
+    let (own, fresh) = match attempt(cache, view, caller, want, request).await {
+        None => {
+            let is_own = view.read(|state| state.status.caller() == caller);
+            (is_own && !was_watching, false)
+        }
+        Some((credential, SyncResult::Listed { latest })) => {
+            (credential == caller.credential, latest)
+        }
+        // Another token's 401 says nothing about this one.
+        Some((credential, SyncResult::Refused(_))) if credential != caller.credential => {
+            return Err(Unconfirmed::Unknown);
+        }
+        Some((_, result)) => return confirmation(result),
+    };
+    let (mut content, must_catch_up) = (None, want.latest && !(fresh && own));
+    if must_catch_up {
+        let caught_up = catch_up::to_latest(cache, view, caller, subset).await;
+        content = caught_up.or_else(|failure| unconfirmed(cache, view, caller, failure, false))?;
+    } else if !own && caller.credential != Credential::Node {
+        // The server checks the token and its rights at every request, and so must we.
+        let checked = match want.watch {
+            true => cache.client.probe_watch(view, caller).await,
+            false => cache.client.probe(view, caller, 0).await.map(drop),
+        };
+        if let Err(failure) = checked {
+            return unconfirmed(cache, view, caller, failure, want.watch);
         }
     }
+    view.update_quietly(|state| state.status.set_caller(caller));
+    if must_catch_up
+        && content.is_none()
+        && let Some((_, result)) = attempt(cache, view, caller, want, SyncRequest::Relist).await
+    {
+        return confirmation(result);
+    }
+    Ok(content)
+}
 
-    async fn sync(
-        self: &Arc<Self>,
-        view: &Arc<View>,
-        caller: &Caller,
-        want: Want,
-        subset: Option<&Subset>,
-    ) -> Confirmation {
-        let request = match want.latest {
-            true => SyncRequest::Latest,
-            false => SyncRequest::Any,
-        };
-        let was_watching = view.read(|state| state.status.is_watching());
-        // Whether the server has just taken this caller's own credential, and given its latest state.
-        let (own, fresh) = match self.attempt(view, caller, want, request).await {
-            None => {
-                let is_own = view.read(|state| state.status.caller() == caller);
-                (is_own && !was_watching, false)
-            }
-            Some((credential, SyncResult::Listed { latest })) => {
-                (credential == caller.credential, latest)
-            }
-            // Another token's 401 says nothing about this one.
-            Some((credential, SyncResult::Refused(_))) if credential != caller.credential => {
-                return Err(Unconfirmed::Unknown);
-            }
-            Some((_, result)) => return confirmation(result),
-        };
-        let (mut content, must_catch_up) = (None, want.latest && !(fresh && own));
-        if must_catch_up {
-            let caught_up = self.catch_up(view, caller, subset).await;
-            content =
-                caught_up.or_else(|failure| self.unconfirmed(view, caller, failure, false))?;
-        } else if !own && caller.credential != Credential::Node {
-            // The server checks the token and its rights at every request, and so must we.
-            let checked = match want.watch {
-                true => self.probe_watch(view, caller).await,
-                false => self.probe(view, caller, 0).await.map(drop),
-            };
-            if let Err(failure) = checked {
-                return self.unconfirmed(view, caller, failure, want.watch);
-            }
-        }
-        view.update_quietly(|state| state.status.set_caller(caller));
-        if must_catch_up
-            && content.is_none()
-            && let Some((_, result)) = self.attempt(view, caller, want, SyncRequest::Relist).await
+/// Has the server confirm only that the caller may still read the view.
+pub(super) async fn right(cache: &Cache, view: &Arc<View>, caller: &Caller) -> Confirmation {
+    if caller.credential == Credential::Node && !view.is_refused() {
+        return Ok(None);
+    }
+    match timeout(CONFIRM_TIMEOUT, cache.client.probe(view, caller, 0)).await {
+        Ok(Ok(_)) => Ok(None),
+        Ok(Err(failure)) => unconfirmed(cache, view, caller, failure, false),
+        Err(_) => Err(Unconfirmed::NoAnswer(UpstreamError::Timeout.into())),
+    }
+}
+
+fn unconfirmed(
+    cache: &Cache,
+    view: &Arc<View>,
+    caller: &Caller,
+    failure: Failure,
+    watching: bool,
+) -> Confirmation {
+    // One dead token must not end the watches of the identity's others.
+    if failure.code() == Some(StatusCode::UNAUTHORIZED) && !caller.supplied_by_agent {
+        return Err(Unconfirmed::Refused(failure));
+    }
+    confirmation(errors::handle(cache, view, caller, failure, watching))
+}
+
+/// Asks the reflector, unless it is already doing what is wanted, and waits for its result and
+/// the credential that it used. `None` if it is just watching.
+async fn attempt(
+    cache: &Arc<Cache>,
+    view: &Arc<View>,
+    caller: &Caller,
+    want: Want,
+    request: SyncRequest,
+) -> Option<(Credential, SyncResult)> {
+    let enough = match want.state {
+        true => Phase::Live,
+        false => Phase::CatchingUp,
+    };
+    loop {
+        let ticket = view.update(|state| state.status.enqueue(request, caller, Instant::now()));
+        reflector::start(cache, view);
+        match view
+            .until(|state| state.status.progress(&ticket, want.watch, enough))
+            .await
         {
-            return confirmation(result);
-        }
-        Ok(content)
-    }
-
-    /// Has the server confirm only that the caller may still read the view.
-    pub(super) async fn confirm_right(&self, view: &Arc<View>, caller: &Caller) -> Confirmation {
-        if caller.credential == Credential::Node && !view.is_refused() {
-            return Ok(None);
-        }
-        match timeout(CONFIRM_TIMEOUT, self.probe(view, caller, 0)).await {
-            Ok(Ok(_)) => Ok(None),
-            Ok(Err(failure)) => self.unconfirmed(view, caller, failure, false),
-            Err(_) => Err(Unconfirmed::NoAnswer(UpstreamError::Timeout.into())),
-        }
-    }
-
-    fn unconfirmed(
-        &self,
-        view: &Arc<View>,
-        caller: &Caller,
-        failure: Failure,
-        watching: bool,
-    ) -> Confirmation {
-        // One dead token must not end the watches of the identity's others.
-        if failure.code() == Some(StatusCode::UNAUTHORIZED) && !caller.supplied_by_agent {
-            return Err(Unconfirmed::Refused(failure));
-        }
-        confirmation(self.handle_error(view, caller, failure, watching))
-    }
-
-    /// Asks the reflector, unless it is already doing what is wanted, and waits for its result and
-    /// the credential that it used. `None` if it is just watching.
-    async fn attempt(
-        self: &Arc<Self>,
-        view: &Arc<View>,
-        caller: &Caller,
-        want: Want,
-        request: SyncRequest,
-    ) -> Option<(Credential, SyncResult)> {
-        let enough = match want.state {
-            true => Phase::Live,
-            false => Phase::CatchingUp,
-        };
-        loop {
-            let ticket = view.update(|state| state.status.enqueue(request, caller, Instant::now()));
-            reflector::start(self, view);
-            match view
-                .until(|state| state.status.progress(&ticket, want.watch, enough))
-                .await
-            {
-                Progress::Watching => return None,
-                Progress::Ended(credential, result) => return Some((credential, result)),
-                Progress::Lost => sleep(RETRY_PAUSE).await,
-            }
+            Progress::Watching => return None,
+            Progress::Ended(credential, result) => return Some((credential, result)),
+            Progress::Lost => sleep(RETRY_PAUSE).await,
         }
     }
 }

@@ -8,9 +8,9 @@ use futures_util::FutureExt;
 use hyper::StatusCode;
 
 use super::Cache;
+use super::client::{Request, SEAT_TIME};
+use super::client::{Seat, Seats};
 use super::failure::Failure;
-use super::pacing::{Request, SEAT_TIME};
-use super::seats::{Seat, Seats};
 use super::view::View;
 use crate::api::body::{BodyError, Content, HUGE_OBJECT_BYTES};
 use crate::api::watch::{Event, EventType, Lines};
@@ -59,16 +59,17 @@ impl Events {
             ("allowWatchBookmarks", bookmarks),
         ];
         let begun = cache
+            .client
             .ask_server(view, caller, Request::Watch, &parameters)
             .await?;
         Ok(Self {
             window: Window::of(&begun.response),
             content: Content::of(begun.response).1,
             lines: Lines::default(),
-            large: (!cache.is_vital(view))
-                .then(|| (cache.pacing.large.clone(), view.key.identity.clone())),
+            large: (!view.is_vital())
+                .then(|| (cache.client.large.clone(), view.key.identity.clone())),
             seat: None,
-            huge: cache.pacing.huge.clone(),
+            huge: cache.client.huge.clone(),
             huge_seat: None,
             end: None,
             round_trip: begun.sent.elapsed(),

@@ -135,12 +135,11 @@ pub struct Candidates {
 }
 
 impl Candidates {
-    /// A view that is not `shared` gets no index, since pods can have many.
+    /// Only a shared view gets an index, since pods can have many.
     pub(super) async fn of(
         view: &View,
         content: &Content,
         selector: Option<&Selector>,
-        shared: bool,
     ) -> Result<Self, StoreError> {
         let (rows, namespace) = (
             content.rows.clone(),
@@ -155,7 +154,7 @@ impl Candidates {
             Some((By::Name, name)) if !namespace.is_empty() => {
                 Some(vec![object::key(namespace, name).into()])
             }
-            Some((by, term)) if shared => {
+            Some((by, term)) if view.is_shared() => {
                 let index = view.update_quietly(|state| state.indexes.get(by));
                 Box::pin(index.keys(view, &rows, term)).await?
             }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use super::key::ViewKey;
 use super::view::{Content, State, View};
-use super::{Cache, NotStored, Step, Unconfirmed, Want, Watcher};
+use super::{Cache, NotStored, Step, Unconfirmed, Want, Watcher, confirm};
 use crate::api::Version;
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::auth::NODE;
 use crate::api::watch::Event;
+use crate::auth::NODE;
 use crate::store::{Row, StoreError};
 use crate::upstream::{Backoff, Credential};
 
@@ -130,45 +130,45 @@ pub(super) fn changed(state: &State) -> Option<Version> {
     state.contents.changed()
 }
 
-impl Cache {
-    pub fn lister(&self, resource: Resource, selection: Selection) -> Lister {
-        let view = self.view_now(ViewKey::of_node(resource, selection));
-        Lister { view, seen: None }
-    }
+pub fn now(cache: &Cache, resource: Resource, selection: Selection) -> Lister {
+    let view = cache
+        .views
+        .get_or_create(ViewKey::of_node(resource, selection));
+    Lister { view, seen: None }
+}
 
-    /// The same, once the file that would hold the view has been read.
-    pub async fn observe(&self, resource: Resource, selection: Selection) -> Lister {
-        let view = self.view(ViewKey::of_node(resource, selection)).await;
-        Lister { view, seen: None }
-    }
+/// The same, once the file that would hold the view has been read.
+pub async fn observe(cache: &Cache, resource: Resource, selection: Selection) -> Lister {
+    let view = cache.view(ViewKey::of_node(resource, selection)).await;
+    Lister { view, seen: None }
+}
 
-    /// Keeps a view followed for as long as this runs, asking ever more rarely while it is refused.
-    pub async fn keep_followed(self: Arc<Self>, resource: Resource, selection: Selection) {
-        let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), self.upstream.changes());
-        let key = ViewKey::of_node(resource, selection);
-        loop {
-            let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
-            let view = self.view(key.clone()).await;
-            let mut watcher = Watcher::following(view.clone());
-            let want = Want {
-                watch: true,
-                ..Want::ANY_STATE
-            };
-            let stands = !view.is_bypassed()
-                && matches!(
-                    Box::pin(self.confirm(&view, &NODE, want, None)).await,
-                    Ok(_) | Err(Unconfirmed::NoAnswer(_))
-                );
-            if let Some(version) = view
-                .version()
-                .filter(|&at| stands && at > 0 && !view.is_refused())
-            {
-                backoff.reset();
-                watcher.start_after(version);
-                while let Step::Events(_) | Step::Bookmark = watcher.next().await {}
-            }
-            drop((watcher, view));
-            tokio::time::sleep(backoff.pause(LONGEST_PAUSE)).await;
+/// Keeps a view followed for as long as this runs, asking ever more rarely while it is refused.
+pub async fn keep_followed(cache: Arc<Cache>, resource: Resource, selection: Selection) {
+    let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), cache.upstream.changes());
+    let key = ViewKey::of_node(resource, selection);
+    loop {
+        let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
+        let view = cache.view(key.clone()).await;
+        let mut watcher = Watcher::following(view.clone());
+        let want = Want {
+            watch: true,
+            ..Want::ANY_STATE
+        };
+        let stands = !view.is_bypassed()
+            && matches!(
+                Box::pin(confirm::view(&cache, &view, &NODE, want, None)).await,
+                Ok(_) | Err(Unconfirmed::NoAnswer(_))
+            );
+        if let Some(version) = view
+            .version()
+            .filter(|&at| stands && at > 0 && !view.is_refused())
+        {
+            backoff.reset();
+            watcher.start_after(version);
+            while let Step::Events(_) | Step::Bookmark = watcher.next().await {}
         }
+        drop((watcher, view));
+        tokio::time::sleep(backoff.pause(LONGEST_PAUSE)).await;
     }
 }

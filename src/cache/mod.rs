@@ -6,9 +6,9 @@
 
 mod catch_up;
 mod change;
+mod client;
 mod cluster;
 mod confirm;
-mod encoding;
 mod entry;
 mod errors;
 mod events;
@@ -18,41 +18,39 @@ mod index;
 mod inspect;
 mod key;
 mod labels;
-mod lister;
+pub mod lister;
 mod marks;
 mod monotonic;
 mod overlap;
 mod owners;
-mod pacing;
 mod pager;
-mod persisted;
-mod pins;
-mod portion;
+pub mod persisted;
+pub mod pins;
 mod quota;
 mod read;
-mod recall;
+pub mod recall;
 mod record;
+mod records;
 mod reflector;
 mod refresh;
 mod relist;
-mod rights;
-mod seats;
-mod seeding;
+pub mod rights;
+pub mod seeding;
 mod sharing;
 mod siblings;
+mod startup;
 mod stats;
 mod view;
+mod views;
 mod watch_cache;
 mod watcher;
 mod wider;
-mod write;
+pub mod write;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
@@ -67,8 +65,8 @@ pub use key::is_replicated;
 pub use lister::{Delta, Lister};
 pub use owners::Orphans;
 pub use persisted::NotStored;
-pub use recall::Unreadable;
 pub use read::{Listing, Read, Source, Unavailable, ViewFacts};
+pub use recall::Unreadable;
 pub use seeding::Seeding;
 pub use stats::Stats;
 pub use view::{Content, Page, SEEDED, Stale};
@@ -76,44 +74,41 @@ pub use watcher::{Step, Watcher};
 
 use crate::api::Version;
 use crate::api::path::Resource;
-use crate::auth::{Auth, Identity};
+use crate::auth::Auth;
 use crate::host;
-use crate::store::{Loading, Store, Tier};
+use crate::store::{Store, Tier};
 use crate::upstream::Upstream;
-use cluster::Cluster;
-use encoding::Encodings;
-use key::{RecordKey, ViewKey};
+use client::Client;
+use cluster::ClusterCheck;
+use key::ViewKey;
 use overlap::Overlaps;
-use pacing::Pacing;
-use record::Record;
+use records::Records;
 use rights::Rights;
 use sharing::Sharing;
+use startup::Startup;
 use view::View;
-use watch_cache::WatchCacheBytes;
+use views::Views;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
+/// The parts. Each owns its state, and the functions in the other modules work across them.
 pub struct Cache {
     node: String,
     store: Store,
     upstream: Arc<Upstream>,
     auth: Arc<Auth>,
-    views: Mutex<BTreeMap<Arc<ViewKey>, Arc<View>>>,
-    records: Mutex<BTreeMap<RecordKey, Record>>,
-    loading: [Loading; 2],
-    /// For each file, whether requests wait for an import.
-    held: watch::Sender<[bool; 2]>,
-    /// The last change of the node's pods that the pins reflect.
-    pins_version: watch::Sender<Option<Version>>,
+    views: Views,
+    records: Records,
+    pub startup: Startup,
+    pub client: Client,
+    pub cluster: ClusterCheck,
     sharing: Sharing,
-    encodings: Encodings,
-    cluster: Cluster,
-    pacing: Pacing,
     overlaps: Overlaps,
     rights: Rights,
+    /// The last change of the node's pods that the pins reflect.
+    pins_version: watch::Sender<Option<Version>>,
     /// Fires when entries have become doubted.
     doubts: Notify,
-    watch_cache_bytes: WatchCacheBytes,
     /// Orders uses, for eviction. The wall clock cannot be trusted with that.
     uses: AtomicU64,
 }
@@ -128,26 +123,23 @@ impl Cache {
     ) -> Arc<Self> {
         let cache = Arc::new(Self {
             node: node.into(),
+            views: Views::new(node, also_shared),
+            records: Records::default(),
+            startup: Startup::default(),
+            client: Client::new(upstream.clone()),
+            cluster: ClusterCheck::new(node, store.clone(), upstream.clone()),
+            sharing: Sharing::default(),
+            overlaps: Overlaps::default(),
+            rights: Rights::default(),
+            pins_version: watch::Sender::new(None),
+            doubts: Notify::new(),
+            uses: AtomicU64::new(0),
             store,
             upstream,
             auth,
-            views: Mutex::default(),
-            records: Mutex::default(),
-            loading: Default::default(),
-            held: Default::default(),
-            pins_version: watch::Sender::new(None),
-            sharing: Sharing::new(also_shared),
-            encodings: Encodings::default(),
-            cluster: Cluster::default(),
-            pacing: Pacing::default(),
-            overlaps: Overlaps::default(),
-            rights: Rights::default(),
-            doubts: Notify::new(),
-            watch_cache_bytes: WatchCacheBytes::default(),
-            uses: AtomicU64::new(0),
         });
         for tier in Tier::ALL {
-            cache.loading[tier as usize].start(&cache.store, tier, cache.clone().load(tier));
+            (cache.startup).load(&cache.store, tier, cache.clone().load(tier));
         }
         tokio::spawn(cluster::watch(cache.clone()));
         tokio::spawn(refresh::run(cache.clone()));
@@ -155,71 +147,44 @@ impl Cache {
         cache
     }
 
-    /// Returns once everything stored can be served. The bulk of an import may still be on its way.
+    /// Returns once everything stored can be served. The bulk file may still be being seeded.
     pub async fn loaded(&self) {
-        self.ready(Tier::Boot).await;
-        self.loading[Tier::Bulk as usize].done().await;
+        self.startup.ready(Tier::Boot).await;
+        self.startup.loaded(Tier::Bulk).await;
     }
 
-    async fn ready(&self, tier: Tier) {
-        self.loading[tier as usize].done().await;
-        self.released(tier).await;
+    /// Whether all clients are meant to read it from one view.
+    pub fn is_shared_resource(&self, resource: &Resource) -> bool {
+        self.views.shares(resource)
+    }
+
+    /// The URLs of the API servers.
+    pub fn servers(&self) -> Vec<String> {
+        self.upstream.servers()
     }
 
     async fn load(self: Arc<Self>, tier: Tier) {
         for (set, stored) in self.store.found::<view::Stored>(tier, view::KIND).await {
             self.uses.fetch_max(stored.marks.used, Relaxed);
-            let set = self.charged(set, &stored.key.identity);
-            self.view_now(stored.key.as_ref().clone())
-                .adopt(set, stored);
+            let set = entry::charged(&self, set, &stored.key.identity);
+            let view = self.views.get_or_create(ViewKey::clone(&stored.key));
+            view.adopt(set, stored);
         }
         for (set, stored) in self.store.found::<record::Stored>(tier, record::KIND).await {
             self.uses.fetch_max(stored.answer.marks.used, Relaxed);
-            self.adopt_record(self.charged(set, &stored.key.identity), stored);
+            let set = entry::charged(&self, set, &stored.key.identity);
+            self.records.adopt(set, stored);
         }
     }
 
     async fn view(&self, key: ViewKey) -> Arc<View> {
-        self.ready(key.role(&self.node).tier()).await;
-        self.view_now(key)
+        self.startup.ready(key.role(&self.node).tier()).await;
+        self.views.get_or_create(key)
     }
 
     async fn existing_view(&self, key: &ViewKey) -> Option<Arc<View>> {
-        self.ready(key.role(&self.node).tier()).await;
-        self.views.lock().get(key).cloned()
-    }
-
-    fn view_now(&self, key: ViewKey) -> Arc<View> {
-        let mut views = self.views.lock();
-        if let Some(view) = views.get(&key) {
-            return view.clone();
-        }
-        let view = Arc::new(View::new(
-            key.role(&self.node),
-            key,
-            self.watch_cache_bytes.clone(),
-        ));
-        views.insert(view.key.clone(), view.clone());
-        view
-    }
-
-    /// One identity's views of one resource.
-    fn views_of(&self, identity: &Identity, resource: &Resource) -> Vec<Arc<View>> {
-        let first = ViewKey {
-            identity: identity.clone(),
-            resource: resource.clone(),
-            ..ViewKey::default()
-        };
-        let views = self.views.lock();
-        let following = views.range::<ViewKey, _>(&first..);
-        following
-            .take_while(|(key, _)| key.identity == *identity && key.resource == *resource)
-            .map(|(_, view)| view.clone())
-            .collect()
-    }
-
-    fn all_views(&self) -> Vec<Arc<View>> {
-        self.views.lock().values().cloned().collect()
+        self.startup.ready(key.role(&self.node).tier()).await;
+        self.views.get(key)
     }
 
     fn next_use(&self) -> u64 {
@@ -234,17 +199,12 @@ impl Cache {
         cleared
     }
 
-    fn tidy_views(&self, now: Instant) {
-        let mut views = self.views.lock();
-        views.retain(|_, view| view.tidy(now) || Arc::strong_count(view) > 1);
-    }
-
     /// A view that an earlier run followed, and this one does not, has been ageing since then.
     async fn date_idle_views(&self) {
         let earlier_run = self.auth.floor.earlier_run().await;
         if self.upstream.link().is_up() {
-            let mut views = self.all_views();
-            views.retain(|view| view.read(|state| state.status.phase() == view::Phase::Idle));
+            let mut views = self.views.all();
+            views.retain(|view| view.phase() == view::Phase::Idle);
             views
                 .iter()
                 .for_each(|view| view.no_longer_followed(earlier_run));
@@ -253,11 +213,9 @@ impl Cache {
 
     /// Forgets what the store no longer holds.
     fn drop_lost(&self) {
-        self.records
-            .lock()
-            .retain(|_, record| !record.set.is_gone());
-        for view in self.all_views() {
-            if view.read(|state| state.contents.bucket().is_some_and(|set| set.is_gone())) {
+        self.records.drop_lost();
+        for view in self.views.all() {
+            if view.bucket().is_some_and(|bucket| bucket.is_gone()) {
                 view.discard();
             }
         }
@@ -265,10 +223,10 @@ impl Cache {
 
     /// Gives the views that a bad disk had no room for their turn, now that it is well.
     fn refill(self: &Arc<Self>) -> JoinHandle<()> {
-        for view in self.all_views() {
+        for view in self.views.all() {
             view.update(|state| state.status.end_bypass());
         }
-        tokio::spawn(self.store.make_up(self.clone().pins_settled()))
+        tokio::spawn(self.store.make_up(pins::settled(self.clone())))
     }
 
     async fn tidy(self: Arc<Self>) {
@@ -288,10 +246,10 @@ impl Cache {
                 },
                 () = sleep_until(due) => {
                     due = host::next_beat(TIDY_INTERVAL);
-                    self.tidy_views(Instant::now());
+                    self.views.tidy(Instant::now());
                     self.date_idle_views().await;
-                    self.pacing.tidy();
-                    self.make_room(None, None, false);
+                    self.client.tidy();
+                    quota::make_room(&self, None, None, false);
                     host::trim_memory();
                 }
             }

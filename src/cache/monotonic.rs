@@ -9,10 +9,10 @@ use futures_util::future::{join, join_all};
 use tokio::time::{Instant, timeout};
 
 use super::change::{Became, Change};
-use super::entry::CacheEntry;
+use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, Role, ViewKey};
 use super::view::{Phase, State, SyncRequest, View};
-use super::{Cache, reflector};
+use super::{Cache, get, reflector, refresh, sharing, write};
 use crate::api::Version;
 use crate::api::object::{self, Object};
 use crate::api::selector::Selector;
@@ -37,177 +37,186 @@ pub enum Standing {
     Unknown,
 }
 
-impl Cache {
-    /// The views that an identity reads and that a change may concern, the last used first.
-    pub(super) async fn views_concerned(
-        &self,
-        identity: &Identity,
-        change: &Change,
-    ) -> Vec<Arc<View>> {
-        let shared = self.granted(identity, &change.target.resource).await;
-        let mut views = Vec::from_iter(shared.map(|(view, _)| view));
-        self.visit_views(identity, |view| {
-            views.extend(change.concerns_view(&view.key).then(|| view.clone()));
-        });
-        // A first list that is under way may have begun before the change.
-        views.retain(|view| {
-            view.read(|state| {
-                state.marks.refusal.is_none()
-                    && (!state.contents.is_absent() || state.status.phase() >= Phase::Asking)
-            })
-        });
-        views.sort_by_key(|view| Reverse(view.last_used()));
-        views
-    }
+/// The views that an identity reads and that a change may concern, the last used first.
+pub(super) async fn views_concerned(
+    cache: &Cache,
+    identity: &Identity,
+    change: &Change,
+) -> Vec<Arc<View>> {
+    let shared = sharing::granted(cache, identity, &change.target.resource).await;
+    let mut views = Vec::from_iter(shared.map(|(view, _)| view));
+    cache.views.visit(identity, |view| {
+        views.extend(change.concerns_view(&view.key).then(|| view.clone()));
+    });
+    // A first list that is under way may have begun before the change.
+    views.retain(|view| {
+        view.read(|state| {
+            state.marks.refusal.is_none()
+                && (!state.contents.is_absent() || state.status.phase() >= Phase::Asking)
+        })
+    });
+    views.sort_by_key(|view| Reverse(view.last_used()));
+    views
+}
 
-    pub(super) fn records_concerned(&self, identity: &Identity, change: &Change) -> Vec<RecordKey> {
-        let mut keys = Vec::new();
-        self.visit_records(identity, |key, _| {
-            keys.extend(change.concerns_record(identity, key).then(|| key.clone()));
-        });
-        keys
-    }
+pub(super) fn records_concerned(
+    cache: &Cache,
+    identity: &Identity,
+    change: &Change,
+) -> Vec<RecordKey> {
+    let mut keys = Vec::new();
+    cache.records.visit(identity, |key, _| {
+        keys.extend(change.concerns_record(identity, key).then(|| key.clone()));
+    });
+    keys
+}
 
-    /// Has a view followed for a while, though no client watches it.
-    pub(super) fn follow_until(
-        self: &Arc<Self>,
-        caller: &Caller,
-        view: &Arc<View>,
-        until: Instant,
-    ) {
-        let is_unwatchable = view.read(|state| state.status.is_unwatchable());
-        if !view.key.can_be_followed() || is_unwatchable || view.is_bypassed() {
-            return;
+/// Has a view followed for a while, though no client watches it.
+pub(super) fn follow_until(cache: &Arc<Cache>, caller: &Caller, view: &Arc<View>, until: Instant) {
+    let is_unwatchable = view.read(|state| state.status.is_unwatchable());
+    if !view.key.can_be_followed() || is_unwatchable || view.is_bypassed() {
+        return;
+    }
+    view.update(|state| {
+        state.demand.linger(until);
+        if state.status.phase() < Phase::Asking {
+            state.status.set_caller(&caller_for(view, caller));
+            state.status.request(Some(SyncRequest::Any));
         }
-        view.update(|state| {
-            state.demand.linger(until);
-            if state.status.phase() < Phase::Asking {
-                state.status.set_caller(&caller_for(view, caller));
-                state.status.request(Some(SyncRequest::Any));
+    });
+    reflector::start(cache, view);
+}
+
+/// Returns once nothing older than the change can be served to the caller.
+pub(super) async fn reflect(cache: &Arc<Cache>, caller: &Caller, change: &Change) {
+    let identity = &caller.identity;
+    let views = views_concerned(cache, identity, change).await;
+    let (awaited, others) = views.split_at(views.len().min(AWAITED));
+    let mut records = records_concerned(cache, identity, change);
+    records.retain(|key| {
+        entry::is_marked(
+            cache,
+            &CacheEntry::Record(key.clone()),
+            |marks, version| match (&change.state, &marks.refusal) {
+                _ if marks.is_denied() => false,
+                (Became::Deleted { .. }, Some(_)) => false,
+                (Became::Version(newer, _), _) => version < *newer,
+                _ => true,
+            },
+        )
+    });
+    let reflected = awaited
+        .iter()
+        .map(|view| reflect_in(cache, view, caller, change, true));
+    join(join_all(reflected), refetch_all(cache, caller, &records)).await;
+    for view in others {
+        reflect_in(cache, view, caller, change, false).await;
+    }
+}
+
+async fn reflect_in(
+    cache: &Arc<Cache>,
+    view: &Arc<View>,
+    caller: &Caller,
+    change: &Change,
+    wait: bool,
+) {
+    let identity = &caller.identity;
+    let mut standing = standing(view, change).await;
+    if wait && standing == Standing::EventDue && view.key.can_be_followed() {
+        follow_until(cache, caller, view, Instant::now() + FOLLOW_ON);
+        let came = timeout(CATCH_UP_TIMEOUT, event_comes(view, change)).await;
+        if came == Ok(true) {
+            standing = Standing::Current;
+        }
+    }
+    let entry = CacheEntry::View(view.clone());
+    // Its event may have come before the reply.
+    let has_had_event = |state: &State| {
+        let changed = state.contents.changed();
+        state.status.is_watching() && changed.is_some() && changed == change.version()
+    };
+    match standing {
+        Standing::Current if view.read(has_had_event) => {
+            follow_until(cache, caller, view, Instant::now() + FOLLOW_ON);
+        }
+        Standing::Current => {}
+        // It is followed for as long as there is a link, and served in any case.
+        _ if *identity == Identity::Node && view.is_needed() => return,
+        Standing::EventDue | Standing::Unknown => {
+            outdate(cache, &entry, identity, change.version());
+            if wait && !view.is_large() {
+                let caller = caller_for(view, caller);
+                let _ = timeout(CATCH_UP_TIMEOUT, refresh::view(cache, view, &caller)).await;
             }
-        });
-        reflector::start(self, view);
+        }
     }
+    entry::commit_for(cache, &entry, identity).await;
+}
 
-    /// Returns once nothing older than the change can be served to the caller.
-    pub(super) async fn reflect(self: &Arc<Self>, caller: &Caller, change: &Change) {
-        let identity = &caller.identity;
-        let views = self.views_concerned(identity, change).await;
-        let (awaited, others) = views.split_at(views.len().min(AWAITED));
-        let mut records = self.records_concerned(identity, change);
-        records.retain(|key| {
-            self.is_marked(&CacheEntry::Record(key.clone()), |marks, version| {
-                match (&change.state, &marks.refusal) {
-                    _ if marks.is_denied() => false,
-                    (Became::Deleted { .. }, Some(_)) => false,
-                    (Became::Version(newer, _), _) => version < *newer,
-                    _ => true,
-                }
+/// Withholds an entry from a reader until it has reached a version, or with none, is refreshed.
+pub(super) fn outdate(
+    cache: &Cache,
+    entry: &CacheEntry,
+    reader: &Identity,
+    until: Option<Version>,
+) {
+    entry::mark(cache, entry, Durability::Batch, |marks| {
+        marks.outdate(reader, until, cache.next_use());
+        true
+    });
+}
+
+/// Asks for records again. Those that get no answer are outdated.
+async fn refetch_all(cache: &Cache, caller: &Caller, keys: &[RecordKey]) {
+    for key in keys {
+        outdate(
+            cache,
+            &CacheEntry::Record(key.clone()),
+            &caller.identity,
+            None,
+        );
+    }
+    let refetched = keys
+        .iter()
+        .take(AWAITED)
+        .map(|key| get::refetch(cache, caller, key));
+    let _ = timeout(CATCH_UP_TIMEOUT, join_all(refetched)).await;
+    for key in keys {
+        entry::commit_for(cache, &CacheEntry::Record(key.clone()), &caller.identity).await;
+    }
+}
+
+/// Objects are leaving a view at these versions, so an older get must not bring them back.
+pub(super) async fn objects_left(cache: &Cache, view: &View, objects: &[(&str, Version)]) {
+    let identity = &view.key.identity;
+    let mut older = Vec::new();
+    for &(object_key, left_at) in objects {
+        let change = Change::of_row(&view.key.resource, object_key);
+        cache
+            .overlaps
+            .overtake(|key| change.concerns_record(identity, key));
+        let is_older = |key: &RecordKey| {
+            let entry = CacheEntry::Record(key.clone());
+            entry::is_marked(cache, &entry, |marks, version| {
+                marks.refusal.is_none() && version < left_at
             })
-        });
-        let reflected = awaited
-            .iter()
-            .map(|view| self.reflect_in(view, caller, change, true));
-        join(join_all(reflected), self.refetch_all(caller, &records)).await;
-        for view in others {
-            self.reflect_in(view, caller, change, false).await;
-        }
-    }
-
-    async fn reflect_in(
-        self: &Arc<Self>,
-        view: &Arc<View>,
-        caller: &Caller,
-        change: &Change,
-        wait: bool,
-    ) {
-        let identity = &caller.identity;
-        let mut standing = standing(view, change).await;
-        if wait && standing == Standing::EventDue && view.key.can_be_followed() {
-            self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
-            let came = timeout(CATCH_UP_TIMEOUT, event_comes(view, change)).await;
-            if came == Ok(true) {
-                standing = Standing::Current;
-            }
-        }
-        let entry = CacheEntry::View(view.clone());
-        // Its event may have come before the reply.
-        let has_had_event = |state: &State| {
-            let changed = state.contents.changed();
-            state.status.is_watching() && changed.is_some() && changed == change.version()
         };
-        match standing {
-            Standing::Current if view.read(has_had_event) => {
-                self.follow_until(caller, view, Instant::now() + FOLLOW_ON);
-            }
-            Standing::Current => {}
-            // It is followed for as long as there is a link, and served in any case.
-            _ if *identity == Identity::Node && view.is_needed() => return,
-            Standing::EventDue | Standing::Unknown => {
-                self.outdate(&entry, identity, change.version());
-                if wait && !view.is_large() {
-                    let caller = caller_for(view, caller);
-                    let _ = timeout(CATCH_UP_TIMEOUT, self.refresh(view, &caller)).await;
-                }
+        let first = RecordKey::of_object(identity, &change.target);
+        older.extend(cache.records.of_object(&first).into_iter().filter(is_older));
+    }
+    // A pod never changes its node. Anything else may just have ceased to match a selector.
+    if view.key.is_exhaustive() || view.role == Role::Pods {
+        for key in &older {
+            match identity {
+                // What kubelet has read leaves with its pod.
+                Identity::Node => cache.records.remove(key),
+                Identity::User { .. } => Box::pin(write::note_deletion(cache, key)).await,
             }
         }
-        self.commit_for(&entry, identity).await;
-    }
-
-    /// Withholds an entry from a reader until it has reached a version, or with none, is refreshed.
-    pub(super) fn outdate(&self, entry: &CacheEntry, reader: &Identity, until: Option<Version>) {
-        self.mark(entry, Durability::Batch, |marks| {
-            marks.outdate(reader, until, self.next_use());
-            true
-        });
-    }
-
-    /// Asks for records again. Those that get no answer are outdated.
-    async fn refetch_all(&self, caller: &Caller, keys: &[RecordKey]) {
-        for key in keys {
-            self.outdate(&CacheEntry::Record(key.clone()), &caller.identity, None);
-        }
-        let refetched = keys
-            .iter()
-            .take(AWAITED)
-            .map(|key| self.refetch(caller, key));
-        let _ = timeout(CATCH_UP_TIMEOUT, join_all(refetched)).await;
-        for key in keys {
-            self.commit_for(&CacheEntry::Record(key.clone()), &caller.identity)
-                .await;
-        }
-    }
-
-    /// Objects are leaving a view at these versions, so an older get must not bring them back.
-    pub(super) async fn objects_left(&self, view: &View, objects: &[(&str, Version)]) {
-        let identity = &view.key.identity;
-        let mut older = Vec::new();
-        for &(object_key, left_at) in objects {
-            let change = Change::of_row(&view.key.resource, object_key);
-            self.overlaps
-                .overtake(|key| change.concerns_record(identity, key));
-            let is_older = |key: &RecordKey| {
-                let entry = CacheEntry::Record(key.clone());
-                self.is_marked(&entry, |marks, version| {
-                    marks.refusal.is_none() && version < left_at
-                })
-            };
-            let first = RecordKey::of_object(identity, &change.target);
-            older.extend(self.records_of(&first).into_iter().filter(is_older));
-        }
-        // A pod never changes its node. Anything else may just have ceased to match a selector.
-        if view.key.is_exhaustive() || view.role == Role::Pods {
-            for key in &older {
-                match identity {
-                    // What kubelet has read leaves with its pod.
-                    Identity::Node => self.forget(key),
-                    Identity::User { .. } => Box::pin(self.note_deletion(key)).await,
-                }
-            }
-        } else if !older.is_empty() {
-            let caller = view.read(|state| state.status.caller().clone());
-            Box::pin(self.refetch_all(&caller, &older)).await;
-        }
+    } else if !older.is_empty() {
+        let caller = view.read(|state| state.status.caller().clone());
+        Box::pin(refetch_all(cache, &caller, &older)).await;
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Cache;
+use super::{Cache, entry};
 use crate::auth::Identity;
 
 /// For an identity that has no pod here to go by. Its client may be about to present a new token.
@@ -26,7 +26,7 @@ impl Orphans {
     ) {
         let auth = &cache.auth;
         let with_tokens = auth.identities().await;
-        let mut identities = cache.identities();
+        let mut identities = entry::identities(cache);
         identities.extend(auth.grants.identities());
         identities.retain(|identity| {
             identity.user().is_some_and(|user| !accounts.contains(user))
@@ -38,10 +38,9 @@ impl Orphans {
             if since.elapsed() >= GRACE
                 || identity.user().is_some_and(|user| departed.contains(user))
             {
-                cache
-                    .entries_of(&identity)
+                entry::all_of(cache, &identity)
                     .iter()
-                    .for_each(|entry| cache.remove(entry));
+                    .for_each(|entry| entry::remove(cache, entry));
                 auth.grants.forget(&identity);
             }
         }

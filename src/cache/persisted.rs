@@ -5,11 +5,11 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::Cache;
 use super::failure::Failure;
 use super::key::{RecordKey, ViewKey};
-use super::pins::record_of;
+use super::pins::{self, record_of};
 use super::view::{Content, Phase, SyncResult, View};
+use super::{Cache, recall};
 use crate::api::path::{Resource, Target};
 use crate::api::{Version, object};
 use crate::store::{Bucket, StoreError};
@@ -17,84 +17,84 @@ use crate::store::{Bucket, StoreError};
 /// Why something is not on flash; `None` if it has not been asked for, or the link was down.
 pub type NotStored = Option<String>;
 
-impl Cache {
-    /// The Node; `None` if the cluster has none of this name.
-    pub async fn persisted_node(&self) -> Result<Option<Vec<u8>>, NotStored> {
-        self.node_view().persisted_row(&self.node).await
-    }
+/// The Node; `None` if the cluster has none of this name.
+pub async fn node(cache: &Cache) -> Result<Option<Vec<u8>>, NotStored> {
+    node_view(cache).persisted_row(&cache.node).await
+}
 
-    /// Reads a pinned object back; `None` if the cluster has none.
-    pub async fn persisted(&self, object: &Target) -> Result<Option<Vec<u8>>, NotStored> {
-        let Some(view) = self.view_of(object) else {
-            return self.persisted_record(&record_of(object)).await;
-        };
-        let key = object::key(&object.namespace, &object.name);
-        self.view_now(view).persisted_row(&key).await
-    }
+/// Reads a pinned object back; `None` if the cluster has none.
+pub async fn object(cache: &Cache, object: &Target) -> Result<Option<Vec<u8>>, NotStored> {
+    let Some(view) = pins::view_of(cache, object) else {
+        return persisted_record(cache, &record_of(object)).await;
+    };
+    let key = object::key(&object.namespace, &object.name);
+    cache.views.get_or_create(view).persisted_row(&key).await
+}
 
-    /// While this is the same, so is [`Cache::persisted`], unless flash rots. It reads no disk.
-    pub fn persisted_revision(&self, object: &Target) -> Option<u64> {
-        let rows = match self.view_of(object) {
-            Some(view) => self.view_now(view).persisted().ok()?.rows,
-            None => {
-                let records = self.records.lock();
-                let record = records.get(&record_of(object))?;
-                let marks = &record.answer.marks;
-                let is_plain = marks.refusal.is_none() && !marks.doubted;
-                (is_plain && record.set.is_on_flash()).then(|| record.set.snapshot().ok())??
-            }
-        };
-        let (bucket, sequence) = rows.id();
-        Some(bucket.rotate_left(32) ^ sequence)
-    }
-
-    /// When the Node last changed, and whether the server confirms that now.
-    pub fn node_state(&self) -> (Option<Version>, bool) {
-        self.node_view().read(node_state)
-    }
-
-    pub async fn node_state_leaves(&self, seen: (Option<Version>, bool)) {
-        self.node_view()
-            .until(|state| (node_state(state) != seen).then_some(()))
-            .await;
-    }
-
-    /// How many views and records there are.
-    pub fn entries(&self) -> usize {
-        let views = self.all_views();
-        views
-            .iter()
-            .filter(|view| view.read(|state| !state.contents.is_absent()))
-            .count()
-            + self.records.lock().len()
-    }
-
-    pub(super) fn node_view(&self) -> Arc<View> {
-        self.view_now(ViewKey::one_object(Resource::core("nodes"), "", &self.node))
-    }
-
-    async fn persisted_record(&self, key: &RecordKey) -> Result<Option<Vec<u8>>, NotStored> {
-        let on_flash = self
-            .records
-            .lock()
-            .get(key)
-            .is_some_and(|record| record.set.is_on_flash());
-        let unreadable = |_| Some(StoreError::Unreadable.to_string());
-        match self
-            .recall_key(key)
-            .await
-            .map_err(unreadable)?
-            .filter(|_| on_flash)
-        {
-            Some(reply) if reply.status() == StatusCode::OK => Ok(Some(reply.into_body().into())),
-            Some(reply) if reply.status() == StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(None),
+/// While this is the same, so is [`object`], unless flash rots. It reads no disk.
+pub fn revision(cache: &Cache, object: &Target) -> Option<u64> {
+    let rows = match pins::view_of(cache, object) {
+        Some(view) => cache.views.get_or_create(view).persisted().ok()?.rows,
+        None => {
+            let record = cache.records.get(&record_of(object))?;
+            let marks = &record.answer.marks;
+            let is_plain = marks.refusal.is_none() && !marks.doubted;
+            (is_plain && record.set.is_on_flash()).then(|| record.set.snapshot().ok())??
         }
+    };
+    let (bucket, sequence) = rows.id();
+    Some(bucket.rotate_left(32) ^ sequence)
+}
+
+/// When the Node last changed, and whether the server confirms that now.
+pub fn node_state(cache: &Cache) -> (Option<Version>, bool) {
+    node_view(cache).read(sync_state)
+}
+
+pub async fn node_state_leaves(cache: &Cache, seen: (Option<Version>, bool)) {
+    node_view(cache)
+        .until(|state| (sync_state(state) != seen).then_some(()))
+        .await;
+}
+
+/// How many views and records there are.
+pub fn entries(cache: &Cache) -> usize {
+    let views = cache.views.all();
+    views
+        .iter()
+        .filter(|view| view.read(|state| !state.contents.is_absent()))
+        .count()
+        + cache.records.count()
+}
+
+pub(super) fn node_view(cache: &Cache) -> Arc<View> {
+    cache
+        .views
+        .get_or_create(ViewKey::one_object(Resource::nodes(), "", &cache.node))
+}
+
+async fn persisted_record(cache: &Cache, key: &RecordKey) -> Result<Option<Vec<u8>>, NotStored> {
+    let on_flash = cache
+        .records
+        .get(key)
+        .is_some_and(|record| record.set.is_on_flash());
+    let unreadable = |_| Some(StoreError::Unreadable.to_string());
+    match recall::by_key(cache, key)
+        .await
+        .map_err(unreadable)?
+        .filter(|_| on_flash)
+    {
+        Some(reply) if reply.status() == StatusCode::OK => Ok(Some(reply.into_body().into())),
+        Some(reply) if reply.status() == StatusCode::NOT_FOUND => Ok(None),
+        _ => Err(None),
     }
 }
 
-fn node_state(state: &super::view::State) -> (Option<Version>, bool) {
-    (super::lister::changed(state), state.status.phase() == Phase::Live)
+fn sync_state(state: &super::view::State) -> (Option<Version>, bool) {
+    (
+        super::lister::changed(state),
+        state.status.phase() == Phase::Live,
+    )
 }
 
 impl View {
@@ -109,10 +109,14 @@ impl View {
                     Some(failure.to_string())
                 }
                 _ if bypassed => Some(StoreError::NoRoom.to_string()),
-                _ => state.contents.head()
+                _ => state
+                    .contents
+                    .head()
                     .map(|_| "it has not reached the disk".into()),
             };
-            state.contents.content()
+            state
+                .contents
+                .content()
                 .filter(|_| stored && !bypassed)
                 .ok_or_else(reason)
         })

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::confirm::{Unconfirmed, Want};
-use super::entry::CacheEntry;
+use super::confirm::{self, Unconfirmed, Want};
+use super::entry::{self, CacheEntry};
 use super::failure::Failure;
 use super::index::{Candidates, Subset};
 use super::key::ViewKey;
-use super::view::{Content, Page, Phase, Stale, View};
-use super::{Cache, Watcher, reflector};
+use super::quota::pods;
+use super::view::{Content, Page, View};
+use super::{Cache, Watcher, monotonic, recall, reflector, sharing, wider};
 use crate::api::Version;
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
@@ -153,10 +154,10 @@ impl<'a> Read<'a> {
                     }),
                 )
             }
-            Source::Own if !cache.admits_view(&key(&asked.forms[0])) => return None,
+            Source::Own if !pods::admits_view(cache, &key(&asked.forms[0])) => return None,
             Source::Own => (cache.view(key(&asked.forms[0])).await, None),
             Source::Wider => {
-                let wider = Box::pin(cache.wider_views(&client.identity, asked)).await;
+                let wider = Box::pin(wider::views(cache, &client.identity, asked)).await;
                 wider
                     .into_iter()
                     .next()
@@ -194,7 +195,7 @@ impl<'a> Read<'a> {
     pub fn facts(&self) -> ViewFacts {
         let (view, sharing) = (&self.view, &self.cache.sharing);
         let own = (self.source == Source::Shared)
-            .then(|| self.cache.own_view(&self.client.identity, self.asked))
+            .then(|| sharing::own_view(&self.cache, &self.client.identity, self.asked))
             .flatten();
         let (version, is_large) = (view.version(), view.is_large());
         let own_view_prevails = own.is_some_and(|own| own.version() > version || own.is_refused());
@@ -213,7 +214,7 @@ impl<'a> Read<'a> {
                 is_large_and_recent: is_large && state.contents.was_listed_within(RECENT),
                 is_followed,
                 is_wanted: state.demand.ends_at().is_none(),
-                can_resume: sharing.is_shared(&view.key) && version > Some(0),
+                can_resume: view.is_shared() && version > Some(0),
                 is_outdated: is_outdated_for(self.caller()),
                 sharing_paused: sharing.is_paused(&view.key.resource),
                 outdated_for_client: is_outdated_for(self.client),
@@ -261,15 +262,20 @@ impl<'a> Read<'a> {
         let (cache, view, caller) = (self.cache, &self.view, self.caller());
         let subset = (self.subset.as_ref()).filter(|it| it.selection != Selection::default());
         let confirmation = match self.page {
-            Some(_) => Box::pin(cache.confirm_right(view, caller)).await,
+            Some(_) => Box::pin(confirm::right(cache, view, caller)).await,
             None if view.is_bypassed() => Err(Unconfirmed::Refused(StoreError::NoRoom.into())),
-            None => cache.confirm(view, caller, want, subset).await,
+            None => confirm::view(cache, view, caller, want, subset).await,
         };
         match &confirmation {
             // The server alone will answer, and the pod will then have had something newer.
             Err(Unconfirmed::Refused(Failure::Store(StoreError::NoRoom))) => {
                 if view.key.identity != Identity::Node {
-                    cache.outdate(&CacheEntry::View(view.clone()), &view.key.identity, None);
+                    monotonic::outdate(
+                        cache,
+                        &CacheEntry::View(view.clone()),
+                        &view.key.identity,
+                        None,
+                    );
                 }
             }
             // A refusal that is repeated offline is an answer, and on flash first like any other.
@@ -289,14 +295,14 @@ impl<'a> Read<'a> {
 
     /// Loads what stands in for the server's answer. Without `state`, none of its objects will be sent.
     pub async fn load_stored(&mut self, state: bool) -> Result<&Content, Unavailable> {
-        if !self.cache.is_this_cluster().await {
+        if !self.cache.cluster.is_this_cluster().await {
             return Err(Unavailable::OtherCluster);
         }
         let paged = match self.page {
             Some(page) => Some(self.find_page(page).await),
             None => None,
         };
-        let (view, stale) = (&self.view, self.cache.staleness(&self.view).await);
+        let (view, stale) = (&self.view, recall::staleness(&self.cache, &self.view).await);
         if let Some(refusal) = view.read(|it| it.marks.refusal.clone()) {
             return Err(Unavailable::Refused(Box::new(stale.mark(refusal.reply()))));
         }
@@ -317,7 +323,7 @@ impl<'a> Read<'a> {
     async fn find_page(&mut self, page: Page) -> Option<Content> {
         let (cache, identity) = (self.cache, &self.client.identity);
         let paged = |view: &View| view.read(|state| state.contents.paged(page));
-        cache.is_this_cluster().await.then_some(())?;
+        cache.cluster.is_this_cluster().await.then_some(())?;
         if self.source != Source::Own || paged(&self.view).is_some() {
             return paged(&self.view);
         }
@@ -328,7 +334,7 @@ impl<'a> Read<'a> {
                 .await;
             views.extend(view.map(|view| (view, None)));
         }
-        let wider = cache.wider_views(identity, self.asked).await;
+        let wider = wider::views(cache, identity, self.asked).await;
         views.extend(wider.into_iter().map(|(view, subset)| (view, Some(subset))));
         (self.view, self.subset) = views.into_iter().find(|(view, _)| paged(view).is_some())?;
         paged(&self.view)
@@ -336,7 +342,10 @@ impl<'a> Read<'a> {
 
     /// `false` only if the server says that it has not reached the version.
     pub async fn server_has_reached(&self, version: Version) -> bool {
-        let reached = (self.cache).check_reached(&self.view, self.caller(), version, None);
+        let reached = self
+            .cache
+            .client
+            .check_reached(&self.view, self.caller(), version, None);
         !reached.await.is_err_and(|it| it.is_version_too_large())
     }
 
@@ -345,12 +354,11 @@ impl<'a> Read<'a> {
         let (cache, identity) = (self.cache, &self.caller().identity);
         self.drop_own_copy();
         if *identity != Identity::Node && self.page.is_none() {
-            (cache.commit_for(&CacheEntry::View(self.view.clone()), identity)).await;
+            (entry::commit_for(cache, &CacheEntry::View(self.view.clone()), identity)).await;
         }
         let (view, content) = (self.view, self.content?);
         let selector = self.subset.map(|subset| subset.selector);
-        let shared = cache.sharing.is_shared(&view.key);
-        let rows = Candidates::of(&view, &content, selector.as_ref(), shared).await;
+        let rows = Candidates::of(&view, &content, selector.as_ref()).await;
         Some(Listing {
             rows: rows.inspect_err(|cause| view.store_failed(*cause)).ok()?,
             content: at.into_iter().fold(content, Content::at),
@@ -389,25 +397,12 @@ impl<'a> Read<'a> {
     /// One from before the resource was shared, or the client was allowed.
     fn drop_own_copy(&self) {
         let own = (self.source == Source::Shared)
-            .then(|| self.cache.own_view(&self.client.identity, self.asked));
+            .then(|| sharing::own_view(&self.cache, &self.client.identity, self.asked));
         let is_idle = |own: &Arc<View>| {
             own.bucket().is_some() && own.read(|state| state.demand.ends_at().is_some())
         };
         if let Some(own) = own.flatten().filter(is_idle) {
-            self.cache.remove(&CacheEntry::View(own));
+            entry::remove(&self.cache, &CacheEntry::View(own));
         }
-    }
-}
-
-impl Cache {
-    pub(super) async fn staleness(&self, view: &View) -> Stale {
-        let floor = &self.auth.floor;
-        let (followed, confirmed) = view.read(|it| (it.marks.followed, it.marks.confirmed));
-        let confirmed = match view.phase() {
-            Phase::Live => floor.last_heard(),
-            _ if followed => confirmed.max(floor.earlier_run().await),
-            _ => confirmed,
-        };
-        Stale { confirmed }
     }
 }

@@ -2,11 +2,11 @@
 
 use hyper::StatusCode;
 
-use super::Cache;
 use super::failure::typed_reply;
 use super::key::RecordKey;
-use super::record::{Answer, BODY, Record};
-use super::view::{SEEDED, Stale};
+use super::record::{self, Answer, BODY, Record};
+use super::view::{Phase, SEEDED, Stale, View};
+use super::{Cache, sharing};
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
 use crate::api::object::{self, Object};
@@ -22,188 +22,191 @@ pub struct Unreadable;
 
 type Found = Option<(Version, Reply)>;
 
-impl Cache {
-    pub async fn recall(&self, identity: &Identity, get: &Get) -> Option<Reply> {
-        for form in &get.forms {
-            let key = RecordKey::new(identity, get, form);
-            if let Some(reply) = self.recall_key(&key).await.ok()? {
-                return Some(reply);
+pub async fn get(cache: &Cache, identity: &Identity, get: &Get) -> Option<Reply> {
+    for form in &get.forms {
+        let key = RecordKey::new(identity, get, form);
+        if let Some(reply) = by_key(cache, &key).await.ok()? {
+            return Some(reply);
+        }
+    }
+    None
+}
+
+/// The node's stored copy of an object, if it has one that can be read.
+pub async fn stored_object(
+    cache: &Cache,
+    resource: Resource,
+    namespace: &str,
+    name: &str,
+) -> Option<Reply> {
+    let key = RecordKey::of_node(resource, namespace, name);
+    let mut reply = by_key(cache, &key).await.ok()??;
+    reply.extensions_mut().clear();
+    (reply.status() == StatusCode::OK).then_some(reply)
+}
+
+pub(super) async fn by_key(cache: &Cache, key: &RecordKey) -> Result<Option<Reply>, Unreadable> {
+    cache.startup.ready(key.tier()).await;
+    if !cache.cluster.is_this_cluster().await {
+        return Err(Unreadable);
+    }
+    let recorded = from_record(cache, key).await?;
+    let forbidden = recorded
+        .as_ref()
+        .is_some_and(|(_, reply)| reply.status() == StatusCode::FORBIDDEN);
+    if forbidden || !matches!(&*key.subresource, "" | "status") {
+        return Ok(recorded.map(|(_, reply)| reply));
+    }
+    // A boot waits for the bulk file only if the small one has no answer.
+    let mut found = from_views(cache, key, Tier::Boot, recorded).await?;
+    if found.is_none() || key.tier() == Tier::Bulk || cache.startup.is_ready(Tier::Bulk) {
+        cache.startup.ready(Tier::Bulk).await;
+        found = from_views(cache, key, Tier::Bulk, found).await?;
+    }
+    Ok(found.map(|(_, reply)| reply))
+}
+
+pub(super) async fn staleness(cache: &Cache, view: &View) -> Stale {
+    let floor = &cache.auth.floor;
+    let (followed, confirmed) = view.read(|it| (it.marks.followed, it.marks.confirmed));
+    let confirmed = match view.phase() {
+        Phase::Live => floor.last_heard(),
+        _ if followed => confirmed.max(floor.earlier_run().await),
+        _ => confirmed,
+    };
+    Stale { confirmed }
+}
+
+async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable> {
+    let needed = record::is_needed(cache, key);
+    let record = cache.records.with(key, |record| {
+        record.answer.marks.used = cache.next_use();
+        record.clone()
+    });
+    let Some(Record { set, answer }) = record else {
+        return Ok(None);
+    };
+    let Answer { version, marks, .. } = &answer;
+    // What a view holds of the object may be older still.
+    if marks.withheld(&key.identity, *version, needed).is_some() && !marks.is_denied() {
+        return if marks.doubted {
+            Ok(None)
+        } else {
+            Err(Unreadable)
+        };
+    }
+    let read = async || set.snapshot()?.get(BODY).await?.ok_or(StoreError::Gone);
+    let reply = match &marks.refusal {
+        Some(refusal) => refusal.reply(),
+        None => match read().await {
+            Ok(body) => typed_reply(200, &answer.content_type, body.into()),
+            Err(StoreError::Damaged) => {
+                tracing::error!(
+                    "dropping the stored {} {:?}, which is damaged",
+                    key.resource,
+                    key.name
+                );
+                cache.records.remove(key);
+                return Ok(None);
             }
-        }
-        None
-    }
+            Err(StoreError::Gone) => return Ok(None),
+            Err(StoreError::Unreadable | StoreError::NoRoom) => return Err(Unreadable),
+        },
+    };
+    let stale = Stale {
+        confirmed: marks.confirmed,
+    };
+    // The versions of a lost history cannot be compared.
+    Ok(Some((
+        if marks.doubted { 0 } else { *version },
+        stale.mark(reply),
+    )))
+}
 
-    /// The node's stored copy of an object, if it has one that can be read.
-    pub async fn stored_object(
-        &self,
-        resource: Resource,
-        namespace: &str,
-        name: &str,
-    ) -> Option<Reply> {
-        let key = RecordKey::of_node(resource, namespace, name);
-        let mut reply = self.recall_key(&key).await.ok()??;
-        reply.extensions_mut().clear();
-        (reply.status() == StatusCode::OK).then_some(reply)
-    }
-
-    pub(super) async fn recall_key(&self, key: &RecordKey) -> Result<Option<Reply>, Unreadable> {
-        self.ready(key.tier()).await;
-        if !self.is_this_cluster().await {
-            return Err(Unreadable);
-        }
-        let recorded = self.recall_record(key).await?;
-        let forbidden = recorded
-            .as_ref()
-            .is_some_and(|(_, reply)| reply.status() == StatusCode::FORBIDDEN);
-        if forbidden || !matches!(&*key.subresource, "" | "status") {
-            return Ok(recorded.map(|(_, reply)| reply));
-        }
-        // A boot waits for the bulk file only if the small one has no answer.
-        let mut found = self.recall_from_views(key, Tier::Boot, recorded).await?;
-        let bulk = Tier::Bulk as usize;
-        if found.is_none()
-            || key.tier() == Tier::Bulk
-            || (self.loading[bulk].is_done() && !self.held.borrow()[bulk])
+/// Returns the newest of `found` and what the views say.
+async fn from_views(
+    cache: &Cache,
+    key: &RecordKey,
+    tier: Tier,
+    mut found: Found,
+) -> Result<Found, Unreadable> {
+    let mut absent = None;
+    // Whether the identity itself has had a list that would show the object, and lacks it.
+    let mut is_settled = false;
+    let row_key = object::key(&key.namespace, &key.name);
+    let own = cache.views.of(&key.identity, &key.resource).into_iter();
+    let shared = match tier {
+        Tier::Boot => None,
+        Tier::Bulk => sharing::granted(cache, &key.identity, &key.resource).await,
+    };
+    // Whoever has got the object may read it, whether or not it is still in the parts that it listed.
+    let has_got = found
+        .as_ref()
+        .is_some_and(|(_, reply)| reply.status().is_success());
+    let shared = shared.map(|(view, parts)| (view, Some(parts)));
+    for (view, parts) in own.map(|view| (view, None)).chain(shared) {
+        let has_read = |row: &[u8]| {
+            let selects = |part: &Selection| {
+                Selector::parse(&key.resource, part).is_some_and(|it| it.matches(&row_key, row))
+            };
+            has_got || parts.as_ref().is_none_or(|parts| parts.iter().any(selects))
+        };
+        let usable =
+            view.role.tier() == tier && view.key.form == key.form && view.key.extra == key.extra;
+        if !usable
+            || !view.key.may_hold(&key.namespace, &key.name)
+            || view.is_refused()
+            || view.withheld(&key.identity).is_some()
         {
-            self.ready(Tier::Bulk).await;
-            found = self.recall_from_views(key, Tier::Bulk, found).await?;
+            continue;
         }
-        Ok(found.map(|(_, reply)| reply))
-    }
-
-    async fn recall_record(&self, key: &RecordKey) -> Result<Found, Unreadable> {
-        let needed = self.is_record_needed(key);
-        let record = self.records.lock().get_mut(key).map(|record| {
-            record.answer.marks.used = self.next_use();
-            record.clone()
-        });
-        let Some(Record { set, answer }) = record else {
-            return Ok(None);
+        let Some(content) = view.content() else {
+            continue;
         };
-        let Answer { version, marks, .. } = &answer;
-        // What a view holds of the object may be older still.
-        if marks.withheld(&key.identity, *version, needed).is_some() && !marks.is_denied() {
-            return if marks.doubted {
-                Ok(None)
-            } else {
-                Err(Unreadable)
-            };
-        }
-        let read = async || set.snapshot()?.get(BODY).await?.ok_or(StoreError::Gone);
-        let reply = match &marks.refusal {
-            Some(refusal) => refusal.reply(),
-            None => match read().await {
-                Ok(body) => typed_reply(200, &answer.content_type, body.into()),
-                Err(StoreError::Damaged) => {
-                    tracing::error!(
-                        "dropping the stored {} {:?}, which is damaged",
-                        key.resource,
-                        key.name
-                    );
-                    self.forget(key);
-                    return Ok(None);
-                }
-                Err(StoreError::Gone) => return Ok(None),
-                Err(StoreError::Unreadable | StoreError::NoRoom) => return Err(Unreadable),
-            },
-        };
-        let stale = Stale {
-            confirmed: marks.confirmed,
-        };
-        // The versions of a lost history cannot be compared.
-        Ok(Some((
-            if marks.doubted { 0 } else { *version },
-            stale.mark(reply),
-        )))
-    }
-
-    /// Returns the newest of `found` and what the views say.
-    async fn recall_from_views(
-        &self,
-        key: &RecordKey,
-        tier: Tier,
-        mut found: Found,
-    ) -> Result<Found, Unreadable> {
-        let mut absent = None;
-        // Whether the identity itself has had a list that would show the object, and lacks it.
-        let mut is_settled = false;
-        let row_key = object::key(&key.namespace, &key.name);
-        let own = self.views_of(&key.identity, &key.resource).into_iter();
-        let shared = match tier {
-            Tier::Boot => None,
-            Tier::Bulk => self.granted(&key.identity, &key.resource).await,
-        };
-        // Whoever has got the object may read it, whether or not it is still in the parts that it listed.
-        let has_got = found
-            .as_ref()
-            .is_some_and(|(_, reply)| reply.status().is_success());
-        let shared = shared.map(|(view, parts)| (view, Some(parts)));
-        for (view, parts) in own.map(|view| (view, None)).chain(shared) {
-            let has_read = |row: &[u8]| {
-                let selects = |part: &Selection| {
-                    Selector::parse(&key.resource, part).is_some_and(|it| it.matches(&row_key, row))
+        let stale = staleness(cache, &view).await;
+        match content.rows.get(&row_key).await {
+            Ok(Some(row)) if !has_read(&row) => {}
+            Ok(Some(row)) => {
+                let object = if matches!(key.form, MediaType::Table(_)) {
+                    Object::of_row(&row)
+                } else {
+                    Object::parse(&row)
                 };
-                has_got || parts.as_ref().is_none_or(|parts| parts.iter().any(selects))
-            };
-            let usable = view.role.tier() == tier
-                && view.key.form == key.form
-                && view.key.extra == key.extra;
-            if !usable
-                || !view.key.may_hold(&key.namespace, &key.name)
-                || view.is_refused()
-                || view.withheld(&key.identity).is_some()
-            {
-                continue;
+                let version = object.unwrap_or_default().metadata.version();
+                if found.as_ref().is_none_or(|(newest, _)| version > *newest) {
+                    let body = content.head.frame.alone(&row, version).into_owned();
+                    found = Some((
+                        version,
+                        stale.mark(status::json_reply(StatusCode::OK, body)),
+                    ));
+                }
             }
-            let Some(content) = view.content() else {
-                continue;
-            };
-            let stale = self.staleness(&view).await;
-            match content.rows.get(&row_key).await {
-                Ok(Some(row)) if !has_read(&row) => {}
-                Ok(Some(row)) => {
-                    let object = if matches!(key.form, MediaType::Table(_)) {
-                        Object::of_row(&row)
-                    } else {
-                        Object::parse(&row)
-                    };
-                    let version = object.unwrap_or_default().metadata.version();
-                    if found.as_ref().is_none_or(|(newest, _)| version > *newest) {
-                        let body = content.head.frame.alone(&row, version).into_owned();
-                        found = Some((
-                            version,
-                            stale.mark(status::json_reply(StatusCode::OK, body)),
-                        ));
-                    }
-                }
-                Ok(None) if view.key.is_exhaustive() => {
-                    let newer = absent.filter(|(at, _)| *at > content.head.version);
-                    absent = newer.or(Some((content.head.version, stale)));
-                    let by_name = Selection::by_name(&key.namespace, &key.name);
-                    let holds = |part: &Selection| part.narrowed_to(&by_name).is_some();
-                    is_settled |= content.head.version > SEEDED
-                        && tier == key.tier()
-                        && parts.is_none_or(|parts| parts.iter().any(holds));
-                }
-                Ok(None) => {}
-                Err(cause) => {
-                    view.store_failed(cause);
-                    // It may hold something newer. But a boot must not depend on the bulk file.
-                    if cause == StoreError::Unreadable && (found.is_none() || tier == key.tier()) {
-                        return Err(Unreadable);
-                    }
+            Ok(None) if view.key.is_exhaustive() => {
+                let newer = absent.filter(|(at, _)| *at > content.head.version);
+                absent = newer.or(Some((content.head.version, stale)));
+                let by_name = Selection::by_name(&key.namespace, &key.name);
+                let holds = |part: &Selection| part.narrowed_to(&by_name).is_some();
+                is_settled |= content.head.version > SEEDED
+                    && tier == key.tier()
+                    && parts.is_none_or(|parts| parts.iter().any(holds));
+            }
+            Ok(None) => {}
+            Err(cause) => {
+                view.store_failed(cause);
+                // It may hold something newer. But a boot must not depend on the bulk file.
+                if cause == StoreError::Unreadable && (found.is_none() || tier == key.tier()) {
+                    return Err(Unreadable);
                 }
             }
         }
-        let is_gone = |at: Version| match &found {
-            // It existed, and a later list that would hold it does not.
-            Some((version, reply)) => (1..at).contains(version) && reply.status().is_success(),
-            // kubelet exits at a 404 for its CSINode.
-            None => is_settled && !key.is_csi_node(),
-        };
-        let not_found =
-            |stale: Stale| stale.mark(status::not_found(&key.resource.plural, &key.name));
-        let absent = absent.filter(|(at, _)| is_gone(*at));
-        Ok(absent.map(|(at, stale)| (at, not_found(stale))).or(found))
     }
+    let is_gone = |at: Version| match &found {
+        // It existed, and a later list that would hold it does not.
+        Some((version, reply)) => (1..at).contains(version) && reply.status().is_success(),
+        // kubelet exits at a 404 for its CSINode.
+        None => is_settled && !key.is_csi_node(),
+    };
+    let not_found = |stale: Stale| stale.mark(status::not_found(&key.resource.plural, &key.name));
+    let absent = absent.filter(|(at, _)| is_gone(*at));
+    Ok(absent.map(|(at, stale)| (at, not_found(stale))).or(found))
 }

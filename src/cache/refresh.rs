@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::time::sleep_until;
 
-use super::Cache;
-use super::confirm::Want;
-use super::entry::CacheEntry;
+use super::confirm::{self, Want};
+use super::entry::{self, CacheEntry};
 use super::view::{Phase, SEEDED, SyncRequest, View};
+use super::{Cache, get, rights};
 use crate::api::path::Resource;
 use crate::auth::{Caller, Identity};
 use crate::host::next_beat;
@@ -27,15 +27,15 @@ pub async fn run(cache: Arc<Cache>) {
     cache.loaded().await;
     let mut link = cache.upstream.changes();
     loop {
-        let mut identities = cache.identities();
+        let mut identities = entry::identities(&cache);
         identities.extend(cache.auth.grants.identities());
         cache
             .rights
             .retain(|identity| identities.contains(identity));
         if link.borrow_and_update().serves(&Credential::Node) {
-            cache.cluster_checked().await;
+            cache.cluster.checked().await;
             for identity in &identities {
-                Box::pin(cache.refresh_all(identity)).await;
+                Box::pin(refresh_all(&cache, identity)).await;
             }
         }
         tokio::select! {
@@ -51,69 +51,67 @@ pub fn is_built_in(resource: &Resource) -> bool {
     !resource.group().contains('.') || resource.group().ends_with(".k8s.io")
 }
 
-impl Cache {
-    /// The server has gone back in time, as after a restore. It soon passes the versions of what
-    /// else is stored, which could then not tell.
-    pub(super) fn doubt_all(&self, but: Option<&View>) {
-        for identity in self.identities() {
-            for entry in self.entries_of(&identity) {
-                let is_doubtful = match &entry {
-                    CacheEntry::View(view) => {
-                        but.is_none_or(|witness| witness.key != view.key)
-                            && view.version() > Some(SEEDED)
-                    }
-                    CacheEntry::Record(key) => !key.resource.plural.is_empty(),
-                };
-                if is_doubtful {
-                    if let CacheEntry::View(view) = &entry {
-                        // It is listed anew: at once if it has a reflector, and else before it is next followed.
-                        let relist = (view.phase() != Phase::Idle).then_some(SyncRequest::Relist);
-                        view.update(|state| state.status.request(relist));
-                    }
-                    self.mark(&entry, Durability::Now, |marks| {
-                        marks.doubted = true;
-                        true
-                    });
+/// The server has gone back in time, as after a restore. It soon passes the versions of what
+/// else is stored, which could then not tell.
+pub(super) fn doubt_all(cache: &Cache, but: Option<&View>) {
+    for identity in entry::identities(cache) {
+        for entry in entry::all_of(cache, &identity) {
+            let is_doubtful = match &entry {
+                CacheEntry::View(view) => {
+                    but.is_none_or(|witness| witness.key != view.key)
+                        && view.version() > Some(SEEDED)
                 }
+                CacheEntry::Record(key) => !key.resource.plural.is_empty(),
+            };
+            if is_doubtful {
+                if let CacheEntry::View(view) = &entry {
+                    // It is listed anew: at once if it has a reflector, and else before it is next followed.
+                    let relist = (view.phase() != Phase::Idle).then_some(SyncRequest::Relist);
+                    view.update(|state| state.status.request(relist));
+                }
+                entry::mark(cache, &entry, Durability::Now, |marks| {
+                    marks.doubted = true;
+                    true
+                });
             }
         }
-        self.doubts.notify_one();
     }
+    cache.doubts.notify_one();
+}
 
-    /// Brings a view to the server's latest state.
-    pub(super) async fn refresh(self: &Arc<Self>, view: &Arc<View>, caller: &Caller) {
-        let want = Want {
-            latest: true,
-            ..Want::ANY_STATE
-        };
-        if !view.is_bypassed() && self.upstream.link().serves(&caller.credential) {
-            let _ = self.confirm(view, caller, want, None).await;
+/// Brings a view to the server's latest state.
+pub(super) async fn view(cache: &Arc<Cache>, view: &Arc<View>, caller: &Caller) {
+    let want = Want {
+        latest: true,
+        ..Want::ANY_STATE
+    };
+    if !view.is_bypassed() && cache.upstream.link().serves(&caller.credential) {
+        let _ = confirm::view(cache, view, caller, want, None).await;
+    }
+}
+
+async fn refresh_all(cache: &Arc<Cache>, identity: &Identity) {
+    let caller = cache.auth.caller_of(identity).await;
+    let Some(caller) = caller.or_else(|| cache.rights.last_caller(identity)) else {
+        return;
+    };
+    rights::review_when_due(cache, &caller).await;
+    let mut entries = entry::all_of(cache, identity);
+    entries.retain(|entry| {
+        entry::is_marked(cache, entry, |marks, version| {
+            (marks.doubted || marks.is_outdated(version)) && !marks.is_denied()
+        })
+    });
+    let mut views = Vec::new();
+    for entry in entries {
+        match entry {
+            CacheEntry::View(view) => views.extend(is_worth_a_list(&view).then_some(view)),
+            CacheEntry::Record(key) => get::refetch(cache, &caller, &key).await,
         }
     }
-
-    async fn refresh_all(self: &Arc<Self>, identity: &Identity) {
-        let caller = self.auth.caller_of(identity).await;
-        let Some(caller) = caller.or_else(|| self.rights.last_caller(identity)) else {
-            return;
-        };
-        self.review_when_due(&caller).await;
-        let mut entries = self.entries_of(identity);
-        entries.retain(|entry| {
-            self.is_marked(entry, |marks, version| {
-                (marks.doubted || marks.is_outdated(version)) && !marks.is_denied()
-            })
-        });
-        let mut views = Vec::new();
-        for entry in entries {
-            match entry {
-                CacheEntry::View(view) => views.extend(is_worth_a_list(&view).then_some(view)),
-                CacheEntry::Record(key) => self.refetch(&caller, &key).await,
-            }
-        }
-        views.sort_by_key(|view| Reverse(view.last_used()));
-        for view in views.iter().take(LISTS) {
-            self.refresh(view, &caller).await;
-        }
+    views.sort_by_key(|view| Reverse(view.last_used()));
+    for view in views.iter().take(LISTS) {
+        self::view(cache, view, &caller).await;
     }
 }
 

@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Cache;
 use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
 use super::labels::Labels;
 use super::pager::{Item, Paged, Pager};
-use super::refresh::is_built_in;
+use super::refresh::{self, is_built_in};
 use super::siblings::Siblings;
 use super::view::{self, Head, View};
+use super::{Cache, entry, monotonic, quota};
 use crate::api::Version;
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
@@ -95,7 +95,7 @@ pub async fn relist(
     caller: &Caller,
     latest: bool,
 ) -> Result<(), Failure> {
-    let bucket = view.bucket_or(|| cache.new_bucket(view));
+    let bucket = view.bucket_or(|| entry::new_bucket(cache, view));
     let result = fill(cache, view, caller, &bucket, latest).await;
     view.remove_if_unwritten();
     result
@@ -116,7 +116,7 @@ async fn fill(
         match pager.next().await? {
             Paged::Item(item) if relist.settled.contains(&item.key) => {}
             Paged::Item(item) => {
-                if cache.sharing.goes_by_labels(&view.key) {
+                if view.goes_by_labels() {
                     relist.labels.note(&item.key, Some(item.labels_digest));
                 }
                 relist.put_listed(&item).await?
@@ -147,7 +147,7 @@ async fn fill(
             "the list took longer than the server keeps a state".into(),
         ));
     }
-    Box::pin(cache.cluster_claimed()).await;
+    Box::pin(cache.cluster.claimed()).await;
     relist
         .publish(Head {
             frame: Arc::new(pager.frame),
@@ -207,7 +207,7 @@ impl<'a> Relist<'a> {
         if changes {
             self.stage.put(key, row).await?;
             if row.is_some() {
-                self.cache.room_for(self.view)?;
+                quota::room_for(&self.cache, self.view)?;
             } else {
                 self.deleted.push(key.into());
             }
@@ -240,7 +240,7 @@ impl<'a> Relist<'a> {
                 }
                 self.replayed = Some(event.version);
             }
-            self.cache.pacing.progressed();
+            self.cache.client.progressed();
         }
         Ok(())
     }
@@ -271,8 +271,8 @@ impl<'a> Relist<'a> {
         } = self;
         drop(old_rows);
         let deleted = Vec::from_iter(deleted.iter().map(|key| (key.as_str(), head.version)));
-        cache.objects_left(view, &deleted).await;
-        cache.room_for(view)?;
+        monotonic::objects_left(cache, view, &deleted).await;
+        quota::room_for(cache, view)?;
 
         let (old, unsuspended) = view.update_quietly(|state| {
             state.marks.confirmed = cache.auth.floor.last_heard();
@@ -300,7 +300,7 @@ impl<'a> Relist<'a> {
             || diverged
             || unsuspended
             || view.role.tier() == Tier::Boot
-            || cache.can_afford_commit(&view.key.identity)
+            || entry::can_afford_commit(cache, &view.key.identity)
         {
             Durability::Now
         } else {
@@ -314,7 +314,7 @@ impl<'a> Relist<'a> {
                 head.version
             );
             if !doubted && head.version > 0 && is_built_in(&view.key.resource) {
-                cache.doubt_all(Some(view));
+                refresh::doubt_all(cache, Some(view));
             }
         }
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
-use super::entry::CacheEntry;
+use super::entry::{self, CacheEntry};
 use super::key::is_secret;
 use crate::api::status;
 use crate::auth::{Attributes, Caller, Identity, Right};
@@ -115,158 +115,158 @@ enum Unanswered {
     Leave,
 }
 
-impl Cache {
-    /// The same caller, but if its token is the one last seen, without another copy of that. Each of
-    /// its views keeps one.
-    pub fn interned(&self, caller: Caller) -> Caller {
-        let last = self.rights.last_caller(&caller.identity);
-        last.filter(|last| *last == caller).unwrap_or(caller)
-    }
+/// The same caller, but if its token is the one last seen, without another copy of that. Each of
+/// its views keeps one.
+pub fn interned(cache: &Cache, caller: Caller) -> Caller {
+    let last = cache.rights.last_caller(&caller.identity);
+    last.filter(|last| *last == caller).unwrap_or(caller)
+}
 
-    /// Notes that a request was not refused. `request` is a digest of its method and URI.
-    pub fn was_allowed(&self, caller: &Caller, request: u32) {
-        self.rights.with(&caller.identity, |account| {
+/// Notes that a request was not refused. `request` is a digest of its method and URI.
+pub fn was_allowed(cache: &Cache, caller: &Caller, request: u32) {
+    cache.rights.with(&caller.identity, |account| {
+        account.caller = Some(caller.clone());
+        account.refusals.retain(|(known, _)| *known != request);
+    });
+}
+
+/// Takes in a 403 from the server. Returns once a power cut would not undo what follows from it.
+pub async fn was_forbidden(cache: Arc<Cache>, caller: Caller, request: u32) {
+    // A server that has just started forbids falsely.
+    if cache.upstream.recheck_readiness().is_zero() {
+        return;
+    }
+    cache.loaded().await;
+    let (served, _) = holdings(&cache, &caller.identity).await;
+    let digest = |holding: &Holding| holding.attributes().digest();
+    let (mut unaffected, suspect): (Vec<_>, Vec<_>) =
+        cache.rights.with(&caller.identity, |account| {
             account.caller = Some(caller.clone());
-            account.refusals.retain(|(known, _)| *known != request);
+            let is_news = account.refused(request, Instant::now());
+            let earlier = std::mem::take(&mut account.unaffected);
+            served
+                .into_iter()
+                .partition(|it| !is_news && earlier.contains(&digest(it)))
         });
-    }
-
-    /// Takes in a 403 from the server. Returns once a power cut would not undo what follows from it.
-    pub async fn was_forbidden(self: Arc<Self>, caller: Caller, request: u32) {
-        // A server that has just started forbids falsely.
-        if self.upstream.recheck_readiness().is_zero() {
-            return;
-        }
-        self.loaded().await;
-        let (served, _) = self.holdings(&caller.identity).await;
-        let digest = |holding: &Holding| holding.attributes().digest();
-        let (mut unaffected, suspect): (Vec<_>, Vec<_>) =
-            self.rights.with(&caller.identity, |account| {
-                account.caller = Some(caller.clone());
-                let is_news = account.refused(request, Instant::now());
-                let earlier = std::mem::take(&mut account.unaffected);
-                served
-                    .into_iter()
-                    .partition(|it| !is_news && earlier.contains(&digest(it)))
-            });
-        let verdicts = self.review(&caller, &suspect, Unanswered::Withhold).await;
-        if verdicts.contains(&Some(false)) {
-            self.review(&caller, &unaffected, Unanswered::Withhold)
-                .await;
-        } else if !verdicts.contains(&None) {
-            unaffected.extend(suspect);
-            let digests = unaffected.iter().map(digest).collect();
-            self.rights
-                .with(&caller.identity, |account| account.unaffected = digests);
-        }
-    }
-
-    /// Asks about what is suspended or withheld, and hourly about all if there are Secrets among it.
-    pub(super) async fn review_when_due(&self, caller: &Caller) {
-        if self.upstream.ready_for().is_zero() {
-            return;
-        }
-        let (served, suspended) = self.holdings(&caller.identity).await;
-        self.review(caller, &suspended, Unanswered::Leave).await;
-        let is_a_secret =
-            |it: &Holding| matches!(it, Holding::Entry(entry) if is_secret(entry.resource()));
-        let now = Instant::now();
-        if served.iter().any(is_a_secret)
-            && self
-                .rights
-                .with(&caller.identity, |account| account.is_review_due(now))
-            && !self
-                .review(caller, &served, Unanswered::Leave)
-                .await
-                .contains(&None)
-        {
-            self.rights
-                .with(&caller.identity, |account| account.reviewed = Some(now));
-        }
-    }
-
-    /// Those that are served, 404s too, and those that are not for want of the right. Discovery is open to
-    /// all, and the node's right to a shared view is not its readers' concern.
-    async fn holdings(&self, identity: &Identity) -> (Vec<Holding>, Vec<Holding>) {
-        let rights = self.auth.grants.rights(identity).await;
-        let entries = self.entries_of(identity).into_iter().filter(|entry| {
-            let is_shared =
-                matches!(entry, CacheEntry::View(view) if self.sharing.is_shared(&view.key));
-            !entry.resource().plural.is_empty()
-                && !is_shared
-                && !self.is_needed(entry)
-                && (self.has_objects(entry) || self.is_marked(entry, |marks, _| !marks.is_denied()))
-        });
-        let all = entries
-            .map(Holding::Entry)
-            .chain(rights.into_iter().map(Holding::Grant));
-        all.partition(|holding| match holding {
-            Holding::Entry(entry) => {
-                !self.is_marked(entry, |marks, _| marks.unreviewed || marks.is_denied())
-            }
-            Holding::Grant(right) => !right.suspended,
-        })
-    }
-
-    /// Returns for each whether it is allowed, once what follows from that is on flash.
-    async fn review(
-        &self,
-        caller: &Caller,
-        holdings: &[Holding],
-        unanswered: Unanswered,
-    ) -> Vec<Option<bool>> {
-        let (identity, now) = (&caller.identity, Instant::now());
-        let affords = self
+    let verdicts = review(&cache, &caller, &suspect, Unanswered::Withhold).await;
+    if verdicts.contains(&Some(false)) {
+        review(&cache, &caller, &unaffected, Unanswered::Withhold).await;
+    } else if !verdicts.contains(&None) {
+        unaffected.extend(suspect);
+        let digests = unaffected.iter().map(digest).collect();
+        cache
             .rights
-            .with(identity, |account| account.pay(holdings.len(), now));
-        let deadline = now + REVIEW_TIMEOUT;
-        let verdict = async |holding: &Holding| {
-            (affords && Instant::now() < deadline).then_some(())?;
-            let asked = holding.attributes().are_allowed(&self.upstream, caller);
-            let verdict = timeout_at(deadline, asked).await.ok()?;
-            if verdict == Err(Some(StatusCode::UNAUTHORIZED)) {
-                self.rights.with(identity, |account| account.caller = None);
-            }
-            verdict.ok()
-        };
-        let mut verdicts = Vec::new();
-        for some in holdings.chunks(AT_ONCE) {
-            verdicts.extend(join_all(some.iter().map(&verdict)).await);
-        }
-        let (mut changed, mut rights) = (Vec::new(), Vec::new());
-        for (holding, &allowed) in holdings.iter().zip(&verdicts) {
-            match holding {
-                _ if allowed.is_none() && unanswered == Unanswered::Leave => {}
-                Holding::Entry(entry) => changed.extend(self.take_verdict(entry, allowed)),
-                Holding::Grant(right) => rights.push((right, allowed)),
-            }
-        }
-        self.auth.grants.take_verdicts(identity, &rights).await;
-        join_all(changed.iter().map(Bucket::commit)).await;
-        verdicts
+            .with(&caller.identity, |account| account.unaffected = digests);
     }
+}
 
-    /// Returns the entry's set, if that must be committed.
-    fn take_verdict(&self, entry: &CacheEntry, allowed: Option<bool>) -> Option<Bucket> {
-        match allowed {
-            Some(true) => self.mark(entry, Durability::Now, |marks| match marks.is_denied() {
+/// Asks about what is suspended or withheld, and hourly about all if there are Secrets among it.
+pub(super) async fn review_when_due(cache: &Cache, caller: &Caller) {
+    if cache.upstream.ready_for().is_zero() {
+        return;
+    }
+    let (served, suspended) = holdings(cache, &caller.identity).await;
+    review(cache, caller, &suspended, Unanswered::Leave).await;
+    let is_a_secret =
+        |it: &Holding| matches!(it, Holding::Entry(entry) if is_secret(entry.resource()));
+    let now = Instant::now();
+    if served.iter().any(is_a_secret)
+        && cache
+            .rights
+            .with(&caller.identity, |account| account.is_review_due(now))
+        && !review(cache, caller, &served, Unanswered::Leave)
+            .await
+            .contains(&None)
+    {
+        cache
+            .rights
+            .with(&caller.identity, |account| account.reviewed = Some(now));
+    }
+}
+
+/// Those that are served, 404s too, and those that are not for want of the right. Discovery is open to
+/// all, and the node's right to a shared view is not its readers' concern.
+async fn holdings(cache: &Cache, identity: &Identity) -> (Vec<Holding>, Vec<Holding>) {
+    let rights = cache.auth.grants.rights(identity).await;
+    let entries = entry::all_of(cache, identity).into_iter().filter(|entry| {
+        let is_shared = matches!(entry, CacheEntry::View(view) if view.is_shared());
+        !entry.resource().plural.is_empty()
+            && !is_shared
+            && !entry::is_needed(cache, entry)
+            && (entry::has_objects(cache, entry)
+                || entry::is_marked(cache, entry, |marks, _| !marks.is_denied()))
+    });
+    let all = entries
+        .map(Holding::Entry)
+        .chain(rights.into_iter().map(Holding::Grant));
+    all.partition(|holding| match holding {
+        Holding::Entry(entry) => !entry::is_marked(cache, entry, |marks, _| {
+            marks.unreviewed || marks.is_denied()
+        }),
+        Holding::Grant(right) => !right.suspended,
+    })
+}
+
+/// Returns for each whether it is allowed, once what follows from that is on flash.
+async fn review(
+    cache: &Cache,
+    caller: &Caller,
+    holdings: &[Holding],
+    unanswered: Unanswered,
+) -> Vec<Option<bool>> {
+    let (identity, now) = (&caller.identity, Instant::now());
+    let affords = cache
+        .rights
+        .with(identity, |account| account.pay(holdings.len(), now));
+    let deadline = now + REVIEW_TIMEOUT;
+    let verdict = async |holding: &Holding| {
+        (affords && Instant::now() < deadline).then_some(())?;
+        let asked = holding.attributes().are_allowed(&cache.upstream, caller);
+        let verdict = timeout_at(deadline, asked).await.ok()?;
+        if verdict == Err(Some(StatusCode::UNAUTHORIZED)) {
+            cache.rights.with(identity, |account| account.caller = None);
+        }
+        verdict.ok()
+    };
+    let mut verdicts = Vec::new();
+    for some in holdings.chunks(AT_ONCE) {
+        verdicts.extend(join_all(some.iter().map(&verdict)).await);
+    }
+    let (mut changed, mut rights) = (Vec::new(), Vec::new());
+    for (holding, &allowed) in holdings.iter().zip(&verdicts) {
+        match holding {
+            _ if allowed.is_none() && unanswered == Unanswered::Leave => {}
+            Holding::Entry(entry) => changed.extend(take_verdict(cache, entry, allowed)),
+            Holding::Grant(right) => rights.push((right, allowed)),
+        }
+    }
+    cache.auth.grants.take_verdicts(identity, &rights).await;
+    join_all(changed.iter().map(Bucket::commit)).await;
+    verdicts
+}
+
+/// Returns the entry's set, if that must be committed.
+fn take_verdict(cache: &Cache, entry: &CacheEntry, allowed: Option<bool>) -> Option<Bucket> {
+    match allowed {
+        Some(true) => entry::mark(cache, entry, Durability::Now, |marks| {
+            match marks.is_denied() {
                 true => marks.answered(None),
                 false => std::mem::take(&mut marks.unreviewed),
-            }),
-            Some(false) => {
-                if let CacheEntry::View(view) = entry {
-                    view.close_watchers();
-                }
-                let message = format!(
-                    "the API server no longer lets this caller read {}",
-                    entry.resource()
-                );
-                self.deny(entry, &status::forbidden(&message))
             }
-            None => self.mark(entry, Durability::Now, |marks| {
-                !std::mem::replace(&mut marks.unreviewed, true)
-            }),
+        }),
+        Some(false) => {
+            if let CacheEntry::View(view) = entry {
+                view.close_watchers();
+            }
+            let message = format!(
+                "the API server no longer lets this caller read {}",
+                entry.resource()
+            );
+            entry::deny(cache, entry, &status::forbidden(&message))
         }
+        None => entry::mark(cache, entry, Durability::Now, |marks| {
+            !std::mem::replace(&mut marks.unreviewed, true)
+        }),
     }
 }
 

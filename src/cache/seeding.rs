@@ -6,12 +6,12 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{sleep, timeout};
 
-use super::Cache;
-use super::confirm::{Unconfirmed, Want};
+use super::confirm::{self, Unconfirmed, Want};
 use super::key::{RecordKey, Role, ViewKey, is_secret};
 use super::marks::Marks;
-use super::record::{self, Answer};
+use super::record::{self, Answer, Record};
 use super::view::{self, Head, Phase, SEEDED, View};
+use super::{Cache, entry, get};
 use crate::api::list::ListHeader;
 use crate::api::object::split_key;
 use crate::api::path::Resource;
@@ -68,14 +68,14 @@ impl<'a> Seeding<'a> {
         selection: Selection,
     ) -> Result<Option<Draft<'a>>, StoreError> {
         let cache = self.cache;
-        let view = cache.view_now(ViewKey {
+        let view = cache.views.get_or_create(ViewKey {
             identity: identity.clone(),
             ..ViewKey::of_node(resource, selection)
         });
         if view.bucket().is_some() {
             return Ok(None);
         }
-        let set = cache.new_bucket(&view);
+        let set = entry::new_bucket(cache, &view);
         Ok(Some(Draft {
             cache,
             view,
@@ -151,7 +151,7 @@ impl<'a> Seeding<'a> {
         body: &[u8],
     ) -> Result<(), StoreError> {
         key.identity = identity.clone();
-        if self.cache.records.lock().contains_key(&key) {
+        if self.cache.records.contains(&key) {
             return Ok(());
         }
         let set = self
@@ -164,7 +164,7 @@ impl<'a> Seeding<'a> {
         set.write(&stored, [(record::BODY, Some(body))], Durability::Batch)
             .inspect_err(|_| set.remove())?;
         self.uncommitted.push(set.clone());
-        self.cache.adopt_record(set, stored);
+        self.cache.records.adopt(set, stored);
         Ok(())
     }
 
@@ -176,137 +176,116 @@ impl<'a> Seeding<'a> {
     }
 }
 
-impl Cache {
-    /// Makes requests wait for [`Cache::release`].
-    pub fn hold_for_import(&self) {
-        self.held.send_replace([true; 2]);
-    }
-
-    /// Ends the wait for this file, and for the boot file in any case.
-    pub fn release(&self, tier: Tier) {
-        self.held
-            .send_modify(|held| held[..=tier as usize].fill(false));
-    }
-
-    pub async fn released(&self, tier: Tier) {
-        let _ = self
-            .held
-            .subscribe()
-            .wait_for(|held| !held[tier as usize])
-            .await;
-    }
-
-    pub async fn seeding(&self, tier: Tier) -> Seeding<'_> {
-        self.loading[tier as usize].done().await;
-        Seeding {
-            cache: self,
-            uncommitted: Vec::new(),
-        }
-    }
-
-    /// The highest version that the server has given a view, if it has listed the node's pods.
-    pub async fn own_version(&self) -> Option<Version> {
-        self.loading[Tier::Boot as usize].done().await;
-        own_version(&self.view_now(ViewKey::pods(&self.node)))?;
-        self.all_views()
-            .iter()
-            .filter_map(|view| own_version(view))
-            .max()
-    }
-
-    /// Whether the server is confirming the node's pods now.
-    pub fn is_in_contact(&self) -> bool {
-        self.view_now(ViewKey::pods(&self.node))
-            .read(|state| state.status.phase() >= Phase::CatchingUp)
-    }
-
-    /// Returns once the node's pods are the server's, in this run or since an earlier one.
-    pub async fn until_contact(&self) {
-        let pods = self.view(ViewKey::pods(&self.node)).await;
-        pods.until(|state| (state.contents.version() > Some(SEEDED)).then_some(()))
-            .await;
-    }
-
-    /// Forgets everything. Returns whether flash has too.
-    pub async fn start_afresh(&self) -> bool {
-        for loading in &self.loading {
-            loading.done().await;
-        }
-        let cleared = self.forget_all();
-        let on_flash = timeout(CLEAR_TIMEOUT, cleared).await.is_ok();
-        if on_flash && !self.upstream.link().serves(&Credential::Node) {
-            self.store.set_cluster(ClusterMarks::default());
-        }
-        on_flash
-    }
-
-    /// Ends the watches of the shared views, so that each caller's right is checked anew.
-    pub fn dismiss_shared(&self) {
-        for view in self.all_views() {
-            if self.sharing.is_shared(&view.key) {
-                view.close_watchers();
-            }
-        }
-    }
-
-    /// Asks the server again for everything that was imported for the node, and drops the rest.
-    pub async fn replace_imported(self: &Arc<Self>) {
-        self.loaded().await;
-        let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), self.upstream.changes());
-        loop {
-            let mut all_gone = true;
-            for view in self.all_views() {
-                if view.is_seeded() {
-                    all_gone &= Box::pin(self.replace_view(&view)).await;
-                }
-            }
-            let records: Vec<_> = (self.records.lock().iter())
-                .filter(|(_, record)| record.answer.version == SEEDED)
-                .filter(|(_, record)| record.answer.marks.refusal.is_none())
-                .map(|(key, _)| key.clone())
-                .collect();
-            for key in records {
-                all_gone &= Box::pin(self.replace_record(key)).await;
-            }
-            if all_gone {
-                return;
-            }
-            sleep(backoff.pause(LONGEST_PAUSE)).await;
-            let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
-        }
-    }
-
-    /// Returns whether that is done.
-    async fn replace_view(self: &Arc<Self>, view: &Arc<View>) -> bool {
-        let unwanted = view.key.identity != Identity::Node
-            || matches!(self.confirm(view, &Caller::node(), Want::ANY_STATE, None).await, Err(Unconfirmed::Refused(_)) if !view.is_needed());
-        if unwanted && view.is_seeded() {
-            view.discard();
-        }
-        view.version() != Some(SEEDED)
-    }
-
-    async fn replace_record(&self, key: RecordKey) -> bool {
-        if key.identity != Identity::Node {
-            self.forget(&key);
-            return true;
-        }
-        let Ok(reply) = self
-            .upstream
-            .fetch(&Credential::Node, Outgoing::get(&key.uri(), JSON))
-            .await
-        else {
-            return false;
-        };
-        match reply.status() {
-            StatusCode::OK | StatusCode::NOT_FOUND => drop(self.note(key, &reply).await),
-            code if status::is_no_answer(code) || self.is_record_needed(&key) => return false,
-            _ => self.forget(&key),
-        }
-        true
+pub async fn begin(cache: &Cache, tier: Tier) -> Seeding<'_> {
+    cache.startup.loaded(tier).await;
+    Seeding {
+        cache: cache,
+        uncommitted: Vec::new(),
     }
 }
 
-fn own_version(view: &View) -> Option<Version> {
-    view.version().filter(|&version| version > SEEDED)
+/// The highest version that the server has given a view, if it has listed the node's pods.
+pub async fn own_version(cache: &Cache) -> Option<Version> {
+    cache.startup.loaded(Tier::Boot).await;
+    let listed = |view: &Arc<View>| view.read(|state| state.contents.listed_version());
+    listed(&cache.views.get_or_create(ViewKey::pods(&cache.node)))?;
+    cache.views.all().iter().filter_map(listed).max()
+}
+
+/// Whether the server is confirming the node's pods now.
+pub fn is_in_contact(cache: &Cache) -> bool {
+    cache
+        .views
+        .get_or_create(ViewKey::pods(&cache.node))
+        .read(|state| state.status.phase() >= Phase::CatchingUp)
+}
+
+/// Returns once the node's pods are the server's, in this run or since an earlier one.
+pub async fn until_contact(cache: &Cache) {
+    let pods = cache.view(ViewKey::pods(&cache.node)).await;
+    pods.until(|state| (state.contents.version() > Some(SEEDED)).then_some(()))
+        .await;
+}
+
+/// Forgets everything. Returns whether flash has too.
+pub async fn start_afresh(cache: &Cache) -> bool {
+    for tier in Tier::ALL {
+        cache.startup.loaded(tier).await;
+    }
+    let cleared = cache.forget_all();
+    let on_flash = timeout(CLEAR_TIMEOUT, cleared).await.is_ok();
+    if on_flash && !cache.upstream.link().serves(&Credential::Node) {
+        cache.store.set_cluster(ClusterMarks::default());
+    }
+    on_flash
+}
+
+/// Ends the watches of the shared views, so that each caller's right is checked anew.
+pub fn close_shared_watchers(cache: &Cache) {
+    for view in cache.views.all() {
+        if view.is_shared() {
+            view.close_watchers();
+        }
+    }
+}
+
+/// Asks the server again for everything that was imported for the node, and drops the rest.
+pub async fn replace_seeded(cache: &Arc<Cache>) {
+    cache.loaded().await;
+    let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), cache.upstream.changes());
+    loop {
+        let mut all_gone = true;
+        for view in cache.views.all() {
+            if view.is_seeded() {
+                all_gone &= Box::pin(replace_view(cache, &view)).await;
+            }
+        }
+        let mut records = Vec::new();
+        for identity in cache.records.identities() {
+            cache
+                .records
+                .visit(&identity, |key, Record { answer, .. }| {
+                    let is_seeded = answer.version == SEEDED && answer.marks.refusal.is_none();
+                    records.extend(is_seeded.then(|| key.clone()));
+                });
+        }
+        for key in records {
+            all_gone &= Box::pin(replace_record(cache, key)).await;
+        }
+        if all_gone {
+            return;
+        }
+        sleep(backoff.pause(LONGEST_PAUSE)).await;
+        let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;
+    }
+}
+
+/// Returns whether that is done.
+async fn replace_view(cache: &Arc<Cache>, view: &Arc<View>) -> bool {
+    let unwanted = view.key.identity != Identity::Node
+        || matches!(confirm::view(cache, view, &Caller::node(), Want::ANY_STATE, None).await, Err(Unconfirmed::Refused(_)) if !view.is_needed());
+    if unwanted && view.is_seeded() {
+        view.discard();
+    }
+    view.version() != Some(SEEDED)
+}
+
+async fn replace_record(cache: &Cache, key: RecordKey) -> bool {
+    if key.identity != Identity::Node {
+        cache.records.remove(&key);
+        return true;
+    }
+    let Ok(reply) = cache
+        .upstream
+        .fetch(&Credential::Node, Outgoing::get(&key.uri(), JSON))
+        .await
+    else {
+        return false;
+    };
+    match reply.status() {
+        StatusCode::OK | StatusCode::NOT_FOUND => drop(get::keep(cache, key, &reply).await),
+        code if status::is_no_answer(code) || record::is_needed(cache, &key) => return false,
+        _ => cache.records.remove(&key),
+    }
+    true
 }

@@ -26,97 +26,88 @@ use crate::store::StoreError;
 const NEVER_HAD_PAUSE: Duration = Duration::from_secs(300);
 const HAD_PAUSE: Duration = Duration::from_secs(10);
 
-/// Each resource, and until when it is not shared after all.
-pub struct Sharing(Mutex<HashMap<Resource, Option<Instant>>>);
+/// Until when each resource is not shared after all.
+#[derive(Default)]
+pub struct Sharing(Mutex<HashMap<Resource, Instant>>);
 
 impl Sharing {
-    pub fn new(further: &[Resource]) -> Self {
-        let all = [Resource::services(), Resource::slices()].into_iter();
-        let all = all.chain(further.iter().cloned());
-        Self(Mutex::new(all.map(|resource| (resource, None)).collect()))
-    }
-
-    /// Whether it is shared, and an object's labels decide who sees it. Of a Service, more counts.
-    pub fn goes_by_labels(&self, view: &ViewKey) -> bool {
-        self.is_shared(view) && !view.resource.is("", "services")
-    }
-
     pub fn is_paused(&self, resource: &Resource) -> bool {
-        let until = self.0.lock().get(resource).copied().flatten();
+        let until = self.0.lock().get(resource).copied();
         until.is_some_and(|until| Instant::now() < until)
     }
 
     pub fn pause(&self, resource: &Resource, had_it: bool) {
         let until = Instant::now() + if had_it { HAD_PAUSE } else { NEVER_HAD_PAUSE };
-        self.0.lock().insert(resource.clone(), Some(until));
-    }
-
-    pub fn is_shared(&self, view: &ViewKey) -> bool {
-        view.is_whole() && self.0.lock().contains_key(&view.resource)
+        self.0.lock().insert(resource.clone(), until);
     }
 }
 
-impl Cache {
-    /// The objects that these events replace, where a watcher may have selected or hidden those
-    /// and not their successors, or the other way round.
-    pub(super) async fn replaced_by(
-        &self,
-        view: &View,
-        events: &[Event],
-        labels: &mut Labels,
-    ) -> Result<Vec<(Version, Bytes)>, StoreError> {
-        let mut replaced = Vec::new();
-        if !self.sharing.is_shared(&view.key) {
-            return Ok(replaced);
+/// The objects that these events replace, where a watcher may have selected or hidden those
+/// and not their successors, or the other way round.
+pub(super) async fn replaced_by(
+    view: &View,
+    events: &[Event],
+    labels: &mut Labels,
+) -> Result<Vec<(Version, Bytes)>, StoreError> {
+    let mut replaced = Vec::new();
+    if !view.is_shared() {
+        return Ok(replaced);
+    }
+    let by_labels = view.goes_by_labels();
+    for (at, event) in events.iter().enumerate() {
+        let digest = (event.kind != EventType::Deleted).then_some(event.labels_digest);
+        if (by_labels && labels.note(&event.key, digest)) || event.kind != EventType::Modified {
+            continue;
         }
-        let by_labels = self.sharing.goes_by_labels(&view.key);
-        for (at, event) in events.iter().enumerate() {
-            let digest = (event.kind != EventType::Deleted).then_some(event.labels_digest);
-            if (by_labels && labels.note(&event.key, digest)) || event.kind != EventType::Modified {
-                continue;
+        let mut earlier = events[..at].iter();
+        let previous = match earlier.rfind(|earlier| earlier.key == event.key) {
+            Some(earlier) => Some(earlier.object.clone()),
+            None => {
+                let rows = view.content().ok_or(StoreError::Gone)?.rows;
+                rows.get(&event.key).await?.map(Bytes::from)
             }
-            let mut earlier = events[..at].iter();
-            let previous = match earlier.rfind(|earlier| earlier.key == event.key) {
-                Some(earlier) => Some(earlier.object.clone()),
-                None => {
-                    let rows = view.content().ok_or(StoreError::Gone)?.rows;
-                    rows.get(&event.key).await?.map(Bytes::from)
-                }
-            };
-            let differs =
-                |previous: &Bytes| !by_labels || Facets::of(previous) != Facets::of(&event.object);
-            replaced.extend(
-                previous
-                    .filter(differs)
-                    .map(|previous| (event.version, previous)),
-            );
-        }
-        Ok(replaced)
+        };
+        let differs =
+            |previous: &Bytes| !by_labels || Facets::of(previous) != Facets::of(&event.object);
+        replaced.extend(
+            previous
+                .filter(differs)
+                .map(|previous| (event.version, previous)),
+        );
     }
+    Ok(replaced)
+}
 
-    /// The shared view of a resource, and the parts of it that a token's identity has read.
-    pub(super) async fn granted(
-        &self,
-        identity: &Identity,
-        resource: &Resource,
-    ) -> Option<(Arc<View>, Vec<Selection>)> {
-        let key = ViewKey::whole(resource);
-        (*identity != Identity::Node && self.sharing.is_shared(&key)).then_some(())?;
-        let mut selections = self.auth.grants.selections(identity, resource).await;
-        selections.retain(|selection| !self.was_refused(identity, resource, selection));
-        (!selections.is_empty()).then(|| (self.view_now(key), selections))
-    }
+/// The shared view of a resource, and the parts of it that a token's identity has read.
+pub(super) async fn granted(
+    cache: &Cache,
+    identity: &Identity,
+    resource: &Resource,
+) -> Option<(Arc<View>, Vec<Selection>)> {
+    let key = ViewKey::whole(resource);
+    (*identity != Identity::Node && cache.views.shares(resource)).then_some(())?;
+    let mut selections = cache.auth.grants.selections(identity, resource).await;
+    selections.retain(|selection| !was_refused(cache, identity, resource, selection));
+    (!selections.is_empty()).then(|| (cache.views.get_or_create(key), selections))
+}
 
-    /// Whether the server has said no to the identity itself, since it last said that it may share.
-    fn was_refused(&self, identity: &Identity, resource: &Resource, selection: &Selection) -> bool {
-        let asked = Collection::of(resource.clone(), selection.clone());
-        let own = self.own_view(identity, &asked);
-        own.is_some_and(|own| own.is_refused())
-    }
+/// Whether the server has said no to the identity itself, since it last said that it may share.
+fn was_refused(
+    cache: &Cache,
+    identity: &Identity,
+    resource: &Resource,
+    selection: &Selection,
+) -> bool {
+    let asked = Collection::of(resource.clone(), selection.clone());
+    let own = own_view(cache, identity, &asked);
+    own.is_some_and(|own| own.is_refused())
+}
 
-    pub(super) fn own_view(&self, identity: &Identity, asked: &Collection) -> Option<Arc<View>> {
-        let key = ViewKey::new(identity, asked, &MediaType::Full);
-        let own = self.views.lock().get(&key).cloned();
-        own.filter(|_| !self.sharing.is_shared(&key))
-    }
+pub(super) fn own_view(
+    cache: &Cache,
+    identity: &Identity,
+    asked: &Collection,
+) -> Option<Arc<View>> {
+    let key = ViewKey::new(identity, asked, &MediaType::Full);
+    cache.views.get(&key).filter(|own| !own.is_shared())
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Cache;
 use super::change::{Became, Change};
-use super::monotonic::{AWAITED, FOLLOW_ON, Standing, standing};
+use super::monotonic::{self, AWAITED, FOLLOW_ON, Standing, standing};
 use super::view::{State, View};
 use crate::api::Version;
 use crate::auth::Identity;
@@ -25,7 +25,7 @@ impl<'a> Siblings<'a> {
     pub fn of(cache: &'a Arc<Cache>, view: &'a View) -> Self {
         let mut others = match view.key.identity {
             Identity::Node => Vec::new(),
-            Identity::User { .. } => cache.views_of(&view.key.identity, &view.key.resource),
+            Identity::User { .. } => cache.views.of(&view.key.identity, &view.key.resource),
         };
         let rests = |state: &State| {
             !state.demand.is_followed(Instant::now())
@@ -74,6 +74,6 @@ impl<'a> Siblings<'a> {
             let until = lingers.unwrap_or_else(|| Instant::now() + FOLLOW_ON);
             (state.status.caller().clone(), until)
         });
-        self.cache.follow_until(&caller, &other, until);
+        monotonic::follow_until(&self.cache, &caller, &other, until);
     }
 }

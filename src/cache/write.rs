@@ -5,13 +5,13 @@ use std::sync::Arc;
 use hyper::{Method, StatusCode};
 use tokio::time::Instant;
 
-use super::Cache;
 use super::change::{Became, Change};
-use super::entry::CacheEntry;
+use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, is_replicated};
-use super::monotonic::AWAITED;
+use super::monotonic::{self, AWAITED};
 use super::overlap::InFlight;
 use super::view::LINGER;
+use super::{Cache, get, recall};
 use crate::api::body::Reply;
 use crate::api::path::Target;
 use crate::api::request::Write;
@@ -26,122 +26,126 @@ pub struct PendingWrite {
     pub wants_reply: bool,
 }
 
-impl Cache {
-    /// Whether a write can change an object of a kind that is stored.
-    pub fn may_be_changed_by(write: &Write) -> bool {
-        let Target {
-            resource,
-            subresource,
-            ..
-        } = &write.target;
-        is_replicated(resource)
-            && !matches!(
-                &**subresource,
-                "proxy" | "exec" | "attach" | "portforward" | "token"
-            )
-    }
+/// Whether a write can change an object of a kind that is stored.
+pub fn may_be_changed_by(write: &Write) -> bool {
+    let Target {
+        resource,
+        subresource,
+        ..
+    } = &write.target;
+    is_replicated(resource)
+        && !matches!(
+            &**subresource,
+            "proxy" | "exec" | "attach" | "portforward" | "token"
+        )
+}
 
-    pub async fn begin_write(
-        self: &Arc<Self>,
-        caller: &Caller,
-        write: &Write,
-        method: &Method,
-    ) -> PendingWrite {
-        let (identity, change) = (&caller.identity, Change::unknown(&write.target));
-        let key = RecordKey::of_object(identity, &write.target);
-        self.ready(key.tier()).await;
-        let views = self.views_concerned(identity, &change).await;
-        let online = self.upstream.link().serves(&caller.credential);
-        if online && write.accepts_json {
-            // Their watches open while the write is on its way.
-            for view in views.iter().take(AWAITED) {
-                self.follow_until(caller, view, Instant::now() + LINGER);
+pub async fn begin(
+    cache: &Arc<Cache>,
+    caller: &Caller,
+    write: &Write,
+    method: &Method,
+) -> PendingWrite {
+    let (identity, change) = (&caller.identity, Change::unknown(&write.target));
+    let key = RecordKey::of_object(identity, &write.target);
+    cache.startup.ready(key.tier()).await;
+    let views = monotonic::views_concerned(cache, identity, &change).await;
+    let online = cache.upstream.link().serves(&caller.credential);
+    if online && write.accepts_json {
+        // Their watches open while the write is on its way.
+        for view in views.iter().take(AWAITED) {
+            monotonic::follow_until(cache, caller, view, Instant::now() + LINGER);
+        }
+    }
+    let is_stored = key.is_csi_node()
+        || !views.is_empty()
+        || !monotonic::records_concerned(cache, identity, &change).is_empty();
+    PendingWrite {
+        request: cache.overlaps.begin(key),
+        deletes: method == Method::DELETE,
+        wants_reply: write.accepts_json && is_stored,
+    }
+}
+
+/// Takes in a write that succeeded. Returns once the writer can be served nothing older.
+pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, change: &Change) {
+    let identity = &caller.identity;
+    let overtaken = pending.request.is_overtaken();
+    cache
+        .overlaps
+        .overtake(|key| change.concerns_record(identity, key));
+    let key = RecordKey::of_object(identity, &change.target);
+    match &change.state {
+        Became::Version(version, Some(object)) => {
+            let entry = CacheEntry::Record(key.clone());
+            // An object in the reply to a delete may be gone, or waiting for its finalizers.
+            let replaces = !pending.deletes
+                && !overtaken
+                && (key.is_csi_node()
+                    || entry::is_marked(cache, &entry, |marks, at| {
+                        !marks.is_denied() && at < *version
+                    }));
+            if replaces {
+                get::keep(
+                    cache,
+                    key.clone(),
+                    &status::json_reply(StatusCode::OK, object.clone()),
+                )
+                .await;
             }
         }
-        let is_stored = key.is_csi_node()
-            || !views.is_empty()
-            || !self.records_concerned(identity, &change).is_empty();
-        PendingWrite {
-            request: self.overlaps.begin(key),
-            deletes: method == Method::DELETE,
-            wants_reply: write.accepts_json && is_stored,
+        Became::Deleted { .. } if !overtaken && cache.records.contains(&key) => {
+            note_deletion(cache, &key).await;
         }
+        _ => {}
     }
-
-    /// Takes in a write that succeeded. Returns once the writer can be served nothing older.
-    pub async fn end_write(
-        self: &Arc<Self>,
-        caller: &Caller,
-        pending: PendingWrite,
-        change: &Change,
-    ) {
-        let identity = &caller.identity;
-        let overtaken = pending.request.is_overtaken();
-        self.overlaps
-            .overtake(|key| change.concerns_record(identity, key));
-        let key = RecordKey::of_object(identity, &change.target);
-        match &change.state {
-            Became::Version(version, Some(object)) => {
-                let entry = CacheEntry::Record(key.clone());
-                // An object in the reply to a delete may be gone, or waiting for its finalizers.
-                let replaces = !pending.deletes
-                    && !overtaken
-                    && (key.is_csi_node()
-                        || self.is_marked(&entry, |marks, at| !marks.is_denied() && at < *version));
-                if replaces {
-                    self.note(
-                        key.clone(),
-                        &status::json_reply(StatusCode::OK, object.clone()),
-                    )
-                    .await;
-                }
-            }
-            Became::Deleted { .. } if !overtaken && self.records.lock().contains_key(&key) => {
-                self.note_deletion(&key).await;
-            }
-            _ => {}
-        }
-        self.reflect(caller, change).await;
-        // A list that lacks an object does not say that it is gone, so a record must.
-        if matches!(change.state, Became::Deleted { .. })
-            && identity.user().is_some()
-            && matches!(self.recall_key(&key).await, Ok(None))
-        {
-            self.note_deletion(&key).await;
-            // It is the first to go when room is short, since nobody has asked for it.
-            if let Some(record) = self.records.lock().get_mut(&key) {
-                record.answer.marks.used = 0;
-            }
-        }
+    monotonic::reflect(cache, caller, change).await;
+    // A list that lacks an object does not say that it is gone, so a record must.
+    if matches!(change.state, Became::Deleted { .. })
+        && identity.user().is_some()
+        && matches!(recall::by_key(cache, &key).await, Ok(None))
+    {
+        note_deletion(cache, &key).await;
+        // It is the first to go when room is short, since nobody has asked for it.
+        cache
+            .records
+            .with(&key, |record| record.answer.marks.used = 0);
     }
+}
 
-    pub(super) async fn note_deletion(&self, key: &RecordKey) {
-        let gone = status::not_found(&key.resource.plural, &key.name);
-        self.note(key.clone(), &gone).await;
+pub(super) async fn note_deletion(cache: &Cache, key: &RecordKey) {
+    let gone = status::not_found(&key.resource.plural, &key.name);
+    get::keep(cache, key.clone(), &gone).await;
+}
+
+/// Whether the reply to one of the node's own status writes must go to [`written`].
+pub fn records_write(caller: &Caller, write: &Write) -> bool {
+    let key = RecordKey::of_object(&caller.identity, &write.target);
+    let shown_to_kubelet = key.resource.is("", "pods") || key.resource.is("", "nodes");
+    write.accepts_json && key.is_plain() && shown_to_kubelet
+}
+
+/// Takes in the JSON reply to such a write. It never waits for more than what a boot needs.
+pub async fn written(
+    cache: &Cache,
+    caller: &Caller,
+    write: &Write,
+    method: &Method,
+    reply: &Reply,
+) {
+    let change = Change::of_write(&write.target, method, reply.body());
+    if !reply.status().is_success() || change.version().is_none() {
+        return;
     }
-
-    /// Whether the reply to one of the node's own status writes must go to [`Cache::written`].
-    pub fn records_write(&self, caller: &Caller, write: &Write) -> bool {
-        let key = RecordKey::of_object(&caller.identity, &write.target);
-        let shown_to_kubelet = key.resource.is("", "pods") || key.resource.is("", "nodes");
-        write.accepts_json && key.is_plain() && shown_to_kubelet
-    }
-
-    /// Takes in the JSON reply to such a write. It never waits for more than what a boot needs.
-    pub async fn written(&self, caller: &Caller, write: &Write, method: &Method, reply: &Reply) {
-        let change = Change::of_write(&write.target, method, reply.body());
-        if !reply.status().is_success() || change.version().is_none() {
-            return;
-        }
-        let key = RecordKey::of_object(&caller.identity, &change.target);
-        self.overlaps
-            .overtake(|other| change.concerns_record(&caller.identity, other));
-        let entry = CacheEntry::Record(key.clone());
-        if self.is_marked(&entry, |_, at| Some(at) < change.version()) {
-            let object = status::json_reply(StatusCode::OK, reply.body().clone());
-            self.note(key, &object).await;
-        } else {
-            self.is_held(&key, reply).await;
-        }
+    let key = RecordKey::of_object(&caller.identity, &change.target);
+    cache
+        .overlaps
+        .overtake(|other| change.concerns_record(&caller.identity, other));
+    let entry = CacheEntry::Record(key.clone());
+    if entry::is_marked(cache, &entry, |_, at| Some(at) < change.version()) {
+        let object = status::json_reply(StatusCode::OK, reply.body().clone());
+        get::keep(cache, key, &object).await;
+    } else {
+        get::is_held(cache, &key, reply).await;
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::cache::{Cache, Lister};
+use crate::cache::{Cache, Lister, lister, recall};
 use crate::certs::Certified;
 use crate::policy::{self, Autonomy};
 use crate::upstream::Upstream;
@@ -74,10 +74,10 @@ impl Schedule {
     }
 
     async fn autonomy(&mut self) -> Option<Autonomy> {
-        let (cache, nodes) = (self.cache.as_ref()?, || Resource::core("nodes"));
-        let lister = cache.observe(nodes(), Selection::by_name("", &self.node));
+        let (cache, nodes) = (self.cache.as_ref()?, || Resource::nodes());
+        let lister = lister::observe(cache, nodes(), Selection::by_name("", &self.node));
         self.lister.insert(lister.await).news();
-        let node = Box::pin(cache.stored_object(nodes(), "", &self.node)).await?;
+        let node = Box::pin(recall::stored_object(cache, nodes(), "", &self.node)).await?;
         let metadata = &serde_json::from_slice::<Value>(node.body()).ok()?["metadata"];
         policy::autonomy_in(metadata).ok()
     }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::{Graph, Pod};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::cache::{Cache, Delta, Lister};
+use crate::cache::{Cache, Delta, Lister, lister};
 use crate::store::StoreError;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -80,7 +80,7 @@ impl Pods {
             Some(lister) => lister,
             none => {
                 let (pods, selection) = (Resource::core("pods"), self.selection.clone());
-                none.insert(self.cache.observe(pods, selection).await)
+                none.insert(lister::observe(&self.cache, pods, selection).await)
             }
         };
         let (mut list, mut unlisted) = (None, BTreeSet::new());
@@ -137,7 +137,7 @@ impl Pods {
 
     /// The stored list itself.
     pub fn view(&self) -> Lister {
-        (self.cache).lister(Resource::core("pods"), self.selection.clone())
+        lister::now(&self.cache, Resource::core("pods"), self.selection.clone())
     }
 
     pub fn all_parsed(&self) -> bool {

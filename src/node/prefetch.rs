@@ -14,7 +14,7 @@ use super::{Kind, Node, Pod, PodList, Reference};
 use crate::api::path::{Resource, Target};
 use crate::api::request::Selection;
 use crate::auth::{Auth, NodePods, account_user};
-use crate::cache::{Cache, Orphans, Unreadable};
+use crate::cache::{Cache, Orphans, Unreadable, lister, pins};
 use crate::host::next_beat;
 use crate::upstream::{Backoff, Credential, Link, Upstream};
 
@@ -63,9 +63,9 @@ impl Prefetcher {
     async fn run(mut self) {
         let (node, cache) = (self.node.clone(), self.cache.clone());
         let own = Selection::by_name("", &node.name);
-        let own = cache.observe(Resource::core("nodes"), own).await;
-        cache.pin_list(&node.pods.view());
-        cache.pin_list(&own);
+        let own = lister::observe(&cache, Resource::nodes(), own).await;
+        pins::pin_list(&cache, &node.pods.view());
+        pins::pin_list(&cache, &own);
         let mut changes = node.pods.subscribe();
         loop {
             changes.mark_unchanged();
@@ -75,7 +75,7 @@ impl Prefetcher {
                 true => Box::pin(self.pass()).await,
                 false => next_beat(RESYNC_INTERVAL),
             };
-            cache.pins_reflect(&pods);
+            pins::reflect(&cache, &pods);
             let now = Instant::now();
             tokio::select! {
                 _ = changes.changed() => {}
@@ -100,7 +100,7 @@ impl Prefetcher {
             self.resync_at = next_beat(RESYNC_INTERVAL);
             dirty.extend(self.node.graph.lock().references().cloned());
             // An earlier run may have pinned some.
-            dirty.extend(self.cache.pinned().iter().filter_map(Reference::to));
+            dirty.extend(pins::pinned(&self.cache).iter().filter_map(Reference::to));
         }
         loop {
             dirty.extend(self.node.graph.lock().take_dirty());
@@ -117,10 +117,8 @@ impl Prefetcher {
             self.unpin_released();
         }
         if resync {
-            let services = self
-                .cache
-                .observe(Resource::services(), Selection::default());
-            self.cache.pin_list(&services.await);
+            let services = lister::observe(&self.cache, Resource::services(), Selection::default());
+            pins::pin_list(&self.cache, &services.await);
         }
         if all_parsed && (resync || !changes.departed.is_empty()) {
             self.forget_identities(&changes.departed).await;
@@ -143,7 +141,7 @@ impl Prefetcher {
             self.released.insert(reference);
             return;
         }
-        let is_followed = self.cache.pin(&object);
+        let is_followed = pins::pin(&self.cache, &object);
         if !is_followed && self.resolve(&reference, kind, &object).await.is_err() {
             self.unresolved.insert(reference);
         }
@@ -158,7 +156,7 @@ impl Prefetcher {
     ) -> Result<(), Unreadable> {
         let (node, cache) = (&self.node, &self.cache);
         let stored_edges = async || {
-            let Some(json) = cache.recall_object(object).await? else {
+            let Some(json) = pins::recall_object(cache, object).await? else {
                 return Ok(None);
             };
             let edges = kind.edges(&json, &node.name, cache).await.ok();
@@ -167,7 +165,7 @@ impl Prefetcher {
         // A fetch that stayed due would have the passes spin while the disk cannot be read.
         let stored = stored_edges().await;
         let stored = stored.inspect_err(|_| _ = self.fetches.remove(reference))?;
-        if let Some(edges) = stored.filter(|_| cache.has_record(object)) {
+        if let Some(edges) = stored.filter(|_| pins::has_record(cache, object)) {
             self.fetches.remove(reference);
             node.graph.lock().link(reference, edges, None);
             return Ok(());
@@ -183,14 +181,18 @@ impl Prefetcher {
                     false => LONGEST_FETCH_PAUSE,
                 });
             let keep = [StatusCode::OK, StatusCode::NOT_FOUND];
-            let refused = cache.prefetch(object, &keep).await;
+            let refused = pins::prefetch(cache, object, &keep).await;
             refusal = refused.map(|(_, reason)| reason).or(refusal);
             // Only a record that exists can be pinned.
-            cache.pin(object);
+            pins::pin(cache, object);
         }
         let edges = stored_edges().await?;
         // One that is lost, and of which the server has said nothing since, may still lead somewhere.
-        if edges.is_none() && !is_attachment && !cache.has_record(object) && refusal.is_none() {
+        if edges.is_none()
+            && !is_attachment
+            && !pins::has_record(cache, object)
+            && refusal.is_none()
+        {
             return Err(Unreadable);
         }
         (node.graph.lock()).link(reference, edges.unwrap_or_default(), refusal);
@@ -206,7 +208,7 @@ impl Prefetcher {
                 let is_list = matches!(kind, Kind::CSIDriver | Kind::RuntimeClass);
                 let is_wanted = graph.contains(reference)
                     || (is_list && graph.references().any(|other| other.is(kind)));
-                !is_wanted && !self.cache.unpin(&object)
+                !is_wanted && !pins::unpin(&self.cache, &object)
             })
         });
     }
@@ -239,8 +241,8 @@ impl Prefetcher {
             ..Target::default()
         };
         let is_online = self.link.borrow().serves(&Credential::Node);
-        if is_online && !self.csi_node_absent && !self.cache.has_record(&object) {
-            let refused = self.cache.prefetch(&object, &[StatusCode::OK]).await;
+        if is_online && !self.csi_node_absent && !pins::has_record(&self.cache, &object) {
+            let refused = pins::prefetch(&self.cache, &object, &[StatusCode::OK]).await;
             self.csi_node_absent = refused.is_some_and(|(code, _)| code == StatusCode::NOT_FOUND);
         }
     }

@@ -13,7 +13,7 @@ use super::Pod;
 use crate::api::object::{self, items, split_key};
 use crate::api::path::{Resource, Target};
 use crate::auth::{Auth, Tokens};
-use crate::cache::Cache;
+use crate::cache::{Cache, persisted};
 use crate::certs;
 
 /// Messages show these names.
@@ -170,7 +170,7 @@ impl Kind {
         let mut edges = self.references(json, node)?;
         let driver = edges.iter().find(|edge| edge.is(Self::CSIDriver));
         if let Some((_, driver)) = driver.and_then(Reference::target)
-            && let Ok(Some(driver)) = cache.persisted(&driver).await
+            && let Ok(Some(driver)) = persisted::object(cache, &driver).await
             && let Ok(driver) = serde_json::from_slice::<Value>(&driver)
             && driver["spec"]["attachRequired"] == false
         {

@@ -18,7 +18,7 @@ use crate::api::body;
 use crate::api::media_type::MediaType;
 use crate::api::request::{Collection, List, RequestInfo, Watch};
 use crate::auth::{Auth, Caller, Identity};
-use crate::cache::{Cache, Stale, ViewFacts, Watcher};
+use crate::cache::{Cache, Stale, ViewFacts, Watcher, rights};
 use crate::render::{Reader, Renderer, Warnings};
 use crate::upstream::{Credential, Outgoing, Upstream};
 use plan::{End, Link, Outcome, Situation, Step, plan};
@@ -65,9 +65,14 @@ impl Proxy {
             self.warnings.add(response, reader, &self.auth.floor).await;
         } else if response.status() == StatusCode::FORBIDDEN {
             // In a task, so that a client cannot cut it short.
-            let _ = tokio::spawn(self.cache.clone().was_forbidden(caller.clone(), digest)).await;
+            let _ = tokio::spawn(rights::was_forbidden(
+                self.cache.clone(),
+                caller.clone(),
+                digest,
+            ))
+            .await;
         } else if response.status().is_success() {
-            self.cache.was_allowed(caller, digest);
+            rights::was_allowed(&self.cache, caller, digest);
         }
         answer
     }

@@ -6,7 +6,9 @@ use crate::api::body::Reply;
 use crate::api::request::{Collection, Get, RequestInfo, Subject};
 use crate::api::status;
 use crate::auth::Caller;
-use crate::cache::{Content, Fetch, Read, Source, Unavailable, Unconfirmed, ViewFacts, Watcher};
+use crate::cache::{
+    Content, Fetch, Read, Source, Unavailable, Unconfirmed, ViewFacts, Watcher, recall,
+};
 use crate::render::{ContinueToken, Reader};
 use crate::upstream::{Outgoing, Patience};
 
@@ -45,7 +47,8 @@ pub async fn get(
                 Some(Err(failure)) => Outcome::Unconfirmed(Unconfirmed::NoAnswer(failure)),
                 None => Outcome::Overdue,
             },
-            Step::LoadStored { cause, .. } => match cache.recall(&caller.identity, get).await {
+            Step::LoadStored { cause, .. } => match recall::get(cache, &caller.identity, get).await
+            {
                 Some(reply) => break reply,
                 None => Outcome::Unavailable(Unavailable::Absent, cause),
             },
@@ -135,7 +138,7 @@ pub async fn collection(
 }
 
 async fn await_link(proxy: &Proxy, caller: &Caller, patience: Patience) -> Outcome {
-    let longest = proxy.cache.cluster_patience(patience);
+    let longest = proxy.cache.cluster.patience(patience);
     proxy.upstream.is_online(&caller.credential, longest).await;
     Outcome::Waited(patience, proxy.upstream.obstacle().into())
 }

@@ -10,7 +10,7 @@ use crate::api::object::mentions;
 use crate::api::request::Write;
 use crate::api::status;
 use crate::auth::Caller;
-use crate::cache::{Cache, Change};
+use crate::cache::{Cache, Change, write};
 use crate::upstream::{Outgoing, Upstream};
 
 const MAX_DELETE_OPTIONS_BYTES: usize = 8 << 10;
@@ -23,7 +23,7 @@ pub async fn send(
     mut request: Outgoing,
 ) -> Answer {
     let method = request.head.method.clone();
-    let pending = cache.begin_write(caller, write, &method).await;
+    let pending = write::begin(cache, caller, write, &method).await;
     if pending.wants_reply {
         request.ask_for_json(&[MediaType::Full]);
     }
@@ -41,7 +41,7 @@ pub async fn send(
     let (change, answer) = if maybe_dry_run || !pending.wants_reply {
         (unknown, Answer::Response(response))
     } else {
-        match cache.buffer(caller, response).await {
+        match cache.client.buffer(caller, response).await {
             Ok(reply) => (
                 Change::of_write(&write.target, &method, reply.body()),
                 answer(reply),
@@ -52,6 +52,6 @@ pub async fn send(
             }
         }
     };
-    cache.end_write(caller, pending, &change).await;
+    write::end(cache, caller, pending, &change).await;
     answer
 }

@@ -13,7 +13,7 @@ use super::{CurrentInputs, Loaded, PodListener, Settings};
 use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::cache::{Cache, Delta, Lister};
+use crate::cache::{Cache, Delta, Lister, lister};
 use crate::node::Node;
 use crate::render::filter::{Facts, Filter, Topology};
 
@@ -89,7 +89,11 @@ pub async fn run(
     let config_maps = || Resource::core("configmaps");
     let config = Selection::by_name(&settings.namespace, FILTER_CONFIG);
     if !settings.filters.is_empty() {
-        tokio::spawn(cache.clone().keep_followed(config_maps(), config.clone()));
+        tokio::spawn(lister::keep_followed(
+            cache.clone(),
+            config_maps(),
+            config.clone(),
+        ));
     }
     let own = Selection::by_name("", &node.name);
     let mut informer = FilterInformer {
@@ -97,8 +101,8 @@ pub async fn run(
         cache: cache.clone(),
         settings,
         facts: Facts::clone(&inputs.get().facts),
-        config: cache.observe(config_maps(), config).await,
-        node_object: cache.observe(Resource::core("nodes"), own).await,
+        config: lister::observe(&cache, config_maps(), config).await,
+        node_object: lister::observe(&cache, Resource::nodes(), own).await,
         pool: None,
     };
     let _ = timeout(LISTENER_TIME, listener.wait_for(|listener| listener.tried)).await;
@@ -109,7 +113,7 @@ pub async fn run(
     informer.read_config().await;
     inputs.publish(Loaded::BootFile, &informer.facts);
 
-    let services = cache.observe(Resource::services(), Selection::default());
+    let services = lister::observe(&cache, Resource::services(), Selection::default());
     let (mut services, mut pods) = (services.await, node.pods.subscribe());
     let mut loaded = Loaded::BootFile;
     loop {
@@ -187,8 +191,15 @@ impl FilterInformer {
         (self.pool, self.facts.pool, self.facts.pool_nodes) = (None, pool, None);
         if let Some((resource, selection)) = query {
             let (cache, mut task) = (self.cache.clone(), JoinSet::new());
-            task.spawn(cache.keep_followed(resource.clone(), selection.clone()));
-            self.pool = Some((self.cache.observe(resource, selection).await, task));
+            task.spawn(lister::keep_followed(
+                cache,
+                resource.clone(),
+                selection.clone(),
+            ));
+            self.pool = Some((
+                lister::observe(&self.cache, resource, selection).await,
+                task,
+            ));
         }
     }
 

@@ -22,8 +22,8 @@ use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, WARNING};
 use tokio::sync::watch::Receiver;
 
 pub use informer::{FILTER_CONFIG, PoolSource};
-pub use transform::Reader;
 pub use list::ContinueToken;
+pub use transform::Reader;
 pub use warning::Warnings;
 
 use crate::api::body::{Body, BodyError, Reply};

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use crate::api::object::{items, mentions, service_of_slice};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::cache::{Cache, Delta, Lister};
+use crate::cache::{Cache, Delta, Lister, lister};
 use crate::store::{Snapshot, StoreError};
 
 pub struct SliceIndex {
@@ -57,7 +57,7 @@ impl SliceIndex {
         }
         let mut state = self.state.lock().await;
         let (lister, index) = state.get_or_insert_with(|| {
-            let lister = self.cache.lister(Resource::slices(), Selection::default());
+            let lister = lister::now(&self.cache, Resource::slices(), Selection::default());
             tokio::spawn(self.clone().follow());
             (lister, Index::default())
         });

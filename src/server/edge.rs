@@ -14,7 +14,7 @@ use crate::api::request::{RequestInfo, Write};
 use crate::api::status;
 use crate::auth::{self, Auth, Caller, Identity};
 use crate::autonomy::Manager;
-use crate::cache::Cache;
+use crate::cache::{Cache, rights};
 use crate::compat::yurthub;
 use crate::compat::yurthub::import::{self, Import};
 use crate::config::Configuration;
@@ -159,7 +159,7 @@ impl Edge {
             call,
             RequestInfo::Get(_) | RequestInfo::List(_) | RequestInfo::Watch(_)
         );
-        self.cache.released(Tier::Boot).await;
+        self.cache.startup.released(Tier::Boot).await;
         let made_up = auth::token_of(&authorization).is_some_and(yurthub::is_made_up);
         let mut caller = if made_up {
             None
@@ -207,7 +207,7 @@ impl Edge {
             self.manager.writers.wrote(&caller.identity, &write.target);
         }
         let name = Reader::name_in(&request.head);
-        let caller = self.cache.interned(caller);
+        let caller = rights::interned(&self.cache, caller);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, &call, request).await;
         let refused = (answer.response()).is_some_and(|it| it.status() == StatusCode::UNAUTHORIZED);

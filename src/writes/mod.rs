@@ -22,7 +22,7 @@ use crate::api::path::{Resource, Target};
 use crate::api::request::{RequestInfo, Write};
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::auth::{Auth, Caller};
-use crate::cache::Cache;
+use crate::cache::{Cache, recall, write};
 use crate::node::{LocalStatus, Node, Token};
 use crate::render::Reader;
 use crate::upstream::{Credential, Outgoing, Patience, Payload, Upstream, UpstreamError};
@@ -105,7 +105,7 @@ impl Writes {
             content_type: head.headers.get(CONTENT_TYPE).cloned(),
             is_kubelets: Reader::name_in(&head) == "kubelet",
             cached: match call {
-                RequestInfo::Write(it) if self.cache.records_write(&Caller::node(), it) => Some(it),
+                RequestInfo::Write(it) if write::records_write(&Caller::node(), it) => Some(it),
                 _ => None,
             },
             token: is_token.then(|| token::requested(target, &body)).flatten(),
@@ -155,7 +155,7 @@ impl Writes {
         outgoing.heartbeat = request.row.is_heartbeat();
         let is_cached = request.cached.is_some();
         let is_cheaper = request.row.rule == Rule::StoredNode && outgoing.prefers_protobuf();
-        let protobuf = (self.cache.node_protobuf()).filter(|_| is_cached && is_cheaper);
+        let protobuf = (self.cache.client.node_protobuf()).filter(|_| is_cached && is_cheaper);
         if (is_cached || request.token.is_some()) && protobuf.is_none() {
             outgoing.ask_for_json(&[MediaType::Full]);
         }
@@ -174,7 +174,7 @@ impl Writes {
     async fn record(&self, request: &Request<'_>, reply: &Reply) {
         if let Some(write) = request.cached {
             let (caller, method) = (Caller::node(), &request.method);
-            self.cache.written(&caller, write, method, reply).await;
+            write::written(&self.cache, &caller, write, method, reply).await;
         }
         if let Some(token) = &request.token {
             self.tokens.record(token, reply).await;
@@ -253,13 +253,13 @@ impl Writes {
     }
 
     async fn stored_node(&self) -> Option<Reply> {
-        let nodes = Resource::core("nodes");
-        self.cache.stored_object(nodes, "", &self.node.name).await
+        let nodes = Resource::nodes();
+        recall::stored_object(&self.cache, nodes, "", &self.node.name).await
     }
 
     async fn local_pod(&self, request: &Request<'_>, name: &str) -> Option<Reply> {
         let (pods, namespace) = (Resource::core("pods"), &request.target.namespace);
-        let pod = self.cache.stored_object(pods, namespace, name).await?;
+        let pod = recall::stored_object(&self.cache, pods, namespace, name).await?;
         (object::node_name(pod.body()) == self.node.name).then_some(pod)
     }
 }

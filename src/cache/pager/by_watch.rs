@@ -13,10 +13,10 @@ use crate::api::list::{ListHeader, ListMeta};
 use crate::api::media_type::MediaType;
 use crate::api::object::{Object, split_key};
 use crate::api::request::Selection;
+use crate::cache::client::Request;
 use crate::cache::events::Events;
 use crate::cache::failure::Failure;
-use crate::cache::key::{Role, ViewKey};
-use crate::cache::pacing::Request;
+use crate::cache::key::ViewKey;
 use crate::cache::view::{SEEDED, View};
 use crate::upstream::UpstreamError;
 
@@ -83,7 +83,7 @@ impl Pager<'_> {
             selection: Selection::by_name(namespace, name),
             ..ViewKey::clone(&self.view.key)
         };
-        let only = View::new(Role::Other, key, cache.watch_cache_bytes.clone());
+        let only = View::temporary(key);
         let mut events = Events::open(cache, &only, self.caller, 0, WATCH_TIME, false).await?;
         loop {
             let heard = Instant::now();
@@ -91,7 +91,7 @@ impl Pager<'_> {
                 batch = events.next() => batch?,
                 () = cache.upstream.overdue(SILENCE, || heard) => None,
             };
-            cache.pacing.progressed();
+            cache.client.progressed();
             for event in batch.ok_or(UpstreamError::Timeout)? {
                 if let Some((_, Some(object))) = event.row().filter(|_| event.version >= version) {
                     return Ok(object.to_vec());

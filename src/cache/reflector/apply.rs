@@ -9,10 +9,10 @@ use crate::api::body::HUGE_OBJECT_BYTES;
 use crate::api::object::node_digest;
 use crate::api::watch::{Event, EventType};
 use crate::auth::Identity;
-use crate::cache::Cache;
 use crate::cache::key::Role;
 use crate::cache::siblings::Siblings;
 use crate::cache::view::{Head, State, View};
+use crate::cache::{Cache, monotonic, quota, sharing};
 use crate::store::{Bucket, Durability, StoreError, Tier};
 
 /// Returns the bytes of the changes among them. `last_node` is the [`node_digest`] of the last event.
@@ -50,16 +50,16 @@ pub async fn apply(
     let deleted = batch.iter().filter(is_deletion);
     let deleted = Vec::from_iter(deleted.map(|event| (&*event.key, event.version)));
     if deleted.len() < batch.len() {
-        cache.room_for(view)?;
+        quota::room_for(cache, view)?;
     }
-    cache.objects_left(view, &deleted).await;
+    monotonic::objects_left(cache, view, &deleted).await;
     let mut siblings = Siblings::of(cache, view);
     for event in &batch {
         let row = event.row().and_then(|(_, row)| row);
         siblings.note(&event.key, row, event.version).await;
     }
     let mut labels = view.update_quietly(|state| std::mem::take(&mut state.labels));
-    let previous = cache.replaced_by(view, &batch, &mut labels).await?;
+    let previous = sharing::replaced_by(view, &batch, &mut labels).await?;
     let batch = Vec::from_iter(batch.into_iter().map(Arc::new));
     let announce = |state: &mut State| {
         state.labels = labels;

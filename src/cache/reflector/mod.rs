@@ -13,12 +13,12 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::Cache;
 use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
 use super::relist::relist;
 use super::view::{Attempt, Phase, State, SyncRequest, SyncResult, View};
+use super::{Cache, errors, rights};
 use crate::api::{Version, status};
 use crate::auth::{Caller, Identity};
 use crate::store::{Durability, Tier};
@@ -74,7 +74,7 @@ impl Reflector {
         let (upstream, caller) = (&self.cache.upstream, &attempt.caller);
         let mut event = Event::Began;
         match upstream.link().serves(&caller.credential) {
-            true => Box::pin(self.cache.cluster_checked()).await,
+            true => Box::pin(self.cache.cluster.checked()).await,
             false => event = Event::Failed(upstream.obstacle().into()),
         }
         let mut watch = None;
@@ -174,7 +174,7 @@ impl Reflector {
             if !self.cache.upstream.link().serves(&credential) {
                 let lost = Instant::now();
                 let _ = link.wait_for(|link| link.serves(&credential)).await;
-                let spread = match self.cache.is_shared_resource(&view.key.resource) {
+                let spread = match view.of_shared_resource {
                     true => RESUME_SPREAD,
                     false => lost.elapsed().clamp(RESUME_SPREAD, LONGEST_PAUSE),
                 };
@@ -200,9 +200,13 @@ impl Reflector {
     ) -> Result<Version, Failure> {
         let (cache, view) = (&self.cache, &self.view);
         let furthest = view.read(|state| state.demand.furthest()).max(version);
-        match cache.check_reached(view, caller, furthest, since).await {
+        match cache
+            .client
+            .check_reached(view, caller, furthest, since)
+            .await
+        {
             Err(failure) if furthest > version && failure.is_version_too_large() => {
-                let reached = cache.probe(view, caller, version).await?;
+                let reached = cache.client.probe(view, caller, version).await?;
                 view.update(|state| state.demand.expire_watchers_beyond(reached));
                 Ok(reached)
             }
@@ -321,18 +325,18 @@ impl Reflector {
         {
             view.update_quietly(|state| state.status.keep_quiet(wait, Instant::now()));
         }
-        let result = (self.cache).handle_error(view, &attempt.caller, failure, watching);
+        let result = errors::handle(&self.cache, view, &attempt.caller, failure, watching);
         // A client's own refusal is followed up where it is answered.
         if let SyncResult::Refused(failure) = &result
             && failure.code() == Some(StatusCode::FORBIDDEN)
             && unseen
         {
             let request = crc32fast::hash(view.key.uri(&[]).as_bytes());
-            tokio::spawn(
-                self.cache
-                    .clone()
-                    .was_forbidden(attempt.caller.clone(), request),
-            );
+            tokio::spawn(rights::was_forbidden(
+                self.cache.clone(),
+                attempt.caller.clone(),
+                request,
+            ));
         }
         view.update(|state| state.status.report(attempt, result));
     }

@@ -56,11 +56,18 @@ pub struct State {
 pub struct View {
     pub key: Arc<ViewKey>,
     pub role: Role,
+    /// All clients are meant to read its resource from one view.
+    pub of_shared_resource: bool,
     state: watch::Sender<State>,
 }
 
 impl View {
-    pub fn new(role: Role, key: ViewKey, watch_cache_bytes: WatchCacheBytes) -> Self {
+    pub fn new(
+        key: ViewKey,
+        role: Role,
+        of_shared_resource: bool,
+        watch_cache_bytes: WatchCacheBytes,
+    ) -> Self {
         let now = Instant::now();
         let state = State {
             contents: Contents::default(),
@@ -74,8 +81,29 @@ impl View {
         Self {
             key: Arc::new(key),
             role,
+            of_shared_resource,
             state: watch::Sender::new(state),
         }
+    }
+
+    /// One that only names a request, and is never filled.
+    pub fn temporary(key: ViewKey) -> Self {
+        Self::new(key, Role::Other, false, WatchCacheBytes::default())
+    }
+
+    /// Whether it is the one view from which all clients read its resource.
+    pub fn is_shared(&self) -> bool {
+        self.of_shared_resource && self.key.is_whole()
+    }
+
+    /// Whether it is shared, and an object's labels decide who sees it. Of a Service, more counts.
+    pub fn goes_by_labels(&self) -> bool {
+        self.is_shared() && !self.key.resource.is("", "services")
+    }
+
+    /// Whether it is one of the few that all clients depend on, whose objects take no seats.
+    pub fn is_vital(&self) -> bool {
+        self.role.goes_first() || self.is_shared()
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {

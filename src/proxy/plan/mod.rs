@@ -13,7 +13,7 @@ use crate::api::request::{Get, List, RequestInfo, Start, Subject, VersionMatch, 
 use crate::api::{Version, status};
 use crate::auth::Verb;
 use crate::cache::{
-    self, Cache, Failure, SEEDED, Source, Unavailable, Unconfirmed, ViewFacts, Want, is_replicated,
+    self, Failure, SEEDED, Source, Unavailable, Unconfirmed, ViewFacts, Want, is_replicated, write,
 };
 use crate::store::StoreError;
 use crate::upstream::Patience;
@@ -159,7 +159,7 @@ pub fn plan(now: &Situation, last: Outcome) -> Step {
         RequestInfo::Get(_) => return get(now, last),
         RequestInfo::List(list) => return fall_back(now, self::list(now, list, last)),
         RequestInfo::Watch(watch) => return fall_back(now, self::watch(now, watch, last)),
-        RequestInfo::Write(write) if Cache::may_be_changed_by(write) => End::Write,
+        RequestInfo::Write(write) if write::may_be_changed_by(write) => End::Write,
         RequestInfo::Invented => {
             return refuse(status::expired(
                 "that resourceVersion is of an object as this node shows it; list again without one",

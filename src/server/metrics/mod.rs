@@ -45,7 +45,7 @@ impl Metrics {
             Some(edge) => Some(Stored {
                 edge,
                 reading: self.readings.latest(edge).await,
-                stats: edge.cache.stats(),
+                stats: Stats::of(&edge.cache),
             }),
             None => None,
         };

@@ -16,7 +16,7 @@ use super::{Failure, connection};
 use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::cache::Cache;
+use crate::cache::{Cache, lister, recall};
 use crate::certs::{Authority, Certified};
 use crate::host::files;
 use crate::server::local_address;
@@ -108,12 +108,12 @@ pub async fn follow(
     show: impl Fn(Faces),
 ) {
     let services = Resource::services;
-    let mut lister = cache.observe(services(), Selection::default()).await;
+    let mut lister = lister::observe(cache, services(), Selection::default()).await;
     let (mut named, mut renewed) = (Vec::new(), false);
     let mut listed = false;
     loop {
         listed = lister.news().map_or(listed, |content| content.is_some());
-        let stored = cache.stored_object(services(), "default", "kubernetes");
+        let stored = recall::stored_object(cache, services(), "default", "kubernetes");
         let found = Box::pin(stored)
             .await
             .map(|reply| cluster_ips(reply.body()));

@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 pub use marker::Gaps;
 
 use crate::auth::Auth;
-use crate::cache::Cache;
+use crate::cache::{Cache, seeding};
 use crate::host::blocking;
 use crate::node::Node;
 use crate::store::{Store, Tier};
@@ -76,7 +76,7 @@ impl Import {
     /// Without settings it only finishes what an earlier import left.
     pub fn start(self, settings: Option<Settings>) -> Outcome {
         if settings.is_some() {
-            self.cache.hold_for_import();
+            self.cache.startup.hold();
         }
         let (outcome, receiver) = watch::channel(None);
         let run = Run {
@@ -95,17 +95,17 @@ impl Run {
         let Import { cache, auth, .. } = &self.import;
         let overtaken = async {
             self.patience().await;
-            cache.release(Tier::Bulk);
-            cache.until_contact().await;
+            cache.startup.release(Tier::Bulk);
+            seeding::until_contact(cache).await;
             sleep(OVERTIME).await;
         };
         tokio::select! {
             () = Box::pin(self.import(settings)) => {}
             () = overtaken => {}
         }
-        cache.release(Tier::Bulk);
+        cache.startup.release(Tier::Bulk);
 
-        cache.until_contact().await;
+        seeding::until_contact(cache).await;
         self.outcome.send_replace(None);
         let supersede = self.mark(|marker| {
             if let Some(marker) = marker {
@@ -114,12 +114,12 @@ impl Run {
         });
         let replace = async {
             if auth.end_provisional().await {
-                cache.dismiss_shared();
+                seeding::close_shared_watchers(cache);
                 tracing::info!(
                     "the API server is back, and replaces what was imported from yurthub"
                 );
             }
-            cache.replace_imported().await;
+            seeding::replace_seeded(cache).await;
         };
         Box::pin(async { tokio::join!(supersede, replace) }).await;
     }
@@ -165,8 +165,8 @@ impl Run {
         };
         self.progress.send_replace(());
 
-        let decision = marker::decide(met.as_ref(), fingerprint, cache.own_version().await);
-        if decision == Decision::Ignore || cache.is_in_contact() {
+        let decision = marker::decide(met.as_ref(), fingerprint, seeding::own_version(cache).await);
+        if decision == Decision::Ignore || seeding::is_in_contact(cache) {
             self.outcome.send_replace(None);
             let mut seen = Marker::met(fingerprint);
             seen.superseded = true;
@@ -175,7 +175,7 @@ impl Run {
         // The marker must not vouch for this cache while flash still holds the old store.
         let mut may_mark = true;
         if decision == Decision::Replace {
-            may_mark = cache.start_afresh().await;
+            may_mark = seeding::start_afresh(cache).await;
             model.statuses.clear();
             model.bypass.forget_redirect().await;
             self.markers.lock().0 = Some(Marker::met(fingerprint));
@@ -197,16 +197,16 @@ impl Run {
             node,
             disk: &disk,
             pods: &pods,
-            seeding: cache.seeding(Tier::Boot).await,
+            seeding: seeding::begin(cache, Tier::Boot).await,
             progress: &self.progress,
             gaps: Gaps::default(),
         };
         copier.boot().await;
-        cache.release(Tier::Boot);
-        copier.seeding = cache.seeding(Tier::Bulk).await;
+        cache.startup.release(Tier::Boot);
+        copier.seeding = seeding::begin(cache, Tier::Bulk).await;
         copier.bulk().await;
         self.report(copier.gaps.clone());
-        cache.release(Tier::Bulk);
+        cache.startup.release(Tier::Bulk);
 
         for gap in copier.gaps.obstacles.iter().chain(&copier.gaps.warnings) {
             tracing::warn!("{}", gap.escape_debug());
@@ -226,7 +226,7 @@ impl Run {
         if !matches!(flaw, Flaw::Unreadable(..)) {
             self.markers.lock().0 = met;
         }
-        if flaw != Flaw::Absent && self.import.cache.own_version().await.is_none() {
+        if flaw != Flaw::Absent && seeding::own_version(&self.import.cache).await.is_none() {
             let gap = format!("nothing in {} was imported: {flaw}", path.display());
             tracing::warn!("{}", gap.escape_debug());
             self.report(Gaps {

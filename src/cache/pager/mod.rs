@@ -11,9 +11,9 @@ use hyper::header::{CONTENT_ENCODING, WARNING};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Cache;
+use super::client::Seat;
+use super::client::{Begun, Request, SEAT_TIME};
 use super::failure::Failure;
-use super::pacing::{Begun, Request, SEAT_TIME};
-use super::seats::Seat;
 use super::view::View;
 use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::list::{ListHeader, ListMeta, Splitter};
@@ -98,10 +98,7 @@ impl<'a> Pager<'a> {
         caller: &'a Caller,
         not_older_than: Option<Version>,
     ) -> Self {
-        let (shared, one_object) = (
-            cache.sharing.is_shared(&view.key),
-            view.key.selection.name().is_some(),
-        );
+        let (shared, one_object) = (view.is_shared(), view.key.selection.name().is_some());
         Self {
             cache,
             view,
@@ -139,7 +136,7 @@ impl<'a> Pager<'a> {
         let returned = async {
             sleep(backoff.pause(SEAT_TIME)).await;
             let _ = (link.wait_for(|link| link.serves(&self.caller.credential))).await;
-            self.cache.cluster_checked().await;
+            self.cache.cluster.checked().await;
         };
         timeout_at(*until, returned).await.is_ok()
     }
@@ -178,7 +175,7 @@ impl<'a> Pager<'a> {
                 is_hopeless(self.limit, page.items, took) && page.splitter.is_continued();
             match next {
                 Ok(Some(piece)) if !gives_up => {
-                    self.cache.pacing.progressed();
+                    self.cache.client.progressed();
                     page.bytes += piece.len();
                     page.unread = piece;
                 }
@@ -208,7 +205,7 @@ impl<'a> Pager<'a> {
     /// Takes those that the page has come to need. `false` if it should rather wait for its turn
     /// before it is asked for, since the server's time for it is running.
     async fn take_turns(&mut self, page: &mut Page) -> bool {
-        let (pacing, key) = (&self.cache.pacing, &self.view.key);
+        let (pacing, key) = (&self.cache.client, &self.view.key);
         if self.view.role.goes_first() {
             return true;
         }
@@ -236,7 +233,7 @@ impl<'a> Pager<'a> {
     }
 
     async fn large_turn(&mut self, window: &Window) -> (Seat, Widened) {
-        let seats = &self.cache.pacing.large;
+        let seats = &self.cache.client.large;
         (seats.take(&self.view.key.identity).await, window.widen())
     }
 
@@ -303,6 +300,7 @@ impl<'a> Pager<'a> {
             (None, None) => {}
         }
         self.cache
+            .client
             .ask_server(self.view, self.caller, request, &parameters)
             .await
     }
@@ -349,7 +347,7 @@ impl<'a> Pager<'a> {
         }
         if self.versions.is_none() {
             self.cache
-                .pacing
+                .client
                 .saw(&self.view.key.resource, metadata.version(), page.sent);
             self.frame = frame;
         }

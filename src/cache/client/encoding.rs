@@ -8,12 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use http_body_util::BodyExt;
 use hyper::Response;
 
-use super::Cache;
-use super::key::ViewKey;
 use crate::api::body::{Body, Reply};
 use crate::api::media_type::MediaType;
 use crate::api::path::Resource;
 use crate::api::protobuf::{self, Doubt};
+use crate::cache::key::ViewKey;
 
 /// The server compresses only replies over 128 KiB. A page of fewer objects may reach that as JSON
 /// and not as protobuf, and would then cost several times as much.
@@ -29,7 +28,7 @@ pub struct Protobuf {
 
 impl Default for Encodings {
     fn default() -> Self {
-        let resources = [Resource::services(), Resource::slices(), nodes()];
+        let resources = [Resource::services(), Resource::slices(), Resource::nodes()];
         Self(resources.map(|resource| {
             let given_up = AtomicBool::new(false);
             Arc::new(Protobuf { resource, given_up })
@@ -37,32 +36,21 @@ impl Default for Encodings {
     }
 }
 
-fn nodes() -> Resource {
-    Resource::core("nodes")
-}
-
 impl Encodings {
     /// `None` if the list or watch with these parameters is to be asked for as JSON.
     pub fn protobuf(&self, view: &ViewKey, parameters: &[(&str, &str)]) -> Option<&Arc<Protobuf>> {
         let limit = parameters.iter().find(|(name, _)| *name == "limit");
         let limit: Option<u64> = limit.and_then(|(_, value)| value.parse().ok());
-        let suits = match view.resource == nodes() {
+        let suits = match view.resource == Resource::nodes() {
             true => view.form == MediaType::Full && limit.is_none(),
             false => view.is_whole() && limit.is_none_or(|limit| limit >= MIN_LIMIT),
         };
         self.of(&view.resource).filter(|_| suits)
     }
 
-    fn of(&self, resource: &Resource) -> Option<&Arc<Protobuf>> {
+    pub fn of(&self, resource: &Resource) -> Option<&Arc<Protobuf>> {
         let found = self.0.iter().find(|each| each.resource == *resource);
         found.filter(|found| !found.given_up.load(Relaxed))
-    }
-}
-
-impl Cache {
-    /// `None` if a Node is to be asked for as JSON.
-    pub fn node_protobuf(&self) -> Option<&Arc<Protobuf>> {
-        self.encodings.of(&nodes())
     }
 }
 

@@ -1,28 +1,33 @@
-//! Keeps the reflectors from crowding the link and the server, and shares what one has learnt.
+//! The cache's requests to the server. It keeps them from crowding the link, and shares what one has learnt.
 
+mod encoding;
 mod expiry;
+mod seats;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::Response;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::Cache;
+pub use seats::{Seat, Seats};
+
 use super::failure::Failure;
 use super::key::Role;
-use super::seats::{Seat, Seats};
 use super::view::View;
-use crate::api::body::{self, Body};
+use crate::api::body::{self, Body, Reply};
 use crate::api::list::ListMeta;
 use crate::api::media_type::MediaType;
 use crate::api::path::Resource;
 use crate::api::protobuf::PROTOBUF_OR_JSON;
 use crate::api::watch::EMPTY_WATCH;
 use crate::api::{JSON, Version, status};
-use crate::auth::Caller;
-use crate::upstream::Outgoing;
+use crate::auth::{Caller, Identity};
+use crate::host::priority;
+use crate::upstream::{Outgoing, Upstream, UpstreamError, Window};
+use encoding::{Encodings, Protobuf};
 use expiry::Expiries;
 
 // How many are under way at once: of the node, of all pods, and of one pod.
@@ -50,7 +55,9 @@ struct Sighting {
     probing: tokio::sync::Mutex<()>,
 }
 
-pub struct Pacing {
+pub struct Client {
+    upstream: Arc<Upstream>,
+    encodings: Encodings,
     /// Held by a page that is large, which may then arrive ahead of its reader.
     pub pages: Seats,
     small: Seats,
@@ -59,7 +66,7 @@ pub struct Pacing {
     /// Held too while it is huge.
     pub huge: Arc<Seats>,
     /// The same for the reply to a get, which may wait for a view to have its object.
-    pub huge_replies: Seats,
+    huge_replies: Seats,
     last_progress: Mutex<Instant>,
     sightings: Mutex<HashMap<Resource, Arc<Sighting>>>,
     /// etcd's own version, when it was asked for, and in which of the link's epochs.
@@ -67,9 +74,11 @@ pub struct Pacing {
     expiries: Expiries,
 }
 
-impl Default for Pacing {
-    fn default() -> Self {
+impl Client {
+    pub(super) fn new(upstream: Arc<Upstream>) -> Self {
         Self {
+            upstream,
+            encodings: Encodings::default(),
             pages: Seats::new(LARGE_PAGES),
             small: Seats::new(SMALL_REQUESTS),
             large: Arc::new(Seats::new(LARGE_OBJECTS)),
@@ -81,9 +90,7 @@ impl Default for Pacing {
             expiries: Expiries::default(),
         }
     }
-}
 
-impl Pacing {
     /// Notes that some list is getting on, which is a reason for those queued behind it to wait.
     pub fn progressed(&self) {
         *self.last_progress.lock() = Instant::now();
@@ -115,44 +122,48 @@ impl Pacing {
             .retain(|_, sighting| Arc::strong_count(sighting) > 1 || recent(sighting));
     }
 
-    fn sighting(&self, resource: &Resource) -> Arc<Sighting> {
-        self.sightings
-            .lock()
-            .entry(resource.clone())
-            .or_default()
-            .clone()
+    /// `None` if a Node is to be asked for as JSON.
+    pub fn node_protobuf(&self) -> Option<&Arc<Protobuf>> {
+        self.encodings.of(&Resource::nodes())
     }
-}
 
-/// Whether its versions are counted by the same etcd as the Services'. Large clusters give events
-/// and pods one of their own, and extensions count for themselves.
-fn is_in_main_etcd(resource: &Resource) -> bool {
-    match resource.group() {
-        "" => !matches!(&*resource.plural, "events" | "pods"),
-        "apps" | "batch" => true,
-        "discovery.k8s.io" | "networking.k8s.io" | "node.k8s.io" | "storage.k8s.io" => true,
-        _ => false,
+    /// Reads a reply that holds one object. Large ones take turns.
+    pub async fn buffer(
+        &self,
+        caller: &Caller,
+        response: Response<Body>,
+    ) -> Result<Reply, UpstreamError> {
+        let mut reply = self.buffer_in_turn(caller, response).await?;
+        leave_seat(&mut reply);
+        Ok(reply)
     }
-}
 
-/// A successful reply that has begun, and the turn that it holds until it is dropped.
-pub struct Begun {
-    pub response: hyper::Response<Body>,
-    pub sent: Instant,
-    pub seat: Option<Seat>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Request {
-    Page { large: bool },
-    Probe,
-    Watch,
-}
-
-impl Cache {
-    /// Whether it is one of the few that all clients depend on, whose objects take no turns.
-    pub(super) fn is_vital(&self, view: &View) -> bool {
-        view.role.goes_first() || self.sharing.is_shared(&view.key)
+    /// The same, but a huge reply keeps its turn, since storing it takes several times its size.
+    pub(super) async fn buffer_in_turn(
+        &self,
+        caller: &Caller,
+        response: Response<Body>,
+    ) -> Result<Reply, UpstreamError> {
+        let (window, identity) = (Window::of(&response), &caller.identity);
+        let seat = async {
+            priority::reserve_reply().await;
+            (self.large.take(identity).await, window.widen())
+        };
+        let mut kept = None;
+        let huge_seat = async {
+            priority::reserve_huge_reply().await;
+            let seats = match identity {
+                Identity::Node => &self.huge_replies,
+                Identity::User { .. } => &self.huge,
+            };
+            kept = Some(seats.take(identity).await);
+        };
+        let mut reply = body::buffer_in_turn(response, seat, huge_seat).await;
+        if let (Ok(reply), Some(seat)) = (&mut reply, kept) {
+            reply.extensions_mut().insert(Arc::new(seat));
+        }
+        priority::settle_reply(reply.as_ref().map_or(0, |reply| reply.body().len()));
+        reply.map_err(UpstreamError::Broken)
     }
 
     /// Asks a view's question when its turn has come.
@@ -165,11 +176,7 @@ impl Cache {
     ) -> Result<Begun, Failure> {
         let is_page = matches!(request, Request::Page { .. });
         let large = request == Request::Page { large: true };
-        let gate = if large {
-            &self.pacing.pages
-        } else {
-            &self.pacing.small
-        };
+        let gate = if large { &self.pages } else { &self.small };
         let mut seat = if view.role.goes_first() {
             None
         } else {
@@ -185,7 +192,7 @@ impl Cache {
             }
         };
         // A mounted object's list costs no more than the watch that would be refused.
-        let (expiries, resource) = (&self.pacing.expiries, &view.key.resource);
+        let (expiries, resource) = (&self.expiries, &view.key.resource);
         let resumes_mounted = request == Request::Watch && view.role == Role::Mounted;
         if resumes_mounted
             && let Some(oldest) = expiries.oldest(resource)
@@ -204,7 +211,7 @@ impl Cache {
             Request::Page { .. } | Request::Watch => view.key.form.media_type(is_page),
         };
         let mut outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
-        if large || (request != Request::Probe && self.is_vital(view)) {
+        if large || (request != Request::Probe && view.is_vital()) {
             outgoing.widen();
         }
         let mut sending = Box::pin(self.upstream.send_within(
@@ -259,7 +266,7 @@ impl Cache {
             .ask_server(view, caller, Request::Probe, &parameters)
             .await?;
         let reached = ListMeta::of(body::buffer(response).await?.body())?.version();
-        self.pacing.saw(&view.key.resource, reached, sent);
+        self.saw(&view.key.resource, reached, sent);
         Ok(reached)
     }
 
@@ -269,7 +276,7 @@ impl Cache {
         begun.await.map(drop)
     }
 
-    /// Like [`Cache::probe`], unless another request has found out since `since`.
+    /// Like [`Client::probe`], unless another request has found out since `since`.
     /// A watch from a version that the server has not reached gets 200 and silently skips events.
     pub(super) async fn check_reached(
         &self,
@@ -279,11 +286,11 @@ impl Cache {
         since: Option<Instant>,
     ) -> Result<Version, Failure> {
         let suffices = |reached: Version, at: Instant| reached >= version && Some(at) >= since;
-        let revision_age = match self.is_shared_resource(&view.key.resource) {
+        let revision_age = match view.of_shared_resource {
             true => SIGHTING_AGE,
             false => REVISION_AGE,
         };
-        let revision = *self.pacing.revision.lock();
+        let revision = *self.revision.lock();
         if let Some((reached, at, epoch)) = revision
             && epoch == self.upstream.link().epoch
             && is_in_main_etcd(&view.key.resource)
@@ -292,7 +299,7 @@ impl Cache {
         {
             return Ok(reached);
         }
-        let sighting = self.pacing.sighting(&view.key.resource);
+        let sighting = self.sighting(&view.key.resource);
         let _alone = tokio::time::timeout(SEAT_TIME, sighting.probing.lock()).await;
         let seen = *sighting.seen.lock();
         match seen {
@@ -302,4 +309,42 @@ impl Cache {
             _ => self.probe(view, caller, version).await,
         }
     }
+
+    fn sighting(&self, resource: &Resource) -> Arc<Sighting> {
+        self.sightings
+            .lock()
+            .entry(resource.clone())
+            .or_default()
+            .clone()
+    }
+}
+
+/// Whether its versions are counted by the same etcd as the Services'. Large clusters give events
+/// and pods one of their own, and extensions count for themselves.
+fn is_in_main_etcd(resource: &Resource) -> bool {
+    match resource.group() {
+        "" => !matches!(&*resource.plural, "events" | "pods"),
+        "apps" | "batch" => true,
+        "discovery.k8s.io" | "networking.k8s.io" | "node.k8s.io" | "storage.k8s.io" => true,
+        _ => false,
+    }
+}
+
+/// A successful reply that has begun, and the turn that it holds until it is dropped.
+pub struct Begun {
+    pub response: Response<Body>,
+    pub sent: Instant,
+    pub seat: Option<Seat>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Page { large: bool },
+    Probe,
+    Watch,
+}
+
+/// For a reply from [`Client::buffer_in_turn`].
+pub fn leave_seat(reply: &mut Reply) {
+    reply.extensions_mut().remove::<Arc<Seat>>();
 }

@@ -1,0 +1,167 @@
+//! Keeps each pod's identity within its portion of the cache, so that what it asks for beyond that
+//! pushes out only what it asked for before.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use crate::auth::Identity;
+use crate::cache::Cache;
+use crate::cache::entry::{self, CacheEntry};
+use crate::cache::key::{RecordKey, ViewKey};
+use crate::cache::view::View;
+
+/// How many views and records one identity may have, and all pods' together.
+const ENTRIES: usize = 512;
+const ENTRIES_IN_ALL: usize = 1280;
+/// An entry counts once more for each of these in its question, which is held in memory.
+const QUESTION_BYTES: usize = 512;
+const MODEST_BYTES: u64 = 256 << 10;
+/// How many of all pods' views are followed on after their last watcher.
+const LINGERING: usize = 64;
+
+#[derive(Default)]
+struct Portion {
+    entries: usize,
+    bytes: u64,
+    /// Of what is not in use, the longest unused.
+    oldest: Option<(u64, CacheEntry)>,
+}
+
+impl Portion {
+    fn offer(&mut self, used: u64, entry: impl FnOnce() -> CacheEntry) {
+        if self.oldest.as_ref().is_none_or(|(old, _)| used < *old) {
+            self.oldest = Some((used, entry()));
+        }
+    }
+}
+
+/// Whether the view may exist. If it does not yet, room is made for it.
+pub fn admits_view(cache: &Cache, key: &ViewKey) -> bool {
+    if key.identity == Identity::Node || cache.views.get(key).is_some() {
+        return true;
+    }
+    end_lingering(cache);
+    shrink(cache, &key.identity, |portion| portion.entries >= ENTRIES)
+        && fits_among_pods(cache, &key.identity)
+}
+
+/// Whether the record may be written.
+pub fn admits_record(cache: &Cache, key: &RecordKey) -> bool {
+    let exists = cache.records.contains(key);
+    let entries = ENTRIES + usize::from(exists);
+    let too_much =
+        |portion: &Portion| portion.entries >= entries || portion.bytes > portion_bytes(cache);
+    key.identity == Identity::Node
+        || (!congests(cache, &key.identity)
+            && shrink(cache, &key.identity, too_much)
+            && (exists || fits_among_pods(cache, &key.identity)))
+}
+
+/// Whether the view may grow within its identity's portion.
+pub fn admits_rows(cache: &Cache, view: &View) -> bool {
+    if view.key.identity == Identity::Node {
+        return true;
+    }
+    if congests(cache, &view.key.identity) {
+        return false;
+    }
+    let too_much = |portion: &Portion| portion.bytes > portion_bytes(cache);
+    if cache.store.payload() <= portion_bytes(cache) {
+        return true;
+    }
+    // A view that may never fit must not push out everything else first.
+    if view.size() > portion_bytes(cache) / 2 {
+        return !too_much(&portion(cache, &view.key.identity));
+    }
+    shrink(cache, &view.key.identity, too_much)
+}
+
+/// What is left of the room for unwritten changes is for the Services, and for those who hold little.
+fn congests(cache: &Cache, identity: &Identity) -> bool {
+    cache.store.is_congested() && portion(cache, identity).bytes > MODEST_BYTES
+}
+
+fn portion_bytes(cache: &Cache) -> u64 {
+    cache.store.capacity() / 2
+}
+
+/// Returns whether enough could be dropped.
+fn shrink(cache: &Cache, identity: &Identity, too_much: impl Fn(&Portion) -> bool) -> bool {
+    loop {
+        let portion = portion(cache, identity);
+        match (too_much(&portion), portion.oldest) {
+            (false, _) => return true,
+            (true, None) => return false,
+            (true, Some((_, CacheEntry::Record(key)))) => cache.records.remove(&key),
+            (true, Some((_, CacheEntry::View(view)))) => {
+                view.discard();
+                cache.views.remove(&view.key);
+            }
+        }
+    }
+}
+
+fn portion(cache: &Cache, identity: &Identity) -> Portion {
+    let mut portion = Portion::default();
+    let weight = |question: [&str; 5]| {
+        1 + question.iter().map(|part| part.len()).sum::<usize>() / QUESTION_BYTES
+    };
+    cache.views.visit(identity, |view| {
+        let (key, asked) = (&view.key, &view.key.selection);
+        let (namespace, resource) = (&asked.namespace, &key.resource.plural);
+        portion.entries += weight([
+            resource,
+            namespace,
+            &asked.labels,
+            &asked.fields,
+            &key.extra,
+        ]);
+        portion.bytes += view.size();
+        // One that holds nothing goes before any that does.
+        let used = if view.is_absent() {
+            0
+        } else {
+            view.last_used()
+        };
+        if Arc::strong_count(view) == 1 {
+            portion.offer(used, || CacheEntry::View(view.clone()));
+        }
+    });
+    cache.records.visit(identity, |key, record| {
+        let (namespace, resource) = (&key.namespace, &key.resource.plural);
+        portion.entries += weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
+        portion.bytes += record.set.size();
+        portion.offer(record.answer.marks.used, || CacheEntry::Record(key.clone()));
+    });
+    portion
+}
+
+/// Whether the identity may have one more entry. Those above an equal share make room.
+fn fits_among_pods(cache: &Cache, identity: &Identity) -> bool {
+    let pods = (entry::identities(cache).into_iter()).filter(|pod| *pod != Identity::Node);
+    let mut pods = Vec::from_iter(pods.map(|pod| (portion(cache, &pod).entries, pod)));
+    let mut total: usize = pods.iter().map(|(entries, _)| entries).sum();
+    let equal = ENTRIES_IN_ALL / pods.len().max(1);
+    pods.sort_unstable();
+    while let Some((entries, pod)) = pods.pop().filter(|_| total >= ENTRIES_IN_ALL) {
+        let most = entries
+            .saturating_sub(total + 1 - ENTRIES_IN_ALL)
+            .max(equal);
+        shrink(cache, &pod, |portion| portion.entries > most);
+        total = total + portion(cache, &pod).entries - entries;
+    }
+    total < ENTRIES_IN_ALL || portion(cache, identity).entries <= equal
+}
+
+/// Otherwise clients that keep changing their questions would leave a trail of open watches.
+fn end_lingering(cache: &Cache) {
+    let (now, mut views) = (Instant::now(), cache.views.all());
+    views.retain(|view| {
+        view.key.identity != Identity::Node
+            && view.read(|state| state.demand.lingers_until(now).is_some())
+    });
+    if views.len() >= LINGERING {
+        (views.iter()).for_each(|view| view.update(|state| state.demand.stop_lingering()));
+    }
+}

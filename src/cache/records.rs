@@ -1,0 +1,83 @@
+//! All records, by their keys.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use super::key::RecordKey;
+use super::record::{Record, Stored};
+use crate::auth::Identity;
+use crate::store::Bucket;
+
+#[derive(Default)]
+pub struct Records(Mutex<BTreeMap<RecordKey, Record>>);
+
+impl Records {
+    pub fn get(&self, key: &RecordKey) -> Option<Record> {
+        self.0.lock().get(key).cloned()
+    }
+
+    pub fn contains(&self, key: &RecordKey) -> bool {
+        self.0.lock().contains_key(key)
+    }
+
+    pub fn with<T>(&self, key: &RecordKey, look: impl FnOnce(&mut Record) -> T) -> Option<T> {
+        self.0.lock().get_mut(key).map(look)
+    }
+
+    pub fn insert(&self, key: RecordKey, record: Record) {
+        self.0.lock().insert(key, record);
+    }
+
+    /// Takes what an earlier run stored, unless this run has already got further.
+    pub fn adopt(&self, set: Bucket, Stored { key, answer }: Stored) {
+        match self.contains(&key) {
+            true => set.remove(),
+            false => self.insert(key, Record { set, answer }),
+        }
+    }
+
+    pub fn remove(&self, key: &RecordKey) {
+        if let Some(record) = self.0.lock().remove(key) {
+            record.set.remove();
+        }
+    }
+
+    /// Forgets those that the store no longer holds.
+    pub fn drop_lost(&self) {
+        self.0.lock().retain(|_, record| !record.set.is_gone());
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    /// Sorted, and each once.
+    pub fn identities(&self) -> Vec<Identity> {
+        let all = self.0.lock();
+        let mut identities = Vec::from_iter(all.keys().map(|key| &key.identity));
+        identities.dedup();
+        identities.into_iter().cloned().collect()
+    }
+
+    pub fn visit(&self, identity: &Identity, mut visit: impl FnMut(&RecordKey, &Record)) {
+        let first = RecordKey {
+            identity: identity.clone(),
+            ..RecordKey::default()
+        };
+        let all = self.0.lock();
+        let own = all
+            .range(first..)
+            .take_while(|(key, _)| key.identity == *identity);
+        own.for_each(|(key, record)| visit(key, record));
+    }
+
+    /// Those of one object, in every media type.
+    pub fn of_object(&self, object: &RecordKey) -> Vec<RecordKey> {
+        let all = self.0.lock();
+        let keys = all.range(object..).map(|(key, _)| key);
+        keys.take_while(|key| key.is_same_object(object))
+            .cloned()
+            .collect()
+    }
+}
