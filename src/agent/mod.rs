@@ -1,5 +1,6 @@
 //! Wires the agent together, and stops it.
 
+mod edge;
 mod supervision;
 
 use std::error::Error;
@@ -12,12 +13,14 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+pub use edge::EdgeSettings;
+
 use crate::auth::{AllowedPeer, PeerAuthenticator};
 use crate::enroll::{self, Enrolment, Standing};
 use crate::host::clock;
 use crate::render::PodListener;
 use crate::server::control::Control;
-use crate::server::{self, Admin, Edge, EdgeSettings, Limits, Role, Router};
+use crate::server::{self, Admin, Limits, Role, Router};
 use crate::store::{self, Store};
 
 /// How long requests under way get to finish.
@@ -94,7 +97,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         Standing::Joined(node) => {
             settings.store.node.clone_from(&node);
             match stores.then(|| Store::open(&settings.store)).transpose()? {
-                Some(store) => Role::Edge(Edge::start(
+                Some(store) => Role::Edge(edge::start(
                     &node,
                     settings.edge,
                     store,

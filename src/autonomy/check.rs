@@ -6,13 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::audit::{Audit, Cause, Missing};
 use super::node_object::NodeObject;
-use crate::compat::yurthub::import::Gaps;
 use crate::config::Mistake;
 use crate::node::Pod;
 use crate::policy::Autonomy;
 use crate::telemetry::text::timestamp;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     /// For programs: docs/reference/monitoring.md lists them.
     pub kind: String,
@@ -53,6 +52,13 @@ impl Finding {
     }
 }
 
+/// What another part of the agent knows about the next boot.
+#[derive(Clone, Default)]
+pub struct Findings {
+    pub obstacles: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Verdict {
     /// There is no obstacle.
@@ -79,22 +85,10 @@ impl Verdict {
         self
     }
 
-    /// Adds what an import from yurthub could not cover, if the node relies on one.
-    pub fn with_import(mut self, gaps: Option<Gaps>) -> Self {
-        let Some(gaps) = gaps else { return self };
-        let finding = |problem: String| {
-            Finding::new(
-                "import",
-                problem,
-                "bring the link up; the agent then replaces all that it imported",
-            )
-        };
-        let unconfirmed = "the API server has not been reached since the agent took over from yurthub; \
-            of what pods read, only Services, EndpointSlices and the needs of kube-proxy, CoreDNS and flannel were imported";
-        self.obstacles
-            .extend(gaps.obstacles.into_iter().map(finding));
-        self.warnings.push(finding(unconfirmed.into()));
-        self.warnings.extend(gaps.warnings.into_iter().map(finding));
+    /// Adds what others have found.
+    pub fn with(mut self, found: Findings) -> Self {
+        self.obstacles.extend(found.obstacles);
+        self.warnings.extend(found.warnings);
         self.ready = self.obstacles.is_empty();
         self
     }

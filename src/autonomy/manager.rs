@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
+use super::Findings;
 use super::audit::{Audit, Auditor, Cause};
 use super::clients::Clients;
 use super::condition::{Condition, FAILURE_THRESHOLD};
@@ -22,7 +23,6 @@ use super::writers::Writers;
 use super::{Verdict, clock, dns};
 use crate::auth::Auth;
 use crate::cache::{Cache, persisted};
-use crate::compat::yurthub::import;
 use crate::config::Configuration;
 use crate::host::next_beat;
 use crate::node::{Node, Pod};
@@ -53,7 +53,7 @@ pub struct Manager {
     upstream: Arc<Upstream>,
     cache: Arc<Cache>,
     auth: Arc<Auth>,
-    imported: import::Outcome,
+    findings: tokio::sync::watch::Receiver<Findings>,
     configuration: Arc<Configuration>,
     /// No filter changes `imagePullPolicy: Always`.
     pulls: bool,
@@ -75,7 +75,7 @@ impl Manager {
         cache: Arc<Cache>,
         renderer: &Renderer,
         auth: Arc<Auth>,
-        imported: import::Outcome,
+        findings: tokio::sync::watch::Receiver<Findings>,
         configuration: Arc<Configuration>,
     ) -> Arc<Self> {
         let notes = super::notes(&store);
@@ -95,7 +95,7 @@ impl Manager {
             upstream,
             cache,
             auth,
-            imported,
+            findings,
             configuration,
             verdict: watch::Sender::new(None),
             claim: Mutex::default(),
@@ -180,7 +180,7 @@ impl Manager {
         };
         let expiry = self.upstream.certificate_expiry();
         let verdict = Verdict::of(audit, self.serves_kubelet(), node, expiry, check_pod);
-        verdict.with_import(self.imported.borrow().clone())
+        verdict.with(self.findings.borrow().clone())
     }
 
     async fn run(self: Arc<Self>) {

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use check::{Finding, Verdict};
+pub use check::{Finding, Findings, Verdict};
 pub use manager::Manager;
 pub use outage::last_server_time;
 pub use status::Status;

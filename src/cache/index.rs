@@ -135,6 +135,12 @@ pub struct Candidates {
 }
 
 impl Candidates {
+    /// Those of one namespace, or of all if that is empty. `keys` narrows them further, and is sorted.
+    pub fn new(rows: Snapshot, namespace: &str, keys: Option<Vec<Arc<str>>>) -> Self {
+        let prefix = object::key(namespace, "");
+        Self { rows, prefix, keys }
+    }
+
     /// Only a shared view gets an index, since pods can have many.
     pub(super) async fn of(
         view: &View,
@@ -160,8 +166,7 @@ impl Candidates {
             }
             _ => None,
         };
-        let prefix = object::key(namespace, "");
-        Ok(Self { rows, prefix, keys })
+        Ok(Self::new(rows, namespace, keys))
     }
 
     /// The next few; none at the end.

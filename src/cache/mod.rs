@@ -60,6 +60,7 @@ pub use cluster::in_doubt;
 pub use confirm::{Unconfirmed, Want};
 pub use failure::Failure;
 pub use get::Fetch;
+pub use index::Candidates;
 pub use inspect::{Entry, Query, inspect};
 pub use key::is_replicated;
 pub use lister::{Delta, Lister};

@@ -108,7 +108,7 @@ pub struct Read<'a> {
     content: Option<Content>,
 }
 
-/// A state to be sent as a list.
+/// A state to be sent as a list, or at the start of a watch.
 pub struct Listing {
     view: Arc<View>,
     pub content: Content,
@@ -350,30 +350,22 @@ impl<'a> Read<'a> {
     }
 
     /// The loaded state, or the same rows `at` another version. `None` if they cannot be read.
-    pub async fn into_listing(self, at: Option<Version>) -> Option<Listing> {
-        let (cache, identity) = (self.cache, &self.caller().identity);
-        self.drop_own_copy();
+    pub async fn into_list(mut self, at: Option<Version>) -> Option<Listing> {
+        let identity = &self.caller().identity;
         if *identity != Identity::Node && self.page.is_none() {
-            (entry::commit_for(cache, &CacheEntry::View(self.view.clone()), identity)).await;
+            entry::commit_for(self.cache, &CacheEntry::View(self.view.clone()), identity).await;
         }
-        let (view, content) = (self.view, self.content?);
-        let selector = self.subset.map(|subset| subset.selector);
-        let rows = Candidates::of(&view, &content, selector.as_ref()).await;
-        Some(Listing {
-            rows: rows.inspect_err(|cause| view.store_failed(*cause)).ok()?,
-            content: at.into_iter().fold(content, Content::at),
-            selector,
-            view,
-        })
+        self.content = self.content.map(|it| at.into_iter().fold(it, Content::at));
+        self.into_listing(true).await
     }
 
-    /// A watcher of the events after `cursor`, with the loaded state and the selector to apply.
-    pub fn into_watch(
+    /// A watcher of the events after `cursor`, and the loaded state, which is sent first if `state`.
+    pub async fn into_watch(
         mut self,
         cursor: Version,
+        state: bool,
         online: bool,
-    ) -> Option<(Watcher, Content, Option<Selector>)> {
-        self.drop_own_copy();
+    ) -> Option<(Watcher, Listing)> {
         let (cache, view, caller) = (self.cache, &self.view, self.caller());
         let mut watcher = if view.key.can_be_followed() && self.source != Source::Wider {
             let watcher = self.watcher.take();
@@ -391,7 +383,21 @@ impl<'a> Read<'a> {
             )
         };
         watcher.start_after(cursor);
-        Some((watcher, self.content?, self.subset.map(|it| it.selector)))
+        Some((watcher, self.into_listing(state).await?))
+    }
+
+    /// Rows that will not be read are not worth an index.
+    async fn into_listing(self, is_read: bool) -> Option<Listing> {
+        self.drop_own_copy();
+        let (view, content) = (self.view, self.content?);
+        let selector = self.subset.map(|subset| subset.selector);
+        let rows = Candidates::of(&view, &content, selector.as_ref().filter(|_| is_read)).await;
+        Some(Listing {
+            rows: rows.inspect_err(|cause| view.store_failed(*cause)).ok()?,
+            content,
+            selector,
+            view,
+        })
     }
 
     /// One from before the resource was shared, or the client was allowed.

@@ -18,7 +18,7 @@ pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, As
             stopped.to_string(),
             "start it, or give the --root-dir that it runs with",
         )
-        .with_import(import::outcome_in(root))
+        .with(import::findings_in(root))
         .with_mistakes(mistakes),
         Err(other) => return Err(other),
     };

@@ -12,12 +12,12 @@ use super::commands::Command;
 use super::filters::FilterFlags;
 use super::joining::JoiningFlags;
 use super::pod_listener::PodListenerFlags;
+use crate::agent::EdgeSettings;
 use crate::agent::Settings;
 use crate::auth::AllowedPeer;
 use crate::compat::yurthub::flags::YurthubFlags;
 use crate::config::flag_values::switches;
 use crate::config::{Configuration, node_name, parse_size};
-use crate::server::EdgeSettings;
 use crate::upstream::Balancing;
 use crate::{enroll, store};
 
@@ -209,7 +209,7 @@ impl Flags {
             },
             edge: EdgeSettings {
                 configuration,
-                present: self
+                render: self
                     .filters
                     .settings(self.yurthub.namespace.clone(), in_cloud),
                 also_shared: self.filters.also_shared(),

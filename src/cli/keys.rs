@@ -145,7 +145,7 @@ fn refusal(command: &mut Command, setting: &Setting) -> Option<String> {
     let is_odd = |c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c);
     if settings.enroll.servers.iter().any(is_no_url) {
         Some("write https URLs like https://host:6443, separated by commas".into())
-    } else if (settings.edge.present.pool).is_some_and(|name| name.contains(is_odd)) {
+    } else if (settings.edge.render.pool).is_some_and(|name| name.contains(is_odd)) {
         Some("a pool's name has only ASCII letters, digits, `-`, `_` and `.`".into())
     } else {
         None

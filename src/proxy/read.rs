@@ -3,7 +3,7 @@
 use super::plan::{Cause, End, Outcome, Situation, Step, Token, plan};
 use super::{Answer, Proxy};
 use crate::api::body::Reply;
-use crate::api::request::{Collection, Get, RequestInfo, Subject};
+use crate::api::request::{Collection, Get, RequestInfo, Start, Subject};
 use crate::api::status;
 use crate::auth::Caller;
 use crate::cache::{
@@ -166,14 +166,15 @@ async fn serve(
 ) -> Option<Answer> {
     match (step, now.request) {
         (Step::ServeList { at }, RequestInfo::List(list)) => {
-            let listing = read?.into_listing(at).await?;
+            let listing = read?.into_list(at).await?;
             let response = proxy.renderer.list(reader, list, listing, token).await?;
             Some(Answer::Response(response))
         }
         (Step::ServeWatch { cursor }, RequestInfo::Watch(watch)) => {
-            let watching = read?.into_watch(cursor, now.is_online())?;
+            let state = matches!(watch.start, Start::State { .. });
+            let (watcher, listing) = read?.into_watch(cursor, state, now.is_online()).await?;
             Some(Answer::Watch(
-                proxy.renderer.watch(reader, watch, watching).await,
+                proxy.renderer.watch(reader, watch, watcher, listing).await,
             ))
         }
         _ => None,

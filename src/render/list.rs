@@ -13,10 +13,9 @@ use super::{Reader, Renderer};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::{ListHeader, ListMeta};
-use crate::api::object;
 use crate::api::request::List;
 use crate::cache::{Listing, Page};
-use crate::store::{Row, Snapshot, StoreError};
+use crate::store::StoreError;
 
 /// A continue token of ours. It grants nothing: the view is found by the request and its caller.
 #[derive(Serialize, Deserialize)]
@@ -114,21 +113,6 @@ impl Renderer {
         }
         Some(super::respond(&content, super::body(writer, Writer::next)))
     }
-}
-
-/// The next few rows of one namespace, or of all if that is empty.
-pub async fn rows_after(
-    rows: &Snapshot,
-    namespace: &str,
-    after: Option<&str>,
-) -> Result<Vec<Row>, StoreError> {
-    if namespace.is_empty() {
-        return rows.after(after).await;
-    }
-    let prefix = object::key(namespace, "");
-    let mut rows = rows.after(after.max(Some(&prefix))).await?;
-    rows.retain(|row| row.key.starts_with(&prefix));
-    Ok(rows)
 }
 
 impl Writer {

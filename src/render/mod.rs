@@ -65,7 +65,6 @@ pub struct PodListener {
 }
 
 pub struct Renderer {
-    cache: Arc<Cache>,
     inputs: Arc<CurrentInputs>,
     shared: Arc<Shared>,
 }
@@ -84,10 +83,9 @@ impl Renderer {
         };
         let inputs = Arc::new(CurrentInputs::new(facts, node.statuses.subscribe()));
         let slices = SliceIndex::new(&node.name, cache.clone());
-        let informer = informer::run(node, cache.clone(), inputs.clone(), settings, listener);
+        let informer = informer::run(node, cache, inputs.clone(), settings, listener);
         tokio::spawn(informer);
         Arc::new(Self {
-            cache,
             shared: Shared::new(inputs.clone(), slices),
             inputs,
         })

@@ -119,12 +119,12 @@ impl ClientState {
         self.shared.inputs.until(matter).await
     }
 
-    /// The keys of the objects that may now be shown differently, the last first. `None` if any may.
+    /// The keys of the objects that may now be shown differently, in order. `None` if any may.
     pub async fn affected(
         &self,
         now: &Inputs,
         rows: &Snapshot,
-    ) -> Result<Option<Vec<String>>, StoreError> {
+    ) -> Result<Option<Vec<Arc<str>>>, StoreError> {
         let (old, resource) = (&self.inputs, self.transform.resource());
         let only_services_changed = Facts {
             topologies: now.facts.topologies.clone(),
@@ -155,8 +155,7 @@ impl ClientState {
         }
         keys.sort();
         keys.dedup();
-        keys.reverse();
-        Ok(Some(keys))
+        Ok(Some(keys.into_iter().map(Arc::from).collect()))
     }
 
     /// Writes the event that brings one object up to date, if it needs one.

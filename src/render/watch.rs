@@ -8,18 +8,16 @@ use bytes::Bytes;
 use hyper::Response;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::list::rows_after;
 use super::resync::ClientState;
 use super::{Inputs, Reader, Renderer};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::ListHeader;
 use crate::api::request::{Start, Watch};
-use crate::api::selector::Selector;
 use crate::api::status;
 use crate::api::watch::{Event, write_bookmark, write_event};
-use crate::cache::{Content, Step, Watcher};
-use crate::store::{Row, Snapshot, StoreError};
+use crate::cache::{Candidates, Content, Listing, Step, Watcher};
+use crate::store::StoreError;
 
 /// Like the server's: a watch that names no timeout lasts between this and twice this.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -34,9 +32,7 @@ enum Stage {
 }
 
 struct Pass {
-    rows: Snapshot,
-    /// Those that are left, the next last. `None` goes through all rows.
-    keys: Option<Vec<String>>,
+    rows: Candidates,
     after: Option<Arc<str>>,
     purpose: Purpose,
 }
@@ -71,8 +67,15 @@ impl Renderer {
         self: &Arc<Self>,
         reader: &Reader,
         watch: &Watch,
-        (watcher, content, selector): (Watcher, Content, Option<Selector>),
+        watcher: Watcher,
+        listing: Listing,
     ) -> Response<Body> {
+        let Listing {
+            content,
+            rows,
+            selector,
+            ..
+        } = listing;
         let (began, asked) = (Instant::now(), &watch.collection);
         let frame = content.head.frame.clone();
         let mut client = self.client_state(reader, asked, &frame, selector).await;
@@ -83,7 +86,7 @@ impl Renderer {
         let stage = match watch.start {
             Start::State { end_marked, .. } => {
                 let end_marked = end_marked && bookmarks;
-                Stage::rows(content.rows.clone(), None, Purpose::State { end_marked })
+                Stage::rows(rows, Purpose::State { end_marked })
             }
             Start::After(_) | Start::Now(_) => Stage::Events,
         };
@@ -104,30 +107,12 @@ impl Renderer {
 }
 
 impl Stage {
-    fn rows(rows: Snapshot, keys: Option<Vec<String>>, purpose: Purpose) -> Self {
+    fn rows(rows: Candidates, purpose: Purpose) -> Self {
         Self::Rows(Box::new(Pass {
             rows,
-            keys,
             after: None,
             purpose,
         }))
-    }
-}
-
-impl Pass {
-    /// None at the end.
-    async fn next(&mut self, namespace: &str) -> Result<Vec<Row>, StoreError> {
-        let Some(keys) = &mut self.keys else {
-            let rows = rows_after(&self.rows, namespace, self.after.as_deref()).await?;
-            self.after = rows.last().map(|row| row.key.clone());
-            return Ok(rows);
-        };
-        while let Some(key) = keys.pop().map(Arc::<str>::from) {
-            if let Some(value) = self.rows.get(&key).await? {
-                return Ok(vec![Row { key, value }]);
-            }
-        }
-        Ok(Vec::new())
     }
 }
 
@@ -223,8 +208,7 @@ impl WatchStream {
         let keys = client.affected(&now, &rows).await?;
         let (at, sent) = (head.version, false);
         self.stage = Stage::rows(
-            rows,
-            keys,
+            Candidates::new(rows, client.transform().namespace(), keys),
             Purpose::Resync {
                 now,
                 at,
@@ -240,11 +224,8 @@ impl WatchStream {
             return Ok(());
         };
         let version = self.watcher.cursor();
-        let namespace = self
-            .client
-            .as_ref()
-            .map_or("", |client| client.transform().namespace());
-        let rows = pass.next(namespace).await?;
+        let rows = pass.rows.after(pass.after.as_deref()).await?;
+        pass.after = rows.last().map(|row| row.key.clone());
         for row in &rows {
             let shown = match (&self.client, &pass.purpose) {
                 (None, _) => Some(self.frame.alone(&row.value, version)),

@@ -1,4 +1,4 @@
-//! An edge node's requests: each goes to the part that can also answer it offline.
+//! An edge node's requests: finds out who is calling, and hands each to `writes` or `proxy`.
 
 use std::sync::Arc;
 
@@ -7,20 +7,17 @@ use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 use hyper::http::request::Parts;
 use hyper::{StatusCode, Uri};
-use tokio::sync::watch;
 
-use crate::api::path::{Path, Resource};
+use crate::api::path::Path;
 use crate::api::request::{RequestInfo, Write};
 use crate::api::status;
 use crate::auth::{self, Auth, Caller, Identity};
 use crate::autonomy::Manager;
 use crate::cache::{Cache, rights};
 use crate::compat::yurthub;
-use crate::compat::yurthub::import::{self, Import};
-use crate::config::Configuration;
 use crate::node::Node;
 use crate::proxy::{Answer, Proxy, Uncovered, answer, forward, payload};
-use crate::render::{self, PodListener, Reader, Renderer};
+use crate::render::{Reader, Renderer};
 use crate::store::{Store, Tier};
 use crate::upstream::{Credential, Outgoing, Patience, Upstream};
 use crate::writes::{Row, Rule, Writes};
@@ -28,80 +25,20 @@ use crate::writes::{Row, Rule, Writes};
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
 
-pub struct EdgeSettings {
-    pub configuration: Arc<Configuration>,
-    pub also_shared: Vec<Resource>,
-    pub present: render::Settings,
-    pub import: Option<import::Settings>,
-}
-
 /// All that `--working-mode=cloud` leaves out, except in yurthub's place.
 pub struct Edge {
     pub store: Store,
     pub cache: Arc<Cache>,
-    pub(super) node: Arc<Node>,
-    pub(super) renderer: Arc<Renderer>,
+    pub node: Arc<Node>,
+    pub renderer: Arc<Renderer>,
     pub manager: Arc<Manager>,
-    upstream: Arc<Upstream>,
-    auth: Arc<Auth>,
-    writes: Writes,
-    pub(super) proxy: Proxy,
+    pub upstream: Arc<Upstream>,
+    pub auth: Arc<Auth>,
+    pub writes: Writes,
+    pub proxy: Proxy,
 }
 
 impl Edge {
-    pub fn start(
-        node: &str,
-        settings: EdgeSettings,
-        store: Store,
-        upstream: Arc<Upstream>,
-        listener: watch::Receiver<PodListener>,
-    ) -> Arc<Self> {
-        let auth = Arc::new(Auth::start(&store, upstream.clone(), node));
-        let cache = Cache::start(
-            node,
-            &settings.also_shared,
-            store.clone(),
-            upstream.clone(),
-            auth.clone(),
-        );
-        let model = Node::start(node, &store, &upstream, &auth, &cache);
-        let renderer = Renderer::start(model.clone(), settings.present, cache.clone(), listener);
-        let import = Import {
-            node: node.into(),
-            store: store.clone(),
-            upstream: upstream.clone(),
-            auth: auth.clone(),
-            cache: cache.clone(),
-            model: model.clone(),
-        };
-        let imported = import.start(settings.import);
-        Arc::new(Self {
-            writes: Writes::new(model.clone(), upstream.clone(), cache.clone(), auth.clone()),
-            manager: Manager::start(
-                model.clone(),
-                store.clone(),
-                upstream.clone(),
-                cache.clone(),
-                &renderer,
-                auth.clone(),
-                imported,
-                settings.configuration,
-            ),
-            proxy: Proxy::new(
-                upstream.clone(),
-                cache.clone(),
-                renderer.clone(),
-                auth.clone(),
-            ),
-            node: model,
-            store,
-            upstream,
-            cache,
-            renderer,
-            auth,
-        })
-    }
-
     pub(super) async fn for_node(
         &self,
         call: RequestInfo,

@@ -22,7 +22,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
 pub use admin::{Admin, AdminSettings};
-pub use edge::{Edge, EdgeSettings};
+pub use edge::Edge;
 pub use limits::Limits;
 pub use route::Router;
 

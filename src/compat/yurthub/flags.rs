@@ -168,7 +168,7 @@ mod tests {
                 }
             }
         }
-        let present = start(&format!("yurthub {CHART}")).unwrap().0.edge.present;
+        let present = start(&format!("yurthub {CHART}")).unwrap().0.edge.render;
         assert_eq!(present.pool.unwrap(), "p");
         assert_eq!(present.namespace, "openyurt");
     }
@@ -210,7 +210,7 @@ mod tests {
             --disabled-resource-filters= --disabled-resource-filters servicetopology
             --pool-scope-resources= --hub-cert-organizations= --bootstrap-file="#;
         let (settings, remarks) = start(line).unwrap();
-        let runs = |filter| settings.edge.present.filters.contains(&filter);
+        let runs = |filter| settings.edge.render.filters.contains(&filter);
         assert!(!runs(Filter::MasterService) && !runs(Filter::ServiceTopology));
         assert!(runs(Filter::InClusterConfig) && remarks[0].contains("retired"));
     }

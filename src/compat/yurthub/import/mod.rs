@@ -15,9 +15,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-pub use marker::Gaps;
-
 use crate::auth::Auth;
+use crate::autonomy::{Finding, Findings};
 use crate::cache::{Cache, seeding};
 use crate::host::blocking;
 use crate::node::Node;
@@ -25,7 +24,7 @@ use crate::store::{Store, Tier};
 use crate::upstream::{Credential, Upstream};
 use copy::Copier;
 use disk::{DiskCache, Flaw};
-use marker::{Decision, Fingerprint, Marker};
+use marker::{Decision, Fingerprint, Gaps, Marker};
 use pods::Pods;
 
 /// How long requests wait for an import that has stopped moving, and for any once the link is up.
@@ -55,34 +54,45 @@ pub struct Import {
     pub model: Arc<Node>,
 }
 
-/// What the import could not cover; `None` unless the node is relying on one.
-pub type Outcome = watch::Receiver<Option<Gaps>>;
+/// What the import could not cover, if the node of an agent that is stopped relies on one.
+pub fn findings_in(root: &Path) -> Findings {
+    let marker = Marker::read(root).filter(|marker| !marker.superseded);
+    marker
+        .map(|marker| findings(marker.gaps))
+        .unwrap_or_default()
+}
 
-/// The same, of an agent that is stopped.
-pub fn outcome_in(root: &Path) -> Option<Gaps> {
-    let marker = Marker::read(root).filter(|marker| !marker.superseded)?;
-    Some(marker.gaps)
+fn findings(mut gaps: Gaps) -> Findings {
+    let unconfirmed = "the API server has not been reached since the agent took over from yurthub; \
+        of what pods read, only Services, EndpointSlices and the needs of kube-proxy, CoreDNS and flannel were imported";
+    let fix = "bring the link up; the agent then replaces all that it imported";
+    let finding = |problem: String| Finding::new("import", problem, fix);
+    gaps.warnings.insert(0, unconfirmed.into());
+    Findings {
+        obstacles: gaps.obstacles.into_iter().map(finding).collect(),
+        warnings: gaps.warnings.into_iter().map(finding).collect(),
+    }
 }
 
 struct Run {
     import: Import,
     progress: watch::Sender<()>,
-    outcome: watch::Sender<Option<Gaps>>,
+    findings: watch::Sender<Findings>,
     /// What the marker is to say, and what it does.
     markers: Mutex<(Option<Marker>, Option<Marker>)>,
 }
 
 impl Import {
     /// Without settings it only finishes what an earlier import left.
-    pub fn start(self, settings: Option<Settings>) -> Outcome {
+    pub fn start(self, settings: Option<Settings>) -> watch::Receiver<Findings> {
         if settings.is_some() {
             self.cache.startup.hold();
         }
-        let (outcome, receiver) = watch::channel(None);
+        let (findings, receiver) = watch::channel(Findings::default());
         let run = Run {
             import: self,
             progress: watch::Sender::new(()),
-            outcome,
+            findings,
             markers: Mutex::default(),
         };
         tokio::spawn(run.run(settings));
@@ -106,7 +116,7 @@ impl Run {
         cache.startup.release(Tier::Bulk);
 
         seeding::until_contact(cache).await;
-        self.outcome.send_replace(None);
+        self.findings.send_replace(Findings::default());
         let supersede = self.mark(|marker| {
             if let Some(marker) = marker {
                 (marker.superseded, marker.gaps) = (true, Gaps::default());
@@ -167,7 +177,7 @@ impl Run {
 
         let decision = marker::decide(met.as_ref(), fingerprint, seeding::own_version(cache).await);
         if decision == Decision::Ignore || seeding::is_in_contact(cache) {
-            self.outcome.send_replace(None);
+            self.findings.send_replace(Findings::default());
             let mut seen = Marker::met(fingerprint);
             seen.superseded = true;
             return self.mark(|marker| *marker = Some(seen)).await;
@@ -237,7 +247,7 @@ impl Run {
     }
 
     fn report(&self, gaps: Gaps) {
-        self.outcome.send_replace(Some(gaps));
+        self.findings.send_replace(findings(gaps));
     }
 
     /// Changes the marker, and writes it if that is news.

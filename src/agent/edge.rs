@@ -1,0 +1,79 @@
+//! Builds the parts of an edge node, and gives each what it uses.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::api::path::Resource;
+use crate::auth::Auth;
+use crate::autonomy::Manager;
+use crate::cache::Cache;
+use crate::compat::yurthub::import::{self, Import};
+use crate::config::Configuration;
+use crate::node::Node;
+use crate::proxy::Proxy;
+use crate::render::{self, PodListener, Renderer};
+use crate::server::Edge;
+use crate::store::Store;
+use crate::upstream::Upstream;
+use crate::writes::Writes;
+
+pub struct EdgeSettings {
+    pub configuration: Arc<Configuration>,
+    pub also_shared: Vec<Resource>,
+    pub render: render::Settings,
+    pub import: Option<import::Settings>,
+}
+
+pub fn start(
+    node: &str,
+    settings: EdgeSettings,
+    store: Store,
+    upstream: Arc<Upstream>,
+    listener: watch::Receiver<PodListener>,
+) -> Arc<Edge> {
+    let auth = Arc::new(Auth::start(&store, upstream.clone(), node));
+    let cache = Cache::start(
+        node,
+        &settings.also_shared,
+        store.clone(),
+        upstream.clone(),
+        auth.clone(),
+    );
+    let model = Node::start(node, &store, &upstream, &auth, &cache);
+    let renderer = Renderer::start(model.clone(), settings.render, cache.clone(), listener);
+    let import = Import {
+        node: node.into(),
+        store: store.clone(),
+        upstream: upstream.clone(),
+        auth: auth.clone(),
+        cache: cache.clone(),
+        model: model.clone(),
+    };
+    let findings = import.start(settings.import);
+    Arc::new(Edge {
+        writes: Writes::new(model.clone(), upstream.clone(), cache.clone(), auth.clone()),
+        manager: Manager::start(
+            model.clone(),
+            store.clone(),
+            upstream.clone(),
+            cache.clone(),
+            &renderer,
+            auth.clone(),
+            findings,
+            settings.configuration,
+        ),
+        proxy: Proxy::new(
+            upstream.clone(),
+            cache.clone(),
+            renderer.clone(),
+            auth.clone(),
+        ),
+        node: model,
+        store,
+        upstream,
+        cache,
+        renderer,
+        auth,
+    })
+}
