@@ -81,6 +81,8 @@ pub struct BucketState {
     pub pending_bytes: u64,
     /// Taken when a backlog first builds up.
     pub sample: Option<SampleRow>,
+    /// The keys that a sweep must look at, if they are known.
+    pub superseded: Option<Vec<Arc<str>>>,
     pub durability: Option<Durability>,
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
@@ -107,6 +109,7 @@ pub fn row_cost(key: &str, value: Option<&[u8]>) -> u64 {
 impl BucketState {
     pub fn new(header: BucketHeader) -> Self {
         Self {
+            superseded: header.garbage.is_none().then(Vec::new),
             header,
             ..Self::default()
         }

@@ -101,6 +101,9 @@ impl RowPage {
     }
 }
 
+/// With more than this, a sweep looks at every row.
+const MAX_SUPERSEDED_KEYS: usize = 256;
+
 /// One bucket's part in a commit.
 pub struct BucketChange {
     pub id: u64,
@@ -109,8 +112,11 @@ pub struct BucketChange {
     pub visible: VisibleRevisions,
     pub rows: Vec<(RowId, Encoded)>,
     pub sample: Option<SampleRow>,
-    /// Whether to look at every row for versions that nobody sees any more.
+    /// Whether to delete the versions that nobody sees any more.
     pub sweep: bool,
+    /// The keys that have such versions, or will. Brought up to date by the commit. If they are not
+    /// known, a sweep looks at every row.
+    pub superseded: Option<Vec<Arc<str>>>,
 }
 
 /// Every bucket's id, in order, with its header; `None` where that is damaged.
@@ -239,12 +245,27 @@ fn apply(
         rows,
         sample,
         sweep,
+        superseded,
     } = change;
+    let mut swept = None;
     if *sweep {
+        swept = superseded
+            .replace(Vec::new())
+            .filter(|_| header.void.is_empty());
         header.garbage = None;
         header.void.retain(|seq| visible.staging == Some(*seq));
     }
-    if sample.is_some() || !append(table, *id, rows, visible, header)? {
+    let is_appended = sample.is_none() && append(table, *id, rows, visible, header)?;
+    let mut merge = |table: &mut Table<Raw, Raw>, key: &Arc<str>, new: &[(RowId, Encoded)]| {
+        if merge_versions(table, *id, key, new, visible, header)?
+            && let Some(keys) = superseded.as_mut().filter(|keys| !keys.contains(key))
+        {
+            keys.push(key.clone());
+            superseded.take_if(|keys| keys.len() > MAX_SUPERSEDED_KEYS);
+        }
+        Ok::<_, Error>(())
+    };
+    if !is_appended {
         for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
             let mut versions = versions.to_vec();
             for ((key, seq), value) in &mut versions {
@@ -256,13 +277,16 @@ fn apply(
                     *value = codec.encode(&row_key, &plain, false).into();
                 }
             }
-            merge_versions(table, *id, &versions[0].0.0, &versions, visible, header)?;
+            merge(table, &versions[0].0.0, &versions)?;
         }
     }
     if !*sweep {
         return Ok(());
     }
-    let mut last: Option<String> = None;
+    if let Some(keys) = swept {
+        return keys.iter().try_for_each(|key| merge(table, key, &[]));
+    }
+    let mut last: Option<Arc<str>> = None;
     loop {
         let (start, end) = span(
             *id,
@@ -271,8 +295,8 @@ fn apply(
         let Some(entry) = table.range(&start[..]..&end[..])?.next() else {
             break;
         };
-        let key = parse_row_key(entry?.0.value())?.0.to_owned();
-        merge_versions(table, *id, &key, &[], visible, header)?;
+        let key = parse_row_key(entry?.0.value())?.0.into();
+        merge(table, &key, &[])?;
         last = Some(key);
     }
     Ok(())
@@ -311,6 +335,7 @@ fn append(
 }
 
 /// Adds `new` versions of one row, and deletes those of its versions that no reader can see.
+/// Returns whether it has left any for a later sweep.
 fn merge_versions(
     table: &mut Table<Raw, Raw>,
     id: u64,
@@ -318,7 +343,7 @@ fn merge_versions(
     new: &[(RowId, Encoded)],
     visible: &VisibleRevisions,
     header: &mut BucketHeader,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let mut all = BTreeMap::new();
     let (first, last) = (row_key(id, key, 0), row_key(id, key, u64::MAX));
     for entry in table.range(&first[..]..&last[..])? {
@@ -335,7 +360,7 @@ fn merge_versions(
         .map(|(&seq, &(deleted, _))| RowVersion { seq, deleted })
         .collect();
 
-    let mut earlier_kept = false;
+    let (mut earlier_kept, mut has_garbage) = (false, false);
     for ((&seq, &(deleted, new)), keep) in all.iter().zip(visible.keep(&versions)) {
         let row_key = row_key(id, key, seq);
         let replaced = match (keep, new) {
@@ -351,10 +376,11 @@ fn merge_versions(
             .saturating_sub(replaced.map_or(0, |old| row_cost(key, Some(old.value()))));
         if keep && (earlier_kept || deleted) {
             header.garbage = header.garbage.max(Some(seq));
+            has_garbage = true;
         }
         earlier_kept |= keep;
     }
-    Ok(())
+    Ok(has_garbage)
 }
 
 #[cfg(test)]

@@ -430,6 +430,7 @@ fn collect(
                 .map(|(row, value)| (row.clone(), value.clone()))
                 .collect(),
             sweep,
+            superseded: bucket.superseded.clone(),
         });
     }
     Some(batch)
@@ -449,6 +450,7 @@ fn record(state: &mut DatabaseState, batch: Batch) {
             let swept = |seq: &u64| before.void.contains(seq) && !change.header.void.contains(seq);
             bucket.header.void.retain(|seq| !swept(seq));
             bucket.header.garbage = change.header.garbage;
+            bucket.superseded = change.superseded;
             bucket.header.bytes = change.header.bytes;
             bucket.header.commit = change.header.commit;
             bucket.saved = edits;
