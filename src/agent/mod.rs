@@ -16,7 +16,7 @@ use tokio::sync::watch;
 pub use edge::EdgeSettings;
 
 use crate::auth::{AllowedPeer, PeerAuthenticator};
-use crate::enroll::{self, Enrolment, Standing};
+use crate::enroll::{self, Enrolment, JoinState};
 use crate::host::clock;
 use crate::render::PodListener;
 use crate::server::control::Control;
@@ -88,13 +88,13 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         Store::node_of(&settings.store.root_dir).or(settings.enroll.node.clone().filter(|_| cached))
     });
     let has_worked = matches!(stored_node, Some(Some(_)));
-    let (enrolment, standing) = Enrolment::start(settings.enroll, stored_node.flatten())?;
+    let (enrolment, join_state) = Enrolment::start(settings.enroll, stored_node.flatten())?;
     let certificates = enrolment.certificates.clone();
     let upstream = certificates.upstream.clone();
     let pod_listener = watch::Sender::new(PodListener::default());
-    let role = match standing {
-        Standing::Waiting(cause) => Role::Waiting(cause),
-        Standing::Joined(node) => {
+    let role = match join_state {
+        JoinState::Waiting(cause) => Role::Waiting(cause),
+        JoinState::Joined(node) => {
             settings.store.node.clone_from(&node);
             match stores.then(|| Store::open(&settings.store)).transpose()? {
                 Some(store) => Role::Edge(edge::start(
@@ -111,7 +111,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
     if let Some(edge) = role.edge().filter(|_| !settings.in_cloud) {
         edge.manager.take_charge();
     }
-    certificates.start_applying(role.edge().map(|edge| edge.cache.clone()));
+    certificates.start_rotation(role.edge().map(|edge| edge.cache.clone()));
 
     let proxy_listener = server::listen(
         settings.proxy_address,

@@ -215,7 +215,7 @@ impl Splitter {
 
     /// The part of the header that came before the items. Built-in kinds put `kind` there, and not in each
     /// item.
-    pub fn frame_so_far(&self) -> Result<ListHeader, ListError> {
+    pub fn header_so_far(&self) -> Result<ListHeader, ListError> {
         Ok(serde_json::from_slice(
             &[&self.envelope[..], b"]}"].concat(),
         )?)

@@ -32,15 +32,15 @@ impl MediaType {
         if accept.trim().is_empty() {
             return vec![Self::Full];
         }
-        let mut forms: Vec<(f32, Self)> = accept
+        let mut media_types: Vec<(f32, Self)> = accept
             .split(',')
             .filter_map(|clause| Self::of_clause(clause, list))
             .collect();
-        forms.sort_by(|a, b| b.0.total_cmp(&a.0));
-        forms
+        media_types.sort_by(|a, b| b.0.total_cmp(&a.0));
+        media_types
             .into_iter()
             .filter(|(quality, _)| *quality > 0.0)
-            .map(|(_, form)| form)
+            .map(|(_, media_type)| media_type)
             .collect()
     }
 
@@ -59,7 +59,7 @@ impl MediaType {
             }
         }
         parameters.sort_unstable();
-        let form = match parameters[..] {
+        let media_type = match parameters[..] {
             [] => Self::Full,
             ["as=Table", "g=meta.k8s.io", "v=v1"] => Self::Table("v1".into()),
             ["as=Table", "g=meta.k8s.io", "v=v1beta1"] => Self::Table("v1beta1".into()),
@@ -70,7 +70,7 @@ impl MediaType {
             }
             _ => Self::Other(parameters.join(";")),
         };
-        Some((quality, form))
+        Some((quality, media_type))
     }
 }
 
@@ -83,10 +83,10 @@ fn metadata_kind(list: bool) -> &'static str {
 }
 
 /// The `Accept` header that asks for one object in these forms.
-pub fn accept_header(forms: &[MediaType]) -> String {
-    forms
+pub fn accept_header(media_types: &[MediaType]) -> String {
+    media_types
         .iter()
-        .map(|form| form.media_type(false))
+        .map(|media_type| media_type.media_type(false))
         .collect::<Vec<_>>()
         .join(",")
 }
@@ -129,8 +129,11 @@ mod tests {
             ),
         ] {
             assert_eq!(MediaType::accepted(accept, list), expected, "{accept}");
-            for form in expected {
-                assert_eq!(MediaType::accepted(&form.media_type(list), list), [form]);
+            for media_type in expected {
+                assert_eq!(
+                    MediaType::accepted(&media_type.media_type(list), list),
+                    [media_type]
+                );
             }
         }
     }

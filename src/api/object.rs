@@ -9,7 +9,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::Version;
-use super::selector::Facets;
+use super::selector::Labels;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -110,7 +110,7 @@ pub fn items_mut<'a>(
 
 /// The key of the Service that an EndpointSlice belongs to.
 pub fn service_of_slice(slice_key: &str, slice: &[u8]) -> Option<String> {
-    let facets = Facets::of(slice);
+    let facets = Labels::of(slice);
     let name = facets.label("kubernetes.io/service-name")?;
     Some(key(split_key(slice_key).0, name))
 }

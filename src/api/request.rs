@@ -34,7 +34,7 @@ pub enum RequestInfo {
 pub struct Get {
     pub subject: Subject,
     /// Never empty.
-    pub forms: Vec<MediaType>,
+    pub media_types: Vec<MediaType>,
     /// Query parameters that may change the answer, encoded.
     pub extra: String,
     /// It names no version, so the server may not answer from a cache that lags.
@@ -127,7 +127,7 @@ pub struct Collection {
     pub resource: Resource,
     pub selection: Selection,
     /// Never empty.
-    pub forms: Vec<MediaType>,
+    pub media_types: Vec<MediaType>,
     pub extra: String,
 }
 
@@ -136,7 +136,7 @@ impl Collection {
         Self {
             resource,
             selection,
-            forms: vec![MediaType::Full],
+            media_types: vec![MediaType::Full],
             extra: String::new(),
         }
     }
@@ -230,8 +230,9 @@ impl RequestInfo {
 
     fn parse_plain(request: &Parts, accept: &str) -> Option<Self> {
         let mut query = Query::parse(request.uri.query().unwrap_or_default())?;
-        let forms =
-            |list: bool| Some(MediaType::accepted(accept, list)).filter(|forms| !forms.is_empty());
+        let media_types = |list: bool| {
+            Some(MediaType::accepted(accept, list)).filter(|media_types| !media_types.is_empty())
+        };
         let path = Path::parse(request.uri.path());
 
         if matches!(
@@ -259,7 +260,7 @@ impl RequestInfo {
                 let subject = Subject::Discovery(request.uri.path().trim_end_matches('/').into());
                 return Some(Self::Get(Get {
                     subject,
-                    forms: forms(false)?,
+                    media_types: media_types(false)?,
                     extra: query.rest(),
                     latest: true,
                 }));
@@ -279,7 +280,7 @@ impl RequestInfo {
                 }
                 return Some(Self::Get(Get {
                     subject: Subject::Object(target),
-                    forms: forms(false)?,
+                    media_types: media_types(false)?,
                     extra: query.rest(),
                     latest,
                 }));
@@ -295,14 +296,14 @@ impl RequestInfo {
             }
             Path::Watch(_) => return None,
         };
-        parse_collection(target, watch, forms(!watch)?, query)
+        parse_collection(target, watch, media_types(!watch)?, query)
     }
 }
 
 fn parse_collection(
     target: Target,
     watch: bool,
-    forms: Vec<MediaType>,
+    media_types: Vec<MediaType>,
     mut query: Query,
 ) -> Option<RequestInfo> {
     let mut selection = Selection {
@@ -332,13 +333,13 @@ fn parse_collection(
         .filter(|&seconds| seconds > 0);
     let bookmarks = query.flag("allowWatchBookmarks").unwrap_or(false);
     let initial_events = query.flag("sendInitialEvents");
-    if matches!(forms[0], MediaType::Other(_)) {
+    if matches!(media_types[0], MediaType::Other(_)) {
         return None;
     }
     let collection = Collection {
         resource: target.resource,
         selection,
-        forms,
+        media_types,
         extra: query.rest(),
     };
     let at_least = version.map_or(VersionMatch::Latest, VersionMatch::NotOlderThan);

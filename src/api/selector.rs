@@ -55,7 +55,7 @@ pub struct Selector {
 /// What selectors look at, besides an object's key.
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Facets<'a> {
+pub struct Labels<'a> {
     #[serde(borrow)]
     metadata: Labelled<'a>,
 }
@@ -67,7 +67,7 @@ struct Labelled<'a> {
     labels: Option<BTreeMap<Cow<'a, str>, Cow<'a, str>>>,
 }
 
-impl<'a> Facets<'a> {
+impl<'a> Labels<'a> {
     pub fn of(json: &'a [u8]) -> Self {
         serde_json::from_slice(json).unwrap_or_default()
     }
@@ -150,7 +150,7 @@ impl Selector {
         let service = std::cell::LazyCell::new(|| {
             serde_json::from_slice::<Service>(json).unwrap_or_default()
         });
-        let facets = std::cell::LazyCell::new(|| Facets::of(json));
+        let facets = std::cell::LazyCell::new(|| Labels::of(json));
         let object =
             std::cell::LazyCell::new(|| serde_json::from_slice::<Value>(json).unwrap_or_default());
         let field_holds = |(field, value, equal): &(Field, String, bool)| {

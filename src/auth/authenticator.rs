@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Identity, NodePods, digest, jwt};
 use crate::store::{PersistentMap, Store, Tier};
-use crate::upstream::{Credential, Outgoing, Patience, Upstream};
+use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const REVIEW: &[u8] = br#"{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1"}"#;
@@ -147,7 +147,7 @@ impl Authenticator {
         let token = token_of(authorization)?;
         let credential = Credential::Caller(authorization.clone());
         self.upstream
-            .is_online(&credential, Patience::Full)
+            .is_online(&credential, StartupTimeout::Full)
             .await
             .then_some(())?;
         let reply = self

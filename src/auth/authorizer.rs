@@ -17,7 +17,7 @@ use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::api::watch::EMPTY_WATCH;
 use crate::store::{PersistentMap, Store, Tier};
-use crate::upstream::{ANSWER_TIMEOUT, Credential, Outgoing, Patience, Upstream};
+use crate::upstream::{ANSWER_TIMEOUT, Credential, Outgoing, StartupTimeout, Upstream};
 
 /// How long a yes stands for one token while the link is up.
 const FRESH: Duration = Duration::from_secs(10);
@@ -108,13 +108,16 @@ impl Authorizer {
             })
         };
         let fresh = self.fresh.lock().get(&asked).copied();
-        let patience = if stored() {
-            Patience::Boot
+        let startup_timeout = if stored() {
+            StartupTimeout::Boot
         } else {
-            Patience::Full
+            StartupTimeout::Full
         };
         if fresh.is_some_and(|at| at.elapsed() < FRESH)
-            || !self.upstream.is_online(&caller.credential, patience).await
+            || !self
+                .upstream
+                .is_online(&caller.credential, startup_timeout)
+                .await
         {
             return stored();
         }

@@ -24,11 +24,11 @@ use super::{Verdict, clock, dns};
 use crate::auth::Auth;
 use crate::cache::{Cache, persisted};
 use crate::config::Configuration;
-use crate::host::next_beat;
+use crate::host::next_tick;
 use crate::node::{Node, Pod};
 use crate::render::Renderer;
 use crate::render::filter::Filter;
-use crate::store::{Depth, Store};
+use crate::store::{ScrubDepth, Store};
 use crate::telemetry::text::timestamp;
 use crate::upstream::{Credential, Upstream};
 
@@ -129,7 +129,7 @@ impl Manager {
 
     pub async fn status(&self) -> Status {
         let (name, cache, upstream) = (&self.node.name, &self.cache, &self.upstream);
-        let _ = timeout(INSPECTION_TIME, self.store.inspect(Depth::Thorough)).await;
+        let _ = timeout(INSPECTION_TIME, self.store.inspect(ScrubDepth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = NodeObject::read(cache, name).await;
         let is_stored = persisted::node_state(cache).0.is_some();
@@ -213,7 +213,7 @@ impl Manager {
             drop(audit);
             let now = Instant::now();
             let due = match failures.count {
-                0 => next_beat(AUDIT_INTERVAL),
+                0 => next_tick(AUDIT_INTERVAL),
                 _ => now + (MIN_INTERVAL + failures.pause(now)).min(AUDIT_INTERVAL),
             };
             let _ = timeout_at(due, persisted::node_state_leaves(cache, seen)).await;
@@ -311,7 +311,7 @@ async fn scrub(store: Store, upstream: Arc<Upstream>) {
     let mut link = upstream.changes();
     let mut due = Instant::now() + THOROUGH_INTERVAL;
     loop {
-        let changed = timeout_at(next_beat(AUDIT_INTERVAL), link.changed())
+        let changed = timeout_at(next_tick(AUDIT_INTERVAL), link.changed())
             .await
             .is_ok();
         let is_online = || upstream.link().serves(&Credential::Node);
@@ -319,12 +319,12 @@ async fn scrub(store: Store, upstream: Arc<Upstream>) {
         let thorough = due <= began || (changed && is_online());
         if thorough {
             due = began + THOROUGH_INTERVAL;
-            store.inspect(Depth::Thorough).await;
+            store.inspect(ScrubDepth::Thorough).await;
         } else {
-            store.inspect(Depth::Glance).await;
+            store.inspect(ScrubDepth::Quick).await;
         }
         if is_online() {
-            store.mend();
+            store.discard_damaged();
         }
         if thorough {
             sleep((began.elapsed() * REST_FACTOR).min(THOROUGH_INTERVAL)).await;

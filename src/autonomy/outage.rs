@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Note, Notes};
 use crate::auth::Auth;
-use crate::host::next_beat;
+use crate::host::next_tick;
 use crate::store::{Durability, Store};
 use crate::upstream::{Credential, Upstream};
 
@@ -79,7 +79,7 @@ impl OutageTimer {
             }
             tokio::select! {
                 _ = link.changed() => {}
-                () = sleep_until(next_beat(NOTE_INTERVAL)) => {}
+                () = sleep_until(next_tick(NOTE_INTERVAL)) => {}
             }
         }
     }

@@ -112,8 +112,8 @@ impl Status {
     /// Adds what stands between the node and its credentials.
     pub fn add_credentials(&mut self, certificates: &CertificateManager) {
         self.serving_certificate_expiry = certificates.serving_expiry().map(timestamp);
-        let troubles = certificates.troubles().into_iter();
-        let findings = troubles.map(|it| Finding::new("credentials", it.problem, &it.fix));
+        let warnings = certificates.warnings().into_iter();
+        let findings = warnings.map(|it| Finding::new("credentials", it.problem, &it.fix));
         self.check.warnings.splice(..0, findings);
     }
 

@@ -35,7 +35,7 @@ pub(super) async fn to_latest(
     let is_worth_it = subset.is_some() || is_built_in(&key.resource);
     let narrow = is_worth_it.then(|| {
         let key = ViewKey {
-            form: MediaType::Metadata,
+            media_type: MediaType::Metadata,
             selection: subset.map_or(&key.selection, |it| &it.selection).clone(),
             ..ViewKey::clone(key)
         };

@@ -15,11 +15,11 @@ use crate::auth::Identity;
 pub struct Change {
     /// Without a name, it may be any object of the collection.
     pub target: Target,
-    pub state: Became,
+    pub state: NewState,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Became {
+pub enum NewState {
     /// With the object, if the reply holds all of it.
     Version(Version, Option<Bytes>),
     /// The UID is empty if the reply does not give it.
@@ -55,7 +55,7 @@ impl Change {
     pub fn unknown(target: &Target) -> Self {
         Self {
             target: target.clone(),
-            state: Became::Unknown,
+            state: NewState::Unknown,
         }
     }
 
@@ -87,12 +87,12 @@ impl Change {
             && metadata.finalizers.is_empty()
             && !target.resource.is("", "namespaces");
         change.state = match &*object.kind {
-            "Status" if method == Method::DELETE => Became::Deleted { uid: details.uid },
-            "Status" => Became::Unknown,
-            _ if finalized => Became::Deleted {
+            "Status" if method == Method::DELETE => NewState::Deleted { uid: details.uid },
+            "Status" => NewState::Unknown,
+            _ if finalized => NewState::Deleted {
                 uid: object.metadata.uid.into(),
             },
-            _ => Became::of_object(&object, body, &target.subresource),
+            _ => NewState::of_object(&object, body, &target.subresource),
         };
         change
     }
@@ -102,14 +102,15 @@ impl Change {
         let state = match reply.status() {
             _ if key.resource.plural.is_empty() => return None,
             StatusCode::NOT_FOUND if key.subresource.is_empty() => {
-                Became::Deleted { uid: String::new() }
+                NewState::Deleted { uid: String::new() }
             }
             StatusCode::OK => {
                 let object = Object::parse(reply.body()).ok()?;
-                match Became::of_object(&object, reply.body(), &key.subresource) {
-                    Became::Version(version, whole) => {
-                        Became::Version(version, whole.filter(|_| key.form == MediaType::Full))
-                    }
+                match NewState::of_object(&object, reply.body(), &key.subresource) {
+                    NewState::Version(version, whole) => NewState::Version(
+                        version,
+                        whole.filter(|_| key.media_type == MediaType::Full),
+                    ),
                     _ => return None,
                 }
             }
@@ -121,7 +122,7 @@ impl Change {
 
     pub fn version(&self) -> Option<Version> {
         match self.state {
-            Became::Version(version, _) => Some(version),
+            NewState::Version(version, _) => Some(version),
             _ => None,
         }
     }
@@ -150,7 +151,7 @@ impl Change {
     }
 }
 
-impl Became {
+impl NewState {
     /// A Scale has the version of what it scales.
     fn of_object(object: &Object, body: &Bytes, subresource: &str) -> Self {
         match object.metadata.version() {
@@ -190,9 +191,9 @@ mod tests {
         ] {
             let change = Change::of_write(&Target::default(), &method, &reply.to_string().into());
             let found = match change.state {
-                Became::Version(version, _) => format!("version {version}"),
-                Became::Deleted { uid } => format!("deleted {uid}"),
-                Became::Unknown => "unknown".into(),
+                NewState::Version(version, _) => format!("version {version}"),
+                NewState::Deleted { uid } => format!("deleted {uid}"),
+                NewState::Unknown => "unknown".into(),
             };
             assert_eq!(found, expected, "{method} {reply}");
         }

@@ -16,8 +16,8 @@ use crate::api::object::Object;
 use crate::api::path::Resource;
 use crate::api::status;
 use crate::host;
-use crate::store::{ClusterMarks, Store};
-use crate::upstream::{Credential, Outgoing, Patience, Upstream};
+use crate::store::{ClusterIdentity, Store};
+use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 
 /// How often a question that got no answer is asked again, and the CA bundle is looked at.
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ const URGENT_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, PartialEq)]
 struct Occasion {
     epoch: u64,
-    configured: ClusterMarks,
+    configured: ClusterIdentity,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ fn overlaps(stored: &[String], now: &[String]) -> bool {
     stored.is_empty() || now.is_empty() || stored.iter().any(|item| now.contains(item))
 }
 
-fn resemblance(stored: &ClusterMarks, now: &ClusterMarks) -> Resemblance {
+fn resemblance(stored: &ClusterIdentity, now: &ClusterIdentity) -> Resemblance {
     if !overlaps(&stored.authorities, &now.authorities) {
         Resemblance::None
     } else if overlaps(&stored.servers, &now.servers) {
@@ -73,7 +73,7 @@ fn resemblance(stored: &ClusterMarks, now: &ClusterMarks) -> Resemblance {
 
 /// Either object can be deleted and made again, so one that matches is enough. `None` if a server
 /// with another CA has shown neither.
-fn is_same_cluster(stored: &ClusterMarks, seen: &ClusterMarks) -> Option<bool> {
+fn is_same_cluster(stored: &ClusterIdentity, seen: &ClusterIdentity) -> Option<bool> {
     let matches = |stored: &Option<String>, seen: &Option<String>| {
         stored.as_ref().zip(seen.as_ref()).map(|(a, b)| a == b)
     };
@@ -118,7 +118,7 @@ pub async fn watch(cache: Arc<Cache>) {
         }
         let due = match withheld && online {
             true => Instant::now() + URGENT_INTERVAL,
-            false => host::next_beat(INTERVAL),
+            false => host::next_tick(INTERVAL),
         };
         tokio::select! {
             _ = link.changed() => {}
@@ -157,7 +157,7 @@ impl ClusterCheck {
     }
 
     fn is_unclaimed(&self) -> bool {
-        self.checks.borrow().asked.is_none() && self.store.cluster() == ClusterMarks::default()
+        self.checks.borrow().asked.is_none() && self.store.cluster() == ClusterIdentity::default()
     }
 
     /// Returns once the current server has been asked and `enough` holds, or it cannot be reached.
@@ -178,11 +178,11 @@ impl ClusterCheck {
     }
 
     /// After a change of configuration the server gets every chance to speak before the store does.
-    pub fn patience(&self, usual: Patience) -> Patience {
+    pub fn startup_timeout(&self, usual: StartupTimeout) -> StartupTimeout {
         if self.resemblance() == Resemblance::Same {
             usual
         } else {
-            Patience::Full
+            StartupTimeout::Full
         }
     }
 
@@ -190,7 +190,7 @@ impl ClusterCheck {
     pub async fn is_this_cluster(&self) -> bool {
         if self.resemblance() != Resemblance::Same {
             self.upstream
-                .is_online(&Credential::Node, Patience::Full)
+                .is_online(&Credential::Node, StartupTimeout::Full)
                 .await;
             self.until_asked(|| true).await;
         }
@@ -213,11 +213,11 @@ impl ClusterCheck {
         }
     }
 
-    fn configured(&self) -> ClusterMarks {
-        ClusterMarks {
+    fn configured(&self) -> ClusterIdentity {
+        ClusterIdentity {
             authorities: self.upstream.authorities(),
             servers: self.upstream.servers(),
-            ..ClusterMarks::default()
+            ..ClusterIdentity::default()
         }
     }
 
@@ -300,9 +300,9 @@ impl ClusterCheck {
 mod tests {
     use super::*;
 
-    fn marks([service, node, authority, server]: [&str; 4]) -> ClusterMarks {
+    fn metadata([service, node, authority, server]: [&str; 4]) -> ClusterIdentity {
         let known = |uid: &str| (!uid.is_empty()).then(|| uid.to_owned());
-        ClusterMarks {
+        ClusterIdentity {
             service_uid: known(service),
             node_uid: known(node),
             authorities: vec![authority.into()],
@@ -312,7 +312,7 @@ mod tests {
 
     #[test]
     fn only_another_cluster_counts_as_another() {
-        let stored = marks(["s", "n", "ca", "url"]);
+        let stored = metadata(["s", "n", "ca", "url"]);
         for (seen, same) in [
             (["s", "n2", "ca2", "url2"], Some(true)),
             (["s2", "n", "ca", "url"], Some(true)),
@@ -324,9 +324,9 @@ mod tests {
             (["", "", "ca2", "url"], None),
             (["", "", "ca2", "url2"], None),
         ] {
-            assert_eq!(is_same_cluster(&stored, &marks(seen)), same, "{seen:?}");
+            assert_eq!(is_same_cluster(&stored, &metadata(seen)), same, "{seen:?}");
             assert_eq!(
-                is_same_cluster(&ClusterMarks::default(), &marks(seen)),
+                is_same_cluster(&ClusterIdentity::default(), &metadata(seen)),
                 Some(true)
             );
         }

@@ -72,8 +72,8 @@ pub(super) async fn view(
     let content = confirmation.await?;
     if want.latest && subset.is_none() {
         let entry = CacheEntry::View(view.clone());
-        entry::mark(cache, &entry, Durability::Batch, |marks| {
-            marks.caught_up(asked)
+        entry::mark(cache, &entry, Durability::Batch, |metadata| {
+            metadata.caught_up(asked)
         });
     }
     Ok(content)
@@ -101,7 +101,7 @@ async fn until_hopeless(
     let mut link = cache.upstream.changes();
     tokio::select! {
         () = too_slow => UpstreamError::Timeout,
-        _ = link.wait_for(|link| !link.serves(&caller.credential)) => cache.upstream.obstacle(),
+        _ = link.wait_for(|link| !link.serves(&caller.credential)) => cache.upstream.unavailable_reason(),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::key::{RecordKey, is_secret};
-use super::marks::{Denial, Marks};
+use super::metadata::{Denial, EntryMetadata};
 use super::view::{self, View};
 use super::{Cache, record};
 use crate::api::Version;
@@ -48,20 +48,20 @@ pub(super) fn all_of(cache: &Cache, identity: &Identity) -> Vec<CacheEntry> {
 }
 
 /// Whether an entry is stored, and its marks and version pass a test.
-pub(super) fn is_marked(
+pub(super) fn has_metadata(
     cache: &Cache,
     entry: &CacheEntry,
-    test: impl Fn(&Marks, Version) -> bool,
+    test: impl Fn(&EntryMetadata, Version) -> bool,
 ) -> bool {
     match entry {
         CacheEntry::View(view) => view.read(|state| {
             state
                 .contents
                 .version()
-                .is_some_and(|at| test(&state.marks, at))
+                .is_some_and(|at| test(&state.metadata, at))
         }),
         CacheEntry::Record(key) => (cache.records.get(key))
-            .is_some_and(|record| test(&record.answer.marks, record.answer.version)),
+            .is_some_and(|record| test(&record.answer.metadata, record.answer.version)),
     }
 }
 
@@ -69,7 +69,7 @@ pub(super) fn is_marked(
 pub(super) fn has_objects(cache: &Cache, entry: &CacheEntry) -> bool {
     match entry {
         CacheEntry::View(view) => view
-            .read(|state| (state.contents.head()).is_some_and(|head| !head.frame.kind.is_empty())),
+            .read(|state| (state.contents.head()).is_some_and(|head| !head.header.kind.is_empty())),
         CacheEntry::Record(key) => {
             (cache.records.get(key)).is_some_and(|record| record.answer.has_body())
         }
@@ -88,19 +88,19 @@ pub(super) fn mark(
     cache: &Cache,
     entry: &CacheEntry,
     durability: Durability,
-    change: impl FnOnce(&mut Marks) -> bool,
+    change: impl FnOnce(&mut EntryMetadata) -> bool,
 ) -> Option<Bucket> {
     match entry {
         CacheEntry::View(view) => {
-            view.update_quietly(|state| change(&mut state.marks))
+            view.update_quietly(|state| change(&mut state.metadata))
                 .then_some(())?;
             view.save(durability);
             view.bucket()
         }
         CacheEntry::Record(key) => cache.records.with(key, |record| {
-            change(&mut record.answer.marks).then_some(())?;
+            change(&mut record.answer.metadata).then_some(())?;
             record.save(key, durability);
-            Some(record.set.clone())
+            Some(record.bucket.clone())
         })?,
     }
 }
@@ -109,8 +109,8 @@ pub(super) fn mark(
 /// set of one that is newly suspended, to be committed before anyone is told.
 pub(super) fn deny(cache: &Cache, entry: &CacheEntry, reply: &Reply) -> Option<Bucket> {
     let mut denial = Denial::AlreadySuspended;
-    let suspended = mark(cache, entry, Durability::Now, |marks| {
-        denial = marks.deny(reply, cache.upstream.recheck_readiness(), Instant::now());
+    let suspended = mark(cache, entry, Durability::Now, |metadata| {
+        denial = metadata.deny(reply, cache.upstream.recheck_readiness(), Instant::now());
         denial == Denial::Suspend
     });
     if denial == Denial::Delete {
@@ -141,22 +141,22 @@ pub(super) fn new_bucket(cache: &Cache, view: &View) -> Bucket {
 }
 
 /// Has a set's writes to flash paid for by its identity.
-pub(super) fn charged(cache: &Cache, set: Bucket, identity: &Identity) -> Bucket {
+pub(super) fn charged(cache: &Cache, bucket: Bucket, identity: &Identity) -> Bucket {
     if let Some(share) = share_of(cache, identity) {
-        set.charge_to(share);
+        bucket.charge_to(share);
     }
-    set
+    bucket
 }
 
 /// Puts an entry's changes on flash before a reader is told of them, if the reader can afford that.
 pub(super) async fn commit_for(cache: &Cache, entry: &CacheEntry, reader: &Identity) {
-    let set = match entry {
+    let bucket = match entry {
         CacheEntry::View(view) => view.bucket(),
-        CacheEntry::Record(key) => cache.records.get(key).map(|it| it.set.clone()),
+        CacheEntry::Record(key) => cache.records.get(key).map(|it| it.bucket.clone()),
     };
-    match (set, share_of(cache, reader)) {
-        (Some(set), Some(share)) => set.commit_for(&share).await,
-        (Some(set), None) => set.commit().await,
+    match (bucket, share_of(cache, reader)) {
+        (Some(bucket), Some(share)) => bucket.commit_for(&share).await,
+        (Some(bucket), None) => bucket.commit().await,
         (None, _) => {}
     }
 }

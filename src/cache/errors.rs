@@ -56,7 +56,7 @@ pub(super) fn handle(
 }
 
 fn store_refusal(cache: &Cache, view: &View, refusal: Refusal) {
-    if view.read(|state| state.marks.refusal.as_deref() == Some(&refusal)) {
+    if view.read(|state| state.metadata.refusal.as_deref() == Some(&refusal)) {
         return;
     }
     view.discard();

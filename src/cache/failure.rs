@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::body::{BodyError, Reply};
 use crate::api::list::ListError;
-use crate::api::protobuf::Doubt;
+use crate::api::protobuf::TranscodeError;
 use crate::api::status;
 use crate::auth::{Caller, Identity};
 use crate::store::StoreError;
@@ -57,7 +57,7 @@ impl From<UpstreamError> for Failure {
 
 impl From<BodyError> for Failure {
     fn from(cause: BodyError) -> Self {
-        match cause.is::<Doubt>() {
+        match cause.is::<TranscodeError>() {
             true => Self::Protobuf,
             false => UpstreamError::Broken(cause).into(),
         }

@@ -44,9 +44,9 @@ impl<'a> Fetch<'a> {
         get: &'a Get,
         mut request: Outgoing,
     ) -> Self {
-        request.ask_for_json(&get.forms);
+        request.ask_for_json(&get.media_types);
         let sending = Box::pin(async move {
-            let key = RecordKey::new(&caller.identity, get, &get.forms[0]);
+            let key = RecordKey::new(&caller.identity, get, &get.media_types[0]);
             let in_flight = cache.overlaps.begin(key);
             (
                 in_flight,
@@ -105,7 +105,7 @@ async fn note_in_order(
 ) -> bool {
     let key = &request.key;
     let stored = cache.records.get(key).map(|record| record.answer.clone());
-    let stored = stored.filter(|answer| !answer.marks.doubted);
+    let stored = stored.filter(|answer| !answer.metadata.needs_relist);
     match order(stored.as_ref(), reply, request.is_overtaken(), latest) {
         Order::Newer => {}
         Order::Older => return false,
@@ -116,7 +116,7 @@ async fn note_in_order(
             Box::pin(refetch(cache, caller, key)).await;
             return true;
         }
-        Order::RolledBack if is_built_in(&key.resource) => refresh::doubt_all(cache, None),
+        Order::RolledBack if is_built_in(&key.resource) => refresh::invalidate_all(cache, None),
         Order::RolledBack => {}
     }
     keep(cache, key.clone(), reply).await
@@ -126,7 +126,7 @@ async fn note_in_order(
 pub(super) async fn refetch(cache: &Cache, caller: &Caller, key: &RecordKey) {
     for _ in 0..REFETCHES {
         let request = cache.overlaps.begin(key.clone());
-        let outgoing = Outgoing::get(&key.uri(), &key.form.media_type(false));
+        let outgoing = Outgoing::get(&key.uri(), &key.media_type.media_type(false));
         let fetched = async {
             let response = cache
                 .upstream

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::view::{Content, View};
 use crate::api::object::{self, split_key};
 use crate::api::request::Selection;
-use crate::api::selector::{Facets, Selector};
+use crate::api::selector::{Labels, Selector};
 use crate::api::watch::Event;
 use crate::store::{Row, Snapshot, StoreError};
 
@@ -83,7 +83,7 @@ impl Index {
         let term = match self.by {
             _ if self.built.get() == Some(&None) => None,
             By::Name => Some(hash(split_key(key).1)),
-            By::ServiceName => Facets::of(row).label(SERVICE_NAME).map(hash),
+            By::ServiceName => Labels::of(row).label(SERVICE_NAME).map(hash),
         };
         let mut keys = self.keys.lock();
         if keys.len() <= MAX_KEYS || self.built.initialized() {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::sync::mpsc::Sender;
 
 use super::key::is_secret;
-use super::marks::Marks;
+use super::metadata::EntryMetadata;
 use super::{record, view};
 use crate::api::Version;
 use crate::api::media_type::MediaType;
@@ -46,7 +46,8 @@ pub struct Entry {
     pub label_selector: String,
     pub field_selector: String,
     /// `full`, `metadata` or `table`, or a media type's parameters.
-    pub form: String,
+    #[serde(rename = "form")]
+    pub media_type: String,
     pub resource_version: String,
     /// `None` if they cannot be read.
     pub objects: Option<u64>,
@@ -61,7 +62,7 @@ impl Entry {
         identity: &Identity,
         resource: &Resource,
         selection: Selection,
-        form: &MediaType,
+        media_type: &MediaType,
         version: Version,
     ) -> Self {
         Self {
@@ -76,7 +77,7 @@ impl Entry {
             name: String::new(),
             label_selector: selection.labels,
             field_selector: selection.fields,
-            form: match form {
+            media_type: match media_type {
                 MediaType::Full => "full".into(),
                 MediaType::Metadata => "metadata".into(),
                 MediaType::Table(_) => "table".into(),
@@ -116,21 +117,30 @@ impl Entry {
 }
 
 fn entries(store: &Store) -> Vec<(Entry, Bucket)> {
-    let views = store.sets::<view::Stored>(view::KIND).into_iter().map(
-        |(set, view::Stored { key, head, marks })| {
+    let views = store.buckets::<view::Stored>(view::KIND).into_iter().map(
+        |(
+            bucket,
+            view::Stored {
+                key,
+                head,
+                metadata,
+            },
+        )| {
             let entry = Entry::new(
                 "list",
                 &key.identity,
                 &key.resource,
                 key.selection.clone(),
-                &key.form,
+                &key.media_type,
                 head.version,
             );
-            (entry, marks, set)
+            (entry, metadata, bucket)
         },
     );
-    let records = store.sets::<record::Stored>(record::KIND).into_iter().map(
-        |(set, record::Stored { key, answer })| {
+    let records = store
+        .buckets::<record::Stored>(record::KIND)
+        .into_iter()
+        .map(|(bucket, record::Stored { key, answer })| {
             let kind = if key.resource.plural.is_empty() {
                 "discovery"
             } else {
@@ -145,7 +155,7 @@ fn entries(store: &Store) -> Vec<(Entry, Bucket)> {
                 &key.identity,
                 &key.resource,
                 selection,
-                &key.form,
+                &key.media_type,
                 answer.version,
             );
             (
@@ -153,19 +163,18 @@ fn entries(store: &Store) -> Vec<(Entry, Bucket)> {
                     name: key.name,
                     ..entry
                 },
-                answer.marks,
-                set,
+                answer.metadata,
+                bucket,
             )
-        },
-    );
-    let describe = |(entry, marks, set): (Entry, Marks, Bucket)| {
+        });
+    let describe = |(entry, metadata, bucket): (Entry, EntryMetadata, Bucket)| {
         (
             Entry {
-                bytes: set.size(),
-                refused: marks.refusal.map(|refusal| refusal.code),
+                bytes: bucket.size(),
+                refused: metadata.refusal.map(|refusal| refusal.code),
                 ..entry
             },
-            set,
+            bucket,
         )
     };
     let mut entries: Vec<_> = views.chain(records).map(describe).collect();
@@ -191,8 +200,10 @@ pub async fn inspect(
     let (hasher, mut sent) = (RandomState::new(), BTreeSet::new());
     let wanted =
         |asked: &Option<String>, found: &str| asked.as_ref().is_none_or(|asked| asked == found);
-    for (mut entry, set) in entries(store) {
-        let Ok(rows) = set.snapshot() else { continue };
+    for (mut entry, bucket) in entries(store) {
+        let Ok(rows) = bucket.snapshot() else {
+            continue;
+        };
         let Some(resource) = &query.resource else {
             entry.objects = rows.count("").await.ok();
             if wanted(&query.namespace, &entry.namespace)

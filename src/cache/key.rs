@@ -20,7 +20,8 @@ pub struct ViewKey {
     pub identity: Identity,
     pub resource: Resource,
     pub selection: Selection,
-    pub form: MediaType,
+    #[serde(rename = "form")]
+    pub media_type: MediaType,
     pub extra: String,
 }
 
@@ -59,7 +60,7 @@ impl Role {
 }
 
 impl ViewKey {
-    pub fn new(identity: &Identity, collection: &Collection, form: &MediaType) -> Self {
+    pub fn new(identity: &Identity, collection: &Collection, media_type: &MediaType) -> Self {
         let Collection {
             resource,
             selection,
@@ -70,7 +71,7 @@ impl ViewKey {
             identity: identity.clone(),
             resource: resource.clone(),
             selection: selection.clone(),
-            form: form.clone(),
+            media_type: media_type.clone(),
             extra: extra.clone(),
         }
     }
@@ -135,7 +136,9 @@ impl ViewKey {
     }
 
     fn is_plain(&self) -> bool {
-        self.identity == Identity::Node && self.form == MediaType::Full && self.extra.is_empty()
+        self.identity == Identity::Node
+            && self.media_type == MediaType::Full
+            && self.extra.is_empty()
     }
 
     /// Whether the view could hold this object.
@@ -153,7 +156,7 @@ impl ViewKey {
 
     /// Tables hold ages, which are right only when the server has just worked them out.
     pub fn can_be_followed(&self) -> bool {
-        !matches!(self.form, MediaType::Table(_))
+        !matches!(self.media_type, MediaType::Table(_))
     }
 
     /// The path and query that ask this question, with more parameters.
@@ -191,12 +194,13 @@ pub struct RecordKey {
     pub namespace: String,
     pub name: String,
     pub subresource: String,
-    pub form: MediaType,
+    #[serde(rename = "form")]
+    pub media_type: MediaType,
     pub extra: String,
 }
 
 impl RecordKey {
-    pub fn new(identity: &Identity, get: &Get, form: &MediaType) -> Self {
+    pub fn new(identity: &Identity, get: &Get, media_type: &MediaType) -> Self {
         let key = match &get.subject {
             Subject::Object(target) => Self {
                 subresource: target.subresource.clone(),
@@ -209,7 +213,7 @@ impl RecordKey {
             },
         };
         Self {
-            form: form.clone(),
+            media_type: media_type.clone(),
             extra: get.extra.clone(),
             ..key
         }
@@ -268,7 +272,7 @@ impl RecordKey {
     /// Whether it is the node's get of a whole object.
     pub fn is_plain(&self) -> bool {
         self.identity == Identity::Node
-            && self.form == MediaType::Full
+            && self.media_type == MediaType::Full
             && self.subresource.is_empty()
             && self.extra.is_empty()
     }

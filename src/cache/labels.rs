@@ -9,9 +9,9 @@ const MAX_OBJECTS: usize = 28_000;
 
 /// Two keys may share an entry, which then fits only the one that was noted last.
 #[derive(Default)]
-pub struct Labels(HashMap<u32, u32>);
+pub struct LabelDigests(HashMap<u32, u32>);
 
-impl Labels {
+impl LabelDigests {
     /// Takes note of an object's new labels, or with none that it is gone. Returns whether they are
     /// known to be what it had.
     pub fn note(&mut self, key: &str, digest: Option<u64>) -> bool {
@@ -35,7 +35,7 @@ mod tests {
     fn labels_are_called_unchanged_only_if_they_are_and_mostly_when_they_are() {
         let mut random = fastrand::Rng::with_seed(1);
         let choices = [None, Some(random.u64(..)), Some(random.u64(..))];
-        let (mut labels, mut truth) = (Labels::default(), HashMap::new());
+        let (mut labels, mut truth) = (LabelDigests::default(), HashMap::new());
         let (mut unchanged, mut known) = (0, 0);
         for _ in 0..200_000 {
             let (key, digest) = (random.u32(..50_000), choices[random.usize(..3)]);

@@ -100,7 +100,7 @@ impl Lister {
 
     /// Whether the server has refused the list. Then its rows say nothing.
     pub fn is_refused(&self) -> bool {
-        self.view.read(|state| state.marks.refusal.is_some())
+        self.view.read(|state| state.metadata.refusal.is_some())
     }
 
     /// Whether a client is watching the list.

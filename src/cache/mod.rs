@@ -11,7 +11,6 @@ mod cluster;
 mod confirm;
 mod entry;
 mod errors;
-mod events;
 mod failure;
 mod get;
 mod index;
@@ -19,7 +18,7 @@ mod inspect;
 mod key;
 mod labels;
 pub mod lister;
-mod marks;
+mod metadata;
 mod monotonic;
 mod overlap;
 mod owners;
@@ -40,6 +39,7 @@ mod sharing;
 mod siblings;
 mod startup;
 mod stats;
+mod upstream_watch;
 mod view;
 mod views;
 mod watch_cache;
@@ -109,7 +109,7 @@ pub struct Cache {
     /// The last change of the node's pods that the pins reflect.
     pins_version: watch::Sender<Option<Version>>,
     /// Fires when entries have become doubted.
-    doubts: Notify,
+    relist_needed: Notify,
     /// Orders uses, for eviction. The wall clock cannot be trusted with that.
     uses: AtomicU64,
 }
@@ -133,7 +133,7 @@ impl Cache {
             overlaps: Overlaps::default(),
             rights: Rights::default(),
             pins_version: watch::Sender::new(None),
-            doubts: Notify::new(),
+            relist_needed: Notify::new(),
             uses: AtomicU64::new(0),
             store,
             upstream,
@@ -165,16 +165,16 @@ impl Cache {
     }
 
     async fn load(self: Arc<Self>, tier: Tier) {
-        for (set, stored) in self.store.found::<view::Stored>(tier, view::KIND).await {
-            self.uses.fetch_max(stored.marks.used, Relaxed);
-            let set = entry::charged(&self, set, &stored.key.identity);
+        for (bucket, stored) in self.store.found::<view::Stored>(tier, view::KIND).await {
+            self.uses.fetch_max(stored.metadata.used, Relaxed);
+            let bucket = entry::charged(&self, bucket, &stored.key.identity);
             let view = self.views.get_or_create(ViewKey::clone(&stored.key));
-            view.adopt(set, stored);
+            view.adopt(bucket, stored);
         }
-        for (set, stored) in self.store.found::<record::Stored>(tier, record::KIND).await {
-            self.uses.fetch_max(stored.answer.marks.used, Relaxed);
-            let set = entry::charged(&self, set, &stored.key.identity);
-            self.records.adopt(set, stored);
+        for (bucket, stored) in self.store.found::<record::Stored>(tier, record::KIND).await {
+            self.uses.fetch_max(stored.answer.metadata.used, Relaxed);
+            let bucket = entry::charged(&self, bucket, &stored.key.identity);
+            self.records.adopt(bucket, stored);
         }
     }
 
@@ -227,7 +227,7 @@ impl Cache {
         for view in self.views.all() {
             view.update(|state| state.status.end_bypass());
         }
-        tokio::spawn(self.store.make_up(pins::settled(self.clone())))
+        tokio::spawn(self.store.rewrite_refused(pins::settled(self.clone())))
     }
 
     async fn tidy(self: Arc<Self>) {
@@ -246,7 +246,7 @@ impl Cache {
                     self.store.flush();
                 },
                 () = sleep_until(due) => {
-                    due = host::next_beat(TIDY_INTERVAL);
+                    due = host::next_tick(TIDY_INTERVAL);
                     self.views.tidy(Instant::now());
                     self.date_idle_views().await;
                     self.client.tidy();

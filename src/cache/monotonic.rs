@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use tokio::time::{Instant, timeout};
 
-use super::change::{Became, Change};
+use super::change::{Change, NewState};
 use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, Role, ViewKey};
 use super::view::{Phase, State, SyncRequest, View};
@@ -28,7 +28,7 @@ pub const FOLLOW_ON: Duration = Duration::from_secs(600);
 
 /// How a view stands to a change.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum Coverage {
     /// It shows the change, or is not affected by it.
     Current,
     /// Its watch will bring the change.
@@ -51,7 +51,7 @@ pub(super) async fn views_concerned(
     // A first list that is under way may have begun before the change.
     views.retain(|view| {
         view.read(|state| {
-            state.marks.refusal.is_none()
+            state.metadata.refusal.is_none()
                 && (!state.contents.is_absent() || state.status.phase() >= Phase::Asking)
         })
     });
@@ -94,13 +94,13 @@ pub(super) async fn reflect(cache: &Arc<Cache>, caller: &Caller, change: &Change
     let (awaited, others) = views.split_at(views.len().min(AWAITED));
     let mut records = records_concerned(cache, identity, change);
     records.retain(|key| {
-        entry::is_marked(
+        entry::has_metadata(
             cache,
             &CacheEntry::Record(key.clone()),
-            |marks, version| match (&change.state, &marks.refusal) {
-                _ if marks.is_denied() => false,
-                (Became::Deleted { .. }, Some(_)) => false,
-                (Became::Version(newer, _), _) => version < *newer,
+            |metadata, version| match (&change.state, &metadata.refusal) {
+                _ if metadata.is_denied() => false,
+                (NewState::Deleted { .. }, Some(_)) => false,
+                (NewState::Version(newer, _), _) => version < *newer,
                 _ => true,
             },
         )
@@ -122,12 +122,12 @@ async fn reflect_in(
     wait: bool,
 ) {
     let identity = &caller.identity;
-    let mut standing = standing(view, change).await;
-    if wait && standing == Standing::EventDue && view.key.can_be_followed() {
+    let mut coverage = coverage(view, change).await;
+    if wait && coverage == Coverage::EventDue && view.key.can_be_followed() {
         follow_until(cache, caller, view, Instant::now() + FOLLOW_ON);
         let came = timeout(CATCH_UP_TIMEOUT, event_comes(view, change)).await;
         if came == Ok(true) {
-            standing = Standing::Current;
+            coverage = Coverage::Current;
         }
     }
     let entry = CacheEntry::View(view.clone());
@@ -136,14 +136,14 @@ async fn reflect_in(
         let changed = state.contents.changed();
         state.status.is_watching() && changed.is_some() && changed == change.version()
     };
-    match standing {
-        Standing::Current if view.read(has_had_event) => {
+    match coverage {
+        Coverage::Current if view.read(has_had_event) => {
             follow_until(cache, caller, view, Instant::now() + FOLLOW_ON);
         }
-        Standing::Current => {}
+        Coverage::Current => {}
         // It is followed for as long as there is a link, and served in any case.
         _ if *identity == Identity::Node && view.is_needed() => return,
-        Standing::EventDue | Standing::Unknown => {
+        Coverage::EventDue | Coverage::Unknown => {
             outdate(cache, &entry, identity, change.version());
             if wait && !view.is_large() {
                 let caller = caller_for(view, caller);
@@ -161,8 +161,8 @@ pub(super) fn outdate(
     reader: &Identity,
     until: Option<Version>,
 ) {
-    entry::mark(cache, entry, Durability::Batch, |marks| {
-        marks.outdate(reader, until, cache.next_use());
+    entry::mark(cache, entry, Durability::Batch, |metadata| {
+        metadata.outdate(reader, until, cache.next_use());
         true
     });
 }
@@ -198,8 +198,8 @@ pub(super) async fn objects_left(cache: &Cache, view: &View, objects: &[(&str, V
             .overtake(|key| change.concerns_record(identity, key));
         let is_older = |key: &RecordKey| {
             let entry = CacheEntry::Record(key.clone());
-            entry::is_marked(cache, &entry, |marks, version| {
-                marks.refusal.is_none() && version < left_at
+            entry::has_metadata(cache, &entry, |metadata, version| {
+                metadata.refusal.is_none() && version < left_at
             })
         };
         let first = RecordKey::of_object(identity, &change.target);
@@ -232,9 +232,9 @@ fn caller_for(view: &View, caller: &Caller) -> Caller {
 async fn event_comes(view: &View, change: &Change) -> bool {
     loop {
         let seen = view.version();
-        let standing = standing(view, change).await;
-        if standing != Standing::EventDue {
-            return standing == Standing::Current;
+        let coverage = coverage(view, change).await;
+        if coverage != Coverage::EventDue {
+            return coverage == Coverage::Current;
         }
         let moved = view.until(|state| {
             let gave_up = state.status.is_resting();
@@ -246,36 +246,36 @@ async fn event_comes(view: &View, change: &Change) -> bool {
     }
 }
 
-pub async fn standing(view: &View, change: &Change) -> Standing {
+pub async fn coverage(view: &View, change: &Change) -> Coverage {
     let Some(content) = view.content() else {
-        return Standing::Unknown;
+        return Coverage::Unknown;
     };
     if change
         .version()
         .is_some_and(|version| version <= content.head.version)
     {
-        return Standing::Current;
+        return Coverage::Current;
     }
     let key = object::key(&change.target.namespace, &change.target.name);
     // With other parameters, the rows of a Table may not be kept under their objects' names.
     let (Ok(row), true) = (content.rows.get(&key).await, view.key.extra.is_empty()) else {
-        return Standing::Unknown;
+        return Coverage::Unknown;
     };
     match (&change.state, row) {
-        (Became::Unknown, _) => Standing::Unknown,
-        (Became::Deleted { .. }, None) => Standing::Current,
-        (Became::Deleted { uid }, Some(row)) => {
+        (NewState::Unknown, _) => Coverage::Unknown,
+        (NewState::Deleted { .. }, None) => Coverage::Current,
+        (NewState::Deleted { uid }, Some(row)) => {
             let held = Object::parse(&row).unwrap_or_default().metadata.uid;
             match uid.is_empty() || held.is_empty() || held == *uid {
-                true => Standing::EventDue,
-                false => Standing::Current,
+                true => Coverage::EventDue,
+                false => Coverage::Current,
             }
         }
-        (Became::Version(..), Some(_)) => Standing::EventDue,
-        (Became::Version(_, object), None) => match selects(&view.key, &key, object.as_deref()) {
-            Some(true) => Standing::EventDue,
-            Some(false) => Standing::Current,
-            None => Standing::Unknown,
+        (NewState::Version(..), Some(_)) => Coverage::EventDue,
+        (NewState::Version(_, object), None) => match selects(&view.key, &key, object.as_deref()) {
+            Some(true) => Coverage::EventDue,
+            Some(false) => Coverage::Current,
+            None => Coverage::Unknown,
         },
     }
 }

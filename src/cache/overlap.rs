@@ -69,7 +69,7 @@ pub fn order(stored: Option<&Answer>, reply: &Reply, overtaken: bool, latest: bo
             Order::Newer
         };
     };
-    let refusal = stored.marks.refusal.as_ref();
+    let refusal = stored.metadata.refusal.as_ref();
     let stored_code = refusal.map_or(StatusCode::OK.as_u16(), |refusal| refusal.code);
     let is_lower = code == StatusCode::OK && (1..stored.version).contains(&version_in(reply));
     match (code == stored_code, is_lower, in_order) {
@@ -77,7 +77,7 @@ pub fn order(stored: Option<&Answer>, reply: &Reply, overtaken: bool, latest: bo
         (_, _, true) => Order::Newer,
         (true, true, false) => Order::Older,
         // A write has overtaken it, and its record has not caught up with that yet.
-        (true, false, false) if stored.marks.is_outdated(0) => Order::Unknown,
+        (true, false, false) if stored.metadata.is_outdated(0) => Order::Unknown,
         (true, false, false) => Order::Newer,
         (false, _, false) => Order::Unknown,
     }

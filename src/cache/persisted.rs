@@ -37,9 +37,9 @@ pub fn revision(cache: &Cache, object: &Target) -> Option<u64> {
         Some(view) => cache.views.get_or_create(view).persisted().ok()?.rows,
         None => {
             let record = cache.records.get(&record_of(object))?;
-            let marks = &record.answer.marks;
-            let is_plain = marks.refusal.is_none() && !marks.doubted;
-            (is_plain && record.set.is_on_flash()).then(|| record.set.snapshot().ok())??
+            let metadata = &record.answer.metadata;
+            let is_plain = metadata.refusal.is_none() && !metadata.needs_relist;
+            (is_plain && record.bucket.is_on_flash()).then(|| record.bucket.snapshot().ok())??
         }
     };
     let (bucket, sequence) = rows.id();
@@ -77,7 +77,7 @@ async fn persisted_record(cache: &Cache, key: &RecordKey) -> Result<Option<Vec<u
     let on_flash = cache
         .records
         .get(key)
-        .is_some_and(|record| record.set.is_on_flash());
+        .is_some_and(|record| record.bucket.is_on_flash());
     let unreadable = |_| Some(StoreError::Unreadable.to_string());
     match recall::by_key(cache, key)
         .await
@@ -101,7 +101,7 @@ impl View {
     pub(super) fn persisted(&self) -> Result<Content, NotStored> {
         self.read(|state| {
             let stored = state.contents.bucket().is_some_and(Bucket::is_on_flash)
-                && state.marks.refusal.is_none();
+                && state.metadata.refusal.is_none();
             let bypassed = state.status.bypassed_until(Instant::now()).is_some();
             let reason = || match state.status.last_result() {
                 Some(SyncResult::NoAnswer(Failure::Link(_))) => None,

@@ -28,9 +28,9 @@ pub fn pin(cache: &Arc<Cache>, object: &Target) -> bool {
     let view = view_of(cache, object).map(|key| cache.views.get_or_create(key));
     let key = record_of(object);
     let pin = |record: &mut Record| {
-        let marks = &mut record.answer.marks;
-        if !std::mem::replace(&mut marks.for_pods, true) {
-            marks.refusal.take_if(|refusal| refusal.code == 403);
+        let metadata = &mut record.answer.metadata;
+        if !std::mem::replace(&mut metadata.for_pods, true) {
+            metadata.refusal.take_if(|refusal| refusal.code == 403);
             record.save(&key, Durability::Batch);
         }
     };
@@ -44,14 +44,17 @@ fn pin_view(cache: &Arc<Cache>, view: &Arc<View>) {
     if view.read(|state| state.demand.is_pinned()) {
         return;
     }
-    let marks_changed = view.update(|state| {
+    let metadata_changed = view.update(|state| {
         state.demand.set_pinned(true);
         // A false 403 from before it was needed must not keep it from a boot.
-        let refusal = state.marks.refusal.take_if(|refusal| refusal.code == 403);
-        !std::mem::replace(&mut state.marks.for_pods, true) || refusal.is_some()
+        let refusal = state
+            .metadata
+            .refusal
+            .take_if(|refusal| refusal.code == 403);
+        !std::mem::replace(&mut state.metadata.for_pods, true) || refusal.is_some()
     });
     reflector::start(cache, view);
-    if marks_changed {
+    if metadata_changed {
         view.save(Durability::Batch);
     }
 }
@@ -69,8 +72,8 @@ pub fn unpin(cache: &Cache, object: &Target) -> bool {
     };
     let is_watched = view.update(|state| {
         state.demand.set_pinned(false);
-        state.marks.for_pods = state.demand.is_watched() && !stays;
-        state.marks.for_pods
+        state.metadata.for_pods = state.demand.is_watched() && !stays;
+        state.metadata.for_pods
     });
     if !is_watched && !stays {
         view.close_watchers();
@@ -83,7 +86,7 @@ pub fn unpin(cache: &Cache, object: &Target) -> bool {
 pub fn pinned(cache: &Cache) -> Vec<Target> {
     let mut pinned = Vec::new();
     cache.views.visit(&Identity::Node, |view| {
-        if view.read(|state| state.marks.for_pods) {
+        if view.read(|state| state.metadata.for_pods) {
             pinned.push(Target {
                 resource: view.key.resource.clone(),
                 namespace: view.key.selection.namespace.clone(),
@@ -93,7 +96,7 @@ pub fn pinned(cache: &Cache) -> Vec<Target> {
         }
     });
     cache.records.visit(&Identity::Node, |key, record| {
-        pinned.extend(record.answer.marks.for_pods.then(|| key.target()));
+        pinned.extend(record.answer.metadata.for_pods.then(|| key.target()));
     });
     pinned
 }

@@ -138,10 +138,10 @@ impl<'a> Read<'a> {
         page: Option<Page>,
         source: Source,
     ) -> Option<Self> {
-        let key = |form: &MediaType| ViewKey::new(&client.identity, asked, form);
+        let key = |media_type: &MediaType| ViewKey::new(&client.identity, asked, media_type);
         let (view, subset) = match source {
             Source::Shared => {
-                let is_plain = asked.forms[0] == MediaType::Full && asked.extra.is_empty();
+                let is_plain = asked.media_types[0] == MediaType::Full && asked.extra.is_empty();
                 (is_plain && cache.is_shared_resource(&asked.resource)).then_some(())?;
                 let selector = Selector::parse(&asked.resource, &asked.selection)?;
                 let selection = asked.selection.clone();
@@ -154,8 +154,8 @@ impl<'a> Read<'a> {
                     }),
                 )
             }
-            Source::Own if !pods::admits_view(cache, &key(&asked.forms[0])) => return None,
-            Source::Own => (cache.view(key(&asked.forms[0])).await, None),
+            Source::Own if !pods::admits_view(cache, &key(&asked.media_types[0])) => return None,
+            Source::Own => (cache.view(key(&asked.media_types[0])).await, None),
             Source::Wider => {
                 let wider = Box::pin(wider::views(cache, &client.identity, asked)).await;
                 wider
@@ -165,9 +165,10 @@ impl<'a> Read<'a> {
             }
         };
         let mut stored = Some(view.clone()).filter(|view| !view.is_absent());
-        for form in &asked.forms[1..] {
+        for media_type in &asked.media_types[1..] {
             if stored.is_none() && source == Source::Own {
-                stored = (cache.existing_view(&key(form)).await).filter(|view| !view.is_absent());
+                stored =
+                    (cache.existing_view(&key(media_type)).await).filter(|view| !view.is_absent());
             }
         }
         Some(Self {
@@ -202,7 +203,7 @@ impl<'a> Read<'a> {
         let is_followed = view.is_followed();
         view.read(|state| {
             let is_outdated_for = |reader: &Caller| {
-                (state.marks).is_outdated_for(&reader.identity, version.unwrap_or(0))
+                (state.metadata).is_outdated_for(&reader.identity, version.unwrap_or(0))
             };
             ViewFacts {
                 source: self.source,
@@ -245,7 +246,7 @@ impl<'a> Read<'a> {
             self.view = stored.clone();
         }
         let used = self.cache.next_use();
-        self.view.update_quietly(|state| state.marks.used = used);
+        self.view.update_quietly(|state| state.metadata.used = used);
     }
 
     /// Has the view followed for as long as this lasts.
@@ -303,12 +304,12 @@ impl<'a> Read<'a> {
             None => None,
         };
         let (view, stale) = (&self.view, recall::staleness(&self.cache, &self.view).await);
-        if let Some(refusal) = view.read(|it| it.marks.refusal.clone()) {
+        if let Some(refusal) = view.read(|it| it.metadata.refusal.clone()) {
             return Err(Unavailable::Refused(Box::new(stale.mark(refusal.reply()))));
         }
         let current = view.content().ok_or(Unavailable::Absent)?;
         // Events are never older than what the client has, but it may have lost the right to them.
-        let matters = state || view.read(|it| it.marks.unreviewed);
+        let matters = state || view.read(|it| it.metadata.unreviewed);
         if let Some(reason) = view.withheld(&self.caller().identity).filter(|_| matters) {
             return Err(Unavailable::Withheld(reason));
         }
@@ -328,9 +329,9 @@ impl<'a> Read<'a> {
             return paged(&self.view);
         }
         let mut views = Vec::new();
-        for form in &self.asked.forms {
+        for media_type in &self.asked.media_types {
             let view = cache
-                .existing_view(&ViewKey::new(identity, self.asked, form))
+                .existing_view(&ViewKey::new(identity, self.asked, media_type))
                 .await;
             views.extend(view.map(|view| (view, None)));
         }

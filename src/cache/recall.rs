@@ -23,8 +23,8 @@ pub struct Unreadable;
 type Found = Option<(Version, Reply)>;
 
 pub async fn get(cache: &Cache, identity: &Identity, get: &Get) -> Option<Reply> {
-    for form in &get.forms {
-        let key = RecordKey::new(identity, get, form);
+    for media_type in &get.media_types {
+        let key = RecordKey::new(identity, get, media_type);
         if let Some(reply) = by_key(cache, &key).await.ok()? {
             return Some(reply);
         }
@@ -68,7 +68,7 @@ pub(super) async fn by_key(cache: &Cache, key: &RecordKey) -> Result<Option<Repl
 
 pub(super) async fn staleness(cache: &Cache, view: &View) -> Stale {
     let floor = &cache.auth.floor;
-    let (followed, confirmed) = view.read(|it| (it.marks.followed, it.marks.confirmed));
+    let (followed, confirmed) = view.read(|it| (it.metadata.followed, it.metadata.confirmed));
     let confirmed = match view.phase() {
         Phase::Live => floor.last_heard(),
         _ if followed => confirmed.max(floor.earlier_run().await),
@@ -80,23 +80,25 @@ pub(super) async fn staleness(cache: &Cache, view: &View) -> Stale {
 async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable> {
     let needed = record::is_needed(cache, key);
     let record = cache.records.with(key, |record| {
-        record.answer.marks.used = cache.next_use();
+        record.answer.metadata.used = cache.next_use();
         record.clone()
     });
-    let Some(Record { set, answer }) = record else {
+    let Some(Record { bucket, answer }) = record else {
         return Ok(None);
     };
-    let Answer { version, marks, .. } = &answer;
+    let Answer {
+        version, metadata, ..
+    } = &answer;
     // What a view holds of the object may be older still.
-    if marks.withheld(&key.identity, *version, needed).is_some() && !marks.is_denied() {
-        return if marks.doubted {
+    if metadata.withheld(&key.identity, *version, needed).is_some() && !metadata.is_denied() {
+        return if metadata.needs_relist {
             Ok(None)
         } else {
             Err(Unreadable)
         };
     }
-    let read = async || set.snapshot()?.get(BODY).await?.ok_or(StoreError::Gone);
-    let reply = match &marks.refusal {
+    let read = async || bucket.snapshot()?.get(BODY).await?.ok_or(StoreError::Gone);
+    let reply = match &metadata.refusal {
         Some(refusal) => refusal.reply(),
         None => match read().await {
             Ok(body) => typed_reply(200, &answer.content_type, body.into()),
@@ -114,11 +116,11 @@ async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable
         },
     };
     let stale = Stale {
-        confirmed: marks.confirmed,
+        confirmed: metadata.confirmed,
     };
     // The versions of a lost history cannot be compared.
     Ok(Some((
-        if marks.doubted { 0 } else { *version },
+        if metadata.needs_relist { 0 } else { *version },
         stale.mark(reply),
     )))
 }
@@ -151,8 +153,9 @@ async fn from_views(
             };
             has_got || parts.as_ref().is_none_or(|parts| parts.iter().any(selects))
         };
-        let usable =
-            view.role.tier() == tier && view.key.form == key.form && view.key.extra == key.extra;
+        let usable = view.role.tier() == tier
+            && view.key.media_type == key.media_type
+            && view.key.extra == key.extra;
         if !usable
             || !view.key.may_hold(&key.namespace, &key.name)
             || view.is_refused()
@@ -167,14 +170,14 @@ async fn from_views(
         match content.rows.get(&row_key).await {
             Ok(Some(row)) if !has_read(&row) => {}
             Ok(Some(row)) => {
-                let object = if matches!(key.form, MediaType::Table(_)) {
+                let object = if matches!(key.media_type, MediaType::Table(_)) {
                     Object::of_row(&row)
                 } else {
                     Object::parse(&row)
                 };
                 let version = object.unwrap_or_default().metadata.version();
                 if found.as_ref().is_none_or(|(newest, _)| version > *newest) {
-                    let body = content.head.frame.alone(&row, version).into_owned();
+                    let body = content.head.header.alone(&row, version).into_owned();
                     found = Some((
                         version,
                         stale.mark(status::json_reply(StatusCode::OK, body)),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::failure::{Refusal, content_type};
 use super::key::{RecordKey, is_secret};
-use super::marks::Marks;
+use super::metadata::EntryMetadata;
 use super::quota::{self, pods};
 use super::view::{SEEDED, State};
 use super::{Cache, entry, get};
@@ -25,13 +25,14 @@ pub struct Answer {
     pub version: Version,
     /// The body's CRC-32 and length.
     digest: (u32, usize),
-    pub marks: Marks,
+    #[serde(rename = "marks")]
+    pub metadata: EntryMetadata,
 }
 
 impl Answer {
     /// It keeps its body while a 403 suspends it.
     pub fn has_body(&self) -> bool {
-        self.digest.1 > 0 || (self.marks.refusal.is_none() && self.version == SEEDED)
+        self.digest.1 > 0 || (self.metadata.refusal.is_none() && self.version == SEEDED)
     }
 }
 
@@ -48,14 +49,14 @@ pub struct Stored {
 
 #[derive(Clone)]
 pub struct Record {
-    pub set: Bucket,
+    pub bucket: Bucket,
     pub answer: Answer,
 }
 
 impl Record {
     /// Stores changed marks.
     pub fn save(&self, key: &RecordKey, durability: Durability) {
-        let _ = self.set.write(
+        let _ = self.bucket.write(
             &Stored {
                 key: key.clone(),
                 answer: self.answer.clone(),
@@ -68,8 +69,10 @@ impl Record {
 
 /// Whether a boot depends on the answer to this get.
 pub(super) fn is_needed(cache: &Cache, key: &RecordKey) -> bool {
-    let is_marked = cache.records.with(key, |it| it.answer.marks.for_pods) == Some(true);
-    is_marked || key.is_csi_node() || get::holder(cache, key).is_some_and(|view| view.is_needed())
+    let has_metadata = cache.records.with(key, |it| it.answer.metadata.for_pods) == Some(true);
+    has_metadata
+        || key.is_csi_node()
+        || get::holder(cache, key).is_some_and(|view| view.is_needed())
 }
 
 /// Records a 200 or a refusal, and returns whether that is news. The first answer to a question,
@@ -82,34 +85,37 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
     let old = cache
         .records
         .get(&key)
-        .filter(|record| !record.set.is_gone());
+        .filter(|record| !record.bucket.is_gone());
     let mut answer = old
         .as_ref()
         .map(|old| old.answer.clone())
         .unwrap_or_default();
-    let doubted = std::mem::take(&mut answer.marks.doubted);
+    let needs_relist = std::mem::take(&mut answer.metadata.needs_relist);
     let (version, digest) = if found {
         let digest = (crc32fast::hash(reply.body()), reply.body().len());
         (version_in(reply), digest)
     } else {
-        let known = if doubted { 0 } else { answer.version };
+        let known = if needs_relist { 0 } else { answer.version };
         (listed_version(cache, &key).max(known), (0, 0))
     };
-    let was_denied = answer.marks.is_denied();
-    let marks_changed = answer.marks.answered((!found).then(|| Refusal::of(reply)))
-        | answer.marks.caught_up(u64::MAX)
-        | doubted;
+    let was_denied = answer.metadata.is_denied();
+    let metadata_changed = answer
+        .metadata
+        .answered((!found).then(|| Refusal::of(reply)))
+        | answer.metadata.caught_up(u64::MAX)
+        | needs_relist;
     let changed = old.is_none()
-        || marks_changed
+        || metadata_changed
         || digest != answer.digest
         || (found && version != answer.version);
     (answer.version, answer.content_type, answer.digest) = (version, content_type(reply), digest);
-    (answer.marks.used, answer.marks.confirmed) = (cache.next_use(), cache.auth.floor.last_heard());
+    (answer.metadata.used, answer.metadata.confirmed) =
+        (cache.next_use(), cache.auth.floor.last_heard());
     if changed {
         cache.overlaps.overtake(|other| *other == key);
     }
 
-    let needed = key.is_csi_node() || answer.marks.for_pods;
+    let needed = key.is_csi_node() || answer.metadata.for_pods;
     if changed
         && !(admitted && quota::make_room(cache, Some(&key.identity), None, needed))
         && !needed
@@ -127,30 +133,32 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
     } else {
         Durability::Batch
     };
-    let new_set = || {
-        let set = cache
+    let new_bucket = || {
+        let bucket = cache
             .store
             .create(key.tier(), KIND, is_secret(&key.resource));
-        entry::charged(cache, set, &key.identity)
+        entry::charged(cache, bucket, &key.identity)
     };
-    let set = old.as_ref().map_or_else(new_set, |old| old.set.clone());
+    let bucket = old
+        .as_ref()
+        .map_or_else(new_bucket, |old| old.bucket.clone());
     let stored = Stored { key, answer };
     let row = [(BODY, found.then_some(&reply.body()[..]))];
-    if changed && set.write(&stored, row, durability).is_err() {
+    if changed && bucket.write(&stored, row, durability).is_err() {
         // For a boot, the answer before is better than none.
         if old.is_none() || !needed {
-            set.remove();
+            bucket.remove();
             cache.records.remove(&stored.key);
         }
         return true;
     }
     let record = Record {
-        set: set.clone(),
+        bucket: bucket.clone(),
         answer: stored.answer,
     };
     cache.records.insert(stored.key, record);
     if commits {
-        set.commit().await;
+        bucket.commit().await;
     }
     changed
 }
@@ -158,7 +166,12 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
 /// The newest version that the identity has listed of a record's resource.
 fn listed_version(cache: &Cache, key: &RecordKey) -> Version {
     let views = cache.views.of(&key.identity, &key.resource);
-    let version = |state: &State| state.contents.version().filter(|_| !state.marks.doubted);
+    let version = |state: &State| {
+        state
+            .contents
+            .version()
+            .filter(|_| !state.metadata.needs_relist)
+    };
     views
         .iter()
         .filter_map(|view| view.read(version))

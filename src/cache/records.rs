@@ -30,22 +30,22 @@ impl Records {
     }
 
     /// Takes what an earlier run stored, unless this run has already got further.
-    pub fn adopt(&self, set: Bucket, Stored { key, answer }: Stored) {
+    pub fn adopt(&self, bucket: Bucket, Stored { key, answer }: Stored) {
         match self.contains(&key) {
-            true => set.remove(),
-            false => self.insert(key, Record { set, answer }),
+            true => bucket.remove(),
+            false => self.insert(key, Record { bucket, answer }),
         }
     }
 
     pub fn remove(&self, key: &RecordKey) {
         if let Some(record) = self.0.lock().remove(key) {
-            record.set.remove();
+            record.bucket.remove();
         }
     }
 
     /// Forgets those that the store no longer holds.
     pub fn drop_lost(&self) {
-        self.0.lock().retain(|_, record| !record.set.is_gone());
+        self.0.lock().retain(|_, record| !record.bucket.is_gone());
     }
 
     pub fn count(&self) -> usize {

@@ -13,7 +13,7 @@ use super::view::{Phase, SEEDED, SyncRequest, View};
 use super::{Cache, get, rights};
 use crate::api::path::Resource;
 use crate::auth::{Caller, Identity};
-use crate::host::next_beat;
+use crate::host::next_tick;
 use crate::store::Durability;
 use crate::upstream::Credential;
 
@@ -40,8 +40,8 @@ pub async fn run(cache: Arc<Cache>) {
         }
         tokio::select! {
             _ = link.changed() => {}
-            () = cache.doubts.notified() => {}
-            () = sleep_until(next_beat(INTERVAL)) => {}
+            () = cache.relist_needed.notified() => {}
+            () = sleep_until(next_tick(INTERVAL)) => {}
         }
     }
 }
@@ -53,30 +53,30 @@ pub fn is_built_in(resource: &Resource) -> bool {
 
 /// The server has gone back in time, as after a restore. It soon passes the versions of what
 /// else is stored, which could then not tell.
-pub(super) fn doubt_all(cache: &Cache, but: Option<&View>) {
+pub(super) fn invalidate_all(cache: &Cache, but: Option<&View>) {
     for identity in entry::identities(cache) {
         for entry in entry::all_of(cache, &identity) {
-            let is_doubtful = match &entry {
+            let is_suspect = match &entry {
                 CacheEntry::View(view) => {
                     but.is_none_or(|witness| witness.key != view.key)
                         && view.version() > Some(SEEDED)
                 }
                 CacheEntry::Record(key) => !key.resource.plural.is_empty(),
             };
-            if is_doubtful {
+            if is_suspect {
                 if let CacheEntry::View(view) = &entry {
                     // It is listed anew: at once if it has a reflector, and else before it is next followed.
                     let relist = (view.phase() != Phase::Idle).then_some(SyncRequest::Relist);
                     view.update(|state| state.status.request(relist));
                 }
-                entry::mark(cache, &entry, Durability::Now, |marks| {
-                    marks.doubted = true;
+                entry::mark(cache, &entry, Durability::Now, |metadata| {
+                    metadata.needs_relist = true;
                     true
                 });
             }
         }
     }
-    cache.doubts.notify_one();
+    cache.relist_needed.notify_one();
 }
 
 /// Brings a view to the server's latest state.
@@ -98,8 +98,8 @@ async fn refresh_all(cache: &Arc<Cache>, identity: &Identity) {
     rights::review_when_due(cache, &caller).await;
     let mut entries = entry::all_of(cache, identity);
     entries.retain(|entry| {
-        entry::is_marked(cache, entry, |marks, version| {
-            (marks.doubted || marks.is_outdated(version)) && !marks.is_denied()
+        entry::has_metadata(cache, entry, |metadata, version| {
+            (metadata.needs_relist || metadata.is_outdated(version)) && !metadata.is_denied()
         })
     });
     let mut views = Vec::new();
@@ -121,7 +121,7 @@ fn is_worth_a_list(view: &View) -> bool {
         let was_just_listed = is_large && state.contents.was_listed_within(LARGE_VIEW_INTERVAL);
         match state.status.phase() {
             // A reflector lists a doubted view by itself.
-            phase if state.marks.doubted => phase == Phase::Idle,
+            phase if state.metadata.needs_relist => phase == Phase::Idle,
             // It did not fit the store, and may never. Its next client will find out.
             Phase::Idle if state.status.was_bypassed() => false,
             _ => !was_just_listed,

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
-use super::labels::Labels;
+use super::labels::LabelDigests;
 use super::pager::{Item, Paged, Pager};
 use super::refresh::{self, is_built_in};
 use super::siblings::Siblings;
+use super::upstream_watch::UpstreamWatch;
 use super::view::{self, Head, View};
 use super::{Cache, entry, monotonic, quota};
 use crate::api::Version;
@@ -82,7 +82,7 @@ struct Relist<'a> {
     replayed: Option<Version>,
     settled: BTreeSet<String>,
     deleted: Vec<String>,
-    labels: Labels,
+    labels: LabelDigests,
     /// An object has a lower version than it had.
     rolled_back: bool,
     siblings: Siblings<'a>,
@@ -105,12 +105,12 @@ async fn fill(
     cache: &Arc<Cache>,
     view: &View,
     caller: &Caller,
-    set: &Bucket,
+    bucket: &Bucket,
     latest: bool,
 ) -> Result<(), Failure> {
     let stored = view.version().filter(|&version| version > 0 && !latest);
     let mut pager = Pager::new(cache, view, caller, stored);
-    let mut relist = Relist::begin(cache, view, caller, set).await?;
+    let mut relist = Relist::begin(cache, view, caller, bucket).await?;
     let mut next_replay = Instant::now() + REPLAY_INTERVAL;
     loop {
         match pager.next().await? {
@@ -123,7 +123,7 @@ async fn fill(
             }
             Paged::Restart => {
                 drop(relist);
-                relist = Relist::begin(cache, view, caller, set).await?;
+                relist = Relist::begin(cache, view, caller, bucket).await?;
             }
             Paged::Pause if Instant::now() < next_replay || !view.key.can_be_followed() => {}
             Paged::Pause => {
@@ -150,7 +150,7 @@ async fn fill(
     Box::pin(cache.cluster.claimed()).await;
     relist
         .publish(Head {
-            frame: Arc::new(pager.frame),
+            header: Arc::new(pager.header),
             version,
             changed: version,
             warnings: pager.warnings,
@@ -163,9 +163,9 @@ impl<'a> Relist<'a> {
         cache: &'a Arc<Cache>,
         view: &'a View,
         caller: &'a Caller,
-        set: &Bucket,
+        bucket: &Bucket,
     ) -> Result<Self, StoreError> {
-        let old_rows = set.snapshot()?;
+        let old_rows = bucket.snapshot()?;
         let before = Before::of(&old_rows).await?;
         Ok(Self {
             cache,
@@ -173,11 +173,11 @@ impl<'a> Relist<'a> {
             caller,
             old_rows,
             before,
-            stage: set.stage()?,
+            stage: bucket.stage()?,
             replayed: None,
             settled: BTreeSet::new(),
             deleted: Vec::new(),
-            labels: Labels::default(),
+            labels: LabelDigests::default(),
             rolled_back: false,
             siblings: Siblings::of(cache, view),
         })
@@ -191,7 +191,7 @@ impl<'a> Relist<'a> {
         self.siblings
             .note(&item.key, Some(&item.json), item.version)
             .await;
-        if self.view.key.form == MediaType::Full
+        if self.view.key.media_type == MediaType::Full
             && self.view.version() > Some(item.version.max(view::SEEDED))
             && let Some(old) = self.old_rows.get(&item.key).await?
         {
@@ -218,7 +218,7 @@ impl<'a> Relist<'a> {
     /// Stages the events since the first page. They have the last word on their objects, whichever
     /// version the page with that object has, as long as they reach as far as the last page.
     async fn replay(&mut self, first: Version) -> Result<(), Failure> {
-        let mut events = Events::open(
+        let mut events = UpstreamWatch::open(
             self.cache,
             self.view,
             self.caller,
@@ -275,10 +275,13 @@ impl<'a> Relist<'a> {
         quota::room_for(cache, view)?;
 
         let (old, unsuspended) = view.update_quietly(|state| {
-            state.marks.confirmed = cache.auth.floor.last_heard();
-            (state.contents.head().cloned(), state.marks.answered(None))
+            state.metadata.confirmed = cache.auth.floor.last_heard();
+            (
+                state.contents.head().cloned(),
+                state.metadata.answered(None),
+            )
         });
-        let is_alike = |old: &Arc<Head>| old.frame == head.frame && old.version != view::SEEDED;
+        let is_alike = |old: &Arc<Head>| old.header == head.header && old.version != view::SEEDED;
         let unchanged = stage.is_empty() && old.as_ref().is_some_and(is_alike);
         let went_back = rolled_back || old.as_ref().is_some_and(|old| head.version < old.version);
         // An object may have come and gone between two equal lists, but not if they hold the only
@@ -291,10 +294,11 @@ impl<'a> Relist<'a> {
             head.changed = old.changed;
         }
         let is_first = old.as_ref().is_none_or(|old| old.version == view::SEEDED);
-        let doubted = view.update_quietly(|state| std::mem::take(&mut state.marks.doubted));
+        let needs_relist =
+            view.update_quietly(|state| std::mem::take(&mut state.metadata.needs_relist));
         // After a crash the old version would be resumed from, once the server had reached it again.
-        let diverged = went_back || (doubted && seamless.is_none());
-        let durability = if unchanged && !doubted && !diverged && !unsuspended {
+        let diverged = went_back || (needs_relist && seamless.is_none());
+        let durability = if unchanged && !needs_relist && !diverged && !unsuspended {
             Durability::Whenever
         } else if is_first
             || diverged
@@ -313,8 +317,8 @@ impl<'a> Relist<'a> {
                 old.version,
                 head.version
             );
-            if !doubted && head.version > 0 && is_built_in(&view.key.resource) {
-                refresh::doubt_all(cache, Some(view));
+            if !needs_relist && head.version > 0 && is_built_in(&view.key.resource) {
+                refresh::invalidate_all(cache, Some(view));
             }
         }
 

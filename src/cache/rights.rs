@@ -31,7 +31,7 @@ const REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One identity's recent refusals and reviews.
 #[derive(Default)]
-struct Account {
+struct Reviews {
     /// The last that the server has taken, for when none of its pods has a token on record.
     caller: Option<Caller>,
     refusals: VecDeque<(u32, Instant)>,
@@ -42,7 +42,7 @@ struct Account {
     reviewed: Option<Instant>,
 }
 
-impl Account {
+impl Reviews {
     /// Notes the refusal, and returns whether it is news.
     fn refused(&mut self, request: u32, now: Instant) -> bool {
         self.refusals.retain(|(_, at)| now < *at + REFUSAL_AGE);
@@ -71,10 +71,10 @@ impl Account {
 }
 
 #[derive(Default)]
-pub struct Rights(Mutex<HashMap<Identity, Account>>);
+pub struct Rights(Mutex<HashMap<Identity, Reviews>>);
 
 impl Rights {
-    fn with<T>(&self, identity: &Identity, change: impl FnOnce(&mut Account) -> T) -> T {
+    fn with<T>(&self, identity: &Identity, change: impl FnOnce(&mut Reviews) -> T) -> T {
         change(self.0.lock().entry(identity.clone()).or_default())
     }
 
@@ -88,13 +88,13 @@ impl Rights {
 }
 
 /// Something that is served offline on the strength of a right.
-enum Holding {
+enum Permission {
     Entry(CacheEntry),
     /// To a part of a shared view.
     Grant(Right),
 }
 
-impl Holding {
+impl Permission {
     fn attributes(&self) -> Attributes {
         match self {
             Self::Entry(CacheEntry::View(view)) => {
@@ -124,9 +124,9 @@ pub fn interned(cache: &Cache, caller: Caller) -> Caller {
 
 /// Notes that a request was not refused. `request` is a digest of its method and URI.
 pub fn was_allowed(cache: &Cache, caller: &Caller, request: u32) {
-    cache.rights.with(&caller.identity, |account| {
-        account.caller = Some(caller.clone());
-        account.refusals.retain(|(known, _)| *known != request);
+    cache.rights.with(&caller.identity, |reviews| {
+        reviews.caller = Some(caller.clone());
+        reviews.refusals.retain(|(known, _)| *known != request);
     });
 }
 
@@ -137,13 +137,13 @@ pub async fn was_forbidden(cache: Arc<Cache>, caller: Caller, request: u32) {
         return;
     }
     cache.loaded().await;
-    let (served, _) = holdings(&cache, &caller.identity).await;
-    let digest = |holding: &Holding| holding.attributes().digest();
+    let (served, _) = permissions(&cache, &caller.identity).await;
+    let digest = |permission: &Permission| permission.attributes().digest();
     let (mut unaffected, suspect): (Vec<_>, Vec<_>) =
-        cache.rights.with(&caller.identity, |account| {
-            account.caller = Some(caller.clone());
-            let is_news = account.refused(request, Instant::now());
-            let earlier = std::mem::take(&mut account.unaffected);
+        cache.rights.with(&caller.identity, |reviews| {
+            reviews.caller = Some(caller.clone());
+            let is_news = reviews.refused(request, Instant::now());
+            let earlier = std::mem::take(&mut reviews.unaffected);
             served
                 .into_iter()
                 .partition(|it| !is_news && earlier.contains(&digest(it)))
@@ -156,7 +156,7 @@ pub async fn was_forbidden(cache: Arc<Cache>, caller: Caller, request: u32) {
         let digests = unaffected.iter().map(digest).collect();
         cache
             .rights
-            .with(&caller.identity, |account| account.unaffected = digests);
+            .with(&caller.identity, |reviews| reviews.unaffected = digests);
     }
 }
 
@@ -165,28 +165,28 @@ pub(super) async fn review_when_due(cache: &Cache, caller: &Caller) {
     if cache.upstream.ready_for().is_zero() {
         return;
     }
-    let (served, suspended) = holdings(cache, &caller.identity).await;
+    let (served, suspended) = permissions(cache, &caller.identity).await;
     review(cache, caller, &suspended, Unanswered::Leave).await;
     let is_a_secret =
-        |it: &Holding| matches!(it, Holding::Entry(entry) if is_secret(entry.resource()));
+        |it: &Permission| matches!(it, Permission::Entry(entry) if is_secret(entry.resource()));
     let now = Instant::now();
     if served.iter().any(is_a_secret)
         && cache
             .rights
-            .with(&caller.identity, |account| account.is_review_due(now))
+            .with(&caller.identity, |reviews| reviews.is_review_due(now))
         && !review(cache, caller, &served, Unanswered::Leave)
             .await
             .contains(&None)
     {
         cache
             .rights
-            .with(&caller.identity, |account| account.reviewed = Some(now));
+            .with(&caller.identity, |reviews| reviews.reviewed = Some(now));
     }
 }
 
 /// Those that are served, 404s too, and those that are not for want of the right. Discovery is open to
 /// all, and the node's right to a shared view is not its readers' concern.
-async fn holdings(cache: &Cache, identity: &Identity) -> (Vec<Holding>, Vec<Holding>) {
+async fn permissions(cache: &Cache, identity: &Identity) -> (Vec<Permission>, Vec<Permission>) {
     let rights = cache.auth.grants.rights(identity).await;
     let entries = entry::all_of(cache, identity).into_iter().filter(|entry| {
         let is_shared = matches!(entry, CacheEntry::View(view) if view.is_shared());
@@ -194,16 +194,16 @@ async fn holdings(cache: &Cache, identity: &Identity) -> (Vec<Holding>, Vec<Hold
             && !is_shared
             && !entry::is_needed(cache, entry)
             && (entry::has_objects(cache, entry)
-                || entry::is_marked(cache, entry, |marks, _| !marks.is_denied()))
+                || entry::has_metadata(cache, entry, |metadata, _| !metadata.is_denied()))
     });
     let all = entries
-        .map(Holding::Entry)
-        .chain(rights.into_iter().map(Holding::Grant));
-    all.partition(|holding| match holding {
-        Holding::Entry(entry) => !entry::is_marked(cache, entry, |marks, _| {
-            marks.unreviewed || marks.is_denied()
+        .map(Permission::Entry)
+        .chain(rights.into_iter().map(Permission::Grant));
+    all.partition(|permission| match permission {
+        Permission::Entry(entry) => !entry::has_metadata(cache, entry, |metadata, _| {
+            metadata.unreviewed || metadata.is_denied()
         }),
-        Holding::Grant(right) => !right.suspended,
+        Permission::Grant(right) => !right.suspended,
     })
 }
 
@@ -211,33 +211,33 @@ async fn holdings(cache: &Cache, identity: &Identity) -> (Vec<Holding>, Vec<Hold
 async fn review(
     cache: &Cache,
     caller: &Caller,
-    holdings: &[Holding],
+    permissions: &[Permission],
     unanswered: Unanswered,
 ) -> Vec<Option<bool>> {
     let (identity, now) = (&caller.identity, Instant::now());
     let affords = cache
         .rights
-        .with(identity, |account| account.pay(holdings.len(), now));
+        .with(identity, |reviews| reviews.pay(permissions.len(), now));
     let deadline = now + REVIEW_TIMEOUT;
-    let verdict = async |holding: &Holding| {
+    let verdict = async |permission: &Permission| {
         (affords && Instant::now() < deadline).then_some(())?;
-        let asked = holding.attributes().are_allowed(&cache.upstream, caller);
+        let asked = permission.attributes().are_allowed(&cache.upstream, caller);
         let verdict = timeout_at(deadline, asked).await.ok()?;
         if verdict == Err(Some(StatusCode::UNAUTHORIZED)) {
-            cache.rights.with(identity, |account| account.caller = None);
+            cache.rights.with(identity, |reviews| reviews.caller = None);
         }
         verdict.ok()
     };
     let mut verdicts = Vec::new();
-    for some in holdings.chunks(AT_ONCE) {
+    for some in permissions.chunks(AT_ONCE) {
         verdicts.extend(join_all(some.iter().map(&verdict)).await);
     }
     let (mut changed, mut rights) = (Vec::new(), Vec::new());
-    for (holding, &allowed) in holdings.iter().zip(&verdicts) {
-        match holding {
+    for (permission, &allowed) in permissions.iter().zip(&verdicts) {
+        match permission {
             _ if allowed.is_none() && unanswered == Unanswered::Leave => {}
-            Holding::Entry(entry) => changed.extend(take_verdict(cache, entry, allowed)),
-            Holding::Grant(right) => rights.push((right, allowed)),
+            Permission::Entry(entry) => changed.extend(take_verdict(cache, entry, allowed)),
+            Permission::Grant(right) => rights.push((right, allowed)),
         }
     }
     cache.auth.grants.take_verdicts(identity, &rights).await;
@@ -248,10 +248,10 @@ async fn review(
 /// Returns the entry's set, if that must be committed.
 fn take_verdict(cache: &Cache, entry: &CacheEntry, allowed: Option<bool>) -> Option<Bucket> {
     match allowed {
-        Some(true) => entry::mark(cache, entry, Durability::Now, |marks| {
-            match marks.is_denied() {
-                true => marks.answered(None),
-                false => std::mem::take(&mut marks.unreviewed),
+        Some(true) => entry::mark(cache, entry, Durability::Now, |metadata| {
+            match metadata.is_denied() {
+                true => metadata.answered(None),
+                false => std::mem::take(&mut metadata.unreviewed),
             }
         }),
         Some(false) => {
@@ -264,8 +264,8 @@ fn take_verdict(cache: &Cache, entry: &CacheEntry, allowed: Option<bool>) -> Opt
             );
             entry::deny(cache, entry, &status::forbidden(&message))
         }
-        None => entry::mark(cache, entry, Durability::Now, |marks| {
-            !std::mem::replace(&mut marks.unreviewed, true)
+        None => entry::mark(cache, entry, Durability::Now, |metadata| {
+            !std::mem::replace(&mut metadata.unreviewed, true)
         }),
     }
 }
@@ -276,26 +276,26 @@ mod tests {
 
     #[test]
     fn a_repeated_refusal_is_no_news_for_an_hour() {
-        let (mut account, start) = (Account::default(), Instant::now());
-        assert!(account.refused(1, start) && account.refused(2, start));
-        assert!(!account.refused(1, start + REFUSAL_AGE / 2));
-        assert!(account.refused(1, start + REFUSAL_AGE));
+        let (mut reviews, start) = (Reviews::default(), Instant::now());
+        assert!(reviews.refused(1, start) && reviews.refused(2, start));
+        assert!(!reviews.refused(1, start + REFUSAL_AGE / 2));
+        assert!(reviews.refused(1, start + REFUSAL_AGE));
     }
 
     #[test]
     fn endless_refusals_buy_one_review_a_second() {
-        let (mut account, start) = (Account::default(), Instant::now());
+        let (mut reviews, start) = (Reviews::default(), Instant::now());
         let at = |tenths: u64| start + Duration::from_millis(100 * tenths);
-        let afforded = (0..36_000).filter(|&tenths| account.pay(10, at(tenths)));
+        let afforded = (0..36_000).filter(|&tenths| reviews.pay(10, at(tenths)));
         assert_eq!(afforded.count() * 10, 4630);
     }
 
     #[test]
     fn secrets_are_reviewed_at_the_start_and_then_hourly() {
-        let (mut account, start) = (Account::default(), Instant::now());
-        assert!(account.is_review_due(start));
-        account.reviewed = Some(start);
-        assert!(!account.is_review_due(start + Duration::from_secs(3599)));
-        assert!(account.is_review_due(start + Duration::from_secs(3600)));
+        let (mut reviews, start) = (Reviews::default(), Instant::now());
+        assert!(reviews.is_review_due(start));
+        reviews.reviewed = Some(start);
+        assert!(!reviews.is_review_due(start + Duration::from_secs(3599)));
+        assert!(reviews.is_review_due(start + Duration::from_secs(3600)));
     }
 }

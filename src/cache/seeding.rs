@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::confirm::{self, Unconfirmed, Want};
 use super::key::{RecordKey, Role, ViewKey, is_secret};
-use super::marks::Marks;
+use super::metadata::EntryMetadata;
 use super::record::{self, Answer, Record};
 use super::view::{self, Head, Phase, SEEDED, View};
 use super::{Cache, entry, get};
@@ -18,7 +18,7 @@ use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::api::{JSON, Version, status};
 use crate::auth::{Caller, Identity};
-use crate::store::{Bucket, ClusterMarks, Durability, Stage, StoreError, Tier};
+use crate::store::{Bucket, ClusterIdentity, Durability, Stage, StoreError, Tier};
 use crate::upstream::{Backoff, Credential, Outgoing};
 
 const CLEAR_TIMEOUT: Duration = Duration::from_secs(4);
@@ -35,7 +35,7 @@ pub struct Seeding<'a> {
 pub struct Draft<'a> {
     cache: &'a Cache,
     view: Arc<View>,
-    set: Unclaimed,
+    bucket: Unclaimed,
     stage: Stage,
 }
 
@@ -43,7 +43,7 @@ struct Unclaimed(Option<Bucket>);
 
 impl Drop for Unclaimed {
     fn drop(&mut self) {
-        self.0.take().inspect(|set| set.remove());
+        self.0.take().inspect(|bucket| bucket.remove());
     }
 }
 
@@ -75,12 +75,12 @@ impl<'a> Seeding<'a> {
         if view.bucket().is_some() {
             return Ok(None);
         }
-        let set = entry::new_bucket(cache, &view);
+        let bucket = entry::new_bucket(cache, &view);
         Ok(Some(Draft {
             cache,
             view,
-            stage: set.stage()?,
-            set: Unclaimed(Some(set)),
+            stage: bucket.stage()?,
+            bucket: Unclaimed(Some(bucket)),
         }))
     }
 
@@ -90,28 +90,28 @@ impl<'a> Seeding<'a> {
         if view.bucket().is_some() {
             return Ok(());
         }
-        let frame = ListHeader {
+        let header = ListHeader {
             kind: format!("{kind}List"),
             api_version: view.key.resource.api_version.clone(),
             column_definitions: None,
         };
-        let mut marks = Marks::default();
+        let mut metadata = EntryMetadata::default();
         // So that it leaves with its last pod, even if the pods could not be imported.
-        marks.for_pods = view.role == Role::Mounted && is_secret(&view.key.resource);
+        metadata.for_pods = view.role == Role::Mounted && is_secret(&view.key.resource);
         let stored = view::Stored {
             key: view.key.clone(),
             head: Arc::new(Head {
-                frame: Arc::new(frame),
+                header: Arc::new(header),
                 version: SEEDED,
                 changed: SEEDED,
                 warnings: Vec::new(),
             }),
-            marks,
+            metadata,
         };
         draft.stage.publish(&stored, Durability::Batch)?;
-        let set = draft.set.0.take().ok_or(StoreError::Gone)?;
-        self.uncommitted.push(set.clone());
-        view.adopt(set, stored);
+        let bucket = draft.bucket.0.take().ok_or(StoreError::Gone)?;
+        self.uncommitted.push(bucket.clone());
+        view.adopt(bucket, stored);
         Ok(())
     }
 
@@ -154,24 +154,25 @@ impl<'a> Seeding<'a> {
         if self.cache.records.contains(&key) {
             return Ok(());
         }
-        let set = self
+        let bucket = self
             .cache
             .store
             .create(key.tier(), record::KIND, is_secret(&key.resource));
         let mut answer = Answer::default();
         (answer.content_type, answer.version) = (JSON.into(), SEEDED);
         let stored = record::Stored { key, answer };
-        set.write(&stored, [(record::BODY, Some(body))], Durability::Batch)
-            .inspect_err(|_| set.remove())?;
-        self.uncommitted.push(set.clone());
-        self.cache.records.adopt(set, stored);
+        bucket
+            .write(&stored, [(record::BODY, Some(body))], Durability::Batch)
+            .inspect_err(|_| bucket.remove())?;
+        self.uncommitted.push(bucket.clone());
+        self.cache.records.adopt(bucket, stored);
         Ok(())
     }
 
     /// Returns once all that was taken in is on flash.
     pub async fn commit(&mut self) {
-        for set in std::mem::take(&mut self.uncommitted) {
-            set.commit().await;
+        for bucket in std::mem::take(&mut self.uncommitted) {
+            bucket.commit().await;
         }
     }
 }
@@ -215,7 +216,7 @@ pub async fn start_afresh(cache: &Cache) -> bool {
     let cleared = cache.forget_all();
     let on_flash = timeout(CLEAR_TIMEOUT, cleared).await.is_ok();
     if on_flash && !cache.upstream.link().serves(&Credential::Node) {
-        cache.store.set_cluster(ClusterMarks::default());
+        cache.store.set_cluster(ClusterIdentity::default());
     }
     on_flash
 }
@@ -245,7 +246,7 @@ pub async fn replace_seeded(cache: &Arc<Cache>) {
             cache
                 .records
                 .visit(&identity, |key, Record { answer, .. }| {
-                    let is_seeded = answer.version == SEEDED && answer.marks.refusal.is_none();
+                    let is_seeded = answer.version == SEEDED && answer.metadata.refusal.is_none();
                     records.extend(is_seeded.then(|| key.clone()));
                 });
         }

@@ -10,13 +10,13 @@ use tokio::time::Instant;
 
 use super::Cache;
 use super::key::ViewKey;
-use super::labels::Labels;
+use super::labels::LabelDigests;
 use super::view::View;
 use crate::api::Version;
 use crate::api::media_type::MediaType;
 use crate::api::path::Resource;
 use crate::api::request::{Collection, Selection};
-use crate::api::selector::Facets;
+use crate::api::selector::Labels;
 use crate::api::watch::{Event, EventType};
 use crate::auth::Identity;
 use crate::store::StoreError;
@@ -47,7 +47,7 @@ impl Sharing {
 pub(super) async fn replaced_by(
     view: &View,
     events: &[Event],
-    labels: &mut Labels,
+    labels: &mut LabelDigests,
 ) -> Result<Vec<(Version, Bytes)>, StoreError> {
     let mut replaced = Vec::new();
     if !view.is_shared() {
@@ -68,7 +68,7 @@ pub(super) async fn replaced_by(
             }
         };
         let differs =
-            |previous: &Bytes| !by_labels || Facets::of(previous) != Facets::of(&event.object);
+            |previous: &Bytes| !by_labels || Labels::of(previous) != Labels::of(&event.object);
         replaced.extend(
             previous
                 .filter(differs)

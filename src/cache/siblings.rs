@@ -8,8 +8,8 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::Cache;
-use super::change::{Became, Change};
-use super::monotonic::{self, AWAITED, FOLLOW_ON, Standing, standing};
+use super::change::{Change, NewState};
+use super::monotonic::{self, AWAITED, Coverage, FOLLOW_ON, coverage};
 use super::view::{State, View};
 use crate::api::Version;
 use crate::auth::Identity;
@@ -29,7 +29,7 @@ impl<'a> Siblings<'a> {
         };
         let rests = |state: &State| {
             !state.demand.is_followed(Instant::now())
-                && state.marks.refusal.is_none()
+                && state.metadata.refusal.is_none()
                 && !state.status.is_unwatchable()
         };
         others.retain(|other| {
@@ -52,13 +52,13 @@ impl<'a> Siblings<'a> {
         }
         let mut change = Change::of_row(&self.view.key.resource, key);
         change.state = match row {
-            Some(row) => Became::Version(version, Some(Bytes::copy_from_slice(row))),
-            None => Became::Deleted { uid: String::new() },
+            Some(row) => NewState::Version(version, Some(Bytes::copy_from_slice(row))),
+            None => NewState::Deleted { uid: String::new() },
         };
         for other in std::mem::take(&mut self.others) {
             if is_older(&other)
                 && change.concerns_view(&other.key)
-                && standing(&other, &change).await != Standing::Current
+                && coverage(&other, &change).await != Coverage::Current
             {
                 self.follow(other);
             } else {

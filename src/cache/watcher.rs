@@ -17,7 +17,7 @@ pub enum Step {
     /// The events after the cursor cannot be had; the oldest that can come after this version.
     Gone(Version),
     /// The client should watch again.
-    Dismissed,
+    Closed,
 }
 
 pub struct Watcher {
@@ -117,7 +117,7 @@ impl Watcher {
         };
         let (step, cursor) = tokio::select! {
             biased;
-            () = online => (Step::Dismissed, self.cursor),
+            () = online => (Step::Closed, self.cursor),
             step = self.view.until(|state| self.step(state)) => step,
         };
         self.cursor = cursor;
@@ -132,7 +132,7 @@ impl Watcher {
         } else if let Some(last) = events.last().map(|event| event.version) {
             Some((Step::Events(events), last))
         } else if state.demand.has_closed(self.since) {
-            Some((Step::Dismissed, self.cursor))
+            Some((Step::Closed, self.cursor))
         } else {
             (watch_cache.bookmark > self.cursor).then_some((Step::Bookmark, watch_cache.bookmark))
         }

@@ -20,7 +20,7 @@ pub(super) async fn views(
     identity: &Identity,
     asked: &Collection,
 ) -> Vec<(Arc<View>, Subset)> {
-    let key = ViewKey::new(identity, asked, &asked.forms[0]);
+    let key = ViewKey::new(identity, asked, &asked.media_types[0]);
     // kubelet deletes what its lists lack, so only the boot file may answer those.
     if key.role(&cache.node).tier() == Tier::Boot || !asked.extra.is_empty() {
         return Vec::new();
@@ -34,7 +34,12 @@ pub(super) async fn views(
     {
         views.push(shared);
     }
-    let preference = |view: &View| asked.forms.iter().position(|it| *it == view.key.form);
+    let preference = |view: &View| {
+        asked
+            .media_types
+            .iter()
+            .position(|it| *it == view.key.media_type)
+    };
     views.retain(|view| {
         view.read(|state| state.contents.listed_version().is_some())
             && preference(view).is_some()
@@ -56,7 +61,7 @@ pub(super) async fn views(
 
 fn subset(view: &View, asked: &Selection) -> Option<Subset> {
     let (resource, selection) = (&view.key.resource, view.key.selection.narrowed_to(asked)?);
-    let selector = match view.key.form {
+    let selector = match view.key.media_type {
         MediaType::Full => Selector::parse_for_snapshot(resource, &selection)?,
         _ => Selector::parse(resource, &selection).filter(Selector::needs_only_metadata)?,
     };

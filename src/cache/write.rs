@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hyper::{Method, StatusCode};
 use tokio::time::Instant;
 
-use super::change::{Became, Change};
+use super::change::{Change, NewState};
 use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, is_replicated};
 use super::monotonic::{self, AWAITED};
@@ -76,14 +76,14 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
         .overtake(|key| change.concerns_record(identity, key));
     let key = RecordKey::of_object(identity, &change.target);
     match &change.state {
-        Became::Version(version, Some(object)) => {
+        NewState::Version(version, Some(object)) => {
             let entry = CacheEntry::Record(key.clone());
             // An object in the reply to a delete may be gone, or waiting for its finalizers.
             let replaces = !pending.deletes
                 && !overtaken
                 && (key.is_csi_node()
-                    || entry::is_marked(cache, &entry, |marks, at| {
-                        !marks.is_denied() && at < *version
+                    || entry::has_metadata(cache, &entry, |metadata, at| {
+                        !metadata.is_denied() && at < *version
                     }));
             if replaces {
                 get::keep(
@@ -94,14 +94,14 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
                 .await;
             }
         }
-        Became::Deleted { .. } if !overtaken && cache.records.contains(&key) => {
+        NewState::Deleted { .. } if !overtaken && cache.records.contains(&key) => {
             note_deletion(cache, &key).await;
         }
         _ => {}
     }
     monotonic::reflect(cache, caller, change).await;
     // A list that lacks an object does not say that it is gone, so a record must.
-    if matches!(change.state, Became::Deleted { .. })
+    if matches!(change.state, NewState::Deleted { .. })
         && identity.user().is_some()
         && matches!(recall::by_key(cache, &key).await, Ok(None))
     {
@@ -109,7 +109,7 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
         // It is the first to go when room is short, since nobody has asked for it.
         cache
             .records
-            .with(&key, |record| record.answer.marks.used = 0);
+            .with(&key, |record| record.answer.metadata.used = 0);
     }
 }
 
@@ -142,7 +142,7 @@ pub async fn written(
         .overlaps
         .overtake(|other| change.concerns_record(&caller.identity, other));
     let entry = CacheEntry::Record(key.clone());
-    if entry::is_marked(cache, &entry, |_, at| Some(at) < change.version()) {
+    if entry::has_metadata(cache, &entry, |_, at| Some(at) < change.version()) {
         let object = status::json_reply(StatusCode::OK, reply.body().clone());
         get::keep(cache, key, &object).await;
     } else {

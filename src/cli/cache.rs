@@ -123,7 +123,7 @@ fn render(entries: &[Entry]) -> String {
             entry.kind.clone(),
             entry.resource.clone(),
             entry.namespace.clone(),
-            entry.form.clone(),
+            entry.media_type.clone(),
             objects.unwrap_or_else(|| "unreadable".into()),
             size(entry.bytes),
             entry.resource_version.clone(),

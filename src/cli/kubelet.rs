@@ -152,7 +152,7 @@ impl Files {
     /// The agent demands the secret whenever its file exists, so the file is made only for a kubelet that is
     /// about to be given it.
     fn prepare(&self) -> Result<String, BoxError> {
-        if !holds(&self.environment, &self.attached()) || Peer::is_always_placed() {
+        if !holds(&self.environment, &self.attached()) || Peer::can_detect_pods() {
             if Path::new(secret::DIRECTORY).exists() {
                 fs::remove_dir_all(secret::DIRECTORY)?;
             }

@@ -55,7 +55,7 @@ pub fn main() -> ExitCode {
             let settings = match flags.into_settings() {
                 Ok(settings) => settings,
                 Err(cause) => {
-                    telemetry::last_words(&format!("error: {cause}"));
+                    telemetry::print_fatal(&format!("error: {cause}"));
                     return ExitCode::from(EXIT_USAGE);
                 }
             };
@@ -67,7 +67,7 @@ pub fn main() -> ExitCode {
         }
     };
     outcome.unwrap_or_else(|cause| {
-        telemetry::last_words(&format!("holdfast: {cause}"));
+        telemetry::print_fatal(&format!("holdfast: {cause}"));
         match cause.is::<Mistake>() {
             true => ExitCode::from(EXIT_USAGE),
             false => ExitCode::FAILURE,
@@ -98,7 +98,7 @@ fn run(command: Command, flags: Flags) -> Result<ExitCode, BoxError> {
         Err(cause) => {
             // They may be why no agent answers.
             for mistake in mistakes {
-                telemetry::last_words(&format!("holdfast: {mistake}"));
+                telemetry::print_fatal(&format!("holdfast: {mistake}"));
             }
             Err(cause.into())
         }

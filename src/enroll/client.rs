@@ -12,7 +12,7 @@ use super::manager::{CertificateManager, Concern, Warning};
 use super::pki::Issued;
 use super::renewal::{LONGEST_WAIT, Schedule};
 use super::source::HeldCerts;
-use crate::upstream::{Credential, Patience};
+use crate::upstream::{Credential, StartupTimeout};
 
 pub const NODES: &str = "system:nodes";
 const HUBS: &str = "openyurt:yurthub";
@@ -33,7 +33,9 @@ pub async fn run(certificates: Arc<CertificateManager>, schedule: Schedule) {
         schedule,
         csr: Csr::new(),
     };
-    upstream.is_online(&Credential::Node, Patience::Full).await;
+    upstream
+        .is_online(&Credential::Node, StartupTimeout::Full)
+        .await;
     loop {
         let online = link.borrow_and_update().serves(&Credential::Node);
         let now = held.borrow_and_update().clone();

@@ -99,7 +99,7 @@ impl CertificateManager {
     }
 
     /// From now on, asks for a client certificate whenever one is needed.
-    pub fn start_applying(self: &Arc<Self>, cache: Option<Arc<Cache>>) {
+    pub fn start_rotation(self: &Arc<Self>, cache: Option<Arc<Cache>>) {
         if !self.node.is_empty() {
             let schedule = Schedule::new(&self.node, cache);
             tokio::spawn(client::run(self.clone(), schedule));
@@ -140,7 +140,7 @@ impl CertificateManager {
         blocking(move || file.exists()).await
     }
 
-    pub fn troubles(&self) -> Vec<Warning> {
+    pub fn warnings(&self) -> Vec<Warning> {
         let mut warnings = self.warnings.lock().clone();
         if self.is_refused() {
             let now = self.upstream.best_time();

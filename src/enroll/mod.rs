@@ -26,7 +26,7 @@ pub use source::certified_node;
 
 use crate::certs::Credentials;
 use crate::config::{Configuration, node_name};
-use crate::host::{blocking, next_beat};
+use crate::host::{blocking, next_tick};
 use crate::upstream::{Balancing, Endpoint, Proxies, Upstream};
 use manager::{Concern, Warning};
 use plugin::PluginRunner;
@@ -66,7 +66,7 @@ pub struct Settings {
     pub balancing: Balancing,
 }
 
-pub enum Standing {
+pub enum JoinState {
     /// Holds the node's name.
     Joined(String),
     /// Holds the reason.
@@ -87,7 +87,7 @@ impl Enrolment {
     pub fn start(
         mut settings: Settings,
         stored_node: Option<String>,
-    ) -> Result<(Self, Standing), BoxError> {
+    ) -> Result<(Self, JoinState), BoxError> {
         let certified = certified_node(&settings, stored_node.as_deref());
         if let Some(node) = &certified {
             settings.configuration.certify(node)?;
@@ -110,32 +110,32 @@ impl Enrolment {
             .iter()
             .map(|url| Endpoint::new(url, cluster.tls_server_name.as_deref(), &proxies));
         let upstream = Upstream::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
-        let standing = match (&credentials, stored_node) {
-            (Ok(_), _) => Standing::Joined(cluster.node.clone().map_or_else(host_name, Ok)?),
+        let join_state = match (&credentials, stored_node) {
+            (Ok(_), _) => JoinState::Joined(cluster.node.clone().map_or_else(host_name, Ok)?),
             // The store is what brings the pods back, so a file that a power cut has torn must not
             // stop it, nor make it seem another node's.
             (Err(_), Some(stored)) if joins || settings.may_wait || !cluster.servers.is_empty() => {
                 let node = certified.or(cluster.node.take()).unwrap_or(stored);
-                Standing::Joined(cluster.node.insert(node).clone())
+                JoinState::Joined(cluster.node.insert(node).clone())
             }
             (Err(_), None) if joins => {
                 settings.bootstrap.could_join(&cluster, &held)?;
-                Standing::Waiting("the cluster has not issued its certificate yet".into())
+                JoinState::Waiting("the cluster has not issued its certificate yet".into())
             }
             (Err(error), None) if settings.may_wait && error.absent => {
-                Standing::Waiting(error.cause.clone())
+                JoinState::Waiting(error.cause.clone())
             }
             (Err(error), _) => return Err(error.cause.clone().into()),
         };
-        let node = match &standing {
-            Standing::Joined(node) => node.clone(),
-            Standing::Waiting(_) if joins => cluster.node.clone().map_or_else(host_name, Ok)?,
-            Standing::Waiting(_) => String::new(),
+        let node = match &join_state {
+            JoinState::Joined(node) => node.clone(),
+            JoinState::Waiting(_) if joins => cluster.node.clone().map_or_else(host_name, Ok)?,
+            JoinState::Waiting(_) => String::new(),
         };
         let mut enrolment = Self {
             certificates: CertificateManager::new(settings, node, cluster.clone(), held, upstream),
             cluster,
-            waiting: matches!(standing, Standing::Waiting(_)),
+            waiting: matches!(join_state, JoinState::Waiting(_)),
             current: None,
             plugin: PluginRunner::default(),
         };
@@ -143,7 +143,7 @@ impl Enrolment {
         if plugin.is_none() && !enrolment.waiting {
             enrolment.adopt(credentials.map_err(|error| Warning::unusable(error.cause)));
         }
-        Ok((enrolment, standing))
+        Ok((enrolment, join_state))
     }
 
     /// Returns once the servers or the node's name have changed, which needs a restart. The last good
@@ -179,7 +179,7 @@ impl Enrolment {
                 false => JOINED_INTERVAL,
             };
             let plugin = tokio::time::Instant::now() + self.plugin.due_in().min(interval);
-            let due = next_beat(interval).min(plugin);
+            let due = next_tick(interval).min(plugin);
             let _ = tokio::time::timeout_at(due, certificates.reread.notified()).await;
         }
     }

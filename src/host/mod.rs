@@ -14,7 +14,7 @@ pub mod priority;
 pub mod secret;
 mod threads;
 
-pub use beat::next_beat;
+pub use beat::next_tick;
 pub use peer::Peer;
 pub use threads::blocking;
 

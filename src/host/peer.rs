@@ -30,7 +30,7 @@ impl Peer {
 
     /// Whether this host can be relied on to tell pods' sockets from others. With cgroup v1 beside
     /// v2, it may cease to once a container has started.
-    pub fn is_always_placed() -> bool {
+    pub fn can_detect_pods() -> bool {
         let placed = || {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
             let near = listener.local_addr().ok()?;

@@ -15,7 +15,7 @@ use crate::api::path::{Resource, Target};
 use crate::api::request::Selection;
 use crate::auth::{Auth, NodePods, account_user};
 use crate::cache::{Cache, Orphans, Unreadable, lister, pins};
-use crate::host::next_beat;
+use crate::host::next_tick;
 use crate::upstream::{Backoff, Credential, Link, Upstream};
 
 /// A burst of pod updates is looked at once.
@@ -73,7 +73,7 @@ impl Prefetcher {
             // Without the pod list nothing is known to be unneeded.
             let due = match list == PodList::Read && !pods.is_refused() {
                 true => Box::pin(self.pass()).await,
-                false => next_beat(RESYNC_INTERVAL),
+                false => next_tick(RESYNC_INTERVAL),
             };
             pins::reflect(&cache, &pods);
             let now = Instant::now();
@@ -97,7 +97,7 @@ impl Prefetcher {
         let due = self.fetches.iter().filter(|(_, (due, _))| *due <= now);
         dirty.extend(due.map(|(reference, _)| reference.clone()));
         if resync {
-            self.resync_at = next_beat(RESYNC_INTERVAL);
+            self.resync_at = next_tick(RESYNC_INTERVAL);
             dirty.extend(self.node.graph.lock().references().cloned());
             // An earlier run may have pinned some.
             dirty.extend(pins::pinned(&self.cache).iter().filter_map(Reference::to));

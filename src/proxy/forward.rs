@@ -11,7 +11,7 @@ use hyper::{Response, StatusCode};
 
 use crate::api::body::{self, Body, Reply};
 use crate::api::status;
-use crate::upstream::{Credential, Outgoing, Patience, Payload, Upstream, UpstreamError};
+use crate::upstream::{Credential, Outgoing, Payload, StartupTimeout, Upstream, UpstreamError};
 
 pub enum Answer {
     Response(Response<Body>),
@@ -97,9 +97,9 @@ pub async fn send(
     request: Outgoing,
 ) -> Result<Response<Body>, Reply> {
     let reads = request.head.method.is_safe();
-    let sent = match upstream.is_online(credential, Patience::Full).await {
+    let sent = match upstream.is_online(credential, StartupTimeout::Full).await {
         true => upstream.send(credential, request).await,
-        false => Err(upstream.obstacle()),
+        false => Err(upstream.unavailable_reason()),
     };
     let mut response = sent.map_err(|cause| {
         let consequence = match cause {

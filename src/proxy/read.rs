@@ -10,7 +10,7 @@ use crate::cache::{
     Content, Fetch, Read, Source, Unavailable, Unconfirmed, ViewFacts, Watcher, recall,
 };
 use crate::render::{ContinueToken, Reader};
-use crate::upstream::{Outgoing, Patience};
+use crate::upstream::{Outgoing, StartupTimeout};
 
 pub fn token(info: &RequestInfo) -> Token {
     match (info, own_token(info)) {
@@ -41,7 +41,7 @@ pub async fn get(
     let mut fetch = Fetch::new(cache, caller, get, request);
     let reply = loop {
         let outcome = match step {
-            Step::AwaitLink(patience) => await_link(proxy, caller, patience).await,
+            Step::AwaitLink(startup_timeout) => await_link(proxy, caller, startup_timeout).await,
             Step::Fetch { patient } => match fetch.reply(patient).await {
                 Some(Ok(reply)) => break reply,
                 Some(Err(failure)) => Outcome::Unconfirmed(Unconfirmed::NoAnswer(failure)),
@@ -100,8 +100,8 @@ pub async fn collection(
             (Step::Authorize(verb), Some(read)) => {
                 Outcome::Authorized(Box::pin(read.authorize(verb)).await)
             }
-            (Step::AwaitLink(patience), Some(read)) => {
-                let waited = Box::pin(await_link(proxy, read.caller(), patience)).await;
+            (Step::AwaitLink(startup_timeout), Some(read)) => {
+                let waited = Box::pin(await_link(proxy, read.caller(), startup_timeout)).await;
                 read.choose_media_type(proxy.link(read.caller()).caller);
                 waited
             }
@@ -137,10 +137,10 @@ pub async fn collection(
     }
 }
 
-async fn await_link(proxy: &Proxy, caller: &Caller, patience: Patience) -> Outcome {
-    let longest = proxy.cache.cluster.patience(patience);
+async fn await_link(proxy: &Proxy, caller: &Caller, startup_timeout: StartupTimeout) -> Outcome {
+    let longest = proxy.cache.cluster.startup_timeout(startup_timeout);
     proxy.upstream.is_online(&caller.credential, longest).await;
-    Outcome::Waited(patience, proxy.upstream.obstacle().into())
+    Outcome::Waited(startup_timeout, proxy.upstream.unavailable_reason().into())
 }
 
 async fn load_stored(read: &mut Read<'_>, cause: Cause, state: bool) -> Outcome {

@@ -27,7 +27,7 @@ pub async fn send(
     if pending.wants_reply {
         request.ask_for_json(&[MediaType::Full]);
     }
-    let options = (method == Method::DELETE).then(|| request.overhear(MAX_DELETE_OPTIONS_BYTES));
+    let options = (method == Method::DELETE).then(|| request.copy_body(MAX_DELETE_OPTIONS_BYTES));
     let response = match forward::send(upstream, &caller.credential, request).await {
         Ok(response) => response,
         Err(refusal) => return answer(refusal),

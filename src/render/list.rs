@@ -76,13 +76,13 @@ impl Renderer {
         place: Option<&ContinueToken>,
     ) -> Option<Response<Body>> {
         let content = listing.content.clone();
-        let (asked, frame) = (&list.collection, &content.head.frame);
+        let (asked, header) = (&list.collection, &content.head.header);
         let version = place
             .as_ref()
             .map_or(content.head.version, |place| place.version);
         // A Table's rows go through no filter, and keep their selector.
-        let selector = listing.selector.take_if(|_| !frame.is_table());
-        let mut client = self.client_state(reader, asked, frame, selector).await;
+        let selector = listing.selector.take_if(|_| !header.is_table());
+        let mut client = self.client_state(reader, asked, header, selector).await;
         if let Some(client) = client.as_mut().filter(|_| place.is_some()) {
             client.resume(version);
         }
@@ -90,7 +90,7 @@ impl Renderer {
             listing,
             client,
             version,
-            prefix: (frame.kind != "PartialObjectMetadataList").then(|| frame.item_prefix()),
+            prefix: (header.kind != "PartialObjectMetadataList").then(|| header.item_prefix()),
             after: place.as_ref().map(|place| place.after.as_str().into()),
             limit: list.limit.unwrap_or(u64::MAX),
             sent: 0,
@@ -102,7 +102,7 @@ impl Renderer {
             if list.limit.is_some() && place.is_none() && !asked.selection.has_selectors() {
                 writer.remaining = writer.count().await?;
             }
-            writer.piece(frame.opening().into_bytes()).await
+            writer.piece(header.opening().into_bytes()).await
         };
         match begin.await {
             Ok(first) => writer.first = Some(first),

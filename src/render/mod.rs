@@ -112,7 +112,7 @@ impl Renderer {
 
     /// `None` if the server's reply can be passed on as it is.
     pub async fn relay(&self, reader: &Reader, asked: &Collection) -> Option<Relay> {
-        (asked.forms[0] == MediaType::Full).then_some(())?;
+        (asked.media_types[0] == MediaType::Full).then_some(())?;
         let transform = Transform::of(reader, asked, None)?;
         let inputs = self.inputs.loaded(transform.needs()).await;
         (transform.is_active(&inputs)).then(|| Relay::new(transform, inputs))
@@ -123,10 +123,10 @@ impl Renderer {
         &self,
         reader: &Reader,
         asked: &Collection,
-        frame: &ListHeader,
+        header: &ListHeader,
         selector: Option<Selector>,
     ) -> Option<Box<ClientState>> {
-        let transform = Transform::of(reader, asked, selector).filter(|_| !frame.is_table())?;
+        let transform = Transform::of(reader, asked, selector).filter(|_| !header.is_table())?;
         Some(ClientState::new(self.shared.clone(), transform, reader, asked).await)
     }
 }

@@ -60,11 +60,11 @@ impl Flow {
                 (Some(piece), _) => self.take(&piece, &mut out)?,
                 (None, Shape::Watch(_)) => return Ok(None),
                 (None, Shape::List(splitter, begun)) => {
-                    let (frame, metadata) = splitter.take().unwrap_or_default().finish()?;
+                    let (header, metadata) = splitter.take().unwrap_or_default().finish()?;
                     let opening = if *begun {
                         String::new()
                     } else {
-                        frame.opening()
+                        header.opening()
                     };
                     out = format!("{opening}{}\n", ListHeader::closing(&metadata)).into();
                 }
@@ -89,7 +89,7 @@ impl Flow {
                     };
                     match std::mem::replace(begun, true) {
                         true => out.push(b','),
-                        false => out.extend(splitter.frame_so_far()?.opening().into_bytes()),
+                        false => out.extend(splitter.header_so_far()?.opening().into_bytes()),
                     }
                     out.extend_from_slice(&shown);
                 }

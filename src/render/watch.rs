@@ -53,7 +53,7 @@ enum Purpose {
 
 struct WatchStream {
     watcher: Watcher,
-    frame: Arc<ListHeader>,
+    header: Arc<ListHeader>,
     stage: Stage,
     client: Option<Box<ClientState>>,
     /// Set once a resync has been put off.
@@ -77,12 +77,12 @@ impl Renderer {
             ..
         } = listing;
         let (began, asked) = (Instant::now(), &watch.collection);
-        let frame = content.head.frame.clone();
-        let mut client = self.client_state(reader, asked, &frame, selector).await;
+        let header = content.head.header.clone();
+        let mut client = self.client_state(reader, asked, &header, selector).await;
         if let (Some(client), Start::After(version)) = (&mut client, watch.start) {
             client.resume(version);
         }
-        let bookmarks = watch.bookmarks && !frame.is_table();
+        let bookmarks = watch.bookmarks && !header.is_table();
         let stage = match watch.start {
             Start::State { end_marked, .. } => {
                 let end_marked = end_marked && bookmarks;
@@ -95,7 +95,7 @@ impl Renderer {
             .unwrap_or_else(|| DEFAULT_TIMEOUT.mul_f64(1.0 + fastrand::f64()));
         let watcher = WatchStream {
             watcher,
-            frame,
+            header,
             stage,
             client,
             resync_at: None,
@@ -147,7 +147,7 @@ impl WatchStream {
                             Step::Events(events) => self.events(&events, &mut out),
                             Step::Bookmark => self.bookmark(&mut out),
                             Step::Gone(oldest) => self.gone(oldest, &mut out),
-                            Step::Dismissed => self.stage = Stage::Ended,
+                            Step::Closed => self.stage = Stage::Ended,
                         },
                         Some(now) = outdated => {
                             let begun = Box::pin(self.begin_resync(now, &mut out)).await;
@@ -228,7 +228,7 @@ impl WatchStream {
         pass.after = rows.last().map(|row| row.key.clone());
         for row in &rows {
             let shown = match (&self.client, &pass.purpose) {
-                (None, _) => Some(self.frame.alone(&row.value, version)),
+                (None, _) => Some(self.header.alone(&row.value, version)),
                 (Some(client), Purpose::State { .. }) => {
                     client
                         .transform()
@@ -260,7 +260,7 @@ impl WatchStream {
             Purpose::State { .. } if !rows.is_empty() => {}
             Purpose::State { end_marked } => {
                 if *end_marked {
-                    write_bookmark(out, &self.frame, version, true);
+                    write_bookmark(out, &self.header, version, true);
                 }
                 self.stage = Stage::Events;
             }
@@ -285,7 +285,7 @@ impl WatchStream {
 
     fn bookmark(&self, out: &mut Vec<u8>) {
         if self.bookmarks {
-            write_bookmark(out, &self.frame, self.watcher.cursor(), false);
+            write_bookmark(out, &self.header, self.watcher.cursor(), false);
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::node::Node;
 use crate::proxy::{Answer, Proxy, Uncovered, answer, forward, payload};
 use crate::render::{Reader, Renderer};
 use crate::store::{Store, Tier};
-use crate::upstream::{Credential, Outgoing, Patience, Upstream};
+use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 use crate::writes::{Row, Rule, Writes};
 
 /// The API server's own limit.
@@ -41,11 +41,11 @@ pub struct Edge {
 impl Edge {
     pub(super) async fn for_node(
         &self,
-        call: RequestInfo,
+        info: RequestInfo,
         mut head: Parts,
         body: Incoming,
     ) -> Answer {
-        let row = self.writes.classify(&head.method, &call);
+        let row = self.writes.classify(&head.method, &info);
         let reader = Reader {
             caller: Caller::node(),
             name: Reader::name_in(&head),
@@ -56,7 +56,7 @@ impl Edge {
         }
         let Some(row) = row else {
             return self
-                .dispatch(&reader, &call, Outgoing::new(head, payload(body)))
+                .dispatch(&reader, &info, Outgoing::new(head, payload(body)))
                 .await;
         };
         answer(match Limited::new(body, MAX_BODY_BYTES).collect().await {
@@ -65,8 +65,8 @@ impl Edge {
                 if row.rule == Rule::StoredNode {
                     body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;
                 }
-                let handling = self.writes.handle(row, &call, head, body);
-                match (Box::pin(handling).await, &call) {
+                let handling = self.writes.handle(row, &info, head, body);
+                match (Box::pin(handling).await, &info) {
                     (reply, RequestInfo::Write(write)) => {
                         self.renderer.object(&reader, &write.target, reply).await
                     }
@@ -88,19 +88,19 @@ impl Edge {
     pub(super) async fn for_bearer(
         &self,
         authorization: HeaderValue,
-        call: RequestInfo,
+        info: RequestInfo,
         head: Parts,
         body: Incoming,
     ) -> Answer {
         let reads = matches!(
-            call,
+            info,
             RequestInfo::Get(_) | RequestInfo::List(_) | RequestInfo::Watch(_)
         );
         self.cache.startup.released(Tier::Boot).await;
         let made_up = auth::token_of(&authorization).is_some_and(yurthub::is_made_up);
         let mut caller = if made_up {
             None
-        } else if reads || matches!(call, RequestInfo::Write(_)) {
+        } else if reads || matches!(info, RequestInfo::Write(_)) {
             self.auth.identify(&authorization).await
         } else {
             self.auth.recognise(&authorization).await
@@ -127,7 +127,7 @@ impl Edge {
             let reason = if reads {
                 Some("the API server does not say whose its token is")
             } else {
-                call.uncovered()
+                info.uncovered()
             };
             let (client, uri) = (Reader::name_in(&request.head), request.head.uri.clone());
             let credential = Credential::Caller(authorization);
@@ -139,14 +139,14 @@ impl Edge {
         };
         // What is only passed through may come from a pod or an extension, whose 401 means nothing.
         let from_server = reads
-            || matches!(call, RequestInfo::Write(Write { ref target, .. }) if target.subresource != "proxy");
-        if let RequestInfo::Write(write) = &call {
+            || matches!(info, RequestInfo::Write(Write { ref target, .. }) if target.subresource != "proxy");
+        if let RequestInfo::Write(write) = &info {
             self.manager.writers.wrote(&caller.identity, &write.target);
         }
         let name = Reader::name_in(&request.head);
         let caller = rights::interned(&self.cache, caller);
         let reader = Reader { caller, name };
-        let answer = self.dispatch(&reader, &call, request).await;
+        let answer = self.dispatch(&reader, &info, request).await;
         let refused = (answer.response()).is_some_and(|it| it.status() == StatusCode::UNAUTHORIZED);
         if refused && from_server && !reader.caller.supplied_by_agent {
             self.auth.revoke(&authorization).await;
@@ -157,14 +157,16 @@ impl Edge {
     /// A pod that was taken over from yurthub, as long as the API server cannot be asked about it.
     async fn provisional_caller(&self, authorization: &HeaderValue) -> Option<Caller> {
         let caller = self.auth.provisional_caller(authorization).await?;
-        let online = self.upstream.is_online(&caller.credential, Patience::Boot);
+        let online = self
+            .upstream
+            .is_online(&caller.credential, StartupTimeout::Boot);
         (!online.await).then_some(caller)
     }
 
     /// If a request works, and for some reason will not offline, the operator is told.
-    async fn dispatch(&self, reader: &Reader, call: &RequestInfo, request: Outgoing) -> Answer {
+    async fn dispatch(&self, reader: &Reader, info: &RequestInfo, request: Outgoing) -> Answer {
         let uri = request.head.uri.clone();
-        let answer = self.proxy.handle(reader, call, request).await;
+        let answer = self.proxy.handle(reader, info, request).await;
         if let Some(response) = answer.response()
             && let Some(Uncovered(reason)) = response.extensions().get()
         {

@@ -17,7 +17,7 @@ use crate::api::{path, status};
 use crate::auth::PeerAuthenticator;
 use crate::host::secret::{self, Secret};
 use crate::proxy::{Answer, answer, forward, payload, strip_hop_headers};
-use crate::upstream::{Count, Credential, Outgoing, RequestMetrics, Topic, Upstream};
+use crate::upstream::{Count, Credential, Outgoing, RequestLabels, RequestMetrics, Upstream};
 
 pub struct Router {
     pub upstream: Arc<Upstream>,
@@ -102,19 +102,20 @@ impl Router {
             return answer(refusal);
         }
         strip_hop_headers(&mut head.headers);
-        let call = RequestInfo::parse(&head);
-        let open = match self.is_for_shared_view(&call) {
+        let info = RequestInfo::parse(&head);
+        let open = match self.is_for_shared_view(&info) {
             true => Count::OpenShared,
             false => Count::Open,
         };
-        let counted = (self.requests).begin(Topic::of(&head), authorization.is_none(), open);
-        let answer = self.hand_on(authorization, call, head, body).await;
+        let counted =
+            (self.requests).begin(RequestLabels::of(&head), authorization.is_none(), open);
+        let answer = self.hand_on(authorization, info, head, body).await;
         answer.map(|response| response.map(|body| counted.reply(body)))
     }
 
-    fn is_for_shared_view(&self, call: &RequestInfo) -> bool {
+    fn is_for_shared_view(&self, info: &RequestInfo) -> bool {
         let (RequestInfo::List(List { collection, .. })
-        | RequestInfo::Watch(Watch { collection, .. })) = call
+        | RequestInfo::Watch(Watch { collection, .. })) = info
         else {
             return false;
         };
@@ -125,15 +126,15 @@ impl Router {
     async fn hand_on(
         &self,
         authorization: Option<HeaderValue>,
-        call: RequestInfo,
+        info: RequestInfo,
         head: Parts,
         body: Incoming,
     ) -> Answer {
         match (self.role.edge(), authorization) {
             (Some(edge), Some(authorization)) => {
-                Box::pin(edge.for_bearer(authorization, call, head, body)).await
+                Box::pin(edge.for_bearer(authorization, info, head, body)).await
             }
-            (Some(edge), None) => Box::pin(edge.for_node(call, head, body)).await,
+            (Some(edge), None) => Box::pin(edge.for_node(info, head, body)).await,
             (None, authorization) => {
                 let credential = authorization.map_or(Credential::Node, Credential::Caller);
                 match Box::pin(forward(
@@ -143,7 +144,7 @@ impl Router {
                 ))
                 .await
                 {
-                    Answer::Response(response) if matches!(call, RequestInfo::Watch(_)) => {
+                    Answer::Response(response) if matches!(info, RequestInfo::Watch(_)) => {
                         Answer::Watch(response)
                     }
                     other => other,

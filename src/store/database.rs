@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::codec::SampleRow;
 use super::file::{DbFile, Headers};
-use super::scrub::{Depth, ScrubError};
+use super::scrub::{ScrubDepth, ScrubError};
 use super::versions::VisibleRevisions;
 use super::{Common, Share, StoreError, Tier};
 use crate::telemetry::metrics::Histogram;
@@ -204,7 +204,7 @@ pub struct DatabaseState {
     /// A reader met an I/O error, after which redb must be reopened.
     pub reopen: bool,
     /// The scrub that has been requested, and whether one is running.
-    pub inspect: Option<Depth>,
+    pub inspect: Option<ScrubDepth>,
     pub inspecting: bool,
     /// What the last scrub found.
     pub scrub_error: Option<ScrubError>,
@@ -439,8 +439,8 @@ impl Database {
         self.fell_behind("too much is waiting to be written");
     }
 
-    /// See [`super::Store::make_up`].
-    pub fn make_up<F: Future>(self: Arc<Self>, rewrite: F) -> impl Future<Output = ()> {
+    /// See [`super::Store::rewrite_refused`].
+    pub fn rewrite_refused<F: Future>(self: Arc<Self>, rewrite: F) -> impl Future<Output = ()> {
         let refused = self.state.lock().refused;
         async move {
             if self.state.lock().rewritten != refused {

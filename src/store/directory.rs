@@ -34,7 +34,7 @@ pub enum OpenError {
 /// What tells one cluster from another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ClusterMarks {
+pub struct ClusterIdentity {
     /// The UID of the Service `default/kubernetes`.
     pub service_uid: Option<String>,
     pub node_uid: Option<String>,
@@ -62,7 +62,7 @@ struct Manifest {
     /// The CRC-32 of `node`. Without it, one flipped bit would make the store another node's.
     node_check: Option<u32>,
     #[serde(default)]
-    cluster: ClusterMarks,
+    cluster: ClusterIdentity,
     /// The CRC-32 of `cluster.authorities`. Without it, a flipped bit would cause the store to be withheld.
     authorities_check: Option<u32>,
 }
@@ -78,7 +78,7 @@ impl Manifest {
     }
 
     fn was_online(&self) -> bool {
-        self.cluster != ClusterMarks::default()
+        self.cluster != ClusterIdentity::default()
     }
 
     /// `None` if it is damaged.
@@ -107,7 +107,7 @@ impl Manifest {
     }
 }
 
-impl ClusterMarks {
+impl ClusterIdentity {
     fn contradict(&self, other: &Self) -> bool {
         let pairs = [
             (&self.service_uid, &other.service_uid),
@@ -340,12 +340,12 @@ impl Directory {
         self.dir.join(name)
     }
 
-    pub fn cluster(&self) -> ClusterMarks {
+    pub fn cluster(&self) -> ClusterIdentity {
         self.manifest.lock().0.cluster.clone()
     }
 
     /// Returns whether the value changed.
-    pub fn set_cluster(&self, marks: ClusterMarks) -> bool {
+    pub fn set_cluster(&self, marks: ClusterIdentity) -> bool {
         let mut manifest = self.manifest.lock();
         let changed = manifest.0.cluster != marks;
         manifest.0.cluster = marks;

@@ -35,11 +35,11 @@ use tokio::sync::watch;
 
 pub use bucket::{Bucket, Stage};
 pub use database::Durability;
-pub use directory::{ClusterMarks, OpenError};
+pub use directory::{ClusterIdentity, OpenError};
 pub use loading::Loading;
 pub use map::PersistentMap;
 pub use owner::POD_AUTHORITY;
-pub use scrub::Depth;
+pub use scrub::ScrubDepth;
 pub use share::Share;
 pub use snapshot::{Row, Snapshot};
 
@@ -196,7 +196,7 @@ impl Store {
     }
 
     /// Every bucket of one kind as it stands now, whoever owns it.
-    pub fn sets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Bucket, M)> {
+    pub fn buckets<M: DeserializeOwned>(&self, kind: &str) -> Vec<(Bucket, M)> {
         self.databases
             .iter()
             .flat_map(|database| Bucket::of_kind(database, kind, |_| true))
@@ -237,16 +237,16 @@ impl Store {
 
     /// The store stays behind after refusing a change that a boot needs, until `rewrite` has
     /// written all that was refused up to this call.
-    pub fn make_up<F: Future>(&self, rewrite: F) -> impl Future<Output = ()> + use<F> {
-        self.database(Tier::Boot).clone().make_up(rewrite)
+    pub fn rewrite_refused<F: Future>(&self, rewrite: F) -> impl Future<Output = ()> + use<F> {
+        self.database(Tier::Boot).clone().rewrite_refused(rewrite)
     }
 
-    pub fn cluster(&self) -> ClusterMarks {
+    pub fn cluster(&self) -> ClusterIdentity {
         self.common.directory.cluster()
     }
 
     /// Records which cluster the contents came from.
-    pub fn set_cluster(&self, marks: ClusterMarks) {
+    pub fn set_cluster(&self, marks: ClusterIdentity) {
         if self.common.directory.set_cluster(marks) {
             self.database(Tier::Boot).flush_now();
         }

@@ -13,9 +13,9 @@ use super::file::{DbFile, is_damage};
 use super::{Store, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Depth {
+pub enum ScrubDepth {
     /// Checks that the files still exist, and that the key and the manifest are right.
-    Glance,
+    Quick,
     /// Also checks that a boot would find everything that was committed.
     Thorough,
 }
@@ -36,7 +36,7 @@ pub fn file_id(file: &Metadata) -> FileId {
 
 impl Store {
     /// Scrubs both files. Errors are logged, and show in [`Store::trouble`]. It hangs if the disk does.
-    pub async fn inspect(&self, depth: Depth) {
+    pub async fn inspect(&self, depth: ScrubDepth) {
         for database in &self.databases {
             database.signal(|state| state.inspect = state.inspect.max(Some(depth)));
         }
@@ -49,7 +49,7 @@ impl Store {
 
     /// Discards the files that were found damaged. Call it only when they can be refilled: until then, their
     /// intact pages are worth more than an empty file.
-    pub fn mend(&self) {
+    pub fn discard_damaged(&self) {
         for database in &self.databases {
             if matches!(
                 database.state.lock().scrub_error,
@@ -70,14 +70,14 @@ impl Store {
 }
 
 /// Runs on the writer's thread, so that no commit is under way. `open` is the file that it writes.
-pub fn inspect(database: &Database, open: FileId, depth: Depth) {
+pub fn inspect(database: &Database, open: FileId, depth: ScrubDepth) {
     if database.tier == Tier::Boot && database.common.directory.find_damage() {
         database.flush_now();
     }
     let earlier = database.state.lock().scrub_error.clone();
     let depth = match earlier {
         Some(ScrubError::Damaged(_)) => return,
-        Some(ScrubError::Unreadable(_)) => Depth::Thorough,
+        Some(ScrubError::Unreadable(_)) => ScrubDepth::Thorough,
         None => depth,
     };
     let name = database.tier.file_name();
@@ -98,7 +98,7 @@ pub fn inspect(database: &Database, open: FileId, depth: Depth) {
     database.state.lock().scrub_error = scrub_error;
 }
 
-fn check(database: &Database, open: FileId, depth: Depth) -> Result<(), Error> {
+fn check(database: &Database, open: FileId, depth: ScrubDepth) -> Result<(), Error> {
     let damaged = |how: &str| Err(Error::Corrupted(how.into()));
     let path = database.common.directory.path(database.tier.file_name());
     match fs::metadata(&path) {
@@ -107,7 +107,7 @@ fn check(database: &Database, open: FileId, depth: Depth) -> Result<(), Error> {
         Ok(_) => {}
         Err(cause) => return Err(cause.into()),
     }
-    if depth == Depth::Glance {
+    if depth == ScrubDepth::Quick {
         return Ok(());
     }
     let file = File::open(&path)?;

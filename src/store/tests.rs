@@ -494,7 +494,7 @@ async fn the_store_stays_behind_until_a_refused_bucket_is_written_again() {
         save(&other).await;
     }
     marker_becomes(true).await;
-    store.make_up(save(&refused)).await;
+    store.rewrite_refused(save(&refused)).await;
     marker_becomes(false).await;
 }
 

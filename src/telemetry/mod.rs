@@ -35,7 +35,7 @@ pub fn start(level: LevelFilter, limit: Option<RateLimit>) {
 }
 
 /// Says why the program ends, whether or not the log has started.
-pub fn last_words(text: &str) {
+pub fn print_fatal(text: &str) {
     let priority = if stderr_is_journal() { "<3>" } else { "" };
     let _ = writeln!(std::io::stderr(), "{priority}{}", plain(text));
 }
@@ -48,7 +48,7 @@ pub fn refuse_arguments(error: &clap::Error) {
             text = text.replace(quoted, &plain(quoted));
         }
     }
-    text.trim_end().lines().for_each(last_words);
+    text.trim_end().lines().for_each(print_fatal);
 }
 
 fn journal() -> Option<tracing_journald::Layer> {

@@ -19,7 +19,7 @@ use super::dial::{TcpHandle, TrackedStream};
 use super::endpoint::Endpoint;
 use super::flow::{ReplyHint, Wide};
 use super::http2::{self, Session};
-use super::metrics::Topic;
+use super::metrics::RequestLabels;
 use super::server::{Pool, Server};
 use super::watchdog;
 use crate::api::body::{self, Body, BodyError, Reply, holding};
@@ -179,7 +179,7 @@ impl Slot {
 
     pub async fn send(self, mut head: Parts, body: Body) -> Result<Response<Body>, SendError> {
         let hint = ReplyHint {
-            awaited: matches!(Topic::of(&head).verb, "get" | "list"),
+            awaited: matches!(RequestLabels::of(&head).verb, "get" | "list"),
             wide: head.extensions.get::<Wide>().is_some(),
         };
         let Endpoint {

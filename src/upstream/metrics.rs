@@ -24,7 +24,7 @@ const OTHER: &str = "other";
 
 /// What a request is counted under.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Topic {
+pub struct RequestLabels {
     pub client: String,
     pub verb: &'static str,
     /// Empty for a path that names none.
@@ -32,7 +32,7 @@ pub struct Topic {
     pub subresource: String,
 }
 
-impl Topic {
+impl RequestLabels {
     pub fn labels(&self) -> [Label<'_>; 4] {
         [
             ("client", &self.client),
@@ -111,7 +111,7 @@ impl Counts {
 }
 
 #[derive(Default)]
-pub struct RequestMetrics(Mutex<BTreeMap<Topic, Arc<Counts>>>);
+pub struct RequestMetrics(Mutex<BTreeMap<RequestLabels, Arc<Counts>>>);
 
 impl RequestMetrics {
     /// A counter's series begin with their first count, which keeps a scrape small.
@@ -124,7 +124,7 @@ impl RequestMetrics {
     }
 
     /// Counts a request, as `open` until the result is dropped.
-    pub fn begin(&self, mut topic: Topic, of_node: bool, open: Count) -> InFlight {
+    pub fn begin(&self, mut topic: RequestLabels, of_node: bool, open: Count) -> InFlight {
         let room = match of_node {
             true => MAX_TOPICS,
             false => MAX_TOPICS_FOR_CALLERS,
@@ -140,7 +140,7 @@ impl RequestMetrics {
         InFlight { counts, open }
     }
 
-    pub fn each(&self, visit: &mut dyn FnMut(&Topic, &Counts)) {
+    pub fn each(&self, visit: &mut dyn FnMut(&RequestLabels, &Counts)) {
         for (topic, counts) in self.0.lock().iter() {
             visit(topic, counts);
         }
@@ -186,10 +186,10 @@ fn measured(body: Body, count: impl Fn(usize) + Send + 'static) -> Body {
 mod tests {
     use super::*;
 
-    fn topic(method: &str, uri: &str, agent: &str) -> Topic {
+    fn topic(method: &str, uri: &str, agent: &str) -> RequestLabels {
         let request = hyper::Request::builder().method(method).uri(uri);
         let request = request.header(USER_AGENT, agent).body(()).unwrap();
-        Topic::of(&request.into_parts().0)
+        RequestLabels::of(&request.into_parts().0)
     }
 
     #[test]

@@ -33,7 +33,7 @@ pub use backoff::Backoff;
 pub use bootstrap::BootstrapClient;
 pub use endpoint::{Endpoint, Proxies};
 pub use flow::{Widened, Window};
-pub use metrics::{Count, RequestMetrics, Topic};
+pub use metrics::{Count, RequestLabels, RequestMetrics};
 pub use outgoing::{Outgoing, Payload};
 pub use replay::KEPT_BODY_BYTES;
 pub use retry_after::MAX_RETRY_AFTER;
@@ -78,7 +78,7 @@ pub enum Balancing {
 /// How long after its start the agent waits for a first sign of the server before it calls itself
 /// offline. Once a server has sent anything, every request waits for the outcome.
 #[derive(Clone, Copy, Debug)]
-pub enum Patience {
+pub enum StartupTimeout {
     /// For a request that stored data satisfies.
     Boot,
     /// For a request that asks for the latest state, but can fall back on stored data.
@@ -87,7 +87,7 @@ pub enum Patience {
     Full,
 }
 
-impl Patience {
+impl StartupTimeout {
     fn duration(self) -> Duration {
         Duration::from_millis(match self {
             Self::Boot => 50,
@@ -317,14 +317,18 @@ impl Upstream {
     }
 
     /// Whether a request can be sent. Waits only in the first moments of a run.
-    pub async fn is_online(&self, credential: &Credential, patience: Patience) -> bool {
+    pub async fn is_online(
+        &self,
+        credential: &Credential,
+        startup_timeout: StartupTimeout,
+    ) -> bool {
         if self.link().starting {
             let mut changes = self.changes();
             let mut wait_for_outcome = async |limit| {
                 let outcome = changes.wait_for(|link| !link.starting);
                 let _ = timeout_at(self.started + limit, outcome).await;
             };
-            wait_for_outcome(patience.duration()).await;
+            wait_for_outcome(startup_timeout.duration()).await;
             if self.last_heard().is_some() {
                 wait_for_outcome(ANSWER_TIMEOUT).await;
             }
@@ -333,7 +337,7 @@ impl Upstream {
     }
 
     /// Why a request cannot be sent now.
-    pub fn obstacle(&self) -> UpstreamError {
+    pub fn unavailable_reason(&self) -> UpstreamError {
         let link = self.link();
         if link.up && !link.node_accepted {
             UpstreamError::NodeRejected
@@ -364,12 +368,12 @@ impl Upstream {
         head.headers.remove(AUTHORIZATION);
         head.headers
             .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
-        let (topic, of_node) = (Topic::of(&head), pool.is_nodes());
+        let (topic, of_node) = (RequestLabels::of(&head), pool.is_nodes());
         let own_read = (of_node && topic.fills_a_view()).then(|| topic.clone());
         let in_flight = self.traffic.begin(topic, of_node, Count::Open);
         let replay = Replay::of(payload);
 
-        let mut failure = self.obstacle();
+        let mut failure = self.unavailable_reason();
         for server in self.candidates(credential) {
             let mut has_broken = false;
             for _ in 0..ATTEMPTS {

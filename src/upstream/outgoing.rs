@@ -107,7 +107,7 @@ impl Outgoing {
     }
 
     /// Returns a copy of the first `most` bytes of the body, which fills as the body is sent.
-    pub fn overhear(&mut self, most: usize) -> Arc<Mutex<Vec<u8>>> {
+    pub fn copy_body(&mut self, most: usize) -> Arc<Mutex<Vec<u8>>> {
         let heard = Arc::new(Mutex::new(Vec::new()));
         let copy = heard.clone();
         let hear = move |data: &[u8]| {
@@ -138,11 +138,13 @@ impl Outgoing {
     }
 
     /// Asks for JSON, and drops conditional headers so that the reply has a body.
-    pub fn ask_for_json(&mut self, forms: &[MediaType]) {
+    pub fn ask_for_json(&mut self, media_types: &[MediaType]) {
         let headers = &mut self.head.headers;
         // `extend` appends, and the server reads only the first.
         headers.remove(ACCEPT);
-        headers.extend(HeaderValue::from_str(&accept_header(forms)).map(|accept| (ACCEPT, accept)));
+        headers.extend(
+            HeaderValue::from_str(&accept_header(media_types)).map(|accept| (ACCEPT, accept)),
+        );
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         headers.remove(IF_NONE_MATCH);
         headers.remove(IF_MODIFIED_SINCE);

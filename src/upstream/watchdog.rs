@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::connection::Connection;
 use super::server::Server;
-use crate::host::next_beat;
+use crate::host::next_tick;
 
 /// After how much silence the heartbeats' connection, which stands for the link, is pinged.
 const HEARTBEAT_PING: Duration = Duration::from_millis(5500);
@@ -70,7 +70,7 @@ pub async fn run(connection: Arc<Connection>, requests: Option<Arc<RequestTimes>
     let mut pinged = None;
     loop {
         let now = Instant::now();
-        let mut next = next_beat(BEAT);
+        let mut next = next_tick(BEAT);
         if let Some(session) = &connection.session {
             let heard = tcp.heard.last().unwrap_or(started);
             let server_heard = tcp.server_heard.last().unwrap_or(started);

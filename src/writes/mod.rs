@@ -25,7 +25,7 @@ use crate::auth::{Auth, Caller};
 use crate::cache::{Cache, recall, write};
 use crate::node::{LocalStatus, Node, Token};
 use crate::render::Reader;
-use crate::upstream::{Credential, Outgoing, Patience, Payload, Upstream, UpstreamError};
+use crate::upstream::{Credential, Outgoing, Payload, StartupTimeout, Upstream, UpstreamError};
 use status_patch::StatusPatch;
 use table::Owner;
 use token::Tokens;
@@ -90,13 +90,13 @@ impl Writes {
         }
     }
 
-    pub fn classify(&self, method: &Method, call: &RequestInfo) -> Option<&'static Row> {
-        Row::of(method, call, &self.node.name)
+    pub fn classify(&self, method: &Method, info: &RequestInfo) -> Option<&'static Row> {
+        Row::of(method, info, &self.node.name)
     }
 
-    pub async fn handle(&self, row: &Row, call: &RequestInfo, head: Parts, body: Bytes) -> Reply {
+    pub async fn handle(&self, row: &Row, info: &RequestInfo, head: Parts, body: Bytes) -> Reply {
         let nothing = Target::default();
-        let target = table::target_of(call).unwrap_or(&nothing);
+        let target = table::target_of(info).unwrap_or(&nothing);
         let is_token = row.rule == Rule::LastToken;
         let request = Request {
             row,
@@ -104,7 +104,7 @@ impl Writes {
             target,
             content_type: head.headers.get(CONTENT_TYPE).cloned(),
             is_kubelets: Reader::name_in(&head) == "kubelet",
-            cached: match call {
+            cached: match info {
                 RequestInfo::Write(it) if write::records_write(&Caller::node(), it) => Some(it),
                 _ => None,
             },
@@ -146,10 +146,10 @@ impl Writes {
             (_, Some(token)) => self.tokens.has(token).await,
             (rule, None) => rule != Rule::LastToken,
         };
-        let patience = if has_answer {
-            Patience::Brief
+        let startup_timeout = if has_answer {
+            StartupTimeout::Brief
         } else {
-            Patience::Full
+            StartupTimeout::Full
         };
         let mut outgoing = Outgoing::new(head, Payload::Whole(request.body.clone()));
         outgoing.heartbeat = request.row.is_heartbeat();
@@ -159,8 +159,12 @@ impl Writes {
         if (is_cached || request.token.is_some()) && protobuf.is_none() {
             outgoing.ask_for_json(&[MediaType::Full]);
         }
-        if !self.upstream.is_online(&Credential::Node, patience).await {
-            return Err(self.upstream.obstacle());
+        if !self
+            .upstream
+            .is_online(&Credential::Node, startup_timeout)
+            .await
+        {
+            return Err(self.upstream.unavailable_reason());
         }
         let mut reply = self.upstream.fetch(&Credential::Node, outgoing).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {

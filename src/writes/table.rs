@@ -64,8 +64,8 @@ static TABLE: [Row; 7] = [
 
 impl Row {
     /// The row for a request that the node makes.
-    pub fn of(method: &Method, call: &RequestInfo, node: &str) -> Option<&'static Self> {
-        let target = target_of(call)?;
+    pub fn of(method: &Method, info: &RequestInfo, node: &str) -> Option<&'static Self> {
+        let target = target_of(info)?;
         TABLE.iter().find(|row| {
             let [group, plural, subresource] = row.resource;
             row.methods.contains(&method.as_str())
@@ -90,8 +90,8 @@ impl Row {
     }
 }
 
-pub fn target_of(call: &RequestInfo) -> Option<&Target> {
-    match call {
+pub fn target_of(info: &RequestInfo) -> Option<&Target> {
+    match info {
         RequestInfo::Write(write) => Some(&write.target),
         RequestInfo::Get(Get {
             subject: Subject::Object(target),

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::value::RawValue;
 
-use super::Doubt;
+use super::TranscodeError;
 use super::message::{Message, parts};
 use super::schema::{KINDS, Omitted, Schema, Type};
 use super::text::{write_compact, write_string};
@@ -16,8 +16,8 @@ use crate::api::MAX_OBJECT_BYTES;
 const END_OF_TIME: i64 = 253_402_300_800;
 
 /// Writes an object that stands alone, in its envelope.
-pub fn write_object(out: &mut Vec<u8>, object: &[u8]) -> Result<(), Doubt> {
-    let odd = Doubt::Unexpected("envelope");
+pub fn write_object(out: &mut Vec<u8>, object: &[u8]) -> Result<(), TranscodeError> {
+    let odd = TranscodeError::Unexpected("envelope");
     let envelope = object.strip_prefix(MAGIC).ok_or(odd)?;
     let [type_meta, raw, b"", b""] = parts("envelope", envelope)? else {
         return Err(odd);
@@ -32,13 +32,13 @@ pub fn open_object(
     out: &mut Vec<u8>,
     type_meta: &[u8],
     suffix: &str,
-) -> Result<(&'static str, Schema), Doubt> {
+) -> Result<(&'static str, Schema), TranscodeError> {
     let [api_version, kind] = parts("kind", type_meta)?;
     let wanted = (api_version, kind.strip_suffix(suffix.as_bytes()));
     let &(api_version, kind, schema) = KINDS
         .iter()
         .find(|(api_version, kind, _)| (api_version.as_bytes(), Some(kind.as_bytes())) == wanted)
-        .ok_or(Doubt::Unexpected("kind"))?;
+        .ok_or(TranscodeError::Unexpected("kind"))?;
     let _ = write!(
         out,
         r#"{{"kind":"{kind}{suffix}","apiVersion":"{api_version}","#
@@ -51,7 +51,7 @@ pub fn write_struct(
     name: &'static str,
     schema: Schema,
     message: &[u8],
-) -> Result<(), Doubt> {
+) -> Result<(), TranscodeError> {
     out.push(b'{');
     write_members(out, name, schema, message)
 }
@@ -62,7 +62,7 @@ fn write_members(
     name: &'static str,
     schema: Schema,
     message: &[u8],
-) -> Result<(), Doubt> {
+) -> Result<(), TranscodeError> {
     let mut message = Message::read(name, message)?;
     for field in schema {
         let (name, run) = (field.name, message.repeated(field.number));
@@ -85,7 +85,7 @@ fn write_members(
             (holds, Some(value)) => write_value(out, name, holds, value)?,
             (Type::List(holds), None) => write_list(out, name, holds, run)?,
             (Type::Map(holds), None) => write_map(out, name, holds, run)?,
-            (_, None) => return Err(Doubt::Unexpected(name)),
+            (_, None) => return Err(TranscodeError::Unexpected(name)),
         }
         out.push(b',');
     }
@@ -98,7 +98,7 @@ fn write_list(
     name: &'static str,
     holds: &Type,
     mut run: &[u8],
-) -> Result<(), Doubt> {
+) -> Result<(), TranscodeError> {
     if run.is_empty() {
         out.extend_from_slice(b"null");
         return Ok(());
@@ -108,7 +108,7 @@ fn write_list(
         write_value(out, name, holds, value)?;
         out.push(b',');
         if out.len() > MAX_OBJECT_BYTES {
-            return Err(Doubt::Unexpected("size"));
+            return Err(TranscodeError::Unexpected("size"));
         }
     }
     close(out, b']');
@@ -121,16 +121,16 @@ fn write_map(
     name: &'static str,
     holds: &Type,
     mut run: &[u8],
-) -> Result<(), Doubt> {
+) -> Result<(), TranscodeError> {
     let mut last = None;
     out.push(b'{');
     while let Some((_, entry)) = wire::field(&mut run) {
         let Value::Delimited(entry) = entry else {
-            return Err(Doubt::Unexpected(name));
+            return Err(TranscodeError::Unexpected(name));
         };
         let [key, value] = parts(name, entry)?;
         if last.replace(key) >= Some(key) {
-            return Err(Doubt::Unexpected(name));
+            return Err(TranscodeError::Unexpected(name));
         }
         write_string(out, key);
         out.push(b':');
@@ -146,8 +146,8 @@ fn write_value(
     name: &'static str,
     holds: &Type,
     value: Value,
-) -> Result<(), Doubt> {
-    let odd = Doubt::Unexpected(name);
+) -> Result<(), TranscodeError> {
+    let odd = TranscodeError::Unexpected(name);
     match (holds, value) {
         (Type::Text, Value::Delimited(text)) => write_string(out, text),
         (Type::Struct(schema), Value::Delimited(bytes)) => write_struct(out, name, schema, bytes)?,

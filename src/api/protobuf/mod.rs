@@ -1,5 +1,5 @@
 //! Turns Services, EndpointSlices, Nodes and `Status` from protobuf into the very JSON that the server
-//! would have written. Nothing is dropped or guessed: what no schema explains is a [`Doubt`].
+//! would have written. Nothing is dropped or guessed: what no schema explains is a [`TranscodeError`].
 
 mod json;
 mod message;
@@ -24,14 +24,14 @@ pub const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,applicat
 
 /// A reason to ask for JSON instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Doubt {
+pub enum TranscodeError {
     #[error("this version does not know field {1} of {0:?}")]
     Unknown(&'static str, u64),
     #[error("{0:?} is not as this version expects")]
     Unexpected(&'static str),
 }
 
-/// The response to a list or watch, as JSON. Its body may fail with a [`Doubt`], and has an empty
+/// The response to a list or watch, as JSON. Its body may fail with a [`TranscodeError`], and has an empty
 /// piece for each that completes no object.
 pub fn as_json(response: Response<Body>) -> Response<Body> {
     let media_type = response.headers().get(CONTENT_TYPE);
@@ -65,8 +65,8 @@ pub fn as_json(response: Response<Body>) -> Response<Body> {
     head.map(|()| Body::new(StreamBody::new(pieces)))
 }
 
-/// Like [`as_json`], for a buffered reply with one object. After a [`Doubt`] the reply is unchanged.
-pub fn make_json(reply: &mut Reply) -> Result<(), Doubt> {
+/// Like [`as_json`], for a buffered reply with one object. After a [`TranscodeError`] the reply is unchanged.
+pub fn make_json(reply: &mut Reply) -> Result<(), TranscodeError> {
     if reply.body().starts_with(wire::MAGIC) {
         let mut transcoder = Transcoder::new(Expected::Object);
         transcoder.push(reply.body());

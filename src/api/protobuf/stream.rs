@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BytesMut};
 
-use super::Doubt;
+use super::TranscodeError;
 use super::json::{open_object, write_object, write_struct};
 use super::message::parts;
 use super::schema::{LIST_META, Schema};
@@ -37,12 +37,12 @@ pub enum Expected {
 /// Why a step cannot be taken.
 enum Stop {
     Incomplete,
-    Doubt(Doubt),
+    TranscodeError(TranscodeError),
 }
 
-impl From<Doubt> for Stop {
-    fn from(doubt: Doubt) -> Self {
-        Self::Doubt(doubt)
+impl From<TranscodeError> for Stop {
+    fn from(doubt: TranscodeError) -> Self {
+        Self::TranscodeError(doubt)
     }
 }
 
@@ -63,7 +63,7 @@ impl Transcoder {
 
     /// The next piece of JSON, which is empty if more must be pushed. All that comes before a
     /// doubtful event or item is let out first, and nothing of that object.
-    pub fn pull(&mut self) -> Result<Vec<u8>, Doubt> {
+    pub fn pull(&mut self) -> Result<Vec<u8>, TranscodeError> {
         let mut out = Vec::new();
         while out.len() < PIECE_BYTES {
             let (mut input, sound) = (&self.unread[..], out.len());
@@ -72,7 +72,7 @@ impl Transcoder {
                     self.expected = next;
                     self.unread.advance(self.unread.len() - input.len());
                 }
-                Err(Stop::Doubt(doubt)) if sound == 0 => return Err(doubt),
+                Err(Stop::TranscodeError(doubt)) if sound == 0 => return Err(doubt),
                 Err(_) => {
                     out.truncate(sound);
                     break;
@@ -87,14 +87,14 @@ impl Transcoder {
     }
 
     /// The last piece, once the response has ended and all else has been pulled.
-    pub fn finish(self) -> Result<Vec<u8>, Doubt> {
+    pub fn finish(self) -> Result<Vec<u8>, TranscodeError> {
         let mut out = Vec::new();
         match (self.expected, &self.unread[..]) {
             // A watch that was cut short ends in the middle of a line.
             (Expected::Events | Expected::RestOfEvent, _) => return Ok(out),
             (Expected::Object, object) => write_object(&mut out, object)?,
             (Expected::Items { bytes_left: 0, .. }, AFTER_LIST | []) => out.extend(b"]}"),
-            _ => return Err(Doubt::Unexpected("end of the list")),
+            _ => return Err(TranscodeError::Unexpected("end of the list")),
         }
         out.push(b'\n');
         Ok(out)
@@ -122,7 +122,7 @@ fn step(expected: Expected, input: &mut &[u8], out: &mut Vec<u8>) -> Result<Expe
         }
         Expected::List => {
             if take(input, MAGIC.len())? != MAGIC {
-                return Err(Doubt::Unexpected("envelope").into());
+                return Err(TranscodeError::Unexpected("envelope").into());
             }
             let (kind, schema) = open_object(out, take_field(input, 1)?, "List")?;
             let mut bytes_left = take_head(input, 2)?;
@@ -162,7 +162,7 @@ fn step(expected: Expected, input: &mut &[u8], out: &mut Vec<u8>) -> Result<Expe
 
 fn take<'a>(input: &mut &'a [u8], length: usize) -> Result<&'a [u8], Stop> {
     if length > MAX_OBJECT_BYTES {
-        return Err(Doubt::Unexpected("size").into());
+        return Err(TranscodeError::Unexpected("size").into());
     }
     input.split_off(..length).ok_or(Stop::Incomplete)
 }
@@ -171,7 +171,7 @@ fn take<'a>(input: &mut &'a [u8], length: usize) -> Result<&'a [u8], Stop> {
 fn take_head(input: &mut &[u8], number: u64) -> Result<usize, Stop> {
     let stop = match input.len() {
         ..LONGEST_HEAD => Stop::Incomplete,
-        _ => Doubt::Unexpected("list").into(),
+        _ => TranscodeError::Unexpected("list").into(),
     };
     wire::length_of(input, number).ok_or(stop)
 }
@@ -185,6 +185,6 @@ fn take_field<'a>(input: &mut &'a [u8], number: u64) -> Result<&'a [u8], Stop> {
 fn take_within<'a>(input: &mut &'a [u8], number: u64, left: &mut usize) -> Result<&'a [u8], Stop> {
     let before = input.len();
     let value = take_field(input, number)?;
-    *left = (left.checked_sub(before - input.len())).ok_or(Doubt::Unexpected("list"))?;
+    *left = (left.checked_sub(before - input.len())).ok_or(TranscodeError::Unexpected("list"))?;
     Ok(value)
 }

@@ -68,14 +68,14 @@ fn all_before_an_unknown_field_is_let_out_and_nothing_of_its_object() {
         let at = memchr::memmem::rfind(&protobuf, b"\x8a\x01").unwrap();
         protobuf[at] += 8;
         let before = json[..json.rfind(next).unwrap()].into();
-        let doubt = Err(Doubt::Unknown("metadata", 18));
+        let doubt = Err(TranscodeError::Unknown("metadata", 18));
         assert_eq!(transcode(expected, &protobuf, usize::MAX), (before, doubt));
     }
 }
 
 #[test]
 fn what_the_server_would_not_write_is_doubted() {
-    use Doubt::{Unexpected, Unknown};
+    use TranscodeError::{Unexpected, Unknown};
     let of_metadata = |metadata: &[u8]| {
         let service = [
             b"\x0a",

@@ -11,7 +11,7 @@ use hyper::Response;
 use crate::api::body::{Body, Reply};
 use crate::api::media_type::MediaType;
 use crate::api::path::Resource;
-use crate::api::protobuf::{self, Doubt};
+use crate::api::protobuf::{self, TranscodeError};
 use crate::cache::key::ViewKey;
 
 /// The server compresses only replies over 128 KiB. A page of fewer objects may reach that as JSON
@@ -20,7 +20,7 @@ const MIN_LIMIT: u64 = 500;
 
 pub struct Encodings([Arc<Protobuf>; 3]);
 
-/// One resource's use of protobuf. After a [`Doubt`] it is asked for as JSON for the rest of the run.
+/// One resource's use of protobuf. After a [`TranscodeError`] it is asked for as JSON for the rest of the run.
 pub struct Protobuf {
     resource: Resource,
     given_up: AtomicBool,
@@ -42,7 +42,7 @@ impl Encodings {
         let limit = parameters.iter().find(|(name, _)| *name == "limit");
         let limit: Option<u64> = limit.and_then(|(_, value)| value.parse().ok());
         let suits = match view.resource == Resource::nodes() {
-            true => view.form == MediaType::Full && limit.is_none(),
+            true => view.media_type == MediaType::Full && limit.is_none(),
             false => view.is_whole() && limit.is_none_or(|limit| limit >= MIN_LIMIT),
         };
         self.of(&view.resource).filter(|_| suits)
@@ -72,7 +72,7 @@ impl Protobuf {
         }
     }
 
-    fn give_up(&self, doubt: &Doubt) {
+    fn give_up(&self, doubt: &TranscodeError) {
         if !self.given_up.swap(true, Relaxed) {
             let plural = &self.resource.plural;
             tracing::info!("asking for {plural} as JSON instead of protobuf: {doubt}");

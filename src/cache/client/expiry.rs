@@ -29,16 +29,16 @@ impl Expiries {
     }
 
     /// Passes a watch's events on, and takes note if the first is a 410.
-    pub fn overhear(&self, resource: &Resource, events: Body) -> Body {
+    pub fn observe(&self, resource: &Resource, events: Body) -> Body {
         let mut unheard = Some(Box::new((self.clone(), resource.clone())));
-        Body::new(events.map_frame(move |frame| {
+        Body::new(events.map_frame(move |header| {
             if let Some(listener) = unheard.take()
-                && let Some(oldest) = frame.data_ref().and_then(|event| oldest_in(event))
+                && let Some(oldest) = header.data_ref().and_then(|event| oldest_in(event))
             {
                 let (expiries, resource) = *listener;
                 expiries.0.lock().insert(resource, (oldest, Instant::now()));
             }
-            frame
+            header
         }))
     }
 }

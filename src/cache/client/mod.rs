@@ -43,14 +43,14 @@ pub const SEAT_TIME: Duration = Duration::from_secs(5);
 /// The server ends every request but a watch after 60 s.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
 /// How long a sighting of the server's version stands for others.
-const SIGHTING_AGE: Duration = Duration::from_secs(10);
+const LAST_SEEN_AGE: Duration = Duration::from_secs(10);
 /// And etcd's own, while the connection lasts, for the views that may take 30 s to resume.
 const REVISION_AGE: Duration = Duration::from_secs(40);
 /// A watch this soon after its list is always sent, so that no hearsay can keep a view listing.
 const JUST_LISTED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Sighting {
+struct LastSeen {
     seen: Mutex<Option<(Version, Instant)>>,
     probing: tokio::sync::Mutex<()>,
 }
@@ -68,7 +68,7 @@ pub struct Client {
     /// The same for the reply to a get, which may wait for a view to have its object.
     huge_replies: Seats,
     last_progress: Mutex<Instant>,
-    sightings: Mutex<HashMap<Resource, Arc<Sighting>>>,
+    last_seen_versions: Mutex<HashMap<Resource, Arc<LastSeen>>>,
     /// etcd's own version, when it was asked for, and in which of the link's epochs.
     revision: Mutex<Option<(Version, Instant, u64)>>,
     expiries: Expiries,
@@ -85,7 +85,7 @@ impl Client {
             huge: Arc::new(Seats::new(HUGE_OBJECTS)),
             huge_replies: Seats::new(HUGE_OBJECTS),
             last_progress: Mutex::new(Instant::now()),
-            sightings: Mutex::default(),
+            last_seen_versions: Mutex::default(),
             revision: Mutex::default(),
             expiries: Expiries::default(),
         }
@@ -102,7 +102,7 @@ impl Client {
 
     /// Notes the version in the reply to a request that was sent at `asked`.
     pub fn saw(&self, resource: &Resource, version: Version, asked: Instant) {
-        *self.sighting(resource).seen.lock() = Some((version, asked));
+        *self.last_seen(resource).seen.lock() = Some((version, asked));
     }
 
     /// The same for a list of the latest state, whose version is that of all of etcd.
@@ -111,15 +111,15 @@ impl Client {
     }
 
     pub fn tidy(&self) {
-        let recent = |sighting: &Sighting| {
-            sighting
+        let recent = |last_seen: &LastSeen| {
+            last_seen
                 .seen
                 .lock()
-                .is_some_and(|(_, at)| at.elapsed() < SIGHTING_AGE)
+                .is_some_and(|(_, at)| at.elapsed() < LAST_SEEN_AGE)
         };
-        self.sightings
+        self.last_seen_versions
             .lock()
-            .retain(|_, sighting| Arc::strong_count(sighting) > 1 || recent(sighting));
+            .retain(|_, last_seen| Arc::strong_count(last_seen) > 1 || recent(last_seen));
     }
 
     /// `None` if a Node is to be asked for as JSON.
@@ -208,7 +208,7 @@ impl Client {
             // Its one object is thrown away, and may be a megabyte.
             Request::Probe => format!("{},{JSON}", MediaType::Metadata.media_type(true)),
             _ if protobuf.is_some() => PROTOBUF_OR_JSON.into(),
-            Request::Page { .. } | Request::Watch => view.key.form.media_type(is_page),
+            Request::Page { .. } | Request::Watch => view.key.media_type.media_type(is_page),
         };
         let mut outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
         if large || (request != Request::Probe && view.is_vital()) {
@@ -234,7 +234,7 @@ impl Client {
             return Err(Failure::Refused(Box::new(body::buffer(response).await?)));
         }
         let response = match resumes_mounted {
-            true => response.map(|events| expiries.overhear(resource, events)),
+            true => response.map(|events| expiries.observe(resource, events)),
             false => response,
         };
         Ok(Begun {
@@ -287,7 +287,7 @@ impl Client {
     ) -> Result<Version, Failure> {
         let suffices = |reached: Version, at: Instant| reached >= version && Some(at) >= since;
         let revision_age = match view.of_shared_resource {
-            true => SIGHTING_AGE,
+            true => LAST_SEEN_AGE,
             false => REVISION_AGE,
         };
         let revision = *self.revision.lock();
@@ -299,19 +299,19 @@ impl Client {
         {
             return Ok(reached);
         }
-        let sighting = self.sighting(&view.key.resource);
-        let _alone = tokio::time::timeout(SEAT_TIME, sighting.probing.lock()).await;
-        let seen = *sighting.seen.lock();
+        let last_seen = self.last_seen(&view.key.resource);
+        let _alone = tokio::time::timeout(SEAT_TIME, last_seen.probing.lock()).await;
+        let seen = *last_seen.seen.lock();
         match seen {
-            Some((reached, at)) if suffices(reached, at) && at.elapsed() < SIGHTING_AGE => {
+            Some((reached, at)) if suffices(reached, at) && at.elapsed() < LAST_SEEN_AGE => {
                 Ok(reached)
             }
             _ => self.probe(view, caller, version).await,
         }
     }
 
-    fn sighting(&self, resource: &Resource) -> Arc<Sighting> {
-        self.sightings
+    fn last_seen(&self, resource: &Resource) -> Arc<LastSeen> {
+        self.last_seen_versions
             .lock()
             .entry(resource.clone())
             .or_default()

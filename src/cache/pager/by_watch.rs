@@ -14,9 +14,9 @@ use crate::api::media_type::MediaType;
 use crate::api::object::{Object, split_key};
 use crate::api::request::Selection;
 use crate::cache::client::Request;
-use crate::cache::events::Events;
 use crate::cache::failure::Failure;
 use crate::cache::key::ViewKey;
+use crate::cache::upstream_watch::UpstreamWatch;
 use crate::cache::view::{SEEDED, View};
 use crate::upstream::UpstreamError;
 
@@ -33,7 +33,7 @@ struct Names<'a> {
 
 impl Pager<'_> {
     pub(super) fn can_go_by_watch(&self) -> bool {
-        self.view.key.form == MediaType::Full
+        self.view.key.media_type == MediaType::Full
             && !self.view.read(|state| state.status.is_unwatchable())
     }
 
@@ -56,7 +56,7 @@ impl Pager<'_> {
         };
         let object = Object::parse(&json)?;
         if self.versions.is_none() {
-            self.frame = ListHeader {
+            self.header = ListHeader {
                 kind: format!("{}List", object.kind),
                 api_version: self.view.key.resource.api_version.clone(),
                 column_definitions: None,
@@ -84,7 +84,8 @@ impl Pager<'_> {
             ..ViewKey::clone(&self.view.key)
         };
         let only = View::temporary(key);
-        let mut events = Events::open(cache, &only, self.caller, 0, WATCH_TIME, false).await?;
+        let mut events =
+            UpstreamWatch::open(cache, &only, self.caller, 0, WATCH_TIME, false).await?;
         loop {
             let heard = Instant::now();
             let batch = tokio::select! {
@@ -103,7 +104,12 @@ impl Pager<'_> {
 
 /// The stored object, if it has this version. After a restore, the same version may be another.
 async fn stored(view: &View, key: &str, version: Version) -> Result<Option<Vec<u8>>, Failure> {
-    let trusted = view.read(|state| state.contents.content().filter(|_| !state.marks.doubted));
+    let trusted = view.read(|state| {
+        state
+            .contents
+            .content()
+            .filter(|_| !state.metadata.needs_relist)
+    });
     let Some(content) = trusted.filter(|content| content.head.version > SEEDED) else {
         return Ok(None);
     };

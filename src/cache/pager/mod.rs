@@ -19,7 +19,7 @@ use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::list::{ListHeader, ListMeta, Splitter};
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::api::protobuf::Doubt;
+use crate::api::protobuf::TranscodeError;
 use crate::api::{LARGE_OBJECT_BYTES, Version};
 use crate::auth::{Caller, Identity};
 use crate::upstream::{Backoff, Widened, Window};
@@ -84,7 +84,7 @@ pub struct Pager<'a> {
     continue_token: Option<String>,
     done: bool,
     items: u64,
-    pub frame: ListHeader,
+    pub header: ListHeader,
     pub warnings: Vec<String>,
     /// The versions of the first page and the last. They differ if the list took so long that the
     /// server dropped its state, and went on from a newer one.
@@ -113,7 +113,7 @@ impl<'a> Pager<'a> {
             continue_token: None,
             done: false,
             items: 0,
-            frame: ListHeader::default(),
+            header: ListHeader::default(),
             warnings: Vec::new(),
             versions: None,
         }
@@ -165,7 +165,7 @@ impl<'a> Pager<'a> {
                 self.page = Some(page);
                 return Ok(Paged::Item(item));
             }
-            if !self.take_turns(&mut page).await {
+            if !self.take_seats(&mut page).await {
                 return Ok(self.begin_page_again());
             }
             let next = page.content.next().await;
@@ -181,7 +181,7 @@ impl<'a> Pager<'a> {
                 }
                 Ok(None) => return self.close(page),
                 // The page comes again, as JSON.
-                Err(cause) if cause.is::<Doubt>() => return Ok(self.begin_page_again()),
+                Err(cause) if cause.is::<TranscodeError>() => return Ok(self.begin_page_again()),
                 Err(cause) if took < CUT_OFF || (page.items == 0 && !self.can_go_by_watch()) => {
                     return Err(cause.into());
                 }
@@ -204,14 +204,14 @@ impl<'a> Pager<'a> {
 
     /// Takes those that the page has come to need. `false` if it should rather wait for its turn
     /// before it is asked for, since the server's time for it is running.
-    async fn take_turns(&mut self, page: &mut Page) -> bool {
+    async fn take_seats(&mut self, page: &mut Page) -> bool {
         let (pacing, key) = (&self.cache.client, &self.view.key);
         if self.view.role.goes_first() {
             return true;
         }
-        let one_object = self.takes_large_turns();
+        let one_object = self.takes_large_seats();
         if one_object && page.large.is_none() && page.splitter.held() >= LARGE_OBJECT_BYTES {
-            page.large = Some(self.large_turn(&page.window).await);
+            page.large = Some(self.large_seat(&page.window).await);
         } else if !one_object && !self.large && (page.is_packed || page.bytes >= LARGE_PAGE_BYTES) {
             self.large = true;
             let Ok(seat) = timeout(SEAT_TIME, pacing.pages.take(&key.identity)).await else {
@@ -228,11 +228,11 @@ impl<'a> Pager<'a> {
     }
 
     /// Other lists are few, but many of one object are under way at once.
-    fn takes_large_turns(&self) -> bool {
+    fn takes_large_seats(&self) -> bool {
         self.view.key.selection.name().is_some() && !self.view.role.goes_first()
     }
 
-    async fn large_turn(&mut self, window: &Window) -> (Seat, Widened) {
+    async fn large_seat(&mut self, window: &Window) -> (Seat, Widened) {
         let seats = &self.cache.client.large;
         (seats.take(&self.view.key.identity).await, window.widen())
     }
@@ -254,8 +254,8 @@ impl<'a> Pager<'a> {
         let window = Window::of(&begun.response);
         // The server compresses only what is large, and inflating takes memory of its own.
         let is_packed = begun.response.headers().contains_key(CONTENT_ENCODING);
-        let large = match is_packed && self.takes_large_turns() {
-            true => Some(self.large_turn(&window).await),
+        let large = match is_packed && self.takes_large_seats() {
+            true => Some(self.large_seat(&window).await),
             false => None,
         };
         let (head, content) = Content::of(begun.response);
@@ -306,7 +306,7 @@ impl<'a> Pager<'a> {
     }
 
     fn item(&self, page: &mut Page, mut json: Vec<u8>) -> Result<Item, Failure> {
-        let table = matches!(self.view.key.form, MediaType::Table(_));
+        let table = matches!(self.view.key.media_type, MediaType::Table(_));
         let object = if table {
             Object::of_row(&json)?
         } else {
@@ -322,7 +322,7 @@ impl<'a> Pager<'a> {
         if !table && object.kind.is_empty() && json != b"{}" {
             let prefix = match &mut page.prefix {
                 Some(prefix) => prefix,
-                unknown => unknown.insert(page.splitter.frame_so_far()?.item_prefix()),
+                unknown => unknown.insert(page.splitter.header_so_far()?.item_prefix()),
             };
             // In place, since it may be a megabyte.
             json.reserve_exact(prefix.len());
@@ -337,9 +337,9 @@ impl<'a> Pager<'a> {
     }
 
     fn close(&mut self, page: Page) -> Result<Paged, Failure> {
-        let (frame, metadata) = page.splitter.finish()?;
-        if frame.kind.is_empty()
-            || frame.is_table() != matches!(self.view.key.form, MediaType::Table(_))
+        let (header, metadata) = page.splitter.finish()?;
+        if header.kind.is_empty()
+            || header.is_table() != matches!(self.view.key.media_type, MediaType::Table(_))
         {
             return Err(Failure::Garbled(
                 "the reply is not in the form that was asked for".into(),
@@ -349,7 +349,7 @@ impl<'a> Pager<'a> {
             self.cache
                 .client
                 .saw(&self.view.key.resource, metadata.version(), page.sent);
-            self.frame = frame;
+            self.header = header;
         }
         self.limit = next_limit(self.limit, page.items, page.bytes, page.began.elapsed());
         self.turn_page(metadata, page.items);

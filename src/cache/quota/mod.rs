@@ -128,7 +128,7 @@ fn usage(cache: &Cache, identity: &Identity, growing: Option<&View>) -> Usage {
         if !view.is_needed() {
             view.read(|state| {
                 let rank = (state.contents.is_written() && !is_growing)
-                    .then(|| (state.demand.is_followed(now), state.marks.used));
+                    .then(|| (state.demand.is_followed(now), state.metadata.used));
                 // What the node follows serves all its clients, and is not held against the rest.
                 let is_common = *identity == Identity::Node && state.demand.is_followed(now);
                 usage.add(
@@ -140,9 +140,9 @@ fn usage(cache: &Cache, identity: &Identity, growing: Option<&View>) -> Usage {
         }
     });
     cache.records.visit(identity, |key, record| {
-        let marks = &record.answer.marks;
-        if !key.is_csi_node() && !marks.for_pods {
-            usage.add(record.set.size(), Some((false, marks.used)), || {
+        let metadata = &record.answer.metadata;
+        if !key.is_csi_node() && !metadata.for_pods {
+            usage.add(record.bucket.size(), Some((false, metadata.used)), || {
                 CacheEntry::Record(key.clone())
             });
         }

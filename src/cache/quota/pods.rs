@@ -21,14 +21,14 @@ const MODEST_BYTES: u64 = 256 << 10;
 const LINGERING: usize = 64;
 
 #[derive(Default)]
-struct Portion {
+struct Usage {
     entries: usize,
     bytes: u64,
     /// Of what is not in use, the longest unused.
     oldest: Option<(u64, CacheEntry)>,
 }
 
-impl Portion {
+impl Usage {
     fn offer(&mut self, used: u64, entry: impl FnOnce() -> CacheEntry) {
         if self.oldest.as_ref().is_none_or(|(old, _)| used < *old) {
             self.oldest = Some((used, entry()));
@@ -42,7 +42,7 @@ pub fn admits_view(cache: &Cache, key: &ViewKey) -> bool {
         return true;
     }
     end_lingering(cache);
-    shrink(cache, &key.identity, |portion| portion.entries >= ENTRIES)
+    shrink(cache, &key.identity, |usage| usage.entries >= ENTRIES)
         && fits_among_pods(cache, &key.identity)
 }
 
@@ -50,8 +50,7 @@ pub fn admits_view(cache: &Cache, key: &ViewKey) -> bool {
 pub fn admits_record(cache: &Cache, key: &RecordKey) -> bool {
     let exists = cache.records.contains(key);
     let entries = ENTRIES + usize::from(exists);
-    let too_much =
-        |portion: &Portion| portion.entries >= entries || portion.bytes > portion_bytes(cache);
+    let too_much = |usage: &Usage| usage.entries >= entries || usage.bytes > max_bytes(cache);
     key.identity == Identity::Node
         || (!congests(cache, &key.identity)
             && shrink(cache, &key.identity, too_much)
@@ -66,31 +65,31 @@ pub fn admits_rows(cache: &Cache, view: &View) -> bool {
     if congests(cache, &view.key.identity) {
         return false;
     }
-    let too_much = |portion: &Portion| portion.bytes > portion_bytes(cache);
-    if cache.store.payload() <= portion_bytes(cache) {
+    let too_much = |usage: &Usage| usage.bytes > max_bytes(cache);
+    if cache.store.payload() <= max_bytes(cache) {
         return true;
     }
     // A view that may never fit must not push out everything else first.
-    if view.size() > portion_bytes(cache) / 2 {
-        return !too_much(&portion(cache, &view.key.identity));
+    if view.size() > max_bytes(cache) / 2 {
+        return !too_much(&usage(cache, &view.key.identity));
     }
     shrink(cache, &view.key.identity, too_much)
 }
 
 /// What is left of the room for unwritten changes is for the Services, and for those who hold little.
 fn congests(cache: &Cache, identity: &Identity) -> bool {
-    cache.store.is_congested() && portion(cache, identity).bytes > MODEST_BYTES
+    cache.store.is_congested() && usage(cache, identity).bytes > MODEST_BYTES
 }
 
-fn portion_bytes(cache: &Cache) -> u64 {
+fn max_bytes(cache: &Cache) -> u64 {
     cache.store.capacity() / 2
 }
 
 /// Returns whether enough could be dropped.
-fn shrink(cache: &Cache, identity: &Identity, too_much: impl Fn(&Portion) -> bool) -> bool {
+fn shrink(cache: &Cache, identity: &Identity, too_much: impl Fn(&Usage) -> bool) -> bool {
     loop {
-        let portion = portion(cache, identity);
-        match (too_much(&portion), portion.oldest) {
+        let usage = usage(cache, identity);
+        match (too_much(&usage), usage.oldest) {
             (false, _) => return true,
             (true, None) => return false,
             (true, Some((_, CacheEntry::Record(key)))) => cache.records.remove(&key),
@@ -102,22 +101,22 @@ fn shrink(cache: &Cache, identity: &Identity, too_much: impl Fn(&Portion) -> boo
     }
 }
 
-fn portion(cache: &Cache, identity: &Identity) -> Portion {
-    let mut portion = Portion::default();
+fn usage(cache: &Cache, identity: &Identity) -> Usage {
+    let mut usage = Usage::default();
     let weight = |question: [&str; 5]| {
         1 + question.iter().map(|part| part.len()).sum::<usize>() / QUESTION_BYTES
     };
     cache.views.visit(identity, |view| {
         let (key, asked) = (&view.key, &view.key.selection);
         let (namespace, resource) = (&asked.namespace, &key.resource.plural);
-        portion.entries += weight([
+        usage.entries += weight([
             resource,
             namespace,
             &asked.labels,
             &asked.fields,
             &key.extra,
         ]);
-        portion.bytes += view.size();
+        usage.bytes += view.size();
         // One that holds nothing goes before any that does.
         let used = if view.is_absent() {
             0
@@ -125,22 +124,24 @@ fn portion(cache: &Cache, identity: &Identity) -> Portion {
             view.last_used()
         };
         if Arc::strong_count(view) == 1 {
-            portion.offer(used, || CacheEntry::View(view.clone()));
+            usage.offer(used, || CacheEntry::View(view.clone()));
         }
     });
     cache.records.visit(identity, |key, record| {
         let (namespace, resource) = (&key.namespace, &key.resource.plural);
-        portion.entries += weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
-        portion.bytes += record.set.size();
-        portion.offer(record.answer.marks.used, || CacheEntry::Record(key.clone()));
+        usage.entries += weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
+        usage.bytes += record.bucket.size();
+        usage.offer(record.answer.metadata.used, || {
+            CacheEntry::Record(key.clone())
+        });
     });
-    portion
+    usage
 }
 
 /// Whether the identity may have one more entry. Those above an equal share make room.
 fn fits_among_pods(cache: &Cache, identity: &Identity) -> bool {
     let pods = (entry::identities(cache).into_iter()).filter(|pod| *pod != Identity::Node);
-    let mut pods = Vec::from_iter(pods.map(|pod| (portion(cache, &pod).entries, pod)));
+    let mut pods = Vec::from_iter(pods.map(|pod| (usage(cache, &pod).entries, pod)));
     let mut total: usize = pods.iter().map(|(entries, _)| entries).sum();
     let equal = ENTRIES_IN_ALL / pods.len().max(1);
     pods.sort_unstable();
@@ -148,10 +149,10 @@ fn fits_among_pods(cache: &Cache, identity: &Identity) -> bool {
         let most = entries
             .saturating_sub(total + 1 - ENTRIES_IN_ALL)
             .max(equal);
-        shrink(cache, &pod, |portion| portion.entries > most);
-        total = total + portion(cache, &pod).entries - entries;
+        shrink(cache, &pod, |usage| usage.entries > most);
+        total = total + usage(cache, &pod).entries - entries;
     }
-    total < ENTRIES_IN_ALL || portion(cache, identity).entries <= equal
+    total < ENTRIES_IN_ALL || usage(cache, identity).entries <= equal
 }
 
 /// Otherwise clients that keep changing their questions would leave a trail of open watches.

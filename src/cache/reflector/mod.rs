@@ -13,10 +13,10 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::events::Events;
 use super::failure::Failure;
 use super::key::Role;
 use super::relist::relist;
+use super::upstream_watch::UpstreamWatch;
 use super::view::{Attempt, Phase, State, SyncRequest, SyncResult, View};
 use super::{Cache, errors, rights};
 use crate::api::{Version, status};
@@ -75,7 +75,7 @@ impl Reflector {
         let mut event = Event::Began;
         match upstream.link().serves(&caller.credential) {
             true => Box::pin(self.cache.cluster.checked()).await,
-            false => event = Event::Failed(upstream.obstacle().into()),
+            false => event = Event::Failed(upstream.unavailable_reason().into()),
         }
         let mut watch = None;
         loop {
@@ -100,7 +100,8 @@ impl Reflector {
                     timeout,
                     bookmarks,
                 } => {
-                    let opening = Events::open(cache, view, caller, version, timeout, bookmarks);
+                    let opening =
+                        UpstreamWatch::open(cache, view, caller, version, timeout, bookmarks);
                     Box::pin(opening).await.map(|opened| {
                         watch = Some(Box::new(opened));
                         Event::Opened
@@ -142,8 +143,8 @@ impl Reflector {
             live: state.status.phase() == Phase::Live,
             version: state.contents.version(),
             size: state.contents.size(),
-            refused: state.marks.refusal.is_some(),
-            doubted: state.marks.doubted,
+            refused: state.metadata.refusal.is_some(),
+            needs_relist: state.metadata.needs_relist,
             furthest: state.demand.furthest(),
         })
     }
@@ -216,7 +217,7 @@ impl Reflector {
 
     async fn follow(
         &mut self,
-        mut events: Box<Events>,
+        mut events: Box<UpstreamWatch>,
         reached: Version,
         deadline: Instant,
     ) -> Result<Event, Failure> {
@@ -225,14 +226,14 @@ impl Reflector {
         if self.view.phase() == Phase::Live {
             let heard = self.cache.auth.floor.last_heard();
             self.view
-                .update_quietly(|state| state.marks.confirmed = heard);
+                .update_quietly(|state| state.metadata.confirmed = heard);
         }
         ended.map(|()| Event::Closed)
     }
 
     async fn take_events(
         &mut self,
-        events: &mut Events,
+        events: &mut UpstreamWatch,
         reached: Version,
         deadline: Instant,
     ) -> Result<(), Failure> {
@@ -293,7 +294,7 @@ impl Reflector {
     fn went_live(&mut self) {
         let was_followed = self.view.update(|state| {
             state.status.went_live();
-            std::mem::replace(&mut state.marks.followed, true)
+            std::mem::replace(&mut state.metadata.followed, true)
         });
         if !was_followed {
             self.view.save(Durability::Whenever);

@@ -22,7 +22,8 @@ const PAGING_TIME: Duration = Duration::from_secs(300);
 /// Describes the rows of a view. That of a stored refusal is the default.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Head {
-    pub frame: Arc<ListHeader>,
+    #[serde(rename = "frame")]
+    pub header: Arc<ListHeader>,
     /// The rows are the server's state at this version.
     pub version: Version,
     /// Nothing happened to them between this version and that.

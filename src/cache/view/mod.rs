@@ -17,8 +17,8 @@ pub use status::{Attempt, Phase, Progress, SyncRequest, SyncResult};
 use super::failure::Refusal;
 use super::index::Indexes;
 use super::key::{Role, ViewKey};
-use super::labels::Labels;
-use super::marks::Marks;
+use super::labels::LabelDigests;
+use super::metadata::EntryMetadata;
 use super::watch_cache::{WatchCache, WatchCacheBytes};
 use crate::api::Version;
 use crate::auth::Identity;
@@ -37,17 +37,18 @@ const LARGE_BYTES: u64 = 256 << 10;
 pub struct Stored {
     pub key: Arc<ViewKey>,
     pub head: Arc<Head>,
-    pub marks: Marks,
+    #[serde(rename = "marks")]
+    pub metadata: EntryMetadata,
 }
 
 /// The parts change through their own methods. They share a lock, so that a task can wait for a
 /// condition on several.
 pub struct State {
     pub contents: Contents,
-    pub marks: Marks,
+    pub metadata: EntryMetadata,
     pub watch_cache: WatchCache,
     /// Of what is shown. Taken out while events change that, so that a failure leaves none.
-    pub labels: Labels,
+    pub labels: LabelDigests,
     pub indexes: Indexes,
     pub demand: Demand,
     pub status: Status,
@@ -71,9 +72,9 @@ impl View {
         let now = Instant::now();
         let state = State {
             contents: Contents::default(),
-            marks: Marks::default(),
+            metadata: EntryMetadata::default(),
             watch_cache: WatchCache::new(watch_cache_bytes),
-            labels: Labels::default(),
+            labels: LabelDigests::default(),
             indexes: Indexes::default(),
             demand: Demand::new(now),
             status: Status::new(now),
@@ -169,7 +170,7 @@ impl View {
     }
 
     pub fn is_refused(&self) -> bool {
-        self.read(|state| state.marks.refusal.is_some())
+        self.read(|state| state.metadata.refusal.is_some())
     }
 
     pub fn is_followed(&self) -> bool {
@@ -182,7 +183,7 @@ impl View {
 
     /// Whether a boot depends on it.
     pub fn is_needed(&self) -> bool {
-        self.role.is_always_needed() || self.read(|state| state.marks.for_pods)
+        self.role.is_always_needed() || self.read(|state| state.metadata.for_pods)
     }
 
     pub fn phase(&self) -> Phase {
@@ -190,13 +191,13 @@ impl View {
     }
 
     pub fn last_used(&self) -> u64 {
-        self.read(|state| state.marks.used)
+        self.read(|state| state.metadata.used)
     }
 
     /// Why it cannot stand in for the server, though it holds no refusal.
     pub fn withheld(&self, reader: &Identity) -> Option<&'static str> {
         let (needed, version) = (self.is_needed(), self.version()?);
-        self.read(|state| state.marks.withheld(reader, version, needed))
+        self.read(|state| state.metadata.withheld(reader, version, needed))
     }
 
     pub async fn until_unfollowed(&self) {
@@ -237,9 +238,9 @@ impl View {
 
     /// Notes that no watch has kept it current since a time.
     pub fn no_longer_followed(&self, since: Option<u64>) {
-        if self.read(|state| state.marks.followed) {
-            self.update_quietly(|State { marks, .. }| {
-                (marks.followed, marks.confirmed) = (false, marks.confirmed.max(since));
+        if self.read(|state| state.metadata.followed) {
+            self.update_quietly(|State { metadata, .. }| {
+                (metadata.followed, metadata.confirmed) = (false, metadata.confirmed.max(since));
             });
             self.save(Durability::Whenever);
         }
@@ -266,7 +267,7 @@ impl View {
                 return bucket.remove();
             }
             state.watch_cache.restart(stored.head.changed);
-            state.marks = stored.marks;
+            state.metadata = stored.metadata;
             state.contents.bucket = Some(bucket);
             state.contents.written = Some(stored.head.clone());
             state.contents.shown = Some(stored.head);
@@ -277,13 +278,13 @@ impl View {
     pub fn store_refusal(&self, bucket: Bucket, refusal: Refusal, confirmed: Option<u64>) {
         self.update(
             |State {
-                 contents, marks, ..
+                 contents, metadata, ..
              }| {
                 contents.bucket = Some(bucket);
                 contents.written = Some(Arc::default());
                 contents.shown.clone_from(&contents.written);
-                marks.answered(Some(refusal));
-                marks.confirmed = confirmed;
+                metadata.answered(Some(refusal));
+                metadata.confirmed = confirmed;
             },
         );
         self.save(Durability::Now);
@@ -329,7 +330,7 @@ impl View {
         Stored {
             key: self.key.clone(),
             head,
-            marks: self.read(|state| state.marks.clone()),
+            metadata: self.read(|state| state.metadata.clone()),
         }
     }
 
@@ -338,8 +339,8 @@ impl View {
         self.update(|state| {
             let contents = std::mem::take(&mut state.contents);
             contents.bucket.inspect(|bucket| bucket.remove());
-            state.marks.answered(None);
-            state.marks.caught_up(u64::MAX);
+            state.metadata.answered(None);
+            state.metadata.caught_up(u64::MAX);
             (state.labels, state.indexes) = Default::default();
             state.watch_cache.restart(0);
             state.demand.expire_watchers();
@@ -383,7 +384,7 @@ impl View {
 
 impl State {
     /// Takes in that a list has replaced the rows.
-    pub fn listed(&mut self, labels: Labels) {
+    pub fn listed(&mut self, labels: LabelDigests) {
         self.contents.listed_at = Some(Instant::now());
         (self.labels, self.indexes) = (labels, Indexes::default());
         self.status.end_bypass();

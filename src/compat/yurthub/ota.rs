@@ -15,7 +15,7 @@ use crate::api::object::items;
 use crate::api::path::{Path, Resource};
 use crate::api::{JSON, STRATEGIC_PATCH};
 use crate::telemetry::text::timestamp;
-use crate::upstream::{Credential, Outgoing, Patience, Upstream};
+use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 
 const NEEDS_UPGRADE: &str = "PodNeedUpgrade";
 const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
@@ -81,7 +81,11 @@ impl Ota {
     }
 
     pub async fn carry_out(&self, order: &Order) -> Result<Response<Body>, Refusal> {
-        if !(self.upstream.is_online(&Credential::Node, Patience::Full)).await {
+        if !(self
+            .upstream
+            .is_online(&Credential::Node, StartupTimeout::Full))
+        .await
+        {
             return Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "OTA upgrade is not allowed when node is disconnected to cloud",

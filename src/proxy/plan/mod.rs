@@ -16,7 +16,7 @@ use crate::cache::{
     self, Failure, SEEDED, Source, Unavailable, Unconfirmed, ViewFacts, Want, is_replicated, write,
 };
 use crate::store::StoreError;
-use crate::upstream::Patience;
+use crate::upstream::StartupTimeout;
 
 /// Clients poll large collections with a tiny limit, just to see that they are there.
 const PEEK_LIMIT: u64 = 10;
@@ -68,7 +68,7 @@ pub enum Outcome {
     NoView(Source),
     Authorized(bool),
     /// The link's state is known, or has been waited for so long. With what says that it is down.
-    Waited(Patience, Failure),
+    Waited(StartupTimeout, Failure),
     /// A state is in hand: its version, and that of its last change.
     Loaded {
         version: Version,
@@ -93,7 +93,7 @@ pub enum Step {
     /// Ask whether the caller may read its part of the shared view.
     Authorize(Verb),
     /// Wait until it is known whether the link is up, as it is not just after a start.
-    AwaitLink(Patience),
+    AwaitLink(StartupTimeout),
     /// Have the server confirm the view. With `follow`, its watch stays open meanwhile.
     Confirm {
         want: Want,
@@ -176,14 +176,14 @@ fn get(now: &Situation, last: Outcome) -> Step {
     let load = |cause: Cause| Step::LoadStored { cause, state: true };
     match last {
         Outcome::Waited(..) if now.is_online() => Step::Fetch { patient: false },
-        Outcome::Waited(Patience::Full, failure) => refuse(unanswered(&failure)),
+        Outcome::Waited(StartupTimeout::Full, failure) => refuse(unanswered(&failure)),
         Outcome::Waited(_, failure) => load(Cause::Offline(failure)),
         Outcome::Overdue => load(Cause::Overdue),
         Outcome::Unconfirmed(Unconfirmed::NoAnswer(failure)) => load(Cause::Failed(failure)),
-        Outcome::Unavailable(_, Cause::Offline(_)) => Step::AwaitLink(Patience::Full),
+        Outcome::Unavailable(_, Cause::Offline(_)) => Step::AwaitLink(StartupTimeout::Full),
         Outcome::Unavailable(_, Cause::Overdue) => Step::Fetch { patient: true },
         Outcome::Unavailable(_, Cause::Failed(failure)) => refuse(unanswered(&failure)),
-        _ => Step::AwaitLink(Patience::Brief),
+        _ => Step::AwaitLink(StartupTimeout::Brief),
     }
 }
 
@@ -339,9 +339,9 @@ fn read(now: &Situation, last: Outcome, asked: Read) -> Step {
         }
         Outcome::NoView(_) => Step::End(End::Uncovered(TOO_MANY)),
         Outcome::Opened | Outcome::Authorized(true) => Step::AwaitLink(match view.is_stored {
-            false => Patience::Full,
-            true if wants_latest && !watches => Patience::Brief,
-            true => Patience::Boot,
+            false => StartupTimeout::Full,
+            true if wants_latest && !watches => StartupTimeout::Brief,
+            true => StartupTimeout::Boot,
         }),
         Outcome::Waited(..) if view.source == Source::Wider && view.is_table && watches => refuse(
             status::unavailable("a watch of a Table cannot be narrowed without the API server"),

@@ -89,15 +89,18 @@ impl World {
                 return (reply.status().as_str().into(), None);
             }
             Step::Authorize(_) => ("authorize", Some(Outcome::Authorized(self.allowed))),
-            Step::AwaitLink(patience) => {
-                let name = if matches!(patience, Patience::Full) {
+            Step::AwaitLink(startup_timeout) => {
+                let name = if matches!(startup_timeout, StartupTimeout::Full) {
                     "wait"
                 } else {
                     ""
                 };
                 (
                     name,
-                    Some(Outcome::Waited(patience, Failure::Link("down".into()))),
+                    Some(Outcome::Waited(
+                        startup_timeout,
+                        Failure::Link("down".into()),
+                    )),
                 )
             }
             Step::Confirm { want, .. } if want.latest => ("confirm latest", answered(Some(loaded))),

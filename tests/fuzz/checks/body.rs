@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::api::object::{self, Object};
 use crate::api::patch::merge;
-use crate::api::selector::Facets;
+use crate::api::selector::Labels;
 use crate::api::token::TokenRequest;
 
 pub fn object(input: &[u8]) {
@@ -21,7 +21,7 @@ pub fn object(input: &[u8]) {
     if !value["metadata"].is_object() {
         return;
     }
-    if let Some(label) = Facets::of(input).label("app") {
+    if let Some(label) = Labels::of(input).label("app") {
         assert_eq!(value["metadata"]["labels"]["app"], label);
     }
     if let Ok(Object { metadata, .. }) = found {

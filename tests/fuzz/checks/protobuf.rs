@@ -3,10 +3,14 @@
 use serde::de::IgnoredAny;
 
 use super::stream::piece_sizes;
-use crate::api::protobuf::{Doubt, Expected, Transcoder};
+use crate::api::protobuf::{Expected, TranscodeError, Transcoder};
 
 /// All that is let out, and how it ends.
-pub fn transcode(expected: Expected, input: &[u8], size: usize) -> (String, Result<(), Doubt>) {
+pub fn transcode(
+    expected: Expected,
+    input: &[u8],
+    size: usize,
+) -> (String, Result<(), TranscodeError>) {
     let (mut transcoder, mut json) = (Transcoder::new(expected), Vec::new());
     let mut end = input.chunks(size).try_for_each(|piece| {
         transcoder.push(piece);

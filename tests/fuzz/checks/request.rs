@@ -60,8 +60,11 @@ pub fn call(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let [method, target, accept, ..] = lines(&text);
     for list in [false, true] {
-        for form in MediaType::accepted(accept, list) {
-            assert_eq!(MediaType::accepted(&form.media_type(list), list), [form]);
+        for media_type in MediaType::accepted(accept, list) {
+            assert_eq!(
+                MediaType::accepted(&media_type.media_type(list), list),
+                [media_type]
+            );
         }
     }
     let Ok(uri) = target.parse::<hyper::Uri>() else {

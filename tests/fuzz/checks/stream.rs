@@ -27,7 +27,7 @@ fn split(list: &[u8], size: usize) -> Result<Split, String> {
             // The splitter leaves the inside of an item to its callers.
             Object::parse(&item).map_err(|e| e.to_string())?;
             if items.is_empty() {
-                let _ = splitter.frame_so_far();
+                let _ = splitter.header_so_far();
             }
             items.push(item);
         }

@@ -104,7 +104,7 @@ impl Run {
     async fn run(self, settings: Option<Settings>) {
         let Import { cache, auth, .. } = &self.import;
         let overtaken = async {
-            self.patience().await;
+            self.startup_timeout().await;
             cache.startup.release(Tier::Bulk);
             seeding::until_contact(cache).await;
             sleep(OVERTIME).await;
@@ -135,7 +135,7 @@ impl Run {
     }
 
     /// Returns when requests should wait no longer.
-    async fn patience(&self) {
+    async fn startup_timeout(&self) {
         let (mut progress, mut link) = (self.progress.subscribe(), self.import.upstream.changes());
         let online = async {
             let _ = link.wait_for(|link| link.serves(&Credential::Node)).await;

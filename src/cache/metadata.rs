@@ -15,10 +15,10 @@ const DENIAL_PERIOD: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Marks {
+pub struct EntryMetadata {
     /// The server has gone back in time, so this may be of a history that it has lost.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub doubted: bool,
+    #[serde(rename = "doubted", skip_serializing_if = "std::ops::Not::not")]
+    pub needs_relist: bool,
     /// Its identity was refused something else, and the server has not said since that it may read this.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unreviewed: bool,
@@ -60,7 +60,7 @@ pub enum Denial {
     Delete,
 }
 
-impl Marks {
+impl EntryMetadata {
     /// `ready_for` is how long the server has been ready.
     pub fn deny(&mut self, reply: &Reply, ready_for: Duration, now: Instant) -> Denial {
         let denied_for = now - *self.denied_since.get_or_insert(now);
@@ -126,7 +126,7 @@ impl Marks {
         } else if self.unreviewed {
             Some("this caller was refused something, and its rights have not been checked since")
         } else {
-            (self.doubted)
+            (self.needs_relist)
                 .then_some("the stored answer may be from before the cluster was restored")
         }
     }
@@ -145,39 +145,39 @@ mod tests {
             name: "pod".into(),
             digest: "".into(),
         };
-        let mut marks = Marks::default();
-        marks.outdate(&pod, Some(7), 1);
-        assert!(marks.withheld(&pod, 6, true).is_some());
-        assert_eq!(marks.withheld(&pod, 7, false), None);
-        assert_eq!(marks.withheld(&Identity::Node, 6, false), None);
+        let mut metadata = EntryMetadata::default();
+        metadata.outdate(&pod, Some(7), 1);
+        assert!(metadata.withheld(&pod, 6, true).is_some());
+        assert_eq!(metadata.withheld(&pod, 7, false), None);
+        assert_eq!(metadata.withheld(&Identity::Node, 6, false), None);
 
-        marks.outdate(&pod, None, 3);
-        marks.outdate(&pod, Some(8), 5);
-        assert!(!marks.caught_up(4) && marks.is_outdated(100));
-        assert!(marks.caught_up(6) && !marks.is_outdated(0));
+        metadata.outdate(&pod, None, 3);
+        metadata.outdate(&pod, Some(8), 5);
+        assert!(!metadata.caught_up(4) && metadata.is_outdated(100));
+        assert!(metadata.caught_up(6) && !metadata.is_outdated(0));
     }
 
     #[test]
     fn only_a_ready_server_that_denies_for_ten_minutes_deletes() {
-        let (mut marks, start, forbidden) = (
-            Marks::default(),
+        let (mut metadata, start, forbidden) = (
+            EntryMetadata::default(),
             Instant::now(),
             status::json_reply(StatusCode::FORBIDDEN, "no"),
         );
         let minutes = |count: u64| Duration::from_secs(60 * count);
-        let deny = |marks: &mut Marks, at: u64, ready_for: u64| {
-            marks.deny(&forbidden, minutes(ready_for), start + minutes(at))
+        let deny = |metadata: &mut EntryMetadata, at: u64, ready_for: u64| {
+            metadata.deny(&forbidden, minutes(ready_for), start + minutes(at))
         };
-        assert_eq!(deny(&mut marks, 0, 100), Denial::Suspend);
-        assert_eq!(deny(&mut marks, 9, 109), Denial::AlreadySuspended);
-        assert_eq!(deny(&mut marks, 11, 1), Denial::AlreadySuspended);
+        assert_eq!(deny(&mut metadata, 0, 100), Denial::Suspend);
+        assert_eq!(deny(&mut metadata, 9, 109), Denial::AlreadySuspended);
+        assert_eq!(deny(&mut metadata, 11, 1), Denial::AlreadySuspended);
         assert_eq!(
-            marks.refusal.as_ref().unwrap().reply().body(),
+            metadata.refusal.as_ref().unwrap().reply().body(),
             forbidden.body()
         );
 
-        assert!(marks.answered(None));
-        assert_eq!(deny(&mut marks, 30, 20), Denial::Suspend);
-        assert_eq!(deny(&mut marks, 40, 30), Denial::Delete);
+        assert!(metadata.answered(None));
+        assert_eq!(deny(&mut metadata, 30, 20), Denial::Suspend);
+        assert_eq!(deny(&mut metadata, 40, 30), Denial::Delete);
     }
 }

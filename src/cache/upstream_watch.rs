@@ -25,7 +25,7 @@ const MAX_QUEUED: usize = 16;
 /// With so many of all pods, each may add only one.
 const MAX_QUEUED_IN_ALL: usize = 32;
 
-pub struct Events {
+pub struct UpstreamWatch {
     content: Content,
     lines: Lines,
     /// Where it queues for a large event, and the turn that it has.
@@ -41,7 +41,7 @@ pub struct Events {
     pub round_trip: Duration,
 }
 
-impl Events {
+impl UpstreamWatch {
     pub async fn open(
         cache: &Cache,
         view: &View,
@@ -85,7 +85,7 @@ impl Events {
         let (mut events, mut bytes) = (Vec::new(), 0);
         let mut piece = match self.is_large() {
             // Boxed, so that an idle watch does not carry the room that this takes.
-            true => Box::pin(self.next_in_turn()).await,
+            true => Box::pin(self.next_seated()).await,
             false => {
                 (self.seat, self.huge_seat) = (None, None);
                 Some(self.content.next().await)
@@ -118,7 +118,7 @@ impl Events {
     }
 
     /// `None` if the stream has stalled, and so has given up its turn.
-    async fn next_in_turn(&mut self) -> Option<Result<Option<Bytes>, BodyError>> {
+    async fn next_seated(&mut self) -> Option<Result<Option<Bytes>, BodyError>> {
         if let (None, Some((seats, identity))) = (&self.seat, &self.large) {
             let own = seats.queued(identity);
             if own >= MAX_QUEUED || (own > 0 && seats.queued_in_all() >= MAX_QUEUED_IN_ALL) {
