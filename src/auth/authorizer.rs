@@ -21,7 +21,7 @@ use crate::upstream::{ANSWER_TIMEOUT, Credential, Outgoing, StartupTimeout, Upst
 
 /// How long a yes stands for one token while the link is up.
 const FRESH: Duration = Duration::from_secs(10);
-/// How many questions are remembered for one identity, and in all. The oldest go first.
+/// How many verdicts are remembered for one identity, and in all. The oldest go first.
 const PER_IDENTITY: usize = 64;
 const IN_ALL: usize = 1024;
 
@@ -230,7 +230,7 @@ impl Authorizer {
         self.register.retain(|_, grant| grant.identity != *identity);
     }
 
-    /// A pod can ask ever-new questions, but cannot by itself lose a right.
+    /// A pod can make ever-new queries, but cannot by itself lose a right.
     async fn commit(&self, identity: &Identity, withdrawn: bool) {
         match identity.user() {
             Some(user) if !withdrawn => self.register.commit_for(&self.store.share(user)).await,

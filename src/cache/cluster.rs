@@ -19,7 +19,7 @@ use crate::host;
 use crate::store::{ClusterIdentity, Store};
 use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 
-/// How often a question that got no answer is asked again, and the CA bundle is looked at.
+/// How often a request that got no answer is made again, and the CA bundle is looked at.
 const INTERVAL: Duration = Duration::from_secs(10);
 /// The same while the store is withheld, when the whole node waits for the answer.
 const URGENT_INTERVAL: Duration = Duration::from_secs(1);
@@ -200,7 +200,7 @@ impl ClusterCheck {
     fn resemblance(&self) -> Resemblance {
         let now = self.configured();
         match &self.checks.borrow().answered {
-            // A bad disk may keep the store's own marks from following.
+            // A bad disk may keep the store's own record of it from following.
             Some(answered) => resemblance(&answered.configured, &now),
             None => resemblance(&self.store.cluster(), &now),
         }

@@ -47,7 +47,7 @@ pub(super) fn all_of(cache: &Cache, identity: &Identity) -> Vec<CacheEntry> {
     entries
 }
 
-/// Whether an entry is stored, and its marks and version pass a test.
+/// Whether an entry is stored, and its metadata and version pass a test.
 pub(super) fn has_metadata(
     cache: &Cache,
     entry: &CacheEntry,
@@ -83,7 +83,7 @@ pub(super) fn is_needed(cache: &Cache, entry: &CacheEntry) -> bool {
     }
 }
 
-/// Changes an entry's marks. If `change` says that it did, they are saved in the set that is returned.
+/// Changes an entry's metadata. If `change` says that it did, that is saved in the bucket that is returned.
 pub(super) fn mark(
     cache: &Cache,
     entry: &CacheEntry,
@@ -106,7 +106,7 @@ pub(super) fn mark(
 }
 
 /// Suspends an entry that the server now forbids, or deletes it if that has lasted. Returns the
-/// set of one that is newly suspended, to be committed before anyone is told.
+/// bucket of one that is newly suspended, to be committed before anyone is told.
 pub(super) fn deny(cache: &Cache, entry: &CacheEntry, reply: &Reply) -> Option<Bucket> {
     let mut denial = Denial::AlreadySuspended;
     let suspended = mark(cache, entry, Durability::Now, |metadata| {
@@ -140,7 +140,7 @@ pub(super) fn new_bucket(cache: &Cache, view: &View) -> Bucket {
     charged(cache, bucket, &view.key.identity)
 }
 
-/// Has a set's writes to flash paid for by its identity.
+/// Has a bucket's writes to flash paid for by its identity.
 pub(super) fn charged(cache: &Cache, bucket: Bucket, identity: &Identity) -> Bucket {
     if let Some(share) = share_of(cache, identity) {
         bucket.charge_to(share);

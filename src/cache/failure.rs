@@ -14,7 +14,7 @@ use crate::auth::{Caller, Identity};
 use crate::store::StoreError;
 use crate::upstream::UpstreamError;
 
-/// Why a question got no usable answer.
+/// Why a request got no usable answer.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     /// The reply is boxed because this type is in most of a reflector's results.
@@ -85,7 +85,7 @@ pub fn is_no_answer(code: StatusCode, caller: &Caller, needed: bool) -> bool {
     }
 }
 
-/// Whether a refusal is an answer like any other, even to a question that never had one. The node's
+/// Whether a refusal is an answer like any other, even to a request that never had one. The node's
 /// 403s are not: it gets them for a moment after each new pod.
 pub fn is_kept_refusal(code: StatusCode, identity: &Identity) -> bool {
     code == StatusCode::NOT_FOUND || (code == StatusCode::FORBIDDEN && *identity != Identity::Node)

@@ -13,7 +13,7 @@ use crate::store::Tier;
 const STORAGE: &str = "storage.k8s.io/v1";
 const RUNTIME_CLASSES: (&str, &str) = ("node.k8s.io/v1", "runtimeclasses");
 
-/// One question, asked by one identity.
+/// One list query of one identity.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ViewKey {
@@ -159,7 +159,7 @@ impl ViewKey {
         !matches!(self.media_type, MediaType::Table(_))
     }
 
-    /// The path and query that ask this question, with more parameters.
+    /// The path and query of its request, with more parameters.
     pub fn uri(&self, parameters: &[(&str, &str)]) -> String {
         self.selection.uri(&self.resource, &self.extra, parameters)
     }
@@ -245,7 +245,7 @@ impl RecordKey {
         }
     }
 
-    /// The path and query that ask this question.
+    /// The path and query of its request.
     pub fn uri(&self) -> String {
         let mut uri = match self.resource.plural.is_empty() {
             true => self.name.clone(),

@@ -108,7 +108,7 @@ pub struct Cache {
     rights: Rights,
     /// The last change of the node's pods that the pins reflect.
     pins_version: watch::Sender<Option<Version>>,
-    /// Fires when entries have become doubted.
+    /// Fires when entries need to be listed again.
     relist_needed: Notify,
     /// Orders uses, for eviction. The wall clock cannot be trusted with that.
     uses: AtomicU64,

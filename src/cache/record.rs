@@ -54,7 +54,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// Stores changed marks.
+    /// Stores changed metadata.
     pub fn save(&self, key: &RecordKey, durability: Durability) {
         let _ = self.bucket.write(
             &Stored {
@@ -75,7 +75,7 @@ pub(super) fn is_needed(cache: &Cache, key: &RecordKey) -> bool {
         || get::holder(cache, key).is_some_and(|view| view.is_needed())
 }
 
-/// Records a 200 or a refusal, and returns whether that is news. The first answer to a question,
+/// Records a 200 or a refusal, and returns whether that is news. The first answer to a request,
 /// one that ends a 403, and every one that a boot needs, is on flash when this returns.
 pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
     cache.startup.ready(key.tier()).await;

@@ -120,7 +120,7 @@ fn is_worth_a_list(view: &View) -> bool {
     view.read(|state| {
         let was_just_listed = is_large && state.contents.was_listed_within(LARGE_VIEW_INTERVAL);
         match state.status.phase() {
-            // A reflector lists a doubted view by itself.
+            // A reflector lists such a view by itself.
             phase if state.metadata.needs_relist => phase == Phase::Idle,
             // It did not fit the store, and may never. Its next client will find out.
             Phase::Idle if state.status.was_bypassed() => false,

@@ -108,7 +108,7 @@ impl Permission {
     }
 }
 
-/// What becomes of a holding if the server does not say whether it is allowed.
+/// What becomes of a permission if the server does not say whether it is allowed.
 #[derive(Clone, Copy, PartialEq)]
 enum Unanswered {
     Withhold,
@@ -245,7 +245,7 @@ async fn review(
     verdicts
 }
 
-/// Returns the entry's set, if that must be committed.
+/// Returns the entry's bucket, if that must be committed.
 fn take_verdict(cache: &Cache, entry: &CacheEntry, allowed: Option<bool>) -> Option<Bucket> {
     match allowed {
         Some(true) => entry::mark(cache, entry, Durability::Now, |metadata| {

@@ -96,7 +96,7 @@ impl<'a> Seeding<'a> {
             column_definitions: None,
         };
         let mut metadata = EntryMetadata::default();
-        // So that it leaves with its last pod, even if the pods could not be imported.
+        // So that it leaves with its last pod, even if the pods could not be seeded.
         metadata.for_pods = view.role == Role::Mounted && is_secret(&view.key.resource);
         let stored = view::Stored {
             key: view.key.clone(),
@@ -230,7 +230,7 @@ pub fn close_shared_watchers(cache: &Cache) {
     }
 }
 
-/// Asks the server again for everything that was imported for the node, and drops the rest.
+/// Asks the server again for everything that was seeded for the node, and drops the rest.
 pub async fn replace_seeded(cache: &Arc<Cache>) {
     cache.loaded().await;
     let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), cache.upstream.changes());

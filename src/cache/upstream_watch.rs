@@ -20,7 +20,7 @@ use crate::upstream::{Widened, Window};
 
 /// Events that have already arrived share a commit, up to this much.
 const BATCH_BYTES: usize = 128 << 10;
-/// Each watch that waits for its turn holds the start of its event. More of one pod's are opened again later.
+/// Each watch that waits for its seat holds the start of its event. More of one pod's are opened again later.
 const MAX_QUEUED: usize = 16;
 /// With so many of all pods, each may add only one.
 const MAX_QUEUED_IN_ALL: usize = 32;
@@ -28,7 +28,7 @@ const MAX_QUEUED_IN_ALL: usize = 32;
 pub struct UpstreamWatch {
     content: Content,
     lines: Lines,
-    /// Where it queues for a large event, and the turn that it has.
+    /// Where it queues for a large event, and the seat that it has.
     large: Option<(Arc<Seats>, Identity)>,
     seat: Option<(Seat, Widened)>,
     window: Window,
@@ -117,7 +117,7 @@ impl UpstreamWatch {
         self.large.is_some() && self.lines.held() >= LARGE_OBJECT_BYTES
     }
 
-    /// `None` if the stream has stalled, and so has given up its turn.
+    /// `None` if the stream has stalled, and so has given up its seat.
     async fn next_seated(&mut self) -> Option<Result<Option<Bytes>, BodyError>> {
         if let (None, Some((seats, identity))) = (&self.seat, &self.large) {
             let own = seats.queued(identity);

@@ -1,4 +1,4 @@
-//! Finds the stored lists that settle a narrower question of the identity that made them.
+//! Finds the stored lists that settle a narrower query of the identity that made them.
 
 use std::cmp::Reverse;
 use std::sync::Arc;

@@ -95,7 +95,7 @@ pub fn main() -> ExitCode {
             outcome
         });
     if let Err(cause) = &outcome {
-        telemetry::last_words(&format!("{NAME}: {cause}"));
+        telemetry::print_fatal(&format!("{NAME}: {cause}"));
     }
     ExitCode::from(u8::from(outcome.is_err()))
 }

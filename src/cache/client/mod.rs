@@ -32,21 +32,22 @@ use expiry::Expiries;
 
 // How many are under way at once: of the node, of all pods, and of one pod.
 const LARGE_PAGES: [usize; 3] = [2, 2, 1];
-/// kubelet asks for all that its pods mount together, and each round of turns costs a round trip.
+/// kubelet asks for all that its pods mount together, and each round of seats costs a round trip.
 const SMALL_REQUESTS: [usize; 3] = [128, 16, 8];
 /// Fewer would leave a long link idle between one object's end and the next one's start.
 const LARGE_OBJECTS: [usize; 3] = [3, 3, 2];
 const HUGE_OBJECTS: [usize; 3] = [1, 1, 1];
-/// A request that gets no reply for this long gives up its turn, so that one broken API cannot
+/// A request that gets no reply for this long gives up its seat, so that one broken API cannot
 /// hold up the rest.
 pub const SEAT_TIME: Duration = Duration::from_secs(5);
 /// The server ends every request but a watch after 60 s.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
-/// How long a sighting of the server's version stands for others.
+/// How long the version that one request saw stands for others.
 const LAST_SEEN_AGE: Duration = Duration::from_secs(10);
 /// And etcd's own, while the connection lasts, for the views that may take 30 s to resume.
 const REVISION_AGE: Duration = Duration::from_secs(40);
-/// A watch this soon after its list is always sent, so that no hearsay can keep a view listing.
+/// A watch is skipped when another's 410 shows that its version is too old. This soon after a list
+/// it is sent anyway, or a wrong guess would relist for ever.
 const JUST_LISTED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -127,7 +128,7 @@ impl Client {
         self.encodings.of(&Resource::nodes())
     }
 
-    /// Reads a reply that holds one object. Large ones take turns.
+    /// Reads a reply that holds one object. Large ones wait for a seat.
     pub async fn buffer(
         &self,
         caller: &Caller,
@@ -138,7 +139,7 @@ impl Client {
         Ok(reply)
     }
 
-    /// The same, but a huge reply keeps its turn, since storing it takes several times its size.
+    /// The same, but a huge reply keeps its seat, since storing it takes several times its size.
     pub(super) async fn buffer_in_turn(
         &self,
         caller: &Caller,
@@ -166,7 +167,7 @@ impl Client {
         reply.map_err(UpstreamError::Broken)
     }
 
-    /// Asks a view's question when its turn has come.
+    /// Makes a request for a view, once it has a seat.
     pub(super) async fn ask_server(
         &self,
         view: &View,
@@ -330,7 +331,7 @@ fn is_in_main_etcd(resource: &Resource) -> bool {
     }
 }
 
-/// A successful reply that has begun, and the turn that it holds until it is dropped.
+/// A successful reply that has begun, and the seat that it holds until it is dropped.
 pub struct Begun {
     pub response: Response<Body>,
     pub sent: Instant,

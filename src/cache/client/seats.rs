@@ -1,6 +1,6 @@
 //! Lets a few at a time do something, in the order of their asking. A pod's identity cannot have
-//! all of the turns, and its further requests do not queue before anybody else's. The node has
-//! turns of its own, so it waits for no pod.
+//! all of the seats, and its further requests do not queue before anybody else's. The node has
+//! seats of its own, so it waits for no pod.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -43,12 +43,12 @@ impl Seats {
         }
     }
 
-    /// How many of all pods have a turn or wait for one.
+    /// How many of all pods have a seat or wait for one.
     pub fn queued_in_all(&self) -> usize {
         self.pods.lock().values().map(Weak::strong_count).sum()
     }
 
-    /// How many of a pod's identity have a turn or wait for one.
+    /// How many of a pod's identity have a seat or wait for one.
     pub fn queued(&self, identity: &Identity) -> usize {
         self.pods.lock().get(identity).map_or(0, Weak::strong_count)
     }

@@ -25,7 +25,7 @@ use crate::auth::{Caller, Identity};
 use crate::upstream::{Backoff, Widened, Window};
 use limit::{CUT_OFF, first_limit, is_hopeless, next_limit};
 
-/// A page that has brought this much waits for a turn, and a list of few small objects never does.
+/// A page that has brought this much waits for a seat, and a list of few small objects never does.
 const LARGE_PAGE_BYTES: usize = 64 << 10;
 /// How long a list that has lost the link waits to go on. A continue token lasts about as long.
 const RESUME_TIME: Duration = Duration::from_secs(300);
@@ -61,7 +61,7 @@ struct Page {
     is_packed: bool,
     window: Window,
     seat: Option<Seat>,
-    /// The turn of a list's one large object.
+    /// The seat of a list's one large object.
     large: Option<(Seat, Widened)>,
     widened: Option<Widened>,
     huge: Option<Seat>,
@@ -202,7 +202,7 @@ impl<'a> Pager<'a> {
         }
     }
 
-    /// Takes those that the page has come to need. `false` if it should rather wait for its turn
+    /// Takes those that the page has come to need. `false` if it should rather wait for its seat
     /// before it is asked for, since the server's time for it is running.
     async fn take_seats(&mut self, page: &mut Page) -> bool {
         let (pacing, key) = (&self.cache.client, &self.view.key);

@@ -1,4 +1,4 @@
-//! Keeps each pod's identity within its portion of the cache, so that what it asks for beyond that
+//! Keeps each pod's identity within its quota in the cache, so that what it asks for beyond that
 //! pushes out only what it asked for before.
 
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use crate::cache::view::View;
 /// How many views and records one identity may have, and all pods' together.
 const ENTRIES: usize = 512;
 const ENTRIES_IN_ALL: usize = 1280;
-/// An entry counts once more for each of these in its question, which is held in memory.
-const QUESTION_BYTES: usize = 512;
+/// An entry counts once more for each of these in its query, which is held in memory.
+const QUERY_BYTES: usize = 512;
 const MODEST_BYTES: u64 = 256 << 10;
 /// How many of all pods' views are followed on after their last watcher.
 const LINGERING: usize = 64;
@@ -57,7 +57,7 @@ pub fn admits_record(cache: &Cache, key: &RecordKey) -> bool {
             && (exists || fits_among_pods(cache, &key.identity)))
 }
 
-/// Whether the view may grow within its identity's portion.
+/// Whether the view may grow within its identity's quota.
 pub fn admits_rows(cache: &Cache, view: &View) -> bool {
     if view.key.identity == Identity::Node {
         return true;
@@ -103,9 +103,8 @@ fn shrink(cache: &Cache, identity: &Identity, too_much: impl Fn(&Usage) -> bool)
 
 fn usage(cache: &Cache, identity: &Identity) -> Usage {
     let mut usage = Usage::default();
-    let weight = |question: [&str; 5]| {
-        1 + question.iter().map(|part| part.len()).sum::<usize>() / QUESTION_BYTES
-    };
+    let weight =
+        |query: [&str; 5]| 1 + query.iter().map(|part| part.len()).sum::<usize>() / QUERY_BYTES;
     cache.views.visit(identity, |view| {
         let (key, asked) = (&view.key, &view.key.selection);
         let (namespace, resource) = (&asked.namespace, &key.resource.plural);
@@ -155,7 +154,7 @@ fn fits_among_pods(cache: &Cache, identity: &Identity) -> bool {
     total < ENTRIES_IN_ALL || usage(cache, identity).entries <= equal
 }
 
-/// Otherwise clients that keep changing their questions would leave a trail of open watches.
+/// Otherwise clients that keep changing their queries would leave a trail of open watches.
 fn end_lingering(cache: &Cache) {
     let (now, mut views) = (Instant::now(), cache.views.all());
     views.retain(|view| {

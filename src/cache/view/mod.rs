@@ -318,7 +318,7 @@ impl View {
         })
     }
 
-    /// Stores changed marks.
+    /// Stores changed metadata.
     pub fn save(&self, durability: Durability) {
         let written = self.read(|state| state.contents.written.clone());
         if let Some((bucket, head)) = self.bucket().zip(written) {
