@@ -40,9 +40,12 @@ fn imports(source: &str) -> Vec<&str> {
         .lines()
         .filter(|line| !line.trim_start().starts_with("//"));
     let paths = lines.flat_map(|line| line.split("crate::").skip(1));
+    let each = paths.flat_map(|path| match path.strip_prefix('{') {
+        Some(group) => group.split(", ").collect(),
+        None => vec![path],
+    });
     let is_end = |c: char| !c.is_ascii_lowercase() && c != '_';
-    paths
-        .map(|path| path.split(is_end).next().unwrap())
+    each.map(|path| path.split(is_end).next().unwrap())
         .collect()
 }
 
@@ -55,7 +58,7 @@ fn no_folder_uses_one_above_it() {
         let path = file.strip_prefix(&src).unwrap().to_str().unwrap();
         let own = path.split(['/', '.']).next().unwrap();
         let highest = match own {
-            "lib" => continue,
+            _ if own == "lib" || path.ends_with("/tests.rs") => continue,
             "controller" => row_of(FIRST_SHARED),
             _ => row_of(own),
         };

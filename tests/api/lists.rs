@@ -103,7 +103,7 @@ fn online_refusals_equal_the_servers_own() {
 fn a_read_of_the_latest_state_sees_the_write_just_before_it() {
     let site = Site::privileged();
     let path = site.path("configmaps");
-    let _follower = site.local.watch(&path, "");
+    let _watch = site.local.watch(&path, "");
     for round in 0..20 {
         let written = site.set("counter", &round.to_string());
         let list = site.local.get(&path).ok();
@@ -122,7 +122,7 @@ fn an_exact_version_is_not_answered_with_a_newer_one() {
     let old = site.set("a", "old");
     site.set("a", "new");
     let path = site.path("configmaps");
-    let _follower = site.local.watch(&path, "");
+    let _watch = site.local.watch(&path, "");
     let exact = format!("{path}?resourceVersionMatch=Exact&{}", after(&old));
     assert_eq!(site.local.get(&exact).ok()["items"][0]["data"], old["data"]);
 

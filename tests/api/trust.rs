@@ -129,26 +129,26 @@ fn the_first_certificate_is_that_of_whichever_a_pod_dials() {
 fn a_container_from_before_the_agent_keeps_the_clusters_first_beside_newer_ones() {
     let site = site();
     let by_name = json!({"args": ["--master=https://kubernetes.default.svc"]});
-    for pod in ["elder", "new", "last-boot"] {
+    for pod in ["earlier", "new", "last-boot"] {
         add_pod(&site, pod, json!({}));
     }
     add_pod(&site, "by-name", by_name);
-    report_running(&site, "elder", SystemTime::now() - Duration::from_secs(5));
+    report_running(&site, "earlier", SystemTime::now() - Duration::from_secs(5));
     report_running(&site, "last-boot", SystemTime::UNIX_EPOCH);
 
     assert_eq!(trusts(&site, "new"), AGENT);
     assert_eq!(trusts(&site, "last-boot"), AGENT);
-    assert_eq!(trusts(&site, "elder"), SERVER);
-    // The cluster IP leads to the API server for as long as there is an elder.
+    assert_eq!(trusts(&site, "earlier"), SERVER);
+    // The cluster IP leads to the API server for as long as such a container runs.
     assert_eq!(trusts(&site, "by-name"), SERVER);
     // kubelet may keep these pods and yet get the ConfigMap elsewhere, as after a rollback.
     let cluster = fs::read_to_string(&site.credential.authority).unwrap();
-    assert_eq!(mounted(&site, "elder", &site.direct), cluster);
+    assert_eq!(mounted(&site, "earlier", &site.direct), cluster);
 
-    for pod in ["elder", "last-boot"] {
+    for pod in ["earlier", "last-boot"] {
         report_running(&site, pod, SystemTime::now() + Duration::from_secs(5));
     }
-    assert_eq!(trusts(&site, "elder"), AGENT);
+    assert_eq!(trusts(&site, "earlier"), AGENT);
     eventually("the name leads to the agent", || {
         trusts(&site, "by-name") == AGENT
     });

@@ -23,7 +23,7 @@ const ENDPOINT: &str = "echo $KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT";
 fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     let mut lab = Lab::start_without_agent();
     install_cluster_parts(&lab);
-    lab.apply("node/manifests/elder.yaml");
+    lab.apply("node/manifests/earlier.yaml");
     let audited = install_beside_a_running_pod(&mut lab);
     lab.apply("node/manifests/once.yaml");
     start_shop(&lab);
@@ -58,7 +58,7 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
         service_answers(&lab)
     });
     assert_clients_keep_to_their_own(&lab);
-    assert_eq!(lab.exec("elder", ENDPOINT).unwrap(), POD_LISTENER);
+    assert_eq!(lab.exec("earlier", ENDPOINT).unwrap(), POD_LISTENER);
     assert_the_first_certificate_is_enough(&lab);
     let starts = fs::read_to_string(lab.dir.join("node/lib/once/starts")).unwrap();
     assert_eq!(starts, "started\n", "a finished pod ran again");
@@ -77,13 +77,13 @@ pub fn install_cluster_parts(lab: &Lab) {
 
 /// Returns the length that the audit log had when the agent last started.
 fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
-    let elder_reaches = |lab: &Lab| by_cluster_ip(lab, "elder", "/tmp/ca.crt", "--raw /api");
-    let elder = |lab: &Lab| {
-        lab.kubectl("get pod elder -o jsonpath={.status.containerStatuses[0].containerID}")
+    let earlier_reaches = |lab: &Lab| by_cluster_ip(lab, "earlier", "/tmp/ca.crt", "--raw /api");
+    let earlier = |lab: &Lab| {
+        lab.kubectl("get pod earlier -o jsonpath={.status.containerStatuses[0].containerID}")
     };
-    lab.await_condition("pod/elder", "Ready", "True");
-    eventually("the pod reaches the API", || elder_reaches(lab).is_ok());
-    let container = elder(lab);
+    lab.await_condition("pod/earlier", "Ready", "True");
+    eventually("the pod reaches the API", || earlier_reaches(lab).is_ok());
+    let container = earlier(lab);
 
     lab.start_agent("service", &[]);
     lab.run(&["kubelet", AGENT_URL]);
@@ -96,11 +96,11 @@ fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
         String::from_utf8_lossy(&log).contains(r#"synced" controller="endpoint slice config"#)
     });
     throughout(Duration::from_secs(2), "it still does", || {
-        elder_reaches(lab).is_ok()
+        earlier_reaches(lab).is_ok()
     });
 
     lab.kill_agent();
-    elder_reaches(lab).unwrap();
+    earlier_reaches(lab).unwrap();
     let audited = lab.log("audit").len();
     lab.start_agent("service", &[]);
     // kube-proxy cannot know of this Service before it is back with the new agent.
@@ -108,9 +108,9 @@ fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
     eventually("kube-proxy follows the new agent", || {
         rules(lab).contains("kube-system/kube-dns")
     });
-    elder_reaches(lab).unwrap();
-    assert_eq!(elder(lab), container);
-    assert_eq!(lab.exec("elder", ENDPOINT).unwrap(), "10.96.0.1:443");
+    earlier_reaches(lab).unwrap();
+    assert_eq!(earlier(lab), container);
+    assert_eq!(lab.exec("earlier", ENDPOINT).unwrap(), "10.96.0.1:443");
     audited
 }
 
@@ -206,7 +206,7 @@ fn assert_the_first_certificate_is_enough(lab: &Lab) {
          && kubectl --server=https://$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT \
          --certificate-authority=/tmp/first.crt --token=$(cat token) get --raw /api >/dev/null \
          && grep -c BEGIN ca.crt";
-    for pod in ["elder", "client"] {
+    for pod in ["earlier", "client"] {
         assert_eq!(lab.exec(pod, get), Ok("2".into()), "{pod}");
     }
 }

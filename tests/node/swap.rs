@@ -24,12 +24,12 @@ const READ_A_SERVICE: &str = "kubectl get --raw /api/v1/namespaces/default/servi
 fn pods_come_back_after_a_swap_and_a_reboot_without_the_cloud() {
     let mut lab = Lab::start_without_agent();
     lab.run(&["image", "kubectl", "busybox"]);
-    lab.apply("node/manifests/elder.yaml");
+    lab.apply("node/manifests/earlier.yaml");
     lab.apply("node/manifests/web.yaml");
     lab.kubectl("wait --for=condition=Available deployment/web --timeout=90s");
-    lab.await_condition("pod/elder", "Ready", "True");
+    lab.await_condition("pod/earlier", "Ready", "True");
     let pages = web_pods(&lab);
-    let token = lab.exec("elder", TOKEN).unwrap();
+    let token = lab.exec("earlier", TOKEN).unwrap();
     let cache = leave_yurthubs_files(&lab);
     let untouched = cache.contents();
 
@@ -45,16 +45,16 @@ fn pods_come_back_after_a_swap_and_a_reboot_without_the_cloud() {
     lab.await_pages(&pages);
     drop(turn);
     eventually("the pod reads a Service", || {
-        lab.exec("elder", READ_A_SERVICE).is_ok()
+        lab.exec("earlier", READ_A_SERVICE).is_ok()
     });
-    assert_eq!(lab.exec("elder", TOKEN).unwrap(), token);
+    assert_eq!(lab.exec("earlier", TOKEN).unwrap(), token);
 
-    lab.kubectl("delete pod elder --force");
+    lab.kubectl("delete pod earlier --force");
     lab.kubectl("scale deployment/web --replicas=3");
     lab.run(&["heal"]);
     eventually("the node runs what the cloud wants", || {
         let wanted = web_pods(&lab);
-        wanted.len() == 3 && lab.pages() == wanted && lab.exec("elder", "true").is_err()
+        wanted.len() == 3 && lab.pages() == wanted && lab.exec("earlier", "true").is_err()
     });
     eventually("nothing imported is left", || {
         let entries = lab.run(&[

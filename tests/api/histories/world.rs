@@ -15,7 +15,7 @@ use crate::harness::settings::seed;
 use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, within};
 
-/// A follower may pause for 30 s, and a dead connection takes 27 s to be noticed.
+/// A reflector may pause for 30 s, and a dead connection takes 27 s to be noticed.
 const RECOVERY: Duration = PATIENCE.saturating_mul(2);
 /// Leaves the machine to others when nothing holds the writer back.
 const WRITE_TIME: Duration = Duration::from_millis(6);

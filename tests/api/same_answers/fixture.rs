@@ -38,7 +38,7 @@ pub struct Fixture {
     pub kinds: Vec<Kind>,
     /// The version of the last write.
     pub settled: u64,
-    _followers: [Watch; 2],
+    _watches: [Watch; 2],
 }
 
 impl Fixture {
@@ -56,8 +56,7 @@ impl Fixture {
         let site = site.started();
 
         // From before the writes, so that the shared views have events to replay.
-        let followers =
-            [SERVICES, SLICES].map(|path| site.local.watch(path, "timeoutSeconds=86400"));
+        let watches = [SERVICES, SLICES].map(|path| site.local.watch(path, "timeoutSeconds=86400"));
         let kinds = [
             ("/api/v1", "services"),
             ("/apis/discovery.k8s.io/v1", "endpointslices"),
@@ -90,7 +89,7 @@ impl Fixture {
             site,
             callers,
             kinds: kinds.into(),
-            _followers: followers,
+            _watches: watches,
         }
     }
 }

@@ -87,7 +87,7 @@ pub fn call(input: &[u8]) {
         labels.unwrap_or_default()
     );
 
-    // What a follower then asks the server is the same question.
+    // What a reflector then asks the server is the same question.
     if matches!(path, Path::Resource(_)) && target.len() < 4096 {
         let path = asked.resource.path(&asked.selection.namespace, "");
         let target = format!("{path}?{}&{}", query(&asked.selection), asked.extra);

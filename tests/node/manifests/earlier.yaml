@@ -1,11 +1,11 @@
 # Started before the agent is installed. Like a long-running client, it reads its CA only once.
 apiVersion: v1
 kind: Pod
-metadata: {name: elder}
+metadata: {name: earlier}
 spec:
   terminationGracePeriodSeconds: 1
   containers:
-    - name: elder
+    - name: earlier
       image: localhost/kubectl:lab
       command:
         - sh
