@@ -74,7 +74,8 @@ impl Round<'_> {
         let site = self.site;
         let pods = Client::new(site.agent.secure, Some(trusting(self.authority)));
         let [found, absent, forged] = if online { [200, 404, 401] } else { [503; 3] };
-        let config_maps = site.path("configmaps");
+        // Nobody lists all of the templates, which would settle these requests offline.
+        let [config_maps, templates] = ["configmaps", "podtemplates"].map(|it| site.path(it));
         for client in [
             site.local.clone(),
             site.local.bearer(token),
@@ -82,8 +83,8 @@ impl Round<'_> {
         ] {
             for _ in 0..5 {
                 let client = client.with("user-agent", &self.name());
-                client.get(&self.selected(&config_maps)).expect(found);
-                let object = format!("{config_maps}/{}", self.name());
+                client.get(&self.selected(&templates)).expect(found);
+                let object = format!("{templates}/{}", self.name());
                 client.get(&object).expect(absent);
                 let resource = format!("/apis/{}/v1/{}", self.name(), self.name());
                 client.get(&resource).expect(absent);
