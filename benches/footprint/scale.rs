@@ -113,7 +113,8 @@ impl Node<'_> {
             (self.cloud).write(("PATCH", format!("{SLICES}/service-{index}"), change));
         }
         self.pods = pods;
-        self.rig.await_calm();
+        // Or the writes and the audit of all these objects would count as one change's.
+        self.rig.settled_usage_since(self.rig.usage());
     }
 
     /// Returns its UID. kubelet asks for its token, which the agent would otherwise repair later.
