@@ -153,12 +153,12 @@ impl Auditor {
         let revision = self.store.revision();
 
         let slowness = || (self.store.slowness(PROBATION)).filter(|_| memory.distrusts_disk);
-        let mut trouble = self.store.trouble().await.or_else(slowness);
-        if trouble.is_none() && !self.cache.cluster.is_this_cluster().await {
-            trouble = Some("it may belong to another cluster".into());
+        let mut problem = self.store.problem().await.or_else(slowness);
+        if problem.is_none() && !self.cache.cluster.is_this_cluster().await {
+            problem = Some("it may belong to another cluster".into());
         }
         let mut missing =
-            Vec::from_iter(trouble.map(|it| Missing::new("the store", Cause::Disk(it))));
+            Vec::from_iter(problem.map(|it| Missing::new("the store", Cause::Disk(it))));
 
         let (list, lister) = self.node.pods.sync().await;
         let all_parsed = self.node.pods.all_parsed();

@@ -19,10 +19,9 @@ pub async fn warning(cache: &Cache, pods: &[Arc<Pod>]) -> Option<Finding> {
     let service: Value = serde_json::from_slice(service.await?.body()).ok()?;
     let selector = service["spec"]["selector"].as_object()?;
     let serves = |pod: &Arc<Pod>| {
+        let labels: Value = serde_json::from_str(&pod.labels).unwrap_or_default();
         split_key(&pod.key).0 == namespace
-            && selector
-                .iter()
-                .all(|(key, value)| pod.labels[key] == *value)
+            && selector.iter().all(|(key, value)| labels[key] == *value)
     };
     (!pods.iter().any(serves)).then(|| {
         Finding::new(

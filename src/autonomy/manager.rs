@@ -53,7 +53,7 @@ pub struct Manager {
     upstream: Arc<Upstream>,
     cache: Arc<Cache>,
     auth: Arc<Auth>,
-    findings: tokio::sync::watch::Receiver<Findings>,
+    findings: watch::Receiver<Findings>,
     configuration: Arc<Configuration>,
     /// No filter changes `imagePullPolicy: Always`.
     pulls: bool,
@@ -75,7 +75,7 @@ impl Manager {
         cache: Arc<Cache>,
         renderer: &Renderer,
         auth: Arc<Auth>,
-        findings: tokio::sync::watch::Receiver<Findings>,
+        findings: watch::Receiver<Findings>,
         configuration: Arc<Configuration>,
     ) -> Arc<Self> {
         let notes = super::notes(&store);
@@ -129,7 +129,7 @@ impl Manager {
 
     pub async fn status(&self) -> Status {
         let (name, cache, upstream) = (&self.node.name, &self.cache, &self.upstream);
-        let _ = timeout(INSPECTION_TIME, self.store.inspect(ScrubDepth::Thorough)).await;
+        let _ = timeout(INSPECTION_TIME, self.store.scrub(ScrubDepth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = NodeObject::read(cache, name).await;
         let is_stored = persisted::node_state(cache).0.is_some();
@@ -319,9 +319,9 @@ async fn scrub(store: Store, upstream: Arc<Upstream>) {
         let thorough = due <= began || (changed && is_online());
         if thorough {
             due = began + THOROUGH_INTERVAL;
-            store.inspect(ScrubDepth::Thorough).await;
+            store.scrub(ScrubDepth::Thorough).await;
         } else {
-            store.inspect(ScrubDepth::Quick).await;
+            store.scrub(ScrubDepth::Quick).await;
         }
         if is_online() {
             store.discard_damaged();

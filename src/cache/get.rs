@@ -28,13 +28,15 @@ use crate::upstream::{ANSWER_TIMEOUT, Outgoing, UpstreamError};
 /// How often a get is repeated while other replies keep overtaking it.
 const REFETCHES: usize = 3;
 
+type Sent = Result<Response<Body>, UpstreamError>;
+
 /// A get on its way to the server.
 pub struct Fetch<'a> {
     cache: &'a Arc<Cache>,
     caller: &'a Caller,
     get: &'a Get,
     /// Begins when it is first polled.
-    sending: BoxFuture<'a, (Arc<InFlight>, Result<Response<Body>, UpstreamError>)>,
+    sending: BoxFuture<'a, (Arc<InFlight>, Sent)>,
 }
 
 impl<'a> Fetch<'a> {
@@ -71,11 +73,7 @@ impl<'a> Fetch<'a> {
         }
     }
 
-    async fn keep(
-        &mut self,
-        in_flight: &InFlight,
-        response: Result<Response<Body>, UpstreamError>,
-    ) -> Result<Reply, Failure> {
+    async fn keep(&mut self, in_flight: &InFlight, response: Sent) -> Result<Reply, Failure> {
         let (cache, caller, key) = (self.cache, self.caller, &in_flight.key);
         let mut reply = cache.client.buffer_in_turn(caller, response?).await?;
         if is_no_answer(reply.status(), caller, record::is_needed(cache, key)) {

@@ -196,7 +196,7 @@ impl<'a> Read<'a> {
     pub fn facts(&self) -> ViewFacts {
         let (view, sharing) = (&self.view, &self.cache.sharing);
         let own = (self.source == Source::Shared)
-            .then(|| sharing::own_view(&self.cache, &self.client.identity, self.asked))
+            .then(|| sharing::own_view(self.cache, &self.client.identity, self.asked))
             .flatten();
         let (version, is_large) = (view.version(), view.is_large());
         let own_view_prevails = own.is_some_and(|own| own.version() > version || own.is_refused());
@@ -303,7 +303,7 @@ impl<'a> Read<'a> {
             Some(page) => Some(self.find_page(page).await),
             None => None,
         };
-        let (view, stale) = (&self.view, recall::staleness(&self.cache, &self.view).await);
+        let (view, stale) = (&self.view, recall::staleness(self.cache, &self.view).await);
         if let Some(refusal) = view.read(|it| it.metadata.refusal.clone()) {
             return Err(Unavailable::Refused(Box::new(stale.mark(refusal.reply()))));
         }
@@ -404,12 +404,12 @@ impl<'a> Read<'a> {
     /// One from before the resource was shared, or the client was allowed.
     fn drop_own_copy(&self) {
         let own = (self.source == Source::Shared)
-            .then(|| sharing::own_view(&self.cache, &self.client.identity, self.asked));
+            .then(|| sharing::own_view(self.cache, &self.client.identity, self.asked));
         let is_idle = |own: &Arc<View>| {
             own.bucket().is_some() && own.read(|state| state.demand.ends_at().is_some())
         };
         if let Some(own) = own.flatten().filter(is_idle) {
-            entry::remove(&self.cache, &CacheEntry::View(own));
+            entry::remove(self.cache, &CacheEntry::View(own));
         }
     }
 }

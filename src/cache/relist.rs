@@ -207,7 +207,7 @@ impl<'a> Relist<'a> {
         if changes {
             self.stage.put(key, row).await?;
             if row.is_some() {
-                quota::room_for(&self.cache, self.view)?;
+                quota::room_for(self.cache, self.view)?;
             } else {
                 self.deleted.push(key.into());
             }

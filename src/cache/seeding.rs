@@ -180,7 +180,7 @@ impl<'a> Seeding<'a> {
 pub async fn begin(cache: &Cache, tier: Tier) -> Seeding<'_> {
     cache.startup.loaded(tier).await;
     Seeding {
-        cache: cache,
+        cache,
         uncommitted: Vec::new(),
     }
 }

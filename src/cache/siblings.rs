@@ -74,6 +74,6 @@ impl<'a> Siblings<'a> {
             let until = lingers.unwrap_or_else(|| Instant::now() + FOLLOW_ON);
             (state.status.caller().clone(), until)
         });
-        monotonic::follow_until(&self.cache, &caller, &other, until);
+        monotonic::follow_until(self.cache, &caller, &other, until);
     }
 }

@@ -1,5 +1,7 @@
 //! A map whose copies share what they have in common. So it is cheap to keep an old copy, to change
 //! one entry, and to find the entries in which two copies differ. Pure.
+//!
+//! The imbl crate has such a map, but its licence, the MPL, is not among those that we link.
 
 use std::sync::Arc;
 

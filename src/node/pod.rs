@@ -15,7 +15,8 @@ pub struct Pod {
     /// `namespace/name`.
     pub key: String,
     pub uid: String,
-    pub labels: Value,
+    /// As JSON, which takes far less memory than a map.
+    pub labels: Box<str>,
     /// Its service account, as the API server names that user.
     pub user: String,
     pub has_ended: bool,
@@ -71,7 +72,7 @@ impl Pod {
         let mut pod = Self {
             key: object::key(&metadata.namespace, &metadata.name),
             uid: metadata.uid,
-            labels: metadata.labels.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default().to_string().into(),
             user: account_user(&metadata.namespace, account),
             has_ended: has_ended(status),
             is_terminating: metadata.deletion_timestamp.is_some(),
@@ -87,6 +88,7 @@ impl Pod {
         // kubelet runs a static pod from its file, whatever the mirror says.
         if metadata.annotations.unwrap_or_default()["kubernetes.io/config.mirror"].is_null() {
             pod.references = reference::of_pod(&pod, spec);
+            pod.references.shrink_to_fit();
         }
         Ok(pod)
     }

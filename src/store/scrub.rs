@@ -36,7 +36,7 @@ pub fn file_id(file: &Metadata) -> FileId {
 
 impl Store {
     /// Scrubs both files. Errors are logged, and show in [`Store::trouble`]. It hangs if the disk does.
-    pub async fn inspect(&self, depth: ScrubDepth) {
+    pub async fn scrub(&self, depth: ScrubDepth) {
         for database in &self.databases {
             database.signal(|state| state.inspect = state.inspect.max(Some(depth)));
         }

@@ -26,7 +26,7 @@ impl Store {
 
     /// Why flash lags behind what was delivered, or the next commit would fail. An idle node writes
     /// so seldom that it would otherwise learn of a full disk hours late.
-    pub async fn trouble(&self) -> Option<String> {
+    pub async fn problem(&self) -> Option<String> {
         if let Some(cause) = self.common.lag.cause().or_else(|| self.scrub_error()) {
             return Some(cause);
         }

@@ -330,7 +330,8 @@ mod tests {
     #[test]
     fn only_a_followed_view_that_the_server_listed_is_resumed() {
         let (any, latest) = ("List { latest: false }", "List { latest: true }");
-        let cases: [(fn(&mut Facts), &str); 8] = [
+        type Change = fn(&mut Facts);
+        let cases: [(Change, &str); 8] = [
             (|_| {}, "Check { version: 10, since: None }"),
             (|view| view.version = None, any),
             (|view| view.followed = false, any),
