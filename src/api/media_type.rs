@@ -18,7 +18,7 @@ pub enum MediaType {
 
 impl MediaType {
     /// The media type that asks for it, for a list or else for a get or a watch.
-    pub fn media_type(&self, list: bool) -> String {
+    pub fn accept_header(&self, list: bool) -> String {
         match self {
             Self::Full => JSON.into(),
             Self::Metadata => format!("{JSON};as={};g=meta.k8s.io;v=v1", metadata_kind(list)),
@@ -86,7 +86,7 @@ fn metadata_kind(list: bool) -> &'static str {
 pub fn accept_header(media_types: &[MediaType]) -> String {
     media_types
         .iter()
-        .map(|media_type| media_type.media_type(false))
+        .map(|media_type| media_type.accept_header(false))
         .collect::<Vec<_>>()
         .join(",")
 }
@@ -131,7 +131,7 @@ mod tests {
             assert_eq!(MediaType::accepted(accept, list), expected, "{accept}");
             for media_type in expected {
                 assert_eq!(
-                    MediaType::accepted(&media_type.media_type(list), list),
+                    MediaType::accepted(&media_type.accept_header(list), list),
                     [media_type]
                 );
             }

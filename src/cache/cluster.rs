@@ -263,7 +263,7 @@ impl ClusterCheck {
     async fn service_uid(&self, client: &Client) -> Option<Option<String>> {
         let path = Resource::services().path("default", "");
         let path = format!("{path}?fieldSelector=metadata.name%3Dkubernetes&limit=1");
-        let request = Outgoing::get(&path, &MediaType::Metadata.media_type(true));
+        let request = Outgoing::get(&path, &MediaType::Metadata.accept_header(true));
         let (asked, epoch) = (Instant::now(), self.upstream.link().epoch);
         let reply = self.upstream.fetch(&Credential::Node, request).await.ok()?;
         if reply.status() != StatusCode::OK {
@@ -280,7 +280,7 @@ impl ClusterCheck {
     async fn node_uid(&self) -> Option<Option<String>> {
         let request = Outgoing::get(
             &Resource::nodes().path("", &self.node),
-            &MediaType::Metadata.media_type(false),
+            &MediaType::Metadata.accept_header(false),
         );
         let reply = self.upstream.fetch(&Credential::Node, request).await.ok()?;
         match reply.status() {

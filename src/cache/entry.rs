@@ -152,7 +152,7 @@ pub(super) fn charged(cache: &Cache, bucket: Bucket, identity: &Identity) -> Buc
 pub(super) async fn commit_for(cache: &Cache, entry: &CacheEntry, reader: &Identity) {
     let bucket = match entry {
         CacheEntry::View(view) => view.bucket(),
-        CacheEntry::Record(key) => cache.records.get(key).map(|it| it.bucket.clone()),
+        CacheEntry::Record(key) => cache.records.get(key).map(|it| it.bucket),
     };
     match (bucket, share_of(cache, reader)) {
         (Some(bucket), Some(share)) => bucket.commit_for(&share).await,

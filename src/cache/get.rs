@@ -80,7 +80,7 @@ impl<'a> Fetch<'a> {
             return Err(Failure::Refused(Box::new(reply)));
         }
         cache.startup.ready(key.tier()).await;
-        let is_news = (note_in_order(cache, caller, in_flight, self.get.latest, &mut reply)).await;
+        let is_news = (keep_in_order(cache, caller, in_flight, self.get.latest, &mut reply)).await;
         // The node's clients are many, and kubelet must not wait for the lists of the others.
         if caller.identity != Identity::Node {
             // A pod may be slow to read, and its lists may need the seat to catch up.
@@ -94,7 +94,7 @@ impl<'a> Fetch<'a> {
 }
 
 /// Keeps the reply to a get, unless what is stored may be newer. Returns whether it is news.
-async fn note_in_order(
+async fn keep_in_order(
     cache: &Cache,
     caller: &Caller,
     request: &InFlight,
@@ -102,8 +102,8 @@ async fn note_in_order(
     reply: &mut Reply,
 ) -> bool {
     let key = &request.key;
-    let stored = cache.records.get(key).map(|record| record.answer.clone());
-    let stored = stored.filter(|answer| !answer.metadata.needs_relist);
+    let stored = cache.records.get(key).map(|record| record.answer);
+    let stored = stored.filter(|answer| !answer.metadata.invalidated);
     match order(stored.as_ref(), reply, request.is_overtaken(), latest) {
         Order::Newer => {}
         Order::Older => return false,
@@ -124,7 +124,7 @@ async fn note_in_order(
 pub(super) async fn refetch(cache: &Cache, caller: &Caller, key: &RecordKey) {
     for _ in 0..REFETCHES {
         let request = cache.overlaps.begin(key.clone());
-        let outgoing = Outgoing::get(&key.uri(), &key.media_type.media_type(false));
+        let outgoing = Outgoing::get(&key.uri(), &key.media_type.accept_header(false));
         let fetched = async {
             let response = cache
                 .upstream

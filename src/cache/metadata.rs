@@ -18,7 +18,7 @@ const DENIAL_PERIOD: Duration = Duration::from_secs(600);
 pub struct EntryMetadata {
     /// The server has gone back in time, so this may be of a history that it has lost.
     #[serde(rename = "doubted", skip_serializing_if = "std::ops::Not::not")]
-    pub needs_relist: bool,
+    pub invalidated: bool,
     /// Its identity was refused something else, and the server has not said since that it may read this.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unreviewed: bool,
@@ -126,7 +126,7 @@ impl EntryMetadata {
         } else if self.unreviewed {
             Some("this caller was refused something, and its rights have not been checked since")
         } else {
-            (self.needs_relist)
+            (self.invalidated)
                 .then_some("the stored answer may be from before the cluster was restored")
         }
     }

@@ -38,7 +38,7 @@ pub fn revision(cache: &Cache, object: &Target) -> Option<u64> {
         None => {
             let record = cache.records.get(&record_of(object))?;
             let metadata = &record.answer.metadata;
-            let is_plain = metadata.refusal.is_none() && !metadata.needs_relist;
+            let is_plain = metadata.refusal.is_none() && !metadata.invalidated;
             (is_plain && record.bucket.is_on_flash()).then(|| record.bucket.snapshot().ok())??
         }
     };

@@ -91,7 +91,7 @@ async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable
     } = &answer;
     // What a view holds of the object may be older still.
     if metadata.withheld(&key.identity, *version, needed).is_some() && !metadata.is_denied() {
-        return if metadata.needs_relist {
+        return if metadata.invalidated {
             Ok(None)
         } else {
             Err(Unreadable)
@@ -120,7 +120,7 @@ async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable
     };
     // The versions of a lost history cannot be compared.
     Ok(Some((
-        if metadata.needs_relist { 0 } else { *version },
+        if metadata.invalidated { 0 } else { *version },
         stale.mark(reply),
     )))
 }

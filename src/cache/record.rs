@@ -69,10 +69,8 @@ impl Record {
 
 /// Whether a boot depends on the answer to this get.
 pub(super) fn is_needed(cache: &Cache, key: &RecordKey) -> bool {
-    let has_metadata = cache.records.with(key, |it| it.answer.metadata.for_pods) == Some(true);
-    has_metadata
-        || key.is_csi_node()
-        || get::holder(cache, key).is_some_and(|view| view.is_needed())
+    let is_pinned = cache.records.with(key, |it| it.answer.metadata.for_pods) == Some(true);
+    is_pinned || key.is_csi_node() || get::holder(cache, key).is_some_and(|view| view.is_needed())
 }
 
 /// Records a 200 or a refusal, and returns whether that is news. The first answer to a request,
@@ -90,12 +88,12 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
         .as_ref()
         .map(|old| old.answer.clone())
         .unwrap_or_default();
-    let needs_relist = std::mem::take(&mut answer.metadata.needs_relist);
+    let invalidated = std::mem::take(&mut answer.metadata.invalidated);
     let (version, digest) = if found {
         let digest = (crc32fast::hash(reply.body()), reply.body().len());
         (version_in(reply), digest)
     } else {
-        let known = if needs_relist { 0 } else { answer.version };
+        let known = if invalidated { 0 } else { answer.version };
         (listed_version(cache, &key).max(known), (0, 0))
     };
     let was_denied = answer.metadata.is_denied();
@@ -103,7 +101,7 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
         .metadata
         .answered((!found).then(|| Refusal::of(reply)))
         | answer.metadata.caught_up(u64::MAX)
-        | needs_relist;
+        | invalidated;
     let changed = old.is_none()
         || metadata_changed
         || digest != answer.digest
@@ -170,7 +168,7 @@ fn listed_version(cache: &Cache, key: &RecordKey) -> Version {
         state
             .contents
             .version()
-            .filter(|_| !state.metadata.needs_relist)
+            .filter(|_| !state.metadata.invalidated)
     };
     views
         .iter()

@@ -70,7 +70,7 @@ pub(super) fn invalidate_all(cache: &Cache, but: Option<&View>) {
                     view.update(|state| state.status.request(relist));
                 }
                 entry::mark(cache, &entry, Durability::Now, |metadata| {
-                    metadata.needs_relist = true;
+                    metadata.invalidated = true;
                     true
                 });
             }
@@ -99,7 +99,7 @@ async fn refresh_all(cache: &Arc<Cache>, identity: &Identity) {
     let mut entries = entry::all_of(cache, identity);
     entries.retain(|entry| {
         entry::has_metadata(cache, entry, |metadata, version| {
-            (metadata.needs_relist || metadata.is_outdated(version)) && !metadata.is_denied()
+            (metadata.invalidated || metadata.is_outdated(version)) && !metadata.is_denied()
         })
     });
     let mut views = Vec::new();
@@ -121,7 +121,7 @@ fn is_worth_a_list(view: &View) -> bool {
         let was_just_listed = is_large && state.contents.was_listed_within(LARGE_VIEW_INTERVAL);
         match state.status.phase() {
             // A reflector lists such a view by itself.
-            phase if state.metadata.needs_relist => phase == Phase::Idle,
+            phase if state.metadata.invalidated => phase == Phase::Idle,
             // It did not fit the store, and may never. Its next client will find out.
             Phase::Idle if state.status.was_bypassed() => false,
             _ => !was_just_listed,

@@ -294,11 +294,11 @@ impl<'a> Relist<'a> {
             head.changed = old.changed;
         }
         let is_first = old.as_ref().is_none_or(|old| old.version == view::SEEDED);
-        let needs_relist =
-            view.update_quietly(|state| std::mem::take(&mut state.metadata.needs_relist));
+        let invalidated =
+            view.update_quietly(|state| std::mem::take(&mut state.metadata.invalidated));
         // After a crash the old version would be resumed from, once the server had reached it again.
-        let diverged = went_back || (needs_relist && seamless.is_none());
-        let durability = if unchanged && !needs_relist && !diverged && !unsuspended {
+        let diverged = went_back || (invalidated && seamless.is_none());
+        let durability = if unchanged && !invalidated && !diverged && !unsuspended {
             Durability::Whenever
         } else if is_first
             || diverged
@@ -317,7 +317,7 @@ impl<'a> Relist<'a> {
                 old.version,
                 head.version
             );
-            if !needs_relist && head.version > 0 && is_built_in(&view.key.resource) {
+            if !invalidated && head.version > 0 && is_built_in(&view.key.resource) {
                 refresh::invalidate_all(cache, Some(view));
             }
         }

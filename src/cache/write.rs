@@ -100,7 +100,7 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
         _ => {}
     }
     monotonic::reflect(cache, caller, change).await;
-    // A list that lacks an object does not say that it is gone, so a record must.
+    // Unless a complete list says that it is gone, a record must.
     if matches!(change.state, NewState::Deleted { .. })
         && identity.user().is_some()
         && matches!(recall::by_key(cache, &key).await, Ok(None))

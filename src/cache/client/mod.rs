@@ -207,9 +207,9 @@ impl Client {
         let protobuf = self.encodings.protobuf(&view.key, parameters);
         let accept = match request {
             // Its one object is thrown away, and may be a megabyte.
-            Request::Probe => format!("{},{JSON}", MediaType::Metadata.media_type(true)),
+            Request::Probe => format!("{},{JSON}", MediaType::Metadata.accept_header(true)),
             _ if protobuf.is_some() => PROTOBUF_OR_JSON.into(),
-            Request::Page { .. } | Request::Watch => view.key.media_type.media_type(is_page),
+            Request::Page { .. } | Request::Watch => view.key.media_type.accept_header(is_page),
         };
         let mut outgoing = Outgoing::get(&view.key.uri(parameters), &accept);
         if large || (request != Request::Probe && view.is_vital()) {

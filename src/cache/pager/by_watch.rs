@@ -108,7 +108,7 @@ async fn stored(view: &View, key: &str, version: Version) -> Result<Option<Vec<u
         state
             .contents
             .content()
-            .filter(|_| !state.metadata.needs_relist)
+            .filter(|_| !state.metadata.invalidated)
     });
     let Some(content) = trusted.filter(|content| content.head.version > SEEDED) else {
         return Ok(None);

@@ -38,7 +38,7 @@ pub struct Facts {
     pub version: Option<Version>,
     pub size: u64,
     pub refused: bool,
-    pub needs_relist: bool,
+    pub invalidated: bool,
     /// The furthest version that a watcher has started from.
     pub furthest: Version,
 }
@@ -199,7 +199,7 @@ impl Machine {
         let must_list = view.request == Some(SyncRequest::Relist)
             || !view.followed
             || view.refused
-            || view.needs_relist
+            || view.invalidated
             || has_missed_too_much;
         match (
             view.version.filter(|&at| at > SEEDED && !must_list),
@@ -211,7 +211,7 @@ impl Machine {
                 latest: view.request >= Some(SyncRequest::Latest)
                     || self.next == (Next::List { latest: true })
                     || view.furthest > view.version.unwrap_or(0)
-                    || view.needs_relist
+                    || view.invalidated
                     || view.version == Some(SEEDED),
             },
         }
@@ -220,7 +220,7 @@ impl Machine {
     fn open(&mut self, reached: Version, view: &Facts, now: Instant) -> Action {
         self.behind = 0;
         let version = match view.version {
-            _ if !view.followed || view.needs_relist => return Action::Rest(Duration::ZERO),
+            _ if !view.followed || view.invalidated => return Action::Rest(Duration::ZERO),
             None => return self.fail(StoreError::Gone.into(), false, view, now),
             Some(0) => {
                 let failure = Failure::Garbled("its list has no numeric resourceVersion".into());
@@ -303,7 +303,7 @@ mod tests {
         version: Some(10),
         size: 1000,
         refused: false,
-        needs_relist: false,
+        invalidated: false,
         furthest: 0,
     };
 
@@ -336,7 +336,7 @@ mod tests {
             (|view| view.version = None, any),
             (|view| view.followed = false, any),
             (|view| view.refused = true, any),
-            (|view| view.needs_relist = true, latest),
+            (|view| view.invalidated = true, latest),
             (|view| view.version = Some(SEEDED), latest),
             (|view| view.request = Some(SyncRequest::Relist), latest),
             (|view| (view.version, view.furthest) = (None, 5), latest),

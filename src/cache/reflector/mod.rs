@@ -144,7 +144,7 @@ impl Reflector {
             version: state.contents.version(),
             size: state.contents.size(),
             refused: state.metadata.refusal.is_some(),
-            needs_relist: state.metadata.needs_relist,
+            invalidated: state.metadata.invalidated,
             furthest: state.demand.furthest(),
         })
     }

@@ -62,7 +62,7 @@ pub fn call(input: &[u8]) {
     for list in [false, true] {
         for media_type in MediaType::accepted(accept, list) {
             assert_eq!(
-                MediaType::accepted(&media_type.media_type(list), list),
+                MediaType::accepted(&media_type.accept_header(list), list),
                 [media_type]
             );
         }
