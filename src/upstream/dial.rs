@@ -24,6 +24,9 @@ use super::endpoint::{Address, Endpoint, Proxy};
 
 /// A dial ends after this long without a byte. It also bounds how late a healed link is noticed.
 const SILENCE: Duration = Duration::from_secs(6);
+/// How long it may go without one while other connections hear from that server. On a slow link its
+/// packets wait in the same queue as theirs.
+const SILENCE_BESIDE_OTHERS: Duration = Duration::from_secs(30);
 /// How long one address of several is tried.
 const PER_ADDRESS: Duration = Duration::from_millis(2500);
 const MAX_PROXY_REPLY: usize = 16 << 10;
@@ -226,9 +229,9 @@ pub async fn dial(
 ) -> Result<(TlsStream<TrackedStream>, Arc<TcpHandle>), DialError> {
     let address = &endpoint.address;
     let silent = || DialError::Silent(address.clone());
-    let stream = timeout(SILENCE, reach(endpoint))
+    let stream = until_silent(reach(endpoint), &LastHeard::default(), &server_heard)
         .await
-        .map_err(|_| silent())??;
+        .ok_or_else(silent)??;
     let duplicate = || {
         stream.set_nodelay(true)?;
         std::os::fd::AsFd::as_fd(&stream).try_clone_to_owned()
@@ -243,18 +246,33 @@ pub async fn dial(
         socket: Mutex::new(Some(socket.into())),
     });
 
-    let mut handshake = TlsConnector::from(config).connect(
+    let handshake = TlsConnector::from(config).connect(
         endpoint.server_name.clone(),
         TrackedStream::new(stream, tcp.clone(), sockets),
     );
-    let mut deadline = Instant::now() + SILENCE;
+    let stream = until_silent(handshake, &tcp.heard, &tcp.server_heard)
+        .await
+        .ok_or_else(silent)?
+        .map_err(|cause| DialError::Tls(address.clone(), cause))?;
+    Ok((stream, tcp))
+}
+
+/// Runs one step of a dial, and gives it up once the server or this connection has been silent for too long.
+async fn until_silent<T>(
+    step: impl Future<Output = T>,
+    heard: &LastHeard,
+    server_heard: &LastHeard,
+) -> Option<T> {
+    let (mut step, began) = (std::pin::pin!(step), Instant::now());
+    let since = |heard: &LastHeard| heard.last().map_or(began, |last| last.max(began));
     loop {
-        if let Ok(stream) = timeout_at(deadline, &mut handshake).await {
-            let stream = stream.map_err(|cause| DialError::Tls(address.clone(), cause))?;
-            return Ok((stream, tcp));
+        let deadline = (since(server_heard) + SILENCE).min(since(heard) + SILENCE_BESIDE_OTHERS);
+        if deadline <= Instant::now() {
+            return None;
         }
-        let later = tcp.heard.last().map(|heard| heard + SILENCE);
-        deadline = later.filter(|later| *later > deadline).ok_or_else(silent)?;
+        if let Ok(result) = timeout_at(deadline, &mut step).await {
+            return Some(result);
+        }
     }
 }
 
@@ -315,4 +333,34 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Address) -> io::
         .next()
         .unwrap_or_default()
         .into())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// After how many seconds a step that never ends is given up, if other connections hear from the
+    /// server each second for the first `busy`.
+    async fn given_up_after(busy: u64) -> u64 {
+        let (heard, server_heard) = (LastHeard::default(), LastHeard::default());
+        let began = Instant::now();
+        let step = async {
+            for _ in 0..busy {
+                sleep(Duration::from_secs(1)).await;
+                *server_heard.0.lock() = Some(Instant::now());
+            }
+            std::future::pending::<()>().await;
+        };
+        assert_eq!(until_silent(step, &heard, &server_heard).await, None);
+        began.elapsed().as_secs()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dial_waits_longer_while_other_connections_hear_from_the_server() {
+        assert_eq!(given_up_after(0).await, 6);
+        assert_eq!(given_up_after(10).await, 16);
+        assert_eq!(given_up_after(100).await, 30);
+    }
 }
