@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use nix::libc;
 use nix::sys::socket::{setsockopt, sockopt};
 use parking_lot::Mutex;
@@ -16,10 +18,11 @@ use rustls::ClientConfig;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::deadline;
 use super::endpoint::{Address, Endpoint, Proxy};
 
 /// A dial ends after this long without a byte. It also bounds how late a healed link is noticed.
@@ -27,7 +30,7 @@ const SILENCE: Duration = Duration::from_secs(6);
 /// How long it may go without one while other connections hear from that server. On a slow link its
 /// packets wait in the same queue as theirs.
 const SILENCE_BESIDE_OTHERS: Duration = Duration::from_secs(30);
-/// How long one address of several is tried.
+/// How long an address is tried before the next one is tried beside it.
 const PER_ADDRESS: Duration = Duration::from_millis(2500);
 const MAX_PROXY_REPLY: usize = 16 << 10;
 
@@ -62,6 +65,11 @@ pub struct LastHeard(Mutex<Option<Instant>>);
 impl LastHeard {
     pub fn last(&self) -> Option<Instant> {
         *self.0.lock()
+    }
+
+    /// When the silence began, for a wait that started at `began`.
+    pub fn silent_since(&self, began: Instant) -> Instant {
+        self.last().map_or(began, |last| last.max(began))
     }
 }
 
@@ -263,16 +271,15 @@ async fn until_silent<T>(
     heard: &LastHeard,
     server_heard: &LastHeard,
 ) -> Option<T> {
-    let (mut step, began) = (std::pin::pin!(step), Instant::now());
-    let since = |heard: &LastHeard| heard.last().map_or(began, |last| last.max(began));
-    loop {
-        let deadline = (since(server_heard) + SILENCE).min(since(heard) + SILENCE_BESIDE_OTHERS);
-        if deadline <= Instant::now() {
-            return None;
-        }
-        if let Ok(result) = timeout_at(deadline, &mut step).await {
-            return Some(result);
-        }
+    let began = Instant::now();
+    let deadline = || {
+        (server_heard.silent_since(began) + SILENCE)
+            .min(heard.silent_since(began) + SILENCE_BESIDE_OTHERS)
+    };
+    tokio::select! {
+        biased;
+        result = step => Some(result),
+        () = deadline::reached(deadline) => None,
     }
 }
 
@@ -290,6 +297,7 @@ async fn reach(endpoint: &Endpoint) -> Result<TcpStream, DialError> {
     }
 }
 
+/// It has no time limit of its own, so that a slow attempt is judged by [`until_silent`] alone.
 async fn connect(address: &Address) -> Result<TcpStream, DialError> {
     let found = lookup_host((address.host.as_str(), address.port)).await;
     let mut found: Vec<_> = found
@@ -299,20 +307,17 @@ async fn connect(address: &Address) -> Result<TcpStream, DialError> {
     if found.len() > 2 {
         fastrand::shuffle(&mut found[1..]);
     }
-    let limit = if found.len() > 1 {
-        PER_ADDRESS
-    } else {
-        SILENCE
-    };
+    let (mut found, mut attempts) = (found.into_iter(), FuturesUnordered::new());
     let mut failure = DialError::Silent(address.clone());
-    for candidate in found {
-        match timeout(limit, TcpStream::connect(candidate)).await {
-            Ok(Ok(stream)) => return Ok(stream),
-            Ok(Err(cause)) => failure = DialError::Connect(address.clone(), cause),
+    loop {
+        attempts.extend(found.next().map(TcpStream::connect));
+        match timeout(PER_ADDRESS, attempts.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(stream),
+            Ok(Some(Err(cause))) => failure = DialError::Connect(address.clone(), cause),
+            Ok(None) => return Err(failure),
             Err(_) => {}
         }
     }
-    Err(failure)
 }
 
 /// Returns the proxy's status line. Nothing can follow its reply, since in TLS we speak first.
@@ -337,23 +342,47 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Address) -> io::
 
 #[cfg(test)]
 mod tests {
+    use tokio::net::TcpSocket;
     use tokio::time::sleep;
 
     use super::*;
+    use crate::certs::provider;
+    use crate::upstream::Proxies;
 
-    /// After how many seconds a step that never ends is given up, if other connections hear from the
-    /// server each second for the first `busy`.
+    /// After how many seconds a dial whose SYN gets no answer is given up, if other connections
+    /// hear from the server each second for the first `busy`.
     async fn given_up_after(busy: u64) -> u64 {
-        let (heard, server_heard) = (LastHeard::default(), LastHeard::default());
-        let began = Instant::now();
-        let step = async {
+        // Linux drops the SYNs to a listener whose backlog is full.
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = socket.listen(0).unwrap();
+        let address = listener.local_addr().unwrap();
+        let _waiting = std::net::TcpStream::connect(address).unwrap();
+
+        let endpoint = Endpoint::new(&address.to_string(), None, &Proxies::new(None)).unwrap();
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(rustls::RootCertStore::empty())
+            .with_no_client_auth();
+        let (server_heard, began) = (Arc::<LastHeard>::default(), Instant::now());
+        let dialling = dial(
+            &endpoint,
+            config.into(),
+            server_heard.clone(),
+            Arc::default(),
+        );
+        let others = async {
             for _ in 0..busy {
                 sleep(Duration::from_secs(1)).await;
                 *server_heard.0.lock() = Some(Instant::now());
             }
-            std::future::pending::<()>().await;
+            std::future::pending().await
         };
-        assert_eq!(until_silent(step, &heard, &server_heard).await, None);
+        tokio::select! {
+            dialled = dialling => assert!(matches!(dialled, Err(DialError::Silent(_)))),
+            () = others => {}
+        }
         began.elapsed().as_secs()
     }
 

@@ -4,6 +4,7 @@ mod backoff;
 mod bootstrap;
 mod caller_pools;
 mod connection;
+mod deadline;
 mod dial;
 mod endpoint;
 mod flow;
@@ -27,7 +28,7 @@ use std::time::{Duration, SystemTime};
 use hyper::header::{AUTHORIZATION, DATE, HeaderMap, HeaderValue};
 use hyper::{Response, StatusCode};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 pub use backoff::Backoff;
 pub use bootstrap::BootstrapClient;
@@ -253,10 +254,7 @@ impl Upstream {
                 .filter_map(|it| it.flow.last_queue())
                 .max()
         };
-        let deadline = || congested().map_or_else(&since, |at| at.max(since())) + limit;
-        while Instant::now() < deadline() {
-            sleep_until(deadline()).await;
-        }
+        deadline::reached(|| congested().map_or_else(&since, |at| at.max(since())) + limit).await;
     }
 
     /// The longest round trip to a server, and the least rate in bytes a second that is known of one.
@@ -471,11 +469,8 @@ impl Upstream {
     /// Returns when no server has sent a byte for [`ANSWER_TIMEOUT`], from now on. On a link that
     /// is alive, the answers to pings come more often.
     async fn fallen_silent(&self) {
-        let mut silence = Duration::ZERO;
-        while silence < ANSWER_TIMEOUT {
-            sleep(ANSWER_TIMEOUT - silence).await;
-            silence = (self.last_heard()).map_or(Duration::MAX, |heard| heard.elapsed());
-        }
+        let began = Instant::now();
+        deadline::reached(|| self.last_heard().unwrap_or(began).max(began) + ANSWER_TIMEOUT).await;
     }
 
     pub async fn send_within(

@@ -49,7 +49,7 @@ impl Server {
         if heartbeat {
             *requests.last_heartbeat.lock() = Some(began);
         }
-        let silent_since = || self.heard.last().map_or(began, |heard| heard.max(began));
+        let silent_since = || self.heard.silent_since(began);
         let mut wait = REQUEST_PING + self.flow.round_trip();
         loop {
             let since = silent_since();
