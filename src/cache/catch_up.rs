@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::Cache;
+use super::ListWatch;
 use super::failure::Failure;
 use super::index::{Candidates, Subset};
 use super::key::ViewKey;
@@ -14,7 +14,6 @@ use super::refresh::is_built_in;
 use super::view::{Content, View};
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::auth::Caller;
 use crate::store::{Row, StoreError};
 
 /// Covers a commit that is about to be given up on.
@@ -24,11 +23,10 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(6);
 /// objects. A quiet view never reaches it, since versions count every change in the cluster.
 /// `None` if neither happens. With a `subset`, only that is listed, and only that is the latest.
 pub(super) async fn to_latest(
-    cache: &Cache,
-    view: &View,
-    caller: &Caller,
+    target: ListWatch<'_>,
     subset: Option<&Subset>,
 ) -> Result<Option<Content>, Failure> {
+    let ListWatch { cache, view, .. } = target;
     let hasher = RandomState::new();
     // Names and versions are all that is compared. An aggregated API may not give those alone.
     let key = &view.key;
@@ -39,10 +37,11 @@ pub(super) async fn to_latest(
             selection: subset.map_or(&key.selection, |it| &it.selection).clone(),
             ..ViewKey::clone(key)
         };
-        Box::new(View::temporary(key))
+        View::temporary(key)
     });
     let _waiter = narrow.as_deref().map(View::waiter);
-    let mut pager = Pager::new(cache, narrow.as_deref().unwrap_or(view), caller, None);
+    let listed_view = narrow.as_ref().unwrap_or(view);
+    let mut pager = Pager::new(ListWatch::new(cache, listed_view, target.caller), None);
     // Sums of hashes do not depend on order. A page that comes twice spoils it, and costs a relist.
     let mut listed: u64 = 0;
     loop {
@@ -66,10 +65,8 @@ pub(super) async fn to_latest(
         }
         let mut held: u64 = 0;
         let hash = |key: &str, json: &[u8]| {
-            hasher.hash_one((
-                key,
-                Object::parse(json).unwrap_or_default().metadata.version(),
-            ))
+            let version = Object::parse(json).unwrap_or_default().metadata.version();
+            hasher.hash_one((key, version))
         };
         let selector = subset.map(|it| &it.selector);
         let rows = Candidates::of(view, &content, selector).await?;

@@ -106,11 +106,9 @@ impl Change {
             }
             StatusCode::OK => {
                 let object = Object::parse(reply.body()).ok()?;
+                let is_whole = key.media_type == MediaType::Full;
                 match NewState::of_object(&object, reply.body(), &key.subresource) {
-                    NewState::Version(version, whole) => NewState::Version(
-                        version,
-                        whole.filter(|_| key.media_type == MediaType::Full),
-                    ),
+                    NewState::Version(at, body) => NewState::Version(at, body.filter(|_| is_whole)),
                     _ => return None,
                 }
             }
@@ -128,9 +126,7 @@ impl Change {
     }
 
     pub fn concerns_record(&self, identity: &Identity, key: &RecordKey) -> bool {
-        let Target {
-            namespace, name, ..
-        } = &self.target;
+        let (namespace, name) = (&self.target.namespace, &self.target.name);
         key.identity == *identity
             && self.is_of(&key.resource)
             && key.namespace == *namespace
@@ -138,9 +134,7 @@ impl Change {
     }
 
     pub fn concerns_view(&self, key: &ViewKey) -> bool {
-        let Target {
-            namespace, name, ..
-        } = &self.target;
+        let (namespace, name) = (&self.target.namespace, &self.target.name);
         let any = key.selection.name().filter(|_| name.is_empty());
         self.is_of(&key.resource) && key.may_hold(namespace, any.unwrap_or(name))
     }

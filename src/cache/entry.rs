@@ -60,8 +60,7 @@ pub(super) fn has_metadata(
                 .version()
                 .is_some_and(|at| test(&state.metadata, at))
         }),
-        CacheEntry::Record(key) => (cache.records.get(key))
-            .is_some_and(|record| test(&record.answer.metadata, record.answer.version)),
+        CacheEntry::Record(key) => cache.records.has(key, |it| test(&it.metadata, it.version)),
     }
 }
 
@@ -70,9 +69,7 @@ pub(super) fn has_objects(cache: &Cache, entry: &CacheEntry) -> bool {
     match entry {
         CacheEntry::View(view) => view
             .read(|state| (state.contents.head()).is_some_and(|head| !head.header.kind.is_empty())),
-        CacheEntry::Record(key) => {
-            (cache.records.get(key)).is_some_and(|record| record.answer.has_body())
-        }
+        CacheEntry::Record(key) => cache.records.has(key, record::Answer::has_body),
     }
 }
 

@@ -1,24 +1,17 @@
 //! What a failed list or watch does to its view.
 
-use std::sync::Arc;
-
 use hyper::StatusCode;
 use tokio::time::Instant;
 
+use super::ListWatch;
 use super::entry::{self, CacheEntry};
 use super::failure::{Failure, Refusal, is_kept_refusal, is_no_answer, wait_in_status};
 use super::view::{SyncResult, View};
 use super::{Cache, quota};
-use crate::auth::Caller;
 
 /// Does to a view what a failure calls for, and says what that means for its clients.
-pub(super) fn handle(
-    cache: &Cache,
-    view: &Arc<View>,
-    caller: &Caller,
-    failure: Failure,
-    watching: bool,
-) -> SyncResult {
+pub(super) fn handle(target: ListWatch, failure: Failure, watching: bool) -> SyncResult {
+    let ListWatch { cache, view, .. } = target;
     if let Some(wait) = failure.reply().and_then(wait_in_status) {
         view.update_quietly(|state| state.status.keep_quiet(wait, Instant::now()));
     }
@@ -31,7 +24,7 @@ pub(super) fn handle(
         }
         // A boot must not depend on whatever stands in for the server saying something sensible.
         Failure::Garbled(_) if needed => return SyncResult::NoAnswer(failure),
-        Failure::Refused(reply) if needed || is_no_answer(reply.status(), caller, false) => {
+        Failure::Refused(reply) if needed || is_no_answer(reply.status(), target.caller, false) => {
             return SyncResult::NoAnswer(failure);
         }
         Failure::Garbled(_) => None,
@@ -61,10 +54,7 @@ fn store_refusal(cache: &Cache, view: &View, refusal: Refusal) {
     }
     view.discard();
     if quota::room_for(cache, view).is_ok() {
-        view.store_refusal(
-            entry::new_bucket(cache, view),
-            refusal,
-            cache.auth.floor.last_heard(),
-        );
+        let bucket = entry::new_bucket(cache, view);
+        view.store_refusal(bucket, refusal, cache.auth.floor.last_heard());
     }
 }

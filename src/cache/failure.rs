@@ -33,10 +33,9 @@ pub enum Failure {
 
 impl Failure {
     pub fn reply(&self) -> Option<&Reply> {
-        if let Self::Refused(reply) = self {
-            Some(reply)
-        } else {
-            None
+        match self {
+            Self::Refused(reply) => Some(reply),
+            _ => None,
         }
     }
 
@@ -125,19 +124,13 @@ impl Refusal {
 }
 
 pub fn content_type(reply: &Reply) -> String {
-    reply
-        .headers()
-        .get(CONTENT_TYPE)
-        .and_then(|value| value.to_str().ok())
-        .unwrap_or_default()
-        .into()
+    let value = reply.headers().get(CONTENT_TYPE).map(|it| it.to_str());
+    value.and_then(Result::ok).unwrap_or_default().into()
 }
 
 pub fn typed_reply(code: u16, content_type: &str, body: bytes::Bytes) -> Reply {
-    let mut reply = status::json_reply(
-        StatusCode::from_u16(code).unwrap_or(StatusCode::SERVICE_UNAVAILABLE),
-        body,
-    );
+    let code = StatusCode::from_u16(code).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
+    let mut reply = status::json_reply(code, body);
     if let Ok(value) = content_type.parse()
         && !content_type.is_empty()
     {

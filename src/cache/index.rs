@@ -114,15 +114,12 @@ impl Index {
         let (bucket, seq) = rows.id();
         let built = self.built.get_or_try_init(build).await?;
         let term = crc32fast::hash(term.as_bytes());
-        Ok(built
-            .filter(|(from, _)| from.0 == bucket && from.1 <= seq)
-            .map(|_| {
-                let keys = self.keys.lock();
-                let found = keys
-                    .range((term, Box::default())..)
-                    .take_while(|it| it.0 == term);
-                found.map(|(_, key)| Arc::from(&**key)).collect()
-            }))
+        let keys = self.keys.lock();
+        let found = keys
+            .range((term, Box::default())..)
+            .take_while(|it| it.0 == term);
+        let serves = built.is_some_and(|(from, _)| from.0 == bucket && from.1 <= seq);
+        Ok(serves.then(|| found.map(|(_, key)| Arc::from(&**key)).collect()))
     }
 }
 
@@ -147,10 +144,8 @@ impl Candidates {
         content: &Content,
         selector: Option<&Selector>,
     ) -> Result<Self, StoreError> {
-        let (rows, namespace) = (
-            content.rows.clone(),
-            selector.map_or("", Selector::namespace),
-        );
+        let rows = content.rows.clone();
+        let namespace = selector.map_or("", Selector::namespace);
         let name = selector.and_then(Selector::required_name);
         let service = selector.and_then(|it| it.required_label(SERVICE_NAME));
         let term = name
@@ -177,14 +172,9 @@ impl Candidates {
             rows.retain(|row| row.key.starts_with(&self.prefix));
             return Ok(rows);
         };
-        let (first, mut rows) = (
-            keys.partition_point(|key| Some(&**key) <= after),
-            Vec::new(),
-        );
-        for key in keys[first..]
-            .iter()
-            .take_while(|key| key.starts_with(&self.prefix))
-        {
+        let keys = &keys[keys.partition_point(|key| Some(&**key) <= after)..];
+        let mut rows = Vec::new();
+        for key in keys.iter().take_while(|key| key.starts_with(&self.prefix)) {
             let value = self.rows.get(key).await?;
             rows.extend(value.map(|value| Row {
                 key: key.clone(),

@@ -1,21 +1,19 @@
 //! The store's contents for an operator. It needs only a store, so it works while the agent is stopped.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::mpsc::Sender;
 
-use super::key::is_secret;
+use super::key::{RecordKey, ViewKey, is_secret};
 use super::metadata::EntryMetadata;
 use super::{record, view};
 use crate::api::Version;
 use crate::api::media_type::MediaType;
 use crate::api::object::split_key;
 use crate::api::path::Resource;
-use crate::api::request::Selection;
-use crate::auth::Identity;
 use crate::store::{Bucket, Store, StoreError};
 
 const HIDDEN: &str = "<hidden>";
@@ -31,7 +29,7 @@ pub struct Query {
 }
 
 /// One view or record.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
     /// `list`, `get` or `discovery`.
@@ -57,40 +55,42 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn new(
-        kind: &str,
-        identity: &Identity,
-        resource: &Resource,
-        selection: Selection,
-        media_type: &MediaType,
-        version: Version,
-    ) -> Self {
+    fn of_view(key: &ViewKey, version: Version) -> Self {
         Self {
-            kind: kind.into(),
-            identity: match identity {
-                Identity::Node => "node".into(),
-                Identity::User { name, .. } => name.to_string(),
-            },
-            api_version: resource.api_version.clone(),
-            resource: resource.plural.clone(),
-            namespace: selection.namespace,
-            name: String::new(),
-            label_selector: selection.labels,
-            field_selector: selection.fields,
-            media_type: match media_type {
+            kind: "list".into(),
+            identity: key.identity.user().unwrap_or("node").into(),
+            api_version: key.resource.api_version.clone(),
+            resource: key.resource.plural.clone(),
+            namespace: key.selection.namespace.clone(),
+            label_selector: key.selection.labels.clone(),
+            field_selector: key.selection.fields.clone(),
+            media_type: match &key.media_type {
                 MediaType::Full => "full".into(),
                 MediaType::Metadata => "metadata".into(),
                 MediaType::Table(_) => "table".into(),
                 MediaType::Other(parameters) => parameters.clone(),
             },
-            resource_version: if version == 0 {
-                String::new()
-            } else {
-                version.to_string()
+            resource_version: match version {
+                0 => String::new(),
+                _ => version.to_string(),
             },
-            objects: None,
-            bytes: 0,
-            refused: None,
+            ..Self::default()
+        }
+    }
+
+    fn of_record(key: RecordKey, version: Version) -> Self {
+        let is_discovery = key.resource.plural.is_empty();
+        let view = ViewKey {
+            identity: key.identity,
+            resource: key.resource,
+            media_type: key.media_type,
+            ..ViewKey::default()
+        };
+        Self {
+            kind: if is_discovery { "discovery" } else { "get" }.into(),
+            namespace: key.namespace,
+            name: key.name,
+            ..Self::of_view(&view, version)
         }
     }
 
@@ -117,74 +117,27 @@ impl Entry {
 }
 
 fn entries(store: &Store) -> Vec<(Entry, Bucket)> {
-    let views = store.buckets::<view::Stored>(view::KIND).into_iter().map(
-        |(
-            bucket,
-            view::Stored {
-                key,
-                head,
-                metadata,
-            },
-        )| {
-            let entry = Entry::new(
-                "list",
-                &key.identity,
-                &key.resource,
-                key.selection.clone(),
-                &key.media_type,
-                head.version,
-            );
-            (entry, metadata, bucket)
-        },
-    );
-    let records = store
-        .buckets::<record::Stored>(record::KIND)
-        .into_iter()
-        .map(|(bucket, record::Stored { key, answer })| {
-            let kind = if key.resource.plural.is_empty() {
-                "discovery"
-            } else {
-                "get"
-            };
-            let selection = Selection {
-                namespace: key.namespace,
-                ..Selection::default()
-            };
-            let entry = Entry::new(
-                kind,
-                &key.identity,
-                &key.resource,
-                selection,
-                &key.media_type,
-                answer.version,
-            );
-            (
-                Entry {
-                    name: key.name,
-                    ..entry
-                },
-                answer.metadata,
-                bucket,
-            )
-        });
-    let describe = |(entry, metadata, bucket): (Entry, EntryMetadata, Bucket)| {
-        (
-            Entry {
-                bytes: bucket.size(),
-                refused: metadata.refusal.map(|refusal| refusal.code),
-                ..entry
-            },
-            bucket,
-        )
+    let mut entries = Vec::new();
+    let mut add = |mut entry: Entry, metadata: EntryMetadata, bucket: Bucket| {
+        entry.bytes = bucket.size();
+        entry.refused = metadata.refusal.map(|refusal| refusal.code);
+        entries.push((entry, bucket));
     };
-    let mut entries: Vec<_> = views.chain(records).map(describe).collect();
-    entries.sort_by_cached_key(|(entry, _)| {
+    for (bucket, view) in store.buckets::<view::Stored>(view::KIND) {
+        let entry = Entry::of_view(&view.key, view.head.version);
+        add(entry, view.metadata, bucket);
+    }
+    for (bucket, record) in store.buckets::<record::Stored>(record::KIND) {
+        let entry = Entry::of_record(record.key, record.answer.version);
+        add(entry, record.answer.metadata, bucket);
+    }
+    entries.sort_by_cached_key(|(it, _)| {
         [
-            &entry.identity,
-            &entry.resource,
-            &entry.namespace,
-            &entry.name,
-            &entry.field_selector,
+            &it.identity,
+            &it.resource,
+            &it.namespace,
+            &it.name,
+            &it.field_selector,
         ]
         .map(String::clone)
     });
@@ -197,7 +150,7 @@ pub async fn inspect(
     query: &Query,
     results: &Sender<Value>,
 ) -> Result<(), StoreError> {
-    let (hasher, mut sent) = (RandomState::new(), BTreeSet::new());
+    let (hasher, mut sent) = (RandomState::new(), HashSet::new());
     let wanted =
         |asked: &Option<String>, found: &str| asked.as_ref().is_none_or(|asked| asked == found);
     for (mut entry, bucket) in entries(store) {
@@ -206,12 +159,8 @@ pub async fn inspect(
         };
         let Some(resource) = &query.resource else {
             entry.objects = rows.count("").await.ok();
-            if wanted(&query.namespace, &entry.namespace)
-                && results
-                    .send(serde_json::to_value(entry).unwrap_or_default())
-                    .await
-                    .is_err()
-            {
+            let json = serde_json::to_value(&entry).unwrap_or_default();
+            if wanted(&query.namespace, &entry.namespace) && results.send(json).await.is_err() {
                 break;
             }
             continue;

@@ -61,18 +61,12 @@ impl Role {
 
 impl ViewKey {
     pub fn new(identity: &Identity, collection: &Collection, media_type: &MediaType) -> Self {
-        let Collection {
-            resource,
-            selection,
-            extra,
-            ..
-        } = collection;
         Self {
             identity: identity.clone(),
-            resource: resource.clone(),
-            selection: selection.clone(),
+            resource: collection.resource.clone(),
+            selection: collection.selection.clone(),
             media_type: media_type.clone(),
-            extra: extra.clone(),
+            extra: collection.extra.clone(),
         }
     }
 
@@ -103,11 +97,7 @@ impl ViewKey {
         if !self.is_plain() {
             return Role::Other;
         }
-        let Self {
-            resource,
-            selection,
-            ..
-        } = self;
+        let (resource, selection) = (&self.resource, &self.selection);
         match (&*resource.api_version, &*resource.plural) {
             ("v1", "pods") if *selection == Self::pods(node).selection => Role::Pods,
             ("v1", "nodes") if selection.name() == Some(node) => Role::Node,
@@ -260,13 +250,8 @@ impl RecordKey {
     }
 
     pub fn is_same_object(&self, other: &Self) -> bool {
-        (&self.identity, &self.resource, &self.namespace, &self.name)
-            == (
-                &other.identity,
-                &other.resource,
-                &other.namespace,
-                &other.name,
-            )
+        (&self.identity, &self.resource) == (&other.identity, &other.resource)
+            && (&self.namespace, &self.name) == (&other.namespace, &other.name)
     }
 
     /// Whether it is the node's get of a whole object.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ListWatch;
 use super::key::ViewKey;
 use super::view::{Content, State, View};
 use super::{Cache, NotStored, Step, Unconfirmed, Want, Watcher, confirm};
@@ -123,11 +124,7 @@ impl Lister {
 }
 
 fn position(state: &State) -> Position {
-    (state.demand.history(), changed(state))
-}
-
-pub(super) fn changed(state: &State) -> Option<Version> {
-    state.contents.changed()
+    (state.demand.history(), state.contents.changed())
 }
 
 pub fn now(cache: &Cache, resource: Resource, selection: Selection) -> Lister {
@@ -155,14 +152,15 @@ pub async fn keep_followed(cache: Arc<Cache>, resource: Resource, selection: Sel
             watch: true,
             ..Want::ANY_STATE
         };
+        let target = ListWatch::new(&cache, &view, &NODE);
         let stands = !view.is_bypassed()
             && matches!(
-                Box::pin(confirm::view(&cache, &view, &NODE, want, None)).await,
+                Box::pin(confirm::view(target, want, None)).await,
                 Ok(_) | Err(Unconfirmed::NoAnswer(_))
             );
-        if let Some(version) = view
-            .version()
-            .filter(|&at| stands && at > 0 && !view.is_refused())
+        if stands
+            && !view.is_refused()
+            && let Some(version @ 1..) = view.version()
         {
             backoff.reset();
             watcher.start_after(version);

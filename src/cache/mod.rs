@@ -17,6 +17,7 @@ mod index;
 mod inspect;
 mod key;
 mod labels;
+mod list_watch;
 pub mod lister;
 mod metadata;
 mod monotonic;
@@ -51,6 +52,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use list_watch::ListWatch;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};

@@ -8,9 +8,11 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use tokio::time::{Instant, timeout};
 
+use super::ListWatch;
 use super::change::{Change, NewState};
 use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, Role, ViewKey};
+use super::record::Answer;
 use super::view::{Phase, State, SyncRequest, View};
 use super::{Cache, get, reflector, refresh, sharing, write};
 use crate::api::Version;
@@ -93,34 +95,23 @@ pub(super) async fn reflect(cache: &Arc<Cache>, caller: &Caller, change: &Change
     let views = views_concerned(cache, identity, change).await;
     let (awaited, others) = views.split_at(views.len().min(AWAITED));
     let mut records = records_concerned(cache, identity, change);
-    records.retain(|key| {
-        entry::has_metadata(
-            cache,
-            &CacheEntry::Record(key.clone()),
-            |metadata, version| match (&change.state, &metadata.refusal) {
-                _ if metadata.is_denied() => false,
-                (NewState::Deleted { .. }, Some(_)) => false,
-                (NewState::Version(newer, _), _) => version < *newer,
-                _ => true,
-            },
-        )
-    });
-    let reflected = awaited
-        .iter()
-        .map(|view| reflect_in(cache, view, caller, change, true));
+    let is_behind = |answer: &Answer| match (&change.state, &answer.metadata.refusal) {
+        _ if answer.metadata.is_denied() => false,
+        (NewState::Deleted { .. }, Some(_)) => false,
+        (NewState::Version(newer, _), _) => answer.version < *newer,
+        _ => true,
+    };
+    records.retain(|key| cache.records.has(key, is_behind));
+    let reflect = |view, wait| reflect_in(ListWatch::new(cache, view, caller), change, wait);
+    let reflected = awaited.iter().map(|view| reflect(view, true));
     join(join_all(reflected), refetch_all(cache, caller, &records)).await;
     for view in others {
-        reflect_in(cache, view, caller, change, false).await;
+        reflect(view, false).await;
     }
 }
 
-async fn reflect_in(
-    cache: &Arc<Cache>,
-    view: &Arc<View>,
-    caller: &Caller,
-    change: &Change,
-    wait: bool,
-) {
+async fn reflect_in(target: ListWatch<'_>, change: &Change, wait: bool) {
+    let (cache, view, caller) = (target.cache, target.view, target.caller);
     let identity = &caller.identity;
     let mut coverage = coverage(view, change).await;
     if wait && coverage == Coverage::EventDue && view.key.can_be_followed() {
@@ -169,21 +160,16 @@ pub(super) fn outdate(
 
 /// Asks for records again. Those that get no answer are outdated.
 async fn refetch_all(cache: &Cache, caller: &Caller, keys: &[RecordKey]) {
-    for key in keys {
-        outdate(
-            cache,
-            &CacheEntry::Record(key.clone()),
-            &caller.identity,
-            None,
-        );
-    }
-    let refetched = keys
-        .iter()
-        .take(AWAITED)
-        .map(|key| get::refetch(cache, caller, key));
-    let _ = timeout(CATCH_UP_TIMEOUT, join_all(refetched)).await;
-    for key in keys {
-        entry::commit_for(cache, &CacheEntry::Record(key.clone()), &caller.identity).await;
+    let entries = || keys.iter().cloned().map(CacheEntry::Record);
+    entries().for_each(|entry| outdate(cache, &entry, &caller.identity, None));
+    let refetch = |key| get::refetch(cache, caller, key);
+    let _ = timeout(
+        CATCH_UP_TIMEOUT,
+        join_all(keys.iter().take(AWAITED).map(refetch)),
+    )
+    .await;
+    for entry in entries() {
+        entry::commit_for(cache, &entry, &caller.identity).await;
     }
 }
 
@@ -196,14 +182,11 @@ pub(super) async fn objects_left(cache: &Cache, view: &View, objects: &[(&str, V
         cache
             .overlaps
             .overtake(|key| change.concerns_record(identity, key));
-        let is_older = |key: &RecordKey| {
-            let entry = CacheEntry::Record(key.clone());
-            entry::has_metadata(cache, &entry, |metadata, version| {
-                metadata.refusal.is_none() && version < left_at
-            })
-        };
+        let is_older =
+            |answer: &Answer| answer.metadata.refusal.is_none() && answer.version < left_at;
         let first = RecordKey::of_object(identity, &change.target);
-        older.extend(cache.records.of_object(&first).into_iter().filter(is_older));
+        let keys = cache.records.of_object(&first).into_iter();
+        older.extend(keys.filter(|key| cache.records.has(key, is_older)));
     }
     // A pod never changes its node. Anything else may just have ceased to match a selector.
     if view.key.is_exhaustive() || view.role == Role::Pods {
@@ -250,10 +233,7 @@ pub async fn coverage(view: &View, change: &Change) -> Coverage {
     let Some(content) = view.content() else {
         return Coverage::Unknown;
     };
-    if change
-        .version()
-        .is_some_and(|version| version <= content.head.version)
-    {
+    if (change.version()).is_some_and(|at| at <= content.head.version) {
         return Coverage::Current;
     }
     let key = object::key(&change.target.namespace, &change.target.name);

@@ -38,9 +38,9 @@ impl Orphans {
             if since.elapsed() >= GRACE
                 || identity.user().is_some_and(|user| departed.contains(user))
             {
-                entry::all_of(cache, &identity)
-                    .iter()
-                    .for_each(|entry| entry::remove(cache, entry));
+                for entry in entry::all_of(cache, &identity) {
+                    entry::remove(cache, &entry);
+                }
                 auth.grants.forget(&identity);
             }
         }

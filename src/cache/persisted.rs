@@ -1,16 +1,15 @@
 //! What the cache has on flash of the things that a boot needs.
 
-use std::sync::Arc;
-
 use hyper::StatusCode;
 use tokio::time::Instant;
 
 use super::failure::Failure;
-use super::key::{RecordKey, ViewKey};
+use super::key::RecordKey;
 use super::pins::{self, record_of};
+use super::view::State;
 use super::view::{Content, Phase, SyncResult, View};
 use super::{Cache, recall};
-use crate::api::path::{Resource, Target};
+use crate::api::path::Target;
 use crate::api::{Version, object};
 use crate::store::{Bucket, StoreError};
 
@@ -19,7 +18,7 @@ pub type NotStored = Option<String>;
 
 /// The Node; `None` if the cluster has none of this name.
 pub async fn node(cache: &Cache) -> Result<Option<Vec<u8>>, NotStored> {
-    node_view(cache).persisted_row(&cache.node).await
+    cache.views.node().persisted_row(&cache.node).await
 }
 
 /// Reads a pinned object back; `None` if the cluster has none.
@@ -48,51 +47,37 @@ pub fn revision(cache: &Cache, object: &Target) -> Option<u64> {
 
 /// When the Node last changed, and whether the server confirms that now.
 pub fn node_state(cache: &Cache) -> (Option<Version>, bool) {
-    node_view(cache).read(sync_state)
+    cache.views.node().read(sync_state)
 }
 
 pub async fn node_state_leaves(cache: &Cache, seen: (Option<Version>, bool)) {
-    node_view(cache)
+    cache
+        .views
+        .node()
         .until(|state| (sync_state(state) != seen).then_some(()))
         .await;
 }
 
 /// How many views and records there are.
 pub fn entries(cache: &Cache) -> usize {
-    let views = cache.views.all();
-    views
-        .iter()
-        .filter(|view| view.read(|state| !state.contents.is_absent()))
-        .count()
-        + cache.records.count()
-}
-
-pub(super) fn node_view(cache: &Cache) -> Arc<View> {
-    cache
-        .views
-        .get_or_create(ViewKey::one_object(Resource::nodes(), "", &cache.node))
+    let views = cache.views.all().into_iter();
+    views.filter(|view| !view.is_absent()).count() + cache.records.count()
 }
 
 async fn persisted_record(cache: &Cache, key: &RecordKey) -> Result<Option<Vec<u8>>, NotStored> {
-    let on_flash = cache
-        .records
-        .get(key)
-        .is_some_and(|record| record.bucket.is_on_flash());
+    let on_flash = cache.records.with(key, |it| it.bucket.is_on_flash()) == Some(true);
     let unreadable = |_| Some(StoreError::Unreadable.to_string());
-    match recall::by_key(cache, key)
-        .await
-        .map_err(unreadable)?
-        .filter(|_| on_flash)
-    {
+    let reply = recall::by_key(cache, key).await.map_err(unreadable)?;
+    match reply.filter(|_| on_flash) {
         Some(reply) if reply.status() == StatusCode::OK => Ok(Some(reply.into_body().into())),
         Some(reply) if reply.status() == StatusCode::NOT_FOUND => Ok(None),
         _ => Err(None),
     }
 }
 
-fn sync_state(state: &super::view::State) -> (Option<Version>, bool) {
+fn sync_state(state: &State) -> (Option<Version>, bool) {
     (
-        super::lister::changed(state),
+        state.contents.changed(),
         state.status.phase() == Phase::Live,
     )
 }

@@ -7,7 +7,7 @@ use hyper::StatusCode;
 
 use super::failure::Failure;
 use super::key::{RecordKey, Role, ViewKey};
-use super::lister::{Lister, changed};
+use super::lister::Lister;
 use super::recall::{self, Unreadable};
 use super::record::Record;
 use super::view::{Phase, State, SyncResult, View};
@@ -157,10 +157,12 @@ pub(super) async fn settled(cache: Arc<Cache>) {
         );
         (!state.demand.is_pinned() || state.status.phase() == Phase::Live || refused).then_some(())
     };
-    let pods = cache.views.get_or_create(ViewKey::pods(&cache.node));
+    let pods = cache.views.pods();
     pods.until(is_settled).await;
     let mut pinned = cache.pins_version.subscribe();
-    let _ = pinned.wait_for(|at| *at == pods.read(changed)).await;
+    let _ = pinned
+        .wait_for(|at| *at == pods.read(|state| state.contents.changed()))
+        .await;
     for view in cache.views.all() {
         if view.role.tier() == Tier::Boot {
             view.until(is_settled).await;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ListWatch;
 use super::confirm::{self, Unconfirmed, Want};
 use super::entry::{self, CacheEntry};
 use super::failure::Failure;
@@ -145,13 +146,13 @@ impl<'a> Read<'a> {
                 (is_plain && cache.is_shared_resource(&asked.resource)).then_some(())?;
                 let selector = Selector::parse(&asked.resource, &asked.selection)?;
                 let selection = asked.selection.clone();
-                let view = cache.view(ViewKey::whole(&asked.resource)).await;
+                let subset = Subset {
+                    selection,
+                    selector,
+                };
                 (
-                    view,
-                    Some(Subset {
-                        selection,
-                        selector,
-                    }),
+                    cache.view(ViewKey::whole(&asked.resource)).await,
+                    Some(subset),
                 )
             }
             Source::Own if !pods::admits_view(cache, &key(&asked.media_types[0])) => return None,
@@ -195,9 +196,7 @@ impl<'a> Read<'a> {
 
     pub fn facts(&self) -> ViewFacts {
         let (view, sharing) = (&self.view, &self.cache.sharing);
-        let own = (self.source == Source::Shared)
-            .then(|| sharing::own_view(self.cache, &self.client.identity, self.asked))
-            .flatten();
+        let own = self.own_copy();
         let (version, is_large) = (view.version(), view.is_large());
         let own_view_prevails = own.is_some_and(|own| own.version() > version || own.is_refused());
         let is_followed = view.is_followed();
@@ -214,7 +213,7 @@ impl<'a> Read<'a> {
                 is_stored: self.stored.is_some(),
                 is_large_and_recent: is_large && state.contents.was_listed_within(RECENT),
                 is_followed,
-                is_wanted: state.demand.ends_at().is_none(),
+                is_wanted: state.demand.is_wanted(),
                 can_resume: view.is_shared() && version > Some(0),
                 is_outdated: is_outdated_for(self.caller()),
                 sharing_paused: sharing.is_paused(&view.key.resource),
@@ -260,23 +259,20 @@ impl<'a> Read<'a> {
 
     /// Loads a state that the server has just confirmed.
     pub async fn confirm(&mut self, want: Want) -> Result<&Content, Unconfirmed> {
-        let (cache, view, caller) = (self.cache, &self.view, self.caller());
+        let (cache, view) = (self.cache, &self.view);
+        let target = ListWatch::new(cache, view, self.caller());
         let subset = (self.subset.as_ref()).filter(|it| it.selection != Selection::default());
         let confirmation = match self.page {
-            Some(_) => Box::pin(confirm::right(cache, view, caller)).await,
+            Some(_) => Box::pin(confirm::right(target)).await,
             None if view.is_bypassed() => Err(Unconfirmed::Refused(StoreError::NoRoom.into())),
-            None => confirm::view(cache, view, caller, want, subset).await,
+            None => confirm::view(target, want, subset).await,
         };
         match &confirmation {
             // The server alone will answer, and the pod will then have had something newer.
             Err(Unconfirmed::Refused(Failure::Store(StoreError::NoRoom))) => {
                 if view.key.identity != Identity::Node {
-                    monotonic::outdate(
-                        cache,
-                        &CacheEntry::View(view.clone()),
-                        &view.key.identity,
-                        None,
-                    );
+                    let entry = CacheEntry::View(view.clone());
+                    monotonic::outdate(cache, &entry, &view.key.identity, None);
                 }
             }
             // A refusal that is repeated offline is an answer, and on flash first like any other.
@@ -343,10 +339,8 @@ impl<'a> Read<'a> {
 
     /// `false` only if the server says that it has not reached the version.
     pub async fn server_has_reached(&self, version: Version) -> bool {
-        let reached = self
-            .cache
-            .client
-            .check_reached(&self.view, self.caller(), version, None);
+        let target = ListWatch::new(self.cache, &self.view, self.caller());
+        let reached = self.cache.client.check_reached(target, version, None);
         !reached.await.is_err_and(|it| it.is_version_too_large())
     }
 
@@ -401,14 +395,17 @@ impl<'a> Read<'a> {
         })
     }
 
-    /// One from before the resource was shared, or the client was allowed.
+    /// The client's own view of what it now reads from a shared one. It is from before the resource
+    /// was shared, or the client was allowed.
+    fn own_copy(&self) -> Option<Arc<View>> {
+        (self.source == Source::Shared).then_some(())?;
+        sharing::own_view(self.cache, &self.client.identity, self.asked)
+    }
+
     fn drop_own_copy(&self) {
-        let own = (self.source == Source::Shared)
-            .then(|| sharing::own_view(self.cache, &self.client.identity, self.asked));
-        let is_idle = |own: &Arc<View>| {
-            own.bucket().is_some() && own.read(|state| state.demand.ends_at().is_some())
-        };
-        if let Some(own) = own.flatten().filter(is_idle) {
+        let is_idle =
+            |own: &Arc<View>| own.bucket().is_some() && !own.read(|state| state.demand.is_wanted());
+        if let Some(own) = self.own_copy().filter(is_idle) {
             entry::remove(self.cache, &CacheEntry::View(own));
         }
     }

@@ -4,7 +4,7 @@ use hyper::StatusCode;
 
 use super::failure::typed_reply;
 use super::key::RecordKey;
-use super::record::{self, Answer, BODY, Record};
+use super::record::{self, BODY, Record};
 use super::view::{Phase, SEEDED, Stale, View};
 use super::{Cache, sharing};
 use crate::api::body::Reply;
@@ -86,11 +86,9 @@ async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable
     let Some(Record { bucket, answer }) = record else {
         return Ok(None);
     };
-    let Answer {
-        version, metadata, ..
-    } = &answer;
+    let (version, metadata) = (answer.version, &answer.metadata);
     // What a view holds of the object may be older still.
-    if metadata.withheld(&key.identity, *version, needed).is_some() && !metadata.is_denied() {
+    if metadata.withheld(&key.identity, version, needed).is_some() && !metadata.is_denied() {
         return if metadata.invalidated {
             Ok(None)
         } else {
@@ -119,10 +117,8 @@ async fn from_record(cache: &Cache, key: &RecordKey) -> Result<Found, Unreadable
         confirmed: metadata.confirmed,
     };
     // The versions of a lost history cannot be compared.
-    Ok(Some((
-        if metadata.invalidated { 0 } else { *version },
-        stale.mark(reply),
-    )))
+    let version = if metadata.invalidated { 0 } else { version };
+    Ok(Some((version, stale.mark(reply))))
 }
 
 /// Returns the newest of `found` and what the views say.
@@ -178,10 +174,8 @@ async fn from_views(
                 let version = object.unwrap_or_default().metadata.version();
                 if found.as_ref().is_none_or(|(newest, _)| version > *newest) {
                     let body = content.head.header.alone(&row, version).into_owned();
-                    found = Some((
-                        version,
-                        stale.mark(status::json_reply(StatusCode::OK, body)),
-                    ));
+                    let reply = status::json_reply(StatusCode::OK, body);
+                    found = Some((version, stale.mark(reply)));
                 }
             }
             Ok(None) if view.key.is_exhaustive() => {

@@ -56,20 +56,14 @@ pub struct Record {
 impl Record {
     /// Stores changed metadata.
     pub fn save(&self, key: &RecordKey, durability: Durability) {
-        let _ = self.bucket.write(
-            &Stored {
-                key: key.clone(),
-                answer: self.answer.clone(),
-            },
-            [],
-            durability,
-        );
+        let (key, answer) = (key.clone(), self.answer.clone());
+        let _ = self.bucket.write(&Stored { key, answer }, [], durability);
     }
 }
 
 /// Whether a boot depends on the answer to this get.
 pub(super) fn is_needed(cache: &Cache, key: &RecordKey) -> bool {
-    let is_pinned = cache.records.with(key, |it| it.answer.metadata.for_pods) == Some(true);
+    let is_pinned = cache.records.has(key, |it| it.metadata.for_pods);
     is_pinned || key.is_csi_node() || get::holder(cache, key).is_some_and(|view| view.is_needed())
 }
 
@@ -84,10 +78,7 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
         .records
         .get(&key)
         .filter(|record| !record.bucket.is_gone());
-    let mut answer = old
-        .as_ref()
-        .map(|old| old.answer.clone())
-        .unwrap_or_default();
+    let mut answer = (old.clone()).map_or_else(Answer::default, |old| old.answer);
     let invalidated = std::mem::take(&mut answer.metadata.invalidated);
     let (version, digest) = if found {
         let digest = (crc32fast::hash(reply.body()), reply.body().len());
@@ -150,11 +141,7 @@ pub(super) async fn put(cache: &Cache, key: RecordKey, reply: &Reply) -> bool {
         }
         return true;
     }
-    let record = Record {
-        bucket: bucket.clone(),
-        answer: stored.answer,
-    };
-    cache.records.insert(stored.key, record);
+    cache.records.insert(bucket.clone(), stored);
     if commits {
         bucket.commit().await;
     }
@@ -170,9 +157,6 @@ fn listed_version(cache: &Cache, key: &RecordKey) -> Version {
             .version()
             .filter(|_| !state.metadata.invalidated)
     };
-    views
-        .iter()
-        .filter_map(|view| view.read(version))
-        .max()
-        .unwrap_or(0)
+    let versions = views.iter().filter_map(|view| view.read(version));
+    versions.max().unwrap_or(0)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 
 use super::key::RecordKey;
-use super::record::{Record, Stored};
+use super::record::{Answer, Record, Stored};
 use crate::auth::Identity;
 use crate::store::Bucket;
 
@@ -21,19 +21,24 @@ impl Records {
         self.0.lock().contains_key(key)
     }
 
+    /// Whether there is such a record, and its answer passes a test.
+    pub fn has(&self, key: &RecordKey, test: impl FnOnce(&Answer) -> bool) -> bool {
+        self.with(key, |record| test(&record.answer)) == Some(true)
+    }
+
     pub fn with<T>(&self, key: &RecordKey, look: impl FnOnce(&mut Record) -> T) -> Option<T> {
         self.0.lock().get_mut(key).map(look)
     }
 
-    pub fn insert(&self, key: RecordKey, record: Record) {
-        self.0.lock().insert(key, record);
+    pub fn insert(&self, bucket: Bucket, Stored { key, answer }: Stored) {
+        self.0.lock().insert(key, Record { bucket, answer });
     }
 
     /// Takes what an earlier run stored, unless this run has already got further.
-    pub fn adopt(&self, bucket: Bucket, Stored { key, answer }: Stored) {
-        match self.contains(&key) {
+    pub fn adopt(&self, bucket: Bucket, stored: Stored) {
+        match self.contains(&stored.key) {
             true => bucket.remove(),
-            false => self.insert(key, Record { bucket, answer }),
+            false => self.insert(bucket, stored),
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::sleep_until;
 
+use super::ListWatch;
 use super::confirm::{self, Want};
 use super::entry::{self, CacheEntry};
 use super::view::{Phase, SEEDED, SyncRequest, View};
@@ -86,7 +87,7 @@ pub(super) async fn view(cache: &Arc<Cache>, view: &Arc<View>, caller: &Caller) 
         ..Want::ANY_STATE
     };
     if !view.is_bypassed() && cache.upstream.link().serves(&caller.credential) {
-        let _ = confirm::view(cache, view, caller, want, None).await;
+        let _ = confirm::view(ListWatch::new(cache, view, caller), want, None).await;
     }
 }
 

@@ -1,13 +1,14 @@
 //! Fills a view from a list: staged beside what it holds, and swapped in whole. Objects that have
 //! not changed are not written again.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
+use super::ListWatch;
 use super::failure::Failure;
 use super::key::Role;
 use super::labels::LabelDigests;
@@ -15,12 +16,12 @@ use super::pager::{Item, Paged, Pager};
 use super::refresh::{self, is_built_in};
 use super::siblings::Siblings;
 use super::upstream_watch::UpstreamWatch;
-use super::view::{self, Head, View};
-use super::{Cache, entry, monotonic, quota};
+use super::view::{self, Head};
+use super::{entry, monotonic, quota};
 use crate::api::Version;
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::auth::Caller;
+use crate::store::Row;
 use crate::store::{Bucket, Durability, Snapshot, Stage, StoreError, Tier};
 
 /// The server keeps at least 75 s of events. A list that takes longer collects them as it goes, or
@@ -38,29 +39,24 @@ struct Before {
 }
 
 impl Before {
-    async fn of(rows: &Snapshot) -> Result<Self, StoreError> {
-        let mut before = Self {
-            hasher: RandomState::new(),
-            rows: Vec::new(),
-        };
-        rows.for_each(|row| {
-            before.rows.push((
-                before.hasher.hash_one(&*row.key),
-                before.hasher.hash_one(&row.value[..]),
+    async fn of(snapshot: &Snapshot) -> Result<Self, StoreError> {
+        let (hasher, mut rows) = (RandomState::new(), Vec::new());
+        let hashes = |row: &Row| {
+            (
+                hasher.hash_one(&*row.key),
+                hasher.hash_one(&row.value[..]),
                 false,
-            ))
-        })
-        .await?;
-        before.rows.sort_unstable();
-        Ok(before)
+            )
+        };
+        snapshot.for_each(|row| rows.push(hashes(row))).await?;
+        rows.sort_unstable();
+        Ok(Self { hasher, rows })
     }
 
     fn entry(&mut self, key: &str) -> Option<&mut (u64, u64, bool)> {
-        let at = self
-            .rows
-            .binary_search_by_key(&self.hasher.hash_one(key), |row| row.0)
-            .ok()?;
-        self.rows.get_mut(at)
+        let hash = self.hasher.hash_one(key);
+        let at = self.rows.binary_search_by_key(&hash, |row| row.0);
+        self.rows.get_mut(at.ok()?)
     }
 
     /// Notes that the key is accounted for, and returns whether its row stays as it is.
@@ -72,15 +68,13 @@ impl Before {
 }
 
 struct Relist<'a> {
-    cache: &'a Arc<Cache>,
-    view: &'a View,
-    caller: &'a Caller,
+    target: ListWatch<'a>,
     old_rows: Snapshot,
     before: Before,
     stage: Stage,
     /// The version up to which events have been staged, and the keys that they settled.
     replayed: Option<Version>,
-    settled: BTreeSet<String>,
+    settled: HashSet<String>,
     deleted: Vec<String>,
     labels: LabelDigests,
     /// An object has a lower version than it had.
@@ -89,28 +83,19 @@ struct Relist<'a> {
 }
 
 /// `latest` asks for the server's latest state, whatever version that has.
-pub async fn relist(
-    cache: &Arc<Cache>,
-    view: &View,
-    caller: &Caller,
-    latest: bool,
-) -> Result<(), Failure> {
+pub async fn relist(target: ListWatch<'_>, latest: bool) -> Result<(), Failure> {
+    let ListWatch { cache, view, .. } = target;
     let bucket = view.bucket_or(|| entry::new_bucket(cache, view));
-    let result = fill(cache, view, caller, &bucket, latest).await;
+    let result = fill(target, &bucket, latest).await;
     view.remove_if_unwritten();
     result
 }
 
-async fn fill(
-    cache: &Arc<Cache>,
-    view: &View,
-    caller: &Caller,
-    bucket: &Bucket,
-    latest: bool,
-) -> Result<(), Failure> {
+async fn fill(target: ListWatch<'_>, bucket: &Bucket, latest: bool) -> Result<(), Failure> {
+    let ListWatch { cache, view, .. } = target;
     let stored = view.version().filter(|&version| version > 0 && !latest);
-    let mut pager = Pager::new(cache, view, caller, stored);
-    let mut relist = Relist::begin(cache, view, caller, bucket).await?;
+    let mut pager = Pager::new(target, stored);
+    let mut relist = Relist::begin(target, bucket).await?;
     let mut next_replay = Instant::now() + REPLAY_INTERVAL;
     loop {
         match pager.next().await? {
@@ -123,7 +108,7 @@ async fn fill(
             }
             Paged::Restart => {
                 drop(relist);
-                relist = Relist::begin(cache, view, caller, bucket).await?;
+                relist = Relist::begin(target, bucket).await?;
             }
             Paged::Pause if Instant::now() < next_replay || !view.key.can_be_followed() => {}
             Paged::Pause => {
@@ -148,38 +133,30 @@ async fn fill(
         ));
     }
     Box::pin(cache.cluster.claimed()).await;
-    relist
-        .publish(Head {
-            header: Arc::new(pager.header),
-            version,
-            changed: version,
-            warnings: pager.warnings,
-        })
-        .await
+    let head = Head {
+        header: Arc::new(pager.header),
+        version,
+        changed: version,
+        warnings: pager.warnings,
+    };
+    relist.publish(head).await
 }
 
 impl<'a> Relist<'a> {
-    async fn begin(
-        cache: &'a Arc<Cache>,
-        view: &'a View,
-        caller: &'a Caller,
-        bucket: &Bucket,
-    ) -> Result<Self, StoreError> {
+    async fn begin(target: ListWatch<'a>, bucket: &Bucket) -> Result<Self, StoreError> {
         let old_rows = bucket.snapshot()?;
         let before = Before::of(&old_rows).await?;
         Ok(Self {
-            cache,
-            view,
-            caller,
+            target,
             old_rows,
             before,
             stage: bucket.stage()?,
             replayed: None,
-            settled: BTreeSet::new(),
+            settled: HashSet::new(),
             deleted: Vec::new(),
             labels: LabelDigests::default(),
             rolled_back: false,
-            siblings: Siblings::of(cache, view),
+            siblings: Siblings::of(target.cache, target.view),
         })
     }
 
@@ -191,8 +168,8 @@ impl<'a> Relist<'a> {
         self.siblings
             .note(&item.key, Some(&item.json), item.version)
             .await;
-        if self.view.key.media_type == MediaType::Full
-            && self.view.version() > Some(item.version.max(view::SEEDED))
+        if self.target.view.key.media_type == MediaType::Full
+            && self.target.view.version() > Some(item.version.max(view::SEEDED))
             && let Some(old) = self.old_rows.get(&item.key).await?
         {
             let old = Object::parse(&old).unwrap_or_default().metadata.version();
@@ -207,7 +184,7 @@ impl<'a> Relist<'a> {
         if changes {
             self.stage.put(key, row).await?;
             if row.is_some() {
-                quota::room_for(self.cache, self.view)?;
+                quota::room_for(self.target.cache, self.target.view)?;
             } else {
                 self.deleted.push(key.into());
             }
@@ -218,19 +195,11 @@ impl<'a> Relist<'a> {
     /// Stages the events since the first page. They have the last word on their objects, whichever
     /// version the page with that object has, as long as they reach as far as the last page.
     async fn replay(&mut self, first: Version) -> Result<(), Failure> {
-        let mut events = UpstreamWatch::open(
-            self.cache,
-            self.view,
-            self.caller,
-            self.replayed.unwrap_or(first),
-            REPLAY_WATCH,
-            true,
-        )
-        .await?;
+        let after = self.replayed.unwrap_or(first);
+        let mut events = UpstreamWatch::open(self.target, after, REPLAY_WATCH, true).await?;
         let too_long = |_| Failure::Link("a short watch did not end".into());
-        while let Some(batch) = tokio::time::timeout(REPLAY_INTERVAL, events.next())
-            .await
-            .map_err(too_long)??
+        while let Some(batch) =
+            (timeout(REPLAY_INTERVAL, events.next()).await).map_err(too_long)??
         {
             for event in batch {
                 if let Some((key, row)) = event.row() {
@@ -240,7 +209,7 @@ impl<'a> Relist<'a> {
                 }
                 self.replayed = Some(event.version);
             }
-            self.cache.client.progressed();
+            self.target.cache.client.progressed();
         }
         Ok(())
     }
@@ -258,35 +227,25 @@ impl<'a> Relist<'a> {
             self.put(&key, None).await?;
             self.siblings.note(&key, None, head.version).await;
         }
-        let Self {
-            cache,
-            view,
-            old_rows,
-            before,
-            stage,
-            deleted,
-            labels,
-            rolled_back,
-            ..
-        } = self;
-        drop(old_rows);
-        let deleted = Vec::from_iter(deleted.iter().map(|key| (key.as_str(), head.version)));
+        let ListWatch { cache, view, .. } = self.target;
+        drop(self.old_rows);
+        let deleted = Vec::from_iter(self.deleted.iter().map(|key| (key.as_str(), head.version)));
         monotonic::objects_left(cache, view, &deleted).await;
         quota::room_for(cache, view)?;
 
-        let (old, unsuspended) = view.update_quietly(|state| {
+        let old = view.read(|state| state.contents.head().cloned());
+        let unsuspended = view.update_quietly(|state| {
             state.metadata.confirmed = cache.auth.floor.last_heard();
-            (
-                state.contents.head().cloned(),
-                state.metadata.answered(None),
-            )
+            state.metadata.answered(None)
         });
         let is_alike = |old: &Arc<Head>| old.header == head.header && old.version != view::SEEDED;
-        let unchanged = stage.is_empty() && old.as_ref().is_some_and(is_alike);
-        let went_back = rolled_back || old.as_ref().is_some_and(|old| head.version < old.version);
+        let unchanged = self.stage.is_empty() && old.as_ref().is_some_and(is_alike);
+        let went_back =
+            self.rolled_back || old.as_ref().is_some_and(|old| head.version < old.version);
         // An object may have come and gone between two equal lists, but not if they hold the only
         // one that can be in them.
-        let only_object = matches!(view.role, Role::Mounted | Role::Node) && before.rows.len() == 1;
+        let only_object =
+            matches!(view.role, Role::Mounted | Role::Node) && self.before.rows.len() == 1;
         let seamless = old
             .as_ref()
             .filter(|old| unchanged && !went_back && (old.version == head.version || only_object));
@@ -331,15 +290,9 @@ impl<'a> Relist<'a> {
             if diverged {
                 state.demand.expire_watchers();
             }
-            state.listed(labels);
+            state.listed(self.labels);
         };
-        view.advance(
-            head,
-            durability,
-            |_, stored| stage.publish(stored, durability),
-            announce,
-        )
-        .await?;
-        Ok(())
+        let write = |_: &Bucket, stored: &_| self.stage.publish(stored, durability);
+        Ok(view.advance(head, durability, write, announce).await?)
     }
 }

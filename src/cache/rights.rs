@@ -1,7 +1,7 @@
 //! Rights mostly go together. So when the server refuses an identity one thing, it is asked about
 //! all that the identity has stored.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ struct Reviews {
     refusals: VecDeque<(u32, Instant)>,
     /// Digests of the rights that it was found to have kept in spite of those. If it is refused the
     /// same again, only the others are in question.
-    unaffected: BTreeSet<u32>,
+    unaffected: HashSet<u32>,
     paid_until: Option<Instant>,
     reviewed: Option<Instant>,
 }

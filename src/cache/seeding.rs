@@ -6,18 +6,20 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{sleep, timeout};
 
+use super::ListWatch;
 use super::confirm::{self, Unconfirmed, Want};
 use super::key::{RecordKey, Role, ViewKey, is_secret};
 use super::metadata::EntryMetadata;
 use super::record::{self, Answer, Record};
-use super::view::{self, Head, Phase, SEEDED, View};
+use super::view::{self, Head, SEEDED, View};
 use super::{Cache, entry, get};
 use crate::api::list::ListHeader;
 use crate::api::object::split_key;
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::api::{JSON, Version, status};
-use crate::auth::{Caller, Identity};
+use crate::auth::Identity;
+use crate::auth::NODE;
 use crate::store::{Bucket, ClusterIdentity, Durability, Stage, StoreError, Tier};
 use crate::upstream::{Backoff, Credential, Outgoing};
 
@@ -124,11 +126,8 @@ impl<'a> Seeding<'a> {
         body: &[u8],
     ) -> Result<(), StoreError> {
         let (namespace, name) = split_key(key);
-        self.keep(
-            identity,
-            RecordKey::of_node(resource, namespace, name),
-            body,
-        )
+        let key = RecordKey::of_node(resource, namespace, name);
+        self.keep(identity, key, body)
     }
 
     pub fn record_discovery(
@@ -137,11 +136,8 @@ impl<'a> Seeding<'a> {
         path: &str,
         body: &[u8],
     ) -> Result<(), StoreError> {
-        self.keep(
-            identity,
-            RecordKey::of_node(Resource::default(), "", path),
-            body,
-        )
+        let key = RecordKey::of_node(Resource::default(), "", path);
+        self.keep(identity, key, body)
     }
 
     fn keep(
@@ -189,16 +185,13 @@ pub async fn begin(cache: &Cache, tier: Tier) -> Seeding<'_> {
 pub async fn own_version(cache: &Cache) -> Option<Version> {
     cache.startup.loaded(Tier::Boot).await;
     let listed = |view: &Arc<View>| view.read(|state| state.contents.listed_version());
-    listed(&cache.views.get_or_create(ViewKey::pods(&cache.node)))?;
+    listed(&cache.views.pods())?;
     cache.views.all().iter().filter_map(listed).max()
 }
 
 /// Whether the server is confirming the node's pods now.
 pub fn is_in_contact(cache: &Cache) -> bool {
-    cache
-        .views
-        .get_or_create(ViewKey::pods(&cache.node))
-        .read(|state| state.status.phase() >= Phase::CatchingUp)
+    cache.views.pods().read(|state| state.status.is_watching())
 }
 
 /// Returns once the node's pods are the server's, in this run or since an earlier one.
@@ -263,8 +256,9 @@ pub async fn replace_seeded(cache: &Arc<Cache>) {
 
 /// Returns whether that is done.
 async fn replace_view(cache: &Arc<Cache>, view: &Arc<View>) -> bool {
+    let confirmation = confirm::view(ListWatch::new(cache, view, &NODE), Want::ANY_STATE, None);
     let unwanted = view.key.identity != Identity::Node
-        || matches!(confirm::view(cache, view, &Caller::node(), Want::ANY_STATE, None).await, Err(Unconfirmed::Refused(_)) if !view.is_needed());
+        || (matches!(confirmation.await, Err(Unconfirmed::Refused(_))) && !view.is_needed());
     if unwanted && view.is_seeded() {
         view.discard();
     }
@@ -276,11 +270,8 @@ async fn replace_record(cache: &Cache, key: RecordKey) -> bool {
         cache.records.remove(&key);
         return true;
     }
-    let Ok(reply) = cache
-        .upstream
-        .fetch(&Credential::Node, Outgoing::get(&key.uri(), JSON))
-        .await
-    else {
+    let request = Outgoing::get(&key.uri(), JSON);
+    let Ok(reply) = cache.upstream.fetch(&Credential::Node, request).await else {
         return false;
     };
     match reply.status() {

@@ -87,20 +87,12 @@ pub(super) async fn granted(
     let key = ViewKey::whole(resource);
     (*identity != Identity::Node && cache.views.shares(resource)).then_some(())?;
     let mut selections = cache.auth.grants.selections(identity, resource).await;
-    selections.retain(|selection| !was_refused(cache, identity, resource, selection));
+    // The server may have said no to the identity itself, since it last said that it may share.
+    selections.retain(|selection| {
+        let asked = Collection::of(resource.clone(), selection.clone());
+        own_view(cache, identity, &asked).is_none_or(|own| !own.is_refused())
+    });
     (!selections.is_empty()).then(|| (cache.views.get_or_create(key), selections))
-}
-
-/// Whether the server has said no to the identity itself, since it last said that it may share.
-fn was_refused(
-    cache: &Cache,
-    identity: &Identity,
-    resource: &Resource,
-    selection: &Selection,
-) -> bool {
-    let asked = Collection::of(resource.clone(), selection.clone());
-    let own = own_view(cache, identity, &asked);
-    own.is_some_and(|own| own.is_refused())
 }
 
 pub(super) fn own_view(

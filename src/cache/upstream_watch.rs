@@ -7,15 +7,14 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use hyper::StatusCode;
 
-use super::Cache;
+use super::ListWatch;
 use super::client::{Request, SEAT_TIME};
 use super::client::{Seat, Seats};
 use super::failure::Failure;
-use super::view::View;
 use crate::api::body::{BodyError, Content, HUGE_OBJECT_BYTES};
 use crate::api::watch::{Event, EventType, Lines};
 use crate::api::{LARGE_OBJECT_BYTES, Version, status};
-use crate::auth::{Caller, Identity};
+use crate::auth::Identity;
 use crate::upstream::{Widened, Window};
 
 /// Events that have already arrived share a commit, up to this much.
@@ -43,9 +42,7 @@ pub struct UpstreamWatch {
 
 impl UpstreamWatch {
     pub async fn open(
-        cache: &Cache,
-        view: &View,
-        caller: &Caller,
+        target: ListWatch<'_>,
         after: Version,
         timeout: Duration,
         bookmarks: bool,
@@ -58,10 +55,9 @@ impl UpstreamWatch {
             ("timeoutSeconds", &timeout),
             ("allowWatchBookmarks", bookmarks),
         ];
-        let begun = cache
-            .client
-            .ask_server(view, caller, Request::Watch, &parameters)
-            .await?;
+        let ListWatch { cache, view, .. } = target;
+        let begun = cache.client.ask_server(target, Request::Watch, &parameters);
+        let begun = begun.await?;
         Ok(Self {
             window: Window::of(&begun.response),
             content: Content::of(begun.response).1,
@@ -149,13 +145,10 @@ impl UpstreamWatch {
         while let Some(line) = self.lines.next_line(&mut piece)? {
             let event = Event::parse(line)?;
             if event.kind == EventType::Error {
-                let code = event
-                    .error_code()
-                    .and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
-                let reply = status::json_reply(
-                    code.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
-                    event.object,
-                );
+                let code = (event.error_code())
+                    .and_then(|it| StatusCode::from_u16(it.try_into().ok()?).ok());
+                let code = code.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+                let reply = status::json_reply(code, event.object);
                 return Err(Failure::Refused(Box::new(reply)));
             }
             if event.version == 0 {

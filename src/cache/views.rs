@@ -47,6 +47,16 @@ impl Views {
         })
     }
 
+    /// The view of this node's pods.
+    pub fn pods(&self) -> Arc<View> {
+        self.get_or_create(ViewKey::pods(&self.node))
+    }
+
+    /// The view of its Node.
+    pub fn node(&self) -> Arc<View> {
+        self.get_or_create(ViewKey::one_object(Resource::nodes(), "", &self.node))
+    }
+
     pub fn remove(&self, key: &ViewKey) {
         self.all.lock().remove(key);
     }

@@ -1,6 +1,6 @@
 //! A view's recent events. Bounded, so that a reflector never waits for a client.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -25,10 +25,11 @@ const READ_BYTES: usize = 32 << 10;
 /// What all watch caches hold.
 pub type WatchCacheBytes = Arc<AtomicUsize>;
 
+#[derive(Default)]
 pub struct WatchCache {
     events: VecDeque<(Instant, Arc<Event>)>,
     /// What some of them replaced.
-    previous: BTreeMap<Version, Bytes>,
+    previous: HashMap<Version, Bytes>,
     bytes: usize,
     all_bytes: WatchCacheBytes,
     /// Every event after this version is here.
@@ -41,15 +42,9 @@ pub struct WatchCache {
 
 impl WatchCache {
     pub fn new(all_bytes: WatchCacheBytes) -> Self {
-        Self {
-            events: VecDeque::new(),
-            previous: BTreeMap::new(),
-            bytes: 0,
-            all_bytes,
-            floor: 0,
-            origin: 0,
-            bookmark: 0,
-        }
+        let mut empty = Self::default();
+        empty.all_bytes = all_bytes;
+        empty
     }
 
     pub fn restart(&mut self, version: Version) {
@@ -104,13 +99,13 @@ impl WatchCache {
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.trim(|watch_cache| {
-            watch_cache
-                .events
+        self.trim(|it| {
+            it.events
                 .front()
                 .is_some_and(|(at, _)| *at + MAX_AGE <= now)
         });
         self.events.shrink_to_fit();
+        self.previous.shrink_to_fit();
     }
 
     /// Some of the events after `cursor`; at least one, if there is any.
@@ -137,11 +132,8 @@ impl WatchCache {
             && let Some((_, event)) = self.events.pop_front()
         {
             self.floor = event.version;
-            let freed = event.line.len()
-                + self
-                    .previous
-                    .remove(&event.version)
-                    .map_or(0, |object| object.len());
+            let previous = self.previous.remove(&event.version).unwrap_or_default();
+            let freed = event.line.len() + previous.len();
             self.bytes -= freed;
             self.all_bytes.fetch_sub(freed, Relaxed);
         }

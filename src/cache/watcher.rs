@@ -97,11 +97,10 @@ impl Watcher {
             self.step(state)
                 .is_none_or(|(step, _)| matches!(step, Step::Bookmark))
         };
-        self.cursor = self.cursor.max(
-            self.view
-                .read(|state| state.contents.version().filter(|_| quiet(state)))
-                .unwrap_or(0),
-        );
+        let version = self
+            .view
+            .read(|state| state.contents.version().filter(|_| quiet(state)));
+        self.cursor = self.cursor.max(version.unwrap_or(0));
     }
 
     /// A watcher that is ahead of the view waits, and skips what it has had. Safe to cancel.

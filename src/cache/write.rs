@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use hyper::{Method, StatusCode};
 use tokio::time::Instant;
 
 use super::change::{Change, NewState};
-use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, is_replicated};
 use super::monotonic::{self, AWAITED};
 use super::overlap::InFlight;
+use super::record::Answer;
 use super::view::LINGER;
 use super::{Cache, get, recall};
 use crate::api::body::Reply;
-use crate::api::path::Target;
 use crate::api::request::Write;
 use crate::api::status;
 use crate::auth::Caller;
@@ -28,16 +28,8 @@ pub struct PendingWrite {
 
 /// Whether a write can change an object of a kind that is stored.
 pub fn may_be_changed_by(write: &Write) -> bool {
-    let Target {
-        resource,
-        subresource,
-        ..
-    } = &write.target;
-    is_replicated(resource)
-        && !matches!(
-            &**subresource,
-            "proxy" | "exec" | "attach" | "portforward" | "token"
-        )
+    let changes_nothing = ["proxy", "exec", "attach", "portforward", "token"];
+    is_replicated(&write.target.resource) && !changes_nothing.contains(&&*write.target.subresource)
 }
 
 pub async fn begin(
@@ -77,21 +69,13 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
     let key = RecordKey::of_object(identity, &change.target);
     match &change.state {
         NewState::Version(version, Some(object)) => {
-            let entry = CacheEntry::Record(key.clone());
+            let is_older = |it: &Answer| !it.metadata.is_denied() && it.version < *version;
             // An object in the reply to a delete may be gone, or waiting for its finalizers.
             let replaces = !pending.deletes
                 && !overtaken
-                && (key.is_csi_node()
-                    || entry::has_metadata(cache, &entry, |metadata, at| {
-                        !metadata.is_denied() && at < *version
-                    }));
+                && (key.is_csi_node() || cache.records.has(&key, is_older));
             if replaces {
-                get::keep(
-                    cache,
-                    key.clone(),
-                    &status::json_reply(StatusCode::OK, object.clone()),
-                )
-                .await;
+                keep_object(cache, key.clone(), object).await;
             }
         }
         NewState::Deleted { .. } if !overtaken && cache.records.contains(&key) => {
@@ -111,6 +95,11 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
             .records
             .with(&key, |record| record.answer.metadata.used = 0);
     }
+}
+
+async fn keep_object(cache: &Cache, key: RecordKey, object: &Bytes) {
+    let reply = status::json_reply(StatusCode::OK, object.clone());
+    get::keep(cache, key, &reply).await;
 }
 
 pub(super) async fn note_deletion(cache: &Cache, key: &RecordKey) {
@@ -141,10 +130,8 @@ pub async fn written(
     cache
         .overlaps
         .overtake(|other| change.concerns_record(&caller.identity, other));
-    let entry = CacheEntry::Record(key.clone());
-    if entry::has_metadata(cache, &entry, |_, at| Some(at) < change.version()) {
-        let object = status::json_reply(StatusCode::OK, reply.body().clone());
-        get::keep(cache, key, &object).await;
+    if (cache.records).has(&key, |it| Some(it.version) < change.version()) {
+        keep_object(cache, key, reply.body()).await;
     } else {
         get::is_held(cache, &key, reply).await;
     }

@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep};
 
 pub use seats::{Seat, Seats};
 
+use super::ListWatch;
 use super::failure::Failure;
 use super::key::Role;
-use super::view::View;
 use crate::api::body::{self, Body, Reply};
 use crate::api::list::ListMeta;
 use crate::api::media_type::MediaType;
@@ -112,15 +112,9 @@ impl Client {
     }
 
     pub fn tidy(&self) {
-        let recent = |last_seen: &LastSeen| {
-            last_seen
-                .seen
-                .lock()
-                .is_some_and(|(_, at)| at.elapsed() < LAST_SEEN_AGE)
-        };
-        self.last_seen_versions
-            .lock()
-            .retain(|_, last_seen| Arc::strong_count(last_seen) > 1 || recent(last_seen));
+        let is_recent = |(_, at): (Version, Instant)| at.elapsed() < LAST_SEEN_AGE;
+        let mut all = self.last_seen_versions.lock();
+        all.retain(|_, it| Arc::strong_count(it) > 1 || it.seen.lock().is_some_and(is_recent));
     }
 
     /// `None` if a Node is to be asked for as JSON.
@@ -170,8 +164,7 @@ impl Client {
     /// Makes a request for a view, once it has a seat.
     pub(super) async fn ask_server(
         &self,
-        view: &View,
-        caller: &Caller,
+        ListWatch { view, caller, .. }: ListWatch<'_>,
         request: Request,
         parameters: &[(&str, &str)],
     ) -> Result<Begun, Failure> {
@@ -215,11 +208,9 @@ impl Client {
         if large || (request != Request::Probe && view.is_vital()) {
             outgoing.widen();
         }
-        let mut sending = Box::pin(self.upstream.send_within(
-            REPLY_TIMEOUT,
-            &caller.credential,
-            outgoing,
-        ));
+        let upstream = &self.upstream;
+        let mut sending =
+            Box::pin(upstream.send_within(REPLY_TIMEOUT, &caller.credential, outgoing));
         let response = tokio::select! {
             response = &mut sending => response,
             () = sleep(SEAT_TIME) => {
@@ -249,8 +240,7 @@ impl Client {
     /// `version`. Returns the version that it has.
     pub(super) async fn probe(
         &self,
-        view: &View,
-        caller: &Caller,
+        target: ListWatch<'_>,
         version: Version,
     ) -> Result<Version, Failure> {
         let version = version.max(1).to_string();
@@ -259,21 +249,15 @@ impl Client {
             ("resourceVersion", &version),
             ("resourceVersionMatch", "NotOlderThan"),
         ];
-        let Begun {
-            response,
-            sent,
-            seat: _turn,
-        } = self
-            .ask_server(view, caller, Request::Probe, &parameters)
-            .await?;
-        let reached = ListMeta::of(body::buffer(response).await?.body())?.version();
-        self.saw(&view.key.resource, reached, sent);
+        let begun = self.ask_server(target, Request::Probe, &parameters).await?;
+        let reached = ListMeta::of(body::buffer(begun.response).await?.body())?.version();
+        self.saw(&target.view.key.resource, reached, begun.sent);
         Ok(reached)
     }
 
     /// Opens a watch and drops it, to learn whether `caller` may. That costs half of a probe.
-    pub(super) async fn probe_watch(&self, view: &View, caller: &Caller) -> Result<(), Failure> {
-        let begun = self.ask_server(view, caller, Request::Watch, &EMPTY_WATCH);
+    pub(super) async fn probe_watch(&self, target: ListWatch<'_>) -> Result<(), Failure> {
+        let begun = self.ask_server(target, Request::Watch, &EMPTY_WATCH);
         begun.await.map(drop)
     }
 
@@ -281,11 +265,11 @@ impl Client {
     /// A watch from a version that the server has not reached gets 200 and silently skips events.
     pub(super) async fn check_reached(
         &self,
-        view: &View,
-        caller: &Caller,
+        target: ListWatch<'_>,
         version: Version,
         since: Option<Instant>,
     ) -> Result<Version, Failure> {
+        let view = target.view;
         let suffices = |reached: Version, at: Instant| reached >= version && Some(at) >= since;
         let revision_age = match view.of_shared_resource {
             true => LAST_SEEN_AGE,
@@ -307,16 +291,13 @@ impl Client {
             Some((reached, at)) if suffices(reached, at) && at.elapsed() < LAST_SEEN_AGE => {
                 Ok(reached)
             }
-            _ => self.probe(view, caller, version).await,
+            _ => self.probe(target, version).await,
         }
     }
 
     fn last_seen(&self, resource: &Resource) -> Arc<LastSeen> {
-        self.last_seen_versions
-            .lock()
-            .entry(resource.clone())
-            .or_default()
-            .clone()
+        let mut all = self.last_seen_versions.lock();
+        all.entry(resource.clone()).or_default().clone()
     }
 }
 

@@ -13,6 +13,7 @@ use crate::api::list::{ListHeader, ListMeta};
 use crate::api::media_type::MediaType;
 use crate::api::object::{Object, split_key};
 use crate::api::request::Selection;
+use crate::cache::ListWatch;
 use crate::cache::client::Request;
 use crate::cache::failure::Failure;
 use crate::cache::key::ViewKey;
@@ -33,8 +34,8 @@ struct Names<'a> {
 
 impl Pager<'_> {
     pub(super) fn can_go_by_watch(&self) -> bool {
-        self.view.key.media_type == MediaType::Full
-            && !self.view.read(|state| state.status.is_unwatchable())
+        self.target.view.key.media_type == MediaType::Full
+            && !self.target.view.read(|state| state.status.is_unwatchable())
     }
 
     /// `None` if this page is better asked for as usual.
@@ -48,7 +49,7 @@ impl Pager<'_> {
             return Ok(None);
         };
         let (key, version) = (named.metadata.key(), named.metadata.version());
-        let json = match stored(self.view, &key, version).await? {
+        let json = match stored(self.target.view, &key, version).await? {
             Some(json) => json,
             // Only a list is gzipped, so that is tried first.
             None if self.limit > 1 => return Ok(None),
@@ -58,7 +59,7 @@ impl Pager<'_> {
         if self.versions.is_none() {
             self.header = ListHeader {
                 kind: format!("{}List", object.kind),
-                api_version: self.view.key.resource.api_version.clone(),
+                api_version: self.target.view.key.resource.api_version.clone(),
                 column_definitions: None,
             };
         }
@@ -78,14 +79,14 @@ impl Pager<'_> {
 
     /// The object at this version, or a later one.
     async fn watch_for(&mut self, key: &str, version: Version) -> Result<Vec<u8>, Failure> {
-        let (cache, (namespace, name)) = (self.cache, split_key(key));
+        let (cache, (namespace, name)) = (self.target.cache, split_key(key));
         let key = ViewKey {
             selection: Selection::by_name(namespace, name),
-            ..ViewKey::clone(&self.view.key)
+            ..ViewKey::clone(&self.target.view.key)
         };
         let only = View::temporary(key);
-        let mut events =
-            UpstreamWatch::open(cache, &only, self.caller, 0, WATCH_TIME, false).await?;
+        let target = ListWatch::new(cache, &only, self.target.caller);
+        let mut events = UpstreamWatch::open(target, 0, WATCH_TIME, false).await?;
         loop {
             let heard = Instant::now();
             let batch = tokio::select! {
@@ -104,12 +105,8 @@ impl Pager<'_> {
 
 /// The stored object, if it has this version. After a restore, the same version may be another.
 async fn stored(view: &View, key: &str, version: Version) -> Result<Option<Vec<u8>>, Failure> {
-    let trusted = view.read(|state| {
-        state
-            .contents
-            .content()
-            .filter(|_| !state.metadata.invalidated)
-    });
+    let is_trusted = view.read(|state| !state.metadata.invalidated);
+    let trusted = view.content().filter(|_| is_trusted);
     let Some(content) = trusted.filter(|content| content.head.version > SEEDED) else {
         return Ok(None);
     };

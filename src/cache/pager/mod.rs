@@ -10,18 +10,17 @@ use hyper::StatusCode;
 use hyper::header::{CONTENT_ENCODING, WARNING};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::Cache;
+use super::ListWatch;
 use super::client::Seat;
 use super::client::{Begun, Request, SEAT_TIME};
 use super::failure::Failure;
-use super::view::View;
 use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::list::{ListHeader, ListMeta, Splitter};
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
 use crate::api::protobuf::TranscodeError;
 use crate::api::{LARGE_OBJECT_BYTES, Version};
-use crate::auth::{Caller, Identity};
+use crate::auth::Identity;
 use crate::upstream::{Backoff, Widened, Window};
 use limit::{CUT_OFF, first_limit, is_hopeless, next_limit};
 
@@ -68,9 +67,7 @@ struct Page {
 }
 
 pub struct Pager<'a> {
-    cache: &'a Cache,
-    view: &'a View,
-    caller: &'a Caller,
+    target: ListWatch<'a>,
     /// `None` for the latest state.
     not_older_than: Option<Version>,
     limit: u64,
@@ -92,17 +89,11 @@ pub struct Pager<'a> {
 }
 
 impl<'a> Pager<'a> {
-    pub fn new(
-        cache: &'a Cache,
-        view: &'a View,
-        caller: &'a Caller,
-        not_older_than: Option<Version>,
-    ) -> Self {
+    pub fn new(target: ListWatch<'a>, not_older_than: Option<Version>) -> Self {
+        let ListWatch { cache, view, .. } = target;
         let (shared, one_object) = (view.is_shared(), view.key.selection.name().is_some());
         Self {
-            cache,
-            view,
-            caller,
+            target,
             not_older_than,
             limit: first_limit(cache.upstream.measured(), shared),
             large: !one_object && (shared || view.is_large()),
@@ -132,11 +123,11 @@ impl<'a> Pager<'a> {
     async fn link_returns(&mut self) -> bool {
         let begin = || (Instant::now() + RESUME_TIME, Backoff::new(FIRST_PAUSE));
         let (until, backoff) = self.resuming.get_or_insert_with(begin);
-        let mut link = self.cache.upstream.changes();
+        let mut link = self.target.cache.upstream.changes();
         let returned = async {
             sleep(backoff.pause(SEAT_TIME)).await;
-            let _ = (link.wait_for(|link| link.serves(&self.caller.credential))).await;
-            self.cache.cluster.checked().await;
+            let _ = (link.wait_for(|link| link.serves(&self.target.caller.credential))).await;
+            self.target.cache.cluster.checked().await;
         };
         timeout_at(*until, returned).await.is_ok()
     }
@@ -175,7 +166,7 @@ impl<'a> Pager<'a> {
                 is_hopeless(self.limit, page.items, took) && page.splitter.is_continued();
             match next {
                 Ok(Some(piece)) if !gives_up => {
-                    self.cache.client.progressed();
+                    self.target.cache.client.progressed();
                     page.bytes += piece.len();
                     page.unread = piece;
                 }
@@ -205,8 +196,8 @@ impl<'a> Pager<'a> {
     /// Takes those that the page has come to need. `false` if it should rather wait for its seat
     /// before it is asked for, since the server's time for it is running.
     async fn take_seats(&mut self, page: &mut Page) -> bool {
-        let (pacing, key) = (&self.cache.client, &self.view.key);
-        if self.view.role.goes_first() {
+        let (pacing, key) = (&self.target.cache.client, &self.target.view.key);
+        if self.target.view.role.goes_first() {
             return true;
         }
         let one_object = self.takes_large_seats();
@@ -229,12 +220,15 @@ impl<'a> Pager<'a> {
 
     /// Other lists are few, but many of one object are under way at once.
     fn takes_large_seats(&self) -> bool {
-        self.view.key.selection.name().is_some() && !self.view.role.goes_first()
+        self.target.view.key.selection.name().is_some() && !self.target.view.role.goes_first()
     }
 
     async fn large_seat(&mut self, window: &Window) -> (Seat, Widened) {
-        let seats = &self.cache.client.large;
-        (seats.take(&self.view.key.identity).await, window.widen())
+        let seats = &self.target.cache.client.large;
+        (
+            seats.take(&self.target.view.key.identity).await,
+            window.widen(),
+        )
     }
 
     async fn open(&mut self) -> Result<Page, Failure> {
@@ -243,9 +237,8 @@ impl<'a> Pager<'a> {
             Err(Failure::Refused(reply))
                 if reply.status() == StatusCode::GONE && self.continue_token.is_some() =>
             {
-                let onward = ListMeta::of(reply.body())
-                    .ok()
-                    .and_then(|metadata| metadata.continue_token);
+                let metadata = ListMeta::of(reply.body());
+                let onward = metadata.ok().and_then(|it| it.continue_token);
                 self.continue_token = Some(onward.ok_or(Failure::Refused(reply))?);
                 self.request(page, self.limit).await?
             }
@@ -259,14 +252,9 @@ impl<'a> Pager<'a> {
             false => None,
         };
         let (head, content) = Content::of(begun.response);
-        self.warnings = head
-            .headers()
-            .get_all(WARNING)
-            .iter()
-            .filter_map(|value| value.to_str().ok())
-            .map(String::from)
-            .take(4)
-            .collect();
+        let warnings = head.headers().get_all(WARNING).iter();
+        let warnings = warnings.filter_map(|value| value.to_str().ok());
+        self.warnings = warnings.map(String::from).take(4).collect();
         Ok(Page {
             content,
             unread: Bytes::new(),
@@ -286,10 +274,8 @@ impl<'a> Pager<'a> {
     }
 
     async fn request(&mut self, request: Request, limit: u64) -> Result<Begun, Failure> {
-        let (limit, version) = (
-            limit.to_string(),
-            self.not_older_than.map(|version| version.to_string()),
-        );
+        let limit = limit.to_string();
+        let version = self.not_older_than.map(|version| version.to_string());
         let mut parameters = vec![("limit", limit.as_str())];
         match (&self.continue_token, &version) {
             (Some(token), _) => parameters.push(("continue", token)),
@@ -299,14 +285,12 @@ impl<'a> Pager<'a> {
             ]),
             (None, None) => {}
         }
-        self.cache
-            .client
-            .ask_server(self.view, self.caller, request, &parameters)
-            .await
+        let client = &self.target.cache.client;
+        client.ask_server(self.target, request, &parameters).await
     }
 
     fn item(&self, page: &mut Page, mut json: Vec<u8>) -> Result<Item, Failure> {
-        let table = matches!(self.view.key.media_type, MediaType::Table(_));
+        let table = matches!(self.target.view.key.media_type, MediaType::Table(_));
         let object = if table {
             Object::of_row(&json)?
         } else {
@@ -339,16 +323,19 @@ impl<'a> Pager<'a> {
     fn close(&mut self, page: Page) -> Result<Paged, Failure> {
         let (header, metadata) = page.splitter.finish()?;
         if header.kind.is_empty()
-            || header.is_table() != matches!(self.view.key.media_type, MediaType::Table(_))
+            || header.is_table() != matches!(self.target.view.key.media_type, MediaType::Table(_))
         {
             return Err(Failure::Garbled(
                 "the reply is not in the form that was asked for".into(),
             ));
         }
         if self.versions.is_none() {
-            self.cache
-                .client
-                .saw(&self.view.key.resource, metadata.version(), page.sent);
+            let client = &self.target.cache.client;
+            client.saw(
+                &self.target.view.key.resource,
+                metadata.version(),
+                page.sent,
+            );
             self.header = header;
         }
         self.limit = next_limit(self.limit, page.items, page.bytes, page.began.elapsed());

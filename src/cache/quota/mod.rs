@@ -9,6 +9,8 @@ use tokio::time::Instant;
 
 use super::Cache;
 use super::entry::{self, CacheEntry};
+use super::key::RecordKey;
+use super::record::Record;
 use super::view::View;
 use crate::auth::Identity;
 use crate::store::{StoreError, Tier};
@@ -16,23 +18,40 @@ use crate::store::{StoreError, Tier};
 /// Each view and record costs some memory whatever its size.
 const MAX_ENTRIES: usize = 4096;
 
-/// What one identity has stored that no boot needs.
+/// Whether an entry is followed, and when it was last used. The lowest goes first.
+type Rank = (bool, u64);
+
+/// What one identity has stored.
 #[derive(Default)]
 struct Usage {
-    entries: u64,
+    entries: usize,
     bytes: u64,
-    /// The longest unused, and whether it is followed. Those that are not go first.
-    oldest: Option<((bool, u64), CacheEntry)>,
+    /// The first to go of those that may.
+    oldest: Option<(Rank, CacheEntry)>,
 }
 
 impl Usage {
-    fn add(&mut self, bytes: u64, rank: Option<(bool, u64)>, entry: impl FnOnce() -> CacheEntry) {
-        (self.entries, self.bytes) = (self.entries + 1, self.bytes + bytes);
-        if let Some(rank) =
-            rank.filter(|rank| self.oldest.as_ref().is_none_or(|(old, _)| rank < old))
+    fn add(
+        &mut self,
+        entries: usize,
+        bytes: u64,
+        rank: Option<Rank>,
+        entry: impl FnOnce() -> CacheEntry,
+    ) {
+        self.entries += entries;
+        self.bytes += bytes;
+        if let Some(rank) = rank
+            && self.oldest.as_ref().is_none_or(|(old, _)| rank < *old)
         {
             self.oldest = Some((rank, entry()));
         }
+    }
+
+    fn add_record(&mut self, entries: usize, key: &RecordKey, record: &Record) {
+        let rank = Some((false, record.answer.metadata.used));
+        self.add(entries, record.bucket.size(), rank, || {
+            CacheEntry::Record(key.clone())
+        });
     }
 }
 
@@ -99,11 +118,12 @@ fn victim(
     let by_bytes = cache.store.over_quota();
     let mut usages = Vec::from_iter(entry::identities(cache).into_iter().map(|identity| {
         let usage = usage(cache, &identity, growing);
-        (
-            if by_bytes { usage.bytes } else { usage.entries },
-            identity,
-            usage.oldest,
-        )
+        let amount = if by_bytes {
+            usage.bytes
+        } else {
+            usage.entries as u64
+        };
+        (amount, identity, usage.oldest)
     }));
     usages.sort_by_key(|(amount, ..)| Reverse(*amount));
     for (_, identity, oldest) in usages {
@@ -121,6 +141,7 @@ fn victim(
     None
 }
 
+/// Of what no boot needs.
 fn usage(cache: &Cache, identity: &Identity, growing: Option<&View>) -> Usage {
     let (mut usage, now) = (Usage::default(), Instant::now());
     cache.views.visit(identity, |view| {
@@ -131,20 +152,14 @@ fn usage(cache: &Cache, identity: &Identity, growing: Option<&View>) -> Usage {
                     .then(|| (state.demand.is_followed(now), state.metadata.used));
                 // What the node follows serves all its clients, and is not held against the rest.
                 let is_common = *identity == Identity::Node && state.demand.is_followed(now);
-                usage.add(
-                    if is_common { 0 } else { state.contents.size() },
-                    rank,
-                    || CacheEntry::View(view.clone()),
-                );
+                let bytes = if is_common { 0 } else { state.contents.size() };
+                usage.add(1, bytes, rank, || CacheEntry::View(view.clone()));
             });
         }
     });
     cache.records.visit(identity, |key, record| {
-        let metadata = &record.answer.metadata;
-        if !key.is_csi_node() && !metadata.for_pods {
-            usage.add(record.bucket.size(), Some((false, metadata.used)), || {
-                CacheEntry::Record(key.clone())
-            });
+        if !key.is_csi_node() && !record.answer.metadata.for_pods {
+            usage.add_record(1, key, record);
         }
     });
     usage

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::Usage;
 use crate::auth::Identity;
 use crate::cache::Cache;
 use crate::cache::entry::{self, CacheEntry};
@@ -19,22 +20,6 @@ const QUERY_BYTES: usize = 512;
 const MODEST_BYTES: u64 = 256 << 10;
 /// How many of all pods' views are followed on after their last watcher.
 const LINGERING: usize = 64;
-
-#[derive(Default)]
-struct Usage {
-    entries: usize,
-    bytes: u64,
-    /// Of what is not in use, the longest unused.
-    oldest: Option<(u64, CacheEntry)>,
-}
-
-impl Usage {
-    fn offer(&mut self, used: u64, entry: impl FnOnce() -> CacheEntry) {
-        if self.oldest.as_ref().is_none_or(|(old, _)| used < *old) {
-            self.oldest = Some((used, entry()));
-        }
-    }
-}
 
 /// Whether the view may exist. If it does not yet, room is made for it.
 pub fn admits_view(cache: &Cache, key: &ViewKey) -> bool {
@@ -108,31 +93,28 @@ fn usage(cache: &Cache, identity: &Identity) -> Usage {
     cache.views.visit(identity, |view| {
         let (key, asked) = (&view.key, &view.key.selection);
         let (namespace, resource) = (&asked.namespace, &key.resource.plural);
-        usage.entries += weight([
+        let entries = weight([
             resource,
             namespace,
             &asked.labels,
             &asked.fields,
             &key.extra,
         ]);
-        usage.bytes += view.size();
         // One that holds nothing goes before any that does.
         let used = if view.is_absent() {
             0
         } else {
             view.last_used()
         };
-        if Arc::strong_count(view) == 1 {
-            usage.offer(used, || CacheEntry::View(view.clone()));
-        }
+        let rank = (Arc::strong_count(view) == 1).then_some((false, used));
+        usage.add(entries, view.size(), rank, || {
+            CacheEntry::View(view.clone())
+        });
     });
     cache.records.visit(identity, |key, record| {
         let (namespace, resource) = (&key.namespace, &key.resource.plural);
-        usage.entries += weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
-        usage.bytes += record.bucket.size();
-        usage.offer(record.answer.metadata.used, || {
-            CacheEntry::Record(key.clone())
-        });
+        let entries = weight([resource, namespace, &key.name, &key.subresource, &key.extra]);
+        usage.add_record(entries, key, record);
     });
     usage
 }

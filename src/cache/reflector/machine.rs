@@ -201,10 +201,8 @@ impl Machine {
             || view.refused
             || view.invalidated
             || has_missed_too_much;
-        match (
-            view.version.filter(|&at| at > SEEDED && !must_list),
-            self.next,
-        ) {
+        let resumable = view.version.filter(|&at| at > SEEDED && !must_list);
+        match (resumable, self.next) {
             (Some(version), Next::Check { since }) => Action::Check { version, since },
             (Some(_), Next::Watch) => self.open(0, view, now),
             _ => Action::List {

@@ -18,7 +18,7 @@ use super::key::Role;
 use super::relist::relist;
 use super::upstream_watch::UpstreamWatch;
 use super::view::{Attempt, Phase, State, SyncRequest, SyncResult, View};
-use super::{Cache, errors, rights};
+use super::{Cache, ListWatch, errors, rights};
 use crate::api::{Version, status};
 use crate::auth::{Caller, Identity};
 use crate::store::{Durability, Tier};
@@ -80,14 +80,14 @@ impl Reflector {
         let mut watch = None;
         loop {
             let action = (self.machine).step(event, &self.facts(attempt), Instant::now());
-            let (cache, view) = (&self.cache, &self.view);
+            let view = &self.view;
+            let target = ListWatch::new(&self.cache, view, caller);
             let done = match action {
-                Action::Check { version, since } => {
-                    let checked = Box::pin(self.check(caller, version, since));
-                    checked.await.map(Event::Checked)
-                }
+                Action::Check { version, since } => Box::pin(check(target, version, since))
+                    .await
+                    .map(Event::Checked),
                 Action::List { latest } => {
-                    let listed = Box::pin(relist(cache, view, caller, latest)).await;
+                    let listed = Box::pin(relist(target, latest)).await;
                     listed.map(|()| {
                         self.last_node = None;
                         let result = SyncResult::Listed { latest };
@@ -100,8 +100,7 @@ impl Reflector {
                     timeout,
                     bookmarks,
                 } => {
-                    let opening =
-                        UpstreamWatch::open(cache, view, caller, version, timeout, bookmarks);
+                    let opening = UpstreamWatch::open(target, version, timeout, bookmarks);
                     Box::pin(opening).await.map(|opened| {
                         watch = Some(Box::new(opened));
                         Event::Opened
@@ -188,30 +187,6 @@ impl Reflector {
             () = ready => {}
             () = view.until(|state| state.status.pending().map(drop)) => {}
             () = view.until_unfollowed() => {}
-        }
-    }
-
-    /// Makes sure that the server has reached the view's version, and that of its furthest watcher.
-    /// A watcher can name any version, so if only that is too high, only that watcher pays.
-    async fn check(
-        &self,
-        caller: &Caller,
-        version: Version,
-        since: Option<Instant>,
-    ) -> Result<Version, Failure> {
-        let (cache, view) = (&self.cache, &self.view);
-        let furthest = view.read(|state| state.demand.furthest()).max(version);
-        match cache
-            .client
-            .check_reached(view, caller, furthest, since)
-            .await
-        {
-            Err(failure) if furthest > version && failure.is_version_too_large() => {
-                let reached = cache.client.probe(view, caller, version).await?;
-                view.update(|state| state.demand.expire_watchers_beyond(reached));
-                Ok(reached)
-            }
-            checked => checked,
         }
     }
 
@@ -320,13 +295,13 @@ impl Reflector {
         } else {
             tracing::debug!("cannot follow {}: {failure}", view.key);
         }
-        if let Some(wait) = failure
-            .reply()
-            .and_then(|it| status::retry_after(it.headers()))
+        if let Some(reply) = failure.reply()
+            && let Some(wait) = status::retry_after(reply.headers())
         {
             view.update_quietly(|state| state.status.keep_quiet(wait, Instant::now()));
         }
-        let result = errors::handle(&self.cache, view, &attempt.caller, failure, watching);
+        let (cache, caller) = (&self.cache, &attempt.caller);
+        let result = errors::handle(ListWatch::new(cache, view, caller), failure, watching);
         // A client's own refusal is followed up where it is answered.
         if let SyncResult::Refused(failure) = &result
             && failure.code() == Some(StatusCode::FORBIDDEN)
@@ -334,12 +309,31 @@ impl Reflector {
         {
             let request = crc32fast::hash(view.key.uri(&[]).as_bytes());
             tokio::spawn(rights::was_forbidden(
-                self.cache.clone(),
-                attempt.caller.clone(),
+                cache.clone(),
+                caller.clone(),
                 request,
             ));
         }
         view.update(|state| state.status.report(attempt, result));
+    }
+}
+
+/// Makes sure that the server has reached the view's version, and that of its furthest watcher.
+/// A watcher can name any version, so if only that is too high, only that watcher pays.
+async fn check(
+    target: ListWatch<'_>,
+    version: Version,
+    since: Option<Instant>,
+) -> Result<Version, Failure> {
+    let ListWatch { cache, view, .. } = target;
+    let furthest = view.read(|state| state.demand.furthest()).max(version);
+    match cache.client.check_reached(target, furthest, since).await {
+        Err(failure) if furthest > version && failure.is_version_too_large() => {
+            let reached = cache.client.probe(target, version).await?;
+            view.update(|state| state.demand.expire_watchers_beyond(reached));
+            Ok(reached)
+        }
+        checked => checked,
     }
 }
 

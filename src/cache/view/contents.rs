@@ -148,6 +148,13 @@ impl Contents {
         kept.chain(current).find(|it| it.rows.id() == page.snapshot)
     }
 
+    /// Shows at once what a bucket holds already.
+    pub(super) fn fill(&mut self, bucket: Bucket, head: Arc<Head>) {
+        self.bucket = Some(bucket);
+        self.written = Some(head.clone());
+        self.shown = Some(head);
+    }
+
     pub(super) fn keep_for_paging(&mut self, content: &Content) {
         let id = content.rows.id();
         self.paged.retain(|(kept, _)| kept.rows.id() != id);

@@ -9,13 +9,14 @@ use crate::api::Version;
 /// How long a view stays followed after its last watcher, who usually comes straight back.
 pub const LINGER: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 pub struct Demand {
     watchers: usize,
     /// Requests that wait for the server to confirm the view.
     waiters: usize,
     /// The node's pods need it now.
     pinned: bool,
-    linger_until: Instant,
+    linger_until: Option<Instant>,
     /// The furthest version that a watcher has started from.
     furthest: Version,
     /// The version that the server had when it was last found not to have reached that.
@@ -32,18 +33,6 @@ pub struct Generations {
 }
 
 impl Demand {
-    pub fn new(now: Instant) -> Self {
-        Self {
-            watchers: 0,
-            waiters: 0,
-            pinned: false,
-            linger_until: now,
-            furthest: 0,
-            reached: 0,
-            generations: Generations::default(),
-        }
-    }
-
     pub fn is_watched(&self) -> bool {
         self.watchers > 0
     }
@@ -56,19 +45,19 @@ impl Demand {
         self.waiters + self.watchers > 0
     }
 
-    /// When it ceases to be followed, unless it is watched or pinned.
-    pub fn ends_at(&self) -> Option<Instant> {
-        (!self.is_watched() && !self.pinned).then_some(self.linger_until)
+    /// Whether it is followed with no end in sight.
+    pub fn is_wanted(&self) -> bool {
+        self.is_watched() || self.pinned
     }
 
     /// Whether its reflector should keep a watch on the server.
     pub fn is_followed(&self, now: Instant) -> bool {
-        self.ends_at().is_none_or(|end| now < end)
+        self.is_wanted() || self.lingers_until(now).is_some()
     }
 
     /// Until when it is followed, if only for the sake of clients that have gone.
     pub fn lingers_until(&self, now: Instant) -> Option<Instant> {
-        self.ends_at().filter(|end| now < *end)
+        (self.linger_until).filter(|end| now < *end && !self.is_wanted())
     }
 
     /// Goes up each time that the history which watchers have followed is lost.
@@ -85,11 +74,11 @@ impl Demand {
     }
 
     pub fn linger(&mut self, until: Instant) {
-        self.linger_until = self.linger_until.max(until);
+        self.linger_until = self.linger_until.max(Some(until));
     }
 
     pub fn stop_lingering(&mut self) {
-        self.linger_until = Instant::now();
+        self.linger_until = None;
     }
 
     pub(super) fn add_waiter(&mut self) {
@@ -114,7 +103,7 @@ impl Demand {
     pub fn remove_watcher(&mut self, since: Generations) {
         self.watchers -= 1;
         if !self.has_closed(since) {
-            self.linger_until = Instant::now() + LINGER;
+            self.linger_until = Some(Instant::now() + LINGER);
         }
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
 pub use contents::{Content, Head, Page, SEEDED, Stale};
 pub use demand::{Generations, LINGER};
@@ -69,15 +69,14 @@ impl View {
         of_shared_resource: bool,
         watch_cache_bytes: WatchCacheBytes,
     ) -> Self {
-        let now = Instant::now();
         let state = State {
             contents: Contents::default(),
             metadata: EntryMetadata::default(),
             watch_cache: WatchCache::new(watch_cache_bytes),
             labels: LabelDigests::default(),
             indexes: Indexes::default(),
-            demand: Demand::new(now),
-            status: Status::new(now),
+            demand: Demand::default(),
+            status: Status::new(Instant::now()),
         };
         Self {
             key: Arc::new(key),
@@ -88,8 +87,8 @@ impl View {
     }
 
     /// One that only names a request, and is never filled.
-    pub fn temporary(key: ViewKey) -> Self {
-        Self::new(key, Role::Other, false, WatchCacheBytes::default())
+    pub fn temporary(key: ViewKey) -> Arc<Self> {
+        Self::new(key, Role::Other, false, WatchCacheBytes::default()).into()
     }
 
     /// Whether it is the one view from which all clients read its resource.
@@ -201,14 +200,15 @@ impl View {
     }
 
     pub async fn until_unfollowed(&self) {
+        let end_of = |state: &State| state.demand.lingers_until(Instant::now());
         loop {
-            let end = self.until(|state| state.demand.ends_at()).await;
-            tokio::select! {
-                () = sleep_until(end) => if !self.is_followed() {
-                    return;
-                },
-                () = self.until(|state| (state.demand.ends_at() != Some(end)).then_some(())) => {}
-            }
+            let unwanted = self.until(|state| (!state.demand.is_wanted()).then(|| end_of(state)));
+            let Some(end) = unwanted.await else { return };
+            let _ = timeout_at(
+                end,
+                self.until(|state| (end_of(state) != Some(end)).then_some(())),
+            )
+            .await;
         }
     }
 
@@ -268,25 +268,17 @@ impl View {
             }
             state.watch_cache.restart(stored.head.changed);
             state.metadata = stored.metadata;
-            state.contents.bucket = Some(bucket);
-            state.contents.written = Some(stored.head.clone());
-            state.contents.shown = Some(stored.head);
+            state.contents.fill(bucket, stored.head);
         });
     }
 
     /// Makes an absent view hold the server's refusal.
     pub fn store_refusal(&self, bucket: Bucket, refusal: Refusal, confirmed: Option<u64>) {
-        self.update(
-            |State {
-                 contents, metadata, ..
-             }| {
-                contents.bucket = Some(bucket);
-                contents.written = Some(Arc::default());
-                contents.shown.clone_from(&contents.written);
-                metadata.answered(Some(refusal));
-                metadata.confirmed = confirmed;
-            },
-        );
+        self.update(|state| {
+            state.contents.fill(bucket, Arc::default());
+            state.metadata.answered(Some(refusal));
+            state.metadata.confirmed = confirmed;
+        });
         self.save(Durability::Now);
     }
 
