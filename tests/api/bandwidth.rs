@@ -146,28 +146,29 @@ fn a_list_with_no_version_is_the_latest_while_its_watch_is_minutes_behind() {
 
 #[test]
 fn after_an_outage_a_busy_watch_costs_its_last_state_and_not_every_change() {
-    let site = Site::privileged();
+    // Other tests' writes would count among the versions that it has missed.
+    let site = Site::privileged_in(Cluster::start(&[]));
     let path = site.path("configmaps");
     site.set("busy", "");
-    let mut watch = site.local.watch(&path, &after(&site.local.get(&path).ok()));
-    let change = || {
-        // The pace of change.
-        thread::park_timeout(Duration::from_millis(100));
-        site.set("busy", &noise(50_000))
-    };
-    for _ in 0..40 {
-        change();
-        watch.expect("MODIFIED", "busy");
+    let change = || site.set("busy", &noise(50_000));
+    // What becomes busy only during the outage shows that by its first events.
+    for (earlier_changes, most_bytes) in [(0, 1_000_000), (40, 300_000)] {
+        let mut watch = site.local.watch(&path, &after(&site.local.get(&path).ok()));
+        for _ in 0..earlier_changes {
+            change();
+            watch.expect("MODIFIED", "busy");
+        }
+        site.cut();
+        let last = (0..80).map(|_| change()).reduce(|_, it| it).unwrap();
+        let before = site.link.bytes_down();
+        site.heal();
+        let ending = watch.rest().pop().unwrap();
+        assert_eq!(ending["object"]["code"], 410);
+        let list = site.local.get(&query(&path, "resourceVersion=0")).ok();
+        assert_eq!(items(&list)[0]["data"], last["data"]);
+        let bytes = site.link.bytes_down() - before;
+        assert!(bytes < most_bytes, "{bytes} bytes to catch up");
     }
-    site.cut();
-    let last = (0..80).map(|_| change()).reduce(|_, it| it).unwrap();
-    let before = site.link.bytes_down();
-    site.heal();
-    watch.expect_gone();
-    let list = site.local.get(&query(&path, "resourceVersion=0")).ok();
-    assert_eq!(items(&list)[0]["data"], last["data"]);
-    let bytes = site.link.bytes_down() - before;
-    assert!(bytes < 300_000, "{bytes} bytes to catch up");
 }
 
 #[test]

@@ -49,6 +49,8 @@ pub enum Event {
     Checked(Version),
     Listed,
     Opened,
+    /// The watch was closed, since [`Machine::is_far_behind`].
+    Outrun,
     /// The watch has ended without an error.
     Closed,
     Failed(Failure),
@@ -122,7 +124,7 @@ pub struct Machine {
     backoff: Backoff,
     /// How often in a row the server was found behind the view.
     behind: u32,
-    /// Once a watch has brought a change, and until the next list.
+    /// Of the last watch, once that has brought a change.
     backlog: Option<Box<Backlog>>,
 }
 
@@ -140,6 +142,7 @@ impl Machine {
     pub fn step(&mut self, event: Event, view: &Facts, now: Instant) -> Action {
         match (std::mem::replace(&mut self.state, State::Syncing), event) {
             (State::Opening { timeout, reached }, Event::Opened) => {
+                self.backlog = None;
                 self.state = State::Watching {
                     began: now,
                     timeout,
@@ -163,6 +166,10 @@ impl Machine {
                 self.next = Next::Check { since: Some(now) };
                 match event {
                     Event::Failed(failure) => self.fail(failure, true, view, now),
+                    Event::Outrun => {
+                        self.next = Next::List { latest: false };
+                        Action::Rest(Duration::ZERO)
+                    }
                     _ if now + SETTLED >= began + timeout => {
                         self.next = Next::Watch;
                         Action::Renew
@@ -174,45 +181,54 @@ impl Machine {
             (state, Event::Failed(failure)) => {
                 self.fail(failure, matches!(state, State::Opening { .. }), view, now)
             }
-            (_, Event::Checked(reached)) => self.open(reached, view, now),
+            (_, Event::Checked(reached)) => match (self.next, view.version) {
+                (Next::Check { since: Some(broke) }, Some(at))
+                    if self.is_far_behind(view.size, reached.saturating_sub(at), broke) =>
+                {
+                    self.list(view)
+                }
+                _ => self.open(reached, view, now),
+            },
             (_, Event::Listed) => {
-                (self.next, self.backlog) = (Next::Check { since: None }, None);
+                self.next = Next::Check { since: None };
                 self.open(0, view, now)
             }
-            (_, Event::Began | Event::Opened | Event::Closed) => self.begin(view, now),
+            (_, Event::Began | Event::Opened | Event::Outrun | Event::Closed) => {
+                self.begin(view, now)
+            }
         }
     }
 
     /// Takes in the pace of a watch's changes.
-    pub fn note_changes(&mut self, bytes: usize, now: Instant) {
-        let backlog = self.backlog.get_or_insert_with(|| Backlog::new(now).into());
-        backlog.note(bytes, now);
+    pub fn note_changes(&mut self, bytes: usize, versions: u64, now: Instant) {
+        (self.backlog.get_or_insert_default()).note(bytes, versions, now);
+    }
+
+    /// Whether a list would be much less than the events of so many versions.
+    pub fn is_far_behind(&self, view_bytes: u64, behind: Version, at: Instant) -> bool {
+        (self.backlog.as_ref()).is_some_and(|it| it.outweighs(view_bytes, behind, at))
     }
 
     fn begin(&mut self, view: &Facts, now: Instant) -> Action {
-        let has_missed_too_much = match (&self.backlog, self.next) {
-            (Some(backlog), Next::Check { since: Some(broke) }) => {
-                backlog.outweighs(view.size, broke, now)
-            }
-            _ => false,
-        };
         let must_list = view.request == Some(SyncRequest::Relist)
             || !view.followed
             || view.refused
-            || view.invalidated
-            || has_missed_too_much;
+            || view.invalidated;
         let resumable = view.version.filter(|&at| at > SEEDED && !must_list);
         match (resumable, self.next) {
             (Some(version), Next::Check { since }) => Action::Check { version, since },
             (Some(_), Next::Watch) => self.open(0, view, now),
-            _ => Action::List {
-                latest: view.request >= Some(SyncRequest::Latest)
-                    || self.next == (Next::List { latest: true })
-                    || view.furthest > view.version.unwrap_or(0)
-                    || view.invalidated
-                    || view.version == Some(SEEDED),
-            },
+            _ => self.list(view),
         }
+    }
+
+    fn list(&self, view: &Facts) -> Action {
+        let latest = view.request >= Some(SyncRequest::Latest)
+            || self.next == (Next::List { latest: true })
+            || view.furthest > view.version.unwrap_or(0)
+            || view.invalidated
+            || view.version == Some(SEEDED);
+        Action::List { latest }
     }
 
     fn open(&mut self, reached: Version, view: &Facts, now: Instant) -> Action {
@@ -387,6 +403,26 @@ mod tests {
                     (0, Listed, "Open"),
                 ],
             );
+        }
+    }
+
+    #[test]
+    fn a_busy_view_that_is_far_behind_is_listed_whether_that_shows_before_its_watch_or_in_it() {
+        for (ending, then) in [
+            (broken(), vec![Began, Checked(1000)]),
+            (Event::Outrun, vec![Began]),
+        ] {
+            let (mut machine, now) = (Machine::new(), Instant::now());
+            for event in [Began, Checked(10), Opened] {
+                machine.step(event, &STORED, now);
+            }
+            machine.note_changes(300_000, 10, now);
+            machine.step(ending, &STORED, now);
+            let last = then
+                .into_iter()
+                .map(|event| machine.step(event, &STORED, now))
+                .last();
+            assert!(matches!(last, Some(Action::List { latest: false })));
         }
     }
 

@@ -20,7 +20,7 @@ use super::upstream_watch::UpstreamWatch;
 use super::view::{Attempt, Phase, State, SyncRequest, SyncResult, View};
 use super::{Cache, ListWatch, errors, rights};
 use crate::api::{Version, status};
-use crate::auth::{Caller, Identity};
+use crate::auth::Identity;
 use crate::store::{Durability, Tier};
 use machine::{Action, Event, Facts, LONGEST_PAUSE, Machine};
 
@@ -203,7 +203,7 @@ impl Reflector {
             self.view
                 .update_quietly(|state| state.metadata.confirmed = heard);
         }
-        ended.map(|()| Event::Closed)
+        ended
     }
 
     async fn take_events(
@@ -211,7 +211,7 @@ impl Reflector {
         events: &mut UpstreamWatch,
         reached: Version,
         deadline: Instant,
-    ) -> Result<(), Failure> {
+    ) -> Result<Event, Failure> {
         let (view, lull) = (self.view.clone(), events.round_trip.max(MIN_LULL));
         let (mut live, mut at_rest) = (false, false);
         let must_list = |state: &State| {
@@ -234,22 +234,33 @@ impl Reflector {
             }
             let batch = tokio::select! {
                 biased;
-                () = &mut unwanted => return Ok(()),
+                () = &mut unwanted => return Ok(Event::Closed),
                 batch = events.next() => batch?,
                 () = &mut timer => {
                     at_rest = events.is_at_rest();
                     (!live).then(Vec::new)
                 }
             };
-            let Some(batch) = batch else { return Ok(()) };
+            let Some(batch) = batch else {
+                return Ok(Event::Closed);
+            };
             if batch.is_empty() {
                 continue;
             }
+            let before = view.version().unwrap_or(0);
             let applying = apply::apply(&self.cache, &view, batch, &mut self.last_node);
             let bytes = Box::pin(applying).await?;
             // kubelet's few are never worth a list, and there may be hundreds of them.
             if bytes > 0 && view.role.tier() == Tier::Bulk {
-                self.machine.note_changes(bytes, Instant::now());
+                let (at, now) = (view.version().unwrap_or(0), Instant::now());
+                self.machine
+                    .note_changes(bytes, at.saturating_sub(before), now);
+                if self
+                    .machine
+                    .is_far_behind(view.size(), reached.saturating_sub(at), now)
+                {
+                    return Ok(Event::Outrun);
+                }
             }
             // The watchers get their turn before the watch cache moves on.
             let_others_run().await;
