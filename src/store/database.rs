@@ -135,12 +135,15 @@ impl BucketState {
     }
 
     pub fn next_seq(&self) -> u64 {
-        self.header
-            .void
-            .iter()
-            .copied()
-            .fold(self.header.seq, u64::max)
-            + 1
+        let void = self.header.void.iter().copied();
+        void.fold(self.header.seq, u64::max) + 1
+    }
+
+    /// Whether flash has versions that nobody can see any more, and that may be deleted now.
+    pub fn needs_sweep(&self) -> bool {
+        let is_unpinned = |seq| self.pins.iter().all(|&pin| pin >= seq);
+        self.staging.is_none()
+            && (!self.header.void.is_empty() || self.header.garbage.is_some_and(is_unpinned))
     }
 
     pub fn touch(&mut self, durability: Durability) {

@@ -10,6 +10,7 @@ use redb::{
     TableDefinition, TableError,
 };
 
+use super::Share;
 use super::checksums::Checksummed;
 use super::codec::{Codec, SampleRow};
 use super::database::{BucketHeader, Encoded, RowId, row_cost};
@@ -35,20 +36,16 @@ pub fn row_key(id: u64, key: &str, seq: u64) -> Vec<u8> {
 }
 
 fn parse_row_key(row_key: &[u8]) -> Result<(&str, u64), Error> {
-    let parts = row_key
-        .get(8..)
-        .and_then(<[u8]>::split_last_chunk)
-        .and_then(|(key, seq)| {
-            Some((
-                str::from_utf8(key.strip_suffix(&[0])?).ok()?,
-                u64::from_be_bytes(*seq),
-            ))
-        });
-    parts.ok_or_else(|| Error::Corrupted("a row has a malformed key".into()))
+    let parse = || {
+        let (key, seq) = row_key.get(8..)?.split_last_chunk()?;
+        let key = str::from_utf8(key.strip_suffix(&[0])?).ok()?;
+        Some((key, u64::from_be_bytes(*seq)))
+    };
+    parse().ok_or_else(|| Error::Corrupted("a row has a malformed key".into()))
 }
 
 /// The range of table keys for a bucket's rows, starting at `from`.
-fn span(id: u64, from: Bound<&str>) -> (Vec<u8>, [u8; 8]) {
+fn span(id: u64, from: &Bound<Arc<str>>) -> (Vec<u8>, [u8; 8]) {
     let start = match from {
         Bound::Included(key) => row_key(id, key, 0),
         Bound::Excluded(key) => row_key(id, key, u64::MAX),
@@ -104,19 +101,25 @@ impl RowPage {
 /// With more than this, a sweep looks at every row.
 const MAX_SUPERSEDED_KEYS: usize = 256;
 
+type PendingRows = Vec<(RowId, Encoded)>;
+
 /// One bucket's part in a commit.
 pub struct BucketChange {
     pub id: u64,
     /// Brought up to date by the commit.
     pub header: BucketHeader,
     pub visible: VisibleRevisions,
-    pub rows: Vec<(RowId, Encoded)>,
+    pub rows: PendingRows,
     pub sample: Option<SampleRow>,
     /// Whether to delete the versions that nobody sees any more.
     pub sweep: bool,
     /// The keys that have such versions, or will. Brought up to date by the commit. If they are not
     /// known, a sweep looks at every row.
     pub superseded: Option<Vec<Arc<str>>>,
+    /// The bucket's count of edits when the commit began.
+    pub edits: u64,
+    /// Who pays for it.
+    pub share: Option<Arc<Share>>,
 }
 
 /// Every bucket's id, in order, with its header; `None` where that is damaged.
@@ -177,18 +180,16 @@ impl DbFile {
             let (id, stored) = entry?;
             let header = codec.decode(id.value(), stored.value()).ok();
             let header = header.and_then(|json| serde_json::from_slice(&json).ok());
-            headers.extend(
-                id.value()
-                    .try_into()
-                    .map(|id| (u64::from_be_bytes(id), header)),
-            );
+            if let Ok(id) = id.value().try_into() {
+                headers.push((u64::from_be_bytes(id), header));
+            }
         }
         Ok(headers)
     }
 
     pub fn scan(&self, scan: &Scan) -> Result<RowPage, Error> {
         let table = self.db.begin_read()?.open_table(ROWS)?;
-        let (start, end) = span(scan.id, scan.from.as_ref().map(|key| &**key));
+        let (start, end) = span(scan.id, &scan.from);
         let mut page = RowPage::default();
         for entry in table.range(&start[..]..&end[..])? {
             let (row_key, value) = entry?;
@@ -213,12 +214,12 @@ impl DbFile {
             let mut headers = transaction.open_table(HEADERS)?;
             let mut rows = transaction.open_table(ROWS)?;
             for &id in removed {
-                let (start, end) = span(id, Bound::Unbounded);
+                let (start, end) = span(id, &Bound::Unbounded);
                 rows.retain_in(&start[..]..&end[..], |_, _| false)?;
                 headers.remove(&id.to_be_bytes()[..])?;
             }
             for change in changes {
-                apply(&mut rows, codec, change)?;
+                change.apply(&mut rows, codec)?;
                 let id = change.id.to_be_bytes();
                 let header = serde_json::to_vec(&change.header).map_err(io::Error::from)?;
                 headers.insert(&id[..], &codec.encode(&id, &header, false)[..])?;
@@ -233,154 +234,138 @@ impl DbFile {
     }
 }
 
-fn apply(
-    table: &mut Table<Raw, Raw>,
-    codec: &Codec,
-    change: &mut BucketChange,
-) -> Result<(), Error> {
-    let BucketChange {
-        id,
-        header,
-        visible,
-        rows,
-        sample,
-        sweep,
-        superseded,
-    } = change;
-    let mut swept = None;
-    if *sweep {
-        swept = superseded
-            .replace(Vec::new())
-            .filter(|_| header.void.is_empty());
-        header.garbage = None;
-        header.void.retain(|seq| visible.staging == Some(*seq));
+impl BucketChange {
+    fn apply(&mut self, table: &mut Table<Raw, Raw>, codec: &Codec) -> Result<(), Error> {
+        let mut to_sweep = None;
+        if self.sweep {
+            let superseded = self.superseded.replace(Vec::new());
+            to_sweep = superseded.filter(|_| self.header.void.is_empty());
+            self.header.garbage = None;
+            self.header
+                .void
+                .retain(|seq| self.visible.staging == Some(*seq));
+        }
+        if self.sample.is_some() || !self.append(table)? {
+            let rows = std::mem::take(&mut self.rows);
+            for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
+                let versions = self.without_sample(versions.to_vec(), codec)?;
+                self.merge(table, &versions[0].0.0, &versions)?;
+            }
+            self.rows = rows;
+        }
+        match to_sweep {
+            Some(keys) => keys.iter().try_for_each(|key| self.merge(table, key, &[])),
+            None if self.sweep => self.sweep_every_row(table),
+            None => Ok(()),
+        }
     }
-    let is_appended = sample.is_none() && append(table, *id, rows, visible, header)?;
-    let mut merge = |table: &mut Table<Raw, Raw>, key: &Arc<str>, new: &[(RowId, Encoded)]| {
-        if merge_versions(table, *id, key, new, visible, header)?
-            && let Some(keys) = superseded.as_mut().filter(|keys| !keys.contains(key))
+
+    /// Encodes for flash the values that waited in memory compressed against the sample.
+    fn without_sample(&self, mut rows: PendingRows, codec: &Codec) -> io::Result<PendingRows> {
+        for ((key, seq), value) in &mut rows {
+            if let (Some(sample), Some(value)) = (&self.sample, value)
+                && SampleRow::is_needed_for(value)
+            {
+                let row_key = row_key(self.id, key, *seq);
+                let plain = sample.decode(&row_key, value).map_err(io::Error::other)?;
+                *value = codec.encode(&row_key, &plain, false).into();
+            }
+        }
+        Ok(rows)
+    }
+
+    fn sweep_every_row(&mut self, table: &mut Table<Raw, Raw>) -> Result<(), Error> {
+        let mut from = Bound::Unbounded;
+        loop {
+            let (start, end) = span(self.id, &from);
+            let Some(entry) = table.range(&start[..]..&end[..])?.next() else {
+                return Ok(());
+            };
+            let key = parse_row_key(entry?.0.value())?.0.into();
+            self.merge(table, &key, &[])?;
+            from = Bound::Excluded(key);
+        }
+    }
+
+    /// Appends rows that are all new and have no stored row between them, as in a first list. This fills each
+    /// page, where single inserts would leave it half empty. Returns false, and does nothing, for other rows.
+    fn append(&mut self, table: &mut Table<Raw, Raw>) -> Result<bool, Error> {
+        let (id, rows) = (self.id, &self.rows[..]);
+        let [((first, _), _), .., ((last, _), _)] = rows else {
+            return Ok(false);
+        };
+        let stays = |((key, seq), value): &(RowId, Encoded)| {
+            let (seq, deleted) = (*seq, value.is_none());
+            !key.contains('\0') && self.visible.keep(&[RowVersion { seq, deleted }])[0] && !deleted
+        };
+        let (first, last) = (row_key(id, first, 0), row_key(id, last, u64::MAX));
+        if !(rows.is_sorted_by(|a, b| a.0.0 < b.0.0) && rows.iter().all(stays))
+            || table.range(&first[..]..&last[..])?.next().is_some()
+        {
+            return Ok(false);
+        }
+        let mut cursor = table.lower_bound_mut(Bound::Included(&first[..]))?;
+        for ((key, seq), value) in rows {
+            let value = value.as_deref().unwrap_or_default();
+            self.header.bytes += row_cost(key, Some(value));
+            cursor.insert_before(&row_key(id, key, *seq)[..], value)?;
+        }
+        cursor.close()?;
+        Ok(true)
+    }
+
+    /// Adds `new` versions of one row, and deletes those of its versions that no reader can see.
+    /// Notes the key if it leaves any for a later sweep.
+    fn merge(
+        &mut self,
+        table: &mut Table<Raw, Raw>,
+        key: &Arc<str>,
+        new: &[(RowId, Encoded)],
+    ) -> Result<(), Error> {
+        let (id, header) = (self.id, &mut self.header);
+        let mut versions: Vec<RowVersion> = Vec::new();
+        let mut note = |seq, deleted| match versions.binary_search_by_key(&seq, |it| it.seq) {
+            Ok(at) => versions[at].deleted = deleted,
+            Err(at) => versions.insert(at, RowVersion { seq, deleted }),
+        };
+        let (first, last) = (row_key(id, key, 0), row_key(id, key, u64::MAX));
+        for entry in table.range(&first[..]..&last[..])? {
+            let (row_key, value) = entry?;
+            note(parse_row_key(row_key.value())?.1, value.value().is_empty());
+        }
+        for ((_, seq), value) in new {
+            note(*seq, value.is_none());
+        }
+
+        let (mut earlier_kept, mut has_garbage) = (false, false);
+        for (version, keep) in versions.iter().zip(self.visible.keep(&versions)) {
+            let row_key = row_key(id, key, version.seq);
+            let replaced = match new.iter().find(|((_, seq), _)| *seq == version.seq) {
+                _ if !keep => table.remove(&row_key[..])?,
+                Some((_, value)) => {
+                    let value = value.as_deref().unwrap_or_default();
+                    header.bytes += row_cost(key, Some(value));
+                    table.insert(&row_key[..], value)?
+                }
+                None => None,
+            };
+            let freed = replaced.map_or(0, |old| row_cost(key, Some(old.value())));
+            header.bytes = header.bytes.saturating_sub(freed);
+            if keep && (earlier_kept || version.deleted) {
+                header.garbage = header.garbage.max(Some(version.seq));
+                has_garbage = true;
+            }
+            earlier_kept |= keep;
+        }
+        if has_garbage
+            && let Some(keys) = self.superseded.as_mut().filter(|keys| !keys.contains(key))
         {
             keys.push(key.clone());
-            superseded.take_if(|keys| keys.len() > MAX_SUPERSEDED_KEYS);
+            self.superseded
+                .take_if(|keys| keys.len() > MAX_SUPERSEDED_KEYS);
         }
-        Ok::<_, Error>(())
-    };
-    if !is_appended {
-        for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
-            let mut versions = versions.to_vec();
-            for ((key, seq), value) in &mut versions {
-                if let (Some(sample), Some(value)) = (&sample, value)
-                    && SampleRow::is_needed_for(value)
-                {
-                    let row_key = row_key(*id, key, *seq);
-                    let plain = sample.decode(&row_key, value).map_err(io::Error::other)?;
-                    *value = codec.encode(&row_key, &plain, false).into();
-                }
-            }
-            merge(table, &versions[0].0.0, &versions)?;
-        }
+        Ok(())
     }
-    if !*sweep {
-        return Ok(());
-    }
-    if let Some(keys) = swept {
-        return keys.iter().try_for_each(|key| merge(table, key, &[]));
-    }
-    let mut last: Option<Arc<str>> = None;
-    loop {
-        let (start, end) = span(
-            *id,
-            last.as_deref().map_or(Bound::Unbounded, Bound::Excluded),
-        );
-        let Some(entry) = table.range(&start[..]..&end[..])?.next() else {
-            break;
-        };
-        let key = parse_row_key(entry?.0.value())?.0.into();
-        merge(table, &key, &[])?;
-        last = Some(key);
-    }
-    Ok(())
-}
-
-/// Appends rows that are all new and have no stored row between them, as in a first list. This fills each
-/// page, where single inserts would leave it half empty. Returns false, and does nothing, for other rows.
-fn append(
-    table: &mut Table<Raw, Raw>,
-    id: u64,
-    rows: &[(RowId, Encoded)],
-    visible: &VisibleRevisions,
-    header: &mut BucketHeader,
-) -> Result<bool, Error> {
-    let [((first, _), _), .., ((last, _), _)] = rows else {
-        return Ok(false);
-    };
-    let stays = |((key, seq), value): &(RowId, Encoded)| {
-        let (seq, deleted) = (*seq, value.is_none());
-        !key.contains('\0') && visible.keep(&[RowVersion { seq, deleted }])[0] && !deleted
-    };
-    let (first, last) = (row_key(id, first, 0), row_key(id, last, u64::MAX));
-    if !(rows.is_sorted_by(|a, b| a.0.0 < b.0.0) && rows.iter().all(stays))
-        || table.range(&first[..]..&last[..])?.next().is_some()
-    {
-        return Ok(false);
-    }
-    let mut cursor = table.lower_bound_mut(Bound::Included(&first[..]))?;
-    for ((key, seq), value) in rows {
-        let value = value.as_deref().unwrap_or_default();
-        header.bytes += row_cost(key, Some(value));
-        cursor.insert_before(&row_key(id, key, *seq)[..], value)?;
-    }
-    cursor.close()?;
-    Ok(true)
-}
-
-/// Adds `new` versions of one row, and deletes those of its versions that no reader can see.
-/// Returns whether it has left any for a later sweep.
-fn merge_versions(
-    table: &mut Table<Raw, Raw>,
-    id: u64,
-    key: &str,
-    new: &[(RowId, Encoded)],
-    visible: &VisibleRevisions,
-    header: &mut BucketHeader,
-) -> Result<bool, Error> {
-    let mut all = BTreeMap::new();
-    let (first, last) = (row_key(id, key, 0), row_key(id, key, u64::MAX));
-    for entry in table.range(&first[..]..&last[..])? {
-        let (row_key, value) = entry?;
-        let (_, seq) = parse_row_key(row_key.value())?;
-        all.insert(seq, (value.value().is_empty(), None));
-    }
-    for ((_, seq), value) in new {
-        let bytes = value.as_deref().unwrap_or_default();
-        all.insert(*seq, (value.is_none(), Some(bytes)));
-    }
-    let versions: Vec<_> = all
-        .iter()
-        .map(|(&seq, &(deleted, _))| RowVersion { seq, deleted })
-        .collect();
-
-    let (mut earlier_kept, mut has_garbage) = (false, false);
-    for ((&seq, &(deleted, new)), keep) in all.iter().zip(visible.keep(&versions)) {
-        let row_key = row_key(id, key, seq);
-        let replaced = match (keep, new) {
-            (false, _) => table.remove(&row_key[..])?,
-            (true, Some(value)) => {
-                header.bytes += row_cost(key, Some(value));
-                table.insert(&row_key[..], value)?
-            }
-            (true, None) => None,
-        };
-        header.bytes = header
-            .bytes
-            .saturating_sub(replaced.map_or(0, |old| row_cost(key, Some(old.value()))));
-        if keep && (earlier_kept || deleted) {
-            header.garbage = header.garbage.max(Some(seq));
-            has_garbage = true;
-        }
-        earlier_kept |= keep;
-    }
-    Ok(has_garbage)
 }
 
 #[cfg(test)]

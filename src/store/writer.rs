@@ -14,7 +14,7 @@ use super::database::{BucketHeader, BucketState, Database, DatabaseState, Durabi
 use super::directory::owner_only;
 use super::file::{BucketChange, DbFile, Headers, is_damage};
 use super::scrub::{self, FileId, file_id};
-use super::{FILE_OVERHEAD, Share, Tier};
+use super::{FILE_OVERHEAD, Tier};
 
 /// Commits are at least this far apart, so that a burst of changes shares a few.
 const GROUPING: Duration = Duration::from_millis(20);
@@ -48,10 +48,8 @@ pub fn open_read_only(database: &Database) -> io::Result<()> {
     };
     let unreadable = |cause: Error| io::Error::other(format!("{name}: {cause}"));
     let file = DbFile::open(backend, false).map_err(unreadable)?;
-    reconcile(
-        database,
-        file.headers(&database.common.codec).map_err(unreadable)?,
-    );
+    let headers = file.headers(&database.common.codec).map_err(unreadable)?;
+    reconcile(database, headers);
     *database.file.write() = Some(file);
     Ok(())
 }
@@ -69,11 +67,7 @@ struct Writer {
 /// What one commit writes.
 struct Batch {
     changes: Vec<BucketChange>,
-    /// For each change, the bucket's count of edits and its header at the time.
-    before: Vec<(u64, BucketHeader)>,
     removed: Vec<u64>,
-    /// For each change, who pays for it.
-    shares: Vec<Option<Arc<Share>>>,
 }
 
 impl Batch {
@@ -85,8 +79,8 @@ impl Batch {
             CHANGE_BYTES + costs.sum::<u64>()
         };
         let total: u64 = self.changes.iter().map(size).sum();
-        for (change, share) in self.changes.iter().zip(&self.shares) {
-            if let Some(share) = share {
+        for change in &self.changes {
+            if let Some(share) = &change.share {
                 share.spend(written.saturating_mul(size(change)) / total, Instant::now());
             }
         }
@@ -223,31 +217,27 @@ impl Writer {
 
     /// A file grows by doubling and keeps its high-water mark, which the quota must not pay for.
     fn compact_if_oversized(&mut self) -> Result<(), Error> {
-        let common = &self.database.common;
+        let database = &*self.database;
+        let common = &database.common;
         let len = |tier: Tier| {
             fs::metadata(common.directory.path(tier.file_name())).map_or(0, |meta| meta.len())
         };
-        let own = len(self.database.tier);
+        let own = len(database.tier);
         let worthwhile = own > self.compacted_len.saturating_mul(3) / 2
-            || own > 2 * FILE_OVERHEAD * self.database.payload();
+            || own > 2 * FILE_OVERHEAD * database.payload();
         if Tier::ALL.map(len).iter().sum::<u64>() > common.quota
             && own > common.quota / 2
             && own != self.compacted_len
             && worthwhile
         {
-            let result = self
-                .database
-                .file
-                .write()
-                .as_mut()
-                .map_or(Ok(()), DbFile::compact);
-            self.compacted_len = len(self.database.tier);
+            let result = database.file.write().as_mut().map(DbFile::compact);
+            self.compacted_len = len(database.tier);
             tracing::debug!(
-                file = self.database.tier.file_name(),
+                file = database.tier.file_name(),
                 "compacted from {own} to {} bytes",
                 self.compacted_len
             );
-            if result.is_err() {
+            if let Some(Err(_)) = result {
                 self.open(true)?;
             }
         }
@@ -255,7 +245,7 @@ impl Writer {
     }
 
     /// Opens the file for writing. Failing that, leaves it open for reading if it can.
-    /// `spoilt` says that it cannot be read as it is open now.
+    /// `must_reopen` says that it cannot be read as it is open now.
     fn open(&mut self, must_reopen: bool) -> Result<(), Error> {
         let database = &*self.database;
         let directory = &database.common.directory;
@@ -292,14 +282,12 @@ impl Writer {
             );
             opened = for_writing().and_then(|backend| DbFile::open(backend, true));
         }
+        let for_reading = || DbFile::open(OverlayFile::new(File::open(&path)?)?, false);
         let (file, result) = match opened {
             Ok(file) => (file, Ok(())),
-            Err(cause) => match File::open(&path)
-                .and_then(OverlayFile::new)
-                .map(|backend| DbFile::open(backend, false))
-            {
-                Ok(Ok(file)) => (file, Err(cause)),
-                _ => return Err(cause),
+            Err(cause) => match for_reading() {
+                Ok(file) => (file, Err(cause)),
+                Err(_) => return Err(cause),
             },
         };
         if was_empty == Some(true) && directory.was_used() && !database.state.lock().opened {
@@ -379,15 +367,11 @@ fn collect(
     stopping: bool,
     spent: u64,
 ) -> Option<Batch> {
-    let included = if everything {
-        Durability::Whenever
-    } else {
-        Durability::Now
-    };
-    let reason = if everything && !stopping {
-        Durability::Batch
-    } else {
-        included
+    // What goes into a commit, and what is reason enough for one.
+    let (included, reason) = match (everything, stopping) {
+        (true, true) => (Durability::Whenever, Durability::Whenever),
+        (true, false) => (Durability::Whenever, Durability::Batch),
+        (false, _) => (Durability::Now, Durability::Now),
     };
     state.update_deferred();
     let may_go = |bucket: &BucketState| stopping || !bucket.deferred;
@@ -396,26 +380,15 @@ fn collect(
         return None;
     }
     state.commits += 1;
-    let mut batch = Batch {
-        changes: Vec::new(),
-        before: Vec::new(),
-        removed: state.removed.clone(),
-        shares: Vec::new(),
-    };
+    let mut changes = Vec::new();
     for (&id, bucket) in &mut state.buckets {
-        let sweep = bucket.staging.is_none()
-            && (!bucket.header.void.is_empty()
-                || bucket
-                    .header
-                    .garbage
-                    .is_some_and(|seq| bucket.pins.iter().all(|&pin| pin >= seq)));
+        let sweep = bucket.needs_sweep();
         if !may_go(bucket) || (bucket.durability < Some(included) && !(sweep && everything)) {
             continue;
         }
         (bucket.durability, bucket.maybe_on_flash) = (None, true);
-        batch.shares.push(bucket.share.clone());
-        batch.before.push((bucket.edits, bucket.header.clone()));
-        batch.changes.push(BucketChange {
+        let pending = bucket.pending.iter();
+        changes.push(BucketChange {
             id,
             header: BucketHeader {
                 commit: state.commits,
@@ -424,36 +397,36 @@ fn collect(
             },
             visible: bucket.visible_revisions(),
             sample: bucket.sample.clone(),
-            rows: bucket
-                .pending
-                .iter()
-                .map(|(row, value)| (row.clone(), value.clone()))
-                .collect(),
+            rows: Vec::from_iter(pending.map(|(row, value)| (row.clone(), value.clone()))),
             sweep,
             superseded: bucket.superseded.clone(),
+            edits: bucket.edits,
+            share: bucket.share.clone(),
         });
     }
-    Some(batch)
+    let removed = state.removed.clone();
+    Some(Batch { changes, removed })
 }
 
 /// Forgets what a commit has put on flash. The buckets may have changed again meanwhile.
 fn record(state: &mut DatabaseState, batch: Batch) {
     state.revision += 1;
     state.removed.drain(..batch.removed.len());
-    for (change, (edits, before)) in batch.changes.into_iter().zip(batch.before) {
+    for change in batch.changes {
         let _ = state.edit(change.id, |bucket| {
             for (row, written) in &change.rows {
                 if bucket.pending.get(row) == Some(written) {
                     bucket.drop_pending(row);
                 }
             }
-            let swept = |seq: &u64| before.void.contains(seq) && !change.header.void.contains(seq);
+            let (before, after) = (&change.visible.void, &change.header.void);
+            let swept = |seq: &u64| before.contains(seq) && !after.contains(seq);
             bucket.header.void.retain(|seq| !swept(seq));
             bucket.header.garbage = change.header.garbage;
             bucket.superseded = change.superseded;
             bucket.header.bytes = change.header.bytes;
             bucket.header.commit = change.header.commit;
-            bucket.saved = edits;
+            bucket.saved = change.edits;
             bucket.published_on_flash = change.header.meta.is_some();
             bucket.flash_seq = Some(change.header.seq);
         });
