@@ -11,7 +11,7 @@ use super::codec::SampleRow;
 use super::database::{BucketHeader, BucketState, Database, Durability, Encoded, STALL};
 use super::file::row_key;
 use super::lag::SLOW;
-use super::{Share, Snapshot, StoreError, Tier};
+use super::{Share, StoreError, Tier};
 
 /// How much of a stage is held in memory before it is written out.
 const STAGE_BYTES: u64 = 512 << 10;
@@ -54,16 +54,13 @@ impl Bucket {
     ) -> Vec<(Self, M)> {
         let mut state = database.state.lock();
         let found = state.buckets.iter_mut().filter_map(|(&id, bucket)| {
-            let meta = bucket
-                .header
-                .meta
-                .as_ref()
-                .filter(|_| *bucket.header.kind == *kind)?;
+            let header = &bucket.header;
+            let meta = header.meta.as_ref().filter(|_| *header.kind == *kind)?;
             let meta = serde_json::from_str(meta.get()).ok()?;
             let handle = Self {
                 database: database.clone(),
                 id,
-                secret: bucket.header.key_id.is_some(),
+                secret: header.key_id.is_some(),
             };
             take(bucket).then_some((handle, meta))
         });
@@ -72,7 +69,7 @@ impl Bucket {
 
     /// From now on its writes to flash count against a share, and wait while that is spent.
     pub fn charge_to(&self, share: Arc<Share>) {
-        let _ = self.edit(Durability::Whenever, |bucket| bucket.share = Some(share));
+        let _ = self.with_state(|bucket| bucket.share = Some(share));
     }
 
     /// Flushes what was written so far, whatever the budget. Use it for rare changes that a power cut must
@@ -106,10 +103,6 @@ impl Bucket {
         Some(look(self.database.state.lock().buckets.get(&self.id)?))
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
-        Snapshot::of(self)
-    }
-
     /// Replaces the header and some rows in one step. A row without a value is deleted.
     pub fn write<'a>(
         &self,
@@ -118,33 +111,27 @@ impl Bucket {
         durability: Durability,
     ) -> Result<(), StoreError> {
         let rows: Vec<_> = rows.into_iter().collect();
-        if let Some(largest) = rows
-            .iter()
-            .filter_map(|(_, value)| value.map(<[u8]>::len))
-            .max()
-        {
+        let values = rows.iter().filter_map(|(_, value)| *value);
+        if let Some(largest) = values.map(<[u8]>::len).max() {
             self.check_room(largest)?;
         }
-        self.write_regardless(meta, rows, durability)
+        self.write_regardless(to_meta(meta), &rows, durability)
     }
 
     /// [`Bucket::write`] for an owner that bounds its rows itself, so that they are never refused.
-    pub(super) fn write_regardless<'a>(
+    pub(super) fn write_regardless(
         &self,
-        meta: &impl Serialize,
-        rows: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>,
+        meta: Arc<RawValue>,
+        rows: &[(&str, Option<&[u8]>)],
         durability: Durability,
     ) -> Result<(), StoreError> {
-        let seq = self.edit(Durability::Whenever, |bucket| bucket.next_seq())?;
+        let seq = self.with_state(|bucket| bucket.next_seq())?;
         let encode = |key: &str, value: Option<&[u8]>| match value.and_then(|it| self.sample(it)) {
             Some(sample) => value.map(|it| sample.encode(&row_key(self.id, key, seq), it).into()),
             None => self.encode(key, seq, value),
         };
-        let rows: Vec<(Arc<str>, Encoded)> = rows
-            .into_iter()
-            .map(|(key, value)| (key.into(), encode(key, value)))
-            .collect();
-        let meta = to_meta(meta);
+        let rows = rows.iter().map(|&(key, it)| (key.into(), encode(key, it)));
+        let rows: Vec<(Arc<str>, Encoded)> = rows.collect();
         self.edit(durability, |bucket| {
             if !rows.is_empty() {
                 bucket.header.seq = seq;
@@ -153,10 +140,8 @@ impl Bucket {
             bucket.header.meta = Some(meta);
             let visible = bucket.visible_revisions();
             for (key, value) in rows {
-                let previous = bucket
-                    .pending
-                    .range((key.clone(), 0)..(key.clone(), seq))
-                    .next_back();
+                let earlier = (key.clone(), 0)..(key.clone(), seq);
+                let previous = bucket.pending.range(earlier).next_back();
                 if let Some((previous, _)) = previous.filter(|(row, _)| !visible.sees(row.1, seq)) {
                     bucket.drop_pending(&previous.clone());
                 }
@@ -167,7 +152,7 @@ impl Bucket {
 
     /// Starts a change that is too large for memory. Nothing of it shows until it is published.
     pub fn stage(&self) -> Result<Stage, StoreError> {
-        let seq = self.edit(Durability::Whenever, |bucket| {
+        let seq = self.with_state(|bucket| {
             let seq = bucket.next_seq();
             bucket.header.void.push(seq);
             bucket.staging = Some(seq);
@@ -183,9 +168,7 @@ impl Bucket {
     /// Returns once what was written is on flash, or once that is not worth waiting for: the disk
     /// fails or stalls, or the budget or its share is spent. The store then catches up by itself.
     pub async fn commit(&self) {
-        let edits = self.edit(Durability::Whenever, |bucket| {
-            (bucket.saved < bucket.edits).then_some(bucket.edits)
-        });
+        let edits = self.with_state(|bucket| (bucket.saved < bucket.edits).then_some(bucket.edits));
         let Ok(Some(edits)) = edits else { return };
         let _ = self.edit(Durability::Now, |bucket| {
             bucket.durability = bucket.durability.map(|_| Durability::Now)
@@ -196,11 +179,7 @@ impl Bucket {
                     || bucket.deferred
                     || (!bucket.is_exempt() && self.database.budget_debt().is_some())
             };
-            state.behind
-                || state
-                    .buckets
-                    .get(&self.id)
-                    .is_none_or(|bucket| is_done(bucket))
+            state.behind || (state.buckets.get(&self.id)).is_none_or(|bucket| is_done(bucket))
         });
         if tokio::time::timeout(STALL, saved).await.is_err() {
             self.database.common.lag.stalled();
@@ -210,15 +189,11 @@ impl Bucket {
 
     /// Like [`Bucket::commit`], but only if changes are waiting for a batch and `share` can afford a commit.
     pub async fn commit_for(&self, share: &Arc<Share>) {
-        let facts = self.edit(Durability::Whenever, |bucket| {
-            let is_own = bucket
-                .share
-                .as_ref()
-                .is_some_and(|own| Arc::ptr_eq(own, share));
-            (
-                bucket.saved < bucket.edits && bucket.durability != Some(Durability::Whenever),
-                is_own,
-            )
+        let facts = self.with_state(|bucket| {
+            let waits =
+                bucket.saved < bucket.edits && bucket.durability != Some(Durability::Whenever);
+            let owner = bucket.share.as_ref();
+            (waits, owner.is_some_and(|owner| Arc::ptr_eq(owner, share)))
         });
         if let Ok((true, is_own)) = facts
             && share.is_ample()
@@ -254,12 +229,8 @@ impl Bucket {
         let waits = state.has_backlog() && !self.secret;
         let bucket = (state.buckets.get_mut(&self.id))
             .filter(|bucket| waits && bucket.pending.len() > SAMPLED_ROWS)?;
-        Some(
-            bucket
-                .sample
-                .get_or_insert_with(|| SampleRow::of(value))
-                .clone(),
-        )
+        let sample = bucket.sample.get_or_insert_with(|| SampleRow::of(value));
+        Some(sample.clone())
     }
 
     fn check_room(&self, bytes: usize) -> Result<(), StoreError> {
@@ -271,6 +242,14 @@ impl Bucket {
             self.database.refused_change();
         }
         Err(StoreError::NoRoom)
+    }
+
+    /// Changes its state, and causes no write.
+    pub(super) fn with_state<T>(
+        &self,
+        change: impl FnOnce(&mut BucketState) -> T,
+    ) -> Result<T, StoreError> {
+        self.database.state.lock().edit(self.id, change)
     }
 
     fn edit<T>(
@@ -291,7 +270,7 @@ impl Bucket {
     }
 }
 
-fn to_meta(meta: &impl Serialize) -> Arc<RawValue> {
+pub fn to_meta(meta: &impl Serialize) -> Arc<RawValue> {
     to_raw_value(meta).expect("headers are plain data").into()
 }
 
@@ -306,7 +285,7 @@ impl Stage {
     pub async fn put(&mut self, key: &str, value: Option<&[u8]>) -> Result<(), StoreError> {
         self.bucket.check_room(value.map_or(0, <[u8]>::len))?;
         let value = self.bucket.encode(key, self.seq, value);
-        let held = self.bucket.edit(Durability::Whenever, |bucket| {
+        let held = self.bucket.with_state(|bucket| {
             bucket.add_pending((key.into(), self.seq), value);
             bucket.touch(Durability::Whenever);
             bucket.pending_bytes
@@ -339,7 +318,7 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        let _ = self.bucket.edit(Durability::Whenever, |bucket| {
+        let _ = self.bucket.with_state(|bucket| {
             if bucket.staging.take_if(|seq| *seq == self.seq).is_none() {
                 return;
             }
@@ -347,13 +326,10 @@ impl Drop for Stage {
                 bucket.header.void.retain(|&seq| seq != self.seq);
                 return;
             }
-            let staged: Vec<_> = bucket
-                .pending
-                .keys()
-                .filter(|row| row.1 == self.seq)
-                .cloned()
-                .collect();
-            staged.iter().for_each(|row| bucket.drop_pending(row));
+            let staged = bucket.pending.keys().filter(|row| row.1 == self.seq);
+            for row in Vec::from_iter(staged.cloned()) {
+                bucket.drop_pending(&row);
+            }
         });
     }
 }

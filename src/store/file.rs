@@ -1,6 +1,5 @@
 //! One redb file: its tables, and the transactions on them.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::Bound;
 use std::sync::Arc;
@@ -24,6 +23,9 @@ const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
 
 /// The kernel caches the file anyway.
 const CACHE_BYTES: usize = 128 << 10;
+
+/// A page of rows ends after this many stored bytes.
+pub const PAGE_BYTES: usize = 32 << 10;
 
 /// The one file format that our redb reads and writes.
 const FILE_FORMAT: u8 = 3;
@@ -61,13 +63,19 @@ pub struct Scan {
     pub seq: u64,
     pub void: Vec<u64>,
     pub max_rows: usize,
-    pub max_bytes: usize,
+}
+
+pub struct StoredRow {
+    pub key: Arc<str>,
+    pub seq: u64,
+    pub value: Encoded,
 }
 
 /// The visible version of some rows, deletions included.
 #[derive(Default)]
 pub struct RowPage {
-    pub rows: BTreeMap<Arc<str>, (u64, Encoded)>,
+    /// In key order.
+    pub rows: Vec<StoredRow>,
     /// The last key that the page covers, unless it reaches the end of the bucket.
     pub until: Option<Arc<str>>,
     bytes: usize,
@@ -82,19 +90,35 @@ impl RowPage {
         seq: u64,
         value: impl FnOnce() -> Encoded,
     ) -> bool {
-        if let Some((last, _)) = self.rows.last_key_value()
-            && **last != *key
-            && (self.rows.len() >= scan.max_rows || self.bytes >= scan.max_bytes)
+        if let Some(last) = self.rows.last()
+            && *last.key != *key
+            && (self.rows.len() >= scan.max_rows || self.bytes >= PAGE_BYTES)
         {
-            self.until = Some(last.clone());
+            self.until = Some(last.key.clone());
             return false;
         }
         if seq <= scan.seq && !scan.void.contains(&seq) {
-            let value = value();
+            let (key, value) = (key.into(), value());
             self.bytes += value.as_ref().map_or(0, |value| value.len());
-            self.rows.insert(key.into(), (seq, value));
+            self.put(StoredRow { key, seq, value });
         }
         true
+    }
+
+    /// Lays a page of newer versions over this one, as far as both reach.
+    pub fn overlay(&mut self, newer: Self) {
+        newer.rows.into_iter().for_each(|row| self.put(row));
+        self.until = self.until.take().into_iter().chain(newer.until).min();
+        if let Some(until) = &self.until {
+            self.rows.retain(|row| row.key <= *until);
+        }
+    }
+
+    fn put(&mut self, row: StoredRow) {
+        match self.rows.binary_search_by(|it| it.key.cmp(&row.key)) {
+            Ok(at) => self.rows[at] = row,
+            Err(at) => self.rows.insert(at, row),
+        }
     }
 }
 
@@ -194,9 +218,8 @@ impl DbFile {
         for entry in table.range(&start[..]..&end[..])? {
             let (row_key, value) = entry?;
             let (key, seq) = parse_row_key(row_key.value())?;
-            if !page.offer(scan, key, seq, || {
-                Some(value.value()).filter(|v| !v.is_empty()).map(Arc::from)
-            }) {
+            let value = || Some(value.value()).filter(|v| !v.is_empty()).map(Arc::from);
+            if !page.offer(scan, key, seq, value) {
                 break;
             }
         }

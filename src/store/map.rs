@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::watch;
 
+use super::bucket::to_meta;
 use super::{Bucket, Durability, Loading, Row, Share, Store, StoreError, Tier};
 
 const READ_PAUSE: Duration = Duration::from_secs(1);
@@ -168,10 +169,9 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         value: Option<&[u8]>,
         durability: Durability,
     ) {
-        let written = contents
-            .bucket
-            .as_ref()
-            .map(|bucket| bucket.write_regardless(&NoMeta {}, [(key, value)], durability));
+        let written = contents.bucket.as_ref().map(|bucket| {
+            bucket.write_regardless(to_meta(&NoMeta {}), &[(key, value)], durability)
+        });
         if written != Some(Ok(())) {
             self.rewrite(contents);
         }
@@ -187,7 +187,11 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
             let rows = rows
                 .iter()
                 .map(|(key, value)| (key.as_str(), Some(value.as_slice())));
-            let _ = bucket.write_regardless(&NoMeta {}, rows, Durability::Batch);
+            let _ = bucket.write_regardless(
+                to_meta(&NoMeta {}),
+                &Vec::from_iter(rows),
+                Durability::Batch,
+            );
         }
         if let Some(old) = std::mem::replace(&mut contents.bucket, new) {
             old.remove();

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::codec::SampleRow;
-use super::database::Encoded;
-use super::file::{RowPage, Scan, row_key};
+use super::database::{Encoded, RowId};
+use super::file::{PAGE_BYTES, RowPage, Scan, StoredRow, row_key};
 use super::{Bucket, StoreError};
 
-/// A page ends after this many rows, or stored bytes.
+/// A page ends after this many rows, or after [`PAGE_BYTES`].
 const PAGE_ROWS: usize = 64;
-const PAGE_BYTES: usize = 32 << 10;
 /// After this, an online client is better served by the cloud.
 const READ_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -29,34 +28,29 @@ struct SnapshotPin {
 
 impl Drop for SnapshotPin {
     fn drop(&mut self) {
-        let _ = self
-            .bucket
-            .database
-            .state
-            .lock()
-            .edit(self.bucket.id, |bucket| {
-                if let Some(at) = bucket.pins.iter().position(|&pin| pin == self.seq) {
-                    bucket.pins.swap_remove(at);
-                }
-            });
+        let _ = self.bucket.with_state(|bucket| {
+            if let Some(at) = bucket.pins.iter().position(|&pin| pin == self.seq) {
+                bucket.pins.swap_remove(at);
+            }
+        });
     }
 }
 
 #[derive(Clone)]
 pub struct Snapshot(Arc<SnapshotPin>);
 
-impl Snapshot {
-    pub(super) fn of(bucket: &Bucket) -> Result<Self, StoreError> {
-        let seq = bucket.database.state.lock().edit(bucket.id, |bucket| {
+impl Bucket {
+    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
+        let seq = self.with_state(|bucket| {
             bucket.pins.push(bucket.header.seq);
             bucket.header.seq
         })?;
-        Ok(Self(Arc::new(SnapshotPin {
-            bucket: bucket.clone(),
-            seq,
-        })))
+        let bucket = self.clone();
+        Ok(Snapshot(Arc::new(SnapshotPin { bucket, seq })))
     }
+}
 
+impl Snapshot {
     /// Equal for two snapshots that one run took of the same rows.
     pub fn id(&self) -> (u64, u64) {
         (self.0.bucket.id, self.0.seq)
@@ -64,10 +58,8 @@ impl Snapshot {
 
     pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
         let page = self.page(Bound::Included(key.into()), 1).await?;
-        match page.rows.get(key) {
-            Some((seq, Some(value))) => self.decode(key, *seq, value).map(Some),
-            _ => Ok(None),
-        }
+        let row = page.rows.iter().find(|row| *row.key == *key);
+        row.map_or(Ok(None), |row| self.decode(row))
     }
 
     /// The next few rows in key order; none at the end.
@@ -77,10 +69,12 @@ impl Snapshot {
             let page = self.page(from, PAGE_ROWS).await?;
             let mut rows = Vec::new();
             let mut bytes = 0;
-            for (key, (seq, value)) in page.rows {
-                let Some(value) = value else { continue };
-                let value = self.decode(&key, seq, &value)?;
+            for row in page.rows {
+                let Some(value) = self.decode(&row)? else {
+                    continue;
+                };
                 bytes += value.len();
+                let key = row.key;
                 rows.push(Row { key, value });
                 // Rows that compress very well would make a page of any size.
                 if bytes > 4 * PAGE_BYTES {
@@ -99,11 +93,8 @@ impl Snapshot {
         let (mut count, mut from) = (0, Bound::Included(prefix.into()));
         loop {
             let page = self.page(from, PAGE_ROWS).await?;
-            count += page
-                .rows
-                .iter()
-                .filter(|(key, (_, value))| value.is_some() && key.starts_with(prefix))
-                .count() as u64;
+            let counts = |row: &&StoredRow| row.value.is_some() && row.key.starts_with(prefix);
+            count += page.rows.iter().filter(counts).count() as u64;
             let Some(until) = page.until.filter(|until| until.starts_with(prefix)) else {
                 return Ok(count);
             };
@@ -122,34 +113,34 @@ impl Snapshot {
         }
     }
 
-    fn decode(&self, key: &str, seq: u64, value: &[u8]) -> Result<Vec<u8>, StoreError> {
+    /// `None` for a deletion.
+    fn decode(&self, row: &StoredRow) -> Result<Option<Vec<u8>>, StoreError> {
         let bucket = &self.0.bucket;
-        let row_key = row_key(bucket.id, key, seq);
-        if !SampleRow::is_needed_for(value) {
-            return bucket.database.common.codec.decode(&row_key, value);
-        }
-        let sample =
-            (bucket.database.state.lock()).edit(bucket.id, |bucket| bucket.sample.clone())?;
-        sample.ok_or(StoreError::Damaged)?.decode(&row_key, value)
+        let row_key = row_key(bucket.id, &row.key, row.seq);
+        let decode = |value| {
+            if !SampleRow::is_needed_for(value) {
+                return bucket.database.common.codec.decode(&row_key, value);
+            }
+            let sample = bucket.with_state(|bucket| bucket.sample.clone())?;
+            sample.ok_or(StoreError::Damaged)?.decode(&row_key, value)
+        };
+        row.value.as_deref().map(decode).transpose()
     }
 
     /// Memory is read before flash: a row leaves memory only after it has reached flash, so it
     /// cannot slip between the two.
     async fn page(&self, from: Bound<Arc<str>>, max_rows: usize) -> Result<RowPage, StoreError> {
         let SnapshotPin { bucket, seq } = &*self.0;
-        let (pending, scan) = bucket.database.state.lock().edit(bucket.id, |state| {
+        let (pending, scan) = bucket.with_state(|state| {
             let scan = Scan {
                 id: bucket.id,
                 from,
                 seq: *seq,
                 void: state.header.void.clone(),
                 max_rows,
-                max_bytes: PAGE_BYTES,
             };
-            (
-                pending_page(&state.pending, &scan),
-                state.flash_seq.map(|_| scan),
-            )
+            let pending = pending_page(&state.pending, &scan);
+            (pending, state.flash_seq.map(|_| scan))
         })?;
         let Some(scan) = scan else { return Ok(pending) };
         let turn = crate::host::priority::disk_turn().await;
@@ -160,11 +151,7 @@ impl Snapshot {
         if bucket.is_gone() {
             return Err(StoreError::Gone);
         }
-        page.rows.extend(pending.rows);
-        page.until = page.until.into_iter().chain(pending.until).min();
-        if let Some(until) = &page.until {
-            page.rows.retain(|key, _| key <= until);
-        }
+        page.overlay(pending);
         Ok(page)
     }
 
@@ -198,7 +185,7 @@ impl Snapshot {
     }
 }
 
-fn pending_page(pending: &BTreeMap<(Arc<str>, u64), Encoded>, scan: &Scan) -> RowPage {
+fn pending_page(pending: &BTreeMap<RowId, Encoded>, scan: &Scan) -> RowPage {
     let from = match scan.from.clone() {
         Bound::Included(key) => Bound::Included((key, 0)),
         Bound::Excluded(key) => Bound::Excluded((key, u64::MAX)),

@@ -480,7 +480,9 @@ async fn the_store_stays_behind_until_a_refused_bucket_is_written_again() {
     };
     let save = async |bucket: &Bucket| {
         let row = [("key", Some(&b"plain"[..]))];
-        bucket.write_regardless(&2, row, Durability::Now).unwrap();
+        bucket
+            .write_regardless(bucket::to_meta(&2), &row, Durability::Now)
+            .unwrap();
         let saved =
             |state: &database::DatabaseState| state.buckets.values().all(|s| s.saved == s.edits);
         store.database(Tier::Boot).wait_until(saved).await;
