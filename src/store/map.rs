@@ -14,16 +14,40 @@ use super::{Bucket, Durability, Loading, Row, Share, Store, StoreError, Tier};
 
 const READ_PAUSE: Duration = Duration::from_secs(1);
 
-struct Contents<V> {
-    entries: BTreeMap<String, V>,
-    bucket: Option<Bucket>,
+/// A map's entries as rows of JSON. The code that stores them sees only this, so it is compiled once
+/// and not for each type of value.
+trait Entries: Send {
+    fn rows(&self) -> Vec<Row>;
+    /// An entry that is there already wins.
+    fn add_stored(&mut self, row: Row);
 }
 
-pub struct PersistentMap<V> {
+impl<V: Serialize + DeserializeOwned + Send> Entries for BTreeMap<String, V> {
+    fn rows(&self) -> Vec<Row> {
+        let row = |(key, value): (&String, &V)| {
+            let (key, value) = (key.as_str().into(), serde_json::to_vec(value).ok()?);
+            Some(Row { key, value })
+        };
+        self.iter().filter_map(row).collect()
+    }
+
+    fn add_stored(&mut self, row: Row) {
+        if let Ok(value) = serde_json::from_slice(&row.value) {
+            self.entry(row.key.to_string()).or_insert(value);
+        }
+    }
+}
+
+struct Contents<E: ?Sized = dyn Entries> {
     store: Store,
     tier: Tier,
     kind: &'static str,
-    contents: Mutex<Contents<V>>,
+    bucket: Option<Bucket>,
+    entries: E,
+}
+
+pub struct PersistentMap<V> {
+    contents: Arc<Mutex<Contents<BTreeMap<String, V>>>>,
     loading: Loading,
 }
 
@@ -33,64 +57,23 @@ struct NoMeta {}
 
 impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
     pub fn start(store: &Store, tier: Tier, kind: &'static str) -> Arc<Self> {
-        let contents = Mutex::new(Contents {
-            entries: BTreeMap::new(),
-            bucket: None,
-        });
-        let map = Arc::new(Self {
+        let contents = Arc::new(Mutex::new(Contents {
             store: store.clone(),
             tier,
             kind,
-            contents,
-            loading: Loading::default(),
-        });
-        let loader = map.clone();
-        map.loading
-            .start(store, tier, async move { loader.load().await });
-        tokio::spawn(Self::restore(Arc::downgrade(&map), store.losses()));
-        map
-    }
-
-    /// Rewrites the entries from memory whenever a damaged file has lost them.
-    async fn restore(map: Weak<Self>, mut losses: watch::Receiver<()>) {
-        while losses.changed().await.is_ok()
-            && let Some(map) = map.upgrade()
-        {
-            map.commit().await;
-        }
+            bucket: None,
+            entries: BTreeMap::new(),
+        }));
+        let untyped: Arc<Mutex<Contents>> = contents.clone();
+        let loading = Loading::default();
+        let read_stored = load(untyped.clone(), store.clone(), tier, kind);
+        loading.start(store, tier, read_stored);
+        tokio::spawn(restore(Arc::downgrade(&untyped), store.losses()));
+        Arc::new(Self { contents, loading })
     }
 
     pub async fn loaded(&self) {
         self.loading.done().await;
-    }
-
-    /// Loads what an earlier run stored. Entries that this run has already inserted win.
-    async fn load(&self) {
-        for (bucket, IgnoredAny) in self.store.found(self.tier, self.kind).await {
-            let mut stored = Vec::new();
-            let read = read_rows(&bucket, &mut |row| {
-                let value = serde_json::from_slice(&row.value);
-                stored.extend(value.map(|value| (row.key.to_string(), value)));
-            })
-            .await;
-            // The store was cleared meanwhile, and this must not come back.
-            if bucket.is_gone() {
-                continue;
-            }
-            if let Err(cause) = read {
-                tracing::error!("cannot read all stored {}: {cause}", self.kind);
-            }
-            let mut contents = self.contents.lock();
-            for (key, value) in stored {
-                contents.entries.entry(key).or_insert(value);
-            }
-            if read.is_ok() && contents.bucket.is_none() {
-                contents.bucket = Some(bucket);
-            } else {
-                bucket.remove();
-                self.rewrite(&mut contents);
-            }
-        }
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&BTreeMap<String, V>) -> T) -> T {
@@ -105,28 +88,22 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         let json = serde_json::to_vec(&value).ok();
         let mut contents = self.contents.lock();
         contents.entries.insert(key.into(), value);
-        self.write(&mut contents, key, json.as_deref(), durability);
+        Contents::write(&mut *contents, key, json.as_deref(), durability);
     }
 
     pub fn retain(&self, mut keep: impl FnMut(&str, &V) -> bool) {
         let mut contents = self.contents.lock();
-        let dropped: Vec<_> = contents
-            .entries
-            .extract_if(.., |key, value| !keep(key, value))
-            .collect();
-        for (key, _) in dropped {
-            self.write(&mut contents, &key, None, Durability::Batch);
+        let dropped = contents.entries.extract_if(.., |key, it| !keep(key, it));
+        for (key, _) in Vec::from_iter(dropped) {
+            Contents::write(&mut *contents, &key, None, Durability::Batch);
         }
     }
 
     /// Drops all but `count` of the entries that are `among` some kind, the lowest in `order` first.
     pub fn keep_newest(&self, count: usize, order: impl Fn(&V) -> u64, among: impl Fn(&V) -> bool) {
         let mut orders: Vec<_> = self.read(|entries| {
-            entries
-                .values()
-                .filter(|entry| among(entry))
-                .map(&order)
-                .collect()
+            let entries = entries.values().filter(|entry| among(entry));
+            entries.map(&order).collect()
         });
         orders.sort_unstable();
         if let Some(&too_old) = orders.iter().nth_back(count) {
@@ -136,76 +113,98 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     /// Returns once the entries are on flash; see [`Bucket::commit`]. Writes them again if they were lost.
     pub async fn commit(&self) {
-        if let Some(bucket) = self.intact_bucket() {
+        if let Some(bucket) = intact_bucket(&*self.contents) {
             bucket.commit().await;
         }
     }
 
     /// See [`Bucket::commit_for`].
     pub async fn commit_for(&self, share: &Arc<Share>) {
-        if let Some(bucket) = self.intact_bucket() {
+        if let Some(bucket) = intact_bucket(&*self.contents) {
             bucket.commit_for(share).await;
         }
     }
 
     /// [`PersistentMap::commit`], whatever the budget; see [`Bucket::exempt`].
     pub async fn commit_exempt(&self) {
-        self.intact_bucket().inspect(Bucket::exempt);
+        intact_bucket(&*self.contents).inspect(Bucket::exempt);
         self.commit().await;
     }
+}
 
-    fn intact_bucket(&self) -> Option<Bucket> {
-        let mut contents = self.contents.lock();
-        if contents.bucket.as_ref().is_none_or(Bucket::is_gone) {
-            self.rewrite(&mut contents);
-        }
-        contents.bucket.clone()
-    }
-
-    fn write(
-        &self,
-        contents: &mut Contents<V>,
-        key: &str,
-        value: Option<&[u8]>,
-        durability: Durability,
-    ) {
-        let written = contents.bucket.as_ref().map(|bucket| {
+impl Contents {
+    fn write(&mut self, key: &str, value: Option<&[u8]>, durability: Durability) {
+        let write = |bucket: &Bucket| {
             bucket.write_regardless(to_meta(&NoMeta {}), &[(key, value)], durability)
-        });
-        if written != Some(Ok(())) {
-            self.rewrite(contents);
+        };
+        if self.bucket.as_ref().map(write) != Some(Ok(())) {
+            self.rewrite();
         }
     }
 
     /// Moves every entry to a new bucket. If that is lost too, the next commit tries again.
-    fn rewrite(&self, contents: &mut Contents<V>) {
-        let json =
-            |(key, value): (&String, &V)| Some((key.clone(), serde_json::to_vec(value).ok()?));
-        let rows: Vec<_> = contents.entries.iter().filter_map(json).collect();
+    fn rewrite(&mut self) {
+        let rows = self.entries.rows();
         let new = (!rows.is_empty()).then(|| self.store.create(self.tier, self.kind, true));
         if let Some(bucket) = &new {
-            let rows = rows
-                .iter()
-                .map(|(key, value)| (key.as_str(), Some(value.as_slice())));
-            let _ = bucket.write_regardless(
-                to_meta(&NoMeta {}),
-                &Vec::from_iter(rows),
-                Durability::Batch,
-            );
+            let rows = Vec::from_iter(rows.iter().map(|row| (&*row.key, Some(&*row.value))));
+            let _ = bucket.write_regardless(to_meta(&NoMeta {}), &rows, Durability::Batch);
         }
-        if let Some(old) = std::mem::replace(&mut contents.bucket, new) {
+        if let Some(old) = std::mem::replace(&mut self.bucket, new) {
             old.remove();
         }
     }
 }
 
+fn intact_bucket(contents: &Mutex<Contents>) -> Option<Bucket> {
+    let mut contents = contents.lock();
+    if contents.bucket.as_ref().is_none_or(Bucket::is_gone) {
+        contents.rewrite();
+    }
+    contents.bucket.clone()
+}
+
+/// Rewrites the entries from memory whenever a damaged file has lost them.
+async fn restore(contents: Weak<Mutex<Contents>>, mut losses: watch::Receiver<()>) {
+    while losses.changed().await.is_ok()
+        && let Some(contents) = contents.upgrade()
+    {
+        if let Some(bucket) = intact_bucket(&contents) {
+            bucket.commit().await;
+        }
+    }
+}
+
+/// Loads what an earlier run stored. Entries that this run has already inserted win.
+async fn load(contents: Arc<Mutex<Contents>>, store: Store, tier: Tier, kind: &'static str) {
+    for (bucket, IgnoredAny) in store.found(tier, kind).await {
+        let mut stored = Vec::new();
+        let read = read_rows(&bucket, &mut stored).await;
+        // The store was cleared meanwhile, and this must not come back.
+        if bucket.is_gone() {
+            continue;
+        }
+        if let Err(cause) = read {
+            tracing::error!("cannot read all stored {kind}: {cause}");
+        }
+        let mut contents = contents.lock();
+        for row in stored {
+            contents.entries.add_stored(row);
+        }
+        if read.is_ok() && contents.bucket.is_none() {
+            contents.bucket = Some(bucket);
+        } else {
+            bucket.remove();
+            contents.rewrite();
+        }
+    }
+}
+
 /// Retries until the disk answers, so that rows which cannot be read just now are not overwritten.
-async fn read_rows(
-    bucket: &Bucket,
-    visit: &mut (dyn FnMut(&Row) + Send),
-) -> Result<(), StoreError> {
+async fn read_rows(bucket: &Bucket, rows: &mut Vec<Row>) -> Result<(), StoreError> {
+    let mut keep = |row: &Row| rows.push(row.clone());
     loop {
-        match bucket.snapshot()?.for_each(&mut *visit).await {
+        match bucket.snapshot()?.for_each(&mut keep).await {
             Err(StoreError::Unreadable) => tokio::time::sleep(READ_PAUSE).await,
             read => return read,
         }

@@ -15,7 +15,7 @@ const PAGE_ROWS: usize = 64;
 /// After this, an online client is better served by the cloud.
 const READ_TIMEOUT: Duration = Duration::from_secs(4);
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
     pub key: Arc<str>,
     pub value: Vec<u8>,
