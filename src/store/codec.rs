@@ -61,12 +61,9 @@ impl Codec {
         SystemRandom::new()
             .fill(&mut nonce)
             .expect("the kernel gives random bytes");
+        let once = Nonce::assume_unique_for_key(nonce);
         (self.0.read().0)
-            .seal_in_place_append_tag(
-                Nonce::assume_unique_for_key(nonce),
-                Aad::from(row_key),
-                &mut packed,
-            )
+            .seal_in_place_append_tag(once, Aad::from(row_key), &mut packed)
             .expect("values are far below the cipher's limit");
         tagged(SEALED, &nonce, packed)
     }
@@ -78,14 +75,10 @@ impl Codec {
                 .filter(|(sum, packed)| **sum == checksum(row_key, packed))
                 .and_then(|(_, packed)| unpack(packed, DICTIONARY)),
             Some((&SEALED, rest)) => rest.split_first_chunk().and_then(|(nonce, sealed)| {
-                let nonce = Nonce::assume_unique_for_key(*nonce);
+                let (nonce, aad) = (Nonce::assume_unique_for_key(*nonce), Aad::from(row_key));
                 let mut sealed = sealed.to_vec();
-                unpack(
-                    (self.0.read().0)
-                        .open_in_place(nonce, Aad::from(row_key), &mut sealed)
-                        .ok()?,
-                    DICTIONARY,
-                )
+                let packed = self.0.read().0.open_in_place(nonce, aad, &mut sealed);
+                unpack(packed.ok()?, DICTIONARY)
             }),
             _ => None,
         };
@@ -100,11 +93,8 @@ pub struct SampleRow(Arc<[u8]>);
 
 impl SampleRow {
     pub fn of(value: &[u8]) -> Self {
-        Self(
-            [DICTIONARY, &value[..value.len().min(MAX_SAMPLE_BYTES)]]
-                .concat()
-                .into(),
-        )
+        let start = &value[..value.len().min(MAX_SAMPLE_BYTES)];
+        Self([DICTIONARY, start].concat().into())
     }
 
     pub fn is_needed_for(encoded: &[u8]) -> bool {

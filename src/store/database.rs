@@ -253,11 +253,8 @@ impl DatabaseState {
         change: impl FnOnce(&mut BucketState) -> T,
     ) -> Result<T, StoreError> {
         let bucket = self.buckets.get_mut(&id).ok_or(StoreError::Gone)?;
-        let (payload, pending, deferred) = (
-            bucket.payload(),
-            bucket.pending_bytes,
-            bucket.deferred_bytes(),
-        );
+        let (payload, pending) = (bucket.payload(), bucket.pending_bytes);
+        let deferred = bucket.deferred_bytes();
         let result = change(bucket);
         bucket.deferred =
             !bucket.is_exempt() && bucket.share.as_deref().is_some_and(Share::is_spent);
@@ -270,16 +267,16 @@ impl DatabaseState {
     /// The buckets for which a file with these headers lacks something that was committed.
     pub fn lost(&self, headers: &Headers) -> Vec<u64> {
         let intact = |id: u64, bucket: &BucketState| {
-            let at = headers.binary_search_by_key(&id, |entry| entry.0).ok();
-            at.and_then(|at| headers[at].1.as_ref())
-                .is_some_and(|stored| {
-                    Some(stored.seq) >= bucket.flash_seq && stored.commit >= bucket.header.commit
-                })
+            let at = headers.binary_search_by_key(&id, |entry| entry.0).ok()?;
+            let stored = headers[at].1.as_ref()?;
+            Some(Some(stored.seq) >= bucket.flash_seq && stored.commit >= bucket.header.commit)
         };
-        (self.buckets.iter())
-            .filter(|(id, bucket)| bucket.flash_seq.is_some() && !intact(**id, bucket))
-            .map(|(id, _)| *id)
-            .collect()
+        self.ids(&|id, bucket| bucket.flash_seq.is_some() && intact(id, bucket) != Some(true))
+    }
+
+    pub fn ids(&self, wanted: &dyn Fn(u64, &BucketState) -> bool) -> Vec<u64> {
+        let found = self.buckets.iter().filter(|(id, it)| wanted(**id, it));
+        found.map(|(id, _)| *id).collect()
     }
 
     /// The buckets in these headers that should no longer be in the file.
@@ -291,11 +288,7 @@ impl DatabaseState {
 
     /// Recomputes which buckets with unwritten changes are deferred, and schedules another check if any is.
     pub fn update_deferred(&mut self) {
-        let is_waiting =
-            |bucket: &BucketState| bucket.share.is_some() && bucket.durability.is_some();
-        let waiting =
-            (self.buckets.iter()).filter_map(|(&id, bucket)| is_waiting(bucket).then_some(id));
-        for id in Vec::from_iter(waiting) {
+        for id in self.ids(&|_, bucket| bucket.share.is_some() && bucket.durability.is_some()) {
             let _ = self.edit(id, |_| ());
             if self.is_deferred(id) {
                 self.batch_due_by(Instant::now() + self.flush_interval.max(STALL));
@@ -318,11 +311,8 @@ impl DatabaseState {
     fn exceeds_owner_limit(&self, id: u64, bytes: u64) -> bool {
         let owner = |bucket: &BucketState| bucket.share.as_ref().map(Arc::as_ptr);
         let waiting = |own| {
-            let buckets = self
-                .buckets
-                .values()
-                .filter(|bucket| owner(bucket) == Some(own));
-            buckets.map(|bucket| bucket.pending_bytes).sum::<u64>()
+            let owned = self.buckets.values().filter(|it| owner(it) == Some(own));
+            owned.map(|bucket| bucket.pending_bytes).sum::<u64>()
         };
         self.pending_bytes + bytes > CROWDED_BYTES
             && (self.buckets.get(&id).and_then(|bucket| owner(bucket)))
@@ -400,10 +390,8 @@ impl Database {
 
     /// How long the write budget holds this file back.
     pub fn budget_debt(&self) -> Option<Duration> {
-        self.common
-            .budget
-            .debt(Instant::now())
-            .filter(|_| self.tier == Tier::Bulk)
+        let debt = self.common.budget.debt(Instant::now());
+        debt.filter(|_| self.tier == Tier::Bulk)
     }
 
     pub async fn wait_until(&self, done: impl Fn(&DatabaseState) -> bool) {

@@ -1,6 +1,6 @@
 //! The store's directory: who may use it, whose it is, and its small files.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -243,7 +243,7 @@ impl Directory {
                 return self.load();
             }
             (key, used) = (None, false);
-        } else if stored.is_none() && (used || self.has_rows()) {
+        } else if stored.is_none() && (used || has_rows(&self.dir)) {
             // A damaged manifest is treated as missing, since the rows have their own checksums.
             self.report(MANIFEST);
         }
@@ -271,10 +271,6 @@ impl Directory {
         }
         *self.unsaved.lock() = unsaved;
         Ok(Ownership::Ours { used })
-    }
-
-    fn has_rows(&self) -> bool {
-        self.path(Tier::Boot.file_name()).exists()
     }
 
     fn report(&self, name: &str) {
@@ -400,10 +396,14 @@ pub fn owner(root: &Path) -> Option<String> {
     let dir = dir_in(root);
     let node = match read_manifest(&dir) {
         Ok(Some(manifest)) => manifest.node,
-        Ok(None) if !dir.join(Tier::Boot.file_name()).exists() => return None,
+        Ok(None) if !has_rows(&dir) => return None,
         _ => owner::recorded_node(root).ok()??,
     };
     Some(node).filter(|node| !node.is_empty())
+}
+
+fn has_rows(dir: &Path) -> bool {
+    dir.join(Tier::Boot.file_name()).exists()
 }
 
 fn dir_in(root: &Path) -> PathBuf {
@@ -434,11 +434,8 @@ fn lock(root: &Path) -> io::Result<File> {
     }
     make_dir(root)?;
     let dir = File::open(root)?;
-    match dir.try_lock() {
-        Ok(()) => Ok(dir),
-        Err(TryLockError::WouldBlock) => Err(ErrorKind::WouldBlock.into()),
-        Err(TryLockError::Error(cause)) => Err(cause),
-    }
+    dir.try_lock()?;
+    Ok(dir)
 }
 
 fn read_manifest(dir: &Path) -> io::Result<Option<Manifest>> {

@@ -123,10 +123,8 @@ pub struct Store {
 impl Store {
     /// Claims the directory and opens its files in the background; see [`Store::found`].
     pub fn open(settings: &Settings) -> Result<Self, OpenError> {
-        let store = Self::new(
-            Directory::claim(&settings.root_dir, &settings.node)?,
-            settings,
-        );
+        let directory = Directory::claim(&settings.root_dir, &settings.node)?;
+        let store = Self::new(directory, settings);
         for database in &store.databases {
             writer::spawn(database.clone()).map_err(OpenError::Thread)?;
         }
@@ -209,10 +207,7 @@ impl Store {
     }
 
     pub fn payload(&self) -> u64 {
-        self.databases
-            .iter()
-            .map(|database| database.payload())
-            .sum()
+        self.databases.iter().map(|it| it.payload()).sum()
     }
 
     pub fn over_quota(&self) -> bool {
@@ -278,9 +273,7 @@ impl Store {
 
     /// Starts writing what is waiting for its batch.
     pub fn flush(&self) {
-        self.databases
-            .iter()
-            .for_each(|database| database.flush_now());
+        self.databases.iter().for_each(|it| it.flush_now());
     }
 
     /// Writes everything and closes the files. Gives up on a disk that does not answer.

@@ -35,7 +35,7 @@ pub fn file_id(file: &Metadata) -> FileId {
 }
 
 impl Store {
-    /// Scrubs both files. Errors are logged, and show in [`Store::trouble`]. It hangs if the disk does.
+    /// Scrubs both files. Errors are logged, and show in [`Store::problem`]. It hangs if the disk does.
     pub async fn scrub(&self, depth: ScrubDepth) {
         for database in &self.databases {
             database.signal(|state| state.inspect = state.inspect.max(Some(depth)));
@@ -51,10 +51,8 @@ impl Store {
     /// intact pages are worth more than an empty file.
     pub fn discard_damaged(&self) {
         for database in &self.databases {
-            if matches!(
-                database.state.lock().scrub_error,
-                Some(ScrubError::Damaged(_))
-            ) {
+            let found = database.state.lock().scrub_error.clone();
+            if let Some(ScrubError::Damaged(_)) = found {
                 database.signal(|state| state.reopen = true);
             }
         }

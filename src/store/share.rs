@@ -74,7 +74,7 @@ impl Shares {
         let shares = self.0.lock();
         let spent = shares.iter().filter(|(_, share)| share.is_spent());
         let mut owners = Vec::from_iter(spent.map(|(owner, _)| owner.to_string()));
-        owners.sort_unstable();
+        owners.sort();
         owners
     }
 }

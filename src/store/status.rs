@@ -42,16 +42,11 @@ impl Store {
 
     /// The disk space that the files take.
     pub async fn disk_bytes(&self) -> Option<u64> {
-        let size = |directory: &Directory, tier: Tier| {
-            fs::metadata(directory.path(tier.file_name())).map_or(0, |file| file.blocks() * 512)
+        let total = |directory: &Directory| {
+            let files = Tier::ALL.map(|tier| fs::metadata(directory.path(tier.file_name())));
+            files.iter().flatten().map(|file| file.blocks() * 512).sum()
         };
-        self.on_disk(move |directory| {
-            Tier::ALL
-                .into_iter()
-                .map(|tier| size(directory, tier))
-                .sum()
-        })
-        .await
+        self.on_disk(total).await
     }
 
     pub fn quota(&self) -> u64 {
@@ -104,9 +99,8 @@ fn check_disk(directory: &Directory) -> Result<(), String> {
     if disk.flags().contains(FsFlags::ST_RDONLY) {
         return Err("the disk is read-only".into());
     }
-    if u128::from(disk.blocks_available()) * u128::from(disk.fragment_size())
-        >= u128::from(HEADROOM)
-    {
+    let free = u128::from(disk.blocks_available()) * u128::from(disk.fragment_size());
+    if free >= u128::from(HEADROOM) {
         return Ok(());
     }
     // Root may still have the file system's reserve.
@@ -114,9 +108,5 @@ fn check_disk(directory: &Directory) -> Result<(), String> {
     let fits = owner_only().open(&path).is_ok_and(|file| {
         fs::remove_file(&path).is_ok() && posix_fallocate(&file, 0, HEADROOM as _).is_ok()
     });
-    if fits {
-        Ok(())
-    } else {
-        Err("the disk is full".into())
-    }
+    fits.then_some(()).ok_or_else(|| "the disk is full".into())
 }

@@ -322,10 +322,7 @@ fn reconcile(database: &Database, headers: Headers) {
         );
     }
     // These were sealed while the stored key could not be read.
-    let has_wrong_key = |bucket: &BucketState| bucket.header.key_id.is_some_and(|id| id != key_id);
-    lost.extend(
-        (state.buckets.iter()).filter_map(|(id, bucket)| has_wrong_key(bucket).then_some(*id)),
-    );
+    lost.extend(state.ids(&|_, bucket| bucket.header.key_id.is_some_and(|id| id != key_id)));
     lost.iter().for_each(|&id| state.remove(id));
     if !lost.is_empty() {
         common.losses.send_replace(());
