@@ -3,6 +3,8 @@ use std::fs;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
+use tempfile::TempDir;
+
 use super::*;
 
 type Model = BTreeMap<String, Vec<u8>>;
@@ -17,6 +19,31 @@ fn settings(dir: &Path) -> Settings {
     }
 }
 
+fn open(dir: &Path) -> Store {
+    Store::open(&settings(dir)).unwrap()
+}
+
+fn open_with_budget(dir: &Path, write_budget: u64) -> Store {
+    let mut settings = settings(dir);
+    settings.write_budget = write_budget;
+    Store::open(&settings).unwrap()
+}
+
+fn put(bucket: &Bucket, meta: u32, key: &str, value: &[u8], when: Durability) {
+    bucket.write(&meta, [(key, Some(value))], when).unwrap();
+}
+
+/// Bytes that do not compress.
+fn noise(length: usize) -> Vec<u8> {
+    let mut noise = vec![0; length];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    noise
+}
+
+async fn rows_of(bucket: &Bucket) -> Model {
+    read(&bucket.snapshot().unwrap()).await
+}
+
 async fn read(snapshot: &Snapshot) -> Model {
     let mut rows = Vec::new();
     snapshot
@@ -28,26 +55,24 @@ async fn read(snapshot: &Snapshot) -> Model {
 }
 
 /// What a process killed at this moment would find, in a store of its own.
-async fn after_a_kill(store: &Store, dir: &Path, tier: Tier) -> Vec<(u32, Model)> {
+async fn after_a_kill(store: &Store, tier: Tier) -> Vec<(u32, Model)> {
     let copy = tempfile::tempdir().unwrap();
     fs::create_dir(copy.path().join("store")).unwrap();
     {
         let _no_commit = store.database(tier).file.write();
         for name in [tier.file_name(), "key", "manifest.json"] {
-            let _ = fs::copy(
-                dir.join("store").join(name),
-                copy.path().join("store").join(name),
-            );
+            let file = Path::new("store").join(name);
+            let _ = fs::copy(store.root_dir().join(&file), copy.path().join(&file));
         }
     }
     contents(copy.path(), tier).await
 }
 
 async fn contents(dir: &Path, tier: Tier) -> Vec<(u32, Model)> {
-    let store = Store::open(&settings(dir)).unwrap();
+    let store = open(dir);
     let mut buckets = Vec::new();
     for (bucket, meta) in store.found(tier, "test").await {
-        buckets.push((meta, read(&bucket.snapshot().unwrap()).await));
+        buckets.push((meta, rows_of(&bucket).await));
     }
     close(store).await;
     buckets.sort();
@@ -56,10 +81,7 @@ async fn contents(dir: &Path, tier: Tier) -> Vec<(u32, Model)> {
 
 async fn close(store: Store) {
     store.close().await;
-    while Arc::strong_count(store.database(Tier::Boot))
-        + Arc::strong_count(store.database(Tier::Bulk))
-        > 2
-    {
+    while store.databases.iter().any(|it| Arc::strong_count(it) > 1) {
         tokio::task::yield_now().await;
     }
 }
@@ -69,17 +91,17 @@ fn one_row(value: &str) -> Model {
 }
 
 /// Leaves a plain bucket (1) and a secret one (2) in each file.
-async fn fill(dir: &Path) {
-    let store = Store::open(&settings(dir)).unwrap();
+async fn filled_directory() -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open(dir.path());
     for tier in Tier::ALL {
         for (meta, value) in [(1, "plain"), (2, "secret")] {
             let bucket = store.create(tier, "test", meta == 2);
-            bucket
-                .write(&meta, [("key", Some(value.as_bytes()))], Durability::Batch)
-                .unwrap();
+            put(&bucket, meta, "key", value.as_bytes(), Durability::Batch);
         }
     }
     close(store).await;
+    dir
 }
 
 fn filled() -> Vec<(u32, Model)> {
@@ -91,7 +113,7 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
     for seed in 0..4 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&settings(dir.path())).unwrap();
+        let store = open(dir.path());
         let tier = Tier::ALL[seed as usize % 2];
         let bucket = store.create(tier, "test", seed > 1);
         let mut history = vec![Model::new()];
@@ -117,17 +139,11 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                     let rows = rows
                         .iter()
                         .map(|(key, value)| (key.as_str(), value.as_deref()));
-                    bucket
-                        .write(
-                            &history.len(),
-                            rows,
-                            if rng.bool() {
-                                Durability::Now
-                            } else {
-                                Durability::Batch
-                            },
-                        )
-                        .unwrap();
+                    let when = match rng.bool() {
+                        true => Durability::Now,
+                        false => Durability::Batch,
+                    };
+                    bucket.write(&history.len(), rows, when).unwrap();
                     history.push(next);
                 }
                 4..6 => {
@@ -137,11 +153,9 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                         stage.put(&key, value.as_deref()).await.unwrap();
                         if rng.u8(0..100) == 0 {
                             bucket.commit().await;
-                            let found = after_a_kill(&store, dir.path(), tier).await;
-                            assert_eq!(
-                                found,
-                                [(history.len() as u32 - 1, history.last().unwrap().clone())]
-                            );
+                            let found = after_a_kill(&store, tier).await;
+                            let last = history.len() - 1;
+                            assert_eq!(found, [(last as u32, history[last].clone())]);
                         }
                     }
                     if rng.bool() {
@@ -156,21 +170,17 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
                     committed = history.len() - 1;
                 }
                 _ => {
-                    let (at, rows) = after_a_kill(&store, dir.path(), tier).await.remove(0);
+                    let (at, rows) = after_a_kill(&store, tier).await.remove(0);
                     assert!(at as usize >= committed);
                     assert_eq!(rows, history[at as usize]);
                 }
             }
-            for (snapshot, at) in readers
-                .iter()
-                .chain([&(bucket.snapshot().unwrap(), history.len() - 1)])
-            {
+            let newest = (bucket.snapshot().unwrap(), history.len() - 1);
+            for (snapshot, at) in readers.iter().chain([&newest]) {
                 assert_eq!(read(snapshot).await, history[*at], "seed {seed}");
                 let key = format!("ns/{}", rng.u32(0..200));
-                assert_eq!(
-                    snapshot.get(&key).await.unwrap().as_ref(),
-                    history[*at].get(&key)
-                );
+                let found = snapshot.get(&key).await.unwrap();
+                assert_eq!(found.as_ref(), history[*at].get(&key));
             }
         }
 
@@ -193,8 +203,7 @@ async fn a_damaged_file_is_set_aside_and_spares_the_other() {
         |file| file[4096..].fill(0x55),
     ];
     for damage in damages {
-        let dir = tempfile::tempdir().unwrap();
-        fill(dir.path()).await;
+        let dir = filled_directory().await;
         let path = dir.path().join("store/bulk.redb");
         let mut file = fs::read(&path).unwrap();
         damage(&mut file);
@@ -208,38 +217,29 @@ async fn a_damaged_file_is_set_aside_and_spares_the_other() {
 
 #[tokio::test]
 async fn a_lost_key_costs_only_the_secrets() {
-    let dir = tempfile::tempdir().unwrap();
-    fill(dir.path()).await;
+    let dir = filled_directory().await;
     fs::remove_file(dir.path().join("store/key")).unwrap();
     assert_eq!(contents(dir.path(), Tier::Boot).await, filled()[..1]);
 }
 
 #[tokio::test]
 async fn files_are_owner_only_and_one_agent_holds_them() {
-    let dir = tempfile::tempdir().unwrap();
-    fill(dir.path()).await;
+    let dir = filled_directory().await;
     for entry in fs::read_dir(dir.path().join("store")).unwrap() {
-        assert_eq!(
-            entry.unwrap().metadata().unwrap().permissions().mode() & 0o077,
-            0
-        );
+        let mode = entry.unwrap().metadata().unwrap().permissions().mode();
+        assert_eq!(mode & 0o077, 0);
     }
-    let _first = Store::open(&settings(dir.path())).unwrap();
-    assert!(matches!(
-        Store::open(&settings(dir.path())),
-        Err(OpenError::InUse(_))
-    ));
+    let _first = open(dir.path());
+    let second = Store::open(&settings(dir.path()));
+    assert!(matches!(second, Err(OpenError::InUse(_))));
 }
 
 #[tokio::test]
 async fn another_nodes_store_is_kept_and_not_served() {
-    let dir = tempfile::tempdir().unwrap();
-    fill(dir.path()).await;
-    let store = Store::open(&Settings {
-        node: "edge-2".into(),
-        ..settings(dir.path())
-    })
-    .unwrap();
+    let dir = filled_directory().await;
+    let mut renamed = settings(dir.path());
+    renamed.node = "edge-2".into();
+    let store = Store::open(&renamed).unwrap();
     assert!(store.found::<u32>(Tier::Boot, "test").await.is_empty());
     close(store).await;
 
@@ -250,8 +250,7 @@ async fn another_nodes_store_is_kept_and_not_served() {
 
 #[tokio::test]
 async fn a_successors_store_opens_unless_it_says_otherwise_and_then_is_left_untouched() {
-    let dir = tempfile::tempdir().unwrap();
-    fill(dir.path()).await;
+    let dir = filled_directory().await;
     let manifest = |oldest: u32| {
         let json =
             format!(r#"{{"format":2,"oldestReader":{oldest},"node":"edge-1","novelty":true}}"#);
@@ -270,16 +269,11 @@ async fn a_successors_store_opens_unless_it_says_otherwise_and_then_is_left_unto
             .collect()
     };
     let before = files();
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let bucket = store.create(Tier::Boot, "test", false);
-    bucket
-        .write(&3, [("key", Some(&b"in memory"[..]))], Durability::Now)
-        .unwrap();
+    put(&bucket, 3, "key", b"in memory", Durability::Now);
     bucket.commit().await;
-    assert_eq!(
-        read(&bucket.snapshot().unwrap()).await,
-        one_row("in memory")
-    );
+    assert_eq!(rows_of(&bucket).await, one_row("in memory"));
     drop(bucket);
     close(store).await;
     assert!(files() == before);
@@ -288,27 +282,17 @@ async fn a_successors_store_opens_unless_it_says_otherwise_and_then_is_left_unto
 #[tokio::test]
 async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&Settings {
-        write_budget: 1000,
-        ..settings(dir.path())
-    })
-    .unwrap();
+    let store = open_with_budget(dir.path(), 1000);
     let [boot, bulk] = Tier::ALL.map(|tier| store.create(tier, "test", false));
     for bucket in [&boot, &bulk] {
-        bucket
-            .write(&1, [("key", Some(&b"plain"[..]))], Durability::Now)
-            .unwrap();
+        put(bucket, 1, "key", b"plain", Durability::Now);
         bucket.commit().await;
     }
-    assert_eq!(
-        after_a_kill(&store, dir.path(), Tier::Boot).await,
-        filled()[..1]
-    );
-    assert_eq!(after_a_kill(&store, dir.path(), Tier::Bulk).await, []);
-    assert_eq!(read(&bulk.snapshot().unwrap()).await, one_row("plain"));
+    assert_eq!(after_a_kill(&store, Tier::Boot).await, filled()[..1]);
+    assert_eq!(after_a_kill(&store, Tier::Bulk).await, []);
+    assert_eq!(rows_of(&bulk).await, one_row("plain"));
 
-    let mut noise = vec![0; 1 << 20];
-    fastrand::Rng::with_seed(1).fill(&mut noise);
+    let noise = noise(1 << 20);
     let refusal = (0..10).find_map(|n| {
         bulk.write(&1, [(&*n.to_string(), Some(&*noise))], Durability::Now)
             .err()
@@ -319,33 +303,24 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
 #[tokio::test]
 async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&Settings {
-        write_budget: 1000,
-        ..settings(dir.path())
-    })
-    .unwrap();
+    let store = open_with_budget(dir.path(), 1000);
     store.found::<u32>(Tier::Bulk, "test").await;
     store.common.budget.spend(1000, std::time::Instant::now());
     let (bucket, mut model) = (store.create(Tier::Bulk, "test", false), Model::new());
-    let mut shared = vec![0; 4000];
-    fastrand::Rng::with_seed(1).fill(&mut shared);
+    let shared = noise(4000);
     let mut earlier = None;
     // 12 MB, which would be refused if each row stood alone.
     for index in 0..4000 {
-        let (key, value) = (
-            (index % 3000).to_string(),
-            [&shared[..], &[index as u8]].concat(),
-        );
-        bucket
-            .write(&1, [(&*key, Some(&*value))], Durability::Batch)
-            .unwrap();
+        let key = (index % 3000).to_string();
+        let value = [&shared[..], &[index as u8]].concat();
+        put(&bucket, 1, &key, &value, Durability::Batch);
         model.insert(key, value);
         if index == 2000 {
             earlier = Some((bucket.snapshot().unwrap(), model.clone()));
         }
     }
     let (snapshot, then) = earlier.unwrap();
-    assert!(read(&snapshot).await == then && read(&bucket.snapshot().unwrap()).await == model);
+    assert!(read(&snapshot).await == then && rows_of(&bucket).await == model);
     drop((snapshot, bucket));
     close(store).await;
     assert!(contents(dir.path(), Tier::Bulk).await == [(1, model)]);
@@ -365,18 +340,12 @@ async fn written_over_restarts(tier: Tier) -> usize {
     let mut noise = vec![0; 200_000];
     let mut written = 0;
     for _ in 0..20 {
-        let store = Store::open(&Settings {
-            write_budget: 8 << 20,
-            ..settings(dir.path())
-        })
-        .unwrap();
+        let store = open_with_budget(dir.path(), 8 << 20);
         store.found::<u32>(tier, "test").await;
         let bucket = store.create(tier, "test", false);
         fastrand::fill(&mut noise);
         if store.common.budget.is_ample(std::time::Instant::now()) {
-            bucket
-                .write(&1, [("key", Some(&*noise))], Durability::Now)
-                .unwrap();
+            put(&bucket, 1, "key", &noise, Durability::Now);
             written += noise.len();
         }
         drop(bucket);
@@ -388,19 +357,17 @@ async fn written_over_restarts(tier: Tier) -> usize {
 #[tokio::test]
 async fn a_flipped_bit_under_an_open_file_hides_no_row() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let bucket = store.create(Tier::Bulk, "test", false);
     // More than redb keeps in memory.
     let mut value = [0; 1000];
     for index in 0..1000 {
         fastrand::fill(&mut value);
         let key = format!("row-{index:03}");
-        bucket
-            .write(&1, [(&*key, Some(&value[..]))], Durability::Whenever)
-            .unwrap();
+        put(&bucket, 1, &key, &value, Durability::Whenever);
     }
     bucket.commit().await;
-    read(&bucket.snapshot().unwrap()).await;
+    rows_of(&bucket).await;
 
     // The row now seems to be of a later version, which no value's checksum is asked about.
     let path = dir.path().join("store/bulk.redb");
@@ -419,24 +386,21 @@ async fn a_flipped_bit_under_an_open_file_hides_no_row() {
 #[tokio::test]
 async fn a_change_that_can_wait_causes_no_write_and_rides_with_the_next() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let [lazy, other] = [(); 2].map(|()| store.create(Tier::Boot, "test", false));
-    lazy.write(&1, [("key", Some(&b"plain"[..]))], Durability::Whenever)
-        .unwrap();
+    put(&lazy, 1, "key", b"plain", Durability::Whenever);
     assert_eq!(store.database(Tier::Boot).state.lock().batch_due, None);
-    assert_eq!(after_a_kill(&store, dir.path(), Tier::Boot).await, []);
+    assert_eq!(after_a_kill(&store, Tier::Boot).await, []);
 
-    other
-        .write(&2, [("key", Some(&b"secret"[..]))], Durability::Now)
-        .unwrap();
+    put(&other, 2, "key", b"secret", Durability::Now);
     other.commit().await;
-    assert_eq!(after_a_kill(&store, dir.path(), Tier::Boot).await, filled());
+    assert_eq!(after_a_kill(&store, Tier::Boot).await, filled());
 }
 
 #[tokio::test]
 async fn a_map_survives_a_restart_and_the_loss_of_its_bucket() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let map = PersistentMap::start(&store, Tier::Boot, "numbers");
     map.insert("one", 1);
     map.insert("two", 2);
@@ -446,19 +410,14 @@ async fn a_map_survives_a_restart_and_the_loss_of_its_bucket() {
     drop(map);
     close(store).await;
 
-    let map = PersistentMap::<u32>::start(
-        &Store::open(&settings(dir.path())).unwrap(),
-        Tier::Boot,
-        "numbers",
-    );
+    let map = PersistentMap::<u32>::start(&open(dir.path()), Tier::Boot, "numbers");
     map.loaded().await;
     assert_eq!(map.read(Clone::clone), BTreeMap::from([("two".into(), 2)]));
 }
 
 /// Returns a boot bucket whose last change was refused. The caller keeps commits from running.
 fn overfill(store: &Store) -> Bucket {
-    let mut noise = vec![0; 9 << 20];
-    fastrand::Rng::with_seed(1).fill(&mut noise);
+    let noise = noise(9 << 20);
     let bucket = store.create(Tier::Boot, "test", false);
     let write = || bucket.write(&1, [("key", Some(&*noise))], Durability::Whenever);
     assert_eq!((write(), write()), (Ok(()), Err(StoreError::NoRoom)));
@@ -468,7 +427,7 @@ fn overfill(store: &Store) -> Bucket {
 #[tokio::test]
 async fn the_store_stays_behind_until_a_refused_bucket_is_written_again() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let marker_becomes = async |present: bool| {
         let becomes = async {
             while dir.path().join("store/behind").exists() != present {
@@ -503,7 +462,7 @@ async fn the_store_stays_behind_until_a_refused_bucket_is_written_again() {
 #[tokio::test]
 async fn a_map_keeps_its_entries_when_other_writes_are_refused() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let map = PersistentMap::start(&store, Tier::Boot, "numbers");
     map.insert("one", 1);
     map.commit().await;
@@ -515,7 +474,7 @@ async fn a_map_keeps_its_entries_when_other_writes_are_refused() {
     drop(map);
     close(store).await;
 
-    let store = Store::open(&settings(dir.path())).unwrap();
+    let store = open(dir.path());
     let map = PersistentMap::<u32>::start(&store, Tier::Boot, "numbers");
     // On a busy machine, so large a file opens later than `loaded` would wait.
     let loaded = async {
