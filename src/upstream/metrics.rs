@@ -1,6 +1,5 @@
 //! Requests and their bytes, counted by client, verb and resource in bounded memory.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -110,8 +109,9 @@ impl Counts {
     }
 }
 
+/// The topics are kept in order.
 #[derive(Default)]
-pub struct RequestMetrics(Mutex<BTreeMap<RequestLabels, Arc<Counts>>>);
+pub struct RequestMetrics(Mutex<Vec<(RequestLabels, Arc<Counts>)>>);
 
 impl RequestMetrics {
     /// A counter's series begin with their first count, which keeps a scrape small.
@@ -130,11 +130,16 @@ impl RequestMetrics {
             false => MAX_TOPICS_FOR_CALLERS,
         };
         let mut topics = self.0.lock();
-        if topics.len() >= room && !topics.contains_key(&topic) {
+        let find = |topic: &RequestLabels| topics.binary_search_by(|(known, _)| known.cmp(topic));
+        if topics.len() >= room && find(&topic).is_err() {
             (topic.client, topic.resource) = (OTHER.into(), OTHER.into());
             topic.subresource = String::new();
         }
-        let counts = topics.entry(topic).or_default().clone();
+        let at = find(&topic).unwrap_or_else(|at| {
+            topics.insert(at, (topic, Arc::default()));
+            at
+        });
+        let counts = topics[at].1.clone();
         counts.add(Count::Begun, 1);
         counts.add(open, 1);
         InFlight { counts, open }
