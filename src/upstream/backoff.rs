@@ -35,17 +35,11 @@ mod tests {
     fn pauses_double_to_their_limit_and_differ() {
         fastrand::seed(1);
         let mut backoff = Backoff::new(Duration::from_secs(1));
-        let pauses = [1, 2, 4, 5, 5].map(|length| {
-            (
-                Duration::from_secs(length),
-                backoff.pause(Duration::from_secs(5)),
-            )
-        });
-        assert!(
-            pauses
-                .iter()
-                .all(|(length, pause)| (*length / 2..=*length).contains(pause))
-        );
+        let lengths = [1, 2, 4, 5, 5].map(Duration::from_secs);
+        let pauses = lengths.map(|_| backoff.pause(Duration::from_secs(5)));
+        for (length, pause) in lengths.into_iter().zip(pauses) {
+            assert!((length / 2..=length).contains(&pause));
+        }
         assert_ne!(pauses[3], pauses[4]);
         backoff.reset();
         assert!(backoff.pause(Duration::MAX) <= Duration::from_secs(1));

@@ -223,10 +223,8 @@ impl Slot {
         match sending {
             Either::Left(sending) => {
                 let response = sending.await.map_err(|mut failure| {
-                    failed(
-                        failure.take_message().is_some(),
-                        failure.into_error().into(),
-                    )
+                    let is_unsent = failure.take_message().is_some();
+                    failed(is_unsent, failure.into_error().into())
                 })?;
                 if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                     self.0.retire();

@@ -35,10 +35,8 @@ impl Proxies {
     /// A kubeconfig's `proxy-url` replaces the environment, as it does for kubelet.
     pub fn new(proxy_url: Option<&str>) -> Self {
         let variable = |names: [&str; 2]| {
-            names
-                .iter()
-                .filter_map(|name| std::env::var(name).ok())
-                .find(|value| !value.is_empty())
+            let mut values = names.iter().filter_map(|name| std::env::var(name).ok());
+            values.find(|value| !value.is_empty()).unwrap_or_default()
         };
         match proxy_url {
             Some(url) => Self {
@@ -46,8 +44,8 @@ impl Proxies {
                 exceptions: String::new(),
             },
             None => Self {
-                url: variable(["HTTPS_PROXY", "https_proxy"]).unwrap_or_default(),
-                exceptions: variable(["NO_PROXY", "no_proxy"]).unwrap_or_default(),
+                url: variable(["HTTPS_PROXY", "https_proxy"]),
+                exceptions: variable(["NO_PROXY", "no_proxy"]),
             },
         }
     }
@@ -57,19 +55,14 @@ impl Proxies {
         let port = format!(":{port}");
         let plain = |entry: &'_ str| {
             let entry = entry.trim();
-            let entry = entry
-                .strip_suffix(&port)
-                .unwrap_or(entry)
-                .trim_matches(['[', ']']);
+            let entry = entry.strip_suffix(&port).unwrap_or(entry);
+            let entry = entry.trim_matches(['[', ']']);
             entry.strip_prefix("*.").unwrap_or(entry).to_owned()
         };
         let exceptions: Vec<_> = self.exceptions.split(',').map(plain).collect();
         let matcher = |url: &str, exceptions: &str| {
-            Matcher::builder()
-                .https(url)
-                .no(exceptions)
-                .build()
-                .intercept(server)
+            let matcher = Matcher::builder().https(url).no(exceptions).build();
+            matcher.intercept(server)
         };
         let excepted = exceptions.iter().any(|entry| entry == "*")
             || matcher("http://proxy", &exceptions.join(",")).is_none();
@@ -95,14 +88,10 @@ pub struct Address {
 
 impl Address {
     fn of(uri: &Uri, default_port: u16) -> Option<Self> {
-        let (authority, host) = (
-            uri.authority()?.as_str(),
-            uri.host().filter(|host| !host.is_empty())?,
-        );
-        let port = if authority.ends_with(host) {
-            default_port
-        } else {
-            uri.port_u16()?
+        let host = uri.host().filter(|host| !host.is_empty())?;
+        let port = match uri.authority()?.as_str().ends_with(host) {
+            true => default_port,
+            false => uri.port_u16()?,
         };
         Some(Self {
             host: host.trim_matches(['[', ']']).into(),
@@ -184,14 +173,11 @@ mod tests {
     use super::*;
 
     fn endpoint(url: &str, proxy: &str, exceptions: &str) -> Result<Endpoint, EndpointError> {
-        Endpoint::new(
-            url,
-            None,
-            &Proxies {
-                url: proxy.into(),
-                exceptions: exceptions.into(),
-            },
-        )
+        let proxies = Proxies {
+            url: proxy.into(),
+            exceptions: exceptions.into(),
+        };
+        Endpoint::new(url, None, &proxies)
     }
 
     #[test]
@@ -213,14 +199,8 @@ mod tests {
             "https://api.example:70000",
             "https://me:hunter2@api.example",
         ] {
-            assert!(
-                !endpoint(url, "", "")
-                    .err()
-                    .unwrap()
-                    .to_string()
-                    .contains("hunter2"),
-                "{url}"
-            );
+            let refusal = endpoint(url, "", "").err().unwrap().to_string();
+            assert!(!refusal.contains("hunter2"), "{url}");
         }
     }
 
@@ -236,18 +216,11 @@ mod tests {
             ("192.0.2.1:6443", "*", false),
             ("[fd00::1]:6443", "[fd00::1]:6443", false),
         ] {
-            let proxy = endpoint(url, "me:secret@proxy.example:3128", exceptions)
-                .unwrap()
-                .proxy;
-            assert_eq!(
-                proxy.is_some_and(|proxy| proxy.authorization.is_some()),
-                proxied,
-                "{url} {exceptions}"
-            );
+            let endpoint = endpoint(url, "me:secret@proxy.example:3128", exceptions).unwrap();
+            let authorization = endpoint.proxy.and_then(|proxy| proxy.authorization);
+            assert_eq!(authorization.is_some(), proxied, "{url} {exceptions}");
         }
-        assert!(matches!(
-            endpoint("api.example", "socks5://proxy.example", ""),
-            Err(EndpointError::Proxy)
-        ));
+        let socks = endpoint("api.example", "socks5://proxy.example", "");
+        assert!(matches!(socks, Err(EndpointError::Proxy)));
     }
 }

@@ -44,6 +44,7 @@ use crate::api::body::{self, Body, BodyError, Reply};
 use crate::certs::Credentials;
 use caller_pools::CallerPools;
 use connection::SendError;
+use flow::Flow;
 use replay::Replay;
 use retry_after::RetryAfter;
 use server::{Health, Pool, Server};
@@ -115,11 +116,14 @@ impl Link {
     }
 
     pub fn serves(&self, credential: &Credential) -> bool {
-        if *credential == Credential::Node {
-            self.node_accepted
-        } else {
-            self.up
+        match credential {
+            Credential::Node => self.node_accepted,
+            Credential::Caller(_) => self.up,
         }
+    }
+
+    fn rejects_node(&self) -> bool {
+        self.up && !self.node_accepted
     }
 }
 
@@ -161,11 +165,9 @@ impl Upstream {
             true => "no server has answered yet",
             false => "the node has no usable kubeconfig",
         };
+        let servers = endpoints.into_iter().map(Server::new).map(Arc::new);
         let upstream = Arc::new(Self {
-            servers: endpoints
-                .into_iter()
-                .map(|endpoint| Arc::new(Server::new(endpoint)))
-                .collect(),
+            servers: servers.collect(),
             balancing,
             turn: AtomicUsize::new(0),
             tls: watch::Sender::new(None),
@@ -194,9 +196,7 @@ impl Upstream {
         let before = self.tls.send_replace(Some(tls.clone()));
         // A plugin's token changes every few minutes, and needs no new handshake.
         if before.is_some_and(|before| before.certificates != tls.certificates) {
-            self.servers
-                .iter()
-                .for_each(|server| server.retire_connections());
+            self.servers.iter().for_each(|it| it.retire_connections());
         }
         Ok(())
     }
@@ -210,19 +210,13 @@ impl Upstream {
     }
 
     pub fn servers(&self) -> Vec<String> {
-        self.servers
-            .iter()
-            .map(|server| server.endpoint.to_string())
-            .collect()
+        Vec::from_iter(self.servers.iter().map(|it| it.endpoint.to_string()))
     }
 
     /// Fingerprints of the trusted CA certificates.
     pub fn authorities(&self) -> Vec<String> {
-        self.tls
-            .borrow()
-            .as_ref()
-            .map(|tls| tls.authorities.clone())
-            .unwrap_or_default()
+        let tls = self.tls.borrow().clone();
+        tls.map(|tls| tls.authorities.clone()).unwrap_or_default()
     }
 
     pub fn certificate_expiry(&self) -> Option<SystemTime> {
@@ -239,30 +233,25 @@ impl Upstream {
 
     /// When a byte last came from any server.
     pub fn last_heard(&self) -> Option<Instant> {
-        self.servers
-            .iter()
-            .filter_map(|server| server.heard.last())
-            .max()
+        self.servers.iter().filter_map(|it| it.heard.last()).max()
     }
 
     /// Returns when `limit` has passed since `since`, and since the link was last full. So it is
     /// the server that has not answered, and no answer is waiting for its turn on the link.
     pub async fn overdue(&self, limit: Duration, since: impl Fn() -> Instant) {
-        let congested = || {
-            self.servers
-                .iter()
-                .filter_map(|it| it.flow.last_queue())
-                .max()
-        };
+        let congested = || self.flows().filter_map(Flow::last_queue).max();
         deadline::reached(|| congested().map_or_else(&since, |at| at.max(since())) + limit).await;
     }
 
     /// The longest round trip to a server, and the least rate in bytes a second that is known of one.
     pub fn measured(&self) -> (Duration, f64) {
-        let flows = self.servers.iter().map(|server| &server.flow);
-        flows.fold((Duration::ZERO, f64::MAX), |(round_trip, rate), flow| {
-            (round_trip.max(flow.round_trip()), rate.min(flow.rate()))
-        })
+        let round_trip = self.flows().map(Flow::round_trip).max();
+        let rate = self.flows().map(Flow::rate).fold(f64::MAX, f64::min);
+        (round_trip.unwrap_or_default(), rate)
+    }
+
+    fn flows(&self) -> impl Iterator<Item = &Flow> {
+        self.servers.iter().map(|server| &*server.flow)
     }
 
     /// What the server's clock said when it was last heard.
@@ -336,11 +325,9 @@ impl Upstream {
 
     /// Why a request cannot be sent now.
     pub fn unavailable_reason(&self) -> UpstreamError {
-        let link = self.link();
-        if link.up && !link.node_accepted {
-            UpstreamError::NodeRejected
-        } else {
-            UpstreamError::Down
+        match self.link().rejects_node() {
+            true => UpstreamError::NodeRejected,
+            false => UpstreamError::Down,
         }
     }
 
@@ -389,11 +376,11 @@ impl Upstream {
                 };
                 let response = match sent {
                     Ok(response) => response,
-                    Err(SendError { cause, unprocessed }) => {
-                        if unprocessed {
-                            connection.retire();
-                            continue;
-                        }
+                    Err(error) if error.unprocessed => {
+                        connection.retire();
+                        continue;
+                    }
+                    Err(SendError { cause, .. }) => {
                         failure = UpstreamError::Broken(cause);
                         if writes {
                             return Err(failure);
@@ -530,13 +517,12 @@ impl Upstream {
                 cause.into()
             };
         }
-        let rejected = |link: &Link| link.up && !link.node_accepted;
-        if rejected(&link) && !rejected(&before) {
+        if link.rejects_node() && !before.rejects_node() {
             tracing::error!(
                 event = "node-rejected",
                 "the API server answers 401 to this node's credentials, so the node counts as offline; check whether its certificate has expired"
             );
-        } else if link.node_accepted && rejected(&before) {
+        } else if link.node_accepted && before.rejects_node() {
             tracing::info!("the API server accepts this node's credentials again");
         }
         self.link

@@ -20,6 +20,7 @@ use crate::api::body::Body;
 use crate::api::media_type::{MediaType, accept_header};
 use crate::api::protobuf::PROTOBUF;
 
+const AGENT: &str = concat!("holdfast/", env!("CARGO_PKG_VERSION"));
 /// The server ends every request but a watch after 60 s.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(70);
 /// A POST to these groups is a review, which changes nothing.
@@ -55,14 +56,10 @@ impl Outgoing {
         let mut head = Request::new(()).into_parts().0;
         // Both come from parts that were parsed or escaped. The defaults get a refusal.
         head.uri = path_and_query.parse().unwrap_or_default();
-        head.headers
-            .extend(HeaderValue::from_str(accept).map(|accept| (ACCEPT, accept)));
-        head.headers
-            .insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-        head.headers.insert(
-            USER_AGENT,
-            HeaderValue::from_static(concat!("holdfast/", env!("CARGO_PKG_VERSION"))),
-        );
+        let headers = &mut head.headers;
+        headers.extend(HeaderValue::from_str(accept).map(|accept| (ACCEPT, accept)));
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
         Self::new(head, Payload::Whole(Bytes::new()))
     }
 
@@ -77,14 +74,10 @@ impl Outgoing {
     }
 
     fn write(method: Method, path: &str, content_type: &'static str, json: Bytes) -> Self {
-        let mut request = Self::get(path, JSON);
-        request.head.method = method;
-        request
-            .head
-            .headers
-            .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-        request.payload = Payload::Whole(json);
-        request
+        let mut head = Self::get(path, JSON).head;
+        head.method = method;
+        (head.headers).insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        Self::new(head, Payload::Whole(json))
     }
 
     /// See [`Wide`].
@@ -129,11 +122,8 @@ impl Outgoing {
 
     /// Whether its first choice is the whole object as protobuf.
     pub fn prefers_protobuf(&self) -> bool {
-        let accept = self
-            .head
-            .headers
-            .get(ACCEPT)
-            .and_then(|it| it.to_str().ok());
+        let accept = self.head.headers.get(ACCEPT);
+        let accept = accept.and_then(|accept| accept.to_str().ok());
         accept.and_then(|accept| accept.split(',').next()) == Some(PROTOBUF)
     }
 
@@ -142,9 +132,8 @@ impl Outgoing {
         let headers = &mut self.head.headers;
         // `extend` appends, and the server reads only the first.
         headers.remove(ACCEPT);
-        headers.extend(
-            HeaderValue::from_str(&accept_header(media_types)).map(|accept| (ACCEPT, accept)),
-        );
+        let accept = HeaderValue::from_str(&accept_header(media_types));
+        headers.extend(accept.map(|accept| (ACCEPT, accept)));
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         headers.remove(IF_NONE_MATCH);
         headers.remove(IF_MODIFIED_SINCE);

@@ -131,24 +131,19 @@ impl Server {
     pub async fn reach(&self, pool: Pool, upgrade: bool, tls: &Tls) -> Result<Slot, DialError> {
         let members = &self.pools[pool as usize];
         let limit = || self.stream_limit.load(Relaxed);
-        let multiplexes = self.multiplexes.load(Relaxed);
+        let http2 = self.multiplexes.load(Relaxed) && !upgrade;
         let pooled = || {
             let mut connections = members.connections.lock();
             connections.retain(|connection| !connection.is_closed());
-            let suitable =
-                |connection: &&Arc<Connection>| connection.is_http2() == (multiplexes && !upgrade);
-            connections
-                .iter()
-                .filter(suitable)
-                .find_map(|connection| connection.slot(limit()))
+            let mut suitable = connections.iter().filter(|it| it.is_http2() == http2);
+            suitable.find_map(|connection| connection.slot(limit()))
         };
         if let Some(slot) = pooled() {
             return Ok(slot);
         }
-        let _turn = if multiplexes && !upgrade {
-            Some(members.dialling.lock().await)
-        } else {
-            None
+        let _turn = match http2 {
+            true => Some(members.dialling.lock().await),
+            false => None,
         };
         if let Some(slot) = pooled() {
             return Ok(slot);
@@ -167,13 +162,9 @@ impl Server {
         upgrade: bool,
         tls: &Tls,
     ) -> Result<Arc<Connection>, DialError> {
-        let (stream, tcp) = dial(
-            &self.endpoint,
-            tls.config(pool.is_nodes(), !upgrade),
-            self.heard.clone(),
-            self.sockets.clone(),
-        )
-        .await?;
+        let config = tls.config(pool.is_nodes(), !upgrade);
+        let (heard, sockets) = (self.heard.clone(), self.sockets.clone());
+        let (stream, tcp) = dial(&self.endpoint, config, heard, sockets).await?;
         let connection = Connection::start(self, pool, stream, tcp).await;
         connection.map_err(|cause| DialError::Http(self.endpoint.address.clone(), cause))
     }
@@ -198,11 +189,9 @@ impl Server {
 
     pub fn cut_connections(&self) {
         for members in &self.pools {
-            members
-                .connections
-                .lock()
-                .drain(..)
-                .for_each(|connection| connection.tcp.cut());
+            for connection in members.connections.lock().drain(..) {
+                connection.tcp.cut();
+            }
         }
     }
 }

@@ -10,8 +10,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore};
 
 use super::insecure::AnyCertificate;
-use crate::certs::Credentials;
-use crate::certs::provider;
+use crate::certs::{Credentials, provider};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -64,20 +63,17 @@ impl Tls {
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
-        let node = match &credentials.client {
+        let client = credentials.client.as_ref();
+        let node = match client {
             Some(client) => {
                 // Not `with_client_auth_cert`, which refuses the X.509 v1 certificates that the server takes.
-                let key = provider
-                    .key_provider
-                    .load_private_key(client.key.clone_key())?;
-                let resolver = SingleCertAndKey::from(CertifiedKey::new(client.chain.clone(), key));
-                builder
-                    .clone()
-                    .with_client_cert_resolver(Arc::new(resolver))
+                let key = (provider.key_provider).load_private_key(client.key.clone_key())?;
+                let certified = CertifiedKey::new(client.chain.clone(), key);
+                let resolver = Arc::new(SingleCertAndKey::from(certified));
+                builder.clone().with_client_cert_resolver(resolver)
             }
             None => builder.clone().with_no_client_auth(),
         };
-        let client = credentials.client.as_ref();
         let chain = client.into_iter().flat_map(|client| &client.chain);
         Ok(Self {
             node,
@@ -91,11 +87,10 @@ impl Tls {
 
     pub fn config(&self, as_node: bool, offer_http2: bool) -> Arc<ClientConfig> {
         let mut config = if as_node { &self.node } else { &self.anonymous }.clone();
-        config.alpn_protocols = offer_http2
-            .then(|| b"h2".to_vec())
-            .into_iter()
-            .chain([b"http/1.1".to_vec()])
-            .collect();
+        config.alpn_protocols = match offer_http2 {
+            true => vec![b"h2".into(), b"http/1.1".into()],
+            false => vec![b"http/1.1".into()],
+        };
         Arc::new(config)
     }
 }
