@@ -10,7 +10,7 @@ use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{self, MsgFlags, NetlinkAddr, SockProtocol};
 use tokio::io::unix::AsyncFd;
 
-use super::netlink::{self, HEADER_SIZE};
+use super::netlink;
 
 /// Vendor kernels often lack the first, but none runs pods without one of the others.
 const KINDS: [&str; 3] = ["dummy", "bridge", "veth"];
@@ -81,21 +81,14 @@ fn attribute(kind: u16, content: &[u8]) -> Vec<u8> {
 
 fn request(kind: u16, flags: i32, content: &[u8]) -> nix::Result<()> {
     let flags = libc::NLM_F_ACK | flags;
-    outcome(&netlink::ask(
-        SockProtocol::NetlinkRoute,
-        kind,
-        flags,
-        content,
-    )?)
+    let reply = netlink::ask(SockProtocol::NetlinkRoute, kind, flags, content)?;
+    outcome(&reply)
 }
 
-/// An `nlmsghdr` and an error number.
 fn outcome(reply: &[u8]) -> nix::Result<()> {
-    let error = reply.get(HEADER_SIZE..);
-    let error = error.and_then(<[u8]>::first_chunk).ok_or(Errno::EBADMSG)?;
-    match i32::from_ne_bytes(*error) {
+    match netlink::error_number(reply)? {
         0 => Ok(()),
-        negated => Err(Errno::from_raw(negated.wrapping_neg())),
+        number => Err(Errno::from_raw(number)),
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
@@ -29,4 +30,15 @@ pub fn ask(protocol: SockProtocol, kind: u16, flags: i32, content: &[u8]) -> nix
     let length = socket::recv(netlink.as_raw_fd(), &mut reply, MsgFlags::empty())?;
     reply.truncate(length);
     Ok(reply)
+}
+
+/// The bytes of a reply's field.
+pub fn at<const N: usize>(reply: &[u8], offset: usize) -> nix::Result<[u8; N]> {
+    let field = reply.get(offset..).and_then(<[u8]>::first_chunk);
+    field.copied().ok_or(Errno::EBADMSG)
+}
+
+/// Of an error message, which is an `nlmsghdr` and the number negated. Zero is an acknowledgement.
+pub fn error_number(reply: &[u8]) -> nix::Result<i32> {
+    Ok(i32::from_ne_bytes(at(reply, HEADER_SIZE)?).wrapping_neg())
 }

@@ -5,13 +5,13 @@ use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::SockProtocol;
+use parking_lot::Mutex;
 
-use super::netlink::{self, HEADER_SIZE};
+use super::netlink::{self, HEADER_SIZE, at};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer {
@@ -119,13 +119,8 @@ fn request(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
 
 /// An `nlmsghdr`, then an error number or an `inet_diag_msg` with its attributes.
 fn parse_reply(reply: &[u8]) -> nix::Result<Option<Socket>> {
-    fn at<const N: usize>(bytes: &[u8], offset: usize) -> nix::Result<[u8; N]> {
-        let field = bytes.get(offset..).and_then(<[u8]>::first_chunk);
-        field.copied().ok_or(Errno::EBADMSG)
-    }
     if u16::from_ne_bytes(at(reply, 4)?) != SOCK_DIAG_BY_FAMILY {
-        let negated = i32::from_ne_bytes(at(reply, HEADER_SIZE)?);
-        return Err(Errno::from_raw(negated.wrapping_neg()));
+        return Err(Errno::from_raw(netlink::error_number(reply)?));
     }
     // With no such connection the kernel offers a listener on that port. A closed socket has no
     // inode, and may claim to be root's.
@@ -199,7 +194,7 @@ const REMEMBERED_CGROUPS: usize = 256;
 /// Whether cgroup `id` is a pod's. IDs are not reused and cgroups cannot move, so a verdict holds.
 fn in_pod(id: u64, own_cgroup: impl FnOnce() -> Option<u64>) -> io::Result<Option<bool>> {
     static VERDICTS: Mutex<Vec<(u64, bool)>> = Mutex::new(Vec::new());
-    let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut verdicts = VERDICTS.lock();
     if let Some(&(_, verdict)) = verdicts.iter().find(|(known, _)| *known == id) {
         return Ok(Some(verdict));
     }
