@@ -2,7 +2,8 @@
 //!
 //! Whatever the server might refuse or read otherwise does not parse here, and is left to the server.
 
-use std::borrow::Cow;
+use std::cell::LazyCell;
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
@@ -17,18 +18,21 @@ enum Test {
     Exists(bool),
     /// With `false`, also met by an object that lacks the label.
     Among(Vec<String>, bool),
-    Compared(i64, std::cmp::Ordering),
+    Compared(i64, Ordering),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Field {
     Name,
     Namespace,
-    ClusterIp,
-    Type,
+    /// By its path.
+    OfService(&'static str),
     /// One of [`SNAPSHOT_FIELDS`].
     Other(&'static str),
 }
+
+const CLUSTER_IP: &str = "spec.clusterIP";
+const TYPE: &str = "spec.type";
 
 /// Further fields by which the server selects core resources. Each is a string at that path.
 const SNAPSHOT_FIELDS: [(&str, &str); 4] = [
@@ -55,44 +59,24 @@ pub struct Selector {
 /// What selectors look at, besides an object's key.
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Labels<'a> {
-    #[serde(borrow)]
-    metadata: Labelled<'a>,
+pub struct Labels {
+    metadata: Labelled,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-struct Labelled<'a> {
-    #[serde(borrow)]
-    labels: Option<BTreeMap<Cow<'a, str>, Cow<'a, str>>>,
+struct Labelled {
+    labels: Option<BTreeMap<String, String>>,
 }
 
-impl<'a> Labels<'a> {
-    pub fn of(json: &'a [u8]) -> Self {
+impl Labels {
+    pub fn of(json: &[u8]) -> Self {
         serde_json::from_slice(json).unwrap_or_default()
     }
 
     pub fn label(&self, key: &str) -> Option<&str> {
-        self.metadata
-            .labels
-            .as_ref()?
-            .get(key)
-            .map(|value| &**value)
+        self.metadata.labels.as_ref()?.get(key).map(String::as_str)
     }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Service {
-    spec: ServiceSpec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ServiceSpec {
-    #[serde(rename = "clusterIP")]
-    cluster_ip: String,
-    r#type: String,
 }
 
 impl Selector {
@@ -147,20 +131,18 @@ impl Selector {
 
     pub fn matches(&self, key: &str, json: &[u8]) -> bool {
         let (namespace, name) = split_key(key);
-        let service = std::cell::LazyCell::new(|| {
-            serde_json::from_slice::<Service>(json).unwrap_or_default()
-        });
-        let facets = std::cell::LazyCell::new(|| Labels::of(json));
-        let object =
-            std::cell::LazyCell::new(|| serde_json::from_slice::<Value>(json).unwrap_or_default());
+        let facets = LazyCell::new(|| Labels::of(json));
+        let object = LazyCell::new(|| serde_json::from_slice::<Value>(json).unwrap_or_default());
         let field_holds = |(field, value, equal): &(Field, String, bool)| {
             let actual = match field {
                 Field::Name => name,
                 Field::Namespace => namespace,
-                Field::ClusterIp if value == "None" && !mentions(json, r#"IP":"None"#) => "",
-                Field::ClusterIp => &service.spec.cluster_ip,
-                Field::Type => &service.spec.r#type,
-                Field::Other(path) => {
+                Field::OfService(CLUSTER_IP)
+                    if value == "None" && !mentions(json, r#"IP":"None"#) =>
+                {
+                    ""
+                }
+                Field::OfService(path) | Field::Other(path) => {
                     let found = path.split('.').fold(&*object, |at, name| &at[name]);
                     found.as_str().unwrap_or_default()
                 }
@@ -193,8 +175,8 @@ fn parse_field(resource: &Resource, term: &str) -> Option<(Field, String, bool)>
     let field = match field {
         "metadata.name" if !matches!(value, "" | "." | "..") => Field::Name,
         "metadata.namespace" if !value.is_empty() => Field::Namespace,
-        "spec.clusterIP" if resource.is("", "services") => Field::ClusterIp,
-        "spec.type" if resource.is("", "services") => Field::Type,
+        CLUSTER_IP if resource.is("", "services") => Field::OfService(CLUSTER_IP),
+        TYPE if resource.is("", "services") => Field::OfService(TYPE),
         _ => {
             let (_, fields) = SNAPSHOT_FIELDS
                 .iter()
@@ -224,10 +206,9 @@ fn parse_label(term: &str) -> Option<(String, Test)> {
     }
     let (key, rest) = term.split_at(term.find([' ', '=', '!', '<', '>']).unwrap_or(term.len()));
     let rest = trim(rest);
-    let one = |value: &str| {
-        (trim(value).is_empty())
-            .then(String::new)
-            .or(word(trim(value)))
+    let one = |value: &str| match trim(value) {
+        "" => Some(String::new()),
+        value => word(value),
     };
     let set = |text: &str| {
         let values = trim(text).strip_prefix('(')?.strip_suffix(')')?.split(',');
@@ -245,9 +226,9 @@ fn parse_label(term: &str) -> Option<(String, Test)> {
     } else if let Some(values) = rest.strip_prefix("notin") {
         Test::Among(set(values)?, false)
     } else if let Some(number) = rest.strip_prefix('>') {
-        Test::Compared(bound(number)?, std::cmp::Ordering::Greater)
+        Test::Compared(bound(number)?, Ordering::Greater)
     } else {
-        Test::Compared(bound(rest.strip_prefix('<')?)?, std::cmp::Ordering::Less)
+        Test::Compared(bound(rest.strip_prefix('<')?)?, Ordering::Less)
     };
     Some((label_key(key)?, test))
 }
