@@ -23,9 +23,7 @@ pub const HUGE_OBJECT_BYTES: usize = 256 << 10;
 const INFLATED_PIECE: usize = 32 << 10;
 
 pub fn full(bytes: Bytes) -> Body {
-    Full::new(bytes)
-        .map_err(|never| match never {})
-        .boxed_unsync()
+    Body::new(Full::new(bytes).map_err(|never| match never {}))
 }
 
 /// Keeps `guard` until the body is dropped.
@@ -52,38 +50,27 @@ impl Content {
     pub fn of(response: Response<Body>) -> (Response<()>, Self) {
         let (mut head, body) = response.into_parts();
         head.headers.remove(CONTENT_LENGTH);
-        let gzipped = head
-            .headers
-            .get(CONTENT_ENCODING)
-            .is_some_and(|encoding| encoding == "gzip");
+        let encoding = head.headers.get(CONTENT_ENCODING);
+        let gzipped = encoding.is_some_and(|encoding| encoding == "gzip");
         if gzipped {
             head.headers.remove(CONTENT_ENCODING);
         }
-        let gzip = gzipped.then(|| Box::new(GzDecoder::new(Vec::new())));
-        (
-            Response::from_parts(head, ()),
-            Self {
-                body,
-                gzip,
-                unread: Bytes::new(),
-            },
-        )
+        let content = Self {
+            body,
+            gzip: gzipped.then(|| Box::new(GzDecoder::new(Vec::new()))),
+            unread: Bytes::new(),
+        };
+        (Response::from_parts(head, ()), content)
     }
 
     /// A piece may be empty, and then only shows that more is arriving. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Bytes>, BodyError> {
         if self.unread.is_empty() {
-            match self.body.frame().await.transpose()? {
-                Some(frame) => self.unread = frame.into_data().unwrap_or_default(),
-                None => {
-                    return Ok(self
-                        .gzip
-                        .take()
-                        .map(|gzip| gzip.finish())
-                        .transpose()?
-                        .map(Bytes::from));
-                }
-            }
+            let Some(frame) = self.body.frame().await.transpose()? else {
+                let rest = self.gzip.take().map(|gzip| gzip.finish());
+                return Ok(rest.transpose()?.map(Bytes::from));
+            };
+            self.unread = frame.into_data().unwrap_or_default();
         }
         let Some(gzip) = &mut self.gzip else {
             return Ok(Some(std::mem::take(&mut self.unread)));

@@ -1,8 +1,10 @@
 //! Lists, taken apart and put together one object at a time.
 
 use std::borrow::Cow;
+use std::num::NonZero;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{MAX_OBJECT_BYTES, Version};
@@ -40,13 +42,9 @@ pub struct ListMeta {
 
 impl ListMeta {
     pub fn at(version: Version) -> Self {
-        let resource_version = if version == 0 {
-            String::new()
-        } else {
-            version.to_string()
-        };
+        let known = NonZero::new(version).map(|version| version.to_string());
         Self {
-            resource_version,
+            resource_version: known.unwrap_or_default(),
             ..Self::default()
         }
     }
@@ -61,9 +59,8 @@ impl ListMeta {
         struct List {
             metadata: Option<ListMeta>,
         }
-        Ok(serde_json::from_slice::<List>(list)?
-            .metadata
-            .unwrap_or_default())
+        let List { metadata } = serde_json::from_slice(list)?;
+        Ok(metadata.unwrap_or_default())
     }
 }
 
@@ -80,40 +77,29 @@ impl ListHeader {
 
     /// How the server begins one of these objects when it stands alone.
     pub fn item_prefix(&self) -> String {
-        let kind = if self.is_table() {
-            &self.kind
-        } else {
-            self.kind.strip_suffix("List").unwrap_or(&self.kind)
-        };
-        format!(
-            r#"{{"kind":{},"apiVersion":{},"#,
-            quoted(kind),
-            quoted(&self.api_version)
-        )
+        self.start(self.kind.strip_suffix("List").unwrap_or(&self.kind))
     }
 
     /// The list up to its first item.
     pub fn opening(&self) -> String {
-        let start = format!(
-            r#"{{"kind":{},"apiVersion":{}"#,
-            quoted(&self.kind),
-            quoted(&self.api_version)
-        );
-        match &self.column_definitions {
-            _ if !self.is_table() => format!(r#"{start},"items":["#),
-            columns => format!(
-                r#"{start},"columnDefinitions":{},"rows":["#,
-                columns.as_ref().map_or("null", |raw| raw.get())
-            ),
+        let start = self.start(&self.kind);
+        if !self.is_table() {
+            return start + r#""items":["#;
         }
+        let columns = self.column_definitions.as_deref();
+        let columns = columns.map_or("null", RawValue::get);
+        format!(r#"{start}"columnDefinitions":{columns},"rows":["#)
+    }
+
+    fn start(&self, kind: &str) -> String {
+        let (kind, api_version) = (Value::from(kind), Value::from(&*self.api_version));
+        format!(r#"{{"kind":{kind},"apiVersion":{api_version},"#)
     }
 
     /// The list after its last item. The metadata comes last because only then is it known.
     pub fn closing(metadata: &ListMeta) -> String {
-        format!(
-            r#"],"metadata":{}}}"#,
-            serde_json::to_string(metadata).unwrap_or_default()
-        )
+        let metadata = serde_json::to_string(metadata).unwrap_or_default();
+        format!(r#"],"metadata":{metadata}}}"#)
     }
 
     /// A stored row as an object of its own: for a Table, a Table of one row.
@@ -121,18 +107,9 @@ impl ListHeader {
         if !self.is_table() {
             return row.into();
         }
-        [
-            self.opening().as_bytes(),
-            row,
-            Self::closing(&ListMeta::at(version)).as_bytes(),
-        ]
-        .concat()
-        .into()
+        let (opening, closing) = (self.opening(), Self::closing(&ListMeta::at(version)));
+        Cow::Owned([opening.as_bytes(), row, closing.as_bytes()].concat())
     }
-}
-
-fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
 }
 
 /// Finds the items in a list that arrives in pieces, holding one at a time.
@@ -209,16 +186,18 @@ impl Splitter {
 
     /// Whether the list has said so far that another page follows.
     pub fn is_continued(&self) -> bool {
-        let metadata = ListMeta::of(&[&self.envelope[..], b"]}"].concat());
+        let metadata = ListMeta::of(&self.closed_envelope());
         metadata.is_ok_and(|it| it.continue_token.is_some_and(|token| !token.is_empty()))
     }
 
     /// The part of the header that came before the items. Built-in kinds put `kind` there, and not in each
     /// item.
     pub fn header_so_far(&self) -> Result<ListHeader, ListError> {
-        Ok(serde_json::from_slice(
-            &[&self.envelope[..], b"]}"].concat(),
-        )?)
+        Ok(serde_json::from_slice(&self.closed_envelope())?)
+    }
+
+    fn closed_envelope(&self) -> Vec<u8> {
+        [&self.envelope[..], b"]}"].concat()
     }
 
     pub fn finish(self) -> Result<(ListHeader, ListMeta), ListError> {
@@ -226,10 +205,8 @@ impl Splitter {
         if self.depth != 0 || !self.seen_items {
             return Err(ListError::NotAList);
         }
-        Ok((
-            serde_json::from_slice(&self.envelope)?,
-            ListMeta::of(&self.envelope)?,
-        ))
+        let header = serde_json::from_slice(&self.envelope)?;
+        Ok((header, ListMeta::of(&self.envelope)?))
     }
 
     /// Checks what no later parser will see: what lies between the items, and white space.
@@ -279,7 +256,7 @@ impl Splitter {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
@@ -293,30 +270,25 @@ mod tests {
                 items.push(item);
             }
         }
-        splitter
-            .finish()
-            .map(|(header, metadata)| (items, header, metadata))
+        let (header, metadata) = splitter.finish()?;
+        Ok((items, header, metadata))
+    }
+
+    fn text(rng: &mut fastrand::Rng) -> String {
+        let parts = ["items", "\"", "\\", "]", "}", "{", " ", "\n", "é", ":"];
+        let length = rng.u8(0..4);
+        (0..length).map(|_| rng.choice(parts).unwrap()).collect()
     }
 
     fn value(rng: &mut fastrand::Rng, depth: u8) -> Value {
-        let text = |rng: &mut fastrand::Rng| {
-            (0..rng.u8(0..4))
-                .map(|_| {
-                    rng.choice(["items", "\"", "\\", "]", "}", "{", " ", "\n", "é", ":"])
-                        .unwrap()
-                })
-                .collect::<String>()
-        };
         match rng.u8(0..if depth == 0 { 3 } else { 5 }) {
             0 => Value::Null,
             1 => rng.i32(..).into(),
             2 => text(rng).into(),
             3 => (0..rng.u8(0..4)).map(|_| value(rng, depth - 1)).collect(),
-            _ => Value::Object(
-                (0..rng.u8(0..4))
-                    .map(|_| (text(rng), value(rng, depth - 1)))
-                    .collect(),
-            ),
+            _ => (0..rng.u8(0..4))
+                .map(|_| (text(rng), value(rng, depth - 1)))
+                .collect(),
         }
     }
 

@@ -32,16 +32,12 @@ impl MediaType {
         if accept.trim().is_empty() {
             return vec![Self::Full];
         }
-        let mut media_types: Vec<(f32, Self)> = accept
-            .split(',')
+        let mut ranked: Vec<(f32, Self)> = (accept.split(','))
             .filter_map(|clause| Self::of_clause(clause, list))
-            .collect();
-        media_types.sort_by(|a, b| b.0.total_cmp(&a.0));
-        media_types
-            .into_iter()
             .filter(|(quality, _)| *quality > 0.0)
-            .map(|(_, media_type)| media_type)
-            .collect()
+            .collect();
+        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        ranked.into_iter().map(|(_, form)| form).collect()
     }
 
     fn of_clause(clause: &str, list: bool) -> Option<(f32, Self)> {
@@ -84,11 +80,8 @@ fn metadata_kind(list: bool) -> &'static str {
 
 /// The `Accept` header that asks for one object in these forms.
 pub fn accept_header(media_types: &[MediaType]) -> String {
-    media_types
-        .iter()
-        .map(|media_type| media_type.accept_header(false))
-        .collect::<Vec<_>>()
-        .join(",")
+    let clauses = media_types.iter().map(|form| form.accept_header(false));
+    clauses.collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]
@@ -97,43 +90,25 @@ mod tests {
 
     #[test]
     fn the_headers_of_real_clients_give_their_json_forms_in_order() {
-        let table = || MediaType::Table("v1".into());
+        use MediaType::{Full, Metadata, Other, Table};
+        let table = "application/json;q=0.5,application/json;as=Table;v=v1;g=meta.k8s.io";
+        let metadata_list = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+        let metadata = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+        let other = "application/json;g=x;v=v2;as=List";
         for (accept, list, expected) in [
-            ("", true, vec![MediaType::Full]),
-            (
-                "application/vnd.kubernetes.protobuf, */*",
-                true,
-                vec![MediaType::Full],
-            ),
+            ("", true, vec![Full]),
+            ("application/vnd.kubernetes.protobuf, */*", true, vec![Full]),
             ("application/vnd.kubernetes.protobuf", true, vec![]),
             ("application/yaml,application/json;q=0", true, vec![]),
-            (
-                "application/json;q=0.5,application/json;as=Table;v=v1;g=meta.k8s.io",
-                true,
-                vec![table(), MediaType::Full],
-            ),
-            (
-                "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
-                true,
-                vec![MediaType::Metadata],
-            ),
-            (
-                "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
-                false,
-                vec![MediaType::Metadata],
-            ),
-            (
-                "application/json;g=x;v=v2;as=List",
-                false,
-                vec![MediaType::Other("as=List;g=x;v=v2".into())],
-            ),
+            (table, true, vec![Table("v1".into()), Full]),
+            (metadata_list, true, vec![Metadata]),
+            (metadata, false, vec![Metadata]),
+            (other, false, vec![Other("as=List;g=x;v=v2".into())]),
         ] {
             assert_eq!(MediaType::accepted(accept, list), expected, "{accept}");
             for media_type in expected {
-                assert_eq!(
-                    MediaType::accepted(&media_type.accept_header(list), list),
-                    [media_type]
-                );
+                let again = media_type.accept_header(list);
+                assert_eq!(MediaType::accepted(&again, list), [media_type]);
             }
         }
     }

@@ -63,9 +63,8 @@ impl<'a> Object<'a> {
             #[serde(borrow)]
             object: Option<Object<'a>>,
         }
-        Ok(serde_json::from_slice::<Row>(json)?
-            .object
-            .unwrap_or_default())
+        let Row { object } = serde_json::from_slice(json)?;
+        Ok(object.unwrap_or_default())
     }
 }
 
@@ -90,22 +89,16 @@ pub fn mentions(json: &[u8], text: &str) -> bool {
 
 /// The elements of the array at a JSON pointer; none if there is no array.
 pub fn items<'a>(object: &'a Value, pointer: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-    object
-        .pointer(pointer)
-        .and_then(Value::as_array)
-        .into_iter()
-        .flatten()
+    let array = object.pointer(pointer).and_then(Value::as_array);
+    array.into_iter().flatten()
 }
 
 pub fn items_mut<'a>(
     object: &'a mut Value,
     pointer: &str,
 ) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    object
-        .pointer_mut(pointer)
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten()
+    let array = object.pointer_mut(pointer).and_then(Value::as_array_mut);
+    array.into_iter().flatten()
 }
 
 /// The key of the Service that an EndpointSlice belongs to.

@@ -97,11 +97,8 @@ mod tests {
         assert_eq!(merged, expected);
 
         let mut merged = status;
-        merge(
-            &mut merged,
-            &json!({"conditions": [{"type": "Ready"}]}),
-            false,
-        );
+        let patch = json!({"conditions": [{"type": "Ready"}]});
+        merge(&mut merged, &patch, false);
         assert_eq!(merged["conditions"], json!([{"type": "Ready"}]));
     }
 }

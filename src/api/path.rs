@@ -45,9 +45,7 @@ impl Resource {
     }
 
     pub fn group(&self) -> &str {
-        self.api_version
-            .split_once('/')
-            .map_or("", |(group, _)| group)
+        self.api_version.split_once('/').unwrap_or_default().0
     }
 
     /// Whether it is this resource, in any version.
@@ -57,22 +55,16 @@ impl Resource {
 
     /// The path of the collection, or with a name, of one object.
     pub fn path(&self, namespace: &str, name: &str) -> String {
-        let root = if self.group().is_empty() {
-            "api"
-        } else {
-            "apis"
+        let mut parts = match self.group() {
+            "" => vec!["api"],
+            _ => vec!["apis"],
         };
-        let scope = if namespace.is_empty() {
-            ""
-        } else {
-            "namespaces"
-        };
-        let parts = [root]
-            .into_iter()
-            .chain(self.api_version.split('/'))
-            .chain([scope, namespace, &self.plural, name]);
-        parts
-            .filter(|part| !part.is_empty())
+        parts.extend(self.api_version.split('/'));
+        if !namespace.is_empty() {
+            parts.extend(["namespaces", namespace]);
+        }
+        parts.extend([&self.plural, name]);
+        (parts.iter().filter(|part| !part.is_empty()))
             .map(|part| format!("/{}", utf8_percent_encode(part, ESCAPED)))
             .collect()
     }
@@ -109,6 +101,18 @@ pub struct Target {
     pub subresource: String,
 }
 
+impl Target {
+    /// An object itself, and no subresource.
+    pub fn new(resource: Resource, namespace: &str, name: &str) -> Self {
+        Self {
+            resource,
+            namespace: namespace.into(),
+            name: name.into(),
+            subresource: String::new(),
+        }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Path {
     /// `/version`, and the documents under `/api` and `/apis`.
@@ -133,14 +137,9 @@ impl Path {
         let Some(inner) = path.strip_prefix('/') else {
             return Self::Other;
         };
-        let decoded = inner
-            .strip_suffix('/')
-            .unwrap_or(inner)
-            .split('/')
-            .map(|part| {
-                let part = decode(part)?;
-                (!matches!(&*part, "" | "." | "..") && !part.contains(['/', '\0'])).then_some(part)
-            });
+        let is_plain = |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['/', '\0']);
+        let parts = inner.strip_suffix('/').unwrap_or(inner).split('/');
+        let decoded = parts.map(|part| decode(part).filter(|part| is_plain(part)));
         let Some(parts) = decoded.collect::<Option<Vec<_>>>() else {
             return Self::Other;
         };
@@ -164,16 +163,10 @@ impl Path {
         if rest.is_empty() || rest.len() > 3 {
             return Self::Other;
         }
-        let part = |at: usize| rest.get(at).copied().unwrap_or_default().to_owned();
-        let resource = Resource {
-            api_version,
-            plural: part(0),
-        };
+        let part = |at: usize| rest.get(at).copied().unwrap_or_default();
         let target = Target {
-            resource,
-            namespace: namespace.into(),
-            name: part(1),
-            subresource: part(2),
+            subresource: part(2).into(),
+            ..Target::new(Resource::new(&api_version, part(0)), namespace, part(1))
         };
         if watch {
             Self::Watch(target)
@@ -206,27 +199,12 @@ mod tests {
                 ["x.io/v2", "things", "", "system:a b", ""],
             ),
         ] {
-            let Path::Resource(t) = Path::parse(path) else {
-                panic!("{path}")
-            };
-            assert_eq!(
-                [
-                    &t.resource.api_version,
-                    &t.resource.plural,
-                    &t.namespace,
-                    &t.name,
-                    &t.subresource
-                ],
-                expected
-            );
-            let again = Path::parse(&t.resource.path(&t.namespace, &t.name));
-            assert_eq!(
-                again,
-                Path::Resource(Target {
-                    subresource: String::new(),
-                    ..t
-                })
-            );
+            let [api_version, plural, namespace, name, subresource] = expected;
+            let mut target = Target::new(Resource::new(api_version, plural), namespace, name);
+            let again = Path::parse(&target.resource.path(namespace, name));
+            assert_eq!(again, Path::Resource(target.clone()), "{path}");
+            target.subresource = subresource.into();
+            assert_eq!(Path::parse(path), Path::Resource(target), "{path}");
         }
         for path in [
             "/version",

@@ -203,14 +203,10 @@ impl RequestInfo {
             return Self::Upgrade;
         }
         // The answer belongs to an identity that we know nothing about.
-        let impersonates = request
-            .headers
-            .keys()
-            .any(|name| name.as_str().starts_with("impersonate-"));
-        let accept = request
-            .headers
-            .get(ACCEPT)
-            .map_or(Some(""), |accept| accept.to_str().ok());
+        let mut names = request.headers.keys();
+        let impersonates = names.any(|name| name.as_str().starts_with("impersonate-"));
+        let accept = request.headers.get(ACCEPT);
+        let accept = accept.map_or(Some(""), |accept| accept.to_str().ok());
         let is_read = |info: &Self| matches!(info, Self::Get(_) | Self::List(_) | Self::Watch(_));
         match accept.and_then(|accept| Self::parse_plain(request, accept)) {
             Some(info) if !impersonates => info,
@@ -221,10 +217,9 @@ impl RequestInfo {
     }
 
     pub fn uncovered(&self) -> Option<&'static str> {
-        if let Self::Uncovered(reason) = self {
-            Some(reason)
-        } else {
-            None
+        match self {
+            Self::Uncovered(reason) => Some(reason),
+            _ => None,
         }
     }
 
@@ -254,16 +249,19 @@ impl RequestInfo {
         if request.method != Method::GET {
             return None;
         }
+        let get = |subject, latest, query: Query| {
+            Some(Self::Get(Get {
+                subject,
+                media_types: media_types(false)?,
+                extra: query.rest(),
+                latest,
+            }))
+        };
         let (target, watch) = match path {
             Path::Other => return None,
             Path::Discovery => {
                 let subject = Subject::Discovery(request.uri.path().trim_end_matches('/').into());
-                return Some(Self::Get(Get {
-                    subject,
-                    media_types: media_types(false)?,
-                    extra: query.rest(),
-                    latest: true,
-                }));
+                return get(subject, true, query);
             }
             Path::Resource(target) if !target.name.is_empty() => {
                 // The other subresources stream, or reach past the server.
@@ -274,16 +272,12 @@ impl RequestInfo {
                 }
                 // The server fails on a malformed version with 500, which would pass for an outage.
                 let version = query.take("resourceVersion");
-                let (latest, version) = (version.is_none(), version.unwrap_or("0".into()));
-                if version.parse::<Version>().is_err() && !invented::is_invented(&version) {
+                let is_sound =
+                    |it: &str| it.parse::<Version>().is_ok() || invented::is_invented(it);
+                if !version.as_deref().is_none_or(is_sound) {
                     return None;
                 }
-                return Some(Self::Get(Get {
-                    subject: Subject::Object(target),
-                    media_types: media_types(false)?,
-                    extra: query.rest(),
-                    latest,
-                }));
+                return get(Subject::Object(target), version.is_none(), query);
             }
             Path::Resource(target) => (target, query.flag("watch").unwrap_or(false)),
             // On this path the server checks the options as those of a list.
@@ -317,20 +311,15 @@ fn parse_collection(
         }
         selection = Selection::by_name(&selection.namespace, &target.name);
     }
-    if query
-        .0
-        .get("resourceVersion")
-        .is_some_and(|version| invented::is_invented(version))
-    {
+    let version = query.0.get("resourceVersion");
+    if version.is_some_and(|version| invented::is_invented(version)) {
         return Some(RequestInfo::Invented);
     }
     let version = query.number("resourceVersion")?;
     let matching = query.take("resourceVersionMatch");
     let limit = query.count("limit")?.filter(|&limit| limit > 0);
     let continue_token = query.take("continue");
-    let timeout = query
-        .count("timeoutSeconds")?
-        .filter(|&seconds| seconds > 0);
+    let timeout = query.count("timeoutSeconds")?.filter(|&it| it > 0);
     let bookmarks = query.flag("allowWatchBookmarks").unwrap_or(false);
     let initial_events = query.flag("sendInitialEvents");
     if matches!(media_types[0], MediaType::Other(_)) {
@@ -345,18 +334,16 @@ fn parse_collection(
     let at_least = version.map_or(VersionMatch::Latest, VersionMatch::NotOlderThan);
 
     if watch {
+        let state = |end_marked| Start::State {
+            version_match: at_least,
+            end_marked,
+        };
         let start = match (initial_events, matching.as_deref(), version) {
             _ if continue_token.is_some() => return None,
             (None, None, Some(version @ 1..))
             | (Some(false), Some("NotOlderThan"), Some(version @ 1..)) => Start::After(version),
-            (None, None, _) => Start::State {
-                version_match: at_least,
-                end_marked: false,
-            },
-            (Some(true), Some("NotOlderThan"), _) => Start::State {
-                version_match: at_least,
-                end_marked: true,
-            },
+            (None, None, _) => state(false),
+            (Some(true), Some("NotOlderThan"), _) => state(true),
             (Some(false), Some("NotOlderThan"), _) => Start::Now(at_least),
             _ => return None,
         };
@@ -393,11 +380,8 @@ pub(super) fn has_two_names(fields: &str) -> bool {
 
 /// Gives equivalent spellings of a field selector one form, so that they share a cache entry.
 fn canonical_fields(fields: String) -> String {
-    if has_two_names(&fields)
-        || fields.contains('\\')
-        || fields.contains("===")
-        || fields.contains("!==")
-    {
+    let is_odd = ["\\", "===", "!=="].iter().any(|odd| fields.contains(odd));
+    if is_odd || has_two_names(&fields) {
         return fields;
     }
     let mut terms: Vec<_> = fields
@@ -442,14 +426,11 @@ impl Query {
 
     /// `None` if it is there and not a number.
     fn number(&mut self, name: &str) -> Option<Option<u64>> {
-        let parse = |value: String| {
-            value
-                .parse::<u64>()
-                .ok()
-                .filter(|number| number.to_string() == value)
+        let Some(value) = self.take(name) else {
+            return Some(None);
         };
-        self.take(name)
-            .map_or(Some(None), |value| parse(value).map(Some))
+        let number: u64 = value.parse().ok()?;
+        (number.to_string() == value).then_some(Some(number))
     }
 
     /// A number that the server reads as signed.
@@ -471,24 +452,19 @@ mod tests {
     use super::*;
 
     fn info(method: &str, uri: &str, headers: &[(&str, &str)]) -> RequestInfo {
-        let request = headers
-            .iter()
-            .fold(hyper::Request::builder(), |request, (name, value)| {
-                request.header(*name, *value)
-            });
-        RequestInfo::parse(
-            &request
-                .method(method)
-                .uri(uri)
-                .body(())
-                .unwrap()
-                .into_parts()
-                .0,
-        )
+        let mut request = hyper::Request::builder().method(method).uri(uri);
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        RequestInfo::parse(&request.body(()).unwrap().into_parts().0)
+    }
+
+    fn get(uri: &str) -> RequestInfo {
+        info("GET", uri, &[])
     }
 
     fn pods(query: &str) -> RequestInfo {
-        info("GET", &format!("/api/v1/pods?{query}"), &[])
+        get(&format!("/api/v1/pods?{query}"))
     }
 
     #[test]
@@ -508,44 +484,25 @@ mod tests {
             let RequestInfo::List(list) = pods(query) else {
                 panic!("{query}")
             };
-            assert_eq!(
-                (list.version_match, list.limit),
-                (version_match, limit),
-                "{query}"
-            );
+            assert_eq!(list.version_match, version_match, "{query}");
+            assert_eq!(list.limit, limit, "{query}");
         }
     }
 
     #[test]
     fn watch_options_mean_what_they_mean_to_the_server() {
         let streaming = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
+        let from_now = "sendInitialEvents=false&resourceVersionMatch=NotOlderThan";
+        let state = |version_match, end_marked| Start::State {
+            version_match,
+            end_marked,
+        };
         for (query, start) in [
-            (
-                "",
-                Start::State {
-                    version_match: Latest,
-                    end_marked: false,
-                },
-            ),
-            (
-                "resourceVersion=0",
-                Start::State {
-                    version_match: NotOlderThan(0),
-                    end_marked: false,
-                },
-            ),
+            ("", state(Latest, false)),
+            ("resourceVersion=0", state(NotOlderThan(0), false)),
             ("resourceVersion=7", Start::After(7)),
-            (
-                streaming,
-                Start::State {
-                    version_match: Latest,
-                    end_marked: true,
-                },
-            ),
-            (
-                "sendInitialEvents=false&resourceVersionMatch=NotOlderThan",
-                Start::Now(Latest),
-            ),
+            (streaming, state(Latest, true)),
+            (from_now, Start::Now(Latest)),
         ] {
             let RequestInfo::Watch(watch) = pods(&format!("watch=1&{query}")) else {
                 panic!("{query}")
@@ -572,30 +529,24 @@ mod tests {
         ] {
             assert_eq!(pods(query), RequestInfo::Other, "{query}");
         }
-        assert_eq!(
-            info("GET", "/api/v1/pods", &[("impersonate-user", "x")]),
-            RequestInfo::Uncovered("it impersonates another user")
-        );
-        assert_eq!(
-            info("GET", "/api/v1/pods", &[("accept", "application/yaml")]),
-            RequestInfo::Uncovered("it accepts no JSON")
-        );
-        assert_eq!(
-            info("GET", "/api/v1/namespaces/a/pods/b/log", &[]),
-            RequestInfo::Other
-        );
-        let old_path = info("GET", "/api/v1/watch/pods?fieldSelector=a=b", &[]);
+        for (header, reason) in [
+            (("impersonate-user", "x"), "it impersonates another user"),
+            (("accept", "application/yaml"), "it accepts no JSON"),
+        ] {
+            let request = info("GET", "/api/v1/pods", &[header]);
+            assert_eq!(request, RequestInfo::Uncovered(reason));
+        }
+        let old_path = get("/api/v1/watch/pods?fieldSelector=a=b");
         assert!(matches!(old_path, RequestInfo::Watch(_)));
         for uri in [
+            "/api/v1/namespaces/a/pods/b/log",
             "/api/v1/nodes/a?resourceVersion=soon",
             "/api/v1/watch/nodes?sendInitialEvents=true&resourceVersionMatch=NotOlderThan",
         ] {
-            assert_eq!(info("GET", uri, &[]), RequestInfo::Other, "{uri}");
+            assert_eq!(get(uri), RequestInfo::Other, "{uri}");
         }
-        assert_eq!(
-            info("PUT", "/api/v1/nodes/a?dryRun=All", &[]),
-            RequestInfo::Other
-        );
+        let dry_run = info("PUT", "/api/v1/nodes/a?dryRun=All", &[]);
+        assert_eq!(dry_run, RequestInfo::Other);
     }
 
     #[test]
@@ -605,12 +556,8 @@ mod tests {
             pods("fieldSelector=b!=2,a=1")
         );
         assert_eq!(
-            info("GET", "/api/v1/watch/nodes/a", &[]),
-            info(
-                "GET",
-                "/api/v1/nodes?watch=1&fieldSelector=metadata.name=a",
-                &[]
-            )
+            get("/api/v1/watch/nodes/a"),
+            get("/api/v1/nodes?watch=1&fieldSelector=metadata.name=a")
         );
         for timeout in ["", "0", "7m31s", "1h0m0s", "9.5s", "500ms"] {
             assert_eq!(pods(&format!("timeout={timeout}")), pods(""), "{timeout}");

@@ -6,14 +6,14 @@ use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
 use super::body::Reply;
+use super::object::mentions;
 use super::{JSON, Version};
 
 pub fn json_reply(code: StatusCode, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(body.into());
     *reply.status_mut() = code;
-    reply
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    let json = HeaderValue::from_static(JSON);
+    reply.headers_mut().insert(CONTENT_TYPE, json);
     reply
 }
 
@@ -73,24 +73,20 @@ pub fn retry_later(code: StatusCode, message: &str, seconds: u64) -> Reply {
     reply
 }
 
-pub fn not_found(plural: &str, name: &str) -> Reply {
+/// A failure that names an object, in the server's words.
+fn about_object(code: StatusCode, reason: &str, plural: &str, name: &str, what: &str) -> Reply {
+    let message = format!("{plural} {name:?} {what}");
     let details = json!({"name": name, "kind": plural});
-    failure(
-        StatusCode::NOT_FOUND,
-        "NotFound",
-        &format!("{plural} {name:?} not found"),
-        Some(details),
-    )
+    failure(code, reason, &message, Some(details))
+}
+
+pub fn not_found(plural: &str, name: &str) -> Reply {
+    about_object(StatusCode::NOT_FOUND, "NotFound", plural, name, "not found")
 }
 
 pub fn already_exists(plural: &str, name: &str) -> Reply {
-    let details = json!({"name": name, "kind": plural});
-    failure(
-        StatusCode::CONFLICT,
-        "AlreadyExists",
-        &format!("{plural} {name:?} already exists"),
-        Some(details),
-    )
+    let code = StatusCode::CONFLICT;
+    about_object(code, "AlreadyExists", plural, name, "already exists")
 }
 
 pub fn expired(message: &str) -> Reply {
@@ -108,17 +104,12 @@ pub fn version_too_large(asked: Version, current: Version) -> Reply {
     let message = format!("Timeout: Too large resource version: {asked}, current: {current}");
     let details =
         json!({"causes": [{"reason": VERSION_TOO_LARGE, "message": "Too large resource version"}]});
-    failure(
-        StatusCode::GATEWAY_TIMEOUT,
-        "Timeout",
-        &message,
-        Some(details),
-    )
+    let code = StatusCode::GATEWAY_TIMEOUT;
+    failure(code, "Timeout", &message, Some(details))
 }
 
 pub fn is_version_too_large(reply: &Reply) -> bool {
-    reply.status() == StatusCode::GATEWAY_TIMEOUT
-        && memchr::memmem::find(reply.body(), VERSION_TOO_LARGE.as_bytes()).is_some()
+    reply.status() == StatusCode::GATEWAY_TIMEOUT && mentions(reply.body(), VERSION_TOO_LARGE)
 }
 
 /// Whether a code reports the server's own trouble, and says nothing about what was requested.
@@ -134,9 +125,6 @@ pub fn retry_after(headers: &HeaderMap) -> Option<std::time::Duration> {
 /// The text of a `Status`, for the log.
 pub fn message(reply: &Reply) -> String {
     let status: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
-    format!(
-        "{} {:?}",
-        reply.status().as_u16(),
-        status["message"].as_str().unwrap_or_default()
-    )
+    let text = status["message"].as_str().unwrap_or_default();
+    format!("{} {text:?}", reply.status().as_u16())
 }

@@ -139,15 +139,11 @@ impl Lines {
 }
 
 pub fn write_event(out: &mut Vec<u8>, kind: &str, object: &[u8]) {
-    for part in [
-        br#"{"type":""#,
-        kind.as_bytes(),
-        br#"","object":"#,
-        object,
-        b"}\n",
-    ] {
-        out.extend_from_slice(part);
-    }
+    out.extend_from_slice(br#"{"type":""#);
+    out.extend_from_slice(kind.as_bytes());
+    out.extend_from_slice(br#"","object":"#);
+    out.extend_from_slice(object);
+    out.extend_from_slice(b"}\n");
 }
 
 pub fn write_bookmark(
