@@ -1,10 +1,18 @@
-//! What several parts read of a pod's status.
+//! What several parts read of a pod.
 
 use std::time::SystemTime;
 
 use serde_json::Value;
 
 use super::object::items;
+
+pub fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
+    items(spec, "/initContainers").chain(items(spec, "/containers"))
+}
+
+pub fn holds(status: &Value, condition: &str) -> bool {
+    items(status, "/conditions").any(|each| each["type"] == condition && each["status"] == "True")
+}
 
 pub fn has_ended(status: &Value) -> bool {
     matches!(status["phase"].as_str(), Some("Succeeded" | "Failed"))

@@ -83,10 +83,8 @@ impl Graph {
 
     fn add(&mut self, reference: &Reference) {
         self.dirty.insert(reference.clone());
-        self.vertices
-            .entry(reference.clone())
-            .or_default()
-            .referrers += 1;
+        let vertex = self.vertices.entry(reference.clone()).or_default();
+        vertex.referrers += 1;
     }
 
     fn remove(&mut self, reference: &Reference) {

@@ -18,7 +18,7 @@ pub use graph::ReadBack;
 pub use pod::{Pod, token_holders};
 pub use pods::{PodList, Pods};
 pub use reference::{Kind, Reference, Token};
-pub use statuses::{LocalStatus, MERGE_PATCH, Statuses, holds};
+pub use statuses::{LocalStatus, MERGE_PATCH, Statuses};
 
 use crate::auth::Auth;
 use crate::cache::Cache;

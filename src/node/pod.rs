@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{Reference, reference};
 use crate::api::object::{self, items};
-use crate::api::pod::{container_statuses, has_ended, started};
+use crate::api::pod::{container_statuses, containers, has_ended, started};
 use crate::auth::account_user;
 
 const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -64,7 +64,7 @@ impl Pod {
             .flat_map(|limits| limits.keys().filter(is_extended).cloned())
             .chain(items(spec, "/resourceClaims").map(name))
             .collect();
-        devices.sort();
+        devices.sort_unstable();
         devices.dedup();
         let account = spec["serviceAccountName"].as_str().unwrap_or("default");
         let starts = |container| ["running", "terminated"].map(|state| started(container, state));
@@ -88,7 +88,6 @@ impl Pod {
         // kubelet runs a static pod from its file, whatever the mirror says.
         if metadata.annotations.unwrap_or_default()["kubernetes.io/config.mirror"].is_null() {
             pod.references = reference::of_pod(&pod, spec);
-            pod.references.shrink_to_fit();
         }
         Ok(pod)
     }
@@ -110,10 +109,6 @@ pub fn token_holders(spec: &Value, status: &Value) -> Vec<(String, u64)> {
         .filter(holds_token)
         .filter_map(|status| Some((name(status), started(status, "running")?)))
         .collect()
-}
-
-fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
-    items(spec, "/initContainers").chain(items(spec, "/containers"))
 }
 
 fn name(item: &Value) -> String {

@@ -1,6 +1,6 @@
 //! The index of this node's pods. Each event is parsed once, and also applied to the graph.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub enum PodList {
 #[derive(Default)]
 struct Index {
     /// `None` for a pod that could not be parsed.
-    pods: BTreeMap<String, Option<Arc<Pod>>>,
+    pods: HashMap<String, Option<Arc<Pod>>>,
     unparsed: usize,
     list: PodList,
     changes: Changes,
@@ -83,7 +83,7 @@ impl Pods {
                 none.insert(lister::observe(&self.cache, pods, selection).await)
             }
         };
-        let (mut list, mut unlisted) = (None, BTreeSet::new());
+        let (mut list, mut unlisted) = (None, HashSet::new());
         let mut apply = |delta: Delta| {
             list = Some(PodList::Read);
             match delta {
@@ -150,7 +150,10 @@ impl Pods {
 
     /// In the order of their keys.
     pub fn all(&self) -> Vec<Arc<Pod>> {
-        self.index.lock().pods.values().flatten().cloned().collect()
+        let pods = &self.index.lock().pods;
+        let mut keys: Vec<&str> = pods.keys().map(String::as_str).collect();
+        keys.sort_unstable();
+        keys.iter().filter_map(|key| pods[*key].clone()).collect()
     }
 
     pub(super) fn any(&self, test: impl Fn(&Pod) -> bool) -> bool {

@@ -235,11 +235,8 @@ impl Prefetcher {
     /// kubelet reads its CSINode only as it starts, and cannot start without. So one that went with
     /// a damaged file would be missed only at a boot.
     async fn fetch_csi_node(&mut self) {
-        let object = Target {
-            resource: Resource::new("storage.k8s.io/v1", "csinodes"),
-            name: self.node.name.clone(),
-            ..Target::default()
-        };
+        let csi_nodes = Resource::new("storage.k8s.io/v1", "csinodes");
+        let object = Target::new(csi_nodes, "", &self.node.name);
         let is_online = self.link.borrow().serves(&Credential::Node);
         if is_online && !self.csi_node_absent && !pins::has_record(&self.cache, &object) {
             let refused = pins::prefetch(&self.cache, &object, &[StatusCode::OK]).await;

@@ -136,12 +136,7 @@ impl fmt::Display for Reference {
 impl Kind {
     pub fn target(self, namespace: &str, name: &str) -> Target {
         let (_, api_version, plural) = KINDS[self as usize];
-        Target {
-            resource: Resource::new(api_version, plural),
-            namespace: namespace.into(),
-            name: name.into(),
-            ..Target::default()
-        }
+        Target::new(Resource::new(api_version, plural), namespace, name)
     }
 
     /// What an object of this kind makes `node` read: a bound claim its volume, and that its Secrets,
@@ -201,7 +196,7 @@ fn of_volume(spec: &Value, node: &str) -> Vec<Reference> {
             Reference::object(Kind::CSIDriver, "", driver),
         ]);
     }
-    references.sort();
+    references.sort_unstable();
     references.dedup();
     references
 }
@@ -211,7 +206,7 @@ pub(super) fn of_pod(pod: &Pod, spec: &Value) -> Vec<(Reference, bool)> {
     let found = Vec::new();
     let mut visitor = Visitor { pod, spec, found };
     visitor.spec();
-    visitor.found.sort();
+    visitor.found.sort_unstable();
     visitor.found.dedup_by(|later, first| later.0 == first.0);
     visitor.found.shrink_to_fit();
     visitor.found
@@ -317,10 +312,6 @@ mod tests {
         (pick(false), pick(true))
     }
 
-    fn volume_needs(spec: Value) -> Vec<Reference> {
-        of_volume(&spec, "edge-1")
-    }
-
     fn secret(name: &str) -> Reference {
         Reference::object(Kind::Secret, "ns", name)
     }
@@ -385,10 +376,8 @@ mod tests {
             "the token of pod ns/web for \"broker\"",
         ];
         let (found, optional) = needs(&pod);
-        assert_eq!(
-            Vec::from_iter(found.iter().map(ToString::to_string)),
-            required
-        );
+        let names: Vec<_> = found.iter().map(ToString::to_string).collect();
+        assert_eq!(names, required);
         assert_eq!(optional, []);
         let key = found[7].token().unwrap().key();
         assert_eq!(key, r#"["u1","ns","app",["broker"]]"#);
@@ -435,14 +424,14 @@ mod tests {
     #[test]
     fn a_csi_volume_needs_its_attachment_its_driver_and_only_the_nodes_secrets() {
         let reference = |name| json!({"namespace": "ns", "name": name});
-        let needs = volume_needs(json!({"csi": {
+        let spec = json!({"csi": {
             "driver": "disk.example", "volumeHandle": "vol-1",
             "controllerPublishSecretRef": reference("controller"),
             "controllerExpandSecretRef": reference("controller"),
             "nodeExpandSecretRef": reference("expand"),
             "nodePublishSecretRef": reference("publish"),
             "nodeStageSecretRef": reference("stage"),
-        }}));
+        }});
         // printf vol-1disk.exampleedge-1 | sha256sum
         let name = "csi-806706d0c51f34d6e47c3dc520238a2a7660a2d18480c2322e7dc37a2ff99806";
         let expected = [
@@ -452,7 +441,7 @@ mod tests {
             Reference::object(Kind::VolumeAttachment, "", name),
             Reference::object(Kind::CSIDriver, "", "disk.example"),
         ];
-        assert_eq!(needs, expected);
+        assert_eq!(of_volume(&spec, "edge-1"), expected);
     }
 
     #[test]
@@ -463,8 +452,9 @@ mod tests {
             json!({"claimRef": here, "azureFile": {"secretName": "s"}}),
             json!({"claimRef": elsewhere, "rbd": {"secretRef": {"namespace": "ns", "name": "s"}}}),
         ] {
-            assert_eq!(volume_needs(spec), [secret("s")]);
+            assert_eq!(of_volume(&spec, "edge-1"), [secret("s")]);
         }
-        assert_eq!(volume_needs(json!({"local": {"path": "/data"}})), []);
+        let local = json!({"local": {"path": "/data"}});
+        assert_eq!(of_volume(&local, "edge-1"), []);
     }
 }

@@ -12,9 +12,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::{CowMap, PodList, Pods};
-use crate::api::object::{items, split_key};
+use crate::api::object::split_key;
 use crate::api::path::Resource;
-use crate::api::pod::{container_statuses, has_ended};
+use crate::api::pod::{container_statuses, has_ended, holds};
 use crate::api::status;
 use crate::store::{PersistentMap, Store, Tier};
 use crate::upstream::{Credential, Outgoing, Upstream};
@@ -58,18 +58,13 @@ fn ran_to_its_end(pod: &Value) -> bool {
         .filter_map(|container| container["state"].get("terminated"))
         .map(|end| end["reason"].as_str().unwrap_or_default())
         .collect();
-    matches!(
-        pod["spec"]["restartPolicy"].as_str(),
-        Some("Never" | "OnFailure")
-    ) && has_ended(status)
+    let policy = pod["spec"]["restartPolicy"].as_str();
+    matches!(policy, Some("Never" | "OnFailure"))
+        && has_ended(status)
         && status["reason"].as_str().is_none_or(str::is_empty)
         && !holds(status, "DisruptionTarget")
         && (status["phase"] == "Succeeded" || !ends.is_empty())
         && !ends.iter().any(|reason| reason.ends_with("Unknown"))
-}
-
-pub fn holds(status: &Value, condition: &str) -> bool {
-    items(status, "/conditions").any(|each| each["type"] == condition && each["status"] == "True")
 }
 
 /// All of them, at one moment.
@@ -246,6 +241,7 @@ mod tests {
         };
         let done = || ended("Succeeded", "Completed");
         let disrupted = json!([{"type": "DisruptionTarget", "status": "True"}]);
+        let not_admitted = json!({"phase": "Failed", "reason": "OutOfcpu"});
         for (policy, status, finished) in [
             ("Never", done(), true),
             ("OnFailure", done(), true),
@@ -256,11 +252,7 @@ mod tests {
             ("Never", ended("Failed", "ContainerStatusUnknown"), false),
             ("Never", with(done(), "reason", "Terminated".into()), false),
             ("Never", with(done(), "conditions", disrupted), false),
-            (
-                "Never",
-                json!({"phase": "Failed", "reason": "OutOfcpu"}),
-                false,
-            ),
+            ("Never", not_admitted, false),
         ] {
             let pod = json!({"spec": {"restartPolicy": policy}, "status": status});
             assert_eq!(LocalStatus::of(&pod).finished, finished, "{pod}");

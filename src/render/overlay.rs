@@ -6,8 +6,7 @@ use super::Inputs;
 use super::slices::local_pod_uids;
 use crate::api::object::{items, service_of_slice};
 use crate::api::path::Resource;
-use crate::api::pod::has_ended;
-use crate::node::holds;
+use crate::api::pod::{has_ended, holds};
 
 pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
     !inputs.statuses.by_key.is_empty()

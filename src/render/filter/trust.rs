@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Facts, Filter};
 use crate::api::object::{items, items_mut, mentions};
+use crate::api::pod::containers;
 use crate::node::token_holders;
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
@@ -100,11 +101,7 @@ fn dials_server(facts: &Facts, pod: &Value) -> bool {
             || words.any(|word| word.as_str().is_some_and(is_direct))
     };
     pod["metadata"]["annotations"][ANNOTATION] == "true"
-        || containers(pod).any(names_server)
+        || containers(&pod["spec"]).any(names_server)
         || (token_holders(&pod["spec"], &pod["status"]).iter())
             .any(|(_, started)| facts.before_redirect.contains(started))
-}
-
-fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
-    items(pod, "/spec/initContainers").chain(items(pod, "/spec/containers"))
 }
