@@ -1,6 +1,5 @@
 //! Keeps the filters' facts current, from the node's own views.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -86,14 +85,11 @@ pub async fn run(
     settings: Settings,
     mut listener: Receiver<PodListener>,
 ) {
-    let config_maps = || Resource::core("configmaps");
+    let config_maps = Resource::core("configmaps");
     let config = Selection::by_name(&settings.namespace, FILTER_CONFIG);
     if !settings.filters.is_empty() {
-        tokio::spawn(lister::keep_followed(
-            cache.clone(),
-            config_maps(),
-            config.clone(),
-        ));
+        let follow = lister::keep_followed(cache.clone(), config_maps.clone(), config.clone());
+        tokio::spawn(follow);
     }
     let own = Selection::by_name("", &node.name);
     let mut informer = FilterInformer {
@@ -101,7 +97,7 @@ pub async fn run(
         cache: cache.clone(),
         settings,
         facts: Facts::clone(&inputs.get().facts),
-        config: lister::observe(&cache, config_maps(), config).await,
+        config: lister::observe(&cache, config_maps, config).await,
         node_object: lister::observe(&cache, Resource::nodes(), own).await,
         pool: None,
     };
@@ -182,7 +178,7 @@ impl FilterInformer {
                 items(source, "/status/nodes").chain(in_bucket)
             });
             let names = names.filter_map(Value::as_str).map(String::from);
-            self.facts.pool_nodes = (!sources.is_empty()).then(|| BTreeSet::from_iter(names));
+            self.facts.pool_nodes = (!sources.is_empty()).then(|| names.collect());
         }
     }
 
@@ -190,16 +186,11 @@ impl FilterInformer {
         let query = (pool.as_deref()).and_then(|pool| self.settings.pool_source.query(pool));
         (self.pool, self.facts.pool, self.facts.pool_nodes) = (None, pool, None);
         if let Some((resource, selection)) = query {
-            let (cache, mut task) = (self.cache.clone(), JoinSet::new());
-            task.spawn(lister::keep_followed(
-                cache,
-                resource.clone(),
-                selection.clone(),
-            ));
-            self.pool = Some((
-                lister::observe(&self.cache, resource, selection).await,
-                task,
-            ));
+            let follow =
+                lister::keep_followed(self.cache.clone(), resource.clone(), selection.clone());
+            let task = JoinSet::from_iter([follow]);
+            let lister = lister::observe(&self.cache, resource, selection).await;
+            self.pool = Some((lister, task));
         }
     }
 

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use hyper::Response;
 use serde::{Deserialize, Serialize};
 
-use super::resync::ClientState;
-use super::{Reader, Renderer};
+use super::ClientState;
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::{ListHeader, ListMeta};
@@ -66,53 +64,41 @@ struct Writer {
     done: bool,
 }
 
-impl Renderer {
-    /// `None` if the rows cannot be read.
-    pub async fn list(
-        self: &Arc<Self>,
-        reader: &Reader,
-        list: &List,
-        mut listing: Listing,
-        place: Option<&ContinueToken>,
-    ) -> Option<Response<Body>> {
-        let content = listing.content.clone();
-        let (asked, header) = (&list.collection, &content.head.header);
-        let version = place
-            .as_ref()
-            .map_or(content.head.version, |place| place.version);
-        // A Table's rows go through no filter, and keep their selector.
-        let selector = listing.selector.take_if(|_| !header.is_table());
-        let mut client = self.client_state(reader, asked, header, selector).await;
-        if let Some(client) = client.as_mut().filter(|_| place.is_some()) {
-            client.resume(version);
-        }
-        let mut writer = Writer {
-            listing,
-            client,
-            version,
-            prefix: (header.kind != "PartialObjectMetadataList").then(|| header.item_prefix()),
-            after: place.as_ref().map(|place| place.after.as_str().into()),
-            limit: list.limit.unwrap_or(u64::MAX),
-            sent: 0,
-            remaining: place.as_ref().and_then(|place| place.remaining),
-            first: None,
-            done: false,
-        };
-        let begin = async {
-            if list.limit.is_some() && place.is_none() && !asked.selection.has_selectors() {
-                writer.remaining = writer.count().await?;
-            }
-            writer.piece(header.opening().into_bytes()).await
-        };
-        match begin.await {
-            Ok(first) => writer.first = Some(first),
-            Err(cause) => {
-                writer.listing.store_failed(cause);
-                return None;
-            }
-        }
-        Some(super::respond(&content, super::body(writer, Writer::next)))
+/// `None` if the rows cannot be read.
+pub async fn body(
+    list: &List,
+    listing: Listing,
+    mut client: Option<Box<ClientState>>,
+    place: Option<&ContinueToken>,
+) -> Option<Body> {
+    let header = listing.content.head.header.clone();
+    let version = place.map_or(listing.content.head.version, |place| place.version);
+    if let (Some(client), Some(_)) = (&mut client, place) {
+        client.resume(version);
     }
+    let mut writer = Writer {
+        listing,
+        client,
+        version,
+        prefix: (header.kind != "PartialObjectMetadataList").then(|| header.item_prefix()),
+        after: place.map(|place| place.after.as_str().into()),
+        limit: list.limit.unwrap_or(u64::MAX),
+        sent: 0,
+        remaining: place.and_then(|place| place.remaining),
+        first: None,
+        done: false,
+    };
+    let begin = async {
+        let is_first_page = list.limit.is_some() && place.is_none();
+        if is_first_page && !list.collection.selection.has_selectors() && !writer.may_hide() {
+            writer.remaining = Some(writer.listing.rows.count().await?);
+        }
+        writer.piece(header.opening().into_bytes()).await
+    };
+    let first = begin.await;
+    let first = first.inspect_err(|cause| writer.listing.store_failed(*cause));
+    writer.first = Some(first.ok()?);
+    Some(super::body(writer, Writer::next))
 }
 
 impl Writer {
@@ -128,28 +114,35 @@ impl Writer {
         Ok(Some((piece, self)))
     }
 
-    /// `None` if a filter may hide some.
-    async fn count(&self) -> Result<Option<u64>, StoreError> {
-        if self
-            .client
-            .as_ref()
-            .is_some_and(|client| client.transform().is_filtered(client.inputs()))
-        {
-            return Ok(None);
+    /// Whether a filter may hide some rows.
+    fn may_hide(&self) -> bool {
+        (self.client.as_ref()).is_some_and(|client| client.transform.is_filtered(&client.inputs))
+    }
+
+    /// Ends a page that another will follow.
+    fn turn_page(&self) -> ListMeta {
+        self.listing.keep_for_paging();
+        let place = ContinueToken {
+            state: self.listing.content.rows.id(),
+            version: self.version,
+            after: self.after.as_deref().unwrap_or_default().into(),
+            remaining: self.remaining.map(|count| count.saturating_sub(self.sent)),
+            shared: (self.client.as_ref()).is_some_and(|it| it.transform.is_of_shared_view()),
+        };
+        ListMeta {
+            continue_token: Some(place.token()),
+            remaining_item_count: place.remaining,
+            ..ListMeta::at(self.version)
         }
-        self.listing.rows.count().await.map(Some)
     }
 
     async fn piece(&mut self, mut out: Vec<u8>) -> Result<Bytes, StoreError> {
         let rows = self.listing.rows.after(self.after.as_deref()).await?;
         out.reserve(rows.iter().map(|row| row.value.len() + 1).sum());
-        self.done = rows.is_empty();
-        let mut metadata = ListMeta::at(self.version);
+        let mut end = rows.is_empty().then(|| ListMeta::at(self.version));
         for row in rows {
             let shown = match &self.client {
-                Some(client) => client
-                    .transform()
-                    .show(client.inputs(), &row.key, &row.value),
+                Some(client) => client.show(&row),
                 None => (self.listing.selector.as_ref())
                     .is_none_or(|selector| selector.matches_row(&row.key, &row.value))
                     .then(|| row.value[..].into()),
@@ -159,33 +152,14 @@ impl Writer {
                 continue;
             };
             if self.sent == self.limit {
-                self.listing.keep_for_paging();
-                metadata.remaining_item_count = self
-                    .remaining
-                    .map(|remaining| remaining.saturating_sub(self.sent));
-                let after = self.after.as_deref().unwrap_or_default().into();
-                let place = ContinueToken {
-                    state: self.listing.content.rows.id(),
-                    version: self.version,
-                    after,
-                    remaining: metadata.remaining_item_count,
-                    shared: self
-                        .client
-                        .as_ref()
-                        .is_some_and(|client| client.transform().is_of_shared_view()),
-                };
-                metadata.continue_token = Some(place.token());
-                self.done = true;
+                end = Some(self.turn_page());
                 break;
             }
             if self.sent > 0 {
                 out.push(b',');
             }
-            match self
-                .prefix
-                .as_ref()
-                .and_then(|prefix| shown.strip_prefix(prefix.as_bytes()))
-            {
+            let prefix = self.prefix.as_ref();
+            match prefix.and_then(|prefix| shown.strip_prefix(prefix.as_bytes())) {
                 Some(bare) => {
                     out.push(b'{');
                     out.extend_from_slice(bare);
@@ -195,10 +169,11 @@ impl Writer {
             self.sent += 1;
             self.after = Some(row.key);
         }
-        if self.done {
-            self.client
-                .iter()
-                .for_each(|client| client.checkpoint(self.version));
+        if let Some(metadata) = end {
+            self.done = true;
+            if let Some(client) = &self.client {
+                client.checkpoint(self.version);
+            }
             out.extend_from_slice(ListHeader::closing(&metadata).as_bytes());
             out.push(b'\n');
         }

@@ -13,10 +13,10 @@ mod warning;
 mod watch;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::TryStreamExt;
 use hyper::Response;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, WARNING};
 use tokio::sync::watch::Receiver;
@@ -27,24 +27,23 @@ pub use transform::Reader;
 pub use warning::Warnings;
 
 use crate::api::body::{Body, BodyError, Reply};
-use crate::api::list::ListHeader;
 use crate::api::media_type::MediaType;
 use crate::api::path::Target;
-use crate::api::request::Collection;
-use crate::api::selector::Selector;
+use crate::api::request::{Collection, List, Watch};
 use crate::api::{JSON, object};
-use crate::cache::{Cache, Content};
+use crate::cache::{Cache, Content, Listing, Watcher};
 use crate::node::Node;
 use filter::{Facts, Filter};
 use inputs::{CurrentInputs, Inputs, Loaded};
 use relay::Relay;
-use resync::{ClientState, Shared};
+use resync::{Checkpoints, ClientState};
 use slices::SliceIndex;
 use transform::Transform;
 
 #[derive(Default)]
 pub struct Settings {
-    pub filters: BTreeSet<Filter>,
+    /// In the order of [`Filter`].
+    pub filters: Vec<Filter>,
     /// Of the ConfigMap that adds clients to the filters.
     pub namespace: String,
     /// If there is none, the Node's label tells.
@@ -66,7 +65,8 @@ pub struct PodListener {
 
 pub struct Renderer {
     inputs: Arc<CurrentInputs>,
-    shared: Arc<Shared>,
+    slices: Arc<SliceIndex>,
+    checkpoints: Checkpoints,
 }
 
 impl Renderer {
@@ -86,8 +86,9 @@ impl Renderer {
         let informer = informer::run(node, cache, inputs.clone(), settings, listener);
         tokio::spawn(informer);
         Arc::new(Self {
-            shared: Shared::new(inputs.clone(), slices),
             inputs,
+            slices,
+            checkpoints: Checkpoints::default(),
         })
     }
 
@@ -118,16 +119,32 @@ impl Renderer {
         (transform.is_active(&inputs)).then(|| Relay::new(transform, inputs))
     }
 
-    /// `None` if the rows of a view with this header go out as they are stored.
-    async fn client_state(
-        &self,
+    /// `None` if the rows cannot be read.
+    pub async fn list(
+        self: &Arc<Self>,
         reader: &Reader,
-        asked: &Collection,
-        header: &ListHeader,
-        selector: Option<Selector>,
-    ) -> Option<Box<ClientState>> {
-        let transform = Transform::of(reader, asked, selector).filter(|_| !header.is_table())?;
-        Some(ClientState::new(self.shared.clone(), transform, reader, asked).await)
+        list: &List,
+        mut listing: Listing,
+        place: Option<&ContinueToken>,
+    ) -> Option<Response<Body>> {
+        let content = listing.content.clone();
+        let client = ClientState::new(self, reader, &list.collection, &mut listing).await;
+        let body = list::body(list, listing, client, place).await?;
+        Some(respond(&content, body))
+    }
+
+    pub async fn watch(
+        self: &Arc<Self>,
+        reader: &Reader,
+        watch: &Watch,
+        watcher: Watcher,
+        mut listing: Listing,
+    ) -> Response<Body> {
+        let deadline = watch::deadline(watch);
+        let client = ClientState::new(self, reader, &watch.collection, &mut listing).await;
+        let content = listing.content.clone();
+        let body = watch::body(watch, watcher, listing, client, deadline);
+        respond(&content, body)
     }
 }
 
@@ -138,26 +155,19 @@ where
     S: Send + 'static,
     F: Future<Output = Result<Option<(bytes::Bytes, S)>, BodyError>> + Send + 'static,
 {
-    use futures_util::TryStreamExt;
     let frames = futures_util::stream::try_unfold(state, next).map_ok(hyper::body::Frame::data);
     Body::new(http_body_util::StreamBody::new(frames))
 }
 
 fn respond(content: &Content, body: Body) -> Response<Body> {
     let mut response = Response::new(body);
-    response
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
     if let Some(stale) = content.stale {
         response.extensions_mut().insert(stale);
     }
-    for warning in content
-        .head
-        .warnings
-        .iter()
-        .filter_map(|warning| warning.parse().ok())
-    {
-        response.headers_mut().append(WARNING, warning);
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    for warning in content.head.warnings.iter().flat_map(|text| text.parse()) {
+        headers.append(WARNING, warning);
     }
     response
 }

@@ -3,17 +3,19 @@
 //! Such objects are sent again. Ending the watch with 410 would do too, but a client backs off
 //! further after each, and an offline boot brings many changes in a few seconds.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{CurrentInputs, Facts, Inputs, Reader, SliceIndex, Transform};
+use super::{Facts, Inputs, Reader, Renderer, Transform};
 use crate::api::Version;
 use crate::api::path::Resource;
 use crate::api::request::Collection;
 use crate::api::watch::write_event;
+use crate::cache::Listing;
 use crate::node::CowMap;
 use crate::store::{Row, Snapshot, StoreError};
 
@@ -21,30 +23,14 @@ const CHECKPOINTS: usize = 64;
 /// With more changes than this at once, a scan is cheaper than looking each up.
 const MAX_LOOKUPS: usize = 128;
 
-/// What all clients' states use.
-pub struct Shared {
-    inputs: Arc<CurrentInputs>,
-    slices: Arc<SliceIndex>,
-    /// The inputs with which recent lists and watches ended, for the watch that resumes from each.
-    checkpoints: Mutex<VecDeque<((u64, Version), Inputs)>>,
-}
-
-impl Shared {
-    pub fn new(inputs: Arc<CurrentInputs>, slices: Arc<SliceIndex>) -> Arc<Self> {
-        let checkpoints = Mutex::default();
-        Arc::new(Self {
-            inputs,
-            slices,
-            checkpoints,
-        })
-    }
-}
+/// The inputs with which recent lists and watches ended, for the watch that resumes from each.
+pub type Checkpoints = Mutex<VecDeque<((u64, Version), Inputs)>>;
 
 /// One request's transform, and the inputs with which its client has been shown objects.
 pub struct ClientState {
-    shared: Arc<Shared>,
-    transform: Transform,
-    inputs: Inputs,
+    renderer: Arc<Renderer>,
+    pub transform: Transform,
+    pub inputs: Inputs,
     /// The client may have been shown objects with other inputs.
     in_doubt: bool,
     /// Tells this client's query from others.
@@ -52,37 +38,40 @@ pub struct ClientState {
 }
 
 impl ClientState {
+    /// Takes the listing's selector. `None` if the rows go out as they are stored.
     pub async fn new(
-        shared: Arc<Shared>,
-        transform: Transform,
+        renderer: &Arc<Renderer>,
         reader: &Reader,
         asked: &Collection,
-    ) -> Box<Self> {
+        listing: &mut Listing,
+    ) -> Option<Box<Self>> {
+        // A Table's rows go through no filter, and keep their selector.
+        if listing.content.head.header.is_table() {
+            return None;
+        }
+        let transform = Transform::of(reader, asked, listing.selector.take())?;
         let mut query = DefaultHasher::new();
         (&reader.caller.identity, &reader.name).hash(&mut query);
         (&asked.resource, &asked.selection).hash(&mut query);
-        Box::new(Self {
-            inputs: shared.inputs.loaded(transform.needs()).await,
-            shared,
+        Some(Box::new(Self {
+            inputs: renderer.inputs.loaded(transform.needs()).await,
+            renderer: renderer.clone(),
             transform,
             in_doubt: false,
             query: query.finish(),
-        })
+        }))
     }
 
-    pub fn transform(&self) -> &Transform {
-        &self.transform
-    }
-
-    pub fn inputs(&self) -> &Inputs {
-        &self.inputs
+    /// `None` if the client does not see it at all.
+    pub fn show<'a>(&self, row: &'a Row) -> Option<Cow<'a, [u8]>> {
+        self.transform.show(&self.inputs, &row.key, &row.value)
     }
 
     /// Notes that the client has been shown everything up to a version. If it is in doubt, nothing
     /// is noted, so that its next watch sends again every object that the transform could change.
     pub fn checkpoint(&self, version: Version) {
         if !self.in_doubt {
-            let mut checkpoints = self.shared.checkpoints.lock();
+            let mut checkpoints = self.renderer.checkpoints.lock();
             checkpoints.truncate(CHECKPOINTS - 1);
             checkpoints.push_front(((self.query, version), self.inputs.clone()));
         }
@@ -91,7 +80,7 @@ impl ClientState {
     /// For a client that already has the objects, or with a continue token, some of them.
     pub fn resume(&mut self, version: Version) {
         let mut found = Vec::new();
-        self.shared.checkpoints.lock().retain(|(key, inputs)| {
+        self.renderer.checkpoints.lock().retain(|(key, inputs)| {
             let ours = *key == (self.query, version);
             found.extend(ours.then(|| inputs.clone()));
             !ours
@@ -106,17 +95,13 @@ impl ClientState {
 
     /// Returns the present inputs, once the client's may be out of date. Safe to cancel.
     pub async fn outdated(&self) -> Inputs {
-        let (transform, first) = (&self.transform, self.shared.inputs.first());
+        let (transform, first) = (&self.transform, self.renderer.inputs.first());
+        let is_active = |inputs: &Inputs| transform.is_active(inputs);
         let matter = |now: &Inputs| {
-            let active = || {
-                [now]
-                    .into_iter()
-                    .chain(first)
-                    .any(|it| transform.is_active(it))
-            };
-            transform.differs(&self.inputs, now) || (self.in_doubt && active())
+            transform.differs(&self.inputs, now)
+                || (self.in_doubt && (is_active(now) || first.is_some_and(is_active)))
         };
-        self.shared.inputs.until(matter).await
+        self.renderer.inputs.until(matter).await
     }
 
     /// The keys of the objects that may now be shown differently, in order. `None` if any may.
@@ -125,7 +110,7 @@ impl ClientState {
         now: &Inputs,
         rows: &Snapshot,
     ) -> Result<Option<Vec<Arc<str>>>, StoreError> {
-        let (old, resource) = (&self.inputs, self.transform.resource());
+        let (old, resource) = (&self.inputs, &self.transform.resource);
         let only_services_changed = Facts {
             topologies: now.facts.topologies.clone(),
             always_ready: now.facts.always_ready.clone(),
@@ -148,12 +133,12 @@ impl ClientState {
             match services.len() + pods.len() {
                 0 => {}
                 1..=MAX_LOOKUPS if is_indexed => {
-                    keys = self.shared.slices.find(rows, &services, &pods).await?;
+                    keys = self.renderer.slices.find(rows, &services, &pods).await?;
                 }
                 _ => return Ok(None),
             }
         }
-        keys.sort();
+        keys.sort_unstable();
         keys.dedup();
         Ok(Some(keys.into_iter().map(Arc::from).collect()))
     }
@@ -161,7 +146,7 @@ impl ClientState {
     /// Writes the event that brings one object up to date, if it needs one.
     pub fn resync(&self, now: &Inputs, row: &Row, out: &mut Vec<u8>) {
         let (transform, key, json) = (&self.transform, &*row.key, &row.value[..]);
-        let first = self.shared.inputs.first().filter(|_| self.in_doubt);
+        let first = self.renderer.inputs.first().filter(|_| self.in_doubt);
         let mut candidates = [now, &self.inputs].into_iter().chain(first);
         if !candidates.any(|it| transform.concerns(it, key, json)) || !transform.selects(key, json)
         {

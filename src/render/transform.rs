@@ -28,11 +28,8 @@ pub struct Reader {
 impl Reader {
     /// The User-Agent up to its version.
     pub fn name_in(head: &Parts) -> String {
-        let agent = head.headers.get(USER_AGENT);
-        let agent = agent
-            .and_then(|agent| agent.to_str().ok())
-            .unwrap_or("unnamed");
-        let name = agent.chars().take_while(|&c| c != '/');
+        let agent = head.headers.get(USER_AGENT).and_then(|it| it.to_str().ok());
+        let name = agent.unwrap_or("unnamed").chars().take_while(|&c| c != '/');
         name.take(MAX_NAME_CHARS).collect()
     }
 
@@ -42,7 +39,7 @@ impl Reader {
 }
 
 pub struct Transform {
-    resource: Resource,
+    pub resource: Resource,
     client: String,
     kubelet: bool,
     get: bool,
@@ -79,10 +76,6 @@ impl Transform {
     pub fn of_get(reader: &Reader, target: &Target) -> Option<Self> {
         let of_list = Self::new(reader, &target.resource, Some(&target.name), None);
         of_list.map(|it| Self { get: true, ..it })
-    }
-
-    pub fn resource(&self) -> &Resource {
-        &self.resource
     }
 
     pub fn needs(&self) -> Loaded {
@@ -136,11 +129,13 @@ impl Transform {
 
     /// `None` if the client does not see it at all.
     pub fn show<'a>(&self, inputs: &Inputs, key: &str, json: &'a [u8]) -> Option<Cow<'a, [u8]>> {
-        self.selects(key, json).then_some(())?;
-        let parsed = self
-            .concerns(inputs, key, json)
-            .then(|| serde_json::from_slice(json));
-        let Some(Ok(stored @ Value::Object(_))) = parsed else {
+        if !self.selects(key, json) {
+            return None;
+        }
+        if !self.concerns(inputs, key, json) {
+            return Some(json.into());
+        }
+        let Ok(stored @ Value::Object(_)) = serde_json::from_slice(json) else {
             return Some(json.into());
         };
         let mut shown = stored.clone();
@@ -149,11 +144,10 @@ impl Transform {
             "endpointslices" => overlay::correct_slice(inputs, key, json, &mut shown),
             _ => {}
         }
+        let facts = &inputs.facts;
         for filter in self.filters(inputs) {
-            if filter.concerns(&inputs.facts, key, json) {
-                filter
-                    .apply(&inputs.facts, key, json, &mut shown)
-                    .then_some(())?;
+            if filter.concerns(facts, key, json) && !filter.apply(facts, key, json, &mut shown) {
+                return None;
             }
         }
         if shown == stored {
@@ -161,10 +155,8 @@ impl Transform {
         }
         // kubelet compares contents, and names the versions of its pods to the server.
         if !self.kubelet {
-            let content = shown.to_string();
-            set_version(&mut shown, |real| {
-                invented::version(real, content.as_bytes())
-            });
+            let content = shown.to_string().into_bytes();
+            set_version(&mut shown, |real| invented::version(real, &content));
         }
         Some(shown.to_string().into_bytes().into())
     }

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::Response;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::resync::ClientState;
-use super::{Inputs, Reader, Renderer};
+use super::{ClientState, Inputs};
 use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::ListHeader;
@@ -62,48 +60,41 @@ struct WatchStream {
     deadline: Pin<Box<Sleep>>,
 }
 
-impl Renderer {
-    pub async fn watch(
-        self: &Arc<Self>,
-        reader: &Reader,
-        watch: &Watch,
-        watcher: Watcher,
-        listing: Listing,
-    ) -> Response<Body> {
-        let Listing {
-            content,
-            rows,
-            selector,
-            ..
-        } = listing;
-        let (began, asked) = (Instant::now(), &watch.collection);
-        let header = content.head.header.clone();
-        let mut client = self.client_state(reader, asked, &header, selector).await;
-        if let (Some(client), Start::After(version)) = (&mut client, watch.start) {
-            client.resume(version);
-        }
-        let bookmarks = watch.bookmarks && !header.is_table();
-        let stage = match watch.start {
-            Start::State { end_marked, .. } => {
-                let end_marked = end_marked && bookmarks;
-                Stage::rows(rows, Purpose::State { end_marked })
-            }
-            Start::After(_) | Start::Now(_) => Stage::Events,
-        };
-        let lasts = watch
-            .timeout
-            .unwrap_or_else(|| DEFAULT_TIMEOUT.mul_f64(1.0 + fastrand::f64()));
-        let watcher = WatchStream {
-            watcher,
-            header,
-            stage,
-            client,
-            resync_at: None,
-            bookmarks,
-            deadline: Box::pin(sleep_until(began + lasts)),
-        };
-        super::respond(&content, super::body(Box::new(watcher), WatchStream::next))
+/// When a watch that begins now is to end.
+pub fn deadline(watch: &Watch) -> Instant {
+    let default = || DEFAULT_TIMEOUT.mul_f64(1.0 + fastrand::f64());
+    Instant::now() + watch.timeout.unwrap_or_else(default)
+}
+
+pub fn body(
+    watch: &Watch,
+    watcher: Watcher,
+    listing: Listing,
+    mut client: Option<Box<ClientState>>,
+    deadline: Instant,
+) -> Body {
+    if let (Some(client), Start::After(version)) = (&mut client, watch.start) {
+        client.resume(version);
     }
+    let header = listing.content.head.header.clone();
+    let bookmarks = watch.bookmarks && !header.is_table();
+    let stage = match watch.start {
+        Start::State { end_marked, .. } => {
+            let end_marked = end_marked && bookmarks;
+            Stage::rows(listing.rows, Purpose::State { end_marked })
+        }
+        Start::After(_) | Start::Now(_) => Stage::Events,
+    };
+    let stream = WatchStream {
+        watcher,
+        header,
+        stage,
+        client,
+        resync_at: None,
+        bookmarks,
+        deadline: Box::pin(sleep_until(deadline)),
+    };
+    super::body(Box::new(stream), WatchStream::next)
 }
 
 impl Stage {
@@ -163,10 +154,10 @@ impl WatchStream {
 
     fn leaves_alone(&self, event: &Event) -> bool {
         self.client.as_ref().is_none_or(|client| {
-            let (transform, key, json) = (client.transform(), &event.key, &event.object);
+            let (transform, key, json) = (&client.transform, &event.key, &event.object);
             self.watcher.previous(event.version).is_none()
                 && transform.selects(key, json)
-                && !transform.concerns(client.inputs(), key, json)
+                && !transform.concerns(&client.inputs, key, json)
         })
     }
 
@@ -179,12 +170,8 @@ impl WatchStream {
                 continue;
             };
             let previous = self.watcher.previous(event.version);
-            changed |= client.transform().write_event_for(
-                client.inputs(),
-                event,
-                previous.as_deref(),
-                out,
-            );
+            let (transform, inputs) = (&client.transform, &client.inputs);
+            changed |= transform.write_event_for(inputs, event, previous.as_deref(), out);
         }
         // Its version may be invented, and must not be where the client takes up.
         if changed {
@@ -206,16 +193,14 @@ impl WatchStream {
             return Ok(());
         }
         let keys = client.affected(&now, &rows).await?;
-        let (at, sent) = (head.version, false);
-        self.stage = Stage::rows(
-            Candidates::new(rows, client.transform().namespace(), keys),
-            Purpose::Resync {
-                now,
-                at,
-                stale,
-                sent,
-            },
-        );
+        let rows = Candidates::new(rows, client.transform.namespace(), keys);
+        let resync = Purpose::Resync {
+            now,
+            at: head.version,
+            stale,
+            sent: false,
+        };
+        self.stage = Stage::rows(rows, resync);
         Ok(())
     }
 
@@ -229,11 +214,7 @@ impl WatchStream {
         for row in &rows {
             let shown = match (&self.client, &pass.purpose) {
                 (None, _) => Some(self.header.alone(&row.value, version)),
-                (Some(client), Purpose::State { .. }) => {
-                    client
-                        .transform()
-                        .show(client.inputs(), &row.key, &row.value)
-                }
+                (Some(client), Purpose::State { .. }) => client.show(row),
                 (Some(client), Purpose::Resync { now, .. }) => {
                     client.resync(now, row, out);
                     None
@@ -248,9 +229,9 @@ impl WatchStream {
             }
             Purpose::Resync { sent, .. } if !rows.is_empty() => *sent |= !out.is_empty(),
             Purpose::Resync { now, at, sent, .. } => {
-                self.client
-                    .iter_mut()
-                    .for_each(|client| client.resynced(now.clone()));
+                if let Some(client) = &mut self.client {
+                    client.resynced(now.clone());
+                }
                 if *sent {
                     self.watcher.rewind(*at);
                     self.bookmark(out);

@@ -7,7 +7,7 @@ mod services;
 mod topology;
 mod trust;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::ops::Range;
 
@@ -23,7 +23,7 @@ use crate::node::CowMap;
 type Names = &'static [&'static str];
 
 /// They run in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
 #[value(rename_all = "lower")]
 pub enum Filter {
     MasterService,
@@ -41,9 +41,10 @@ pub enum Filter {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Facts {
     pub node: String,
-    pub enabled: BTreeSet<Filter>,
+    /// In the order in which they run.
+    pub enabled: Vec<Filter>,
     /// Those that the cluster's ConfigMap adds to a filter's own.
-    pub clients: BTreeMap<Filter, Vec<String>>,
+    pub clients: HashMap<Filter, Vec<String>>,
     /// Where pods reach the agent, once they can.
     pub listener: Option<SocketAddr>,
     /// The certificate that they verify it with, as PEM.
@@ -58,7 +59,7 @@ pub struct Facts {
     pub all_trust: bool,
     pub pool: Option<String>,
     /// `None` if they could not be found out.
-    pub pool_nodes: Option<BTreeSet<String>>,
+    pub pool_nodes: Option<HashSet<String>>,
     /// By the Service's key; only those that have one.
     pub topologies: CowMap<Topology>,
     /// The Services with `publishNotReadyAddresses`.

@@ -5,7 +5,7 @@ use super::*;
 fn facts() -> Facts {
     Facts {
         node: "a".into(),
-        enabled: Filter::value_variants().iter().copied().collect(),
+        enabled: Filter::value_variants().into(),
         listener: "169.254.2.1:10268".parse().ok(),
         authority: Some("OURS\n".into()),
         all_trust: true,
@@ -35,7 +35,7 @@ fn nobody_is_sent_to_a_listener_that_they_would_not_trust() {
         |facts| facts.authority = None,
         |facts| facts.listener = None,
         |facts| facts.listener = "[fd00::2:1]:10268".parse().ok(),
-        |facts| _ = facts.enabled.remove(&Filter::RootCa),
+        |facts| facts.enabled.retain(|filter| *filter != Filter::RootCa),
     ];
     for spoil in spoilers {
         let mut facts = facts();
