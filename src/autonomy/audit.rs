@@ -1,6 +1,6 @@
 //! Compares what a reboot would need with what is on flash.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +8,12 @@ use tokio::sync::Mutex;
 use tokio::sync::watch::Receiver;
 use tokio::time::Instant;
 
-use super::{Note, Notes};
+use super::{Context, Note};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
-use crate::auth::Auth;
-use crate::cache::{Cache, NotStored, lister, persisted};
-use crate::node::{Kind, Node, Pod, PodList, ReadBack, Reference};
-use crate::store::{Durability, Store, Tier};
+use crate::cache::{NotStored, lister, persisted};
+use crate::node::{Kind, Pod, PodList, ReadBack, Reference};
+use crate::store::{Durability, Tier};
 
 /// An object is read back when it has changed, and this often, since flash also rots at rest.
 const REREAD_INTERVAL: Duration = Duration::from_secs(600);
@@ -41,8 +40,8 @@ pub enum Cause {
 pub struct Missing {
     pub what: String,
     pub reference: Option<Reference>,
-    /// The pods that need it; none if all do.
-    pub pods: BTreeSet<String>,
+    /// The pods that need it, in order; none if all do.
+    pub pods: Vec<String>,
     /// Whether a container of one of them has ever started.
     pub has_run: bool,
     pub cause: Cause,
@@ -53,7 +52,7 @@ impl Missing {
         Self {
             what: what.into(),
             reference: None,
-            pods: BTreeSet::new(),
+            pods: Vec::new(),
             has_run: false,
             cause,
         }
@@ -98,11 +97,7 @@ pub struct Audit {
 }
 
 pub struct Auditor {
-    node: Arc<Node>,
-    store: Store,
-    cache: Arc<Cache>,
-    auth: Arc<Auth>,
-    notes: Notes,
+    context: Arc<Context>,
     memory: Mutex<Memory>,
 }
 
@@ -117,27 +112,14 @@ struct Memory {
 }
 
 impl Auditor {
-    pub fn new(
-        node: Arc<Node>,
-        store: Store,
-        cache: Arc<Cache>,
-        auth: Arc<Auth>,
-        notes: Notes,
-    ) -> Self {
+    pub fn new(context: Arc<Context>) -> Self {
         let memory = Mutex::new(Memory {
-            pods: node.pods.subscribe(),
+            pods: context.node.pods.subscribe(),
             complete_at: None,
             reread_at: Instant::now(),
             distrusts_disk: false,
         });
-        Self {
-            node,
-            store,
-            cache,
-            auth,
-            notes,
-            memory,
-        }
+        Self { context, memory }
     }
 
     pub async fn distrust_disk(&self, distrusts: bool) {
@@ -146,31 +128,34 @@ impl Auditor {
 
     /// With `thorough`, nothing is taken from an earlier audit.
     pub async fn audit(&self, thorough: bool) -> Audit {
-        self.cache.loaded().await;
-        self.cache.startup.released(Tier::Bulk).await;
-        self.notes.loaded().await;
+        let Context {
+            node, store, cache, ..
+        } = &*self.context;
+        cache.loaded().await;
+        cache.startup.released(Tier::Bulk).await;
+        self.context.notes.loaded().await;
         let mut memory = self.memory.lock().await;
-        let revision = self.store.revision();
+        let revision = store.revision();
 
-        let slowness = || (self.store.slowness(PROBATION)).filter(|_| memory.distrusts_disk);
-        let mut problem = self.store.problem().await.or_else(slowness);
-        if problem.is_none() && !self.cache.cluster.is_this_cluster().await {
+        let slowness = || store.slowness(PROBATION).filter(|_| memory.distrusts_disk);
+        let mut problem = store.problem().await.or_else(slowness);
+        if problem.is_none() && !cache.cluster.is_this_cluster().await {
             problem = Some("it may belong to another cluster".into());
         }
         let mut missing =
             Vec::from_iter(problem.map(|it| Missing::new("the store", Cause::Disk(it))));
 
-        let (list, lister) = self.node.pods.sync().await;
-        let all_parsed = self.node.pods.all_parsed();
+        let (list, lister) = node.pods.sync().await;
+        let all_parsed = node.pods.all_parsed();
         let pod_list = match list {
             PodList::Unreadable(cause) => Err(Some(cause.to_string())),
             PodList::Read if !all_parsed => Err(Some("a pod in it cannot be read".into())),
             _ => lister.persisted(),
         };
-        let services = lister::now(&self.cache, Resource::services(), Selection::default());
+        let services = lister::now(cache, Resource::services(), Selection::default());
         missing.extend(self.not_stored("the list of this node's pods", pod_list));
         missing.extend(self.not_stored("the list of Services", services.persisted()));
-        let mut pods = self.node.pods.all();
+        let mut pods = node.pods.all();
         pods.retain(|pod| list != PodList::Absent && pod.starts_at_boot());
 
         let reread = thorough || memory.reread_at <= Instant::now();
@@ -180,8 +165,8 @@ impl Auditor {
                 memory.reread_at = Instant::now() + REREAD_INTERVAL;
             }
             memory.complete_at = None;
-            let what = format!("Node {}", self.node.name);
-            missing.extend(match persisted::node(&self.cache).await {
+            let what = format!("Node {}", node.name);
+            missing.extend(match persisted::node(cache).await {
                 Ok(None) => Some(Missing::new(&what, Cause::Absent)),
                 stored => self.not_stored(&what, stored.map(drop)),
             });
@@ -203,21 +188,22 @@ impl Auditor {
             Cause::Failed(reason) => Some((&item.what[..], Note::Missing(reason.clone()))),
             _ => None,
         });
+        let notes = &self.context.notes;
         let mut changed = false;
-        self.notes.retain(|what, note| {
+        notes.retain(|what, note| {
             let is_reason = matches!(note, Note::Missing(_));
             let stays = !is_reason || !all || reasons.clone().any(|reason| reason.0 == what);
             changed |= !stays;
             stays
         });
         for (what, note) in reasons {
-            if self.notes.read(|notes| notes.get(what) != Some(&note)) {
-                self.notes.insert_with(what, note, Durability::Now);
+            if notes.read(|notes| notes.get(what) != Some(&note)) {
+                notes.insert_with(what, note, Durability::Now);
                 changed = true;
             }
         }
         if changed {
-            self.notes.commit().await;
+            notes.commit().await;
         }
     }
 
@@ -226,7 +212,7 @@ impl Auditor {
     }
 
     fn cause(&self, what: &str, reason: NotStored) -> Cause {
-        let remembered = || match self.notes.read(|notes| notes.get(what).cloned()) {
+        let remembered = || match self.context.notes.read(|notes| notes.get(what).cloned()) {
             Some(Note::Missing(reason)) => Some(reason),
             _ => None,
         };
@@ -252,8 +238,11 @@ impl Auditor {
                             let item = Missing::new(&what, cause.clone());
                             missing.insert(at, Missing { reference, ..item });
                         }
-                        missing[at].pods.insert(pod.key.clone());
-                        missing[at].has_run |= !pod.starts.is_empty();
+                        let item = &mut missing[at];
+                        if item.pods.last() != Some(&pod.key) {
+                            item.pods.push(pod.key.clone());
+                        }
+                        item.has_run |= !pod.starts.is_empty();
                     }
                 }
             }
@@ -263,14 +252,14 @@ impl Auditor {
 
     /// What something that is on flash refers to.
     async fn look_for(&self, reference: &Reference, reread: bool) -> Result<Vec<Reference>, Cause> {
-        let (cache, graph) = (&self.cache, &self.node.graph);
+        let (cache, graph) = (&self.context.cache, &self.context.node.graph);
         let not_stored = |reason: NotStored| {
             let reason = reason.or_else(|| graph.lock().refusal(reference));
             self.cause(&reference.to_string(), reason)
         };
         let Some((kind, object)) = reference.target() else {
             let key = reference.token().map(|it| it.key()).unwrap_or_default();
-            let is_stored = self.auth.tokens.has_stored(&key).await;
+            let is_stored = self.context.auth.tokens.has_stored(&key).await;
             return is_stored.then(Vec::new).ok_or_else(|| not_stored(None));
         };
         let mut revision = persisted::revision(cache, &object);
@@ -289,7 +278,7 @@ impl Auditor {
                     .map_err(not_stored)?;
                 let (exists, mut edges) = (json.is_some(), Vec::new());
                 if let Some(json) = json {
-                    let read = kind.edges(&json, &self.node.name, cache).await;
+                    let read = kind.edges(&json, &self.context.node.name, cache).await;
                     edges = read.map_err(|_| Cause::Failed("it cannot be read".into()))?;
                 }
                 let found = revision.map(|revision| ReadBack { revision, exists });

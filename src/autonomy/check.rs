@@ -46,7 +46,7 @@ impl Finding {
             ),
         };
         Self {
-            pods: item.pods.iter().cloned().collect(),
+            pods: item.pods.clone(),
             ..Self::new(kind, item.describe(), fix)
         }
     }
@@ -71,9 +71,8 @@ impl Verdict {
     /// For a node on which no manager runs.
     pub fn without_manager(problem: impl Into<String>, fix: &str) -> Self {
         Self {
-            ready: false,
             obstacles: vec![Finding::new("agent", problem, fix)],
-            warnings: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -85,7 +84,7 @@ impl Verdict {
         self
     }
 
-    /// Adds what others have found.
+    /// Adds what others have found, and settles whether it is `ready`.
     pub fn with(mut self, found: Findings) -> Self {
         self.obstacles.extend(found.obstacles);
         self.warnings.extend(found.warnings);
@@ -93,14 +92,8 @@ impl Verdict {
         self
     }
 
-    /// `certificate_expiry` is of the node's own.
-    pub(super) fn of(
-        audit: &Audit,
-        serves_kubelet: bool,
-        node: Option<&NodeObject>,
-        certificate_expiry: Option<SystemTime>,
-        check_pod: impl Fn(&mut Self, &Pod),
-    ) -> Self {
+    /// What concerns the whole node.
+    pub(super) fn of(audit: &Audit, serves_kubelet: bool) -> Self {
         let mut verdict = Self::default();
         for item in &audit.missing {
             let mut finding = Finding::of_missing(item);
@@ -114,21 +107,19 @@ impl Verdict {
             let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
             verdict.add(Finding::new("kubelet", problem, fix), true);
         }
-        (audit.pods.iter()).for_each(|pod| check_pod(&mut verdict, pod));
         verdict
-            .warnings
-            .extend(match node.map(|node| node.autonomy.clone()) {
-                Some(Err(bad)) => {
-                    let fix = "correct the annotation; until then the node is not autonomous";
-                    Some(Finding::new("duration", bad.to_string(), fix))
-                }
-                autonomy => {
-                    let autonomy = autonomy.and_then(Result::ok).unwrap_or_default();
-                    certificate_warning(certificate_expiry, autonomy, SystemTime::now())
-                }
-            });
-        verdict.ready = verdict.obstacles.is_empty();
-        verdict
+    }
+
+    /// `expiry` is of the node's own certificate.
+    pub(super) fn check_duration(&mut self, node: Option<&NodeObject>, expiry: Option<SystemTime>) {
+        let autonomy = node.map_or(Ok(Autonomy::No), |node| node.autonomy.clone());
+        self.warnings.extend(match autonomy {
+            Ok(autonomy) => certificate_warning(expiry, autonomy, SystemTime::now()),
+            Err(bad) => {
+                let fix = "correct the annotation; until then the node is not autonomous";
+                Some(Finding::new("duration", bad.to_string(), fix))
+            }
+        });
     }
 
     /// `bypassing` are its containers that do not use the agent, and `wrote` is what it wrote to as
@@ -199,11 +190,8 @@ fn certificate_warning(
             "the node's certificate expires at {when}, before the autonomy duration would end; after that its pods run on, but it cannot reconnect"
         ),
     };
-    Some(Finding::new(
-        "certificate",
-        problem,
-        "renew it, or have the cluster issue longer ones (--cluster-signing-duration)",
-    ))
+    let fix = "renew it, or have the cluster issue longer ones (--cluster-signing-duration)";
+    Some(Finding::new("certificate", problem, fix))
 }
 
 #[cfg(test)]
@@ -224,11 +212,8 @@ mod tests {
             (Some(99), Autonomy::No, true),
             (None, Autonomy::Forever, false),
         ] {
-            assert_eq!(
-                certificate_warning(expiry.map(at), autonomy, at(100)).is_some(),
-                warned,
-                "{expiry:?} {autonomy:?}"
-            );
+            let warning = certificate_warning(expiry.map(at), autonomy, at(100));
+            assert_eq!(warning.is_some(), warned, "{expiry:?} {autonomy:?}");
         }
     }
 }

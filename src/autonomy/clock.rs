@@ -3,7 +3,6 @@
 use std::time::{Duration, SystemTime};
 
 use super::Finding;
-
 use crate::telemetry::text::timestamp;
 
 /// Signers date a certificate back by this much.
@@ -25,11 +24,9 @@ pub fn warning(
         ),
         _ => return None,
     };
-    Some(Finding::new(
-        "clock",
-        format!("the clock says {}, {problem}", timestamp(now)),
-        "set the time, or let NTP through; the agent needs no restart",
-    ))
+    let problem = format!("the clock says {}, {problem}", timestamp(now));
+    let fix = "set the time, or let NTP through; the agent needs no restart";
+    Some(Finding::new("clock", problem, fix))
 }
 
 #[cfg(test)]

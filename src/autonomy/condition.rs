@@ -10,6 +10,8 @@ use crate::telemetry::text::plain;
 pub const FAILURE_THRESHOLD: u32 = 3;
 const MAX_MESSAGE_BYTES: usize = 1000;
 const MAX_LINE_BYTES: usize = 300;
+const DISABLED: &str = "The autonomy is disabled or this node is not edge node";
+const ENABLED: &str = "The autonomy is enabled and it works fine";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,14 +22,6 @@ pub struct Condition {
 }
 
 impl Condition {
-    fn new(status: &str, reason: &str, message: &str) -> Self {
-        Self {
-            status: status.into(),
-            reason: reason.into(),
-            message: message.into(),
-        }
-    }
-
     pub fn is_bad(&self) -> bool {
         self.reason == REASON_CACHE_FAILED
     }
@@ -42,21 +36,18 @@ impl Condition {
     ) -> Option<Self> {
         let bad =
             failures >= FAILURE_THRESHOLD || (failures > 0 && current.is_some_and(Self::is_bad));
-        match (bad, requested) {
-            (true, true) => Some(Self::new("Unknown", REASON_CACHE_FAILED, &message(missing))),
-            (true, false) => Some(Self::new("False", REASON_CACHE_FAILED, &message(missing))),
-            (false, false) => Some(Self::new(
-                "False",
-                REASON_DISABLED,
-                "The autonomy is disabled or this node is not edge node",
-            )),
-            (false, true) if failures > 0 => current.cloned(),
-            (false, true) => Some(Self::new(
-                "True",
-                REASON_ENABLED,
-                "The autonomy is enabled and it works fine",
-            )),
-        }
+        let (status, reason, message) = match (bad, requested) {
+            (true, true) => ("Unknown", REASON_CACHE_FAILED, message(missing)),
+            (true, false) => ("False", REASON_CACHE_FAILED, message(missing)),
+            (false, false) => ("False", REASON_DISABLED, DISABLED.into()),
+            (false, true) if failures > 0 => return current.cloned(),
+            (false, true) => ("True", REASON_ENABLED, ENABLED.into()),
+        };
+        Some(Self {
+            status: status.into(),
+            reason: reason.into(),
+            message,
+        })
     }
 }
 
@@ -72,10 +63,8 @@ fn message(missing: &[Missing]) -> String {
         line.truncate(line.floor_char_boundary(MAX_LINE_BYTES));
         bytes += line.len() + 1;
         if bytes > MAX_MESSAGE_BYTES - 50 {
-            lines.push(format!(
-                "and {} more; see `holdfast check`",
-                missing.len() - lines.len()
-            ));
+            let left = missing.len() - lines.len();
+            lines.push(format!("and {left} more; see `holdfast check`"));
             break;
         }
         lines.push(line);
@@ -114,27 +103,18 @@ mod tests {
             (false, 2, Some(("False", REASON_CACHE_FAILED))),
             (false, 0, Some(("False", REASON_DISABLED))),
         ] {
-            current = Condition::next(
-                current.as_ref(),
-                requested,
-                failures,
-                &missing(failures.min(1) as usize),
-            );
-            assert_eq!(
-                current.as_ref().map(|now| (&*now.status, &*now.reason)),
-                expected,
-                "{requested} {failures}"
-            );
+            let missing = missing(failures.min(1) as usize);
+            current = Condition::next(current.as_ref(), requested, failures, &missing);
+            let shown = current.as_ref().map(|now| (&*now.status, &*now.reason));
+            assert_eq!(shown, expected, "{requested} {failures}");
         }
     }
 
     #[test]
     fn the_message_is_bounded_and_counts_what_it_leaves_out() {
         let message = message(&missing(500));
-        assert!(
-            message.len() <= MAX_MESSAGE_BYTES
-                && message.starts_with("pod a/web: Secret a/0 is not stored")
-        );
+        assert!(message.len() <= MAX_MESSAGE_BYTES);
+        assert!(message.starts_with("pod a/web: Secret a/0 is not stored"));
         assert!(message.contains(&format!("and {} more", 501 - message.lines().count())));
     }
 }

@@ -23,11 +23,8 @@ pub async fn warning(cache: &Cache, pods: &[Arc<Pod>]) -> Option<Finding> {
         split_key(&pod.key).0 == namespace
             && selector.iter().all(|(key, value)| labels[key] == *value)
     };
-    (!pods.iter().any(serves)).then(|| {
-        Finding::new(
-            "dns",
-            "cluster DNS has no endpoint on this node, so offline no name resolves in its pods",
-            "run CoreDNS on every edge node; the chart does with dns.enabled=true",
-        )
-    })
+    let problem =
+        "cluster DNS has no endpoint on this node, so offline no name resolves in its pods";
+    let fix = "run CoreDNS on every edge node; the chart does with dns.enabled=true";
+    (!pods.iter().any(serves)).then(|| Finding::new("dns", problem, fix))
 }

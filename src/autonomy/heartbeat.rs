@@ -9,10 +9,10 @@ use hyper::http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
+use super::Context;
 use super::node_object::NodeObject;
 use crate::api::STRATEGIC_PATCH;
 use crate::api::object::items;
-use crate::cache::Cache;
 use crate::policy::CONDITION;
 
 /// A disk that hangs must not hold up kubelet's report.
@@ -32,16 +32,14 @@ pub enum Claim {
 
 impl Claim {
     /// Returns the body of a patch of the Node's status, with the heartbeat if it has kubelet's.
-    pub async fn add_to(self, cache: &Cache, node: &str, head: &mut Parts, body: Bytes) -> Bytes {
+    pub async fn add_to(self, context: &Context, head: &mut Parts, body: Bytes) -> Bytes {
         let renewed = async {
             (head.headers.get(CONTENT_TYPE)? == STRATEGIC_PATCH).then_some(())?;
             let condition = match self {
                 Claim::Nothing => return None,
                 Claim::Condition(condition) => condition,
                 Claim::AsStored => {
-                    let node = timeout(READ_TIME, NodeObject::read(cache, node))
-                        .await
-                        .ok()??;
+                    let node = timeout(READ_TIME, NodeObject::read(context)).await.ok()??;
                     let stored = node.condition.as_ref().filter(|_| !node.has_lapsed())?;
                     node.entry(stored, "")
                 }
@@ -77,10 +75,8 @@ fn renew(mut patch: Value, mut condition: Value) -> Option<Value> {
     let conditions = status.get_mut("conditions")?.as_array_mut()?;
     let place = earlier.map_or(conditions.len(), |earlier| {
         let is_earlier = |each: &Value| earlier.iter().any(|it| it["type"] == each["type"]);
-        conditions
-            .iter()
-            .rposition(is_earlier)
-            .map_or(0, |at| at + 1)
+        let last = conditions.iter().rposition(is_earlier);
+        last.map_or(0, |at| at + 1)
     });
     conditions.insert(place, condition);
     Some(patch)

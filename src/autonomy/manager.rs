@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use super::Findings;
 use super::audit::{Audit, Auditor, Cause};
 use super::clients::Clients;
 use super::condition::{Condition, FAILURE_THRESHOLD};
@@ -20,17 +19,17 @@ use super::publish::Publisher;
 use super::repair::Repairs;
 use super::status::{AutonomyStatus, Status, StoreStatus};
 use super::writers::Writers;
-use super::{Verdict, clock, dns};
+use super::{Context, Findings, Verdict, clock, dns};
 use crate::auth::Auth;
 use crate::cache::{Cache, persisted};
 use crate::config::Configuration;
 use crate::host::next_tick;
-use crate::node::{Node, Pod};
+use crate::node::Node;
 use crate::render::Renderer;
 use crate::render::filter::Filter;
 use crate::store::{ScrubDepth, Store};
 use crate::telemetry::text::timestamp;
-use crate::upstream::{Credential, Upstream};
+use crate::upstream::Upstream;
 
 /// Three failures take 20 s, and the first comes at most 10 s after the fault.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
@@ -48,11 +47,7 @@ const REST_FACTOR: u32 = 20;
 const INSPECTION_TIME: Duration = Duration::from_secs(1);
 
 pub struct Manager {
-    node: Arc<Node>,
-    store: Store,
-    upstream: Arc<Upstream>,
-    cache: Arc<Cache>,
-    auth: Arc<Auth>,
+    context: Arc<Context>,
     findings: watch::Receiver<Findings>,
     configuration: Arc<Configuration>,
     /// No filter changes `imagePullPolicy: Always`.
@@ -78,23 +73,20 @@ impl Manager {
         findings: watch::Receiver<Findings>,
         configuration: Arc<Configuration>,
     ) -> Arc<Self> {
-        let notes = super::notes(&store);
-        Arc::new(Self {
-            outage: OutageTimer::start(upstream.clone(), auth.clone(), notes.clone()),
-            writers: Writers::new(notes.clone()),
-            auditor: Auditor::new(
-                node.clone(),
-                store.clone(),
-                cache.clone(),
-                auth.clone(),
-                notes,
-            ),
-            pulls: !renderer.is_enabled(Filter::ImagePullPolicy),
+        let context = Arc::new(Context {
+            notes: super::notes(&store),
             node,
             store,
             upstream,
             cache,
             auth,
+        });
+        Arc::new(Self {
+            outage: OutageTimer::start(context.clone()),
+            writers: Writers::new(context.notes.clone()),
+            auditor: Auditor::new(context.clone()),
+            pulls: !renderer.is_enabled(Filter::ImagePullPolicy),
+            context,
             findings,
             configuration,
             verdict: watch::Sender::new(None),
@@ -106,7 +98,7 @@ impl Manager {
     /// From now on audits, repairs and writes to the Node.
     pub fn take_charge(self: &Arc<Self>) {
         *self.claim.lock() = Claim::AsStored;
-        tokio::spawn(scrub(self.store.clone(), self.upstream.clone()));
+        tokio::spawn(scrub(self.context.clone()));
         tokio::spawn(self.clone().run());
     }
 
@@ -117,7 +109,7 @@ impl Manager {
     /// Returns the body of a patch of the Node's status, with the heartbeat if it has kubelet's.
     pub async fn add_heartbeat(&self, head: &mut Parts, body: Bytes) -> Bytes {
         let claim = self.claim.lock().clone();
-        claim.add_to(&self.cache, &self.node.name, head, body).await
+        claim.add_to(&self.context, head, body).await
     }
 
     /// How many things a reboot would need and not find. It may wait for the disk.
@@ -128,10 +120,11 @@ impl Manager {
     }
 
     pub async fn status(&self) -> Status {
-        let (name, cache, upstream) = (&self.node.name, &self.cache, &self.upstream);
-        let _ = timeout(INSPECTION_TIME, self.store.scrub(ScrubDepth::Thorough)).await;
+        let context = &*self.context;
+        let (store, cache, upstream) = (&context.store, &context.cache, &context.upstream);
+        let _ = timeout(INSPECTION_TIME, store.scrub(ScrubDepth::Thorough)).await;
         let audit = self.audit(true).await;
-        let node = NodeObject::read(cache, name).await;
+        let node = NodeObject::read(context).await;
         let is_stored = persisted::node_state(cache).0.is_some();
         let knows_request =
             node.is_some() || !is_stored || persisted::node(cache).await == Ok(None);
@@ -145,16 +138,16 @@ impl Manager {
         let passed = passed.max(upstream.certificate_validity().map(|valid| valid.start));
         let clock = clock::warning(SystemTime::now(), upstream.server_now(), passed);
         verdict.warnings.splice(..0, clock);
-        let status = Status::new(name, "edge", upstream, offline_for, verdict);
+        let status = Status::new(&context.node.name, "edge", upstream, offline_for, verdict);
         Status {
             autonomy: knows_request.then(|| AutonomyStatus::new(node, offline_for)),
             store: Some(StoreStatus {
-                bytes: self.store.disk_bytes().await,
-                quota_bytes: self.store.quota(),
+                bytes: store.disk_bytes().await,
+                quota_bytes: store.quota(),
                 entries: persisted::entries(cache),
                 age_seconds: offline_for.map(|time| time.as_secs()),
-                over_budget: self.store.is_over_budget(),
-                over_share: self.store.over_share(),
+                over_budget: store.is_over_budget(),
+                over_share: store.over_share(),
             }),
             not_covered: self.clients.uncovered(),
             ..status
@@ -170,30 +163,30 @@ impl Manager {
     }
 
     fn serves_kubelet(&self) -> bool {
-        self.node.pods.view().is_watched() || self.clients.kubelet_called_lately()
+        self.context.node.pods.view().is_watched() || self.clients.kubelet_called_lately()
     }
 
     fn check(&self, audit: &Audit, node: Option<&NodeObject>) -> Verdict {
-        let check_pod = |verdict: &mut Verdict, pod: &Pod| {
-            let bypassing = self.node.bypass.containers(pod);
+        let mut verdict = Verdict::of(audit, self.serves_kubelet());
+        for pod in &audit.pods {
+            let bypassing = self.context.node.bypass.containers(pod);
             verdict.check_pod(pod, &bypassing, self.writers.of(pod), self.pulls);
-        };
-        let expiry = self.upstream.certificate_expiry();
-        let verdict = Verdict::of(audit, self.serves_kubelet(), node, expiry, check_pod);
+        }
+        verdict.check_duration(node, self.context.upstream.certificate_expiry());
         verdict.with(self.findings.borrow().clone())
     }
 
     async fn run(self: Arc<Self>) {
-        let (name, cache, started) = (&self.node.name, &self.cache, Instant::now());
+        let (context, cache, started) = (&*self.context, &self.context.cache, Instant::now());
         let mut failures = Failures::default();
-        let mut repairs = Repairs::new(self.upstream.clone(), self.auth.clone());
-        let mut publisher = Publisher::new(name, self.upstream.clone(), cache.clone());
+        let mut repairs = Repairs::default();
+        let mut publisher = Publisher::default();
         let (mut node, mut node_from, mut lapsed) = (None, None, None::<Instant>);
         loop {
             let audit = Box::pin(self.audit_and_repair(&mut repairs, &mut failures)).await;
             let seen @ (changed, confirmed) = persisted::node_state(cache);
             if node.is_none() || node_from != changed {
-                (node, node_from) = (NodeObject::read(cache, name).await, changed);
+                (node, node_from) = (NodeObject::read(context).await, changed);
             }
             self.settle_verdict(&audit, node.as_ref(), &failures, started);
             if let Some(node) = node.as_ref().filter(|_| confirmed) {
@@ -207,7 +200,8 @@ impl Manager {
                 // The controller is right for as long as kubelet goes round the agent.
                 if lapsed.is_none_or(|at| self.clients.kubelet_called_since(at)) {
                     let (ready, mistakes) = (*self.verdict.borrow(), self.configuration.mistakes());
-                    Box::pin(publisher.publish(node, next.as_ref(), ready, &mistakes, &now)).await;
+                    let next = next.as_ref();
+                    Box::pin(publisher.publish(context, node, next, ready, &mistakes, &now)).await;
                 }
             }
             drop(audit);
@@ -225,16 +219,14 @@ impl Manager {
     async fn audit_and_repair(&self, repairs: &mut Repairs, failures: &mut Failures) -> Audit {
         let mut audit = self.audit(false).await;
         let last_chance = failures.count + 1 >= FAILURE_THRESHOLD;
-        repairs.repair(&mut audit.missing, last_chance).await;
+        (repairs.repair(&self.context, &mut audit.missing, last_chance)).await;
         let not_stored = audit.missing.clone();
         audit.missing.retain(|item| !item.is_the_pods_own());
         let was_bad = failures.are_enough();
         failures.note(!audit.missing.is_empty(), Instant::now());
         let blames_disk = (audit.missing.iter()).any(|item| matches!(item.cause, Cause::Disk(_)));
-        (self
-            .auditor
-            .distrust_disk(blames_disk && failures.are_enough()))
-        .await;
+        let distrusts = blames_disk && failures.are_enough();
+        self.auditor.distrust_disk(distrusts).await;
         match (was_bad, audit.missing.first()) {
             (false, Some(item)) if failures.are_enough() => tracing::warn!(
                 event = "autonomy-lost",
@@ -307,23 +299,21 @@ impl Failures {
 }
 
 /// Has the store look for damage, also whenever the link returns, and mend it while that is up.
-async fn scrub(store: Store, upstream: Arc<Upstream>) {
-    let mut link = upstream.changes();
+async fn scrub(context: Arc<Context>) {
+    let store = &context.store;
+    let mut link = context.upstream.changes();
     let mut due = Instant::now() + THOROUGH_INTERVAL;
     loop {
-        let changed = timeout_at(next_tick(AUDIT_INTERVAL), link.changed())
-            .await
-            .is_ok();
-        let is_online = || upstream.link().serves(&Credential::Node);
+        let changed = timeout_at(next_tick(AUDIT_INTERVAL), link.changed()).await;
         let began = Instant::now();
-        let thorough = due <= began || (changed && is_online());
+        let thorough = due <= began || (changed.is_ok() && context.is_online());
         if thorough {
             due = began + THOROUGH_INTERVAL;
             store.scrub(ScrubDepth::Thorough).await;
         } else {
             store.scrub(ScrubDepth::Quick).await;
         }
-        if is_online() {
+        if context.is_online() {
             store.discard_damaged();
         }
         if thorough {

@@ -25,7 +25,28 @@ pub use manager::Manager;
 pub use outage::last_server_time;
 pub use status::Status;
 
+use crate::auth::Auth;
+use crate::cache::Cache;
+use crate::node::Node;
 use crate::store::{PersistentMap, Store, Tier};
+use crate::upstream::{Credential, Upstream};
+
+/// What all of the manager's jobs work with.
+struct Context {
+    node: Arc<Node>,
+    store: Store,
+    upstream: Arc<Upstream>,
+    cache: Arc<Cache>,
+    auth: Arc<Auth>,
+    notes: Notes,
+}
+
+impl Context {
+    /// Whether the node can use the API server.
+    fn is_online(&self) -> bool {
+        self.upstream.link().serves(&Credential::Node)
+    }
+}
 
 /// What the manager keeps across restarts.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -1,14 +1,13 @@
 //! What the Node says of autonomy, and the patch that corrects it.
 
-use std::collections::BTreeMap;
-
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::Context;
 use super::condition::Condition;
 use crate::api::object::items;
 use crate::api::path::Resource;
-use crate::cache::{Cache, recall};
+use crate::cache::recall;
 use crate::config::Mistake;
 use crate::policy::{self, Autonomy, BadDuration};
 use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
@@ -16,7 +15,7 @@ use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
 const MAX_MISTAKES: usize = 5;
 
 /// What the agent reports besides the condition. `None` removes an annotation.
-pub type Annotations = BTreeMap<&'static str, Option<String>>;
+pub type Annotations = Vec<(&'static str, Option<String>)>;
 
 pub struct NodeObject {
     uid: String,
@@ -28,11 +27,12 @@ pub struct NodeObject {
 
 impl NodeObject {
     /// `None` also if it cannot be read just now.
-    pub async fn read(cache: &Cache, name: &str) -> Option<Self> {
+    pub async fn read(context: &Context) -> Option<Self> {
+        let (cache, name) = (&context.cache, &context.node.name);
         let stored = recall::stored_object(cache, Resource::nodes(), "", name).await?;
         let node: Value = serde_json::from_slice(stored.body()).ok()?;
         let metadata = &node["metadata"];
-        let annotation = |key: &str| metadata["annotations"][key].as_str();
+        let annotation = |key| (key, metadata["annotations"][key].as_str().map(String::from));
         let condition = items(&node, "/status/conditions")
             .find(|condition| condition["type"] == policy::CONDITION);
         let reported = [
@@ -45,20 +45,13 @@ impl NodeObject {
             uid: metadata["uid"].as_str()?.into(),
             autonomy: policy::autonomy_in(metadata),
             condition: condition.and_then(|condition| Condition::deserialize(condition).ok()),
-            last_transition: condition.map_or(Value::Null, |condition| {
-                condition["lastTransitionTime"].clone()
-            }),
-            reported: reported
-                .into_iter()
-                .map(|key| (key, annotation(key).map(String::from)))
-                .collect(),
+            last_transition: condition.map_or(Value::Null, |it| it["lastTransitionTime"].clone()),
+            reported: reported.map(annotation).into(),
         })
     }
 
     pub fn requests_autonomy(&self) -> bool {
-        self.autonomy
-            .as_ref()
-            .is_ok_and(|autonomy| *autonomy != Autonomy::No)
+        matches!(self.autonomy, Ok(Autonomy::For(_) | Autonomy::Forever))
     }
 
     /// The controller has missed the agent's heartbeat.
@@ -81,13 +74,12 @@ impl NodeObject {
     pub fn patch(
         &self,
         condition: Option<&Condition>,
-        mut annotations: Annotations,
+        annotations: &Annotations,
         now: &str,
     ) -> Option<Value> {
-        annotations.retain(|key, value| self.reported.get(key) != Some(value));
         let mut patch = json!({});
-        if !annotations.is_empty() {
-            patch["metadata"] = json!({"annotations": annotations});
+        for (key, value) in annotations.iter().filter(|it| !self.reported.contains(it)) {
+            patch["metadata"]["annotations"][*key] = value.clone().into();
         }
         if let Some(next) = condition.filter(|next| Some(shown(next)) != self.condition) {
             patch["status"] = json!({"conditions": [self.entry(next, now)]});
@@ -97,16 +89,12 @@ impl NodeObject {
 
     /// The event for a turn to bad or back.
     pub fn event(&self, name: &str, next: Option<&Condition>, now: &str) -> Option<Value> {
-        let next = next.map(shown).filter(|next| {
-            next.is_bad() != self.condition.as_ref().is_some_and(Condition::is_bad)
-        })?;
+        let was_bad = self.condition.as_ref().is_some_and(Condition::is_bad);
+        let next = next.map(shown).filter(|next| next.is_bad() != was_bad)?;
+        let restored = "Everything that a reboot needs is stored again";
         let (kind, reason, message) = match next.is_bad() {
             true => ("Warning", "AutonomyLost", next.message.as_str()),
-            false => (
-                "Normal",
-                "AutonomyRestored",
-                "Everything that a reboot needs is stored again",
-            ),
+            false => ("Normal", "AutonomyRestored", restored),
         };
         Some(json!({
             "kind": "Event", "apiVersion": "v1",

@@ -6,11 +6,10 @@ use std::time::{Duration, UNIX_EPOCH};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Note, Notes};
-use crate::auth::Auth;
+use super::{Context, Note, Notes};
 use crate::host::next_tick;
 use crate::store::{Durability, Store};
-use crate::upstream::{Credential, Upstream};
+use crate::upstream::Credential;
 
 /// By this box's clock, which it is later compared with.
 const KEY: &str = "last online";
@@ -29,35 +28,31 @@ enum Outage {
 }
 
 pub struct OutageTimer {
-    upstream: Arc<Upstream>,
-    notes: Notes,
+    context: Arc<Context>,
     outage: Mutex<Outage>,
 }
 
 impl OutageTimer {
-    pub fn start(upstream: Arc<Upstream>, auth: Arc<Auth>, notes: Notes) -> Arc<Self> {
+    pub fn start(context: Arc<Context>) -> Arc<Self> {
         let outage = Mutex::new(Outage::SinceBefore(Instant::now()));
-        let timer = Arc::new(Self {
-            upstream,
-            notes,
-            outage,
-        });
-        tokio::spawn(timer.clone().run(auth));
+        let timer = Arc::new(Self { context, outage });
+        tokio::spawn(timer.clone().run());
         timer
     }
 
-    async fn run(self: Arc<Self>, auth: Arc<Auth>) {
-        self.notes.loaded().await;
-        auth.floor.resume(self.last_server_time());
-        let (mut link, mut written) = (self.upstream.changes(), None::<Instant>);
+    async fn run(self: Arc<Self>) {
+        let (upstream, notes) = (&self.context.upstream, &self.context.notes);
+        notes.loaded().await;
+        self.context.auth.floor.resume(self.last_server_time());
+        let (mut link, mut written) = (upstream.changes(), None::<Instant>);
         let note = |key, time: Duration| {
-            (self.notes).insert_with(key, Note::LastOnline(time.as_secs()), Durability::Whenever)
+            notes.insert_with(key, Note::LastOnline(time.as_secs()), Durability::Whenever)
         };
         loop {
             let online = link.borrow_and_update().serves(&Credential::Node);
             if online || *self.outage.lock() == Outage::None {
                 // A black hole is noticed late.
-                let heard = self.upstream.last_heard().unwrap_or_else(Instant::now);
+                let heard = upstream.last_heard().unwrap_or_else(Instant::now);
                 // A link that flaps is not worth a write each time.
                 let (outage, interval) = match online {
                     true => (Outage::None, WRITE_INTERVAL),
@@ -66,15 +61,13 @@ impl OutageTimer {
                 *self.outage.lock() = outage;
                 let now = UNIX_EPOCH.elapsed().unwrap_or_default();
                 note(KEY, now.saturating_sub(heard.elapsed()));
-                if let Some(time) = self.upstream.server_time() {
-                    note(
-                        SERVER_KEY,
-                        time.duration_since(UNIX_EPOCH).unwrap_or_default(),
-                    );
+                if let Some(time) = upstream.server_time() {
+                    let time = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+                    note(SERVER_KEY, time);
                 }
                 if written.is_none_or(|written| written.elapsed() >= interval) {
                     written = Some(Instant::now());
-                    self.notes.commit().await;
+                    notes.commit().await;
                 }
             }
             tokio::select! {
@@ -87,18 +80,18 @@ impl OutageTimer {
     /// `None` if it was never online, or the clock has since gone back.
     pub fn offline_for(&self) -> Option<Duration> {
         let started = match *self.outage.lock() {
-            _ if self.upstream.link().serves(&Credential::Node) => return Some(Duration::ZERO),
+            _ if self.context.is_online() => return Some(Duration::ZERO),
             Outage::None => return Some(Duration::ZERO),
             Outage::Since(heard) => return Some(heard.elapsed()),
             Outage::SinceBefore(started) => started,
         };
-        let last_online = Duration::from_secs(noted_time(&self.notes, KEY)?);
+        let last_online = Duration::from_secs(noted_time(&self.context.notes, KEY)?);
         let since = UNIX_EPOCH.elapsed().ok()?.checked_sub(last_online)?;
         Some(since.max(started.elapsed()))
     }
 
     pub fn last_server_time(&self) -> Option<u64> {
-        noted_time(&self.notes, SERVER_KEY)
+        noted_time(&self.context.notes, SERVER_KEY)
     }
 }
 

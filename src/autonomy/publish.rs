@@ -1,22 +1,22 @@
 //! Writes the condition, the annotations and their events to the Node.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::Method;
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::Context;
 use super::condition::Condition;
-use super::node_object::{Annotations, NodeObject, places_of};
+use super::node_object::{NodeObject, places_of};
 use crate::api::body::Reply;
 use crate::api::object::mentions;
 use crate::api::path::{Resource, Target};
 use crate::api::request::Write;
 use crate::api::{STRATEGIC_PATCH, status};
 use crate::auth::Caller;
-use crate::cache::{Cache, write};
+use crate::cache::write;
 use crate::config::Mistake;
 use crate::policy::{self, CHECK_FAIL, CHECK_PASS};
 use crate::telemetry::text::timestamp;
@@ -26,28 +26,17 @@ const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const MAX_UNSENT_EVENTS: usize = 4;
 
+#[derive(Default)]
 pub struct Publisher {
-    name: String,
-    upstream: Arc<Upstream>,
-    cache: Arc<Cache>,
     events: VecDeque<Value>,
     /// While writes fail: when the next may be tried.
     failing: Option<(Instant, Backoff)>,
 }
 
 impl Publisher {
-    pub fn new(name: &str, upstream: Arc<Upstream>, cache: Arc<Cache>) -> Self {
-        Self {
-            name: name.into(),
-            upstream,
-            cache,
-            events: VecDeque::new(),
-            failing: None,
-        }
-    }
-
     pub async fn publish(
         &mut self,
+        context: &Context,
         node: &NodeObject,
         condition: Option<&Condition>,
         ready: Option<bool>,
@@ -58,17 +47,17 @@ impl Publisher {
             return;
         }
         let version = env!("CARGO_PKG_VERSION");
-        let expiry = self.upstream.certificate_expiry().map(timestamp);
-        let mut annotations = Annotations::from([
+        let expiry = context.upstream.certificate_expiry().map(timestamp);
+        let mut annotations = vec![
             (policy::AGENT_VERSION, Some(version.into())),
             (policy::CERTIFICATE_EXPIRY, expiry),
             (policy::CONFIG_MISTAKES, places_of(mistakes)),
-        ]);
+        ];
         let check = ready.map(|ready| if ready { CHECK_PASS } else { CHECK_FAIL });
         annotations.extend(check.map(|word| (policy::CHECK, Some(word.into()))));
 
-        if let Some(patch) = node.patch(condition, annotations, now) {
-            if let Err(cause) = self.patch_node(&patch).await {
+        if let Some(patch) = node.patch(condition, &annotations, now) {
+            if let Err(cause) = patch_node(context, &patch).await {
                 let (due, backoff) = self.failing.get_or_insert_with(|| {
                     tracing::warn!("cannot report autonomy on the Node: {cause}");
                     (Instant::now(), Backoff::new(FIRST_PAUSE))
@@ -76,7 +65,8 @@ impl Publisher {
                 *due = Instant::now() + backoff.pause(LONGEST_PAUSE);
                 return;
             }
-            self.events.extend(node.event(&self.name, condition, now));
+            let event = node.event(&context.node.name, condition, now);
+            self.events.extend(event);
             if self.events.len() > MAX_UNSENT_EVENTS {
                 self.events.pop_front();
             }
@@ -86,40 +76,38 @@ impl Publisher {
             let path = Resource::core("events").path("default", "");
             let request = Outgoing::post(&path, event.to_string().into());
             // An event that cannot be sent must not hold up the condition.
-            if let Err(cause) = self.send(request).await {
+            if let Err(cause) = send(&context.upstream, request).await {
                 return tracing::debug!("cannot send an event: {cause}");
             }
             self.events.pop_front();
         }
     }
+}
 
-    /// Returns once the cache has the result, so that the next look does not write it again.
-    async fn patch_node(&self, patch: &Value) -> Result<(), String> {
-        let target = Target {
-            resource: Resource::nodes(),
-            name: self.name.clone(),
+/// Returns once the cache has the result, so that the next look does not write it again.
+async fn patch_node(context: &Context, patch: &Value) -> Result<(), String> {
+    let (cache, name) = (&context.cache, &context.node.name);
+    let path = Resource::nodes().path("", name) + "/status";
+    let request = Outgoing::patch(&path, STRATEGIC_PATCH, patch.to_string().into());
+    let reply = send(&context.upstream, request).await?;
+    let write = Write {
+        target: Target {
             subresource: "status".into(),
-            ..Target::default()
-        };
-        let path = target.resource.path("", &self.name) + "/status";
-        let request = Outgoing::patch(&path, STRATEGIC_PATCH, patch.to_string().into());
-        let reply = self.send(request).await?;
-        let write = Write {
-            target,
-            accepts_json: true,
-        };
-        (write::written(&self.cache, &Caller::node(), &write, &Method::PATCH, &reply)).await;
-        Ok(())
-    }
+            ..Target::new(Resource::nodes(), "", name)
+        },
+        accepts_json: true,
+    };
+    write::written(cache, &Caller::node(), &write, &Method::PATCH, &reply).await;
+    Ok(())
+}
 
-    async fn send(&self, request: Outgoing) -> Result<Reply, String> {
-        let reply = self.upstream.fetch(&Credential::Node, request).await;
-        let reply = reply.map_err(|cause| cause.to_string())?;
-        // An event that exists is one whose first reply was lost.
-        if reply.status().is_success() || mentions(reply.body(), "\"AlreadyExists\"") {
-            return Ok(reply);
-        }
-        let message = status::message(&reply);
-        Err(format!("the API server answered {message}"))
+async fn send(upstream: &Upstream, request: Outgoing) -> Result<Reply, String> {
+    let reply = upstream.fetch(&Credential::Node, request).await;
+    let reply = reply.map_err(|cause| cause.to_string())?;
+    // An event that exists is one whose first reply was lost.
+    if reply.status().is_success() || mentions(reply.body(), "\"AlreadyExists\"") {
+        return Ok(reply);
     }
+    let message = status::message(&reply);
+    Err(format!("the API server answered {message}"))
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
+use super::Context;
 use super::audit::{Cause, Missing};
 use crate::api::path::Resource;
 use crate::api::status;
-use crate::auth::Auth;
 use crate::node::Token;
 use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
 
@@ -30,25 +30,20 @@ struct Attempts {
     refusal: Option<String>,
 }
 
+#[derive(Default)]
 pub struct Repairs {
-    upstream: Arc<Upstream>,
-    auth: Arc<Auth>,
     attempts: HashMap<Arc<Token>, Attempts>,
 }
 
 impl Repairs {
-    pub fn new(upstream: Arc<Upstream>, auth: Arc<Auth>) -> Self {
-        let attempts = HashMap::new();
-        Self {
-            upstream,
-            auth,
-            attempts,
-        }
-    }
-
     /// Removes what it obtains, and says of the other tokens why not. With `last_chance`, no token
     /// is left to kubelet any longer.
-    pub async fn repair(&mut self, missing: &mut Vec<Missing>, last_chance: bool) {
+    pub async fn repair(
+        &mut self,
+        context: &Context,
+        missing: &mut Vec<Missing>,
+        last_chance: bool,
+    ) {
         let token_of = |item: &Missing| item.reference.as_ref()?.token().cloned();
         let (mut earlier, now) = (std::mem::take(&mut self.attempts), Instant::now());
         // Tokens that are missed together are fetched together, and then share a commit.
@@ -62,21 +57,22 @@ impl Repairs {
                 refusal: None,
             });
             let is_due = attempts.due <= now || (last_chance && !attempts.tried);
-            if is_due && self.upstream.link().serves(&Credential::Node) {
-                (attempts.due, attempts.tried) =
-                    (now + attempts.backoff.pause(LONGEST_PAUSE), true);
+            if is_due && context.is_online() {
+                attempts.due = now + attempts.backoff.pause(LONGEST_PAUSE);
+                attempts.tried = true;
                 due.push(token.clone());
             }
             self.attempts.insert(token, attempts);
         }
         let mut recordings = Vec::new();
         for batch in due.chunks(AT_ONCE) {
-            let replies = join_all(batch.iter().map(|token| self.request(token))).await;
+            let requests = batch.iter().map(|token| request(&context.upstream, token));
+            let replies = join_all(requests).await;
             for (token, reply) in batch.iter().zip(replies) {
                 match (reply, self.attempts.get_mut(token)) {
                     (Ok(issued), _) => {
                         self.attempts.remove(token);
-                        recordings.push(token.record(&self.auth, issued));
+                        recordings.push(token.record(&context.auth, issued));
                     }
                     (Err(Some(refusal)), Some(attempts)) => attempts.refusal = Some(refusal),
                     (Err(_), _) => {}
@@ -95,16 +91,15 @@ impl Repairs {
             attempts.is_some()
         });
     }
+}
 
-    /// An error holds the server's refusal, if it gave one.
-    async fn request(&self, token: &Token) -> Result<String, Option<String>> {
-        let account =
-            Resource::core("serviceaccounts").path(&token.namespace, &token.service_account);
-        let body = token.request(LIFETIME_SECONDS).to_string();
-        let request = Outgoing::post(&(account + "/token"), body.into());
-        let reply = self.upstream.fetch(&Credential::Node, request).await;
-        let reply = reply.map_err(|_| None)?;
-        let refusal = || format!("the API server answered {}", status::message(&reply));
-        crate::api::token::issued(&reply).ok_or_else(|| Some(refusal()))
-    }
+/// An error holds the server's refusal, if it gave one.
+async fn request(upstream: &Upstream, token: &Token) -> Result<String, Option<String>> {
+    let account = Resource::core("serviceaccounts").path(&token.namespace, &token.service_account);
+    let body = token.request(LIFETIME_SECONDS).to_string();
+    let request = Outgoing::post(&(account + "/token"), body.into());
+    let reply = upstream.fetch(&Credential::Node, request).await;
+    let reply = reply.map_err(|_| None)?;
+    let refusal = || format!("the API server answered {}", status::message(&reply));
+    crate::api::token::issued(&reply).ok_or_else(|| Some(refusal()))
 }

@@ -126,14 +126,9 @@ impl Status {
     ) -> Self {
         let up = upstream.link().serves(&Credential::Node);
         let (changed, cause) = upstream.last_change();
-        let lasted = offline_for
-            .filter(|_| !up)
-            .unwrap_or_else(|| changed.elapsed());
-        let since = timestamp(
-            SystemTime::now()
-                .checked_sub(lasted)
-                .unwrap_or(SystemTime::UNIX_EPOCH),
-        );
+        let outage = offline_for.filter(|_| !up);
+        let lasted = outage.unwrap_or_else(|| changed.elapsed());
+        let since = SystemTime::now().checked_sub(lasted);
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             node: node.into(),
@@ -142,7 +137,7 @@ impl Status {
             lends_by_uid_alone: false,
             link: Link {
                 up,
-                since,
+                since: timestamp(since.unwrap_or(SystemTime::UNIX_EPOCH)),
                 seconds: lasted.as_secs(),
                 cause: (!up).then_some(cause),
             },
