@@ -1,10 +1,14 @@
-//! Who is at the other end of a connection.
+//! Who is at the other end of a connection, and what answers them.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::header::HeaderValue;
 use tokio::net::TcpStream;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::timeout;
@@ -13,17 +17,36 @@ use super::limits::Account;
 use crate::auth::PeerAuthenticator;
 use crate::host::secret::Secret;
 use crate::host::{Peer, holder};
+use crate::proxy::Answer;
 
 /// Connections that may be a pod's count against nobody while they are looked into.
 static UNDECIDED: Semaphore = Semaphore::const_new(1024);
 /// How long a new connection has to show kubelet's secret, and how long when there are that many.
 const SECRET_TIMEOUTS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(10)];
 
+pub type Answering = BoxFuture<'static, Answer>;
+
+/// A listener's routes.
+pub trait Handler: Send + Sync {
+    fn handle(self: Arc<Self>, request: Request<Incoming>, client: Arc<Client>) -> Answering;
+}
+
 pub struct Client {
+    pub handler: Arc<dyn Handler>,
     /// `None` on the listener for pods.
     pub ends: Option<Ends>,
     /// `None` for the node's own processes, which no pod may crowd out.
     pub account: Option<Arc<Account>>,
+}
+
+impl Client {
+    /// Hands a request to the handler, within the limits if it is a pod's.
+    pub fn handle(self: Arc<Self>, request: Request<Incoming>) -> Answering {
+        match self.account.clone() {
+            Some(account) => Box::pin(account.handle(request, self)),
+            None => self.handler.clone().handle(request, self),
+        }
+    }
 }
 
 pub struct Ends {
@@ -73,13 +96,13 @@ impl Ends {
 
     /// The process at the other end, if it is on this host. Where the kernel cannot tell whether
     /// that is in a pod, kubelet's secret does, which a request may have `shown`; or else `/proc`.
-    pub async fn peer(&self, shown: Option<&[u8]>) -> io::Result<Option<Peer>> {
+    pub async fn peer(&self, shown: Option<HeaderValue>) -> io::Result<Option<Peer>> {
         let Some(mut peer) = self.owner()? else {
             return Ok(None);
         };
         if peer.in_pod.is_none() && peer.is_privileged() {
             peer.in_pod = match Secret::read()? {
-                Some(secret) => Some(!shown.is_some_and(|shown| secret.matches(shown))),
+                Some(secret) => Some(!shown.is_some_and(|it| secret.matches(it.as_bytes()))),
                 None => {
                     *(self.held_in_pod)
                         .get_or_try_init(|| holder::is_in_pod(peer.inode))

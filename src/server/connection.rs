@@ -3,83 +3,43 @@
 //! hyper holds two buffers for each connection, and kubelet opens hundreds at once, for lists that
 //! wait and watches that idle. So for these the socket is taken back from hyper, and written here.
 
-use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue, UPGRADE};
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
 use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, Response, Version};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
-use super::client::{Client, Ends};
+use super::client::{Client, Ends, Handler};
+use super::http::{IDLE_TIMEOUT, NODE_BUFFER, POD_BUFFER, Responding, Service, http1};
 use super::limits::Limits;
 use super::wire::{encode_head, hung_up, write_response};
 use crate::api::status;
 use crate::auth::PeerAuthenticator;
 use crate::proxy::Answer;
 
-/// Bounds a request's head, and what hyper holds for a client that reads slowly.
-const NODE_BUFFER: usize = 64 << 10;
-/// Less, since a pod can leave a head unfinished on each of its connections.
-pub const POD_BUFFER: usize = 32 << 10;
 /// What a pod's connection takes at worst.
 const POD_CONNECTION_BYTES: usize = POD_BUFFER + (24 << 10);
 /// kubelet has one for each watch.
-const NODE_CONNECTIONS: usize = 4096;
-/// Longer than Go's clients keep an idle connection, so that they close it first.
-pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+pub const NODE_CONNECTIONS: usize = 4096;
 
-pub trait Handler: Send + Sync + 'static {
-    fn handle(
-        &self,
-        request: Request<Incoming>,
-        client: &Client,
-    ) -> impl Future<Output = Answer> + Send;
-}
-
-/// Hands a request to `handler`, within the limits if it is a pod's.
-fn handle<H: Handler>(
-    handler: Arc<H>,
-    request: Request<Incoming>,
-    client: Arc<Client>,
-) -> BoxFuture<'static, Answer> {
-    match client.account.clone() {
-        Some(account) => Box::pin(account.handle(handler, request, client)),
-        None => Box::pin(async move { handler.handle(request, &client).await }),
-    }
-}
-
-/// What decides on one listener's connections.
+/// What one listener's connections share.
 pub struct Gate {
-    peers: Arc<PeerAuthenticator>,
-    limits: Arc<Limits>,
-    node_connections: Semaphore,
-}
-
-impl Gate {
-    pub fn new(peers: Arc<PeerAuthenticator>, limits: Arc<Limits>) -> Self {
-        Self {
-            peers,
-            limits,
-            node_connections: Semaphore::new(NODE_CONNECTIONS),
-        }
-    }
+    pub handler: Arc<dyn Handler>,
+    pub peers: Arc<PeerAuthenticator>,
+    pub limits: Arc<Limits>,
+    pub node_connections: Semaphore,
 }
 
 pub async fn serve(
     stream: TcpStream,
-    handler: Arc<impl Handler>,
     gate: Arc<Gate>,
     stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
@@ -102,10 +62,11 @@ pub async fn serve(
         }
     }
     let client = Arc::new(Client {
+        handler: gate.handler.clone(),
         ends: Some(ends),
         account: account.clone(),
     });
-    let serving = Box::pin(serve_requests(stream, handler, client, stopping));
+    let serving = Box::pin(serve_requests(stream, client, stopping));
     match account {
         Some(account) => Box::pin(account.unless_closed(serving))
             .await
@@ -116,14 +77,9 @@ pub async fn serve(
 
 async fn serve_requests(
     mut stream: TcpStream,
-    handler: Arc<impl Handler>,
     client: Arc<Client>,
     mut stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
-    let buffer = match client.account {
-        Some(_) => POD_BUFFER,
-        None => NODE_BUFFER,
-    };
     loop {
         let mut byte = [0];
         tokio::select! {
@@ -131,21 +87,14 @@ async fn serve_requests(
             _ = stopping.changed() => return Ok(()),
         };
         // Boxed, so that hyper's state is freed when it gives the socket back.
-        let conversing = converse(
-            stream,
-            handler.clone(),
-            client.clone(),
-            buffer,
-            &mut stopping,
-        );
-        let Some((socket, unread, rest)) = Box::pin(conversing).await else {
+        let conversing = converse(&mut stream, client.clone(), &mut stopping);
+        let Some((unread, rest)) = Box::pin(conversing).await else {
             return Ok(());
         };
-        stream = socket;
         let answer = match rest {
             Rest::Answer(answer) => answer,
             Rest::Request(request) => tokio::select! {
-                answer = handle(handler.clone(), *request, client.clone()) => Box::new(answer),
+                answer = client.clone().handle(*request) => Box::new(answer),
                 cause = hung_up(&stream) => return Err(cause),
             },
         };
@@ -206,34 +155,27 @@ fn turn_away(stream: TcpStream, reason: &str) -> io::Result<()> {
     io::Write::write_all(&mut stream.into_std()?, &[&head[..], &body].concat())
 }
 
-pub fn http1(buffer: usize) -> http1::Builder {
-    let mut builder = http1::Builder::new();
-    builder
-        .max_buf_size(buffer)
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT);
-    builder
-}
-
 /// Lets hyper serve requests until one, or its answer, needs the socket itself.
 async fn converse(
-    stream: TcpStream,
-    handler: Arc<impl Handler>,
+    stream: &mut TcpStream,
     client: Arc<Client>,
-    buffer: usize,
     stopping: &mut watch::Receiver<bool>,
-) -> Option<(TcpStream, Bytes, Rest)> {
+) -> Option<(Bytes, Rest)> {
+    let buffer = match client.account {
+        Some(_) => POD_BUFFER,
+        None => NODE_BUFFER,
+    };
     let (hand_over, mut handed) = mpsc::channel(1);
-    let service = service_fn(move |request: Request<Incoming>| {
-        let (handler, client, hand_over) = (handler.clone(), client.clone(), hand_over.clone());
+    let respond = move |request: Request<Incoming>| -> Responding {
+        let (client, hand_over) = (client.clone(), hand_over.clone());
         Box::pin(async move {
             if is_informers(&request) {
                 drop(hand_over.try_send(Rest::Request(copied(request))));
                 return std::future::pending().await;
             }
             let chunked = request.version() == Version::HTTP_11;
-            match handle(handler, request, client).await {
-                Answer::Response(response) => return Ok::<_, Infallible>(response),
+            match client.handle(request).await {
+                Answer::Response(response) => return Ok(response),
                 Answer::Watch(response) if !chunked || !response.status().is_success() => {
                     return Ok(response);
                 }
@@ -241,17 +183,16 @@ async fn converse(
             }
             std::future::pending().await
         })
-    });
-    let mut connection = http1(buffer).serve_connection(TokioIo::new(stream), service);
+    };
+    let mut connection = http1(Box::new(stream), buffer, Service(Box::new(respond)));
     loop {
         tokio::select! {
             // In this order, so that one connection is done with hyper before the next begins.
             biased;
             _ = &mut connection => return None,
             rest = handed.recv() => {
-                let parts = connection.into_parts();
                 // Copied, since a slice would keep hyper's whole buffer.
-                return Some((parts.io.into_inner(), Bytes::copy_from_slice(&parts.read_buf), rest?));
+                return Some((Bytes::copy_from_slice(&connection.into_parts().read_buf), rest?));
             }
             Ok(()) = stopping.changed() => std::pin::Pin::new(&mut connection).graceful_shutdown(),
         }
@@ -269,5 +210,5 @@ async fn tunnel(
     stream.write_all(&encode_head(head)).await?;
     upstream.write_all(&unread).await?;
     upstream.flush().await?;
-    super::tunnel::carry(stream, upstream).await
+    super::tunnel::carry(Box::new(stream), upstream).await
 }

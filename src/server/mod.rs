@@ -5,6 +5,7 @@ mod client;
 mod connection;
 pub mod control;
 mod edge;
+mod http;
 mod limits;
 mod metrics;
 pub mod pods;
@@ -19,7 +20,7 @@ use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub use admin::{Admin, AdminSettings};
 pub use edge::Edge;
@@ -27,7 +28,8 @@ pub use limits::Limits;
 pub use route::Router;
 
 use crate::auth::PeerAuthenticator;
-use connection::{Gate, Handler};
+use client::Handler;
+use connection::{Gate, NODE_CONNECTIONS};
 
 /// kubelet opens a connection for each of its watches, hundreds at once on a full node.
 const BACKLOG: u32 = 1024;
@@ -98,15 +100,19 @@ pub fn local_address(mut bound: SocketAddr) -> SocketAddr {
 /// Serves until `stopping` is set. Each connection holds a copy of it until it has ended.
 pub async fn serve(
     listener: TcpListener,
-    handler: Arc<impl Handler>,
+    handler: Arc<dyn Handler>,
     peers: Arc<PeerAuthenticator>,
     limits: Arc<Limits>,
     stopping: watch::Receiver<bool>,
 ) {
-    let gate = Arc::new(Gate::new(peers, limits));
+    let gate = Arc::new(Gate {
+        handler,
+        peers,
+        limits,
+        node_connections: Semaphore::new(NODE_CONNECTIONS),
+    });
     accept(listener, stopping, |stream, _, stopping| {
-        let (handler, gate) = (handler.clone(), gate.clone());
-        tokio::spawn(connection::serve(stream, handler, gate, stopping));
+        tokio::spawn(connection::serve(stream, gate.clone(), stopping));
     })
     .await;
 }

@@ -8,8 +8,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
 
 use super::Role;
-use super::client::Client;
-use super::connection::Handler;
+use super::client::{Answering, Client, Handler};
 use super::limits::Limits;
 use crate::api::body::Reply;
 use crate::api::request::{List, RequestInfo, Watch};
@@ -28,16 +27,18 @@ pub struct Router {
 }
 
 impl Handler for Router {
-    async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
-        let (mut head, body) = request.into_parts();
-        let secret = take_secret(&mut head);
-        let authorization = own_credentials(&head);
-        self.identify(client, authorization.as_ref()).await;
-        let routing = self.route(authorization.clone(), secret, head, body, client);
-        let answer = routing.await;
-        // A new token has been reviewed meanwhile.
-        self.identify(client, authorization.as_ref()).await;
-        answer
+    fn handle(self: Arc<Self>, request: Request<Incoming>, client: Arc<Client>) -> Answering {
+        Box::pin(async move {
+            let (mut head, body) = request.into_parts();
+            let secret = take_secret(&mut head);
+            let authorization = own_credentials(&head);
+            self.identify(&client, authorization.as_ref()).await;
+            let routing = self.route(authorization.clone(), secret, head, body, &client);
+            let answer = routing.await;
+            // A new token has been reviewed meanwhile.
+            self.identify(&client, authorization.as_ref()).await;
+            answer
+        })
     }
 }
 
@@ -65,8 +66,7 @@ impl Router {
                 "the listener for pods needs a bearer token",
             ));
         };
-        let peer = ends.peer(secret.as_ref().map(HeaderValue::as_bytes)).await;
-        let peer = peer.map_err(|cause| {
+        let peer = ends.peer(secret).await.map_err(|cause| {
             status::unavailable(&format!("cannot tell who is calling: {cause}"))
         })?;
         let lent = self

@@ -2,14 +2,13 @@
 
 use std::io;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink, split};
+use tokio::io::{AsyncWriteExt, copy, sink, split};
+
+use super::http::Socket;
 
 /// The server closes its socket when a command ends, so a client's next ping fails. Unlike
 /// `copy_bidirectional`, this still delivers the output that has arrived.
-pub async fn carry(
-    client: impl AsyncRead + AsyncWrite,
-    server: impl AsyncRead + AsyncWrite,
-) -> io::Result<()> {
+pub async fn carry(client: Box<dyn Socket>, server: impl Socket) -> io::Result<()> {
     let (mut from_client, mut to_client) = split(client);
     let (mut from_server, mut to_server) = split(server);
     let up = async {
@@ -37,7 +36,7 @@ mod tests {
         let output = vec![7; 100_000];
         server.write_all(&output).await.unwrap();
         drop(server);
-        let tunnel = tokio::spawn(carry(near, far));
+        let tunnel = tokio::spawn(carry(Box::new(near), far));
         client.write_all(&[1; 1000]).await.unwrap();
         let mut delivered = Vec::new();
         client.read_to_end(&mut delivered).await.unwrap();

@@ -24,7 +24,7 @@ pub enum Root {
 
 pub async fn root_only(client: &Client, secret: Option<HeaderValue>) -> Result<Root, Refusal> {
     let peer = match &client.ends {
-        Some(ends) => ends.peer(secret.as_ref().map(HeaderValue::as_bytes)).await,
+        Some(ends) => ends.peer(secret).await,
         None => Ok(None),
     };
     match peer {

@@ -12,8 +12,7 @@ use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
-use super::client::Client;
-use super::connection::Handler;
+use super::client::{Answering, Client, Handler};
 use super::metrics::Metrics;
 use super::route::take_secret;
 use super::{Role, Router};
@@ -86,9 +85,11 @@ impl Route {
 }
 
 impl Handler for Admin {
-    async fn handle(&self, request: Request<Incoming>, client: &Client) -> Answer {
-        let routed = Box::pin(self.route(request, client)).await;
-        Answer::Response(routed.unwrap_or_else(Refusal::response))
+    fn handle(self: Arc<Self>, request: Request<Incoming>, client: Arc<Client>) -> Answering {
+        Box::pin(async move {
+            let routed = self.route(request, &client).await;
+            Answer::Response(routed.unwrap_or_else(Refusal::response))
+        })
     }
 }
 

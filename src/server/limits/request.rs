@@ -13,7 +13,6 @@ use crate::api::status;
 use crate::host::priority::PodRequest;
 use crate::proxy::Answer;
 use crate::server::client::Client;
-use crate::server::connection::Handler;
 use crate::upstream::KEPT_BODY_BYTES;
 
 /// What an open request takes besides its head: its tasks, and its view's watch on the server.
@@ -40,19 +39,18 @@ fn weight(request: &Request<Incoming>) -> usize {
 
 impl Account {
     /// Decides at once, so that a request that is refused is not held while it waits for its turn.
-    pub fn handle<H: Handler>(
+    pub fn handle(
         self: &Arc<Self>,
-        handler: Arc<H>,
         request: Request<Incoming>,
         client: Arc<Client>,
-    ) -> impl Future<Output = Answer> + Send + use<H> {
+    ) -> impl Future<Output = Answer> + Send + use<> {
         self.buffers.lock().begin_request();
         let admitted = match self.is_within_share(Quota::Unread, 0) {
             true => self.take(Quota::Open, weight(&request)).ok_or(Quota::Open),
             false => Err(Quota::Unread),
         };
         let answering = admitted
-            .map(|permit| Box::pin(answer(permit, handler, request, client)))
+            .map(|permit| Box::pin(answer(permit, request, client)))
             .map_err(|full| Box::new(self.refuse(full)));
         async {
             match answering {
@@ -78,12 +76,7 @@ impl Account {
     }
 }
 
-async fn answer(
-    permit: Permit,
-    handler: Arc<impl Handler>,
-    request: Request<Incoming>,
-    client: Arc<Client>,
-) -> Answer {
+async fn answer(permit: Permit, request: Request<Incoming>, client: Arc<Client>) -> Answer {
     let account = permit.account.clone();
     account.turn().await;
     // An earlier request may have shown whose connection this is.
@@ -96,25 +89,18 @@ async fn answer(
     if let Some(None) = unanswered {
         return Answer::Response(account.refuse(Quota::Open));
     }
-    let (repeatable, work) = (
-        request.method().is_safe(),
-        PodRequest::new(account.queues()),
-    );
-    match work
-        .answer(Box::pin(handler.handle(request, &client)))
-        .await
-    {
+    let repeatable = request.method().is_safe();
+    let work = PodRequest::new(account.queues());
+    let answering = client.handler.clone().handle(request, client);
+    match work.answer(answering).await {
         Answer::Upgrade(mut head, upstream) => {
             head.extensions_mut().insert(Arc::new(permit));
             Answer::Upgrade(head, upstream)
         }
-        Answer::Watch(response) => Answer::Watch(unread::count(response, permit, work)),
-        Answer::Response(response) if !repeatable => {
-            Answer::Response(unread::count(response, permit, work))
-        }
-        Answer::Response(response) => {
+        Answer::Response(response) if repeatable => {
             let counted = unread::count_or_refuse(response, permit, work);
             Answer::Response(counted.unwrap_or_else(|| account.refuse(Quota::Unread)))
         }
+        other => other.map(|response| unread::count(response, permit, work)),
     }
 }

@@ -1,17 +1,14 @@
 //! One pod's connection: TLS, then HTTP/2 or HTTP/1.1.
 
-use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::BoxFuture;
 use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
-use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -20,10 +17,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::api::body::{self, Body};
+use crate::api::body::Body;
 use crate::proxy::Answer;
-use crate::server::client::Client;
-use crate::server::connection::{Handler, IDLE_TIMEOUT, POD_BUFFER, http1};
+use crate::server::client::{Client, Handler};
+use crate::server::http::{IDLE_TIMEOUT, POD_BUFFER, Responding, Service, http1};
 use crate::server::limits::{Account, Metered};
 use crate::server::tunnel;
 
@@ -37,8 +34,7 @@ const TLS_BUFFER: usize = 20 << 10;
 const HTTP1_BYTES: usize = 16 << 10;
 
 /// What lasts as long as the connection, or a tunnel that it has become.
-struct Session<H> {
-    handler: Arc<H>,
+struct Session {
     stopping: watch::Receiver<bool>,
     client: Arc<Client>,
     account: Arc<Account>,
@@ -47,15 +43,15 @@ struct Session<H> {
 pub async fn serve(
     stream: TcpStream,
     acceptor: TlsAcceptor,
-    handler: Arc<impl Handler>,
+    handler: Arc<dyn Handler>,
     account: Arc<Account>,
     stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let session = Arc::new(Session {
-        handler,
         stopping,
         client: Arc::new(Client {
+            handler,
             ends: None,
             account: Some(account.clone()),
         }),
@@ -73,9 +69,9 @@ pub async fn serve(
     }
     socket.multiplexed = multiplexed;
     tls.set_buffer_limit(Some(TLS_BUFFER));
-    let stream = TokioIo::new(Box::new(stream));
+    let stream = Box::new(stream);
     let stopped = session.stopped();
-    let service = service_fn(move |request| session.clone().respond(request));
+    let service = Service(Box::new(move |request| session.clone().respond(request)));
     let outcome = if multiplexed {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
@@ -86,7 +82,7 @@ pub async fn serve(
             .initial_connection_window_size(WINDOW)
             .max_header_list_size(POD_BUFFER as u32)
             .max_send_buf_size(POD_BUFFER);
-        let mut connection = pin!(builder.serve_connection(stream, service));
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         tokio::select! {
             outcome = account.in_turns(&mut connection) => outcome,
             () = stopped => {
@@ -95,11 +91,7 @@ pub async fn serve(
             }
         }
     } else {
-        let mut connection = pin!(
-            http1(POD_BUFFER)
-                .serve_connection(stream, service)
-                .with_upgrades()
-        );
+        let mut connection = pin!(http1(stream, POD_BUFFER, service).with_upgrades());
         tokio::select! {
             outcome = &mut connection => outcome,
             () = stopped => {
@@ -111,18 +103,15 @@ pub async fn serve(
     outcome.map_err(io::Error::other)
 }
 
-impl<H: Handler> Session<H> {
-    fn stopped(&self) -> impl Future<Output = ()> + Send + use<H> {
+impl Session {
+    fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
         let mut stopping = self.stopping.clone();
         async move { drop(stopping.wait_for(|&stopping| stopping).await) }
     }
 
-    fn respond(
-        self: Arc<Self>,
-        mut request: Request<Incoming>,
-    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
+    fn respond(self: Arc<Self>, mut request: Request<Incoming>) -> Responding {
         let upgrade = hyper::upgrade::on(&mut request);
-        let answer = (self.account).handle(self.handler.clone(), request, self.client.clone());
+        let answer = self.account.handle(request, self.client.clone());
         Box::pin(async move { Ok(self.deliver(answer.await, upgrade)) })
     }
 
@@ -138,13 +127,13 @@ impl<H: Handler> Session<H> {
                 let tunnel = async {
                     let _share = share;
                     let client = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
-                    tunnel::carry(client, TokioIo::new(upstream)).await
+                    tunnel::carry(Box::new(client), TokioIo::new(upstream)).await
                 };
                 tokio::spawn(async move {
                     let session = self;
                     session.account.unless_closed(tunnel).await
                 });
-                head.map(|()| body::full(Default::default()))
+                head.map(|()| Body::default())
             }
         }
     }
