@@ -2,25 +2,13 @@
 
 use std::env::consts::{ARCH, OS};
 
+use crate::store::Store;
 use crate::telemetry::metrics::Page;
 use crate::upstream::{Count, RequestMetrics, Upstream};
 
-/// What only an edge node has.
-pub struct Stored<'a> {
-    /// The plurals of the shared views.
-    pub shared: &'a [String],
-    pub is_behind: bool,
-    pub missing_objects: Option<u64>,
-}
-
-pub fn write(
-    page: &mut Page,
-    upstream: &Upstream,
-    requests: &RequestMetrics,
-    stored: Option<Stored>,
-) {
+/// `shared` has the plurals of the shared views.
+pub fn write(page: &mut Page, upstream: &Upstream, requests: &RequestMetrics, shared: &[String]) {
     version(page);
-    let shared = stored.as_ref().map_or(&[][..], |stored| stored.shared);
     servers(page, upstream, shared);
 
     page.gauge(
@@ -46,14 +34,16 @@ pub fn write(
         "Bytes of reply bodies from the API servers.",
     );
     upstream.traffic().write(page, Count::ReplyBytes, &[]);
+}
 
-    let Some(stored) = stored else { return };
+/// What only an edge node has.
+pub fn write_store(page: &mut Page, store: &Store, missing_objects: Option<u64>) {
     page.gauge(
         "node_yurthub_error_keys_persistency_status",
         "1 unless the store is behind.",
     )
-    .value((!stored.is_behind).into());
-    if let Some(missing) = stored.missing_objects {
+    .value((!store.is_behind()).into());
+    if let Some(missing) = missing_objects {
         page.gauge(
             "node_yurthub_error_keys_count",
             "The same as holdfast_missing_objects.",
@@ -68,12 +58,10 @@ fn version(page: &mut Page) {
         "aarch64" => "arm64",
         other => other,
     };
+    let version = concat!("holdfast-", env!("CARGO_PKG_VERSION"));
     let labels = [
         ("component_name", "yurthub"),
-        (
-            "git_version",
-            concat!("holdfast-", env!("CARGO_PKG_VERSION")),
-        ),
+        ("git_version", version),
         ("git_commit", ""),
         ("build_date", ""),
         ("go_version", ""),

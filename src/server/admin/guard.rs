@@ -6,31 +6,25 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::StatusCode;
 use hyper::body::Incoming;
-use hyper::header::HeaderValue;
+use hyper::http::request::Parts;
 
 use crate::compat::yurthub::reply::Refusal;
-use crate::host::secret;
+use crate::host::{Peer, secret};
 use crate::server::client::Client;
+use crate::server::route::take_secret;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Where root, or the agent's own user, is calling from.
-#[derive(PartialEq)]
-pub enum Root {
-    OnHost,
-    InPod,
-}
-
-pub async fn root_only(client: &Client, secret: Option<HeaderValue>) -> Result<Root, Refusal> {
+/// The caller, if that is root or the agent's own user. It may yet be in a pod.
+pub async fn root_only(client: &Client, head: &mut Parts) -> Result<Peer, Refusal> {
     let peer = match &client.ends {
-        Some(ends) => ends.peer(secret).await,
+        Some(ends) => ends.peer(take_secret(head)).await,
         None => Ok(None),
     };
     match peer {
-        Ok(Some(peer)) if !peer.is_privileged() => Err(refuse(&format!("uid {}", peer.uid))),
-        Ok(Some(peer)) if peer.in_pod == Some(true) => Ok(Root::InPod),
-        Ok(Some(_)) => Ok(Root::OnHost),
+        Ok(Some(peer)) if peer.is_privileged() => Ok(peer),
+        Ok(Some(peer)) => Err(refuse(&format!("uid {}", peer.uid))),
         Ok(None) => Err(refuse("outside its network namespace")),
         Err(cause) => Err(Refusal::new(
             StatusCode::SERVICE_UNAVAILABLE,

@@ -14,7 +14,6 @@ use hyper::{Method, Request, Response, StatusCode};
 
 use super::client::{Answering, Client, Handler};
 use super::metrics::Metrics;
-use super::route::take_secret;
 use super::{Role, Router};
 use crate::api::body::{self, Body};
 use crate::compat::yurthub::ota::{self, Ota};
@@ -22,8 +21,6 @@ use crate::compat::yurthub::reply::{Refusal, text, typed};
 use crate::enroll::CertificateManager;
 use crate::proxy::Answer;
 use crate::telemetry::metrics;
-use crate::upstream::Upstream;
-use guard::Root;
 
 const NOT_JOINED: &str = "this node has not joined a cluster yet";
 
@@ -34,8 +31,7 @@ pub struct AdminSettings {
 
 pub struct Admin {
     node: String,
-    role: Role,
-    upstream: Arc<Upstream>,
+    router: Arc<Router>,
     ota: Ota,
     metrics: Metrics,
     certificates: Arc<CertificateManager>,
@@ -102,10 +98,9 @@ impl Admin {
     ) -> Self {
         Self {
             node: node.into(),
-            role: router.role.clone(),
-            upstream: router.upstream.clone(),
             ota: Ota::new(node, router.upstream.clone(), settings.manifests),
-            metrics: Metrics::new(router, certificates.clone()),
+            metrics: Metrics::start(),
+            router,
             certificates,
         }
     }
@@ -121,29 +116,24 @@ impl Admin {
             return Ok(wrong);
         }
         let (mut head, body) = request.into_parts();
-        if !route.is_open()
-            && guard::root_only(client, take_secret(&mut head)).await? == Root::InPod
-        {
-            return match route {
-                Route::Pods => self.static_pods().await,
-                _ => Err(guard::refuse("a pod")),
-            };
-        }
+        let in_pod =
+            !route.is_open() && guard::root_only(client, &mut head).await?.in_pod == Some(true);
         match route {
+            Route::Pods => self.pods(in_pod).await,
+            _ if in_pod => Err(guard::refuse("a pod")),
             Route::Health => Ok(text(StatusCode::OK, "OK")),
             Route::Readiness if self.certificates.needs_bootstrap_file().await => {
                 Err(Refusal::failed("certificates are not ready"))
             }
             Route::Readiness => self.readiness(),
             Route::Metrics => {
-                let page = self.metrics.scrape().await;
+                let page = self.metrics.scrape(&self.router, &self.certificates).await;
                 Ok(typed(metrics::CONTENT_TYPE, body::full(page.into())))
             }
             Route::Profiles => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "holdfast is not a Go program and has no Go profiles; see /metrics\n",
             )),
-            Route::Pods => self.pods().await,
             Route::Token => self.take_token(body).await,
             Route::Ota(order) => self.ota.carry_out(&order).await,
         }
@@ -151,7 +141,7 @@ impl Admin {
 
     /// It does not depend on the link: an agent that is cut off is doing its job.
     fn readiness(&self) -> Result<Response<Body>, Refusal> {
-        match &self.role {
+        match &self.router.role {
             Role::Waiting(_) => Err(Refusal::failed(NOT_JOINED)),
             Role::Edge(edge) if edge.cache.loaded().now_or_never().is_none() => {
                 Err(Refusal::failed("the store is being opened"))

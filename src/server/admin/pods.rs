@@ -3,7 +3,7 @@
 use http_body_util::BodyExt;
 use hyper::header::ACCEPT_ENCODING;
 use hyper::{Response, StatusCode};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Admin, NOT_JOINED};
 use crate::api::body::{self, Body, BodyError};
@@ -20,32 +20,14 @@ use crate::server::Role;
 use crate::upstream::{Credential, Outgoing};
 
 impl Admin {
-    pub(super) async fn pods(&self) -> Result<Response<Body>, Refusal> {
-        let listed = self.list_pods().await;
+    pub(super) async fn pods(&self, in_pod: bool) -> Result<Response<Body>, Refusal> {
+        let listed = match self.list_pods().await {
+            Ok(list) if in_pod => static_pods(list).await.map_err(|cause| cause.to_string()),
+            listed => listed,
+        };
         listed
             .map(|body| typed(JSON, body))
             .map_err(|cause| Refusal::logged("Get pod list failed", &cause))
-    }
-
-    /// All that a pod gets. OpenYurt's upgrade worker waits until a static pod runs with a new hash.
-    pub(super) async fn static_pods(&self) -> Result<Response<Body>, Refusal> {
-        let listed = async {
-            let (mut list, mut splitter) = (self.list_pods().await?, Splitter::default());
-            let mut items = Vec::new();
-            while let Some(frame) = list.frame().await {
-                let piece = frame?.into_data().unwrap_or_default();
-                let mut rest = &piece[..];
-                while let Some(pod) = splitter.next_item(&mut rest)? {
-                    items.extend(outline(&serde_json::from_slice(&pod)?));
-                }
-            }
-            splitter.finish()?;
-            Ok(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items}))
-        };
-        let listed: Result<Value, BodyError> = listed.await;
-        listed
-            .map(|list| typed(JSON, body::full(list.to_string().into())))
-            .map_err(|cause| Refusal::logged("Get pod list failed", &cause.to_string()))
     }
 
     async fn list_pods(&self) -> Result<Body, String> {
@@ -54,9 +36,9 @@ impl Admin {
         let mut request = Outgoing::get(&uri, JSON);
         // The body is passed on as it comes.
         request.head.headers.remove(ACCEPT_ENCODING);
-        let answer = match &self.role {
+        let answer = match &self.router.role {
             Role::Waiting(_) => return Err(NOT_JOINED.into()),
-            Role::Cloud => forward(&self.upstream, &Credential::Node, request).await,
+            Role::Cloud => forward(&self.router.upstream, &Credential::Node, request).await,
             Role::Edge(edge) => {
                 let reader = Reader {
                     caller: Caller::node(),
@@ -75,4 +57,19 @@ impl Admin {
             Answer::Watch(_) | Answer::Upgrade(..) => Err("the answer is no list".into()),
         }
     }
+}
+
+/// All that a pod gets. OpenYurt's upgrade worker waits until a static pod runs with a new hash.
+async fn static_pods(mut list: Body) -> Result<Body, BodyError> {
+    let (mut splitter, mut items) = (Splitter::default(), Vec::new());
+    while let Some(frame) = list.frame().await {
+        let piece = frame?.into_data().unwrap_or_default();
+        let mut rest = &piece[..];
+        while let Some(pod) = splitter.next_item(&mut rest)? {
+            items.extend(outline(&serde_json::from_slice(&pod)?));
+        }
+    }
+    splitter.finish()?;
+    let list = json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items});
+    Ok(body::full(list.to_string().into()))
 }

@@ -1,6 +1,6 @@
 //! `/v1/token`, by which a node that is locked out is given a way back in.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use hyper::body::Incoming;
 use hyper::{Response, StatusCode};
@@ -13,16 +13,13 @@ impl Admin {
     pub(super) async fn take_token(&self, body: Incoming) -> Result<Response<Body>, Refusal> {
         let fields = serde_json::from_slice(&guard::small_body(body).await?);
         // serde's own message may quote the token.
-        let fields: BTreeMap<String, String> = fields.map_err(|_| {
+        let fields: HashMap<String, String> = fields.map_err(|_| {
             Refusal::bad_request(r#"could not decode tokens, send JSON like {"jointoken":"TOKEN"}"#)
         })?;
         let token = fields.get("jointoken").filter(|token| !token.is_empty());
         let token = token.ok_or_else(|| Refusal::bad_request("no join token is set"))?;
-        match self.certificates.take_token(token).await {
-            Ok(()) => Ok(text(StatusCode::OK, "update bootstrap token successfully")),
-            Err(cause) => Err(Refusal::failed(format!(
-                "could not update bootstrap token, {cause}"
-            ))),
-        }
+        let failed = |cause| Refusal::failed(format!("could not update bootstrap token, {cause}"));
+        self.certificates.take_token(token).await.map_err(failed)?;
+        Ok(text(StatusCode::OK, "update bootstrap token successfully"))
     }
 }

@@ -3,72 +3,56 @@
 mod process;
 mod readings;
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Edge, Router};
 use crate::cache::Stats;
 use crate::compat::yurthub;
 use crate::enroll::CertificateManager;
-use crate::store::Tier;
+use crate::store::{Store, Tier};
 use crate::telemetry::metrics::Page;
 use crate::upstream::{Count, Credential, RequestMetrics, Upstream};
 use readings::{Reading, Readings};
 
 pub struct Metrics {
-    router: Arc<Router>,
-    certificates: Arc<CertificateManager>,
     started: SystemTime,
     readings: Readings,
 }
 
-/// What only an edge node has.
-struct Stored<'a> {
-    edge: &'a Edge,
-    stats: Stats,
-    reading: Reading,
-}
-
 impl Metrics {
-    pub fn new(router: Arc<Router>, certificates: Arc<CertificateManager>) -> Self {
+    pub fn start() -> Self {
         Self {
-            router,
-            certificates,
             started: SystemTime::now(),
             readings: Readings::default(),
         }
     }
 
-    pub async fn scrape(&self) -> String {
-        let router = &*self.router;
+    pub async fn scrape(&self, router: &Router, certificates: &CertificateManager) -> String {
         let stored = match router.role.edge() {
-            Some(edge) => Some(Stored {
-                edge,
-                reading: self.readings.latest(edge).await,
-                stats: Stats::of(&edge.cache),
-            }),
+            Some(edge) => Some((edge, self.readings.latest(edge).await)),
             None => None,
         };
         let mut page = Page::default();
         page.gauge("holdfast_build_info", "The agent's version.")
             .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
         page.gauge("holdfast_config_mistakes", "Mistakes in the config files.")
-            .value(self.certificates.configuration().mistakes().len() as u64);
+            .value(certificates.configuration().mistakes().len() as u64);
         link(&mut page, &router.upstream);
         requests(&mut page, &router.requests);
         let client = router.upstream.certificate_expiry();
-        let serving = self.certificates.serving_expiry();
-        certificates(&mut page, &[("client", client), ("serving", serving)]);
-        if let Some(stored) = &stored {
-            cache(&mut page, stored);
-            store(&mut page, stored);
+        let serving = certificates.serving_expiry();
+        expiries(&mut page, &[("client", client), ("serving", serving)]);
+        let mut shared = Vec::new();
+        if let Some((edge, reading)) = stored {
+            let stats = Stats::of(&edge.cache);
+            cache(&mut page, edge, &stats, reading);
+            store(&mut page, &edge.store, reading);
+            shared = stats.shared;
         }
-        let stored = stored.as_ref().map(|stored| yurthub::metrics::Stored {
-            shared: &stored.stats.shared,
-            is_behind: stored.edge.store.is_behind(),
-            missing_objects: stored.reading.missing_objects,
-        });
-        yurthub::metrics::write(&mut page, &router.upstream, &router.requests, stored);
+        yurthub::metrics::write(&mut page, &router.upstream, &router.requests, &shared);
+        if let Some((edge, reading)) = stored {
+            yurthub::metrics::write_store(&mut page, &edge.store, reading.missing_objects);
+        }
         process::write(&mut page, self.started);
         page.finish()
     }
@@ -98,14 +82,10 @@ fn link(page: &mut Page, upstream: &Upstream) {
         "holdfast_uplink_bytes_total",
         "Bytes on the sockets to the API servers, TLS included.",
     );
-    let (mut sent, mut received) = (0, 0);
-    for server in upstream.usage() {
-        sent += server.sent_bytes;
-        received += server.received_bytes;
-    }
+    let servers = upstream.usage();
     let (out, back) = ([("direction", "sent")], [("direction", "received")]);
-    page.sample(&out, sent);
-    page.sample(&back, received);
+    page.sample(&out, servers.iter().map(|it| it.sent_bytes).sum());
+    page.sample(&back, servers.iter().map(|it| it.received_bytes).sum());
     page.counter(
         "holdfast_uplink_body_bytes_total",
         "Bytes of request and reply bodies on the uplink, as compressed.",
@@ -124,7 +104,7 @@ fn requests(page: &mut Page, requests: &RequestMetrics) {
     requests.write(page, Count::ReplyBytes, &[]);
 }
 
-fn certificates(page: &mut Page, expiries: &[(&str, Option<SystemTime>)]) {
+fn expiries(page: &mut Page, expiries: &[(&str, Option<SystemTime>)]) {
     page.gauge(
         "holdfast_certificate_expiry_timestamp_seconds",
         "When a certificate in use expires.",
@@ -137,20 +117,20 @@ fn certificates(page: &mut Page, expiries: &[(&str, Option<SystemTime>)]) {
     }
 }
 
-fn cache(page: &mut Page, stored: &Stored) {
+fn cache(page: &mut Page, edge: &Edge, stats: &Stats, reading: Reading) {
     page.gauge("holdfast_views", "Stored lists.");
-    page.sample(&[("state", "followed")], stored.stats.followed);
-    page.sample(&[("state", "snapshot")], stored.stats.snapshots);
+    page.sample(&[("state", "followed")], stats.followed);
+    page.sample(&[("state", "snapshot")], stats.snapshots);
     page.gauge("holdfast_records", "Stored answers to gets and discovery.")
-        .value(stored.stats.records);
-    if let Some(missing) = stored.reading.missing_objects {
+        .value(stats.records);
+    if let Some(missing) = reading.missing_objects {
         page.gauge(
             "holdfast_missing_objects",
             "Things that a reboot would need and not find in the store.",
         )
         .value(missing);
     }
-    if let Some(ready) = *stored.edge.manager.verdicts().borrow() {
+    if let Some(ready) = *edge.manager.verdicts().borrow() {
         page.gauge(
             "holdfast_offline_reboot_ready",
             "1 if the node could reboot without the cloud, as holdfast check says.",
@@ -159,8 +139,7 @@ fn cache(page: &mut Page, stored: &Stored) {
     }
 }
 
-fn store(page: &mut Page, stored: &Stored) {
-    let store = &stored.edge.store;
+fn store(page: &mut Page, store: &Store, reading: Reading) {
     let files = [("boot", Tier::Boot), ("bulk", Tier::Bulk)];
     page.counter(
         "holdfast_store_written_bytes_total",
@@ -176,7 +155,7 @@ fn store(page: &mut Page, stored: &Stored) {
     for (file, tier) in files {
         page.distribution(("file", file), store.commit_times(tier));
     }
-    if let Some(bytes) = stored.reading.disk_bytes {
+    if let Some(bytes) = reading.disk_bytes {
         page.gauge("holdfast_store_size_bytes", "What the store's files take.")
             .value(bytes);
     }

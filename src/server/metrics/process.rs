@@ -21,19 +21,13 @@ pub fn write(page: &mut Page, started: SystemTime) {
             .seconds(&[], Duration::from_micros(micros.unsigned_abs()));
     }
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    for (name, help, field) in [
-        (
-            "process_resident_memory_bytes",
-            "Resident memory.",
-            "VmRSS:",
-        ),
-        ("process_virtual_memory_bytes", "Virtual memory.", "VmSize:"),
-    ] {
-        let value = status.lines().find_map(|line| line.strip_prefix(field));
-        if let Some(Ok(kib)) = value.map(|value| value.trim_end_matches("kB").trim().parse::<u64>())
-        {
-            page.gauge(name, help).value(kib << 10);
-        }
+    if let Some(bytes) = bytes_in(&status, "VmRSS:") {
+        page.gauge("process_resident_memory_bytes", "Resident memory.")
+            .value(bytes);
+    }
+    if let Some(bytes) = bytes_in(&status, "VmSize:") {
+        page.gauge("process_virtual_memory_bytes", "Virtual memory.")
+            .value(bytes);
     }
     if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
         page.gauge("process_open_fds", "Open file descriptors.")
@@ -43,4 +37,9 @@ pub fn write(page: &mut Page, started: SystemTime) {
         page.gauge("process_max_fds", "The most that may be open.")
             .value(limit as _);
     }
+}
+
+fn bytes_in(status: &str, field: &str) -> Option<u64> {
+    let value = status.lines().find_map(|line| line.strip_prefix(field))?;
+    Some(value.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
 }
