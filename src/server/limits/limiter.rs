@@ -3,7 +3,7 @@
 //! The totals hold however many pods there are. When one is used up, a flow that holds little still gets its
 //! share: a connection of a flow that holds much is closed to make room.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::host::{self, priority::Queues};
 
 /// Whom usage is counted against, like a flow distinguisher in API Priority and Fairness.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FlowKey {
     /// Used until a connection has shown a token. Pods with hostNetwork share an address.
     Address(IpAddr),
@@ -79,12 +79,12 @@ struct Connection {
 #[derive(Default)]
 pub struct Limiter {
     opened: u64,
-    connections: BTreeMap<u64, Connection>,
-    flows: BTreeMap<FlowKey, (Amounts, Arc<Queues>)>,
+    connections: HashMap<u64, Connection>,
+    flows: HashMap<FlowKey, (Amounts, Arc<Queues>)>,
     /// All greedy flows share these queues.
     greedy_queues: Arc<Queues>,
     total: Amounts,
-    refusals: BTreeMap<FlowKey, (u32, Instant)>,
+    refusals: HashMap<FlowKey, (u32, Instant)>,
     trimmed: Option<Instant>,
 }
 
@@ -238,12 +238,10 @@ impl Limiter {
         }
         for &flow in &flows[usize::from(flows[0] == flows[1])..] {
             let (count, last) = self.refusals.entry(flow).or_insert((0, now));
-            let earlier = if now < *last + PENALTY_TIME {
-                *count
-            } else {
-                0
-            };
-            (*count, *last) = (earlier.saturating_add(refusals), now);
+            if now >= *last + PENALTY_TIME {
+                *count = 0;
+            }
+            (*count, *last) = (count.saturating_add(refusals), now);
         }
     }
 
@@ -332,11 +330,8 @@ mod tests {
 
     #[test]
     fn a_reply_gives_way_only_once_it_has_stalled_and_its_reader_is_forgiven_in_time() {
-        let (mut limiter, now, all) = (
-            Limiter::default(),
-            Instant::now(),
-            Quota::Unread.limit().all,
-        );
+        let (mut limiter, now) = (Limiter::default(), Instant::now());
+        let all = Quota::Unread.limit().all;
         let [slow, other] = [1, 2].map(|pod| connect(&mut limiter, pod));
         assert!(limiter.take(slow, Quota::Unread, all, now));
         assert!(!limiter.take(other, Quota::Unread, all, now));

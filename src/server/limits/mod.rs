@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use nix::sys::socket::{setsockopt, sockopt};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -89,15 +89,18 @@ fn limit(quota: Quota) -> String {
 }
 
 impl Account {
+    fn limiter(&self) -> MutexGuard<'_, Limiter> {
+        self.limits.limiter.lock()
+    }
+
     pub fn is_identified(&self) -> bool {
-        let flow = self.limits.limiter.lock().flow(self.id);
-        !matches!(flow, Some(FlowKey::Address(_)))
+        !matches!(self.limiter().flow(self.id), Some(FlowKey::Address(_)))
     }
 
     /// From now on it is counted against this identity, and not against its address.
     pub fn identify(&self, identity: impl Hash) {
         let flow = FlowKey::Identity(self.limits.hasher.hash_one(identity));
-        self.limits.limiter.lock().assign(self.id, flow);
+        self.limiter().assign(self.id, flow);
     }
 
     /// Does `work`, unless the connection must close first.
@@ -128,7 +131,7 @@ impl Account {
     }
 
     fn queues(&self) -> Arc<Queues> {
-        self.limits.limiter.lock().queues(self.id, Instant::now())
+        self.limiter().queues(self.id, Instant::now())
     }
 
     async fn turn(&self) {
@@ -140,22 +143,20 @@ impl Account {
     }
 
     fn is_within_share(&self, quota: Quota, taken: usize) -> bool {
-        (self.limits.limiter.lock()).is_within_share(self.id, quota, taken, Instant::now())
+        let now = Instant::now();
+        self.limiter().is_within_share(self.id, quota, taken, now)
     }
 
     /// Takes more memory, which is held until the connection closes. Returns whether there was room.
     pub fn grow(&self, bytes: usize) -> bool {
-        (self.limits.limiter.lock()).take(self.id, Quota::Open, bytes, Instant::now())
+        let now = Instant::now();
+        self.limiter().take(self.id, Quota::Open, bytes, now)
     }
 
     /// Takes quota even past the flow's own limit, for what cannot be refused.
     fn hold(self: &Arc<Self>, quota: Quota, amount: usize) -> Option<Permit> {
         let taken = Instant::now();
-        let granted = self
-            .limits
-            .limiter
-            .lock()
-            .take(self.id, quota, amount, taken);
+        let granted = self.limiter().take(self.id, quota, amount, taken);
         granted.then(|| Permit {
             account: self.clone(),
             quota,
@@ -169,19 +170,18 @@ impl Account {
     }
 
     fn evict(&self) {
-        self.limits.limiter.lock().evict(self.id, Instant::now());
+        self.limiter().evict(self.id, Instant::now());
     }
 }
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.limits.limiter.lock().close(self.id);
+        self.limiter().close(self.id);
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let Account { limits, id, .. } = &*self.account;
-        (limits.limiter.lock()).give_back(*id, self.quota, self.amount, self.taken);
+        (self.account.limiter()).give_back(self.account.id, self.quota, self.amount, self.taken);
     }
 }
