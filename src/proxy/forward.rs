@@ -3,8 +3,8 @@
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{
-    CONNECTION, EXPECT, HeaderMap, HeaderName, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
-    TRAILER, TRANSFER_ENCODING, UPGRADE,
+    CONNECTION, EXPECT, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION, TE, TRAILER, TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::upgrade::Upgraded;
 use hyper::{Response, StatusCode};
@@ -42,38 +42,34 @@ impl Answer {
 #[derive(Clone)]
 pub struct Streamed;
 
+static HOP_HEADERS: [HeaderName; 9] = [
+    CONNECTION,
+    EXPECT,
+    PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION,
+    TE,
+    TRAILER,
+    TRANSFER_ENCODING,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+];
+
 /// Removes what concerns only one hop. An upgrade's own headers concern the next too.
 pub fn strip_hop_headers(headers: &mut HeaderMap) {
     let upgrade = headers.remove(UPGRADE);
-    let listed = headers
-        .get_all(CONNECTION)
-        .iter()
+    let values = headers.get_all(CONNECTION).iter();
+    let listed: Vec<HeaderName> = values
         .filter_map(|value| value.to_str().ok())
-        .flat_map(|names| names.split(','));
-    let listed: Vec<HeaderName> = listed.filter_map(|name| name.trim().parse().ok()).collect();
-    let always = [
-        CONNECTION,
-        EXPECT,
-        PROXY_AUTHENTICATE,
-        PROXY_AUTHORIZATION,
-        TE,
-        TRAILER,
-        TRANSFER_ENCODING,
-    ];
-    for name in listed
-        .into_iter()
-        .chain(always)
-        .chain(["keep-alive", "proxy-connection"].map(HeaderName::from_static))
-    {
+        .flat_map(|names| names.split(','))
+        .filter_map(|name| name.trim().parse().ok())
+        .collect();
+    for name in listed.iter().chain(&HOP_HEADERS) {
         headers.remove(name);
     }
     // `h2c` asks for another way to talk to us, which may be declined.
     if let Some(protocol) = upgrade.filter(|protocol| protocol != "h2c") {
         headers.insert(UPGRADE, protocol);
-        headers.insert(
-            CONNECTION,
-            hyper::header::HeaderValue::from_static("Upgrade"),
-        );
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     }
 }
 

@@ -65,12 +65,8 @@ impl Proxy {
             self.warnings.add(response, reader, &self.auth.floor).await;
         } else if response.status() == StatusCode::FORBIDDEN {
             // In a task, so that a client cannot cut it short.
-            let _ = tokio::spawn(rights::was_forbidden(
-                self.cache.clone(),
-                caller.clone(),
-                digest,
-            ))
-            .await;
+            let forbidden = rights::was_forbidden(self.cache.clone(), caller.clone(), digest);
+            let _ = tokio::spawn(forbidden).await;
         } else if response.status().is_success() {
             rights::was_allowed(&self.cache, caller, digest);
         }
@@ -103,14 +99,7 @@ impl Proxy {
         match (end, info) {
             (End::Refuse(reply), _) => answer(*reply),
             (End::Write, RequestInfo::Write(write)) => {
-                Box::pin(write::send(
-                    &self.upstream,
-                    &self.cache,
-                    caller,
-                    write,
-                    request,
-                ))
-                .await
+                Box::pin(self.write(caller, write, request)).await
             }
             (end, _) => Box::pin(self.pass_on(reader, info, request, end, watcher)).await,
         }
@@ -159,7 +148,8 @@ impl Proxy {
     }
 }
 
-fn collection(info: &RequestInfo) -> Option<&Collection> {
+/// What a list or a watch asks for.
+pub fn collection(info: &RequestInfo) -> Option<&Collection> {
     match info {
         RequestInfo::List(List { collection, .. })
         | RequestInfo::Watch(Watch { collection, .. }) => Some(collection),
@@ -170,14 +160,11 @@ fn collection(info: &RequestInfo) -> Option<&Collection> {
 /// Equal for requests that an authorizer would not tell apart.
 fn request_digest(head: &Parts, info: &RequestInfo) -> u32 {
     let mut digest = crc32fast::Hasher::new();
+    head.method.hash(&mut digest);
+    head.uri.path().hash(&mut digest);
+    std::mem::discriminant(info).hash(&mut digest);
     let selection = collection(info).map(|asked| &asked.selection);
-    (
-        &head.method,
-        head.uri.path(),
-        std::mem::discriminant(info),
-        selection,
-    )
-        .hash(&mut digest);
+    selection.hash(&mut digest);
     digest.finalize()
 }
 

@@ -1,6 +1,6 @@
 //! Takes the planner's steps for a get, a list or a watch.
 
-use super::plan::{Cause, End, Outcome, Situation, Step, Token, plan};
+use super::plan::{End, Outcome, Situation, Step, Token, plan};
 use super::{Answer, Proxy};
 use crate::api::body::Reply;
 use crate::api::request::{Collection, Get, RequestInfo, Start, Subject};
@@ -90,11 +90,8 @@ pub async fn collection(
                 continue;
             }
             (Step::Widen(otherwise), current) => {
-                *current = Some(
-                    open(Source::Wider)
-                        .await
-                        .ok_or((End::Refuse(otherwise), None))?,
-                );
+                let wider = open(Source::Wider).await;
+                *current = Some(wider.ok_or((End::Refuse(otherwise), None))?);
                 Outcome::Opened
             }
             (Step::Authorize(verb), Some(read)) => {
@@ -109,12 +106,12 @@ pub async fn collection(
                 if follow {
                     read.follow();
                 }
-                read.confirm(want)
-                    .await
-                    .map_or_else(Outcome::Unconfirmed, loaded)
+                let confirmed = read.confirm(want).await;
+                confirmed.map_or_else(Outcome::Unconfirmed, loaded)
             }
             (Step::LoadStored { cause, state }, Some(read)) => {
-                load_stored(read, cause, state).await
+                let stored = Box::pin(read.load_stored(state)).await;
+                stored.map_or_else(|why| Outcome::Unavailable(why, cause), loaded)
             }
             (Step::CheckVersion(version), Some(read)) => {
                 Outcome::Checked(version, Box::pin(read.server_has_reached(version)).await)
@@ -143,11 +140,6 @@ async fn await_link(proxy: &Proxy, caller: &Caller, startup_timeout: StartupTime
     Outcome::Waited(startup_timeout, proxy.upstream.unavailable_reason().into())
 }
 
-async fn load_stored(read: &mut Read<'_>, cause: Cause, state: bool) -> Outcome {
-    let stored = Box::pin(read.load_stored(state)).await;
-    stored.map_or_else(|why| Outcome::Unavailable(why, cause), loaded)
-}
-
 fn loaded(content: &Content) -> Outcome {
     Outcome::Loaded {
         version: content.head.version,
@@ -173,9 +165,8 @@ async fn serve(
         (Step::ServeWatch { cursor }, RequestInfo::Watch(watch)) => {
             let state = matches!(watch.start, Start::State { .. });
             let (watcher, listing) = read?.into_watch(cursor, state, now.is_online()).await?;
-            Some(Answer::Watch(
-                proxy.renderer.watch(reader, watch, watcher, listing).await,
-            ))
+            let response = proxy.renderer.watch(reader, watch, watcher, listing).await;
+            Some(Answer::Watch(response))
         }
         _ => None,
     }

@@ -3,7 +3,7 @@
 //! A client sends one [`Command`] as a line of JSON, and reads [`Line`]s.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -62,13 +62,10 @@ impl Addresses {
     fn of(root: &Path) -> io::Result<Self> {
         let root = File::open(root)?;
         let facts = root.metadata()?;
+        let name = format!("holdfast/{}/{}", facts.dev(), facts.ino());
         Ok(Self {
             file: format!("/proc/self/fd/{}/{FILE}", root.as_raw_fd()).into(),
-            nameless: SocketAddr::from_abstract_name(format!(
-                "holdfast/{}/{}",
-                facts.dev(),
-                facts.ino()
-            ))?,
+            nameless: SocketAddr::from_abstract_name(name)?,
             owner: facts.uid(),
             _root: root,
         })
@@ -78,14 +75,9 @@ impl Addresses {
 /// `None` if no agent is running there.
 pub fn connect(root: &Path) -> io::Result<Option<net::UnixStream>> {
     let addresses = Addresses::of(root)?;
-    let absent = |cause: &io::Error| {
-        matches!(
-            cause.kind(),
-            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-        )
-    };
+    let absent = [ErrorKind::NotFound, ErrorKind::ConnectionRefused];
     match net::UnixStream::connect(&addresses.file) {
-        Err(cause) if absent(&cause) => {}
+        Err(cause) if absent.contains(&cause.kind()) => {}
         connected => return connected.map(Some),
     }
     let Ok(stream) = net::UnixStream::connect_addr(&addresses.nameless) else {
@@ -101,7 +93,7 @@ fn bind(root: &Path) -> io::Result<net::UnixListener> {
         files::make_directory(root)?;
     }
     if connect(root)?.is_some() {
-        return Err(io::ErrorKind::AddrInUse.into());
+        return Err(ErrorKind::AddrInUse.into());
     }
     let addresses = Addresses::of(root)?;
     let on_disk = || {
@@ -154,18 +146,14 @@ impl Control {
 
     async fn answer(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
-            return send(
-                &mut stream,
-                &Line::Failed("only root and the agent's own user may ask it".into()),
-            )
-            .await;
+            let refusal = Line::Failed("only root and the agent's own user may ask it".into());
+            return send(&mut stream, &refusal).await;
         }
         let mut command = String::new();
         BufReader::new((&mut stream).take(MAX_COMMAND_BYTES))
             .read_line(&mut command)
             .await?;
         let (results, mut produced) = mpsc::channel(1);
-        let producing = async { self.run(&command, results).await };
         let sending = async {
             while let Some(item) = produced.recv().await {
                 send(&mut stream, &Line::Item(item))
@@ -174,13 +162,10 @@ impl Control {
             }
             Ok::<_, io::Error>(())
         };
-        let (outcome, sent) = tokio::join!(Box::pin(producing), sending);
+        let (outcome, sent) = tokio::join!(Box::pin(self.run(&command, results)), sending);
         sent?;
-        send(
-            &mut stream,
-            &outcome.map_or_else(Line::Failed, |()| Line::End),
-        )
-        .await
+        let last = outcome.map_or_else(Line::Failed, |()| Line::End);
+        send(&mut stream, &last).await
     }
 
     async fn run(&self, command: &str, results: mpsc::Sender<Value>) -> Result<(), String> {
@@ -222,9 +207,8 @@ impl Control {
             }
             status.listener = Some(format!("http://{}", self.listener));
         }
-        let _ = results
-            .send(serde_json::to_value(status).map_err(|cause| cause.to_string())?)
-            .await;
+        let status = serde_json::to_value(status).map_err(|cause| cause.to_string())?;
+        let _ = results.send(status).await;
         Ok(())
     }
 }

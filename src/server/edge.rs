@@ -9,9 +9,9 @@ use hyper::http::request::Parts;
 use hyper::{StatusCode, Uri};
 
 use crate::api::path::Path;
-use crate::api::request::{RequestInfo, Write};
+use crate::api::request::RequestInfo;
 use crate::api::status;
-use crate::auth::{self, Auth, Caller, Identity};
+use crate::auth::{self, Auth, Caller};
 use crate::autonomy::Manager;
 use crate::cache::{Cache, rights};
 use crate::compat::yurthub;
@@ -55,34 +55,27 @@ impl Edge {
             self.node.bypass.kubelet_called();
         }
         let Some(row) = row else {
-            return self
-                .dispatch(&reader, &info, Outgoing::new(head, payload(body)))
-                .await;
+            let request = Outgoing::new(head, payload(body));
+            return self.dispatch(&reader, &info, request).await;
         };
-        answer(match Limited::new(body, MAX_BODY_BYTES).collect().await {
-            Ok(body) => {
-                let mut body = body.to_bytes();
-                if row.rule == Rule::StoredNode {
-                    body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;
-                }
-                let handling = self.writes.handle(row, &info, head, body);
-                match (Box::pin(handling).await, &info) {
-                    (reply, RequestInfo::Write(write)) => {
-                        self.renderer.object(&reader, &write.target, reply).await
-                    }
-                    (reply, _) => reply,
-                }
-            }
+        let mut body = match Limited::new(body, MAX_BODY_BYTES).collect().await {
+            Ok(body) => body.to_bytes(),
             Err(cause) if cause.is::<LengthLimitError>() => {
-                status::too_large("the request's body is over 3 MiB")
+                return answer(status::too_large("the request's body is over 3 MiB"));
             }
-            Err(cause) => status::bad_request(&format!("cannot read the request's body: {cause}")),
-        })
-    }
-
-    /// Whose a token is, if the API server has vouched for it before.
-    pub(super) async fn identity_of(&self, authorization: &HeaderValue) -> Option<Identity> {
-        Some(self.auth.recognise(authorization).await?.identity)
+            Err(cause) => {
+                let message = format!("cannot read the request's body: {cause}");
+                return answer(status::bad_request(&message));
+            }
+        };
+        if row.rule == Rule::StoredNode {
+            body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;
+        }
+        let mut reply = Box::pin(self.writes.handle(row, &info, head, body)).await;
+        if let RequestInfo::Write(write) = &info {
+            reply = self.renderer.object(&reader, &write.target, reply).await;
+        }
+        answer(reply)
     }
 
     pub(super) async fn for_bearer(
@@ -124,10 +117,9 @@ impl Edge {
                     ),
                 });
             }
-            let reason = if reads {
-                Some("the API server does not say whose its token is")
-            } else {
-                info.uncovered()
+            let reason = match reads {
+                true => Some("the API server does not say whose its token is"),
+                false => info.uncovered(),
             };
             let (client, uri) = (Reader::name_in(&request.head), request.head.uri.clone());
             let credential = Credential::Caller(authorization);
@@ -137,10 +129,10 @@ impl Edge {
             }
             return answer;
         };
-        // What is only passed through may come from a pod or an extension, whose 401 means nothing.
-        let from_server = reads
-            || matches!(info, RequestInfo::Write(Write { ref target, .. }) if target.subresource != "proxy");
+        let mut from_server = reads;
         if let RequestInfo::Write(write) = &info {
+            // What is only passed through may come from a pod or an extension, whose 401 means nothing.
+            from_server = write.target.subresource != "proxy";
             self.manager.writers.wrote(&caller.identity, &write.target);
         }
         let name = Reader::name_in(&request.head);

@@ -70,11 +70,10 @@ pub fn listen(
     has_worked: bool,
 ) -> Result<TcpListener, ListenError> {
     let listen = || {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
-        } else {
-            TcpSocket::new_v6()
-        }?;
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4()?,
+            SocketAddr::V6(_) => TcpSocket::new_v6()?,
+        };
         socket.set_reuseaddr(true)?;
         setsockopt(&socket, sockopt::IpFreebind, &has_worked)?;
         socket.bind(address)?;

@@ -11,11 +11,12 @@ use super::Role;
 use super::client::{Answering, Client, Handler};
 use super::limits::Limits;
 use crate::api::body::Reply;
-use crate::api::request::{List, RequestInfo, Watch};
+use crate::api::object::mentions;
+use crate::api::request::RequestInfo;
 use crate::api::{path, status};
 use crate::auth::PeerAuthenticator;
 use crate::host::secret::{self, Secret};
-use crate::proxy::{Answer, answer, forward, payload, strip_hop_headers};
+use crate::proxy::{Answer, answer, collection, forward, payload, strip_hop_headers};
 use crate::upstream::{Count, Credential, Outgoing, RequestLabels, RequestMetrics, Upstream};
 
 pub struct Router {
@@ -51,8 +52,8 @@ impl Router {
         };
         match self.role.edge() {
             Some(edge) => {
-                if let Some(identity) = edge.identity_of(token).await {
-                    account.identify(identity);
+                if let Some(caller) = edge.auth.recognise(token).await {
+                    account.identify(caller.identity);
                 }
             }
             None => account.identify(token),
@@ -69,9 +70,8 @@ impl Router {
         let peer = ends.peer(secret).await.map_err(|cause| {
             status::unavailable(&format!("cannot tell who is calling: {cause}"))
         })?;
-        let lent = self
-            .peers
-            .check(peer.as_ref().filter(|_| ends.is_loopback()));
+        let peer = peer.filter(|_| ends.is_loopback());
+        let lent = self.peers.check(peer.as_ref());
         lent.map_err(|reason| status::unauthorized(&(reason + &secret::hint())))
     }
 
@@ -114,13 +114,8 @@ impl Router {
     }
 
     fn is_for_shared_view(&self, info: &RequestInfo) -> bool {
-        let (RequestInfo::List(List { collection, .. })
-        | RequestInfo::Watch(Watch { collection, .. })) = info
-        else {
-            return false;
-        };
-        let edge = self.role.edge();
-        edge.is_some_and(|edge| edge.cache.is_shared_resource(&collection.resource))
+        let asked = self.role.edge().zip(collection(info));
+        asked.is_some_and(|(edge, asked)| edge.cache.is_shared_resource(&asked.resource))
     }
 
     async fn hand_on(
@@ -137,13 +132,8 @@ impl Router {
             (Some(edge), None) => Box::pin(edge.for_node(info, head, body)).await,
             (None, authorization) => {
                 let credential = authorization.map_or(Credential::Node, Credential::Caller);
-                match Box::pin(forward(
-                    &self.upstream,
-                    &credential,
-                    Outgoing::new(head, payload(body)),
-                ))
-                .await
-                {
+                let request = Outgoing::new(head, payload(body));
+                match Box::pin(forward(&self.upstream, &credential, request)).await {
                     Answer::Response(response) if matches!(info, RequestInfo::Watch(_)) => {
                         Answer::Watch(response)
                     }
@@ -163,21 +153,14 @@ pub fn take_secret(head: &mut Parts) -> Option<HeaderValue> {
 /// What a request presents in its own name, whether or not it is any good. Such a request never
 /// travels with the node's certificate, which the server would prefer.
 fn own_credentials(head: &Parts) -> Option<HeaderValue> {
-    let carries_token = |protocols: &HeaderValue| {
-        memchr::memmem::find(protocols.as_bytes(), b"bearer.authorization.k8s.io").is_some()
+    let carries_token = |it: &HeaderValue| mentions(it.as_bytes(), "bearer.authorization.k8s.io");
+    let mut protocols = head.headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter();
+    let mut authorization = match head.headers.get(AUTHORIZATION) {
+        // Copied, since it may be kept, and a slice would keep the connection's whole buffer.
+        Some(own) => HeaderValue::from_bytes(own.as_bytes()).unwrap_or_else(|_| own.clone()),
+        None if protocols.any(carries_token) => HeaderValue::from_static(""),
+        None => return None,
     };
-    let in_websocket = head
-        .headers
-        .get_all(SEC_WEBSOCKET_PROTOCOL)
-        .iter()
-        .any(carries_token);
-    let mut authorization = head
-        .headers
-        .get(AUTHORIZATION)
-        .cloned()
-        .or(in_websocket.then(|| HeaderValue::from_static("")))?;
-    // Copied, since it may be kept, and a slice would keep the connection's whole buffer.
-    authorization = HeaderValue::from_bytes(authorization.as_bytes()).unwrap_or(authorization);
     authorization.set_sensitive(true);
     Some(authorization)
 }

@@ -8,6 +8,7 @@ mod tests;
 
 use hyper::StatusCode;
 
+use super::collection;
 use crate::api::body::Reply;
 use crate::api::request::{Get, List, RequestInfo, Start, Subject, VersionMatch, Watch};
 use crate::api::{Version, status};
@@ -149,10 +150,7 @@ pub fn plan(now: &Situation, last: Outcome) -> Step {
             subject: Subject::Object(target),
             ..
         }) if !is_replicated(&target.resource) => End::Uncovered(NEVER_STORED),
-        RequestInfo::List(List { collection, .. })
-        | RequestInfo::Watch(Watch { collection, .. })
-            if !is_replicated(&collection.resource) =>
-        {
+        request if collection(request).is_some_and(|asked| !is_replicated(&asked.resource)) => {
             End::Uncovered(NEVER_STORED)
         }
         RequestInfo::List(_) if now.token == Token::Servers => End::Forward,
@@ -224,20 +222,16 @@ fn list(now: &Situation, list: &List, last: Outcome) -> Step {
             Ok(at) => Step::ServeList { at },
         },
         // Its client is about to watch, and a followed view resumes where another would be listed.
-        last => read(
-            now,
-            last,
-            Read {
+        last => {
+            let any = VersionMatch::NotOlderThan(0);
+            let asked = Read {
                 verb: Verb::List,
-                state: Some(if continues {
-                    VersionMatch::NotOlderThan(0)
-                } else {
-                    asked
-                }),
+                state: Some(if continues { any } else { asked }),
                 follow: asked != VersionMatch::Latest && view.can_resume && !continues,
                 is_narrow: !list.collection.selection.namespace.is_empty(),
-            },
-        ),
+            };
+            read(now, last, asked)
+        }
     }
 }
 
@@ -292,16 +286,15 @@ fn watch(now: &Situation, watch: &Watch, last: Outcome) -> Step {
         Outcome::Checked(cursor, false) => refuse(status::expired(&format!(
             "resource version {cursor} is from a history that the API server no longer has"
         ))),
-        last => read(
-            now,
-            last,
-            Read {
+        last => {
+            let asked = Read {
                 verb: Verb::Watch,
                 state,
                 follow: !view.is_table,
                 is_narrow: false,
-            },
-        ),
+            };
+            read(now, last, asked)
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Each case is a request, what is stored and what the server says; and every step that follows.
 
 use super::*;
-use crate::api::request::RequestInfo;
 
 const LIST: &str = "/api/v1/configmaps";
 const ANY_LIST: &str = "/api/v1/configmaps?resourceVersion=0";
@@ -90,18 +89,9 @@ impl World {
             }
             Step::Authorize(_) => ("authorize", Some(Outcome::Authorized(self.allowed))),
             Step::AwaitLink(startup_timeout) => {
-                let name = if matches!(startup_timeout, StartupTimeout::Full) {
-                    "wait"
-                } else {
-                    ""
-                };
-                (
-                    name,
-                    Some(Outcome::Waited(
-                        startup_timeout,
-                        Failure::Link("down".into()),
-                    )),
-                )
+                let is_full = matches!(startup_timeout, StartupTimeout::Full);
+                let waited = Outcome::Waited(startup_timeout, Failure::Link("down".into()));
+                (if is_full { "wait" } else { "" }, Some(waited))
             }
             Step::Confirm { want, .. } if want.latest => ("confirm latest", answered(Some(loaded))),
             Step::Confirm { .. } => ("confirm", answered(Some(loaded))),
