@@ -21,6 +21,7 @@ use crate::api::object::{self, Object};
 use crate::api::path::{Resource, Target};
 use crate::api::request::{RequestInfo, Write};
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
+use crate::api::token::issued;
 use crate::auth::{Auth, Caller};
 use crate::cache::{Cache, recall, write};
 use crate::node::{LocalStatus, Node, Token};
@@ -28,13 +29,14 @@ use crate::render::Reader;
 use crate::upstream::{Credential, Outgoing, Payload, StartupTimeout, Upstream, UpstreamError};
 use status_patch::StatusPatch;
 use table::Owner;
-use token::Tokens;
+use token::Replays;
 
 pub struct Writes {
     node: Arc<Node>,
     upstream: Arc<Upstream>,
     cache: Arc<Cache>,
-    tokens: Tokens,
+    auth: Arc<Auth>,
+    replays: Replays,
 }
 
 /// A request that has a row.
@@ -81,12 +83,12 @@ impl Writes {
         cache: Arc<Cache>,
         auth: Arc<Auth>,
     ) -> Self {
-        let tokens = Tokens::new(auth);
         Self {
             node,
             upstream,
             cache,
-            tokens,
+            auth,
+            replays: Replays::default(),
         }
     }
 
@@ -128,10 +130,9 @@ impl Writes {
                 };
                 let is_offline = matches!(cause, UpstreamError::NodeRejected)
                     || !self.upstream.link().serves(&Credential::Node);
-                let unheard = if is_offline {
-                    Unheard::Offline
-                } else {
-                    Unheard::NoReply
+                let unheard = match is_offline {
+                    true => Unheard::Offline,
+                    false => Unheard::NoReply,
                 };
                 (unheard, unavailable(&format!("{cause}{why}")))
             }
@@ -143,13 +144,12 @@ impl Writes {
         // A write that has no stored answer waits longer for the link.
         let has_answer = match (request.row.rule, &request.token) {
             (Rule::AlreadyExists, _) => self.stored_node().await.is_some(),
-            (_, Some(token)) => self.tokens.has(token).await,
+            (_, Some(token)) => self.auth.tokens.has(&token.key()).await,
             (rule, None) => rule != Rule::LastToken,
         };
-        let startup_timeout = if has_answer {
-            StartupTimeout::Brief
-        } else {
-            StartupTimeout::Full
+        let startup_timeout = match has_answer {
+            true => StartupTimeout::Brief,
+            false => StartupTimeout::Full,
         };
         let mut outgoing = Outgoing::new(head, Payload::Whole(request.body.clone()));
         outgoing.heartbeat = request.row.is_heartbeat();
@@ -159,11 +159,8 @@ impl Writes {
         if (is_cached || request.token.is_some()) && protobuf.is_none() {
             outgoing.ask_for_json(&[MediaType::Full]);
         }
-        if !self
-            .upstream
-            .is_online(&Credential::Node, startup_timeout)
-            .await
-        {
+        let online = self.upstream.is_online(&Credential::Node, startup_timeout);
+        if !online.await {
             return Err(self.upstream.unavailable_reason());
         }
         let mut reply = self.upstream.fetch(&Credential::Node, outgoing).await?;
@@ -180,8 +177,10 @@ impl Writes {
             let (caller, method) = (Caller::node(), &request.method);
             write::written(&self.cache, &caller, write, method, reply).await;
         }
-        if let Some(token) = &request.token {
-            self.tokens.record(token, reply).await;
+        if let Some(token) = &request.token
+            && let Some(issued) = issued(reply)
+        {
+            token.record(&self.auth, issued).await;
         }
         if request.row.rule == Rule::LocalStatus {
             self.node.statuses.heard(&request.key());
@@ -246,14 +245,14 @@ impl Writes {
         // A server that is recovering must not stop a boot. But a ready one will soon give a real
         // token, which is worth the wait if none is on record.
         if let Unheard::Refused(code) = unheard
-            && !self.tokens.has(token).await
+            && !self.auth.tokens.has(&token.key()).await
             && !(is_no_answer(code) && self.upstream.recheck_readiness().is_zero())
         {
             return None;
         }
         let stored = self.local_pod(request, &token.pod_name).await?;
         (Object::parse(stored.body()).ok()?.metadata.uid == token.pod_uid).then_some(())?;
-        Some(self.tokens.replay(token).await)
+        Some(self.replays.reply(&self.auth, token).await)
     }
 
     async fn stored_node(&self) -> Option<Reply> {

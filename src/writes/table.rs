@@ -156,11 +156,8 @@ mod tests {
                 _ => "/api/v1/namespaces",
             };
             let builder = hyper::Request::builder().method(method);
-            let (head, ()) = builder
-                .uri([base, path].concat())
-                .body(())
-                .unwrap()
-                .into_parts();
+            let built = builder.uri([base, path].concat()).body(());
+            let (head, ()) = built.unwrap().into_parts();
             let row = Row::of(&head.method, &RequestInfo::parse(&head), "edge-1");
             assert_eq!(row.map(|row| row.rule), rule, "{request}");
         }

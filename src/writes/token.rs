@@ -1,7 +1,6 @@
-//! TokenRequests: recorded online, and answered from the record offline.
+//! TokenRequests, which offline are answered from the record.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
@@ -11,7 +10,7 @@ use serde_json::json;
 use crate::api::body::Reply;
 use crate::api::path::Target;
 use crate::api::status;
-use crate::api::token::{TokenRequest, issued};
+use crate::api::token::TokenRequest;
 use crate::auth::{Auth, PLACEHOLDER};
 use crate::node::Token;
 use crate::telemetry::text::timestamp;
@@ -34,31 +33,16 @@ pub fn requested(account: &Target, body: &[u8]) -> Option<Token> {
     })
 }
 
-pub struct Tokens {
-    auth: Arc<Auth>,
+#[derive(Default)]
+pub struct Replays {
     /// The pods that were last given a placeholder, so that each is logged once.
     placeholders: Mutex<VecDeque<String>>,
 }
 
-impl Tokens {
-    pub fn new(auth: Arc<Auth>) -> Self {
-        let placeholders = Mutex::default();
-        Self { auth, placeholders }
-    }
-
-    pub async fn has(&self, token: &Token) -> bool {
-        self.auth.tokens.has(&token.key()).await
-    }
-
-    pub async fn record(&self, token: &Token, reply: &Reply) {
-        if let Some(issued) = issued(reply) {
-            token.record(&self.auth, issued).await;
-        }
-    }
-
-    pub async fn replay(&self, token: &Token) -> Reply {
-        let last = match self.auth.tokens.replay(&token.key()).await {
-            None if token.audiences.is_empty() => self.auth.stand_in_token(&token.pod_uid).await,
+impl Replays {
+    pub async fn reply(&self, auth: &Auth, token: &Token) -> Reply {
+        let last = match auth.tokens.replay(&token.key()).await {
+            None if token.audiences.is_empty() => auth.stand_in_token(&token.pod_uid).await,
             recorded => recorded,
         };
         let expiry = SystemTime::now().max(SystemTime::UNIX_EPOCH) + CLAIMED_REMAINDER;
