@@ -56,10 +56,8 @@ impl UserInfo {
     }
 
     fn fact(&self, name: &str) -> Option<&str> {
-        self.extra
-            .get(&format!("{TOKEN_FACTS}{name}"))?
-            .first()
-            .map(String::as_str)
+        let values = self.extra.get(&format!("{TOKEN_FACTS}{name}"))?;
+        values.first().map(String::as_str)
     }
 
     fn into_identity(mut self) -> Identity {
@@ -75,10 +73,7 @@ impl UserInfo {
 
 pub fn token_of(authorization: &HeaderValue) -> Option<&[u8]> {
     let (scheme, token) = authorization.as_bytes().split_at_checked("Bearer ".len())?;
-    scheme
-        .eq_ignore_ascii_case(b"Bearer ")
-        .then_some(token)
-        .filter(|token| !token.is_empty())
+    (scheme.eq_ignore_ascii_case(b"Bearer ") && !token.is_empty()).then_some(token)
 }
 
 pub struct Authenticator {
@@ -113,16 +108,18 @@ impl Authenticator {
         None
     }
 
+    async fn bearer(&self, token: &[u8]) -> Option<Bearer> {
+        let key = digest(token);
+        self.find(|entries| entries.get(&key).cloned()).await
+    }
+
     pub async fn known(&self, authorization: &HeaderValue) -> Option<Identity> {
-        let key = digest(token_of(authorization)?);
-        self.find(|entries| Some(entries.get(&key)?.identity.clone()))
-            .await
+        Some(self.bearer(token_of(authorization)?).await?.identity)
     }
 
     /// Whether the token is bound to a pod of this node.
     pub async fn is_local(&self, token: &[u8]) -> bool {
-        let key = digest(token);
-        self.find(|entries| Some(entries.get(&key)?.local)).await == Some(true)
+        self.bearer(token).await.is_some_and(|bearer| bearer.local)
     }
 
     /// Whether any token of this user has been presented.
@@ -146,18 +143,10 @@ impl Authenticator {
     pub async fn review(&self, authorization: &HeaderValue) -> Option<Identity> {
         let token = token_of(authorization)?;
         let credential = Credential::Caller(authorization.clone());
-        self.upstream
-            .is_online(&credential, StartupTimeout::Full)
-            .await
-            .then_some(())?;
-        let reply = self
-            .upstream
-            .fetch(
-                &credential,
-                Outgoing::post(REVIEWS, Bytes::from_static(REVIEW)),
-            )
-            .await
-            .ok()?;
+        let online = self.upstream.is_online(&credential, StartupTimeout::Full);
+        online.await.then_some(())?;
+        let request = Outgoing::post(REVIEWS, Bytes::from_static(REVIEW));
+        let reply = self.upstream.fetch(&credential, request).await.ok()?;
         let user = UserInfo::of_review(reply.body()).filter(|_| reply.status().is_success())?;
 
         let bearer = Bearer {
@@ -176,12 +165,8 @@ impl Authenticator {
     /// For a token that the server has issued to the same pod as an earlier one, and then failed to
     /// review. Otherwise that pod would have nothing offline.
     pub async fn succeed(&self, earlier: &str, token: &str) {
-        let find = async |token: &str| {
-            let key = digest(token.as_bytes());
-            self.find(|entries| entries.get(&key).cloned()).await
-        };
-        if find(token).await.is_none()
-            && let Some(bearer) = find(earlier).await
+        if self.bearer(token.as_bytes()).await.is_none()
+            && let Some(bearer) = self.bearer(earlier.as_bytes()).await
         {
             self.remember(token.as_bytes(), bearer);
         }
@@ -193,10 +178,8 @@ impl Authenticator {
             [&self.local, &self.all].map(|it| it.read(|all| all.values().map(order).max()));
         bearer.order = newest[0].max(newest[1]).map_or(0, |order| order + 1);
         (bearer.learnt, bearer.expiry) = (Some(Instant::now()), jwt::expiry(token));
-        for register in [&self.all]
-            .into_iter()
-            .chain(bearer.local.then_some(&self.local))
-        {
+        let local = bearer.local.then_some(&self.local);
+        for register in [&self.all].into_iter().chain(local) {
             register.insert(&digest(token), bearer.clone());
             register.keep_newest(PER_HOLDER, order, |other| {
                 other.identity == bearer.identity && other.pod_uid == bearer.pod_uid
@@ -233,34 +216,7 @@ impl Authenticator {
     pub async fn retain(&self, pods: &NodePods, now: Option<u64>) -> BTreeSet<String> {
         self.local.loaded().await;
         self.all.loaded().await;
-        // Older servers do not say which node a token's pod is on.
-        let is_local = |bearer: &Bearer| {
-            bearer
-                .pod_uid
-                .as_ref()
-                .is_some_and(|uid| pods.present.contains(uid))
-        };
-        let missing: Vec<_> = self.all.read(|entries| {
-            let is_copied = |key: &String| self.local.read(|local| local.contains_key(key));
-            let missing = entries
-                .iter()
-                .filter(|(key, bearer)| is_local(bearer) && !is_copied(key));
-            missing
-                .map(|(key, bearer)| {
-                    (
-                        key.clone(),
-                        Bearer {
-                            local: true,
-                            ..bearer.clone()
-                        },
-                    )
-                })
-                .collect()
-        });
-        for (key, bearer) in missing {
-            self.all.insert(&key, bearer.clone());
-            self.local.insert(&key, bearer);
-        }
+        self.recognise_local(pods);
         let mut departed = BTreeSet::new();
         for register in [&self.local, &self.all] {
             let mut dropped = false;
@@ -269,13 +225,9 @@ impl Authenticator {
                     Some(uid) if bearer.local => pods.may_hold(uid, bearer.learnt),
                     _ => bearer.expiry.is_none_or(|expiry| !has_passed(expiry, now)),
                 };
-                departed.extend(
-                    bearer
-                        .identity
-                        .user()
-                        .filter(|_| bearer.local && !stays)
-                        .map(String::from),
-                );
+                if bearer.local && !stays {
+                    departed.extend(bearer.identity.user().map(String::from));
+                }
                 dropped |= !stays;
                 stays
             });
@@ -285,6 +237,25 @@ impl Authenticator {
         }
         self.local.commit().await;
         departed
+    }
+
+    /// Older servers do not say which node a token's pod is on.
+    fn recognise_local(&self, pods: &NodePods) {
+        let mut missing = Vec::new();
+        self.all.read(|entries| {
+            for (key, bearer) in entries {
+                if (bearer.pod_uid.as_ref()).is_some_and(|uid| pods.present.contains(uid))
+                    && !self.local.read(|local| local.contains_key(key))
+                {
+                    missing.push((key.clone(), bearer.clone()));
+                }
+            }
+        });
+        for (key, mut bearer) in missing {
+            bearer.local = true;
+            self.all.insert(&key, bearer.clone());
+            self.local.insert(&key, bearer);
+        }
     }
 
     pub fn clear(&self) {
@@ -305,23 +276,20 @@ mod tests {
     use super::*;
 
     fn identity(user: serde_json::Value) -> Identity {
-        UserInfo::of_review(json!({"status": {"userInfo": user}}).to_string().as_bytes())
+        let review = json!({"status": {"userInfo": user}}).to_string();
+        UserInfo::of_review(review.as_bytes())
             .unwrap()
             .into_identity()
     }
 
     #[test]
     fn an_identity_survives_rotation_and_nothing_that_changes_its_rights() {
-        let token = |id: &str| json!({"authentication.kubernetes.io/credential-id": [id]});
-        let first = identity(
-            json!({"username": "a", "uid": "1", "groups": ["x", "y"], "extra": token("1")}),
-        );
-        assert_eq!(
-            first,
-            identity(
-                json!({"username": "a", "uid": "1", "groups": ["y", "x"], "extra": token("2")})
-            )
-        );
+        let rotated = |groups: [&str; 2], id: &str| {
+            let extra = json!({"authentication.kubernetes.io/credential-id": [id]});
+            identity(json!({"username": "a", "uid": "1", "groups": groups, "extra": extra}))
+        };
+        let first = rotated(["x", "y"], "1");
+        assert_eq!(first, rotated(["y", "x"], "2"));
         for other in [
             json!({"username": "b", "uid": "1", "groups": ["x", "y"]}),
             json!({"username": "a", "uid": "2", "groups": ["x", "y"]}),

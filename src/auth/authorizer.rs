@@ -1,6 +1,6 @@
 //! Who may read what of a shared view, according to the API server.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::provisional::is_provisional;
+use super::review::Verdict;
 use super::{Attributes, Caller, Identity, digest};
 use crate::api::JSON;
 use crate::api::path::Resource;
@@ -73,7 +74,7 @@ impl Grant {
 
 pub struct Authorizer {
     register: Arc<PersistentMap<Grant>>,
-    fresh: Mutex<BTreeMap<String, Instant>>,
+    fresh: Mutex<HashMap<String, Instant>>,
     store: Store,
     upstream: Arc<Upstream>,
 }
@@ -100,25 +101,14 @@ impl Authorizer {
         let key = digest(named.to_string().as_bytes());
         let asked = digest(&[token.as_bytes(), key.as_bytes(), &[access.verb as u8]].concat());
         self.register.loaded().await;
-        let stored = || {
-            self.register.read(|grants| {
-                grants
-                    .get(&key)
-                    .is_some_and(|grant| grant.allows(access.verb))
-            })
+        let stored = || self.look(&key, |grant| grant.allows(access.verb)) == Some(true);
+        let is_fresh = (self.fresh.lock().get(&asked)).is_some_and(|at| at.elapsed() < FRESH);
+        let startup_timeout = match stored() {
+            true => StartupTimeout::Boot,
+            false => StartupTimeout::Full,
         };
-        let fresh = self.fresh.lock().get(&asked).copied();
-        let startup_timeout = if stored() {
-            StartupTimeout::Boot
-        } else {
-            StartupTimeout::Full
-        };
-        if fresh.is_some_and(|at| at.elapsed() < FRESH)
-            || !self
-                .upstream
-                .is_online(&caller.credential, startup_timeout)
-                .await
-        {
+        let credential = &caller.credential;
+        if is_fresh || !self.upstream.is_online(credential, startup_timeout).await {
             return stored();
         }
         let answer = match access.verb == Verb::Watch && stored() {
@@ -130,9 +120,7 @@ impl Authorizer {
             Err(Some(StatusCode::UNAUTHORIZED)) if !caller.supplied_by_agent => return false,
             Err(_) => return stored(),
         };
-        let known = self
-            .register
-            .read(|grants| grants.get(&key).map(|grant| grant.allowed));
+        let known = self.look(&key, |grant| grant.allowed);
         let mut answers = known.unwrap_or_default();
         answers[access.verb as usize] = Some(allowed);
         // Rights mostly go together, so the other must not outlive this one unasked.
@@ -152,6 +140,10 @@ impl Authorizer {
             fresh.insert(asked, Instant::now());
         }
         allowed
+    }
+
+    fn look<T>(&self, key: &str, at: impl FnOnce(&Grant) -> T) -> Option<T> {
+        self.register.read(|grants| grants.get(key).map(at))
     }
 
     /// What an identity was allowed to read of a resource.
@@ -178,21 +170,19 @@ impl Authorizer {
         self.register.loaded().await;
         let mut rights = Vec::new();
         self.register.read(|grants| {
-            for (key, grant) in grants
-                .iter()
-                .filter(|(_, grant)| grant.identity == *identity)
-            {
-                let is_held = |verb: &Verb| {
-                    let allowed = grant.allowed[*verb as usize] == Some(true);
-                    grant.suspended[*verb as usize] || allowed
-                };
-                rights.extend(Verb::ALL.into_iter().filter(is_held).map(|verb| Right {
-                    suspended: grant.suspended[verb as usize],
-                    key: key.clone(),
-                    verb,
-                    resource: grant.resource.clone(),
-                    selection: grant.selection.clone(),
-                }));
+            for (key, grant) in grants.iter().filter(|(_, it)| it.identity == *identity) {
+                for verb in Verb::ALL {
+                    let suspended = grant.suspended[verb as usize];
+                    if suspended || grant.allowed[verb as usize] == Some(true) {
+                        rights.push(Right {
+                            suspended,
+                            key: key.clone(),
+                            verb,
+                            resource: grant.resource.clone(),
+                            selection: grant.selection.clone(),
+                        });
+                    }
+                }
             }
         });
         rights
@@ -202,7 +192,7 @@ impl Authorizer {
     pub async fn take_verdicts(&self, identity: &Identity, verdicts: &[(&Right, Option<bool>)]) {
         let (mut changed, mut withdrawn) = (false, false);
         for &(Right { key, verb, .. }, allowed) in verdicts {
-            let Some(mut grant) = self.register.read(|grants| grants.get(key).cloned()) else {
+            let Some(mut grant) = self.look(key, Grant::clone) else {
                 continue;
             };
             let before = (grant.allowed, grant.suspended);
@@ -221,9 +211,10 @@ impl Authorizer {
     }
 
     pub fn identities(&self) -> BTreeSet<Identity> {
-        let identity = |grant: &Grant| grant.identity.clone();
+        let mut identities = BTreeSet::new();
         self.register
-            .read(|grants| grants.values().map(identity).collect())
+            .read(|grants| identities.extend(grants.values().map(|it| it.identity.clone())));
+        identities
     }
 
     pub fn forget(&self, identity: &Identity) {
@@ -238,22 +229,13 @@ impl Authorizer {
         }
     }
 
-    async fn ask(
-        &self,
-        caller: &Caller,
-        access: &Access<'_>,
-        verb: Verb,
-    ) -> Result<bool, Option<StatusCode>> {
+    async fn ask(&self, caller: &Caller, access: &Access<'_>, verb: Verb) -> Verdict {
         let attributes = verb.attributes(access.resource, access.selection);
         attributes.are_allowed(&self.upstream, caller).await
     }
 
     /// Watches are renewed every few minutes, so the usual yes is had in the cheapest way.
-    async fn try_watching(
-        &self,
-        caller: &Caller,
-        access: &Access<'_>,
-    ) -> Result<bool, Option<StatusCode>> {
+    async fn try_watching(&self, caller: &Caller, access: &Access<'_>) -> Verdict {
         let uri = access.selection.uri(access.resource, "", &EMPTY_WATCH);
         let (credential, request) = (&caller.credential, Outgoing::get(&uri, JSON));
         let sending = self
@@ -267,31 +249,20 @@ impl Authorizer {
         }
     }
 
-    fn note(
-        &self,
-        key: &str,
-        identity: &Identity,
-        access: &Access<'_>,
-        answers: [Option<bool>; 2],
-    ) {
-        let (newest, mut suspended) = self.register.read(|grants| {
-            let suspended = grants.get(key).map(|grant| grant.suspended);
-            (
-                grants.values().map(|grant| grant.order).max(),
-                suspended.unwrap_or_default(),
-            )
-        });
+    fn note(&self, key: &str, identity: &Identity, access: &Access, allowed: [Option<bool>; 2]) {
+        let order = |grant: &Grant| grant.order;
+        let newest = self.register.read(|all| all.values().map(order).max());
+        let mut suspended = self.look(key, |it| it.suspended).unwrap_or_default();
         suspended[access.verb as usize] = false;
         let grant = Grant {
             identity: identity.clone(),
             resource: access.resource.clone(),
             selection: access.selection.clone(),
-            allowed: answers,
+            allowed,
             suspended,
             order: newest.map_or(0, |order| order + 1),
         };
         self.register.insert(key, grant);
-        let order = |grant: &Grant| grant.order;
         self.register
             .keep_newest(PER_IDENTITY, order, |other| other.identity == *identity);
         self.register.keep_newest(IN_ALL, order, |_| true);

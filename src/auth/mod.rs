@@ -151,12 +151,10 @@ impl Auth {
             return Some(Caller::node());
         }
         for token in self.recorded(identity).await {
-            let caller = self.recognise(&certs::bearer(&token)?).await;
-            if caller
-                .as_ref()
-                .is_some_and(|caller| caller.identity == *identity)
+            if let Some(caller) = self.recognise(&certs::bearer(&token)?).await
+                && caller.identity == *identity
             {
-                return caller;
+                return Some(caller);
             }
         }
         None
@@ -214,10 +212,8 @@ impl Auth {
 
     /// The tokens that kubelet has got for the pods of an identity's service account.
     async fn recorded(&self, identity: &Identity) -> Vec<String> {
-        let account = identity
-            .user()
-            .and_then(|user| user.strip_prefix(SERVICE_ACCOUNT));
-        match account.and_then(|account| account.split_once(':')) {
+        let user = identity.user().unwrap_or_default();
+        match (user.strip_prefix(SERVICE_ACCOUNT)).and_then(|account| account.split_once(':')) {
             Some((namespace, name)) => self.tokens.of_account(namespace, name).await,
             None => Vec::new(),
         }
@@ -242,14 +238,10 @@ impl Auth {
         let mut recovered = 0;
         for pod in pods {
             self.provisional.add(pod).await;
+            let (namespace, account) = (&pod.namespace, &pod.service_account);
             for (audience, token) in &pod.tokens {
                 let audiences = Tokens::audiences(audience);
-                let key = Tokens::key(
-                    &pod.namespace,
-                    &pod.service_account,
-                    &pod.pod_uid,
-                    &audiences,
-                );
+                let key = Tokens::key(namespace, account, &pod.pod_uid, &audiences);
                 if is_issued(token) && !self.tokens.has(&key).await {
                     self.tokens.note(&key, &pod.pod_uid, token.clone());
                     recovered += 1;
@@ -278,9 +270,7 @@ impl Auth {
 
     /// From now on only the API server says who a pod is. Returns whether that is a change.
     pub async fn end_provisional(&self) -> bool {
-        let pods = self.provisional.pods().await;
-        self.provisional.clear();
-        self.provisional.commit().await;
+        let pods = self.provisional.end().await;
         // The link may go again before a pod has presented its token.
         for pod_uid in &pods {
             for token in self.tokens.of_pod(pod_uid).await {
@@ -299,9 +289,8 @@ impl Auth {
     /// Drops the tokens of pods that have left, and returns their users. Others go when they expire.
     pub async fn retain(&self, pods: &NodePods) -> BTreeSet<String> {
         self.tokens.retain(pods).await;
-        self.authenticator
-            .retain(pods, self.floor.now().await)
-            .await
+        let now = self.floor.now().await;
+        self.authenticator.retain(pods, now).await
     }
 
     pub fn clear(&self) {

@@ -93,17 +93,9 @@ mod tests {
             ("anyone", 1000, Some(true), true),
         ] {
             let peers = PeerAuthenticator::new(900, &Vec::from_iter(flag.parse().ok()));
-            assert_eq!(
-                peers
-                    .check(Some(&Peer {
-                        uid,
-                        in_pod,
-                        inode: 1
-                    }))
-                    .is_ok(),
-                lent,
-                "{flag} {uid} {in_pod:?}"
-            );
+            let inode = 1;
+            let checked = peers.check(Some(&Peer { uid, in_pod, inode }));
+            assert_eq!(checked.is_ok(), lent, "{flag} {uid} {in_pod:?}");
             assert_eq!(peers.is_by_uid_alone(), in_pod.is_none());
             assert!(peers.check(None).is_err());
         }

@@ -32,13 +32,8 @@ pub struct ProvisionalPod {
 impl ProvisionalPod {
     /// Never equal to one that the server has reported.
     pub fn identity(&self) -> Identity {
-        let Self {
-            namespace,
-            service_account,
-            ..
-        } = self;
         Identity::User {
-            name: account_user(namespace, service_account).into(),
+            name: account_user(&self.namespace, &self.service_account).into(),
             digest: UNVERIFIED.into(),
         }
     }
@@ -126,10 +121,13 @@ impl ProvisionalIdentities {
             .read(|all| all.values().map(|it| it.identity.clone()).collect())
     }
 
-    /// The UIDs of their pods.
-    pub async fn pods(&self) -> Vec<String> {
+    /// Forgets them all, on flash too, and returns the UIDs of their pods.
+    pub async fn end(&self) -> Vec<String> {
         self.0.loaded().await;
-        self.0.read(|all| all.keys().cloned().collect())
+        let pods = self.0.read(|all| all.keys().cloned().collect());
+        self.clear();
+        self.commit().await;
+        pods
     }
 
     pub fn clear(&self) {

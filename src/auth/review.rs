@@ -10,6 +10,9 @@ use crate::upstream::{Outgoing, Upstream};
 
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 
+/// Whether something is allowed. An error has the server's code, if it gave one.
+pub type Verdict = Result<bool, Option<StatusCode>>;
+
 /// What authorizers are told of a request.
 pub struct Attributes(Value);
 
@@ -55,24 +58,15 @@ impl Attributes {
         crc32fast::hash(self.0.to_string().as_bytes())
     }
 
-    /// An error has the server's code, if it gave one.
-    pub async fn are_allowed(
-        self,
-        upstream: &Upstream,
-        caller: &Caller,
-    ) -> Result<bool, Option<StatusCode>> {
+    pub async fn are_allowed(self, upstream: &Upstream, caller: &Caller) -> Verdict {
         let review = json!({
             "kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1",
             "spec": {"resourceAttributes": self.0},
         });
         let request = Outgoing::post(REVIEWS, review.to_string().into());
-        let reply = upstream
-            .fetch(&caller.credential, request)
-            .await
-            .or(Err(None))?;
+        let reply = (upstream.fetch(&caller.credential, request).await).or(Err(None))?;
         let review: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
-        review["status"]["allowed"]
-            .as_bool()
-            .ok_or(Some(reply.status()))
+        let allowed = review["status"]["allowed"].as_bool();
+        allowed.ok_or(Some(reply.status()))
     }
 }

@@ -49,30 +49,38 @@ impl Tokens {
     }
 
     pub(super) fn note(&self, key: &str, pod_uid: &str, token: String) {
-        self.0.insert(
-            key,
-            Issued {
-                pod_uid: pod_uid.into(),
-                token,
-                replayed: false,
-                learnt: Some(Instant::now()),
-            },
-        );
+        let issued = Issued {
+            pod_uid: pod_uid.into(),
+            token,
+            replayed: false,
+            learnt: Some(Instant::now()),
+        };
+        self.0.insert(key, issued);
     }
 
     pub(super) async fn commit(&self) {
         self.0.commit().await;
     }
 
-    /// Those that a pod holds for the API server.
-    pub(super) async fn of_pod(&self, pod_uid: &str) -> Vec<String> {
+    /// The tokens whose key and entry are `wanted`.
+    async fn select(&self, wanted: impl Fn(&str, &Issued) -> bool) -> Vec<String> {
         self.0.loaded().await;
         self.0.read(|entries| {
-            let held = entries
-                .iter()
-                .filter(|(key, issued)| issued.pod_uid == pod_uid && key.ends_with(",[]]"));
+            let held = entries.iter().filter(|(key, issued)| wanted(key, issued));
             held.map(|(_, issued)| issued.token.clone()).collect()
         })
+    }
+
+    /// Those that a pod holds for the API server.
+    pub(super) async fn of_pod(&self, pod_uid: &str) -> Vec<String> {
+        self.select(|key, issued| issued.pod_uid == pod_uid && key.ends_with(",[]]"))
+            .await
+    }
+
+    /// Those that a service account's pods hold for the API server.
+    pub(super) async fn of_account(&self, namespace: &str, name: &str) -> Vec<String> {
+        self.select(|key, issued| key == Self::key(namespace, name, &issued.pod_uid, &[]))
+            .await
     }
 
     pub(super) async fn has_pod(&self, pod_uid: &str) -> bool {
@@ -95,17 +103,6 @@ impl Tokens {
         has
     }
 
-    /// Those that a service account's pods hold for the API server.
-    pub(super) async fn of_account(&self, namespace: &str, service_account: &str) -> Vec<String> {
-        self.0.loaded().await;
-        self.0.read(|entries| {
-            let held = entries.iter().filter(|(key, issued)| {
-                key[..] == Self::key(namespace, service_account, &issued.pod_uid, &[])
-            });
-            held.map(|(_, issued)| issued.token.clone()).collect()
-        })
-    }
-
     pub(super) async fn last(&self, key: &str) -> Option<String> {
         self.0.loaded().await;
         self.0.read(|entries| Some(entries.get(key)?.token.clone()))
@@ -113,15 +110,10 @@ impl Tokens {
 
     pub async fn replay(&self, key: &str) -> Option<String> {
         self.0.loaded().await;
-        let issued = self.0.read(|entries| entries.get(key).cloned())?;
+        let mut issued = self.0.read(|entries| entries.get(key).cloned())?;
         if !issued.replayed {
-            self.0.insert(
-                key,
-                Issued {
-                    replayed: true,
-                    ..issued.clone()
-                },
-            );
+            issued.replayed = true;
+            self.0.insert(key, issued.clone());
         }
         Some(issued.token)
     }
