@@ -81,11 +81,10 @@ impl Ota {
     }
 
     pub async fn carry_out(&self, order: &Order) -> Result<Response<Body>, Refusal> {
-        if !(self
+        let online = self
             .upstream
-            .is_online(&Credential::Node, StartupTimeout::Full))
-        .await
-        {
+            .is_online(&Credential::Node, StartupTimeout::Full);
+        if !online.await {
             return Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "OTA upgrade is not allowed when node is disconnected to cloud",

@@ -1,7 +1,7 @@
 //! Puts the cached objects where the node's clients will ask for them. The cache records no
 //! selectors, so these are the ones that the clients are known to use.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use tokio::sync::{mpsc, watch};
 
@@ -16,7 +16,6 @@ use crate::cache::Seeding;
 use crate::host::blocking;
 use crate::node::{self, Reference};
 use crate::render::FILTER_CONFIG;
-use crate::store::StoreError;
 
 /// Every cluster has this Service and this slice, so a list without it is only a page of one.
 const API_SERVICE: &str = "default/kubernetes";
@@ -60,13 +59,21 @@ impl Component {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error(transparent)]
-    DiskCache(#[from] Flaw),
-    #[error(transparent)]
-    Store(#[from] StoreError),
+/// Whose directory of the cache is read, and who is given what it holds.
+#[derive(Clone, Copy)]
+struct Client<'a> {
+    component: &'a str,
+    identity: &'a Identity,
 }
+
+const NODE: Client = Client {
+    component: KUBELET,
+    identity: &Identity::Node,
+};
+
+/// A [`Flaw`] or the store's error. Either is only shown.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+type Outcome = Result<(), Failure>;
 
 pub struct Copier<'a> {
     pub node: &'a str,
@@ -80,15 +87,12 @@ pub struct Copier<'a> {
 impl Copier<'_> {
     /// What a boot needs. The audit names whatever of it is missing, so little needs saying here.
     pub async fn boot(&mut self) {
-        let (node, identity) = (self.node, &Identity::Node);
-        if let Err(cause) = self.by_name(identity, KUBELET, NODES, node).await {
+        if let Err(cause) = self.by_name(NODE, NODES, self.node).await {
             self.obstacle("the Node", cause);
         }
-        let _ = self.get(identity, KUBELET, CSI_NODES, node).await;
+        let _ = self.get(NODE, CSI_NODES, self.node).await;
         for catalog in [CSI_DRIVERS, RUNTIME_CLASSES] {
-            let _ = self
-                .list(identity, KUBELET, catalog, Selection::default(), None)
-                .await;
+            let _ = self.list(NODE, catalog, Selection::default(), None).await;
         }
         self.hubs_own(CONFIG_MAPS, Some(FILTER_CONFIG)).await;
         self.needs().await;
@@ -99,23 +103,16 @@ impl Copier<'_> {
     }
 
     pub async fn bulk(&mut self) {
-        let (node, all) = (&Identity::Node, Selection::default);
+        let (all, witness) = (Selection::default, Some(API_SERVICE));
         // Only the multiplexer's copies are unfiltered.
-        let shared = format!("multiplexer-proxy-{}", self.node);
-        if let Err(cause) = self
-            .list(node, &shared, SERVICES, all(), Some(API_SERVICE))
-            .await
-        {
+        let component = &format!("multiplexer-proxy-{}", self.node);
+        let shared = Client { component, ..NODE };
+        if let Err(cause) = self.list(shared, SERVICES, all(), witness).await {
             self.obstacle("the list of Services", cause);
             let kubelets = Selection::by_field("", "spec.clusterIP!", "None");
-            let _ = self
-                .list(node, KUBELET, SERVICES, kubelets, Some(API_SERVICE))
-                .await;
+            let _ = self.list(NODE, SERVICES, kubelets, witness).await;
         }
-        if let Err(cause) = self
-            .list(node, &shared, SLICES, all(), Some(API_SERVICE))
-            .await
-        {
+        if let Err(cause) = self.list(shared, SLICES, all(), witness).await {
             let gap = format!("the list of EndpointSlices was not imported: {cause}");
             let is_read = |pod| KUBE_PROXY.runs_in(pod) || COREDNS.runs_in(pod);
             match self.pods.found.iter().any(is_read) {
@@ -124,23 +121,20 @@ impl Copier<'_> {
             }
         }
         self.hubs_own(NODE_POOLS, None).await;
-        self.discovery(node).await;
-        self.components(&shared).await;
+        self.discovery(&Identity::Node).await;
+        self.components(shared.component).await;
         self.seeding.commit().await;
     }
 
     fn obstacle(&mut self, what: &str, cause: Failure) {
-        self.gaps
-            .obstacles
-            .push(format!("{what} was not imported: {cause}"));
+        let gap = format!("{what} was not imported: {cause}");
+        self.gaps.obstacles.push(gap);
     }
 
-    async fn pod_list(&mut self) -> Result<(), Failure> {
+    async fn pod_list(&mut self) -> Outcome {
         let selection = Selection::by_field("", "spec.nodeName", self.node);
-        let Some(mut draft) = self
-            .seeding
-            .draft(&Identity::Node, PODS.resource(), selection)?
-        else {
+        let (identity, pods) = (&Identity::Node, PODS.resource());
+        let Some(mut draft) = self.seeding.draft(identity, pods, selection)? else {
             return Ok(());
         };
         if let Some(flaw) = &self.pods.flaw {
@@ -159,7 +153,7 @@ impl Copier<'_> {
             .filter_map(|pod| node::Pod::parse(&pod.cached.json).ok())
             .flat_map(|pod| pod.references.into_iter().map(|(reference, _)| reference))
             .collect();
-        let mut seen = BTreeSet::new();
+        let mut seen = HashSet::new();
         while let Some(reference) = queue.pop() {
             let Reference::Object(referred, key) = reference.clone() else {
                 continue;
@@ -180,12 +174,11 @@ impl Copier<'_> {
             };
             let further = referred.references(&cached.json, self.node);
             queue.extend(further.into_iter().flatten());
-            let _ = match kind {
-                CONFIG_MAPS | SECRETS => self.show(&Identity::Node, kind, &cached).await,
-                _ => self
-                    .seeding
-                    .record(&Identity::Node, kind.resource(), &key, &cached.json),
-            };
+            if matches!(kind, CONFIG_MAPS | SECRETS) {
+                let _ = self.show(&Identity::Node, kind, &cached).await;
+            } else {
+                let _ = (self.seeding).record(&Identity::Node, kind.resource(), &key, &cached.json);
+            }
         }
     }
 
@@ -238,31 +231,25 @@ impl Copier<'_> {
     }
 
     /// What it reads in order to start, besides Services and EndpointSlices.
-    async fn component(&mut self, component: &Component, pod: &Pod) -> Result<(), Failure> {
-        let (identity, name, node) = (&pod.provisional.identity(), component.name, self.node);
-        let all = Selection::default();
-        self.discovery(identity).await;
-        if name == KUBE_PROXY.name {
+    async fn component(&mut self, component: &Component, pod: &Pod) -> Outcome {
+        let client = Client {
+            component: component.name,
+            identity: &pod.provisional.identity(),
+        };
+        let all = Selection::default;
+        self.discovery(client.identity).await;
+        if component.name == KUBE_PROXY.name {
             // It selects these as it does Services, though none has such labels.
             let labels = PROXIED.into();
-            for selection in [
-                Selection {
-                    labels,
-                    ..all.clone()
-                },
-                all,
-            ] {
-                let _ = self
-                    .list(identity, name, SERVICE_CIDRS, selection, None)
-                    .await;
+            for selection in [Selection { labels, ..all() }, all()] {
+                let _ = self.list(client, SERVICE_CIDRS, selection, None).await;
             }
-            self.by_name(identity, name, NODES, node).await
-        } else if name == COREDNS.name {
-            self.list(identity, name, NAMESPACES, all, Some("default"))
-                .await
+            self.by_name(client, NODES, self.node).await
+        } else if component.name == COREDNS.name {
+            self.list(client, NAMESPACES, all(), Some("default")).await
         } else {
-            self.get(identity, name, PODS, &pod.cached.key).await?;
-            self.list(identity, name, NODES, all, Some(node)).await
+            self.get(client, PODS, &pod.cached.key).await?;
+            self.list(client, NODES, all(), Some(self.node)).await
         }
     }
 
@@ -274,59 +261,40 @@ impl Copier<'_> {
     }
 
     /// One object, as the answer to a get.
-    async fn get(
-        &mut self,
-        identity: &Identity,
-        component: &str,
-        kind: Kind,
-        key: &str,
-    ) -> Result<(), Failure> {
-        let cached = self.read(component, kind, key).await?;
-        Ok(self
-            .seeding
-            .record(identity, kind.resource(), key, &cached.json)?)
+    async fn get(&mut self, client: Client<'_>, kind: Kind, key: &str) -> Outcome {
+        let cached = self.read(client.component, kind, key).await?;
+        Ok((self.seeding).record(client.identity, kind.resource(), key, &cached.json)?)
     }
 
     /// One object, as the list that selects it by name.
-    async fn by_name(
-        &mut self,
-        identity: &Identity,
-        component: &str,
-        kind: Kind,
-        key: &str,
-    ) -> Result<(), Failure> {
-        let cached = self.read(component, kind, key).await?;
-        Ok(self.show(identity, kind, &cached).await?)
+    async fn by_name(&mut self, client: Client<'_>, kind: Kind, key: &str) -> Outcome {
+        let cached = self.read(client.component, kind, key).await?;
+        self.show(client.identity, kind, &cached).await
     }
 
-    async fn show(
-        &mut self,
-        identity: &Identity,
-        kind: Kind,
-        cached: &Cached,
-    ) -> Result<(), StoreError> {
+    async fn show(&mut self, identity: &Identity, kind: Kind, cached: &Cached) -> Outcome {
         let (namespace, name) = object::split_key(&cached.key);
         let selection = Selection::by_name(namespace, name);
         let Some(mut draft) = self.seeding.draft(identity, kind.resource(), selection)? else {
             return Ok(());
         };
         draft.put(&cached.key, &cached.json).await?;
-        self.seeding.publish(draft, kind.name)
+        Ok(self.seeding.publish(draft, kind.name)?)
     }
 
     /// Streams a whole directory into a view. `witness` is an object that must be in it.
     async fn list(
         &mut self,
-        identity: &Identity,
-        component: &str,
+        client: Client<'_>,
         kind: Kind,
         selection: Selection,
         mut witness: Option<&str>,
-    ) -> Result<(), Failure> {
-        let Some(mut draft) = self.seeding.draft(identity, kind.resource(), selection)? else {
+    ) -> Outcome {
+        let resource = kind.resource();
+        let Some(mut draft) = self.seeding.draft(client.identity, resource, selection)? else {
             return Ok(());
         };
-        let (disk, component) = (self.disk.clone(), component.to_owned());
+        let (disk, component) = (self.disk.clone(), client.component.to_owned());
         let (sender, mut objects) = mpsc::channel(IN_FLIGHT);
         let reading = blocking(move || {
             disk.list(&component, kind, |cached| {

@@ -34,6 +34,14 @@ impl Kind {
     pub fn resource(&self) -> Resource {
         Resource::new(self.api_version, self.plural)
     }
+
+    /// Where the objects of a namespace may lie, given where all of this kind do.
+    fn of_namespace(&self, top: &[PathBuf], namespace: &str) -> Vec<PathBuf> {
+        match self.namespaced {
+            true => copies(top, namespace),
+            false => top.into(),
+        }
+    }
 }
 
 /// Why the cache cannot be relied on for something.
@@ -94,10 +102,7 @@ impl DiskCache {
 
     pub fn object(&self, component: &str, kind: Kind, key: &str) -> Result<Cached, Flaw> {
         let (namespace, name) = object::split_key(key);
-        let mut directories = self.directories(component, kind);
-        if kind.namespaced {
-            directories = copies(&directories, namespace);
-        }
+        let directories = kind.of_namespace(&self.directories(component, kind), namespace);
         first_whole(&directories, kind, namespace, name)
     }
 
@@ -112,14 +117,11 @@ impl DiskCache {
         let namespaces = names(&top)?;
         let mut flaw = unfinished(&top);
         let namespaces = match kind.namespaced {
-            true => namespaces,
-            false => [String::new()].into(),
+            true => Vec::from_iter(namespaces),
+            false => vec![String::new()],
         };
         for namespace in namespaces {
-            let directories = match kind.namespaced {
-                true => copies(&top, &namespace),
-                false => top.clone(),
-            };
+            let directories = kind.of_namespace(&top, &namespace);
             flaw = flaw.or(unfinished(&directories));
             for name in names(&directories)? {
                 match first_whole(&directories, kind, &namespace, &name).map(&mut visit) {

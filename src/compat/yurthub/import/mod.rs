@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::tokens::is_issued;
 use crate::auth::Auth;
 use crate::autonomy::{Finding, Findings};
 use crate::cache::{Cache, seeding};
@@ -57,9 +58,7 @@ pub struct Import {
 /// What the import could not cover, if the node of an agent that is stopped relies on one.
 pub fn findings_in(root: &Path) -> Findings {
     let marker = Marker::read(root).filter(|marker| !marker.superseded);
-    marker
-        .map(|marker| findings(marker.gaps))
-        .unwrap_or_default()
+    marker.map_or_else(Findings::default, |marker| findings(marker.gaps))
 }
 
 fn findings(mut gaps: Gaps) -> Findings {
@@ -143,10 +142,7 @@ impl Run {
         };
         let stalled = async {
             while timeout(STALL, progress.changed()).await.is_ok() {}
-            self.report(Gaps {
-                obstacles: vec!["yurthub's cache, or the store, does not answer".into()],
-                ..Gaps::default()
-            });
+            self.report_obstacle("yurthub's cache, or the store, does not answer".into());
         };
         tokio::select! {
             () = online => {}
@@ -155,13 +151,8 @@ impl Run {
     }
 
     async fn import(&self, settings: Option<Settings>) {
-        let Import {
-            node,
-            cache,
-            auth,
-            model,
-            ..
-        } = &self.import;
+        let Import { cache, auth, .. } = &self.import;
+        let (node, model) = (&self.import.node, &self.import.model);
         let root = self.import.store.root_dir().to_owned();
         let met = blocking(move || Marker::read(&root)).await;
         // Until the cache has been read, it is one that could not be.
@@ -195,12 +186,8 @@ impl Run {
             self.mark(|_| {}).await;
         }
         // First, since a power cut takes the volumes with it.
-        let tokens = auth
-            .add_provisional(
-                pods.found.iter().map(|pod| &pod.provisional),
-                super::tokens::is_issued,
-            )
-            .await;
+        let provisional = pods.found.iter().map(|pod| &pod.provisional);
+        let tokens = auth.add_provisional(provisional, is_issued).await;
         self.progress.send_replace(());
 
         let mut copier = Copier {
@@ -215,7 +202,7 @@ impl Run {
         cache.startup.release(Tier::Boot);
         copier.seeding = seeding::begin(cache, Tier::Bulk).await;
         copier.bulk().await;
-        self.report(copier.gaps.clone());
+        self.findings.send_replace(findings(copier.gaps.clone()));
         cache.startup.release(Tier::Bulk);
 
         for gap in copier.gaps.obstacles.iter().chain(&copier.gaps.warnings) {
@@ -239,15 +226,15 @@ impl Run {
         if flaw != Flaw::Absent && seeding::own_version(&self.import.cache).await.is_none() {
             let gap = format!("nothing in {} was imported: {flaw}", path.display());
             tracing::warn!("{}", gap.escape_debug());
-            self.report(Gaps {
-                obstacles: vec![gap],
-                ..Gaps::default()
-            });
+            self.report_obstacle(gap);
         }
     }
 
-    fn report(&self, gaps: Gaps) {
-        self.findings.send_replace(findings(gaps));
+    fn report_obstacle(&self, obstacle: String) {
+        self.findings.send_replace(findings(Gaps {
+            obstacles: vec![obstacle],
+            ..Gaps::default()
+        }));
     }
 
     /// Changes the marker, and writes it if that is news.
@@ -274,10 +261,8 @@ fn survey(settings: &Settings, node: &str) -> Result<(DiskCache, Pods, Fingerpri
     let pods = pods::read(&disk, node, &settings.kubelet_root);
     let version = |kind, key: &str| Some(disk.object(disk::KUBELET, kind, key).ok()?.version);
     let lease = version(kinds::LEASES, &format!("kube-node-lease/{node}"));
-    let newest = lease
-        .max(version(kinds::NODES, node))
-        .unwrap_or(0)
-        .max(pods.newest);
+    let of_node = lease.max(version(kinds::NODES, node));
+    let newest = of_node.unwrap_or(0).max(pods.newest);
     match (newest, &pods.flaw) {
         (0, Some(flaw @ Flaw::Unreadable(..))) => Err(flaw.clone()),
         (0, _) if disk.components().is_empty() => Err(Flaw::Absent),

@@ -32,12 +32,11 @@ pub struct Pods {
 pub fn read(disk: &DiskCache, node: &str, kubelet_root: &Path) -> Pods {
     let directory = kubelet_root.join("pods");
     let entries = fs::read_dir(&directory).into_iter().flatten().flatten();
-    let mut unaccounted: BTreeSet<String> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
+    let mut unaccounted = BTreeSet::<String>::new();
+    unaccounted.extend(entries.filter_map(|entry| entry.file_name().into_string().ok()));
     let (mut found, mut removed, mut newest) = (Vec::new(), Vec::new(), 0);
     let mut is_kubelets = false;
-    let listed = disk.list(super::disk::KUBELET, PODS, |cached| {
+    let listed = disk.list(disk::KUBELET, PODS, |cached| {
         let pod: Value = serde_json::from_slice(&cached.json).unwrap_or_default();
         if pod["spec"]["nodeName"] == node {
             newest = newest.max(cached.version);
@@ -48,17 +47,15 @@ pub fn read(disk: &DiskCache, node: &str, kubelet_root: &Path) -> Pods {
             // yurthub misses deletions. kubelet removes the directory of a pod that it has started
             // only after one.
             let was_deleted = !has_directory && pod["status"]["startTime"].is_string();
-            let labels = pod["metadata"]["labels"].clone();
-            let place = if was_deleted {
-                &mut removed
-            } else {
-                &mut found
-            };
-            place.push(Pod {
+            let pod = Pod {
                 cached,
-                labels,
+                labels: pod["metadata"]["labels"].clone(),
                 provisional,
-            });
+            };
+            match was_deleted {
+                true => removed.push(pod),
+                false => found.push(pod),
+            }
         }
         true
     });
@@ -95,10 +92,9 @@ fn provisional(pod: &Value, directory: &Path) -> ProvisionalPod {
                 .join(PROJECTED)
                 .join(text(&volume["name"]))
                 .join(text(&source["path"]));
-            if path
-                .components()
-                .all(|part| matches!(part, Component::Normal(_)))
-                && let Ok(Ok(token)) = disk::read(&directory.join(path)).map(String::from_utf8)
+            let is_plain = |part| matches!(part, Component::Normal(_));
+            if path.components().all(is_plain)
+                && let Ok(Ok(token)) = disk::read(&directory.join(&path)).map(String::from_utf8)
                 && !token.is_empty()
             {
                 tokens.push((text(&source["audience"]), token));
