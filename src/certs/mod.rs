@@ -24,10 +24,13 @@ use x509_cert::ext::pkix::SubjectAltName;
 pub use authority::Authority;
 pub use key::{Key, Subject};
 
+/// The CAs that the API server is verified with.
+pub type Roots = Vec<CertificateDer<'static>>;
+
 /// Whom to trust as the API server, and how to prove who we are.
 #[derive(Clone, PartialEq)]
 pub struct Credentials {
-    pub roots: Vec<CertificateDer<'static>>,
+    pub roots: Roots,
     pub client: Option<Certified>,
     /// A whole `Authorization` value, marked sensitive.
     pub token: Option<HeaderValue>,
@@ -143,11 +146,9 @@ impl Certified {
 pub fn key_hash(certificate: &[u8]) -> Option<String> {
     let mut trusted = RootCertStore::empty();
     trusted.add(certificate.into()).ok()?;
-    let key = AnyRef::new(
-        Tag::Sequence,
-        &trusted.roots.first()?.subject_public_key_info,
-    );
-    Some(sha256(&key.ok()?.to_der().ok()?))
+    let content = &trusted.roots.first()?.subject_public_key_info;
+    let key = AnyRef::new(Tag::Sequence, content).ok()?;
+    Some(sha256(&key.to_der().ok()?))
 }
 
 /// Returns the digest in hex.
@@ -190,7 +191,7 @@ pub fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, PemError>
 }
 
 /// The certificates in `pem` that can anchor trust. As in Go, one bad entry does not spoil a bundle.
-pub fn roots(pem: &str) -> Result<Vec<CertificateDer<'static>>, PemError> {
+pub fn roots(pem: &str) -> Result<Roots, PemError> {
     let mut found = certificates(pem)?;
     found.retain(|root| RootCertStore::empty().add(root.clone()).is_ok());
     if found.is_empty() {

@@ -4,18 +4,16 @@ mod exec;
 mod source;
 mod yaml;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
-use rustls::pki_types::CertificateDer;
-
 pub use self::exec::Plugin;
 pub use self::source::CredentialError;
-use self::source::{Location, Source, read_pair, read_token};
+use self::source::{Location, PathOrData, Source, read_pair, read_token};
 use self::yaml::Node;
 use super::decode_text;
-use crate::certs::{self, Credentials};
+use crate::certs::{self, Credentials, Roots};
 
 pub struct Kubeconfig {
     pub server: String,
@@ -40,12 +38,8 @@ pub struct KubeconfigError {
 enum FileError {
     #[error("cannot read it: {0}")]
     Read(io::Error),
-    #[error("line {line}, column {column}: {what}")]
-    Parse {
-        line: usize,
-        column: usize,
-        what: &'static str,
-    },
+    #[error(transparent)]
+    Parse(yaml::Error),
     #[error("it defines no contexts")]
     NoContexts,
     #[error("it has no current-context; choose one of {0} with --context")]
@@ -106,10 +100,7 @@ impl Kubeconfig {
 
     /// Makes a kubeconfig without a server. The file `client` holds both the certificate and its key.
     pub fn of_files(authority: PathBuf, client: PathBuf) -> Kubeconfig {
-        let file = |field, path| Source {
-            field,
-            location: Location::File(path),
-        };
+        let file = |field, path| Source::new(field, Location::File(path));
         Kubeconfig {
             server: String::new(),
             tls_server_name: None,
@@ -125,9 +116,9 @@ impl Kubeconfig {
     }
 
     /// The CA in the kubeconfig that a cluster publishes, which has one cluster and no context.
-    pub fn published_roots(text: &str) -> Option<Vec<CertificateDer<'static>>> {
+    pub fn published_roots(text: &str) -> Option<Roots> {
         let [cluster] = <[_; 1]>::try_from(File::parse(text).ok()?.clusters).ok()?;
-        let pem = certs::decode_base64(cluster.body.certificate_authority_data.as_str())?;
+        let pem = certs::decode_base64(&cluster.body.authority.data?)?;
         certs::roots(&decode_text(&pem)).ok()
     }
 
@@ -135,7 +126,7 @@ impl Kubeconfig {
         self.client.is_some()
     }
 
-    pub fn roots(&self) -> Result<Vec<CertificateDer<'static>>, CredentialError> {
+    pub fn roots(&self) -> Result<Roots, CredentialError> {
         certs::roots(&self.authority.read()?).map_err(|cause| self.authority.unusable(cause))
     }
 
@@ -165,54 +156,40 @@ struct File {
     clusters: Vec<Named<Cluster>>,
     users: Vec<Named<User>>,
     contexts: Vec<Named<Context>>,
-    current_context: Text,
+    current_context: Option<String>,
 }
 
 struct Named<T> {
-    name: Text,
+    name: String,
     body: T,
     others: Fields,
 }
 
 struct Context {
-    cluster: Text,
-    user: Text,
+    cluster: String,
+    user: String,
 }
 
 struct Cluster {
-    server: Text,
-    tls_server_name: Text,
-    proxy_url: Text,
+    server: Option<String>,
+    tls_server_name: Option<String>,
+    proxy_url: Option<String>,
     insecure_skip_tls_verify: bool,
-    certificate_authority: Text,
-    certificate_authority_data: Text,
+    authority: PathOrData,
     others: Fields,
 }
 
 struct User {
-    client_certificate: Text,
-    client_certificate_data: Text,
-    client_key: Text,
-    client_key_data: Text,
-    token: Text,
-    token_file: Text,
+    certificate: PathOrData,
+    key: PathOrData,
+    token: Option<String>,
+    token_file: Option<String>,
     exec: Option<exec::Entry>,
     others: Fields,
 }
 
-/// A string for which null, empty and absent are the same, as they are to kubectl.
-#[derive(Default)]
-struct Text(Option<String>);
-
-impl Text {
-    fn as_str(&self) -> &str {
-        self.0.as_deref().unwrap_or_default()
-    }
-}
-
 /// The fields of a map that have not been read.
-#[derive(Default)]
-struct Fields(BTreeMap<String, Node>);
+struct Fields(HashMap<String, Node>);
 
 impl Fields {
     fn take<T: Default>(
@@ -224,10 +201,11 @@ impl Fields {
         Ok(value.unwrap_or_default())
     }
 
-    fn text(&mut self, name: &str) -> Result<Text, yaml::Error> {
+    /// Null, empty and absent are the same, as they are to kubectl.
+    fn text(&mut self, name: &str) -> Result<Option<String>, yaml::Error> {
         self.take(name, |node| {
             let text = node.text()?.map(str::trim).filter(|text| !text.is_empty());
-            Ok(Text(text.map(str::to_owned)))
+            Ok(text.map(str::to_owned))
         })
     }
 
@@ -241,7 +219,7 @@ impl Fields {
         let entry = |node: &Node| {
             let mut fields = Fields(node.fields()?);
             Ok(Named {
-                name: fields.text("name")?,
+                name: fields.text("name")?.unwrap_or_default(),
                 body: read(Fields(fields.take(kind, Node::fields)?))?,
                 others: fields,
             })
@@ -251,35 +229,36 @@ impl Fields {
 
     /// kubectl ignores unknown fields. Here that would turn a typo into a refused connection later.
     fn check(&self) -> Result<(), EntryError> {
-        let mut set = self.0.iter().filter(|(_, value)| !value.is_blank());
-        set.try_for_each(|(field, _)| match field.as_str() {
-            "extensions" | "disable-compression" => Ok(()),
-            "auth-provider" => Err(EntryError::Unsupported("an auth-provider")),
-            "username" | "password" => Err(EntryError::Unsupported("a username and password")),
-            "as" | "as-uid" | "as-groups" | "as-user-extra" => Err(EntryError::Impersonation),
-            // With a colon or a space missing, a secret becomes part of the field's name.
-            _ => Err(EntryError::UnknownField(
-                field
-                    .chars()
-                    .take_while(|c| c.is_ascii_alphabetic() || "-_".contains(*c))
-                    .take(32)
-                    .collect(),
-            )),
-        })
+        let is_harmless = |field: &str| ["extensions", "disable-compression"].contains(&field);
+        let set = self.0.iter().filter(|(_, value)| !value.is_blank());
+        let names = set.map(|(field, _)| field.as_str());
+        // The first by name, so that the message is the same at every read.
+        match names.filter(|field| !is_harmless(field)).min() {
+            None => Ok(()),
+            Some("auth-provider") => Err(EntryError::Unsupported("an auth-provider")),
+            Some("username" | "password") => {
+                Err(EntryError::Unsupported("a username and password"))
+            }
+            Some("as" | "as-uid" | "as-groups" | "as-user-extra") => Err(EntryError::Impersonation),
+            Some(field) => {
+                // With a colon or a space missing, a secret becomes part of the field's name.
+                let is_word = |c: &char| c.is_ascii_alphabetic() || "-_".contains(*c);
+                let shown = field.chars().take_while(is_word).take(32);
+                Err(EntryError::UnknownField(shown.collect()))
+            }
+        }
     }
 }
 
 impl File {
     fn parse(text: &str) -> Result<File, FileError> {
-        File::read(text).map_err(|yaml::Error { line, column, what }| {
+        File::read(text).map_err(|mut error| {
             // Text copied from a web page looks right, so no other message would lead to this.
-            let what = match text.lines().nth(line.saturating_sub(1)) {
-                Some(line) if line.contains('\u{a0}') => {
-                    "this line has a no-break space; replace it with a plain one"
-                }
-                _ => what,
-            };
-            FileError::Parse { line, column, what }
+            let line = text.lines().nth(error.line.saturating_sub(1));
+            if line.is_some_and(|line| line.contains('\u{a0}')) {
+                error.what = "this line has a no-break space; replace it with a plain one";
+            }
+            FileError::Parse(error)
         })
     }
 
@@ -299,18 +278,16 @@ impl File {
     fn select(self, context: Option<&str>, directory: &Path) -> Result<Kubeconfig, FileError> {
         let contexts = self.contexts;
         let chosen = context.filter(|name| !name.is_empty());
-        let name = match (chosen.or(self.current_context.0.as_deref()), &*contexts) {
+        let name = match (chosen.or(self.current_context.as_deref()), &*contexts) {
             (_, []) => return Err(FileError::NoContexts),
             (Some(name), _) => name.to_owned(),
-            (None, [only]) => only.name.as_str().to_owned(),
+            (None, [only]) => only.name.clone(),
             (None, several) => return Err(FileError::NoCurrentContext(names(several))),
         };
-        let context = resolve("context", &name, contexts, Ok)?;
-        let cluster = context.cluster.as_str();
-        let mut config = resolve("cluster", cluster, self.clusters, |c| c.check(directory))?;
-        resolve("user", context.user.as_str(), self.users, |user| {
-            user.add_to(&mut config, directory)
-        })?;
+        let Context { cluster, user } = resolve("context", &name, contexts, Ok)?;
+        let mut config = resolve("cluster", &cluster, self.clusters, |c| c.check(directory))?;
+        let add_user = |user: User| user.add_to(&mut config, directory);
+        resolve("user", &user, self.users, add_user)?;
         Ok(config)
     }
 }
@@ -324,7 +301,7 @@ fn resolve<T, U>(
     check: impl FnOnce(T) -> Result<U, EntryError>,
 ) -> Result<U, FileError> {
     let present = names(&entries);
-    let mut matches = entries.into_iter().filter(|e| e.name.as_str() == name);
+    let mut matches = entries.into_iter().filter(|e| e.name == name);
     let found = (matches.next(), matches.next());
     let name = name.to_owned();
     match found {
@@ -345,15 +322,15 @@ fn names<T>(entries: &[Named<T>]) -> String {
     if entries.is_empty() {
         return "none".to_owned();
     }
-    let quoted = entries.iter().map(|e| format!("{:?}", e.name.as_str()));
+    let quoted = entries.iter().map(|e| format!("{:?}", e.name));
     quoted.collect::<Vec<_>>().join(", ")
 }
 
 impl Context {
     fn read(mut fields: Fields) -> Result<Context, yaml::Error> {
         Ok(Context {
-            cluster: fields.text("cluster")?,
-            user: fields.text("user")?,
+            cluster: fields.text("cluster")?.unwrap_or_default(),
+            user: fields.text("user")?.unwrap_or_default(),
         })
     }
 }
@@ -365,8 +342,7 @@ impl Cluster {
             tls_server_name: fields.text("tls-server-name")?,
             proxy_url: fields.text("proxy-url")?,
             insecure_skip_tls_verify: fields.take("insecure-skip-tls-verify", Node::flag)?,
-            certificate_authority: fields.text("certificate-authority")?,
-            certificate_authority_data: fields.text("certificate-authority-data")?,
+            authority: PathOrData::read(&mut fields, "certificate-authority")?,
             others: fields,
         })
     }
@@ -376,14 +352,13 @@ impl Cluster {
         if self.insecure_skip_tls_verify {
             return Err(EntryError::Insecure);
         }
-        let (path, data) = (self.certificate_authority, self.certificate_authority_data);
+        let no_authority =
+            EntryError::Missing("certificate-authority or certificate-authority-data");
         Ok(Kubeconfig {
-            server: self.server.0.ok_or(EntryError::Missing("server"))?,
-            tls_server_name: self.tls_server_name.0,
-            proxy_url: self.proxy_url.0,
-            authority: Source::either("certificate-authority", path, data, directory)?.ok_or(
-                EntryError::Missing("certificate-authority or certificate-authority-data"),
-            )?,
+            server: self.server.ok_or(EntryError::Missing("server"))?,
+            tls_server_name: self.tls_server_name,
+            proxy_url: self.proxy_url,
+            authority: self.authority.check(directory)?.ok_or(no_authority)?,
             plugin: None,
             client: None,
             token: None,
@@ -394,10 +369,8 @@ impl Cluster {
 impl User {
     fn read(mut fields: Fields) -> Result<User, yaml::Error> {
         Ok(User {
-            client_certificate: fields.text("client-certificate")?,
-            client_certificate_data: fields.text("client-certificate-data")?,
-            client_key: fields.text("client-key")?,
-            client_key_data: fields.text("client-key-data")?,
+            certificate: PathOrData::read(&mut fields, "client-certificate")?,
+            key: PathOrData::read(&mut fields, "client-key")?,
             token: fields.text("token")?,
             token_file: fields.text("tokenFile")?,
             exec: fields.take("exec", exec::Entry::read)?,
@@ -407,21 +380,17 @@ impl User {
 
     fn add_to(self, config: &mut Kubeconfig, directory: &Path) -> Result<(), EntryError> {
         self.others.check()?;
-        let (path, data) = (self.client_certificate, self.client_certificate_data);
-        let certificate = Source::either("client-certificate", path, data, directory)?;
-        let (path, data) = (self.client_key, self.client_key_data);
-        let key = Source::either("client-key", path, data, directory)?;
+        let certificate = self.certificate.check(directory)?;
+        let key = self.key.check(directory)?;
         config.client = match (certificate, key) {
             (Some(_), None) => return Err(EntryError::Missing("client-key for its certificate")),
             (None, Some(_)) => return Err(EntryError::Missing("client-certificate for its key")),
             (certificate, key) => certificate.zip(key),
         };
         // As in client-go, the file wins: it is the one that gets renewed.
-        config.token = match (self.token_file.0, self.token.0) {
-            (Some(path), _) => Some(("tokenFile", Location::File(directory.join(path)))),
-            (None, token) => token.map(|token| ("token", Location::Literal(token))),
-        }
-        .map(|(field, location)| Source { field, location });
+        let file = |path| Source::new("tokenFile", Location::File(directory.join(path)));
+        let literal = |token| Source::new("token", Location::Literal(token));
+        config.token = self.token_file.map(file).or(self.token.map(literal));
         // As in client-go, a plugin is not run for a user who has other credentials.
         if config.client.is_none() && config.token.is_none() {
             let entry = self.exec.ok_or(EntryError::Missing(

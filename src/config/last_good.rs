@@ -38,11 +38,8 @@ impl LastGood {
         if !fs::read(&path).is_ok_and(|stored| stored == json) {
             replace(&path, |staged| {
                 let mut options = File::options();
-                let mut file = options
-                    .write(true)
-                    .create_new(true)
-                    .mode(0o600)
-                    .open(staged)?;
+                options.write(true).create_new(true).mode(0o600);
+                let mut file = options.open(staged)?;
                 file.write_all(&json)?;
                 file.sync_all()
             })?;

@@ -3,13 +3,9 @@
 /// kubelet trims and lower-cases its name too.
 pub fn node_name(text: &str) -> Result<String, String> {
     let name = text.trim().to_ascii_lowercase();
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-';
     let label = |label: &str| {
-        !label.is_empty()
-            && !label.starts_with('-')
-            && !label.ends_with('-')
-            && label
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        !label.is_empty() && label.trim_matches('-') == label && label.chars().all(allowed)
     };
     if name.len() <= 253 && name.split('.').all(label) {
         Ok(name)

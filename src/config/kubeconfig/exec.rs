@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::yaml::{self, Node};
-use super::{EntryError, Fields, Text};
+use super::{EntryError, Fields};
 
 const VERSIONS: [&str; 2] = [
     "client.authentication.k8s.io/v1",
@@ -24,7 +24,7 @@ pub struct Plugin {
 
 pub(super) struct Entry {
     plugin: Plugin,
-    interactive_mode: Text,
+    interactive_mode: Option<String>,
     others: Fields,
 }
 
@@ -41,12 +41,12 @@ impl Entry {
         };
         let mut fields = Fields(node.fields()?);
         let plugin = Plugin {
-            api_version: fields.text("apiVersion")?.as_str().into(),
-            command: fields.text("command")?.as_str().into(),
+            api_version: fields.text("apiVersion")?.unwrap_or_default(),
+            command: fields.text("command")?.unwrap_or_default().into(),
             arguments: fields.take("args", |list| list.items()?.iter().map(word).collect())?,
             environment: fields.take("env", |list| list.items()?.iter().map(variable).collect())?,
             wants_cluster: fields.take("provideClusterInfo", Node::flag)?,
-            install_hint: fields.text("installHint")?.0,
+            install_hint: fields.text("installHint")?,
         };
         Ok(Some(Entry {
             plugin,
@@ -66,7 +66,7 @@ impl Entry {
                 "whose apiVersion is not client.authentication.k8s.io/v1 or v1beta1",
             ));
         }
-        if self.interactive_mode.as_str() == "Always" {
+        if self.interactive_mode.as_deref() == Some("Always") {
             return Err(EntryError::Plugin(
                 "with interactiveMode: Always, and a service has no terminal",
             ));

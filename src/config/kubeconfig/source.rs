@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use hyper::header::HeaderValue;
 
-use super::{EntryError, Text, decode_text};
+use super::{EntryError, Fields, decode_text, yaml};
 use crate::certs::{self, Certified, PemError};
 
 /// Why the credentials that a kubeconfig names cannot be used just now.
@@ -43,7 +43,7 @@ pub fn read_token(source: &Source) -> Result<HeaderValue, CredentialError> {
 
 /// Where one credential is kept, and the field that said so.
 pub struct Source {
-    pub field: &'static str,
+    field: &'static str,
     pub location: Location,
 }
 
@@ -54,21 +54,34 @@ pub enum Location {
     Literal(String),
 }
 
-impl Source {
-    /// Reads a pair of alternative fields, such as `client-key` and `client-key-data`.
-    pub(super) fn either(
-        field: &'static str,
-        path: Text,
-        data: Text,
-        directory: &Path,
-    ) -> Result<Option<Source>, EntryError> {
-        let location = match (path.0, data.0) {
-            (Some(_), Some(_)) => return Err(EntryError::Both(field)),
+/// A pair of alternative fields, such as `client-key` and `client-key-data`.
+pub(super) struct PathOrData {
+    field: &'static str,
+    path: Option<String>,
+    pub data: Option<String>,
+}
+
+impl PathOrData {
+    pub fn read(fields: &mut Fields, field: &'static str) -> Result<Self, yaml::Error> {
+        let path = fields.text(field)?;
+        let data = fields.text(&format!("{field}-data"))?;
+        Ok(Self { field, path, data })
+    }
+
+    pub fn check(self, directory: &Path) -> Result<Option<Source>, EntryError> {
+        let location = match (self.path, self.data) {
+            (Some(_), Some(_)) => return Err(EntryError::Both(self.field)),
             (Some(path), None) => Location::File(directory.join(path)),
             (None, Some(data)) => Location::Base64(data),
             (None, None) => return Ok(None),
         };
-        Ok(Some(Source { field, location }))
+        Ok(Some(Source::new(self.field, location)))
+    }
+}
+
+impl Source {
+    pub fn new(field: &'static str, location: Location) -> Self {
+        Self { field, location }
     }
 
     pub fn read(&self) -> Result<String, CredentialError> {

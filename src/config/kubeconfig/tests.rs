@@ -100,7 +100,7 @@ fn every_way_of_saving_a_kubeconfig_gives_the_same_credentials() {
     let shared = "shared: &shared {server: overridden, insecure-skip-tls-verify: no}";
     let marked = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
     let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect();
-    let media_types: [Vec<u8>; _] = [
+    let forms: [Vec<u8>; _] = [
         plain.clone().into(),
         marked.clone().into(),
         utf16(u16::to_le_bytes),
@@ -131,8 +131,8 @@ fn every_way_of_saving_a_kubeconfig_gives_the_same_credentials() {
         token: None,
     };
     let directory = Directory::new();
-    for (index, media_type) in media_types.iter().enumerate() {
-        let config = directory.load(media_type);
+    for (index, form) in forms.iter().enumerate() {
+        let config = directory.load(form);
         assert_eq!(config.server, SERVER, "form {index}");
         assert_eq!(config.credentials().unwrap(), expected, "form {index}");
     }

@@ -2,7 +2,7 @@
 //!
 //! serde-saphyr would add 390 kB to the agent, on top of the parser that both it and this file use.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput, Tag};
@@ -17,9 +17,12 @@ const MOST_REPEATED_BYTES: usize = 4 << 20;
 /// About what the copy of a node takes, besides its text.
 const NODE_BYTES: usize = 128;
 const INVALID: &str = "this is not valid YAML or JSON; check the indentation, tabs and quotes";
+const REPETITIVE: &str = "aliases and merge keys repeat too much";
 const UNEXPECTED: &str = "a kubeconfig has another kind of value here";
 
 /// The parser's own messages quote the input, which may be secret, so only their position is kept.
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}, column {column}: {what}")]
 pub struct Error {
     pub line: usize,
     pub column: usize,
@@ -48,7 +51,7 @@ enum Value {
     /// Any other scalar as it was written, so that a cluster may be named `1.10`.
     Text(String),
     List(Vec<Node>),
-    Map(BTreeMap<String, Node>),
+    Map(HashMap<String, Node>),
 }
 
 impl Value {
@@ -57,10 +60,7 @@ impl Value {
             Value::Null => 0,
             Value::Text(text) => text.len(),
             Value::List(items) => items.iter().map(|node| node.bytes).sum(),
-            Value::Map(fields) => fields
-                .iter()
-                .map(|(name, node)| name.len() + node.bytes)
-                .sum(),
+            Value::Map(fields) => fields.iter().map(|(key, it)| key.len() + it.bytes).sum(),
         }
     }
 }
@@ -111,9 +111,9 @@ impl Node {
     }
 
     /// Null has none.
-    pub fn fields(&self) -> Result<BTreeMap<String, Node>, Error> {
+    pub fn fields(&self) -> Result<HashMap<String, Node>, Error> {
         match &*self.value {
-            Value::Null => Ok(BTreeMap::new()),
+            Value::Null => Ok(HashMap::new()),
             Value::Map(fields) => Ok(fields.clone()),
             _ => Err(self.error(UNEXPECTED)),
         }
@@ -187,10 +187,7 @@ impl Reader<'_> {
     fn repeat(&mut self, bytes: usize, position: &Marker) -> Result<(), Error> {
         self.repeated_bytes = self.repeated_bytes.saturating_add(bytes);
         if self.repeated_bytes > MOST_REPEATED_BYTES {
-            return Err(Error::at(
-                position,
-                "aliases and merge keys repeat too much",
-            ));
+            return Err(Error::at(position, REPETITIVE));
         }
         Ok(())
     }
@@ -201,7 +198,7 @@ impl Reader<'_> {
     }
 
     fn map(&mut self) -> Result<Value, Error> {
-        let mut fields = BTreeMap::new();
+        let mut fields = HashMap::new();
         while let Some(key) = self.node()? {
             let name = key.text()?.unwrap_or_default().to_owned();
             let value = self.node()?.ok_or_else(|| key.error(INVALID))?;
