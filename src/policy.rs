@@ -98,12 +98,9 @@ pub fn go_duration(text: &str) -> Option<i64> {
         if fraction.contains('.') || (whole.is_empty() && fraction.is_empty()) {
             return None;
         }
-        let value = |digits: &str| {
-            if digits.is_empty() {
-                Some(0)
-            } else {
-                digits.parse::<u64>().ok().map(i128::from)
-            }
+        let value = |digits: &str| match digits {
+            "" => Some(0),
+            _ => digits.parse::<u64>().ok().map(i128::from),
         };
         let fraction = &fraction[..fraction.len().min(18)];
         total = total.checked_add(
@@ -124,15 +121,12 @@ mod tests {
         annotations: &[(&str, &'static str)],
         edge_worker: Option<&str>,
     ) -> Result<Autonomy, BadDuration> {
-        autonomy(
-            |key| {
-                annotations
-                    .iter()
-                    .find(|(name, _)| *name == key)
-                    .map(|(_, value)| *value)
-            },
-            edge_worker,
-        )
+        let find = |key: &str| annotations.iter().find(|(name, _)| *name == key);
+        autonomy(|key| find(key).map(|(_, value)| *value), edge_worker)
+    }
+
+    fn duration(text: &'static str) -> Result<Autonomy, BadDuration> {
+        read(&[(DURATION, text)], None)
     }
 
     #[test]
@@ -149,11 +143,8 @@ mod tests {
             ("1µs", 1),
             ("2562047h", 9_223_369_200),
         ] {
-            assert_eq!(
-                read(&[(DURATION, text)], None),
-                Ok(Autonomy::For(Duration::from_secs(seconds))),
-                "{text}"
-            );
+            let expected = Autonomy::For(Duration::from_secs(seconds));
+            assert_eq!(duration(text), Ok(expected), "{text}");
         }
         for text in [
             "0",
@@ -164,23 +155,14 @@ mod tests {
             "0.1ns",
             "-9223372036854775808ns",
         ] {
-            assert_eq!(
-                read(&[(DURATION, text)], None),
-                Ok(Autonomy::Forever),
-                "{text}"
-            );
+            assert_eq!(duration(text), Ok(Autonomy::Forever), "{text}");
         }
         for text in [
             "1d", "1w", "1M", "1h 30m", "30 s", " 30s", "5min", "30", "00", "1H", "true", "-",
             ".s", "h", "1..s", "1.2.3s", "1h-5m", "1h0", "2562048h",
         ] {
-            assert!(
-                read(&[(DURATION, text)], None)
-                    .unwrap_err()
-                    .to_string()
-                    .contains("24h"),
-                "{text}"
-            );
+            let refusal = duration(text).unwrap_err().to_string();
+            assert!(refusal.contains("24h"), "{text}");
         }
     }
 

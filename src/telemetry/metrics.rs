@@ -1,6 +1,6 @@
 //! Prometheus' text format. prometheus-client would add 68 kB to the agent, and writes OpenMetrics instead.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{Display, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -13,12 +13,8 @@ const BUCKET_MILLIS: [u64; 6] = [5, 25, 100, 500, 1000, 5000];
 
 pub type Label<'a> = (&'a str, &'a str);
 
-pub struct Seconds(pub Duration);
-
-impl Display for Seconds {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:06}", self.0.as_secs(), self.0.subsec_micros())
-    }
+fn in_seconds(time: Duration) -> String {
+    format!("{}.{:06}", time.as_secs(), time.subsec_micros())
 }
 
 #[derive(Default)]
@@ -71,7 +67,7 @@ impl Page {
     }
 
     pub fn seconds(&mut self, labels: &[Label], value: Duration) {
-        self.line("", labels, &Seconds(value));
+        self.line("", labels, &in_seconds(value));
     }
 
     pub fn distribution(&mut self, label: Label, histogram: &Histogram) {
@@ -79,13 +75,13 @@ impl Page {
         for (at, bucket) in histogram.buckets.iter().enumerate() {
             count += bucket.load(Relaxed);
             let bound = BUCKET_MILLIS.get(at).map_or("+Inf".into(), |&millis| {
-                let bound = Seconds(Duration::from_millis(millis)).to_string();
+                let bound = in_seconds(Duration::from_millis(millis));
                 bound.trim_end_matches('0').trim_end_matches('.').to_owned()
             });
             self.line("_bucket", &[label, ("le", &bound)], &count);
         }
         let sum = Duration::from_micros(histogram.micros.load(Relaxed));
-        self.line("_sum", &[label], &Seconds(sum));
+        self.line("_sum", &[label], &in_seconds(sum));
         self.line("_count", &[label], &count);
     }
 

@@ -18,6 +18,9 @@ use escaping::Escaping;
 pub use repeats::RateLimit;
 use text::plain;
 
+/// An error that is only printed, so none needs telling from another.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 /// Libraries stay silent at every level, since they would log headers and bodies.
 pub fn start(level: LevelFilter, limit: Option<RateLimit>) {
     let journal = stderr_is_journal().then(journal).flatten();
@@ -57,12 +60,8 @@ fn journal() -> Option<tracing_journald::Layer> {
         debug: Priority::Debug,
         ..PriorityMappings::new()
     };
-    let layer = tracing_journald::layer().ok()?;
-    Some(
-        layer
-            .with_field_prefix(None)
-            .with_priority_mappings(priorities),
-    )
+    let layer = tracing_journald::layer().ok()?.with_field_prefix(None);
+    Some(layer.with_priority_mappings(priorities))
 }
 
 /// The variable alone proves nothing, since child processes inherit it. See systemd.exec(5).
