@@ -52,10 +52,8 @@ pub fn ask(
     // An agent that refuses the caller closes at once, and its reason is there to be read.
     let _ = serde_json::to_string(command).map(|json| stream.write_all((json + "\n").as_bytes()));
     for line in BufReader::new(stream).lines() {
-        match line
-            .and_then(|line| Ok(serde_json::from_str(&line)?))
-            .map_err(AskError::Broken)?
-        {
+        let line = line.and_then(|line| Ok(serde_json::from_str(&line)?));
+        match line.map_err(AskError::Broken)? {
             Line::Item(item) => each(item).map_err(AskError::Output)?,
             Line::Failed(reason) => return Err(AskError::Failed(reason)),
             Line::End => return Ok(()),

@@ -13,6 +13,9 @@ use crate::server::control::Command;
 use crate::store::{Store, Tier};
 use crate::telemetry::text::plain_json;
 
+const LIST_START: &str = r#"{"kind":"List","apiVersion":"v1","items":["#;
+const HEADINGS: &str = "IDENTITY KIND RESOURCE NAMESPACE FORM OBJECTS SIZE VERSION SELECTS";
+
 pub fn run(root: &Path, output: Output, query: &Query) -> Result<(), AskError> {
     let Some(resource) = &query.resource else {
         let mut entries: Vec<Entry> = Vec::new();
@@ -28,25 +31,15 @@ pub fn run(root: &Path, output: Output, query: &Query) -> Result<(), AskError> {
     let json = output.is_json();
     read(root, query, &mut |object| {
         count += 1;
-        let object = plain_json(&match json {
-            true => object.to_string(),
-            false => format!("{object:#}"),
-        });
-        match (json, count) {
-            (true, 1) => write!(
-                out,
-                r#"{{"kind":"List","apiVersion":"v1","items":[{object}"#
-            ),
-            (true, _) => write!(out, ",\n{object}"),
-            (false, _) => writeln!(out, "{object}"),
+        if !json {
+            return writeln!(out, "{}", plain_json(&format!("{object:#}")));
         }
+        let before = if count == 1 { LIST_START } else { ",\n" };
+        write!(out, "{before}{}", plain_json(&object.to_string()))
     })?;
     if count == 0 {
-        let name = query
-            .name
-            .as_ref()
-            .map(|name| format!(" named {name:?}"))
-            .unwrap_or_default();
+        let name = query.name.as_ref().map(|name| format!(" named {name:?}"));
+        let name = name.unwrap_or_default();
         return Err(AskError::Failed(format!(
             "no {resource:?}{name} is stored; `holdfast cache` lists what is"
         )));
@@ -65,16 +58,13 @@ fn read(
         Err(AskError::NotRunning(_)) => {}
         answered => return answered,
     }
+    let place = root.display();
     let store = Store::open_read_only(root, &Tier::ALL).map_err(|cause| match cause.kind() {
         ErrorKind::PermissionDenied => AskError::Denied(root.into()),
-        ErrorKind::NotFound => AskError::Failed(format!(
-            "{} holds no store; check --root-dir",
-            root.display()
-        )),
-        _ => AskError::Failed(format!(
-            "cannot read the store in {}: {cause}",
-            root.display()
-        )),
+        ErrorKind::NotFound => {
+            AskError::Failed(format!("{place} holds no store; check --root-dir"))
+        }
+        _ => AskError::Failed(format!("cannot read the store in {place}: {cause}")),
     })?;
     let (results, mut produced) = tokio::sync::mpsc::channel(1);
     let producing = async move {
@@ -98,43 +88,28 @@ fn read(
 }
 
 fn render(entries: &[Entry]) -> String {
-    let heading = [
-        "IDENTITY",
-        "KIND",
-        "RESOURCE",
-        "NAMESPACE",
-        "FORM",
-        "OBJECTS",
-        "SIZE",
-        "VERSION",
-        "SELECTS",
-    ]
-    .map(String::from);
-    let row = |entry: &Entry| {
-        let selects = [&entry.name, &entry.field_selector, &entry.label_selector]
-            .into_iter()
-            .filter(|part| !part.is_empty());
-        let objects = entry
-            .refused
-            .map(|code| format!("({code})"))
-            .or(entry.objects.map(|count| count.to_string()));
-        [
-            entry.identity.clone(),
-            entry.kind.clone(),
-            entry.resource.clone(),
-            entry.namespace.clone(),
-            entry.media_type.clone(),
-            objects.unwrap_or_else(|| "unreadable".into()),
-            size(entry.bytes),
-            entry.resource_version.clone(),
-            selects.cloned().collect::<Vec<_>>().join(" "),
-        ]
-        .map(|cell| if cell.is_empty() { "-".into() } else { cell })
-    };
-    table(
-        &[heading]
-            .into_iter()
-            .chain(entries.iter().map(row))
-            .collect::<Vec<_>>(),
-    )
+    let mut rows = vec![HEADINGS.split(' ').map(String::from).collect()];
+    for entry in entries {
+        let selects = [&entry.name, &entry.field_selector, &entry.label_selector];
+        let selects = selects.into_iter().filter(|part| !part.is_empty());
+        let objects = match (entry.refused, entry.objects) {
+            (Some(code), _) => format!("({code})"),
+            (None, Some(count)) => count.to_string(),
+            (None, None) => "unreadable".into(),
+        };
+        let cells = [
+            &entry.identity,
+            &entry.kind,
+            &entry.resource,
+            &entry.namespace,
+            &entry.media_type,
+            &objects,
+            &size(entry.bytes),
+            &entry.resource_version,
+            &selects.cloned().collect::<Vec<_>>().join(" "),
+        ];
+        let shown = |cell: &String| if cell.is_empty() { "-" } else { cell }.to_owned();
+        rows.push(cells.into_iter().map(shown).collect());
+    }
+    table(&rows)
 }

@@ -1,6 +1,5 @@
 //! `holdfast check`.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use super::ask::{self, AskError};
@@ -36,23 +35,13 @@ pub fn describe(finding: &Finding) -> String {
 }
 
 fn render(verdict: &Verdict) -> String {
-    let mut text = format!(
-        "This node {} reboot offline now.\n",
-        if verdict.ready { "could" } else { "could NOT" }
-    );
-    for (label, findings) in [
-        ("obstacle", &verdict.obstacles),
-        ("warning", &verdict.warnings),
-    ] {
-        for finding in findings {
-            let _ = write!(
-                text,
-                "\n{label:>8}: {}\n{:>8}: {}\n",
-                plain(&describe(finding)),
-                "fix",
-                plain(&finding.fix)
-            );
-        }
+    let could = if verdict.ready { "could" } else { "could NOT" };
+    let mut text = format!("This node {could} reboot offline now.\n");
+    let obstacles = verdict.obstacles.iter().map(|it| ("obstacle", it));
+    let warnings = verdict.warnings.iter().map(|it| ("warning", it));
+    for (label, finding) in obstacles.chain(warnings) {
+        text += &format!("\n{label:>8}: {}\n", plain(&describe(finding)));
+        text += &format!("{:>8}: {}\n", "fix", plain(&finding.fix));
     }
     text
 }

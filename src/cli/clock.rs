@@ -32,17 +32,11 @@ pub fn run(root: &Path) -> Result<String, BoxError> {
     };
     let text =
         |seconds| humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+    let online = format!("{}, when this node was last online", text(floor));
     // Read again, since a time server may have answered meanwhile.
     if clock::now()? >= floor {
-        return Ok(format!(
-            "The clock stays: it is past {}, when this node was last online.",
-            text(floor)
-        ));
+        return Ok(format!("The clock stays: it is past {online}."));
     }
     clock::set(floor)?;
-    Ok(format!(
-        "Stepped the clock from {} to {}, when this node was last online.",
-        text(now),
-        text(floor)
-    ))
+    Ok(format!("Stepped the clock from {} to {online}.", text(now)))
 }

@@ -6,10 +6,11 @@ use super::ask::{self, AskError};
 use super::check::describe;
 use super::commands::Output;
 use super::text::{duration, size, table};
-use crate::autonomy::Status;
+use crate::autonomy::{Finding, Status};
 
 /// How many entries of each list are shown, so that the whole fits on one screen.
 const SHOWN: usize = 5;
+const LENDS_BY_UID: &str = "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node; attach kubelet, or restart it if it is attached";
 
 pub fn run(root: &Path, output: Output) -> Result<(), AskError> {
     output.print(&ask::status(root)?, render)
@@ -18,74 +19,54 @@ pub fn run(root: &Path, output: Output) -> Result<(), AskError> {
 fn render(status: &Status) -> String {
     let Status { link, check, .. } = status;
     let mut rows = Vec::new();
-    let mut add = |label: &str, first: String, details: Vec<String>| {
-        rows.push([label.to_owned(), first]);
-        let more = details.len().saturating_sub(SHOWN);
-        let details = details
-            .into_iter()
-            .take(SHOWN)
-            .chain((more > 0).then(|| format!("and {more} more")));
-        rows.extend(details.map(|detail| [String::new(), format!("- {detail}")]));
+    let mut add = |label: &str, summary: &str, details: &[String]| {
+        rows.push(vec![label.into(), summary.into()]);
+        let shown = details.iter().take(SHOWN);
+        rows.extend(shown.map(|detail| vec![String::new(), format!("- {detail}")]));
+        if let more @ 1.. = details.len().saturating_sub(SHOWN) {
+            rows.push(vec![String::new(), format!("- and {more} more")]);
+        }
     };
-    add(
-        "Node",
-        format!(
-            "{} (holdfast {}, {} mode)",
-            if status.node.is_empty() {
-                "not joined"
-            } else {
-                &status.node
-            },
-            status.version,
-            status.working_mode
-        ),
-        Vec::from_iter(status.lends_by_uid_alone.then(|| {
-            "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node; attach kubelet, or restart it if it is attached".into()
-        })),
-    );
+    let node = match status.node.as_str() {
+        "" => "not joined",
+        name => name,
+    };
+    let (version, mode) = (&status.version, &status.working_mode);
+    let node = format!("{node} (holdfast {version}, {mode} mode)");
+    let risk = status.lends_by_uid_alone.then(|| LENDS_BY_UID.into());
+    add("Node", &node, risk.as_slice());
+
     let (mistakes, warnings): (Vec<_>, Vec<_>) =
         (check.warnings.iter()).partition(|warning| warning.kind == "config");
     if !mistakes.is_empty() {
-        add(
-            "Config",
-            "has mistakes, so the last good values apply".into(),
-            mistakes.into_iter().map(describe).collect(),
-        );
+        let mistakes: Vec<_> = mistakes.into_iter().map(describe).collect();
+        let summary = "has mistakes, so the last good values apply";
+        add("Config", summary, &mistakes);
     }
     let state = if link.up { "up" } else { "down" };
-    add(
-        "Link",
-        format!("{state} since {} ({})", link.since, duration(link.seconds)),
-        Vec::from_iter(link.cause.clone()),
-    );
+    let state = format!("{state} since {} ({})", link.since, duration(link.seconds));
+    add("Link", &state, link.cause.as_slice());
 
     if let Some(autonomy) = &status.autonomy {
-        let request = match (autonomy.duration_seconds, autonomy.seconds_left) {
+        let requested = autonomy.duration_seconds.map(duration);
+        let request = match (requested, autonomy.seconds_left) {
             _ if !autonomy.requested => "not requested".into(),
             (None, _) => "for ever".into(),
-            (Some(all), _) if link.up => format!("{}, all of it left", duration(all)),
-            (Some(all), Some(0)) => format!(
-                "{}, none left: the cloud may be evicting this node's pods",
-                duration(all)
-            ),
-            (Some(all), Some(left)) => {
-                format!("{}, at least {} left", duration(all), duration(left))
+            (Some(all), _) if link.up => format!("{all}, all of it left"),
+            (Some(all), Some(0)) => {
+                format!("{all}, none left: the cloud may be evicting this node's pods")
             }
-            (Some(all), None) => format!(
-                "{}; the time left is unknown, since the clock is behind",
-                duration(all)
-            ),
+            (Some(all), Some(left)) => format!("{all}, at least {} left", duration(left)),
+            (Some(all), None) => {
+                format!("{all}; the time left is unknown, since the clock is behind")
+            }
         };
-        let condition = autonomy.condition.iter().map(|condition| {
-            format!(
-                "the Node's condition is {} ({})",
-                condition.status, condition.reason
-            )
-        });
-        add("Autonomy", request, condition.collect());
+        let condition = (autonomy.condition.as_ref())
+            .map(|it| format!("the Node's condition is {} ({})", it.status, it.reason));
+        add("Autonomy", &request, condition.as_slice());
     } else if status.store.is_some() {
         let cause = "unknown, since the stored Node cannot be read";
-        add("Autonomy", cause.into(), Vec::new());
+        add("Autonomy", cause, &[]);
     }
     if let Some(store) = &status.store {
         let age = match store.age_seconds {
@@ -103,68 +84,38 @@ fn render(status: &Status) -> String {
             })),
         };
         let used = store.bytes.map_or_else(|| "?".into(), size);
-        add(
-            "Store",
-            format!(
-                "{used} of {}, {} entries, {age}",
-                size(store.quota_bytes),
-                store.entries
-            ),
-            waiting,
-        );
+        let (quota, entries) = (size(store.quota_bytes), store.entries);
+        let summary = format!("{used} of {quota}, {entries} entries, {age}");
+        add("Store", &summary, &waiting);
     }
+
     let (credentials, warnings): (Vec<_>, Vec<_>) = (warnings.into_iter())
         .partition(|warning| ["credentials", "clock"].contains(&warning.kind.as_str()));
-    let serving = status.serving_certificate_expiry.iter();
-    let serving = serving.map(|expiry| format!("the one for pods expires {expiry}"));
-    let credentials = credentials.into_iter();
-    let credentials = credentials.map(|finding| format!("{}; {}", describe(finding), finding.fix));
-    add(
-        "Certificate",
-        status
-            .certificate_expiry
-            .as_ref()
-            .map_or_else(|| "none".into(), |expiry| format!("expires {expiry}")),
-        credentials.chain(serving).collect(),
-    );
-
-    let outcome = if check.ready {
-        "would work"
-    } else {
-        "would FAIL; see `holdfast check`"
+    let expiry = match &status.certificate_expiry {
+        Some(expiry) => format!("expires {expiry}"),
+        None => "none".into(),
     };
-    let warnings = warnings
-        .into_iter()
-        .map(|warning| format!("warning: {}", describe(warning)));
-    add(
-        "Offline reboot",
-        outcome.into(),
-        check
-            .obstacles
-            .iter()
-            .map(describe)
-            .chain(warnings)
-            .collect(),
-    );
-    let uncovered: Vec<_> = status
-        .not_covered
-        .iter()
-        .map(|entry| {
-            format!(
-                "{} reading {}: {}",
-                entry.client, entry.resource, entry.reason
-            )
-        })
+    let with_fix = |finding: &Finding| format!("{}; {}", describe(finding), finding.fix);
+    let mut details: Vec<_> = credentials.into_iter().map(with_fix).collect();
+    let serving = status.serving_certificate_expiry.iter();
+    details.extend(serving.map(|expiry| format!("the one for pods expires {expiry}")));
+    add("Certificate", &expiry, &details);
+
+    let outcome = match check.ready {
+        true => "would work",
+        false => "would FAIL; see `holdfast check`",
+    };
+    let mut findings: Vec<_> = check.obstacles.iter().map(describe).collect();
+    findings.extend((warnings.into_iter()).map(|it| format!("warning: {}", describe(it))));
+    add("Offline reboot", outcome, &findings);
+
+    let uncovered: Vec<_> = (status.not_covered.iter())
+        .map(|it| format!("{} reading {}: {}", it.client, it.resource, it.reason))
         .collect();
-    add(
-        "Not covered",
-        if uncovered.is_empty() {
-            "no client"
-        } else {
-            "these get no answer offline"
-        }
-        .into(),
-        uncovered,
-    );
+    let summary = match uncovered.is_empty() {
+        true => "no client",
+        false => "these get no answer offline",
+    };
+    add("Not covered", summary, &uncovered);
     table(&rows)
 }

@@ -21,29 +21,19 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// Rows in aligned columns.
-pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let rows: Vec<_> = rows
-        .iter()
-        .map(|row| row.each_ref().map(|cell| plain(cell)))
-        .collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-            .min(200)
-    });
-    let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
-            + "\n"
-    };
-    rows.iter().map(line).collect()
+/// Rows of one length, in aligned columns.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let mut lines = vec![String::new(); rows.len()];
+    for column in 0..rows.first().map_or(0, Vec::len) {
+        let cells: Vec<_> = rows.iter().map(|row| plain(&row[column])).collect();
+        let widest = cells.iter().map(|cell| cell.chars().count()).max();
+        let width = widest.unwrap_or(0).min(200);
+        for (line, cell) in lines.iter_mut().zip(cells) {
+            *line += &format!("{cell:width$}  ");
+        }
+    }
+    let lines = lines.iter().flat_map(|line| [line.trim_end(), "\n"]);
+    lines.collect()
 }
 
 #[cfg(test)]
@@ -58,7 +48,7 @@ mod tests {
             ["0 B", "1.5 KiB", "512 MiB"]
         );
         assert_eq!(
-            table(&[["a", "b"], ["\x1b[2Jé", "c\n"]].map(|row| row.map(String::from))),
+            table(&[["a", "b"], ["\x1b[2Jé", "c\n"]].map(|row| row.map(String::from).into())),
             "a           b\n\\u{1b}[2Jé  c\\n\n"
         );
     }
