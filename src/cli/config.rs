@@ -39,11 +39,10 @@ impl Config {
             true => of_this_node(flags),
             false => {
                 let files = files.iter().flat_map(|file| read_settings(file, true));
-                let line = CommandLine::parse(vec!["holdfast".into()])?.0;
+                let line = CommandLine::parse(vec!["holdfast".into()])?;
                 let settings: Vec<_> = files.collect();
-                line.validate(&settings, None, Purpose::CheckFiles)
-                    .1
-                    .mistakes
+                let (_, validation) = line.validate(&settings, None, Purpose::CheckFiles);
+                validation.mistakes
             }
         };
         let report = Report { mistakes };
@@ -56,7 +55,7 @@ impl Config {
 }
 
 fn of_this_node(flags: Flags) -> Vec<Mistake> {
-    let configuration = flags.configuration.clone().unwrap_or_default();
+    let configuration = flags.configuration.clone();
     let stored = Store::node_of(&flags.root_dir);
     let settings = flags.into_settings().ok();
     if let Some(node) = settings.and_then(|it| certified_node(&it.enroll, stored.as_deref())) {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use clap::{CommandFactory, FromArgMatches};
 
 use super::commands::Command;
-use super::filters::known_filters;
+use super::filters::any_filter_name;
 use super::flags::Flags;
-use super::keys::{self, Values};
+use super::keys;
 use super::rules::{self, Purpose};
+use super::values::Values;
 use crate::compat::yurthub::flags as yurthub;
 use crate::config::{Configuration, LastGood, Setting, Validation, read_settings};
 use crate::store::Store;
@@ -26,7 +27,7 @@ pub struct CommandLine {
 }
 
 impl CommandLine {
-    pub fn parse(mut arguments: Vec<OsString>) -> Result<(Self, ArgMatches), clap::Error> {
+    pub fn parse(mut arguments: Vec<OsString>) -> Result<Self, clap::Error> {
         yurthub::respell(&mut arguments);
         let mut command = command_for(&arguments);
         let matches = command.try_get_matches_from_mut(&arguments)?;
@@ -37,7 +38,7 @@ impl CommandLine {
             .filter(|flag| is_typed(flag.get_id().as_str()))
             .filter_map(|flag| Some(flag.get_long()?.to_owned()))
             .collect();
-        Ok((Self { arguments, typed }, matches))
+        Ok(Self { arguments, typed })
     }
 
     pub fn sets(&self, key: &str) -> bool {
@@ -45,14 +46,17 @@ impl CommandLine {
     }
 
     pub fn with(&self, values: &Values) -> Result<Flags, clap::Error> {
-        let configured = values.values().filter(|setting| !self.sets(&setting.key));
         let command = command_for(&self.arguments);
-        let configured: Vec<_> = configured
+        let configured: Vec<_> = (values.all().iter())
+            .filter(|setting| !self.sets(&setting.key))
             .filter_map(|setting| keys::argument(&command, setting))
             .collect();
         let (mut arguments, start) = (self.arguments.clone(), self.arguments.len().min(1));
         arguments.splice(start..start, configured);
-        let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(&arguments)?)?;
+        let matches = command.try_get_matches_from(&arguments)?;
+        let mut flags = Flags::from_arg_matches(&matches)?;
+        flags.remarks = yurthub::remarks(&matches);
+        flags.remarks.extend(flags.filters.remarks());
         flags.as_yurthub = yurthub::is_named(&arguments);
         flags.kubeconfig_typed = self.sets("kubeconfig");
         Ok(flags)
@@ -86,8 +90,8 @@ impl CommandLine {
 
 /// Fails for a wrong argument, and for a mistake in the files at an agent's first start.
 pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
-    let (line, matches) = CommandLine::parse(arguments)?;
-    let typed = line.with(&Values::new())?;
+    let line = CommandLine::parse(arguments)?;
+    let typed = line.with(&Values::default())?;
     let purpose = match &typed.command {
         // Detaching kubelet must work even when the config is broken.
         Some(Command::Kubelet(kubelet)) if kubelet.is_standalone() => return Ok(typed),
@@ -120,12 +124,10 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
         return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
     }
     let mut flags = line.with(&values)?;
-    flags.remarks = yurthub::remarks(&matches);
-    flags.remarks.extend(flags.filters.remarks());
 
     // If the last good values could not be read, only a config without mistakes may overwrite them.
     let applied = (is_readable || validation.mistakes.is_empty()).then(|| LastGood {
-        settings: values.values().cloned().collect(),
+        settings: values.all().into(),
         root: flags.root_dir.clone(),
         state,
     });
@@ -134,7 +136,7 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
         move |settings: &[Setting]| line.validate(settings, Some(&values), Purpose::CheckNode).1;
     let configuration =
         Configuration::new(has_worked, applied, (settings, validation), read, again);
-    flags.configuration = Some(Arc::new(configuration));
+    flags.configuration = Arc::new(configuration);
     Ok(flags)
 }
 
@@ -143,7 +145,7 @@ fn command_for(arguments: &[OsString]) -> clap::Command {
     let command = yurthub::adapt(Flags::command(), arguments);
     match yurthub::is_named(arguments) {
         true => command.mut_arg("disabled_resource_filters", |flag| {
-            flag.value_parser(known_filters)
+            flag.value_parser(any_filter_name)
         }),
         false => command,
     }

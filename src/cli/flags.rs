@@ -7,17 +7,16 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::admin::AdminFlags;
 use super::commands::Command;
 use super::filters::FilterFlags;
 use super::joining::JoiningFlags;
 use super::pod_listener::PodListenerFlags;
-use crate::agent::EdgeSettings;
-use crate::agent::Settings;
+use crate::agent::{EdgeSettings, Settings};
 use crate::auth::AllowedPeer;
 use crate::compat::yurthub::flags::YurthubFlags;
 use crate::config::flag_values::switches;
 use crate::config::{Configuration, node_name, parse_size};
+use crate::server::AdminSettings;
 use crate::upstream::Balancing;
 use crate::{enroll, store};
 
@@ -71,7 +70,7 @@ pub struct Flags {
     #[arg(skip)]
     pub remarks: Vec<String>,
     #[arg(skip)]
-    pub configuration: Option<Arc<Configuration>>,
+    pub configuration: Arc<Configuration>,
 
     /// The node's own kubeconfig, which points at the real API server
     #[arg(
@@ -180,8 +179,15 @@ pub struct Flags {
     joining: JoiningFlags,
     #[command(flatten)]
     yurthub: YurthubFlags,
-    #[command(flatten)]
-    admin: AdminFlags,
+
+    /// kubelet's directory of static pods, in which an OTA upgrade replaces a manifest
+    #[arg(
+        long,
+        value_name = "DIR",
+        default_value = "/etc/kubernetes/manifests",
+        help_heading = "Upgrades"
+    )]
+    pod_manifest_path: PathBuf,
 }
 
 impl Flags {
@@ -192,10 +198,10 @@ impl Flags {
         let in_cloud = self.working_mode == WorkingMode::Cloud;
         let (mode, bootstrap) = self.joining.settings()?;
         self.server_addr.retain(|server| !server.trim().is_empty());
-        let configuration = self.configuration.unwrap_or_default();
+        let namespace = self.yurthub.namespace.clone();
         Ok(Settings {
             enroll: enroll::Settings {
-                configuration: configuration.clone(),
+                configuration: self.configuration.clone(),
                 mode,
                 bootstrap,
                 as_yurthub: self.as_yurthub,
@@ -208,10 +214,8 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
-                configuration,
-                render: self
-                    .filters
-                    .settings(self.yurthub.namespace.clone(), in_cloud),
+                configuration: self.configuration,
+                render: self.filters.settings(namespace, in_cloud),
                 also_shared: self.filters.also_shared(),
                 // yurthub keeps no cache in cloud mode, so one that is there is stale.
                 import: self.yurthub.import().filter(|_| !in_cloud),
@@ -219,7 +223,9 @@ impl Flags {
             in_cloud,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),
             admin_address: SocketAddr::new(self.bind_address, self.serve_port),
-            admin: self.admin.settings(),
+            admin: AdminSettings {
+                manifests: self.pod_manifest_path,
+            },
             pods: self.pod_listener.settings(
                 self.bind_address,
                 self.bind_proxy_address,
@@ -281,18 +287,11 @@ mod tests {
             "--lb-mode=round-robin",
         ];
         let Settings { store, enroll, .. } = settings(&arguments).unwrap();
-        assert_eq!(
-            (
-                &*enroll.node.unwrap(),
-                store.quota,
-                store.flush_interval.as_secs()
-            ),
-            ("edge-1", 1_500_000_000, 90)
-        );
-        assert_eq!(
-            (enroll.servers.len(), enroll.balancing),
-            (2, Balancing::RoundRobin)
-        );
+        assert_eq!(enroll.node.unwrap(), "edge-1");
+        assert_eq!(store.quota, 1_500_000_000);
+        assert_eq!(store.flush_interval.as_secs(), 90);
+        assert_eq!(enroll.servers.len(), 2);
+        assert_eq!(enroll.balancing, Balancing::RoundRobin);
     }
 
     #[test]
@@ -307,10 +306,8 @@ mod tests {
             "--lend-node-identity=bob",
         ] {
             let error = settings(&[argument]).err().unwrap();
-            assert!(
-                error.contains(argument.split('=').next().unwrap()),
-                "{error}"
-            );
+            let (flag, _) = argument.split_once('=').unwrap();
+            assert!(error.contains(flag), "{error}");
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Validates each line of the config files by itself, and decides what applies in place of a bad one.
 
-use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::OsString;
 
@@ -8,11 +7,9 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command, CommandFactory, FromArgMatches};
 
 use super::flags::Flags;
+use super::values::Values;
 use crate::config::{Mistake, Setting};
 use crate::upstream::{Endpoint, Proxies};
-
-/// Good lines, by their keys.
-pub type Values = BTreeMap<String, Setting>;
 
 /// The flags that a file can set.
 pub fn settable(command: &Command) -> impl Iterator<Item = &Arg> {
@@ -47,18 +44,19 @@ pub fn argument(command: &Command, setting: &Setting) -> Option<OsString> {
 
 /// Later lines beat earlier ones, and a bad line stands for the last good value of what it may set.
 pub fn resolve(settings: &[Setting], last_good: Option<&Values>) -> (Values, Vec<Mistake>) {
-    let (mut values, mut mistakes) = (Values::new(), Vec::new());
+    let (mut values, mut mistakes) = (Values::default(), Vec::new());
     if settings.is_empty() {
         return (values, mistakes);
     }
     let mut command = Flags::command();
     for setting in settings {
         let Err((mistake, intended)) = check_line(&mut command, setting) else {
-            values.insert(setting.key.clone(), setting.clone());
+            values.set(setting);
             continue;
         };
         mistakes.push(mistake);
-        for (key, good) in last_good.into_iter().flatten() {
+        for good in last_good.into_iter().flat_map(Values::all) {
+            let key = &good.key;
             let was_here = good.file.starts_with(&setting.file);
             let still_set = values.get(key).is_some_and(|now| now.file == good.file);
             let applies = match &intended {
@@ -67,7 +65,7 @@ pub fn resolve(settings: &[Setting], last_good: Option<&Values>) -> (Values, Vec
                 IntendedKey::Anything => was_here && !still_set,
             };
             if applies {
-                values.insert(key.clone(), good.clone());
+                values.set(good);
             }
         }
     }

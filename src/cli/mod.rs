@@ -1,6 +1,5 @@
 //! The command line.
 
-mod admin;
 mod ask;
 mod cache;
 mod check;
@@ -19,12 +18,13 @@ mod pod_listener;
 mod rules;
 mod status;
 mod text;
+mod values;
 
-use std::error::Error;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use crate::config::Mistake;
+use crate::telemetry::BoxError;
 use crate::telemetry::text::plain;
 use crate::{agent, telemetry};
 use ask::AskError;
@@ -33,9 +33,6 @@ use flags::Flags;
 
 /// The exit status for a wrong argument or setting.
 const EXIT_USAGE: u8 = 2;
-
-/// An error that is only printed before the program ends.
-type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Runs `holdfast` with the process's arguments.
 pub fn main() -> ExitCode {
@@ -77,7 +74,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command, flags: Flags) -> Result<ExitCode, BoxError> {
     let root = &flags.root_dir.clone();
-    let mistakes = flags.configuration.clone().unwrap_or_default().mistakes();
+    let mistakes = flags.configuration.mistakes();
     let say =
         |text: String| writeln!(std::io::stdout(), "{}", plain(&text)).map_err(AskError::Output);
     let exit = |yes: bool, otherwise: u8| ExitCode::from(if yes { 0 } else { otherwise });

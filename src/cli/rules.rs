@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use nix::unistd::{AccessFlags, access};
 
 use super::configured::CommandLine;
-use super::keys::Values;
+use super::values::Values;
 use crate::agent::Settings;
 use crate::config::{Kubeconfig, Mistake, Setting};
 use crate::enroll::Mode;
@@ -128,11 +128,13 @@ pub fn run(
         };
         let (mut before, mut blamed) = (values.clone(), Vec::new());
         for key in rule.keys.iter().filter(|key| !line.sets(key)) {
-            let good = last_good.and_then(|good| good.get(*key));
-            let now = values.get(*key);
+            let good = last_good.and_then(|good| good.get(key));
+            let now = values.get(key);
             if now.map(|now| &now.value) != good.map(|good| &good.value) {
-                before.remove(*key);
-                before.extend(good.map(|good| (good.key.clone(), good.clone())));
+                match good {
+                    Some(good) => before.set(good),
+                    None => before.remove(key),
+                }
                 // The mistake may be that the line is gone.
                 let gone = good.cloned().map(|good| Setting { line: 0, ..good });
                 let setting = now.cloned().or(gone);

@@ -61,21 +61,20 @@ impl YurthubFlags {
 }
 
 pub fn is_named(arguments: &[OsString]) -> bool {
-    let name = arguments
-        .first()
-        .and_then(|path| Path::new(path).file_name());
-    name.is_some_and(|name| name == "yurthub")
+    let program = arguments.first().map(Path::new);
+    program.and_then(Path::file_name) == Some("yurthub".as_ref())
 }
 
 /// Adds the flags that are only accepted. Under yurthub's name, also its defaults.
-pub fn adapt(command: Command, arguments: &[OsString]) -> Command {
+pub fn adapt(mut command: Command, arguments: &[OsString]) -> Command {
     let hidden = |name| Arg::new(name).long(name).hide(true);
-    let values = IGNORED.map(|(name, _)| {
+    for (name, _) in IGNORED {
         let short = (name == "v").then_some('v');
-        hidden(name).short(short).allow_negative_numbers(true)
-    });
-    let others = IGNORED_SWITCHES.map(|(name, _)| hidden(name).action(ArgAction::SetTrue));
-    let command = command.args(values).args(others.map(switches));
+        command = command.arg(hidden(name).short(short).allow_negative_numbers(true));
+    }
+    for (name, _) in IGNORED_SWITCHES {
+        command = command.arg(switches(hidden(name).action(ArgAction::SetTrue)));
+    }
     if !is_named(arguments) {
         return command;
     }
@@ -199,12 +198,8 @@ mod tests {
         }
         let others = "-v=2 -v 2 -v2 --profiling --enable-iptables=F --version=false --dummy-if-ip=";
         assert!(dummy(others.into()));
-        assert!(
-            start("yurthub --version=true")
-                .err()
-                .unwrap()
-                .contains(env!("CARGO_PKG_VERSION"))
-        );
+        let version = start("yurthub --version=true").err().unwrap();
+        assert!(version.contains(env!("CARGO_PKG_VERSION")));
 
         let line = r#"yurthub --disabled-resource-filters="masterservice",retired
             --disabled-resource-filters= --disabled-resource-filters servicetopology
