@@ -9,29 +9,28 @@ use crate::auth::Auth;
 use crate::autonomy::Manager;
 use crate::cache::Cache;
 use crate::compat::yurthub::import::{self, Import};
-use crate::config::Configuration;
+use crate::enroll::CertificateManager;
 use crate::node::Node;
 use crate::proxy::Proxy;
 use crate::render::{self, PodListener, Renderer};
 use crate::server::Edge;
 use crate::store::Store;
-use crate::upstream::Upstream;
 use crate::writes::Writes;
 
 pub struct EdgeSettings {
-    pub configuration: Arc<Configuration>,
     pub also_shared: Vec<Resource>,
     pub render: render::Settings,
     pub import: Option<import::Settings>,
 }
 
 pub fn start(
-    node: &str,
+    certificates: &CertificateManager,
     settings: EdgeSettings,
     store: Store,
-    upstream: Arc<Upstream>,
     listener: watch::Receiver<PodListener>,
 ) -> Arc<Edge> {
+    let node = certificates.node.as_str();
+    let upstream = certificates.upstream.clone();
     let auth = Arc::new(Auth::start(&store, upstream.clone(), node));
     let cache = Cache::start(
         node,
@@ -61,7 +60,7 @@ pub fn start(
             &renderer,
             auth.clone(),
             findings,
-            settings.configuration,
+            certificates.configuration().clone(),
         ),
         proxy: Proxy::new(
             upstream.clone(),

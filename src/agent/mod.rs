@@ -3,7 +3,6 @@
 mod edge;
 mod supervision;
 
-use std::error::Error;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
@@ -16,18 +15,16 @@ use tokio::sync::watch;
 pub use edge::EdgeSettings;
 
 use crate::auth::{AllowedPeer, PeerAuthenticator};
-use crate::enroll::{self, Enrolment, JoinState};
+use crate::enroll::{self, Enrolment};
 use crate::host::clock;
 use crate::render::PodListener;
 use crate::server::control::Control;
 use crate::server::{self, Admin, Limits, Role, Router};
 use crate::store::{self, Store};
+use crate::telemetry::BoxError;
 
 /// How long requests under way get to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Every error here ends the process, so none needs telling from another.
-type Fatal = Box<dyn Error + Send + Sync>;
 
 pub struct Settings {
     pub in_cloud: bool,
@@ -48,7 +45,7 @@ enum End {
     StartAfresh,
 }
 
-pub fn run(settings: Settings) -> Result<(), Fatal> {
+pub fn run(settings: Settings) -> Result<(), BoxError> {
     clock::now()?;
     // Each watch holds a socket, and a full node has more than the usual soft limit.
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
@@ -73,11 +70,9 @@ pub fn run(settings: Settings) -> Result<(), Fatal> {
     Err(format!("cannot start afresh: {}", again.args(arguments).exec()).into())
 }
 
-async fn serve(mut settings: Settings) -> Result<End, Fatal> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+async fn serve(mut settings: Settings) -> Result<End, BoxError> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     // yurthub writes its stacks for this one, so it must not be fatal.
     let _ignored = signal(SignalKind::user_defined1())?;
     // A cloud node's pods and kube-proxy count on yurthub's filters, which need the cache.
@@ -88,25 +83,24 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         Store::node_of(&settings.store.root_dir).or(settings.enroll.node.clone().filter(|_| cached))
     });
     let has_worked = matches!(stored_node, Some(Some(_)));
-    let (enrolment, join_state) = Enrolment::start(settings.enroll, stored_node.flatten())?;
+    let enrolment = Enrolment::start(settings.enroll, stored_node.flatten())?;
     let certificates = enrolment.certificates.clone();
     let upstream = certificates.upstream.clone();
     let pod_listener = watch::Sender::new(PodListener::default());
-    let role = match join_state {
-        JoinState::Waiting(cause) => Role::Waiting(cause),
-        JoinState::Joined(node) => {
+    // Until the node has joined, its name is only the one that it asks for.
+    let node = match enrolment.waiting {
+        Some(_) => String::new(),
+        None => certificates.node.clone(),
+    };
+    let role = match enrolment.waiting.clone() {
+        Some(cause) => Role::Waiting(cause),
+        None if stores => {
             settings.store.node.clone_from(&node);
-            match stores.then(|| Store::open(&settings.store)).transpose()? {
-                Some(store) => Role::Edge(edge::start(
-                    &node,
-                    settings.edge,
-                    store,
-                    upstream.clone(),
-                    pod_listener.subscribe(),
-                )),
-                None => Role::Cloud,
-            }
+            let store = Store::open(&settings.store)?;
+            let listener = pod_listener.subscribe();
+            Role::Edge(edge::start(&certificates, settings.edge, store, listener))
         }
+        None => Role::Cloud,
     };
     if let Some(edge) = role.edge().filter(|_| !settings.in_cloud) {
         edge.manager.take_charge();
@@ -123,7 +117,7 @@ async fn serve(mut settings: Settings) -> Result<End, Fatal> {
         "--bind-address and --serve-port",
         has_worked,
     )?;
-    let (node, version) = (settings.store.node, env!("CARGO_PKG_VERSION"));
+    let version = env!("CARGO_PKG_VERSION");
     let proxy_address = server::local_address(proxy_listener.local_addr()?);
     match &role {
         Role::Waiting(cause) => {

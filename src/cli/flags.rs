@@ -201,7 +201,7 @@ impl Flags {
         let namespace = self.yurthub.namespace.clone();
         Ok(Settings {
             enroll: enroll::Settings {
-                configuration: self.configuration.clone(),
+                configuration: self.configuration,
                 mode,
                 bootstrap,
                 as_yurthub: self.as_yurthub,
@@ -214,7 +214,6 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
-                configuration: self.configuration,
                 render: self.filters.settings(namespace, in_cloud),
                 also_shared: self.filters.also_shared(),
                 // yurthub keeps no cache in cloud mode, so one that is there is stale.

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::CertificateDer;
 use tokio::time::sleep;
 
 use super::Mode;
@@ -12,7 +11,7 @@ use super::discovery::{self, JoinToken, Pin};
 use super::manager::{CertificateManager, Warning};
 use super::pki::Pki;
 use super::source::{ClusterConfig, HeldCerts};
-use crate::certs::{self, Credentials};
+use crate::certs::{self, Credentials, Roots};
 use crate::config::Kubeconfig;
 use crate::host::blocking;
 
@@ -145,11 +144,7 @@ impl CertificateManager {
         Ok(())
     }
 
-    async fn store_token(
-        self: &Arc<Self>,
-        roots: Vec<CertificateDer<'static>>,
-        token: String,
-    ) -> Result<(), String> {
+    async fn store_token(self: &Arc<Self>, roots: Roots, token: String) -> Result<(), String> {
         let certificates = self.clone();
         let store = move || {
             Pki::of(&certificates.settings).store_token(&certificates.cluster, &roots, &token)

@@ -4,14 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::CertificateDer;
-
 use super::Mode;
 use super::csr::{Csr, CsrClient, CsrState, CsrTemplate, failed};
 use super::manager::{CertificateManager, Concern, Warning};
 use super::pki::Issued;
 use super::renewal::{LONGEST_WAIT, Schedule};
 use super::source::HeldCerts;
+use crate::certs::Roots;
 use crate::upstream::{Credential, StartupTimeout};
 
 pub const NODES: &str = "system:nodes";
@@ -77,9 +76,8 @@ impl ClientRotator {
         if !self.csr.cooldown().is_zero() {
             return self.csr.cooldown();
         }
-        let state = self
-            .step(&CsrClient::Node(&certificates.upstream), held)
-            .await;
+        let client = CsrClient::Node(&certificates.upstream);
+        let state = self.step(&client, held).await;
         self.conclude(state, held, &held.roots)
     }
 
@@ -96,10 +94,8 @@ impl ClientRotator {
             certificates.upstream.certificate_expiry().is_some() && !certificates.is_refused();
         let mut state = None;
         for source in certificates.bootstrap_sources() {
-            let credentials = match certificates
-                .bootstrap_credentials(source, held, outage)
-                .await
-            {
+            let found = certificates.bootstrap_credentials(source, held, outage);
+            let credentials = match found.await {
                 Ok(Some(credentials)) => credentials,
                 Ok(None) => continue,
                 Err(warning) => {
@@ -137,18 +133,13 @@ impl ClientRotator {
         self.csr.step(client, self.templates(held), now).await
     }
 
-    fn conclude(
-        &mut self,
-        state: CsrState,
-        held: &HeldCerts,
-        verified_by: &[CertificateDer<'static>],
-    ) -> Duration {
+    fn conclude(&mut self, state: CsrState, held: &HeldCerts, verified_by: &Roots) -> Duration {
         let pause = self.csr.pause_after(&state);
         if let CsrState::Issued(_, pem) = &state {
             tracing::info!("the cluster has issued a client certificate");
             self.certificates.put_to_use(Issued {
                 pem: held.label.clone().unwrap_or_default() + pem,
-                roots: verified_by.to_vec(),
+                roots: verified_by.clone(),
             });
         }
         self.certificates.report(Concern::Client, state.warning());
@@ -158,24 +149,20 @@ impl ClientRotator {
     /// kube-controller-manager approves only kubelet's template, and yurt-manager only yurthub's.
     fn templates(&self, held: &HeldCerts) -> Vec<CsrTemplate> {
         let settings = &self.certificates.settings;
-        let template = |signer, organizations: Vec<&str>| CsrTemplate {
-            signer,
-            subject: self
-                .certificates
-                .subject(&organizations, Default::default()),
+        let wanted = &settings.bootstrap.organizations;
+        let extra = wanted.iter().map(String::as_str);
+        let mut organizations = vec![HUBS, NODES];
+        organizations.extend(extra.filter(|name| ![HUBS, NODES].contains(name)));
+        let kubelets = CsrTemplate {
+            signer: "kubernetes.io/kube-apiserver-client-kubelet",
+            subject: self.certificates.subject(&[NODES]),
         };
-        let extra = settings.bootstrap.organizations.iter().map(String::as_str);
-        let extra: Vec<_> = extra.filter(|name| ![HUBS, NODES].contains(name)).collect();
-        let kubelets = template("kubernetes.io/kube-apiserver-client-kubelet", vec![NODES]);
-        let yurthubs = template(
-            "kubernetes.io/kube-apiserver-client",
-            [&[HUBS, NODES], &extra[..]].concat(),
-        );
-        let is_hub = held
-            .own
-            .as_ref()
-            .is_some_and(|own| own.has_organization(HUBS));
-        if !settings.bootstrap.organizations.is_empty() {
+        let yurthubs = CsrTemplate {
+            signer: "kubernetes.io/kube-apiserver-client",
+            subject: self.certificates.subject(&organizations),
+        };
+        let is_hub = held.own.iter().any(|own| own.has_organization(HUBS));
+        if !wanted.is_empty() {
             vec![yurthubs]
         } else if is_hub || (settings.as_yurthub && settings.mode == Mode::Token) {
             vec![yurthubs, kubelets]

@@ -157,11 +157,9 @@ impl OpenRequest {
                 conditions.find(|found| kinds.iter().any(|kind| found["type"] == *kind))
             };
             if let Some(refusal) = condition(&["Denied", "Failed"]) {
+                let message = &refusal["message"];
                 denial = Some(Warning::new(
-                    format!(
-                        "the certificate request {name} was refused: {}",
-                        refusal["message"]
-                    ),
+                    format!("the certificate request {name} was refused: {message}"),
                     "remove that cause; the agent asks again in five minutes",
                 ));
             } else if condition(&["Approved"]).is_some() {
@@ -213,20 +211,15 @@ impl OpenRequest {
             let request = Outgoing::post(REQUESTS, request.to_string().into());
             reply = client.fetch(request).await?;
         }
-        let said = || {
-            format!(
-                "the API server answers {}: {}",
-                reply.status().as_u16(),
-                status::message(&reply).escape_debug()
-            )
-        };
-        match reply.status() {
-            code if code.is_success() => {
-                Ok(serde_json::from_slice(reply.body()).unwrap_or_default())
-            }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(CsrState::Refused(said())),
-            _ => Err(failed(said())),
+        if reply.status().is_success() {
+            return Ok(serde_json::from_slice(reply.body()).unwrap_or_default());
         }
+        let (code, message) = (reply.status().as_u16(), status::message(&reply));
+        let said = format!("the API server answers {code}: {}", message.escape_debug());
+        Err(match reply.status() {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => CsrState::Refused(said),
+            _ => failed(said),
+        })
     }
 }
 

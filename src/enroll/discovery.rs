@@ -2,19 +2,16 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::hmac;
-use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
 use super::manager::CertificateManager;
 use crate::api::JSON;
-use crate::certs::{self, Credentials};
+use crate::certs::{self, Credentials, Roots};
 use crate::config::Kubeconfig;
 use crate::upstream::{BootstrapClient, Outgoing, TlsError};
 
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 pub const NO_PIN: &str = "the cluster's CA is not known; give --discovery-token-ca-cert-hash, or --discovery-token-unsafe-skip-ca-verification to trust any server that knows the token";
-
-type Roots = Vec<CertificateDer<'static>>;
 
 #[derive(Clone)]
 pub struct JoinToken {

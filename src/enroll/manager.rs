@@ -1,7 +1,5 @@
 //! The state that the certificate tasks share, and their warnings for the operator.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -13,11 +11,11 @@ use super::renewal::Schedule;
 use super::source::{self, ClusterConfig, HeldCerts, Loaded};
 use super::{Mode, Settings, client};
 use crate::cache::Cache;
-use crate::certs::Subject;
+use crate::certs::{Certified, Subject};
 use crate::config::Configuration;
 use crate::host::blocking;
 use crate::telemetry::text::timestamp;
-use crate::upstream::Upstream;
+use crate::upstream::{Credential, Upstream};
 
 const NEW_TOKEN: &str = r#"make a token with `kubeadm token create`, and as root on this node run: curl -d '{"jointoken":"TOKEN"}' http://127.0.0.1:10267/v1/token"#;
 
@@ -63,14 +61,15 @@ pub struct CertificateManager {
     pub upstream: Arc<Upstream>,
     pub(super) settings: Settings,
     /// Empty while the agent waits for kubelet to join.
-    pub(super) node: String,
+    pub node: String,
     pub(super) cluster: ClusterConfig,
     pub(super) held: watch::Sender<HeldCerts>,
     /// Triggers a read of the credential files.
     pub(super) reread: Notify,
     /// Fires when there may be a new bootstrap credential.
     pub(super) retry: Notify,
-    pub(super) serving_expiry: Mutex<Option<SystemTime>>,
+    /// The cluster-signed certificate that pods are shown.
+    pub(super) serving: watch::Sender<Option<Certified>>,
     unsaved: Mutex<Option<Issued>>,
     /// Indexed by [`Concern`].
     warnings: Mutex<[Option<Warning>; 4]>,
@@ -92,7 +91,7 @@ impl CertificateManager {
             held: watch::Sender::new(held),
             reread: Notify::new(),
             retry: Notify::new(),
-            serving_expiry: Mutex::default(),
+            serving: watch::Sender::new(None),
             unsaved: Mutex::default(),
             warnings: Mutex::default(),
         })
@@ -111,22 +110,22 @@ impl CertificateManager {
     }
 
     pub fn serving_expiry(&self) -> Option<SystemTime> {
-        *self.serving_expiry.lock()
+        Some(self.serving.borrow().as_ref()?.validity()?.end)
     }
 
-    /// What a certificate for this node says.
-    pub(super) fn subject(&self, organizations: &[&str], addresses: BTreeSet<IpAddr>) -> Subject {
+    /// What a client certificate for this node says.
+    pub(super) fn subject(&self, organizations: &[&str]) -> Subject {
         Subject {
             common_name: format!("system:node:{}", self.node),
             organizations: organizations.iter().map(|&name| name.into()).collect(),
-            addresses,
+            addresses: Default::default(),
         }
     }
 
     /// The server answers, and does not take the node's credentials.
     pub(super) fn is_refused(&self) -> bool {
         let link = self.upstream.link();
-        link.is_up() && !link.serves(&crate::upstream::Credential::Node)
+        link.is_up() && !link.serves(&Credential::Node)
     }
 
     /// Whether a bootstrap file is about to be used. `yurtadm renew certificate` removes it as soon
@@ -181,22 +180,19 @@ impl CertificateManager {
         self.reread.notify_one();
     }
 
-    /// Returns a blocking job that saves any new certificate and reads the files. Its flag is true if
-    /// nothing is left unsaved.
-    pub(super) fn reader(self: Arc<Self>) -> impl FnOnce() -> (Loaded, bool) {
-        move || {
-            let mut unsaved = self.unsaved.lock().clone();
-            if let Some(issued) = &unsaved {
-                let pki = Pki::of(&self.settings);
-                let stored = pki.store_client(self.settings.mode, &self.cluster, issued);
-                if stored.is_ok() {
-                    self.unsaved.lock().take_if(|newest| newest == issued);
-                    unsaved = None;
-                }
-                self.report(Concern::Saving, stored.err().map(Warning::unsaved));
+    /// Saves any new certificate and reads the files. The flag is true if nothing is left unsaved. It blocks.
+    pub(super) fn save_and_read(&self) -> (Loaded, bool) {
+        let mut unsaved = self.unsaved.lock().clone();
+        if let Some(issued) = &unsaved {
+            let pki = Pki::of(&self.settings);
+            let stored = pki.store_client(self.settings.mode, &self.cluster, issued);
+            if stored.is_ok() {
+                self.unsaved.lock().take_if(|newest| newest == issued);
+                unsaved = None;
             }
-            let loaded = source::read(&self.settings, unsaved.as_ref());
-            (loaded, unsaved.is_none())
+            self.report(Concern::Saving, stored.err().map(Warning::unsaved));
         }
+        let loaded = source::read(&self.settings, unsaved.as_ref());
+        (loaded, unsaved.is_none())
     }
 }

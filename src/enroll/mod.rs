@@ -12,7 +12,6 @@ mod renewal;
 mod serving;
 mod source;
 
-use std::error::Error;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,17 +26,15 @@ pub use source::certified_node;
 use crate::certs::Credentials;
 use crate::config::{Configuration, node_name};
 use crate::host::{blocking, next_tick};
+use crate::telemetry::BoxError;
 use crate::upstream::{Balancing, Endpoint, Proxies, Upstream};
 use manager::{Concern, Warning};
 use plugin::PluginRunner;
-use source::{ClusterConfig, Loaded};
+use source::Loaded;
 
 /// kubelet replaces its certificate long before it expires, so this need not be quick.
 const JOINED_INTERVAL: Duration = Duration::from_secs(10);
 const WAITING_INTERVAL: Duration = Duration::from_secs(2);
-
-/// An error that is only printed.
-type BoxError = Box<dyn Error + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "lower")]
@@ -66,28 +63,18 @@ pub struct Settings {
     pub balancing: Balancing,
 }
 
-pub enum JoinState {
-    /// Holds the node's name.
-    Joined(String),
-    /// Holds the reason.
-    Waiting(String),
-}
-
 /// Keeps the upstream client supplied with the credentials from the node's files or its exec plugin.
 pub struct Enrolment {
     pub certificates: Arc<CertificateManager>,
-    cluster: ClusterConfig,
-    waiting: bool,
+    /// Why the node has not joined yet, if it has not.
+    pub waiting: Option<String>,
     current: Option<Credentials>,
     plugin: PluginRunner,
 }
 
 impl Enrolment {
     /// `stored_node` is the node that there is something stored for, if any.
-    pub fn start(
-        mut settings: Settings,
-        stored_node: Option<String>,
-    ) -> Result<(Self, JoinState), BoxError> {
+    pub fn start(mut settings: Settings, stored_node: Option<String>) -> Result<Self, BoxError> {
         let certified = certified_node(&settings, stored_node.as_deref());
         if let Some(node) = &certified {
             settings.configuration.certify(node)?;
@@ -105,61 +92,58 @@ impl Enrolment {
             plugin,
         } = source::read(&settings, None);
         let proxies = Proxies::new(cluster.proxy_url.as_deref());
-        let endpoints = cluster
-            .servers
-            .iter()
-            .map(|url| Endpoint::new(url, cluster.tls_server_name.as_deref(), &proxies));
-        let upstream = Upstream::start(endpoints.collect::<Result<_, _>>()?, settings.balancing);
-        let join_state = match (&credentials, stored_node) {
-            (Ok(_), _) => JoinState::Joined(cluster.node.clone().map_or_else(host_name, Ok)?),
+        let endpoint =
+            |url: &String| Endpoint::new(url, cluster.tls_server_name.as_deref(), &proxies);
+        let endpoints: Result<_, _> = cluster.servers.iter().map(endpoint).collect();
+        let upstream = Upstream::start(endpoints?, settings.balancing);
+        let waiting = match (&credentials, stored_node) {
+            (Ok(_), _) => None,
             // The store is what brings the pods back, so a file that a power cut has torn must not
             // stop it, nor make it seem another node's.
             (Err(_), Some(stored)) if joins || settings.may_wait || !cluster.servers.is_empty() => {
-                let node = certified.or(cluster.node.take()).unwrap_or(stored);
-                JoinState::Joined(cluster.node.insert(node).clone())
+                cluster.node = certified.or(cluster.node).or(Some(stored));
+                None
             }
             (Err(_), None) if joins => {
                 settings.bootstrap.could_join(&cluster, &held)?;
-                JoinState::Waiting("the cluster has not issued its certificate yet".into())
+                Some("the cluster has not issued its certificate yet".into())
             }
-            (Err(error), None) if settings.may_wait && error.absent => {
-                JoinState::Waiting(error.cause.clone())
-            }
+            (Err(error), None) if settings.may_wait && error.absent => Some(error.cause.clone()),
             (Err(error), _) => return Err(error.cause.clone().into()),
         };
-        let node = match &join_state {
-            JoinState::Joined(node) => node.clone(),
-            JoinState::Waiting(_) if joins => cluster.node.clone().map_or_else(host_name, Ok)?,
-            JoinState::Waiting(_) => String::new(),
+        let node = match waiting.is_none() || joins {
+            true => cluster.node.clone().map_or_else(host_name, Ok)?,
+            false => String::new(),
         };
         let mut enrolment = Self {
-            certificates: CertificateManager::new(settings, node, cluster.clone(), held, upstream),
-            cluster,
-            waiting: matches!(join_state, JoinState::Waiting(_)),
+            certificates: CertificateManager::new(settings, node, cluster, held, upstream),
+            waiting,
             current: None,
             plugin: PluginRunner::default(),
         };
         // No boot waits for a plugin.
-        if plugin.is_none() && !enrolment.waiting {
+        if plugin.is_none() && enrolment.waiting.is_none() {
             enrolment.adopt(credentials.map_err(|error| Warning::unusable(error.cause)));
         }
-        Ok((enrolment, join_state))
+        Ok(enrolment)
     }
 
     /// Returns once the servers or the node's name have changed, which needs a restart. The last good
     /// credentials stay in use while the files are unusable.
     pub async fn follow(mut self) {
         let certificates = self.certificates.clone();
+        let waiting = self.waiting.is_some();
         let mut refreshing = None;
         loop {
             // Off the runtime's thread, since the files may be on the disk that hangs.
-            let (loaded, saved) = blocking(certificates.clone().reader()).await;
-            let moved = match (&loaded.credentials, self.waiting) {
-                (Ok(_), waiting) => waiting || loaded.cluster != self.cluster,
+            let reader = certificates.clone();
+            let (loaded, saved) = blocking(move || reader.save_and_read()).await;
+            let moved = match &loaded.credentials {
+                Ok(_) => waiting || loaded.cluster != certificates.cluster,
                 // A bootstrap file has come, and says where to ask.
-                (Err(_), _) => {
+                Err(_) => {
                     certificates.settings.mode == Mode::Token
-                        && self.cluster.servers.is_empty()
+                        && certificates.cluster.servers.is_empty()
                         && !loaded.cluster.servers.is_empty()
                 }
             };
@@ -167,14 +151,14 @@ impl Enrolment {
             if moved && saved {
                 return;
             }
-            let works = !self.waiting && loaded.credentials.is_ok();
+            let works = !waiting && loaded.credentials.is_ok();
             Box::pin(self.take(loaded)).await;
             let configuration = certificates.configuration().clone();
             // This is not awaited: the config files may be on a hung disk while the credentials are not.
             if refreshing.as_ref().is_none_or(JoinHandle::is_finished) {
                 refreshing = Some(spawn_blocking(move || configuration.refresh(works)));
             }
-            let interval = match self.waiting {
+            let interval = match waiting {
                 true => WAITING_INTERVAL,
                 false => JOINED_INTERVAL,
             };
@@ -195,7 +179,7 @@ impl Enrolment {
         if loaded.plugin.is_none() {
             self.plugin = PluginRunner::default();
         }
-        if !self.waiting {
+        if self.waiting.is_none() {
             self.adopt(credentials);
         }
         self.certificates.set_held(loaded.held);

@@ -6,13 +6,11 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
 use super::source::ClusterConfig;
 use super::{Mode, Settings};
-use crate::certs;
+use crate::certs::{self, Roots};
 use crate::config::Kubeconfig;
 use crate::host::files;
 
@@ -46,7 +44,7 @@ impl CertKind {
 pub struct Issued {
     pub pem: String,
     /// The CAs that the server was verified with.
-    pub roots: Vec<CertificateDer<'static>>,
+    pub roots: Roots,
 }
 
 pub struct Pki<'a>(&'a Path);
@@ -86,11 +84,8 @@ impl<'a> Pki<'a> {
     pub fn store(&self, kind: CertKind, pem: &str) -> io::Result<()> {
         self.prepare()?;
         let (directory, current) = (self.directory(), self.current(kind));
-        let name = format!(
-            "{}-{}.pem",
-            kind.name(),
-            &certs::sha256(pem.as_bytes())[..16]
-        );
+        let hash = certs::sha256(pem.as_bytes());
+        let name = format!("{}-{}.pem", kind.name(), &hash[..16]);
         files::replace(&directory.join(&name), pem.as_bytes())?;
         let previous = fs::read_link(&current);
         let staged = current.with_added_extension("new");
@@ -125,10 +120,8 @@ impl<'a> Pki<'a> {
             }
             let current = current.to_string_lossy();
             let user = json!({"client-certificate": current, "client-key": current});
-            files::replace(
-                &self.kubeconfig(),
-                &kubeconfig(cluster, &issued.roots, user),
-            )?;
+            let content = kubeconfig(cluster, &issued.roots, user);
+            files::replace(&self.kubeconfig(), &content)?;
         }
         self.store(CertKind::of(mode), &issued.pem)
     }
@@ -136,7 +129,7 @@ impl<'a> Pki<'a> {
     pub fn store_token(
         &self,
         cluster: &ClusterConfig,
-        roots: &[CertificateDer<'static>],
+        roots: &Roots,
         token: &str,
     ) -> io::Result<()> {
         self.prepare()?;
@@ -145,18 +138,16 @@ impl<'a> Pki<'a> {
     }
 }
 
-fn kubeconfig(cluster: &ClusterConfig, roots: &[CertificateDer<'static>], user: Value) -> Vec<u8> {
+fn kubeconfig(cluster: &ClusterConfig, roots: &Roots, user: Value) -> Vec<u8> {
     let server = cluster.servers.first().map_or("", |server| server.trim());
-    let cluster = json!({
-        "server": if server.contains("://") { server.into() } else { format!("https://{server}") },
-        "tls-server-name": cluster.tls_server_name,
-        "proxy-url": cluster.proxy_url,
-        "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(roots)),
-    });
+    let server = match server.contains("://") {
+        true => server.into(),
+        false => format!("https://{server}"),
+    };
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": "kubernetes", "cluster": cluster}],
+        "clusters": [{"name": "kubernetes", "cluster": cluster.to_json(server.into(), roots)}],
         "users": [{"name": "node", "user": user}],
         "contexts": [{"name": "node", "context": {"cluster": "kubernetes", "user": "node"}}],
         "current-context": "node",

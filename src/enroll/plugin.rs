@@ -6,7 +6,6 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, SystemTime};
 use std::{io, mem};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -100,12 +99,8 @@ impl PluginRunner {
 fn request(certificates: &CertificateManager, plugin: &Plugin, base: &Credentials) -> Value {
     let mut spec = json!({"interactive": false});
     if plugin.wants_cluster {
-        spec["cluster"] = json!({
-            "server": certificates.upstream.servers().first(),
-            "tls-server-name": certificates.cluster.tls_server_name,
-            "proxy-url": certificates.cluster.proxy_url,
-            "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(&base.roots)),
-        });
+        let server = json!(certificates.upstream.servers().first());
+        spec["cluster"] = certificates.cluster.to_json(server, &base.roots);
     }
     json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec})
 }
@@ -113,11 +108,8 @@ fn request(certificates: &CertificateManager, plugin: &Plugin, base: &Credential
 /// The credentials, and how long they hold. No message quotes the output.
 fn parse(printed: &[u8], now: SystemTime) -> Result<(Credentials, Option<Duration>), String> {
     let printed: Value = serde_json::from_slice(printed).map_err(|_| "printed no JSON")?;
-    let field = |name: &str| {
-        printed["status"][name]
-            .as_str()
-            .filter(|text| !text.is_empty())
-    };
+    let status = &printed["status"];
+    let field = |name: &str| status[name].as_str().filter(|text| !text.is_empty());
     let token = field("token").map(|token| certs::bearer(token).ok_or("printed an unusable token"));
     let client = field("clientCertificateData").map(|certificate| {
         let key = field("clientKeyData").unwrap_or_default();
@@ -140,10 +132,7 @@ fn parse(printed: &[u8], now: SystemTime) -> Result<(Credentials, Option<Duratio
 
 /// humantime takes no offset, which a plugin that prints local time has.
 fn parse_time(text: &str) -> Option<SystemTime> {
-    let offset = text
-        .len()
-        .checked_sub(6)
-        .and_then(|at| text.split_at_checked(at));
+    let offset = text.split_at_checked(text.len().checked_sub("+hh:mm".len())?);
     let Some((local, offset)) = offset.filter(|(_, offset)| offset.starts_with(['+', '-'])) else {
         return humantime::parse_rfc3339(text).ok();
     };
@@ -217,16 +206,10 @@ async fn run(plugin: &Plugin, request: Value) -> Result<Vec<u8>, String> {
             let last = &last[..last.floor_char_boundary(200)];
             Err(format!("failed ({status}): {last:?}"))
         }
-        Ok(Err(cause)) => {
-            let hint = plugin
-                .install_hint
-                .as_ref()
-                .map(|hint| format!(" ({hint:?})"));
-            Err(format!(
-                "cannot be run: {cause}{}",
-                hint.unwrap_or_default()
-            ))
-        }
+        Ok(Err(cause)) => Err(match &plugin.install_hint {
+            Some(hint) => format!("cannot be run: {cause} ({hint:?})"),
+            None => format!("cannot be run: {cause}"),
+        }),
         Err(_) => Err(format!("did not end in {} s", TIME_LIMIT.as_secs())),
     }
 }

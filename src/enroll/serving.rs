@@ -27,8 +27,7 @@ struct ServingRotator {
     cluster_ips: Option<Vec<IpAddr>>,
     schedule: Schedule,
     csr: Csr,
-    current: watch::Sender<Option<Certified>>,
-    /// Why the current one is not on the disk.
+    /// Why the current certificate is not on the disk.
     unsaved: Option<Warning>,
 }
 
@@ -40,7 +39,7 @@ impl CertificateManager {
         listener: IpAddr,
         cache: Arc<Cache>,
     ) -> watch::Receiver<Option<Certified>> {
-        let (current, certificates) = watch::channel(None);
+        let certificates = self.serving.subscribe();
         if self.settings.as_yurthub {
             let rotator = ServingRotator {
                 certificates: self.clone(),
@@ -48,12 +47,12 @@ impl CertificateManager {
                 cluster_ips: None,
                 schedule: Schedule::new(&self.node, Some(cache)),
                 csr: Csr::new(),
-                current,
                 unsaved: None,
             };
             let path = Pki::of(&self.settings).current(CertKind::Serving);
             let read = || Certified::parse(&std::fs::read_to_string(path).ok()?).ok();
-            rotator.show(blocking(read).await);
+            let stored = blocking(read).await;
+            self.serving.send_replace(stored);
             tokio::spawn(rotator.run());
         }
         certificates
@@ -61,12 +60,6 @@ impl CertificateManager {
 }
 
 impl ServingRotator {
-    fn show(&self, certificate: Option<Certified>) {
-        let validity = certificate.as_ref().and_then(Certified::validity);
-        *self.certificates.serving_expiry.lock() = validity.map(|validity| validity.end);
-        self.current.send_replace(certificate);
-    }
-
     async fn run(mut self) {
         let mut link = self.certificates.upstream.changes();
         loop {
@@ -86,7 +79,7 @@ impl ServingRotator {
         let certificates = self.certificates.clone();
         let state = match self.addresses().await {
             Ok(addresses) => {
-                let current = self.current.borrow().clone();
+                let current = certificates.serving.borrow().clone();
                 let fits =
                     |current: &Certified| addresses.iter().all(|ip| current.names_address(ip));
                 let wait = match current.filter(fits) {
@@ -108,7 +101,7 @@ impl ServingRotator {
         let warning = match state {
             CsrState::Issued(certificate, pem) => {
                 tracing::info!("the cluster has issued a serving certificate");
-                self.show(Some(certificate));
+                certificates.serving.send_replace(Some(certificate));
                 let certificates = certificates.clone();
                 let store = move || Pki::of(&certificates.settings).store(CertKind::Serving, &pem);
                 self.unsaved = blocking(store).await.err().map(Warning::unsaved);
@@ -122,9 +115,11 @@ impl ServingRotator {
 
     async fn apply(&mut self, addresses: BTreeSet<IpAddr>) -> CsrState {
         let upstream = &self.certificates.upstream;
+        let mut subject = self.certificates.subject(&[NODES]);
+        subject.addresses = addresses;
         let template = CsrTemplate {
             signer: "kubernetes.io/kubelet-serving",
-            subject: self.certificates.subject(&[NODES], addresses),
+            subject,
         };
         let now = upstream.best_time();
         let client = CsrClient::Node(upstream);
@@ -134,11 +129,8 @@ impl ServingRotator {
     async fn addresses(&mut self) -> Result<BTreeSet<IpAddr>, String> {
         if self.cluster_ips.is_none() {
             let request = Outgoing::get(&Resource::services().path("default", "kubernetes"), JSON);
-            let reply = self
-                .certificates
-                .upstream
-                .fetch(&Credential::Node, request)
-                .await;
+            let upstream = &self.certificates.upstream;
+            let reply = upstream.fetch(&Credential::Node, request).await;
             let found = cluster_ips(reply.map_err(|cause| cause.to_string())?.body());
             self.cluster_ips = Some(found).filter(|found| !found.is_empty());
         }

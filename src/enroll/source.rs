@@ -4,11 +4,12 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use rustls::pki_types::CertificateDer;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
 
 use super::pki::{CertKind, Issued, Pki};
 use super::{Mode, Settings};
-use crate::certs::{self, Certified, Credentials};
+use crate::certs::{self, Certified, Credentials, Roots};
 use crate::config::{CredentialError, Kubeconfig, Plugin, node_name};
 use crate::host::files;
 
@@ -34,7 +35,7 @@ pub struct ReadError {
 /// What the node holds now, which decides whether to ask for a certificate.
 #[derive(Clone, Default, PartialEq)]
 pub struct HeldCerts {
-    pub roots: Vec<CertificateDer<'static>>,
+    pub roots: Roots,
     /// The agent's own certificate, if that is the one in use.
     pub own: Option<Certified>,
     /// The first line to store a new certificate with. It is `None` if the node uses no client certificate.
@@ -160,6 +161,16 @@ fn kubelets(settings: &Settings, cluster: &mut ClusterConfig) -> Result<Kubeconf
 }
 
 impl ClusterConfig {
+    /// As a kubeconfig describes a cluster, and as an exec plugin is told of one.
+    pub fn to_json(&self, server: Value, roots: &Roots) -> Value {
+        json!({
+            "server": server,
+            "tls-server-name": self.tls_server_name,
+            "proxy-url": self.proxy_url,
+            "certificate-authority-data": BASE64_STANDARD.encode(certs::bundle(roots)),
+        })
+    }
+
     fn follow(&mut self, kubeconfig: &Kubeconfig) {
         if self.servers.is_empty() {
             self.servers.push(kubeconfig.server.clone());
