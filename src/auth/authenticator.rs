@@ -1,6 +1,6 @@
 //! Which identity each bearer token has, according to the API server. Only digests are kept.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -98,7 +98,7 @@ impl Authenticator {
     }
 
     /// The first that `look` finds. It waits for the bulk file only if the boot file has none.
-    async fn find<T>(&self, look: impl Fn(&BTreeMap<String, Bearer>) -> Option<T>) -> Option<T> {
+    async fn find<T>(&self, look: impl Fn(&HashMap<String, Bearer>) -> Option<T>) -> Option<T> {
         for register in [&self.local, &self.all] {
             register.loaded().await;
             if let Some(found) = register.read(&look) {
@@ -129,8 +129,8 @@ impl Authenticator {
         found.await.is_some()
     }
 
-    pub async fn identities(&self) -> BTreeSet<Identity> {
-        let mut identities = BTreeSet::new();
+    pub async fn identities(&self) -> HashSet<Identity> {
+        let mut identities = HashSet::new();
         for register in [&self.local, &self.all] {
             register.loaded().await;
             register
@@ -213,11 +213,11 @@ impl Authenticator {
 
     /// Drops the tokens of pods that have left, and any other that had expired by `now`. Returns
     /// the users of the former.
-    pub async fn retain(&self, pods: &NodePods, now: Option<u64>) -> BTreeSet<String> {
+    pub async fn retain(&self, pods: &NodePods, now: Option<u64>) -> HashSet<String> {
         self.local.loaded().await;
         self.all.loaded().await;
         self.recognise_local(pods);
-        let mut departed = BTreeSet::new();
+        let mut departed = HashSet::new();
         for register in [&self.local, &self.all] {
             let mut dropped = false;
             register.retain(|_, bearer| {

@@ -1,6 +1,6 @@
 //! Who may read what of a shared view, according to the API server.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -210,8 +210,8 @@ impl Authorizer {
         }
     }
 
-    pub fn identities(&self) -> BTreeSet<Identity> {
-        let mut identities = BTreeSet::new();
+    pub fn identities(&self) -> HashSet<Identity> {
+        let mut identities = HashSet::new();
         self.register
             .read(|grants| identities.extend(grants.values().map(|it| it.identity.clone())));
         identities

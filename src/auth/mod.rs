@@ -9,7 +9,7 @@ mod provisional;
 mod review;
 mod tokens;
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -80,9 +80,9 @@ impl Caller {
 
 /// The pods of this node, by UID.
 pub struct NodePods {
-    pub present: BTreeSet<String>,
+    pub present: HashSet<String>,
     /// Those that were present at the last count and are no longer.
-    pub departed: BTreeSet<String>,
+    pub departed: HashSet<String>,
 }
 
 impl NodePods {
@@ -161,7 +161,7 @@ impl Auth {
     }
 
     /// Those that some known token has, and provisional ones.
-    pub async fn identities(&self) -> BTreeSet<Identity> {
+    pub async fn identities(&self) -> HashSet<Identity> {
         let mut identities = self.authenticator.identities().await;
         identities.extend(self.provisional.identities().await);
         identities
@@ -287,7 +287,7 @@ impl Auth {
     }
 
     /// Drops the tokens of pods that have left, and returns their users. Others go when they expire.
-    pub async fn retain(&self, pods: &NodePods) -> BTreeSet<String> {
+    pub async fn retain(&self, pods: &NodePods) -> HashSet<String> {
         self.tokens.retain(pods).await;
         let now = self.floor.now().await;
         self.authenticator.retain(pods, now).await

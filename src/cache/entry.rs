@@ -1,6 +1,6 @@
 //! What is done to views and records alike.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -32,8 +32,8 @@ impl CacheEntry {
 }
 
 /// Those that have views or records.
-pub(super) fn identities(cache: &Cache) -> BTreeSet<Identity> {
-    BTreeSet::from_iter([cache.views.identities(), cache.records.identities()].concat())
+pub(super) fn identities(cache: &Cache) -> HashSet<Identity> {
+    HashSet::from_iter([cache.views.identities(), cache.records.identities()].concat())
 }
 
 pub(super) fn all_of(cache: &Cache, identity: &Identity) -> Vec<CacheEntry> {

@@ -1,6 +1,6 @@
 //! Removes what an identity has stored once nobody is left who could read it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -21,8 +21,8 @@ impl Orphans {
     pub async fn collect(
         &mut self,
         cache: &Cache,
-        accounts: &BTreeSet<String>,
-        departed: &BTreeSet<String>,
+        accounts: &HashSet<String>,
+        departed: &HashSet<String>,
     ) {
         let auth = &cache.auth;
         let with_tokens = auth.identities().await;

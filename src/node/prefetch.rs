@@ -1,7 +1,7 @@
 //! Pins in the cache all that is in the graph, fetches it whether or not kubelet asks, and unpins it
 //! when its last pod has gone. A pass looks only at what has changed, but for a resync each minute.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
@@ -217,7 +217,7 @@ impl Prefetcher {
     async fn forget_identities(&mut self, departed: &[Arc<Pod>]) {
         let present = self.node.pods.all();
         let uids = |pods: &[Arc<Pod>]| pods.iter().map(|pod| pod.uid.clone()).collect();
-        let accounts = |pods: &[Arc<Pod>]| -> BTreeSet<String> {
+        let accounts = |pods: &[Arc<Pod>]| -> HashSet<String> {
             let references = pods.iter().flat_map(|pod| &pod.references);
             let tokens = references.filter_map(|(reference, _)| reference.token());
             (tokens.map(|it| account_user(&it.namespace, &it.service_account))).collect()

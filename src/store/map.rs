@@ -1,6 +1,6 @@
 //! A small secret map that is kept whole in memory, and in a bucket of the store.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ trait Entries: Send {
     fn add_stored(&mut self, row: Row);
 }
 
-impl<V: Serialize + DeserializeOwned + Send> Entries for BTreeMap<String, V> {
+impl<V: Serialize + DeserializeOwned + Send> Entries for HashMap<String, V> {
     fn rows(&self) -> Vec<Row> {
         let row = |(key, value): (&String, &V)| {
             let (key, value) = (key.as_str().into(), serde_json::to_vec(value).ok()?);
@@ -47,7 +47,7 @@ struct Contents<E: ?Sized = dyn Entries> {
 }
 
 pub struct PersistentMap<V> {
-    contents: Arc<Mutex<Contents<BTreeMap<String, V>>>>,
+    contents: Arc<Mutex<Contents<HashMap<String, V>>>>,
     loading: Loading,
 }
 
@@ -62,7 +62,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
             tier,
             kind,
             bucket: None,
-            entries: BTreeMap::new(),
+            entries: HashMap::new(),
         }));
         let untyped: Arc<Mutex<Contents>> = contents.clone();
         let loading = Loading::default();
@@ -76,7 +76,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         self.loading.done().await;
     }
 
-    pub fn read<T>(&self, look: impl FnOnce(&BTreeMap<String, V>) -> T) -> T {
+    pub fn read<T>(&self, look: impl FnOnce(&HashMap<String, V>) -> T) -> T {
         look(&self.contents.lock().entries)
     }
 
@@ -93,7 +93,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     pub fn retain(&self, mut keep: impl FnMut(&str, &V) -> bool) {
         let mut contents = self.contents.lock();
-        let dropped = contents.entries.extract_if(.., |key, it| !keep(key, it));
+        let dropped = contents.entries.extract_if(|key, it| !keep(key, it));
         for (key, _) in Vec::from_iter(dropped) {
             Contents::write(&mut *contents, &key, None, Durability::Batch);
         }

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
@@ -412,7 +412,7 @@ async fn a_map_survives_a_restart_and_the_loss_of_its_bucket() {
 
     let map = PersistentMap::<u32>::start(&open(dir.path()), Tier::Boot, "numbers");
     map.loaded().await;
-    assert_eq!(map.read(Clone::clone), BTreeMap::from([("two".into(), 2)]));
+    assert_eq!(map.read(Clone::clone), HashMap::from([("two".into(), 2)]));
 }
 
 /// Returns a boot bucket whose last change was refused. The caller keeps commits from running.
@@ -478,10 +478,10 @@ async fn a_map_keeps_its_entries_when_other_writes_are_refused() {
     let map = PersistentMap::<u32>::start(&store, Tier::Boot, "numbers");
     // On a busy machine, so large a file opens later than `loaded` would wait.
     let loaded = async {
-        while map.read(BTreeMap::is_empty) {
+        while map.read(HashMap::is_empty) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
     let _ = tokio::time::timeout(Duration::from_secs(60), loaded).await;
-    assert_eq!(map.read(BTreeMap::len), 2);
+    assert_eq!(map.read(HashMap::len), 2);
 }
