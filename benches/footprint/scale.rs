@@ -29,7 +29,7 @@ const PACE: Duration = Duration::from_millis(250);
 /// For the work that the agent puts off.
 const AFTERMATH: Duration = Duration::from_millis(700);
 const LOOKUPS: usize = 100;
-const FLOODS: usize = 5;
+const ROUNDS: usize = 5;
 const PODS: &str = "/api/v1/pods";
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
@@ -266,16 +266,18 @@ impl Node<'_> {
         services.map(list).collect()
     }
 
-    /// The first round is not counted, since the API server is asked whether each is allowed.
+    /// The first round is not counted, since the API server is asked whether each is allowed. The
+    /// next often costs twice the later ones, at either size, so this is the median.
     fn lookups(&self, selector: &str) -> f64 {
-        let [_, used] = [(); 2].map(|()| {
+        let round = |_| {
             let before = self.rig.cpu();
             for list in self.lists(selector, 0..LOOKUPS) {
                 finish(&self.rig.edge, list);
             }
-            self.rig.cpu() - before
-        });
-        used / LOOKUPS as f64
+            (self.rig.cpu() - before) / LOOKUPS as f64
+        };
+        let mut rounds = Vec::from_iter((0..=ROUNDS).map(round));
+        median(rounds.split_off(1))
     }
 
     /// For the list of its Node, which is as long at either size.
@@ -293,6 +295,6 @@ impl Node<'_> {
                 waited
             })
         };
-        median((0..FLOODS).map(wait).collect())
+        median((0..ROUNDS).map(wait).collect())
     }
 }
