@@ -10,6 +10,7 @@ pub mod path;
 pub mod pod;
 pub mod protobuf;
 pub mod request;
+pub mod review;
 pub mod selector;
 pub mod status;
 pub mod token;

@@ -5,6 +5,7 @@ use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
+use super::body::BodyError;
 use super::body::Reply;
 use super::object::mentions;
 use super::{JSON, Version};
@@ -45,6 +46,10 @@ pub fn unauthorized(message: &str) -> Reply {
 
 pub fn forbidden(message: &str) -> Reply {
     own_failure(StatusCode::FORBIDDEN, "Forbidden", message)
+}
+
+pub fn unreadable_body(cause: &BodyError) -> Reply {
+    bad_request(&format!("cannot read the request's body: {cause}"))
 }
 
 pub fn bad_request(message: &str) -> Reply {

@@ -8,6 +8,7 @@ mod peers;
 mod provisional;
 mod review;
 mod tokens;
+mod verdicts;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,11 +21,12 @@ use serde::{Deserialize, Serialize};
 pub use authenticator::token_of;
 pub use authorizer::{Access, Right, Verb};
 pub use floor::ClockFloor;
-pub use jwt::parts as jwt_parts;
+pub use jwt::{parts as jwt_parts, pod_uid as pod_uid_in};
 pub use peers::{AllowedPeer, PeerAuthenticator};
 pub use provisional::{ProvisionalPod, is_stand_in};
 pub use review::Attributes;
 pub use tokens::Tokens;
+pub use verdicts::{Question, Verdicts};
 
 use crate::certs;
 use crate::store::Store;
@@ -98,6 +100,7 @@ impl NodePods {
 pub struct Auth {
     pub tokens: Tokens,
     pub grants: Authorizer,
+    pub verdicts: Verdicts,
     pub floor: ClockFloor,
     authenticator: Authenticator,
     provisional: ProvisionalIdentities,
@@ -108,6 +111,7 @@ impl Auth {
         Self {
             tokens: Tokens::start(store),
             grants: Authorizer::start(store, upstream.clone()),
+            verdicts: Verdicts::start(store),
             floor: ClockFloor::new(upstream.clone()),
             authenticator: Authenticator::start(store, upstream, node),
             provisional: ProvisionalIdentities::start(store),
@@ -289,6 +293,7 @@ impl Auth {
     /// Drops the tokens of pods that have left, and returns their users. Others go when they expire.
     pub async fn retain(&self, pods: &NodePods) -> HashSet<String> {
         self.tokens.retain(pods).await;
+        self.verdicts.retain(pods).await;
         let now = self.floor.now().await;
         self.authenticator.retain(pods, now).await
     }
@@ -296,6 +301,7 @@ impl Auth {
     pub fn clear(&self) {
         self.tokens.clear();
         self.grants.clear();
+        self.verdicts.clear();
         self.authenticator.clear();
         self.provisional.clear();
     }

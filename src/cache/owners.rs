@@ -28,6 +28,7 @@ impl Orphans {
         let with_tokens = auth.identities().await;
         let mut identities = entry::identities(cache);
         identities.extend(auth.grants.identities());
+        identities.extend(auth.verdicts.identities());
         identities.retain(|identity| {
             identity.user().is_some_and(|user| !accounts.contains(user))
                 && !with_tokens.contains(identity)
@@ -42,6 +43,7 @@ impl Orphans {
                     entry::remove(cache, &entry);
                 }
                 auth.grants.forget(&identity);
+                auth.verdicts.forget(&identity);
             }
         }
     }

@@ -3,6 +3,7 @@
 mod forward;
 mod plan;
 mod read;
+mod review;
 mod write;
 
 use std::hash::Hash;
@@ -21,6 +22,7 @@ use crate::auth::{Auth, Caller, Identity};
 use crate::cache::{Cache, Stale, ViewFacts, Watcher, rights};
 use crate::render::{Reader, Renderer, Warnings};
 use crate::upstream::{Credential, Outgoing, Upstream};
+use crate::writes;
 use plan::{End, Link, Outcome, Situation, Step, plan};
 
 /// Of a pod's path, query and `Accept` header, which are held in memory with what is stored.
@@ -98,6 +100,11 @@ impl Proxy {
         };
         match (end, info) {
             (End::Refuse(reply), _) => answer(*reply),
+            (End::Write, RequestInfo::Write(write))
+                if writes::is_review(&request.head.method, info) =>
+            {
+                Box::pin(review::handle(self, caller, write, request)).await
+            }
             (End::Write, RequestInfo::Write(write)) => {
                 Box::pin(self.write(caller, write, request)).await
             }

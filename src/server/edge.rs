@@ -63,10 +63,7 @@ impl Edge {
             Err(cause) if cause.is::<LengthLimitError>() => {
                 return answer(status::too_large("the request's body is over 3 MiB"));
             }
-            Err(cause) => {
-                let message = format!("cannot read the request's body: {cause}");
-                return answer(status::bad_request(&message));
-            }
+            Err(cause) => return answer(status::unreadable_body(&cause)),
         };
         if row.rule == Rule::StoredNode {
             body = Box::pin(self.manager.add_heartbeat(&mut head, body)).await;

@@ -13,7 +13,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde_json::Value;
 
-pub use table::{Row, Rule};
+pub use table::{Row, Rule, is_review};
 
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
@@ -93,7 +93,7 @@ impl Writes {
     }
 
     pub fn classify(&self, method: &Method, info: &RequestInfo) -> Option<&'static Row> {
-        Row::of(method, info, &self.node.name)
+        Row::of(method, info, &self.node.name).filter(|row| row.owner != Owner::Nobody)
     }
 
     pub async fn handle(&self, row: &Row, info: &RequestInfo, head: Parts, body: Bytes) -> Reply {

@@ -28,6 +28,8 @@ pub enum Rule {
     LocalStatus,
     /// The last real token for that account, pod and audience.
     LastToken,
+    /// A review gets the verdict that the server last gave that identity on that question.
+    LastVerdict,
 }
 
 /// Whose the object must be. What the path does not tell is checked before a local answer.
@@ -39,6 +41,8 @@ pub enum Owner {
     NewNode,
     /// The object is a pod of this node, or is bound to one.
     Pod,
+    /// There is no object. Pods may make these requests too, and `proxy` answers them.
+    Nobody,
 }
 
 pub struct Row {
@@ -49,10 +53,12 @@ pub struct Row {
     pub rule: Rule,
 }
 
+const AUTHENTICATION: &str = "authentication.k8s.io";
+const AUTHORIZATION: &str = "authorization.k8s.io";
 const LEASES: [&str; 3] = ["coordination.k8s.io", "leases", ""];
 
 #[rustfmt::skip]
-static TABLE: [Row; 7] = [
+static TABLE: [Row; 13] = [
     Row { methods: &["POST"], resource: ["", "nodes", ""], owner: Owner::NewNode, rule: Rule::AlreadyExists },
     Row { methods: &["GET"], resource: LEASES, owner: Owner::Node, rule: Rule::InventedLease },
     Row { methods: &["POST"], resource: LEASES, owner: Owner::NewNode, rule: Rule::Echo },
@@ -60,6 +66,12 @@ static TABLE: [Row; 7] = [
     Row { methods: &["PATCH", "PUT"], resource: ["", "nodes", "status"], owner: Owner::Node, rule: Rule::StoredNode },
     Row { methods: &["PATCH", "PUT"], resource: ["", "pods", "status"], owner: Owner::Pod, rule: Rule::LocalStatus },
     Row { methods: &["POST"], resource: ["", "serviceaccounts", "token"], owner: Owner::Pod, rule: Rule::LastToken },
+    Row { methods: &["POST"], resource: [AUTHENTICATION, "tokenreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
+    Row { methods: &["POST"], resource: [AUTHENTICATION, "selfsubjectreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "subjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "localsubjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectrulesreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
 ];
 
 impl Row {
@@ -75,7 +87,7 @@ impl Row {
                 && (row.resource != LEASES || target.namespace == NODE_LEASES)
                 && match row.owner {
                     Owner::Node => target.name == node,
-                    Owner::NewNode => target.name.is_empty(),
+                    Owner::NewNode | Owner::Nobody => target.name.is_empty(),
                     Owner::Pod => true,
                 }
         })
@@ -88,6 +100,10 @@ impl Row {
     pub fn renews_lease(&self) -> bool {
         self.resource == LEASES && self.methods == ["PUT"]
     }
+}
+
+pub fn is_review(method: &Method, info: &RequestInfo) -> bool {
+    Row::of(method, info, "").is_some_and(|row| row.rule == Rule::LastVerdict)
 }
 
 pub fn target_of(info: &RequestInfo) -> Option<&Target> {

@@ -56,6 +56,7 @@ mod pod_listener;
 mod protobuf;
 mod recovery;
 mod released;
+mod reviews;
 mod rights;
 mod rotation;
 mod running;
