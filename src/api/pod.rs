@@ -6,6 +6,42 @@ use serde_json::Value;
 
 use super::object::items;
 
+/// What an EndpointSlice says of a pod.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reachability {
+    /// None once it has ended.
+    pub addresses: Vec<String>,
+    pub is_ready: bool,
+}
+
+impl Reachability {
+    pub fn of(status: &Value) -> Self {
+        let others = items(status, "/podIPs").map(|address| &address["ip"]);
+        let all = [&status["podIP"]]
+            .into_iter()
+            .chain(others)
+            .filter_map(Value::as_str);
+        let held = all.filter(|address| !address.is_empty() && !has_ended(status));
+        Self {
+            addresses: held.map(String::from).collect(),
+            is_ready: holds(status, "Ready"),
+        }
+    }
+}
+
+/// The first of the addresses that has a slice's `addressType`.
+pub fn of_family<'a>(addresses: &'a [String], address_type: &Value) -> Option<&'a str> {
+    let family = |address: &str| {
+        if address.contains(':') {
+            "IPv6"
+        } else {
+            "IPv4"
+        }
+    };
+    let mut addresses = addresses.iter().map(String::as_str);
+    addresses.find(|address| *address_type == family(address))
+}
+
 pub fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
     items(spec, "/initContainers").chain(items(spec, "/containers"))
 }

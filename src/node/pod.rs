@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::{Reference, reference};
 use crate::api::object::{self, items};
+use crate::api::pod::Reachability;
 use crate::api::pod::{container_statuses, containers, has_ended, started};
 use crate::auth::account_user;
 
@@ -31,6 +32,16 @@ pub struct Pod {
     pub always_pulled: Vec<String>,
     /// What it gets from device plugins and DRA drivers.
     pub devices: Vec<String>,
+    pub reachability: Reachability,
+    pub named_ports: Vec<NamedPort>,
+    /// With its subdomain, if it has both.
+    pub hostname: Option<(String, String)>,
+}
+
+pub struct NamedPort {
+    pub name: String,
+    pub protocol: String,
+    pub number: u64,
 }
 
 #[derive(Deserialize)]
@@ -84,6 +95,12 @@ impl Pod {
             references: Vec::new(),
             always_pulled: containers(spec).filter(is_pulled).map(name).collect(),
             devices,
+            reachability: Reachability::of(status),
+            named_ports: containers(spec)
+                .flat_map(|it| items(it, "/ports"))
+                .filter_map(named_port)
+                .collect(),
+            hostname: text(&spec["hostname"]).zip(text(&spec["subdomain"])),
         };
         // kubelet runs a static pod from its file, whatever the mirror says.
         if metadata.annotations.unwrap_or_default()["kubernetes.io/config.mirror"].is_null() {
@@ -111,8 +128,20 @@ pub fn token_holders(spec: &Value, status: &Value) -> Vec<(String, u64)> {
         .collect()
 }
 
+fn named_port(port: &Value) -> Option<NamedPort> {
+    Some(NamedPort {
+        name: text(&port["name"])?,
+        protocol: text(&port["protocol"])?,
+        number: port["containerPort"].as_u64()?,
+    })
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().map(String::from)
+}
+
 fn name(item: &Value) -> String {
-    item["name"].as_str().unwrap_or_default().into()
+    text(&item["name"]).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -74,6 +74,8 @@ pub struct Statuses {
     pub by_uid: CowMap<LocalStatus>,
     /// Then the cloud has the word on pods again. Their endpoints stay corrected until it has heard.
     pub online: bool,
+    /// No API server can be reached, and so probably no other node.
+    pub is_cut_off: bool,
 }
 
 pub struct LocalStatuses {
@@ -154,10 +156,16 @@ impl LocalStatuses {
     }
 
     fn note_link(&self) -> bool {
-        let online = self.upstream.link().serves(&Credential::Node);
-        if self.current.borrow().online != online {
-            (self.current).send_modify(|current| Arc::make_mut(current).online = online);
-        }
+        let link = self.upstream.link();
+        let (online, is_cut_off) = (link.serves(&Credential::Node), link.is_cut());
+        self.current.send_if_modified(|current| {
+            let differs = (current.online, current.is_cut_off) != (online, is_cut_off);
+            if differs {
+                let current = Arc::make_mut(current);
+                (current.online, current.is_cut_off) = (online, is_cut_off);
+            }
+            differs
+        });
         online
     }
 

@@ -8,12 +8,14 @@ use tokio::sync::watch::Receiver;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::backends::Backends;
 use super::{CurrentInputs, Loaded, PodListener, Settings};
 use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::cache::{Cache, Delta, Lister, lister};
 use crate::node::Node;
+use crate::node::Statuses;
 use crate::render::filter::{Facts, Filter, Topology};
 
 /// A boot waits no longer for the listener.
@@ -76,6 +78,27 @@ struct FilterInformer {
     node_object: Lister,
     /// With the task that keeps it followed.
     pool: Option<(Lister, JoinSet<()>)>,
+    /// For which the backends were last found.
+    contact: Contact,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Contact {
+    /// The cloud's EndpointSlices are right.
+    Current,
+    /// The cloud has not heard of some pods.
+    Behind,
+    CutOff,
+}
+
+impl Contact {
+    fn of(statuses: &Statuses) -> Self {
+        match (statuses.is_cut_off, statuses.by_key.is_empty()) {
+            (true, _) => Self::CutOff,
+            (false, false) => Self::Behind,
+            (false, true) => Self::Current,
+        }
+    }
 }
 
 pub async fn run(
@@ -100,6 +123,7 @@ pub async fn run(
         config: lister::observe(&cache, config_maps, config).await,
         node_object: lister::observe(&cache, Resource::nodes(), own).await,
         pool: None,
+        contact: Contact::Current,
     };
     let _ = timeout(LISTENER_TIME, listener.wait_for(|listener| listener.tried)).await;
     node.statuses.loaded().await;
@@ -111,7 +135,7 @@ pub async fn run(
 
     let services = lister::observe(&cache, Resource::services(), Selection::default());
     let (mut services, mut pods) = (services.await, node.pods.subscribe());
-    let mut loaded = Loaded::BootFile;
+    let (mut loaded, mut statuses) = (Loaded::BootFile, node.statuses.subscribe());
     loop {
         Box::pin(async {
             informer.take_listener(&mut listener);
@@ -120,6 +144,7 @@ pub async fn run(
             inputs.publish(loaded, &informer.facts);
             informer.read_pool().await;
             informer.read_services(&mut services).await;
+            informer.find_backends().await;
             node.bypass.recheck().await;
         })
         .await;
@@ -134,6 +159,7 @@ pub async fn run(
             Ok(()) = pods.changed(), if !informer.facts.all_trust => {}
             Some(()) = async { informer.pool.as_ref()?.0.has_news().await; Some(()) } => {}
             () = node.bypass.changed() => {}
+            _ = statuses.wait_for(|now| Contact::of(now) != informer.contact) => {}
         }
     }
 }
@@ -192,6 +218,23 @@ impl FilterInformer {
             let lister = lister::observe(&self.cache, resource, selection).await;
             self.pool = Some((lister, task));
         }
+    }
+
+    async fn find_backends(&mut self) {
+        let contact = Contact::of(&self.node.statuses.subscribe().borrow());
+        if contact == self.contact {
+            return;
+        }
+        self.facts.backends = Backends::default();
+        if contact != Contact::Current {
+            self.node.pods.sync().await;
+            let pods = self.node.pods.all();
+            match Backends::find(&self.cache, &pods, contact == Contact::CutOff).await {
+                Ok(backends) => self.facts.backends = backends,
+                Err(_) => return,
+            }
+        }
+        self.contact = contact;
     }
 
     /// While the Services are absent or cannot be read, what they last said stands.

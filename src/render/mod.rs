@@ -1,5 +1,6 @@
 //! What a client sees: the cache, plus what kubelet has reported offline, through the filters.
 
+mod backends;
 pub mod filter;
 mod informer;
 mod inputs;

@@ -6,21 +6,30 @@ use super::Inputs;
 use super::slices::local_pod_uids;
 use crate::api::object::{items, service_of_slice};
 use crate::api::path::Resource;
+use crate::api::pod::{Reachability, of_family};
 use crate::api::pod::{has_ended, holds};
+use crate::node::Statuses;
 
 pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
-    !inputs.statuses.by_key.is_empty()
-        && (resource.is("", "pods") || *resource == Resource::slices())
+    let has_statuses = !inputs.statuses.by_key.is_empty();
+    match *resource == Resource::slices() {
+        true => has_statuses || !inputs.facts.backends.by_service.is_empty(),
+        false => has_statuses && resource.is("", "pods"),
+    }
 }
 
 /// Whether it could change this object.
 pub fn concerns(inputs: &Inputs, resource: &Resource, key: &str, json: &[u8]) -> bool {
     let Inputs { facts, statuses } = inputs;
     let has_status = |uid: &String| statuses.by_uid.get(uid).is_some();
+    let has_backends = |service: String| facts.backends.by_service.get(&service).is_some();
     applies_to(inputs, resource)
         && match resource.is("", "pods") {
             true => statuses.by_key.get(key).is_some(),
-            false => local_pod_uids(&facts.node, json).iter().any(has_status),
+            false => {
+                local_pod_uids(&facts.node, json).iter().any(has_status)
+                    || service_of_slice(key, json).is_some_and(has_backends)
+            }
         }
 }
 
@@ -45,31 +54,39 @@ pub fn correct_pod(inputs: &Inputs, key: &str, pod: &mut Value, for_kubelet: boo
 /// Does for this node's pods what the EndpointSlice controller would.
 pub fn correct_slice(inputs: &Inputs, key: &str, json: &[u8], slice: &mut Value) {
     let Inputs { facts, statuses } = inputs;
-    let service = service_of_slice(key, json);
-    let always_ready = service.is_some_and(|of| facts.always_ready.get(&of).is_some());
-    let ipv6 = slice["addressType"] == "IPv6";
-    let Some(Value::Array(endpoints)) = slice.get_mut("endpoints") else {
-        return;
+    let service = service_of_slice(key, json).unwrap_or_default();
+    let always_ready = facts.always_ready.get(&service).is_some();
+    let address_type = slice["addressType"].clone();
+    if let Some(Value::Array(endpoints)) = slice.get_mut("endpoints") {
+        endpoints.retain_mut(|endpoint| {
+            correct_endpoint(statuses, &address_type, always_ready, endpoint)
+        });
+    }
+    if let Some(service) = facts.backends.by_service.get(&service) {
+        service.correct(&facts.node, statuses, always_ready, slice);
+    }
+}
+
+/// Returns whether it stays.
+fn correct_endpoint(
+    statuses: &Statuses,
+    address_type: &Value,
+    always_ready: bool,
+    endpoint: &mut Value,
+) -> bool {
+    let uid = endpoint["targetRef"]["uid"].as_str();
+    let Some(local) = uid.and_then(|uid| statuses.by_uid.get(uid)) else {
+        return true;
     };
-    endpoints.retain_mut(|endpoint| {
-        let uid = endpoint["targetRef"]["uid"].as_str();
-        let Some(local) = uid.and_then(|uid| statuses.by_uid.get(uid)) else {
-            return true;
-        };
-        let status = local.status();
-        let addresses = items(&status, "/podIPs").map(|address| &address["ip"]);
-        let addresses = [&status["podIP"]].into_iter().chain(addresses);
-        let mut addresses = addresses.filter_map(Value::as_str);
-        // Its old address may be another pod's by now.
-        let Some(address) = addresses.find(|ip| !ip.is_empty() && ip.contains(':') == ipv6) else {
-            return false;
-        };
-        let serving = holds(&status, "Ready");
-        let terminating = endpoint["conditions"]["terminating"] == true;
-        let ready = always_ready || (serving && !terminating);
-        let change =
-            json!({"addresses": [address], "conditions": {"ready": ready, "serving": serving}});
-        crate::api::patch::merge(endpoint, &change, false);
-        !has_ended(&status)
-    });
+    let now = Reachability::of(&local.status());
+    // Its old address may be another pod's by now.
+    let Some(address) = of_family(&now.addresses, address_type) else {
+        return false;
+    };
+    let terminating = endpoint["conditions"]["terminating"] == true;
+    let ready = always_ready || (now.is_ready && !terminating);
+    let change =
+        json!({"addresses": [address], "conditions": {"ready": ready, "serving": now.is_ready}});
+    crate::api::patch::merge(endpoint, &change, false);
+    true
 }

@@ -114,6 +114,7 @@ impl ClientState {
         let only_services_changed = Facts {
             topologies: now.facts.topologies.clone(),
             always_ready: now.facts.always_ready.clone(),
+            backends: now.facts.backends.clone(),
             ..Facts::clone(&old.facts)
         } == *now.facts;
         if self.in_doubt || !only_services_changed {
@@ -128,7 +129,11 @@ impl ClientState {
         } else if resource.plural == "endpointslices" {
             let mut services = old.facts.topologies.diff(&now.facts.topologies);
             services.extend(old.facts.always_ready.diff(&now.facts.always_ready));
+            let (before, after) = (&old.facts.backends, &now.facts.backends);
+            services.extend(before.by_service.diff(&after.by_service));
             let pods = old.statuses.by_uid.diff(&now.statuses.by_uid);
+            let of_pods = pods.iter().filter_map(|uid| after.by_pod.get(uid));
+            services.extend(of_pods.flatten().cloned());
             let is_indexed = self.transform.is_of_shared_view() && *resource == Resource::slices();
             match services.len() + pods.len() {
                 0 => {}

@@ -115,6 +115,11 @@ impl Link {
         self.up
     }
 
+    /// Whether no server can be reached. In the first moments of a run that is not known yet.
+    pub fn is_cut(&self) -> bool {
+        !self.up && !self.starting
+    }
+
     pub fn serves(&self, credential: &Credential) -> bool {
         match credential {
             Credential::Node => self.node_accepted,

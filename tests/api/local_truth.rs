@@ -234,3 +234,116 @@ fn a_disk_that_cannot_be_read_for_a_while_forgets_neither_a_pods_end_nor_the_req
     eventually("the cloud knows", has_heard);
     strace.terminate();
 }
+
+/// A Service that selects `app: web`, with a slice as the controller makes it.
+fn add_selecting_service(site: &Site, name: &str, mut spec: Value, slice: Value) -> Value {
+    spec["selector"] = json!({"app": "web"});
+    spec["ports"] = json!([{"name": "http", "port": 80, "targetPort": "main"}]);
+    site.create(
+        "services",
+        &json!({"metadata": {"name": name}, "spec": spec}),
+    );
+    add_managed_slice(site, name, name, slice)
+}
+
+fn add_managed_slice(site: &Site, name: &str, service: &str, mut slice: Value) -> Value {
+    slice["addressType"] = "IPv4".into();
+    slice["metadata"] = json!({"name": name, "labels": {
+        "kubernetes.io/service-name": service,
+        "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io",
+    }});
+    site.admin.post(&slices_of(site), &slice).ok()
+}
+
+/// Its one pod has no address yet.
+fn site_with_a_pending_backend() -> Site {
+    let site = prepare(Cluster::shared()).started();
+    let ports = json!([{"name": "main", "containerPort": 8080}]);
+    let containers = json!([{"name": "main", "image": "pause", "ports": ports}]);
+    site.add_pod(
+        "web",
+        json!({"containers": containers, "hostname": "one", "subdomain": "headless"}),
+    );
+    let label = json!({"metadata": {"labels": {"app": "web"}}});
+    site.admin.patch(&site.path("pods/web"), &label).ok();
+    site.local.get(&site.pods()).ok();
+    site
+}
+
+fn far(address: &str) -> Value {
+    json!({
+        "endpoints": [{"addresses": [address], "conditions": {"ready": true}, "nodeName": "far"}],
+        "ports": [{"name": "http", "port": 8080}],
+    })
+}
+
+#[test]
+fn a_pod_that_first_starts_offline_becomes_an_endpoint_until_the_cloud_has_heard() {
+    let mut site = site_with_a_pending_backend();
+    let placeholder = add_selecting_service(&site, "web", json!({}), json!({}));
+    let (proxy, path) = (reader(&site, "kube-proxy"), slices_of(&site));
+    proxy.watch(&path, "").expect("ADDED", "web");
+    site.reboot_offline();
+    let mut watch = proxy.watch(&path, "");
+    assert_eq!(watch.expect("ADDED", "web"), placeholder);
+
+    for ready in [false, true] {
+        report(
+            &kubelet(&site),
+            &site,
+            "web",
+            moved(if ready { "True" } else { "False" }),
+        );
+        let shown = watch.expect("MODIFIED", "web");
+        assert_eq!(addresses(&shown), ["10.0.0.9"]);
+        assert_eq!(shown["endpoints"][0]["conditions"]["ready"], ready);
+        assert_eq!(
+            shown["ports"],
+            json!([{"name": "http", "port": 8080, "protocol": "TCP"}])
+        );
+    }
+    site.heal();
+    assert_eq!(addresses(&items(&proxy.get(&path).ok())[0]), ["10.0.0.9"]);
+    assert_eq!(watch.expect("MODIFIED", "web"), placeholder);
+}
+
+#[test]
+fn offline_a_service_with_a_ready_pod_here_has_no_endpoints_elsewhere_unless_it_is_headless() {
+    let site = site_with_a_pending_backend();
+    add_selecting_service(
+        &site,
+        "headless",
+        json!({"clusterIP": "None"}),
+        far("10.0.1.5"),
+    );
+    add_selecting_service(&site, "web", json!({}), far("10.0.1.5"));
+    add_managed_slice(&site, "web-more", "web", far("10.0.1.6"));
+    let (ingress, path) = (reader(&site, "traefik"), slices_of(&site));
+    let mut watch = ingress.watch(&path, "");
+    let names = ["headless", "web", "web-more"];
+    let cloud = names.map(|name| watch.expect("ADDED", name));
+    site.cut();
+
+    let mut after = |ready: &str| {
+        report(&kubelet(&site), &site, "web", moved(ready));
+        names.map(|name| watch.expect("MODIFIED", name))
+    };
+    let both = [
+        ["10.0.1.5", "10.0.0.9"],
+        ["10.0.1.5", "10.0.0.9"],
+        ["10.0.1.6", "10.0.0.9"],
+    ];
+    assert_eq!(after("False").each_ref().map(addresses), both);
+    let [headless, web, more] = after("True");
+    assert_eq!(addresses(&headless), both[0]);
+    assert_eq!(headless["endpoints"][1]["hostname"], "one");
+    assert_eq!([addresses(&web), addresses(&more)], [["10.0.0.9"]; 2]);
+    assert_eq!(after("False").each_ref().map(addresses), both);
+    after("True");
+
+    site.heal();
+    for (name, expected) in names.iter().zip(both).skip(1) {
+        assert_eq!(addresses(&watch.expect("MODIFIED", name)), expected);
+    }
+    assert_eq!(names.map(|name| watch.expect("MODIFIED", name)), cloud);
+}

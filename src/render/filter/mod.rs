@@ -16,6 +16,7 @@ use serde_json::Value;
 
 pub use topology::Topology;
 
+use super::backends::Backends;
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
 use crate::node::CowMap;
@@ -64,6 +65,8 @@ pub struct Facts {
     pub topologies: CowMap<Topology>,
     /// The Services with `publishNotReadyAddresses`.
     pub always_ready: CowMap<()>,
+    /// Empty but for an outage and its aftermath.
+    pub backends: Backends,
 }
 
 impl Facts {
