@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use bytes::{Buf, Bytes};
-use flate2::write::GzDecoder;
+use flate2::write::MultiGzDecoder;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::Response;
@@ -41,7 +41,7 @@ where
 /// A response's content, without its gzip.
 pub struct Content {
     body: Body,
-    gzip: Option<Box<GzDecoder<Vec<u8>>>>,
+    gzip: Option<Box<MultiGzDecoder<Vec<u8>>>>,
     unread: Bytes,
 }
 
@@ -57,7 +57,7 @@ impl Content {
         }
         let content = Self {
             body,
-            gzip: gzipped.then(|| Box::new(GzDecoder::new(Vec::new()))),
+            gzip: gzipped.then(|| Box::new(MultiGzDecoder::new(Vec::new()))),
             unread: Bytes::new(),
         };
         (Response::from_parts(head, ()), content)
@@ -80,6 +80,10 @@ impl Content {
                 0 => return Err("data after the end of a gzip stream".into()),
                 taken => self.unread.advance(taken),
             }
+        }
+        if self.unread.is_empty() {
+            // A watch's event must not wait in the decoder for the next one.
+            gzip.flush()?;
         }
         Ok(Some(std::mem::take(gzip.get_mut()).into()))
     }
@@ -146,6 +150,20 @@ mod tests {
             total += piece.len();
         }
         assert_eq!(total, 3 << 20);
+    }
+
+    #[tokio::test]
+    async fn each_member_of_a_gzipped_watch_comes_out_before_the_next_arrives() {
+        let events = ["first\n", "second\n", "third\n"];
+        let mut frames = Vec::new();
+        for event in events {
+            frames.extend(gzipped(event.as_bytes(), 0).frame().await);
+        }
+        let members = http_body_util::StreamBody::new(futures_util::stream::iter(frames));
+        let (_, mut content) = Content::of(gzipped(b"", 0).map(|_| Body::new(members)));
+        for event in events {
+            assert_eq!(content.next().await.unwrap().unwrap(), event);
+        }
     }
 
     #[tokio::test]
