@@ -89,7 +89,10 @@ fn kubelet_alone_is_shown_the_way_to_the_agent_and_the_store_stays_as_the_server
     let env = json!([{"name": "KUBERNETES_SERVICE_HOST", "value": "api.test"}, {"name": "KUBERNETES_SERVICE_PORT", "value": "1"}]);
     site.add_pod(
         "web",
-        json!({"containers": [{"name": "main", "image": "web:latest", "env": env}]}),
+        json!({
+            "initContainers": [{"name": "first", "image": "web:latest", "env": env}],
+            "containers": [{"name": "main", "image": "web:latest", "env": env}],
+        }),
     );
     let mut site = site.started();
     let (kubelet, root_ca) = (
@@ -113,6 +116,7 @@ fn kubelet_alone_is_shown_the_way_to_the_agent_and_the_store_stays_as_the_server
             json!([container["env"][0]["value"], container["env"][1]["value"]]),
             json!(["127.0.0.1", port])
         );
+        assert_eq!(pod["spec"]["initContainers"][0]["env"], container["env"]);
         assert_eq!(container["imagePullPolicy"], "IfNotPresent");
         let bundle = first(&kubelet, &root_ca)["data"]["ca.crt"].take();
         assert_eq!(bundle, site.agent.authority() + "CLUSTER\n");

@@ -33,8 +33,13 @@ fn set_https_port(object: &mut Value, ports: &str, to: SocketAddr) {
 
 /// `serviceenvupdater`, for a pod that names the server itself.
 pub fn environment(to: SocketAddr, pod: &mut Value) {
-    for container in items_mut(pod, "/spec/containers") {
-        for variable in items_mut(container, "/env").filter_map(Value::as_object_mut) {
+    for kind in [
+        "/spec/initContainers",
+        "/spec/containers",
+        "/spec/ephemeralContainers",
+    ] {
+        let variables = items_mut(pod, kind).flat_map(|container| items_mut(container, "/env"));
+        for variable in variables.filter_map(Value::as_object_mut) {
             let value = match variable.get("name").and_then(Value::as_str) {
                 Some("KUBERNETES_SERVICE_HOST") => to.ip().to_string(),
                 Some("KUBERNETES_SERVICE_PORT") => to.port().to_string(),
