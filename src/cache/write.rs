@@ -107,11 +107,11 @@ pub(super) async fn note_deletion(cache: &Cache, key: &RecordKey) {
     get::keep(cache, key.clone(), &gone).await;
 }
 
-/// Whether the reply to one of the node's own status writes must go to [`written`].
+/// Whether the reply to one of the node's own writes must go to [`written`].
 pub fn records_write(caller: &Caller, write: &Write) -> bool {
     let key = RecordKey::of_object(&caller.identity, &write.target);
     let shown_to_kubelet = key.resource.is("", "pods") || key.resource.is("", "nodes");
-    write.accepts_json && key.is_plain() && shown_to_kubelet
+    write.accepts_json && key.is_plain() && (shown_to_kubelet || key.is_csi_node())
 }
 
 /// Takes in the JSON reply to such a write. It never waits for more than what a boot needs.
@@ -130,7 +130,8 @@ pub async fn written(
     cache
         .overlaps
         .overtake(|other| change.concerns_record(&caller.identity, other));
-    if (cache.records).has(&key, |it| Some(it.version) < change.version()) {
+    let is_first = key.is_csi_node() && !cache.records.contains(&key);
+    if is_first || (cache.records).has(&key, |it| Some(it.version) < change.version()) {
         keep_object(cache, key, reply.body()).await;
     } else {
         get::is_held(cache, &key, reply).await;

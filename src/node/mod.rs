@@ -3,6 +3,7 @@
 mod bypass;
 mod cow_map;
 mod graph;
+pub mod journal;
 mod pod;
 mod pods;
 mod prefetch;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 
 pub use cow_map::CowMap;
 pub use graph::ReadBack;
+pub use journal::{Field, Journal, Owned};
 pub use pod::{Pod, token_holders};
 pub use pods::{PodList, Pods};
 pub use reference::{Kind, Reference, Token};
@@ -34,6 +36,7 @@ pub struct Node {
     pub pods: Arc<Pods>,
     pub graph: Arc<Mutex<Graph>>,
     pub statuses: Arc<LocalStatuses>,
+    pub journal: Arc<Journal>,
     pub bypass: Arc<Bypass>,
 }
 
@@ -50,6 +53,7 @@ impl Node {
         let node = Arc::new(Self {
             name: name.into(),
             statuses: LocalStatuses::start(store, upstream.clone(), pods.clone()),
+            journal: Journal::start(name, store, upstream.clone(), cache.clone()),
             bypass: Arc::new(Bypass::start(store, pods.clone())),
             pods,
             graph,

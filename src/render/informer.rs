@@ -127,6 +127,7 @@ pub async fn run(
     };
     let _ = timeout(LISTENER_TIME, listener.wait_for(|listener| listener.tried)).await;
     node.statuses.loaded().await;
+    node.journal.loaded().await;
     node.bypass.loaded().await;
     informer.facts.servers = cache.servers();
     informer.take_listener(&mut listener);

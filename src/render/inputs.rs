@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::watch::{Receiver, Sender};
 
 use super::filter::Facts;
-use crate::node::Statuses;
+use crate::node::journal::Change;
+use crate::node::{Node, Statuses};
 
 /// How much has been read since the start. What a boot needs first does not wait for the bulk file.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -20,27 +21,32 @@ pub enum Loaded {
 pub struct Inputs {
     pub facts: Arc<Facts>,
     pub statuses: Arc<Statuses>,
+    pub journal: Arc<Vec<Change>>,
 }
 
 pub struct CurrentInputs {
     facts: Sender<(Loaded, Arc<Facts>)>,
     statuses: Receiver<Arc<Statuses>>,
+    journal: Receiver<Arc<Vec<Change>>>,
     first: OnceLock<Inputs>,
 }
 
 impl CurrentInputs {
-    pub fn new(facts: Facts, statuses: Receiver<Arc<Statuses>>) -> Self {
+    pub fn new(facts: Facts, node: &Node) -> Self {
         Self {
             facts: Sender::new((Loaded::Nothing, Arc::new(facts))),
-            statuses,
+            statuses: node.statuses.subscribe(),
+            journal: node.journal.subscribe(),
             first: OnceLock::new(),
         }
     }
 
     pub fn get(&self) -> Inputs {
-        let facts = self.facts.borrow().1.clone();
-        let statuses = self.statuses.borrow().clone();
-        Inputs { facts, statuses }
+        Inputs {
+            facts: self.facts.borrow().1.clone(),
+            statuses: self.statuses.borrow().clone(),
+            journal: self.journal.borrow().clone(),
+        }
     }
 
     /// As the last run left them, and so as a client from before the restart may have seen them.
@@ -56,6 +62,7 @@ impl CurrentInputs {
     /// Safe to cancel.
     pub async fn until(&self, test: impl Fn(&Inputs) -> bool) -> Inputs {
         let (mut facts, mut statuses) = (self.facts.subscribe(), self.statuses.clone());
+        let mut journal = self.journal.clone();
         loop {
             if let Some(now) = Some(self.get()).filter(&test) {
                 return now;
@@ -63,6 +70,7 @@ impl CurrentInputs {
             tokio::select! {
                 _ = facts.changed() => {}
                 Ok(()) = statuses.changed() => {}
+                Ok(()) = journal.changed() => {}
             }
         }
     }

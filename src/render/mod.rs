@@ -82,7 +82,7 @@ impl Renderer {
             enabled: settings.filters.clone(),
             ..Facts::default()
         };
-        let inputs = Arc::new(CurrentInputs::new(facts, node.statuses.subscribe()));
+        let inputs = Arc::new(CurrentInputs::new(facts, &node));
         let slices = SliceIndex::new(&node.name, cache.clone());
         let informer = informer::run(node, cache, inputs.clone(), settings, listener);
         tokio::spawn(informer);

@@ -1,4 +1,5 @@
-//! Lays the local pod statuses over the cloud's pods and EndpointSlices. Pure.
+//! Lays the local pod statuses over the cloud's pods and EndpointSlices, and the journal over this
+//! node's own objects. Pure.
 
 use serde_json::{Value, json};
 
@@ -9,24 +10,30 @@ use crate::api::path::Resource;
 use crate::api::pod::{Reachability, of_family};
 use crate::api::pod::{has_ended, holds};
 use crate::node::Statuses;
+use crate::node::{Owned, journal};
 
 pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
     let has_statuses = !inputs.statuses.by_key.is_empty();
-    match *resource == Resource::slices() {
-        true => has_statuses || !inputs.facts.backends.by_service.is_empty(),
-        false => has_statuses && resource.is("", "pods"),
+    match Owned::of(resource) {
+        Some(object) => inputs.journal.iter().any(|change| change.object == object),
+        None if resource.is("", "pods") => has_statuses,
+        None => {
+            *resource == Resource::slices()
+                && (has_statuses || !inputs.facts.backends.by_service.is_empty())
+        }
     }
 }
 
 /// Whether it could change this object.
 pub fn concerns(inputs: &Inputs, resource: &Resource, key: &str, json: &[u8]) -> bool {
-    let Inputs { facts, statuses } = inputs;
+    let (facts, statuses) = (&inputs.facts, &inputs.statuses);
     let has_status = |uid: &String| statuses.by_uid.get(uid).is_some();
     let has_backends = |service: String| facts.backends.by_service.get(&service).is_some();
     applies_to(inputs, resource)
-        && match resource.is("", "pods") {
-            true => statuses.by_key.get(key).is_some(),
-            false => {
+        && match &*resource.plural {
+            "nodes" | "csinodes" => key == facts.node,
+            "pods" => statuses.by_key.get(key).is_some(),
+            _ => {
                 local_pod_uids(&facts.node, json).iter().any(has_status)
                     || service_of_slice(key, json).is_some_and(has_backends)
             }
@@ -51,9 +58,15 @@ pub fn correct_pod(inputs: &Inputs, key: &str, pod: &mut Value, for_kubelet: boo
     }
 }
 
+pub fn correct_owned(inputs: &Inputs, resource: &Resource, object: &mut Value) {
+    if let Some(owned) = Owned::of(resource).filter(|_| object.get("spec").is_some()) {
+        journal::apply(&inputs.journal, owned, object);
+    }
+}
+
 /// Does for this node's pods what the EndpointSlice controller would.
 pub fn correct_slice(inputs: &Inputs, key: &str, json: &[u8], slice: &mut Value) {
-    let Inputs { facts, statuses } = inputs;
+    let (facts, statuses) = (&inputs.facts, &inputs.statuses);
     let service = service_of_slice(key, json).unwrap_or_default();
     let always_ready = facts.always_ready.get(&service).is_some();
     let address_type = slice["addressType"].clone();

@@ -16,7 +16,7 @@ use crate::api::path::Resource;
 use crate::api::request::Collection;
 use crate::api::watch::write_event;
 use crate::cache::Listing;
-use crate::node::CowMap;
+use crate::node::{CowMap, Owned};
 use crate::store::{Row, Snapshot, StoreError};
 
 const CHECKPOINTS: usize = 64;
@@ -126,6 +126,8 @@ impl ClientState {
             if old.statuses.online != now.statuses.online {
                 keys.extend(now.statuses.by_key.diff(&CowMap::default()));
             }
+        } else if Owned::of(resource).is_some() {
+            keys.push(now.facts.node.clone());
         } else if resource.plural == "endpointslices" {
             let mut services = old.facts.topologies.diff(&now.facts.topologies);
             services.extend(old.facts.always_ready.diff(&now.facts.always_ready));

@@ -57,6 +57,7 @@ impl Transform {
     ) -> Option<Self> {
         let may_differ = match (resource.group(), &*resource.plural) {
             ("", "pods" | "services") | ("discovery.k8s.io", "endpointslices") => true,
+            ("", "nodes") | ("storage.k8s.io", "csinodes") => true,
             ("", "configmaps") => name.is_none_or(Filter::takes_config_map),
             _ => false,
         };
@@ -80,7 +81,7 @@ impl Transform {
 
     pub fn needs(&self) -> Loaded {
         match &*self.resource.plural {
-            "pods" | "configmaps" => Loaded::BootFile,
+            "pods" | "configmaps" | "nodes" | "csinodes" => Loaded::BootFile,
             _ if self.kubelet => Loaded::BootFile,
             _ => Loaded::Everything,
         }
@@ -111,8 +112,10 @@ impl Transform {
     /// Whether it could show anything differently.
     pub fn differs(&self, old: &Inputs, new: &Inputs) -> bool {
         let corrected = |each: &Inputs| overlay::applies_to(each, &self.resource);
+        let is_local_state_same =
+            Arc::ptr_eq(&old.statuses, &new.statuses) && Arc::ptr_eq(&old.journal, &new.journal);
         (!Arc::ptr_eq(&old.facts, &new.facts) && (self.is_active(old) || self.is_active(new)))
-            || (!Arc::ptr_eq(&old.statuses, &new.statuses) && (corrected(old) || corrected(new)))
+            || (!is_local_state_same && (corrected(old) || corrected(new)))
     }
 
     pub fn selects(&self, key: &str, json: &[u8]) -> bool {
@@ -142,7 +145,7 @@ impl Transform {
         match &*self.resource.plural {
             "pods" => overlay::correct_pod(inputs, key, &mut shown, self.kubelet),
             "endpointslices" => overlay::correct_slice(inputs, key, json, &mut shown),
-            _ => {}
+            _ => overlay::correct_owned(inputs, &self.resource, &mut shown),
         }
         let facts = &inputs.facts;
         for filter in self.filters(inputs) {

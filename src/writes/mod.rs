@@ -1,17 +1,20 @@
 //! The writes in the [`table`]. Each is sent to the API server, and its result is recorded. If
 //! the server does not take it, its rule may answer instead.
 
+mod journaled;
 mod status_patch;
 mod table;
 mod token;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde_json::Value;
+use tokio::time::timeout;
 
 pub use table::{Row, Rule, is_review};
 
@@ -19,17 +22,22 @@ use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
 use crate::api::object::{self, Object};
 use crate::api::path::{Resource, Target};
+use crate::api::protobuf;
 use crate::api::request::{RequestInfo, Write};
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::api::token::issued;
 use crate::auth::{Auth, Caller};
 use crate::cache::{Cache, recall, write};
-use crate::node::{LocalStatus, Node, Token};
+use crate::node::{LocalStatus, Node, Owned, Token};
 use crate::render::Reader;
 use crate::upstream::{Credential, Outgoing, Payload, StartupTimeout, Upstream, UpstreamError};
 use status_patch::StatusPatch;
 use table::Owner;
 use token::Replays;
+
+/// How long a write waits for the journal, which has what was written before it.
+const REPLAY_TIME: Duration = Duration::from_secs(5);
+const VOLUMES_IN_USE: &str = "volumesInUse";
 
 pub struct Writes {
     node: Arc<Node>,
@@ -66,9 +74,26 @@ enum Unheard {
 impl Request<'_> {
     /// Only kubelet repeats what the cloud has not heard. Anyone else's patch would be lost.
     fn repeated_patch(&self, stored: &Reply) -> Option<(StatusPatch, Value)> {
-        let patch = StatusPatch::parse(self.content_type.as_ref()?, &self.body)?;
+        let patch = self.patch()?;
         let object = serde_json::from_slice(stored.body()).ok()?;
         (self.is_kubelets && patch.will_be_repeated(&object)).then_some((patch, object))
+    }
+
+    fn patch(&self) -> Option<StatusPatch> {
+        StatusPatch::parse(self.content_type.as_ref()?, &self.body)
+    }
+
+    /// Whether it may write a field that the journal has.
+    fn follows_journal(&self) -> bool {
+        self.row.rule == Rule::Journaled
+            || (self.row.rule == Rule::StoredNode && self.patch().is_some_and(|it| !it.is_report()))
+    }
+
+    /// The whole object that it sends, as JSON or protobuf.
+    fn object(&self) -> Option<Value> {
+        let mut whole = json_reply(StatusCode::OK, self.body.clone());
+        protobuf::make_json(&mut whole).ok()?;
+        serde_json::from_slice(whole.body()).ok()
     }
 
     fn key(&self) -> String {
@@ -143,7 +168,7 @@ impl Writes {
     async fn send(&self, request: &Request<'_>, head: Parts) -> Result<Reply, UpstreamError> {
         // A write that has no stored answer waits longer for the link.
         let has_answer = match (request.row.rule, &request.token) {
-            (Rule::AlreadyExists, _) => self.stored_node().await.is_some(),
+            (Rule::AlreadyExists, _) => self.shown(Owned::Node).await.is_some(),
             (_, Some(token)) => self.auth.tokens.has(&token.key()).await,
             (rule, None) => rule != Rule::LastToken,
         };
@@ -162,6 +187,9 @@ impl Writes {
         let online = self.upstream.is_online(&Credential::Node, startup_timeout);
         if !online.await {
             return Err(self.upstream.unavailable_reason());
+        }
+        if request.follows_journal() {
+            let _ = timeout(REPLAY_TIME, self.node.journal.replayed()).await;
         }
         let mut reply = self.upstream.fetch(&Credential::Node, outgoing).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {
@@ -196,7 +224,7 @@ impl Writes {
         }
         match (row.rule, unheard) {
             (Rule::AlreadyExists, Unheard::NoReply | Unheard::Offline) => {
-                (self.stored_node().await).map(|_| already_exists("nodes", node))
+                self.register(request).await
             }
             (Rule::InventedLease, Unheard::Offline) => {
                 Some(json_reply(StatusCode::OK, table::lease(node)))
@@ -211,8 +239,11 @@ impl Writes {
                 }
                 Some(reply)
             }
-            (Rule::StoredNode, Unheard::Offline) => {
-                (self.stored_node().await).filter(|node| request.repeated_patch(node).is_some())
+            (Rule::StoredNode, Unheard::Offline) => self.patch_node(request).await,
+            (Rule::Journaled, Unheard::Offline) if request.is_kubelets => {
+                let shown = self.shown(Owned::CSINode).await?;
+                self.journal(Owned::CSINode, &shown, request.object()?)
+                    .await
             }
             // Online kubelet is told, and tries again; but the power may go first.
             (Rule::LocalStatus, _) => {
@@ -255,9 +286,46 @@ impl Writes {
         Some(self.replays.reply(&self.auth, token).await)
     }
 
-    async fn stored_node(&self) -> Option<Reply> {
-        let nodes = Resource::nodes();
-        recall::stored_object(&self.cache, nodes, "", &self.node.name).await
+    async fn register(&self, request: &Request<'_>) -> Option<Reply> {
+        let node = self.shown(Owned::Node).await?;
+        if request.is_kubelets {
+            let csi_node = self.shown(Owned::CSINode).await.unwrap_or_default();
+            (self.node.journal.register(&request.body, &node, &csi_node)).await?;
+        }
+        Some(already_exists("nodes", &self.node.name))
+    }
+
+    async fn patch_node(&self, request: &Request<'_>) -> Option<Reply> {
+        let patch = request.patch().filter(|_| request.is_kubelets)?;
+        let mut node = self.shown(Owned::Node).await?;
+        if !patch.will_be_repeated(&node) {
+            let wanted = patch.applied_if_not_to_status(&node)?;
+            return self.journal(Owned::Node, &node, wanted).await;
+        }
+        // kubelet mounts an attached volume only once a reply lists it here.
+        let mut reported = node["status"].clone();
+        patch.apply_to(&mut reported);
+        let status = node.get_mut("status")?.as_object_mut()?;
+        status.remove(VOLUMES_IN_USE);
+        status.extend(
+            reported
+                .get(VOLUMES_IN_USE)
+                .map(|it| (VOLUMES_IN_USE.into(), it.clone())),
+        );
+        Some(json_reply(StatusCode::OK, node.to_string()))
+    }
+
+    async fn journal(&self, object: Owned, shown: &Value, wanted: Value) -> Option<Reply> {
+        journaled::is_allowed(shown, &wanted).then_some(())?;
+        self.node.journal.record(object, shown, &wanted).await?;
+        Some(json_reply(StatusCode::OK, wanted.to_string()))
+    }
+
+    /// The cloud's copy, with what the journal has changed.
+    async fn shown(&self, object: Owned) -> Option<Value> {
+        let stored = recall::stored_object(&self.cache, object.resource(), "", &self.node.name);
+        let cloud = serde_json::from_slice(stored.await?.body()).ok()?;
+        Some(self.node.journal.shown(object, cloud).await)
     }
 
     async fn local_pod(&self, request: &Request<'_>, name: &str) -> Option<Reply> {

@@ -31,13 +31,25 @@ impl StatusPatch {
     /// Whether kubelet, shown `object` unchanged, will send all of this again. It does so with a
     /// status and with its periodic reports, but sends a CSI driver's annotation only once.
     pub fn will_be_repeated(&self, object: &Value) -> bool {
-        let is_report = self.status.as_ref().is_some_and(|status| {
-            items(status, "/conditions").any(|each| each["lastHeartbeatTime"].is_string())
-        });
+        let patched = self.applied_but_for_status(object);
+        let keeps = |field: &str| patched["metadata"][field] == object["metadata"][field];
+        patched == *object || (self.is_report() && keeps("uid") && keeps("resourceVersion"))
+    }
+
+    pub fn is_report(&self) -> bool {
+        let mut conditions = self.status.iter().flat_map(|it| items(it, "/conditions"));
+        conditions.any(|each| each["lastHeartbeatTime"].is_string())
+    }
+
+    /// The object after this patch, unless that also changes the status.
+    pub fn applied_if_not_to_status(&self, object: &Value) -> Option<Value> {
+        (self.status.is_none()).then(|| self.applied_but_for_status(object))
+    }
+
+    fn applied_but_for_status(&self, object: &Value) -> Value {
         let mut patched = object.clone();
         patch::merge(&mut patched, &self.rest, self.strategic);
-        let keeps = |field: &str| patched["metadata"][field] == object["metadata"][field];
-        patched == *object || (is_report && keeps("uid") && keeps("resourceVersion"))
+        patched
     }
 
     pub fn apply_to(&self, status: &mut Value) {

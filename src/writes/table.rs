@@ -15,17 +15,19 @@ const NODE_LEASES: &str = "kube-node-lease";
 /// How a write is answered when the API server does not answer it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
-    /// A create of what is stored gets 409.
+    /// A create of what is stored gets 409. It is journaled, in case the cloud has deleted that.
     AlreadyExists,
     /// The body, which must name this node, is sent back. It is never stored or replayed.
     Echo,
     /// kubelet gets a Lease to renew.
     InventedLease,
     /// kubelet gets the cloud's copy. It then keeps sending its whole difference from that, so the
-    /// cloud catches up without any replay.
+    /// cloud catches up without any replay. What it sends only once is [`Rule::Journaled`].
     StoredNode,
     /// The same for a pod, whose status is also kept on flash and shown to other readers.
     LocalStatus,
+    /// It is applied locally, kept on flash, and replayed.
+    Journaled,
     /// The last real token for that account, pod and audience.
     LastToken,
     /// A review gets the verdict that the server last gave that identity on that question.
@@ -58,12 +60,13 @@ const AUTHORIZATION: &str = "authorization.k8s.io";
 const LEASES: [&str; 3] = ["coordination.k8s.io", "leases", ""];
 
 #[rustfmt::skip]
-static TABLE: [Row; 13] = [
+static TABLE: [Row; 14] = [
     Row { methods: &["POST"], resource: ["", "nodes", ""], owner: Owner::NewNode, rule: Rule::AlreadyExists },
     Row { methods: &["GET"], resource: LEASES, owner: Owner::Node, rule: Rule::InventedLease },
     Row { methods: &["POST"], resource: LEASES, owner: Owner::NewNode, rule: Rule::Echo },
     Row { methods: &["PUT"], resource: LEASES, owner: Owner::Node, rule: Rule::Echo },
     Row { methods: &["PATCH", "PUT"], resource: ["", "nodes", "status"], owner: Owner::Node, rule: Rule::StoredNode },
+    Row { methods: &["PUT"], resource: ["storage.k8s.io", "csinodes", ""], owner: Owner::Node, rule: Rule::Journaled },
     Row { methods: &["PATCH", "PUT"], resource: ["", "pods", "status"], owner: Owner::Pod, rule: Rule::LocalStatus },
     Row { methods: &["POST"], resource: ["", "serviceaccounts", "token"], owner: Owner::Pod, rule: Rule::LastToken },
     Row { methods: &["POST"], resource: [AUTHENTICATION, "tokenreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
@@ -154,6 +157,9 @@ mod tests {
             ("PUT /nodes/edge-1/status", Some(StoredNode)),
             ("PATCH /nodes/edge-2/status", None),
             ("PATCH /nodes/edge-1", None),
+            ("PUT /csinodes/edge-1", Some(Journaled)),
+            ("PUT /csinodes/edge-2", None),
+            ("DELETE /csinodes/edge-1", None),
             ("GET /kube-node-lease/leases/edge-1", Some(InventedLease)),
             ("POST /kube-node-lease/leases", Some(Echo)),
             ("PUT /kube-node-lease/leases/edge-1?timeout=10s", Some(Echo)),
@@ -168,6 +174,7 @@ mod tests {
             let (method, path) = request.split_once(' ').unwrap();
             let base = match path {
                 _ if path.starts_with("/nodes") => "/api/v1",
+                _ if path.starts_with("/csinodes") => "/apis/storage.k8s.io/v1",
                 _ if path.contains("/leases") => "/apis/coordination.k8s.io/v1/namespaces",
                 _ => "/api/v1/namespaces",
             };

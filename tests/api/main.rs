@@ -37,6 +37,7 @@ mod herd;
 mod histories;
 mod history;
 mod joining;
+mod journal;
 mod kubeconfig;
 mod kubelet_writes;
 mod lists;

@@ -1,5 +1,5 @@
-//! Turns Services, EndpointSlices, Nodes and `Status` from protobuf into the very JSON that the server
-//! would have written. Nothing is dropped or guessed: what no schema explains is a [`TranscodeError`].
+//! Turns Services, EndpointSlices, Nodes, CSINodes and `Status` from protobuf into the very JSON that
+//! the server would have written. Nothing is dropped or guessed: what no schema explains is a [`TranscodeError`].
 
 mod json;
 mod message;

@@ -62,11 +62,12 @@ const fn field(number: u8, name: &'static str, holds: Type, omitted: Omitted) ->
 }
 
 /// Each with its `apiVersion` and `kind`.
-pub static KINDS: [(&str, &str, Schema); 4] = [
+pub static KINDS: [(&str, &str, Schema); 5] = [
     ("v1", "Service", SERVICE),
     ("discovery.k8s.io/v1", "EndpointSlice", ENDPOINT_SLICE),
     ("v1", "Node", NODE),
     ("v1", "Status", STATUS),
+    ("storage.k8s.io/v1", "CSINode", CSI_NODE),
 ];
 
 const SERVICE: Schema = &[
@@ -260,6 +261,22 @@ const RUNTIME_HANDLER_FEATURES: Schema = &[
 ];
 
 const NODE_FEATURES: Schema = &[pointer(1, "supplementalGroupsPolicy", Boolean)];
+
+const CSI_NODE: Schema = &[
+    always(1, "metadata", Struct(OBJECT_META)),
+    always(2, "spec", Struct(CSI_NODE_SPEC)),
+];
+
+const CSI_NODE_SPEC: Schema = &[always(1, "drivers", List(&Struct(CSI_NODE_DRIVER)))];
+
+const CSI_NODE_DRIVER: Schema = &[
+    always(1, "name", Text),
+    always(2, "nodeID", Text),
+    always(3, "topologyKeys", List(&Text)),
+    pointer(4, "allocatable", Struct(VOLUME_NODE_RESOURCES)),
+];
+
+const VOLUME_NODE_RESOURCES: Schema = &[pointer(1, "count", Integer)];
 
 const OBJECT_REFERENCE: Schema = &[
     omitempty(1, "kind", Text),

@@ -1,0 +1,182 @@
+//! The fields that kubelet writes only once, and what becomes of a change to one. Pure.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::api::object::items;
+use crate::api::path::Resource;
+
+/// The objects that have this node's name, and that only it writes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Owned {
+    Node,
+    CSINode,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Field {
+    Annotation(String),
+    Label(String),
+    /// Of a CSINode.
+    Driver(String),
+}
+
+/// The last state that kubelet gave a field. Null stands for an absent one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub object: Owned,
+    pub uid: String,
+    pub field: Field,
+    /// What the cloud had.
+    pub base: Value,
+    pub value: Value,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Replay {
+    Needless,
+    Due,
+    /// The cloud has changed the field too, and wins.
+    Conflict,
+}
+
+impl Owned {
+    pub fn of(resource: &Resource) -> Option<Self> {
+        [Self::Node, Self::CSINode]
+            .into_iter()
+            .find(|it| it.resource() == *resource)
+    }
+
+    pub fn resource(self) -> Resource {
+        match self {
+            Self::Node => Resource::nodes(),
+            Self::CSINode => Resource::new("storage.k8s.io/v1", "csinodes"),
+        }
+    }
+}
+
+impl Field {
+    /// Those that an object has.
+    pub fn all_of(object: &Value) -> Vec<Self> {
+        let keys = |map: &str| {
+            Vec::from_iter(
+                object["metadata"][map]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .map(|(key, _)| key.clone()),
+            )
+        };
+        let drivers = items(object, "/spec/drivers").filter_map(|it| it["name"].as_str());
+        let mut fields = Vec::from_iter(drivers.map(|name| Self::Driver(name.into())));
+        fields.extend(keys("annotations").into_iter().map(Self::Annotation));
+        fields.extend(keys("labels").into_iter().map(Self::Label));
+        fields
+    }
+
+    pub fn get<'a>(&self, object: &'a Value) -> &'a Value {
+        match self {
+            Self::Annotation(key) => &object["metadata"]["annotations"][key],
+            Self::Label(key) => &object["metadata"]["labels"][key],
+            Self::Driver(name) => {
+                let found = items(object, "/spec/drivers").find(|it| it["name"] == *name);
+                found.unwrap_or(&Value::Null)
+            }
+        }
+    }
+
+    /// Leaves what is empty as the server would write it.
+    pub fn set(&self, object: &mut Value, value: &Value) -> Option<()> {
+        let (map, key) = match self {
+            Self::Annotation(key) => ("annotations", key),
+            Self::Label(key) => ("labels", key),
+            Self::Driver(name) => {
+                let others = items(object, "/spec/drivers").filter(|it| it["name"] != *name);
+                let drivers =
+                    Vec::from_iter(others.chain([value]).filter(|it| !it.is_null()).cloned());
+                let drivers = Some(drivers).filter(|all| !all.is_empty());
+                (object.get_mut("spec")?.as_object_mut()?).insert("drivers".into(), drivers.into());
+                return Some(());
+            }
+        };
+        let metadata = object.get_mut("metadata")?.as_object_mut()?;
+        let mut entries = match metadata.remove(map) {
+            Some(Value::Object(entries)) => entries,
+            _ => Default::default(),
+        };
+        entries.insert(key.clone(), value.clone());
+        entries.retain(|_, value| !value.is_null());
+        metadata.extend((!entries.is_empty()).then(|| (map.into(), entries.into())));
+        Some(())
+    }
+}
+
+impl Change {
+    pub fn key(&self) -> String {
+        self.to_string()
+    }
+
+    /// Judged by the object alone, so that a replay which was cut short can simply begin again.
+    pub fn replay(&self, cloud: &Value) -> Replay {
+        let (now, is_new) = (self.field.get(cloud), cloud["metadata"]["uid"] != self.uid);
+        // A driver is replaced in two writes, and is absent between them.
+        let has_room = now.is_null() && (is_new || matches!(self.field, Field::Driver(_)));
+        if *now == self.value || (self.base == self.value && !has_room) {
+            Replay::Needless
+        } else if *now == self.base || has_room {
+            Replay::Due
+        } else {
+            Replay::Conflict
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, name) = match &self.field {
+            Field::Annotation(key) => ("annotation", key),
+            Field::Label(key) => ("label", key),
+            Field::Driver(name) => ("driver", name),
+        };
+        write!(f, "the {:?}'s {what} {name:?}", self.object)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Replay::{Conflict, Due, Needless};
+    use super::*;
+
+    #[test]
+    fn a_change_is_due_only_where_the_cloud_has_left_its_field_alone() {
+        // What the cloud had, what kubelet wrote, and what the cloud has now, in which object.
+        for (base, value, now, uid, expected) in [
+            (None, Some("b"), None, "same", Due),
+            (Some("a"), Some("b"), Some("a"), "same", Due),
+            (Some("a"), None, Some("a"), "same", Due),
+            (Some("a"), Some("b"), Some("b"), "same", Needless),
+            (Some("a"), Some("b"), Some("c"), "same", Conflict),
+            (Some("a"), Some("b"), None, "same", Conflict),
+            (Some("a"), None, Some("c"), "same", Conflict),
+            (Some("a"), Some("b"), None, "new", Due),
+            (Some("a"), Some("a"), None, "new", Due),
+            (Some("a"), Some("a"), None, "same", Needless),
+            (Some("a"), Some("a"), Some("c"), "same", Needless),
+        ] {
+            let change = Change {
+                object: Owned::Node,
+                uid: "same".into(),
+                field: Field::Label("key".into()),
+                base: base.into(),
+                value: value.into(),
+            };
+            let cloud = json!({"metadata": {"uid": uid, "labels": {"key": now}}});
+            assert_eq!(change.replay(&cloud), expected, "{change:?} {cloud}");
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Brings the journal to the cloud: the registration, then the Node, then the CSINode, which is
+//! kubelet's own order. Each step starts from a fresh get, so it can be cut short anywhere.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Method, StatusCode};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::change::Replay;
+use super::{Change, Entry, Field, Journal, Owned, changes_in};
+use crate::api::media_type::JSON;
+use crate::api::protobuf::{PROTOBUF, wire};
+use crate::api::request::Target;
+use crate::api::status;
+use crate::cache::{Cache, pins};
+use crate::node::MERGE_PATCH;
+use crate::telemetry::text::timestamp;
+use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(400);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+enum Failure {
+    /// The link, the server or a concurrent write is in the way.
+    Passing,
+    NotFound,
+    /// With what the server said.
+    Refused(String),
+}
+
+struct Replayer {
+    node: String,
+    upstream: Arc<Upstream>,
+    cache: Arc<Cache>,
+}
+
+pub async fn run(journal: Arc<Journal>, node: String, upstream: Arc<Upstream>, cache: Arc<Cache>) {
+    let (mut link, mut changes) = (upstream.changes(), journal.subscribe());
+    let replayer = Replayer {
+        node,
+        upstream,
+        cache,
+    };
+    let mut backoff = Backoff::new(FIRST_PAUSE);
+    journal.loaded().await;
+    loop {
+        let entries = journal.entries();
+        if entries.is_empty() || !link.borrow_and_update().serves(&Credential::Node) {
+            backoff.reset();
+            tokio::select! {
+                _ = link.changed() => {}
+                _ = changes.changed() => {}
+            }
+        } else if Box::pin(replayer.replay(&entries)).await.is_some() {
+            journal.remove(&entries).await;
+        } else {
+            sleep(backoff.pause(LONGEST_PAUSE)).await;
+        }
+    }
+}
+
+impl Replayer {
+    /// `None` if it must be tried again.
+    async fn replay(&self, entries: &[Entry]) -> Option<()> {
+        let node = match self.registered_node(entries).await {
+            Ok(node) => node,
+            Err(Failure::Passing) => return None,
+            // A Node that is deleted under a running kubelet stays deleted.
+            Err(Failure::NotFound) => return Some(()),
+            Err(Failure::Refused(reason)) => {
+                return self
+                    .warn(
+                        &format!("the Node could not be registered again: {reason}"),
+                        &Value::Null,
+                    )
+                    .await;
+            }
+        };
+        for object in [Owned::Node, Owned::CSINode] {
+            let mut changes = changes_in(entries);
+            changes.retain(|change| change.object == object);
+            match self.write(object, &changes, &node).await {
+                Ok(()) => {}
+                Err(Failure::Passing | Failure::NotFound) => return None,
+                Err(Failure::Refused(reason)) => {
+                    self.warn(
+                        &format!(
+                            "what kubelet wrote to the {object:?} offline was refused: {reason}"
+                        ),
+                        &node,
+                    )
+                    .await?
+                }
+            }
+        }
+        Some(())
+    }
+
+    async fn registered_node(&self, entries: &[Entry]) -> Result<Value, Failure> {
+        let request = entries.iter().find_map(|entry| match entry {
+            Entry::Registration(request) => STANDARD.decode(request).ok(),
+            Entry::Change(_) => None,
+        });
+        match (self.get(Owned::Node).await, request) {
+            (Err(Failure::NotFound), Some(request)) => {
+                let kind = if request.starts_with(wire::MAGIC) {
+                    PROTOBUF
+                } else {
+                    JSON
+                };
+                let mut create =
+                    Outgoing::post(&Owned::Node.resource().path("", ""), request.into());
+                (create.head.headers).insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+                let node = self.send(create).await?;
+                tracing::info!("registered the Node again, which was deleted during the outage");
+                Ok(node)
+            }
+            (found, _) => found,
+        }
+    }
+
+    async fn write(&self, object: Owned, changes: &[Change], node: &Value) -> Result<(), Failure> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let cloud = match object {
+            Owned::Node => node.clone(),
+            Owned::CSINode => self.csi_node(node).await?,
+        };
+        let mut due = Vec::new();
+        for change in changes {
+            match change.replay(&cloud) {
+                Replay::Needless => {}
+                Replay::Due => due.push(change),
+                Replay::Conflict => {
+                    let message = format!(
+                        "{change} was changed both offline and in the cloud, and the cloud's value stands"
+                    );
+                    self.warn(&message, node).await.ok_or(Failure::Passing)?;
+                }
+            }
+        }
+        match object {
+            _ if due.is_empty() => {}
+            Owned::Node => self.patch_node(&due, &cloud).await?,
+            Owned::CSINode => self.update_csi_node(&due, cloud).await?,
+        }
+        // The store must have it before the journal lets it go.
+        let target = Target::new(object.resource(), "", &self.node);
+        pins::prefetch(&self.cache, &target, &[StatusCode::OK]).await;
+        match self.upstream.link().serves(&Credential::Node) {
+            true => Ok(()),
+            false => Err(Failure::Passing),
+        }
+    }
+
+    async fn patch_node(&self, changes: &[&Change], node: &Value) -> Result<(), Failure> {
+        let mut metadata = json!({"resourceVersion": node["metadata"]["resourceVersion"]});
+        for Change { field, value, .. } in changes {
+            match field {
+                Field::Annotation(key) => metadata["annotations"][key] = value.clone(),
+                Field::Label(key) => metadata["labels"][key] = value.clone(),
+                Field::Driver(_) => {}
+            }
+        }
+        let patch = json!({"metadata": metadata}).to_string();
+        let request = Outgoing::patch(
+            &(self.path(Owned::Node) + "/status"),
+            MERGE_PATCH,
+            patch.into(),
+        );
+        self.send(request).await.map(drop)
+    }
+
+    /// The server does not let a driver's entry change, so such an entry is removed first.
+    async fn update_csi_node(
+        &self,
+        changes: &[&Change],
+        mut csi_node: Value,
+    ) -> Result<(), Failure> {
+        let is_replaced =
+            |it: &&&Change| it.value.is_object() && it.field.get(&csi_node).is_object();
+        let replaced = Vec::from_iter(changes.iter().filter(is_replaced));
+        for change in &replaced {
+            change.field.set(&mut csi_node, &Value::Null);
+        }
+        if !replaced.is_empty() {
+            csi_node = self.put_csi_node(&csi_node).await?;
+        }
+        for change in changes {
+            change.field.set(&mut csi_node, &change.value);
+        }
+        self.put_csi_node(&csi_node).await.map(drop)
+    }
+
+    async fn put_csi_node(&self, csi_node: &Value) -> Result<Value, Failure> {
+        let mut request = Outgoing::post(&self.path(Owned::CSINode), csi_node.to_string().into());
+        request.head.method = Method::PUT;
+        self.send(request).await
+    }
+
+    /// It is made if it went with the Node.
+    async fn csi_node(&self, node: &Value) -> Result<Value, Failure> {
+        let owner = json!({"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": node["metadata"]["uid"]});
+        let new = json!({"metadata": {"name": self.node, "ownerReferences": [owner]}, "spec": {}});
+        let create = Outgoing::post(
+            &Owned::CSINode.resource().path("", ""),
+            new.to_string().into(),
+        );
+        match self.get(Owned::CSINode).await {
+            Err(Failure::NotFound) => self.send(create).await,
+            found => found,
+        }
+    }
+
+    /// Says that a write is lost. The Event's name follows from its text, so that it is made only once.
+    async fn warn(&self, message: &str, node: &Value) -> Option<()> {
+        tracing::warn!("{message}");
+        let now = timestamp(self.upstream.best_time());
+        let event = json!({
+            "metadata": {"name": format!("{:.240}.{:08x}", self.node, crc32fast::hash(message.as_bytes()))},
+            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": node["metadata"]["uid"]},
+            "type": "Warning", "reason": "OfflineWriteDropped", "message": message, "count": 1,
+            "source": {"component": "holdfast", "host": self.node}, "firstTimestamp": now, "lastTimestamp": now,
+        });
+        let request = Outgoing::post(
+            "/api/v1/namespaces/default/events",
+            event.to_string().into(),
+        );
+        let reply = self.upstream.fetch(&Credential::Node, request).await.ok()?;
+        (!status::is_no_answer(reply.status())).then_some(())
+    }
+
+    fn path(&self, object: Owned) -> String {
+        object.resource().path("", &self.node)
+    }
+
+    async fn get(&self, object: Owned) -> Result<Value, Failure> {
+        self.send(Outgoing::get(&self.path(object), JSON)).await
+    }
+
+    async fn send(&self, request: Outgoing) -> Result<Value, Failure> {
+        let reply = self.upstream.fetch(&Credential::Node, request).await;
+        let reply = reply.or(Err(Failure::Passing))?;
+        Err(match reply.status() {
+            code if code.is_success() => {
+                return serde_json::from_slice(reply.body()).or(Err(Failure::Passing));
+            }
+            StatusCode::NOT_FOUND => Failure::NotFound,
+            StatusCode::CONFLICT | StatusCode::UNAUTHORIZED => Failure::Passing,
+            // A server that has just started forbids falsely.
+            StatusCode::FORBIDDEN if self.upstream.recheck_readiness().is_zero() => {
+                Failure::Passing
+            }
+            code if status::is_no_answer(code) => Failure::Passing,
+            _ => Failure::Refused(status::message(&reply)),
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! Which of kubelet's writes the journal may take: only what the server would let a node write. Pure.
+
+use serde_json::Value;
+
+use crate::node::Field;
+
+/// The labels under Kubernetes' own domains that NodeRestriction lets a node set.
+const KUBELET_LABELS: [&str; 10] = [
+    "kubernetes.io/hostname",
+    "kubernetes.io/os",
+    "kubernetes.io/arch",
+    "beta.kubernetes.io/os",
+    "beta.kubernetes.io/arch",
+    "beta.kubernetes.io/instance-type",
+    "topology.kubernetes.io/zone",
+    "topology.kubernetes.io/region",
+    "failure-domain.beta.kubernetes.io/zone",
+    "failure-domain.beta.kubernetes.io/region",
+];
+const KUBELET_DOMAINS: [&str; 2] = ["kubelet.kubernetes.io", "node.kubernetes.io"];
+const RESTRICTED_DOMAINS: [&str; 2] = ["kubernetes.io", "k8s.io"];
+
+pub fn is_allowed(shown: &Value, wanted: &Value) -> bool {
+    let fields = [shown, wanted].map(Field::all_of).concat().into_iter();
+    let mut changed = fields.filter(|field| field.get(shown) != field.get(wanted));
+    changed.all(|field| {
+        let value = field.get(wanted);
+        match &field {
+            Field::Label(key) if !is_kubelet_label(key) => false,
+            _ if value.is_null() => true,
+            Field::Annotation(_) | Field::Label(_) => value.is_string(),
+            Field::Driver(_) => value["nodeID"].as_str().is_some_and(|id| !id.is_empty()),
+        }
+    })
+}
+
+fn is_kubelet_label(key: &str) -> bool {
+    let domain = key.split_once('/').map_or("", |(domain, _)| domain);
+    let is_under = |parent: &&str| {
+        (domain.strip_suffix(parent)).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    };
+    !RESTRICTED_DOMAINS.iter().any(is_under)
+        || KUBELET_DOMAINS.iter().any(is_under)
+        || KUBELET_LABELS.contains(&key)
+}
