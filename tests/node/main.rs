@@ -13,6 +13,8 @@ mod admin;
 mod autonomy;
 mod bad_disk;
 mod commands;
+mod csi;
+mod csi_driver;
 mod identity;
 mod installed;
 mod interface;

@@ -16,6 +16,7 @@ use crate::harness::wait::{PATIENCE, eventually, throughout};
 const SERVICES_RETURN: Duration = Duration::from_secs(30);
 const POD_LISTENER: &str = "169.254.2.1:10268";
 const SERVER_IP: &str = "10.96.0.81";
+const FAR_POD: &str = "10.244.9.8";
 const KUBE_PROXY: &str = "pod -n kube-system -l k8s-app=kube-proxy";
 const ENDPOINT: &str = "echo $KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT";
 
@@ -30,6 +31,11 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     lab.await_condition("pod/once", "Ready", "True");
     assert_the_first_certificate_is_enough(&lab);
     assert_one_watch_each(&lab, audited);
+    lab.apply("node/manifests/beyond-the-cut.yaml");
+    eventually("the client may scrape kubelet", || reviews_pass(&lab));
+    eventually("kube-proxy uses the far pod", || {
+        rules(&lab).contains(FAR_POD)
+    });
     let before = addresses(&lab);
 
     lab.run(&["cut"]);
@@ -41,6 +47,11 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     assert!(before.iter().all(|old| !after.contains(old)), "{after:?}");
     assert_clients_keep_to_their_own(&lab);
     assert_the_cluster_ip_leads_to_the_agent(&lab);
+    eventually("reviews are answered", || reviews_pass(&lab));
+    eventually("kube-proxy uses only the local pod", || {
+        let rules = rules(&lab);
+        rules.contains(&format!("default/spread -> {}", after[0])) && !rules.contains(FAR_POD)
+    });
     let never_read = read(&lab, "client", "kube-root-ca.crt").unwrap_err();
     assert!(never_read.contains("(ServiceUnavailable)"), "{never_read}");
     assert_eq!(cloud_endpoints(&lab), before[..1]);
@@ -50,6 +61,7 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     eventually("the cloud has the server's new address", || {
         cloud_endpoints(&lab) == after[..1]
     });
+    eventually("the far pod is back", || rules(&lab).contains(FAR_POD));
     eventually("the cloud has the one-off pod finished", || {
         lab.kubectl("get pod once -o jsonpath={.status.phase}") == "Succeeded"
     });
@@ -180,6 +192,14 @@ fn service_answers(lab: &Lab) -> bool {
 fn read(lab: &Lab, pod: &str, name: &str) -> Result<String, String> {
     let get = format!("kubectl get configmap {name} -o jsonpath={{.data.owner}}");
     lab.exec(pod, &get)
+}
+
+/// kubelet reviews the client's token and rights, and the client its own.
+fn reviews_pass(lab: &Lab) -> bool {
+    let script = "kubectl auth can-i get configmap/client && kubectl --server=https://10.77.0.2:10250 \
+         --insecure-skip-tls-verify --token=$(cat /var/run/secrets/kubernetes.io/serviceaccount/token) get --raw /metrics";
+    lab.exec("client", script)
+        .is_ok_and(|out| out.starts_with("yes") && out.contains("kubelet_running_pods"))
 }
 
 fn by_cluster_ip(lab: &Lab, pod: &str, authority: &str, what: &str) -> Result<String, String> {

@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 pub use change::{Change, Field, Owned};
 
@@ -35,6 +35,7 @@ enum Entry {
 pub struct Journal {
     stored: Arc<PersistentMap<Entry>>,
     changes: watch::Sender<Arc<Vec<Change>>>,
+    added: Notify,
 }
 
 impl Journal {
@@ -47,6 +48,7 @@ impl Journal {
         let journal = Arc::new(Self {
             stored: PersistentMap::start(store, Tier::Boot, "journal"),
             changes: watch::Sender::default(),
+            added: Notify::new(),
         });
         tokio::spawn(replay::run(journal.clone(), node.into(), upstream, cache));
         journal
@@ -86,7 +88,9 @@ impl Journal {
     /// Takes in a registration. The Node and CSINode that are shown have what kubelet's CSI drivers
     /// wrote, which a Node that is made anew would lack.
     pub async fn register(&self, request: &[u8], node: &Value, csi_node: &Value) -> Option<()> {
-        let registration = Entry::Registration(STANDARD.encode(request));
+        // The first will do, and a kubelet that keeps restarting must not wear the flash.
+        let first = self.stored.read(|all| all.get(REGISTRATION).cloned());
+        let registration = first.unwrap_or_else(|| Entry::Registration(STANDARD.encode(request)));
         let mut entries = vec![(REGISTRATION.into(), registration)];
         let mut keep = |object, field: Field, shown: &Value| {
             if !field.get(shown).is_null() {
@@ -138,6 +142,7 @@ impl Journal {
             }
         }
         self.publish();
+        self.added.notify_one();
         self.stored.commit_exempt().await;
         Some(())
     }

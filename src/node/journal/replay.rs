@@ -40,7 +40,7 @@ struct Replayer {
 }
 
 pub async fn run(journal: Arc<Journal>, node: String, upstream: Arc<Upstream>, cache: Arc<Cache>) {
-    let (mut link, mut changes) = (upstream.changes(), journal.subscribe());
+    let mut link = upstream.changes();
     let replayer = Replayer {
         node,
         upstream,
@@ -54,7 +54,7 @@ pub async fn run(journal: Arc<Journal>, node: String, upstream: Arc<Upstream>, c
             backoff.reset();
             tokio::select! {
                 _ = link.changed() => {}
-                _ = changes.changed() => {}
+                () = journal.added.notified() => {}
             }
         } else if Box::pin(replayer.replay(&entries)).await.is_some() {
             journal.remove(&entries).await;
