@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use super::Inputs;
 use super::slices::local_pod_uids;
-use crate::api::object::{items, service_of_slice};
+use crate::api::object::service_of_slice;
 use crate::api::path::Resource;
+use crate::api::pod::has_ended;
 use crate::api::pod::{Reachability, of_family};
-use crate::api::pod::{has_ended, holds};
 use crate::node::Statuses;
 use crate::node::{Owned, journal};
 

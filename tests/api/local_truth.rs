@@ -10,7 +10,7 @@ use crate::harness::scratch;
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
 use crate::operator::{self, DURATION, annotate, await_condition};
-use crate::services::{add_service, add_slice, addresses, prepare, reader, slices_of};
+use crate::services::{SERVICES, add_service, add_slice, addresses, prepare, reader, slices_of};
 
 fn kubelet(site: &Site) -> Client {
     site.local.with("user-agent", "kubelet/v1.34.3")
@@ -283,6 +283,7 @@ fn a_pod_that_first_starts_offline_becomes_an_endpoint_until_the_cloud_has_heard
     let placeholder = add_selecting_service(&site, "web", json!({}), json!({}));
     let (proxy, path) = (reader(&site, "kube-proxy"), slices_of(&site));
     proxy.watch(&path, "").expect("ADDED", "web");
+    proxy.get(SERVICES).ok();
     site.reboot_offline();
     let mut watch = proxy.watch(&path, "");
     assert_eq!(watch.expect("ADDED", "web"), placeholder);
@@ -319,6 +320,7 @@ fn offline_a_service_with_a_ready_pod_here_has_no_endpoints_elsewhere_unless_it_
     add_selecting_service(&site, "web", json!({}), far("10.0.1.5"));
     add_managed_slice(&site, "web-more", "web", far("10.0.1.6"));
     let (ingress, path) = (reader(&site, "traefik"), slices_of(&site));
+    ingress.get(SERVICES).ok();
     let mut watch = ingress.watch(&path, "");
     let names = ["headless", "web", "web-more"];
     let cloud = names.map(|name| watch.expect("ADDED", name));

@@ -19,7 +19,11 @@ fn a_driver_that_left_cleanly_registers_offline_and_the_cloud_hears_of_it() {
     let driver = CsiDriver::start(&lab);
     eventually("the driver registers", || is_registered(&lab));
     lab.apply("node/manifests/csi-volume.yaml");
-    let attachment = || lab.kubectl("get volumeattachments -o name");
+    let attachment = || {
+        lab.kubectl("get volumeattachments -o name")
+            .trim()
+            .to_owned()
+    };
     eventually("the volume is to be attached", || !attachment().is_empty());
     lab.kubectl(&format!(
         r#"patch {} --subresource=status -p {{"status":{{"attached":true}}}}"#,

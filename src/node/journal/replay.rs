@@ -13,9 +13,9 @@ use tokio::time::sleep;
 
 use super::change::Replay;
 use super::{Change, Entry, Field, Journal, Owned, changes_in};
-use crate::api::media_type::JSON;
+use crate::api::JSON;
+use crate::api::path::Target;
 use crate::api::protobuf::{PROTOBUF, wire};
-use crate::api::request::Target;
 use crate::api::status;
 use crate::cache::{Cache, pins};
 use crate::node::MERGE_PATCH;
