@@ -68,7 +68,7 @@ false\t''"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l hub-cert-organizations -d 'Further groups to ask for in the agent\'s own certificate, separated by commas' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l namespace -d 'Where the ConfigMap yurt-hub-cfg is' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l disk-cache-path -d 'yurthub\'s cache, to start from [default: /etc/kubernetes/cache/ under the name yurthub, else none]' -r -F
-complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, where an import finds the pods\' tokens' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, which has its pods\' directories' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l pod-manifest-path -d 'kubelet\'s directory of static pods, in which an OTA upgrade replaces a manifest' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c holdfast -n "__fish_holdfast_needs_command" -s V -l version -d 'Print version'

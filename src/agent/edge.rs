@@ -1,5 +1,6 @@
 //! Builds the parts of an edge node, and gives each what it uses.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -19,6 +20,7 @@ use crate::writes::Writes;
 
 pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
+    pub kubelet_root: PathBuf,
     pub render: render::Settings,
     pub import: Option<import::Settings>,
 }
@@ -39,7 +41,14 @@ pub fn start(
         upstream.clone(),
         auth.clone(),
     );
-    let model = Node::start(node, &store, &upstream, &auth, &cache);
+    let model = Node::start(
+        node,
+        settings.kubelet_root,
+        &store,
+        &upstream,
+        &auth,
+        &cache,
+    );
     let renderer = Renderer::start(model.clone(), settings.render, cache.clone(), listener);
     let import = Import {
         node: node.into(),

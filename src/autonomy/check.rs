@@ -159,8 +159,14 @@ impl Verdict {
             add("imagePullPolicy", problem, fix, true);
         }
         if !pod.devices.is_empty() {
+            let risk = match pod.is_replaceable {
+                true => {
+                    "starts late if it comes up before the plugin, or not at all if the cloud last heard that the devices were gone"
+                }
+                false => "kubelet rejects such a pod for good if it comes up before the plugin",
+            };
             let problem = format!(
-                "it uses a device plugin ({}), and kubelet rejects such a pod for good if it comes up before the plugin",
+                "it uses a device plugin ({}), and {risk}",
                 pod.devices.join(", ")
             );
             let fix = "try an offline reboot, or mount the device with hostPath";

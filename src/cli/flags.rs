@@ -214,6 +214,7 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
+                kubelet_root: self.yurthub.kubelet_root_dir.clone(),
                 render: self.filters.settings(namespace, in_cloud),
                 also_shared: self.filters.also_shared(),
                 // yurthub keeps no cache in cloud mode, so one that is there is stale.

@@ -8,11 +8,14 @@ mod pod;
 mod pods;
 mod prefetch;
 mod reference;
+mod replacement;
 mod statuses;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use replacement::Replacements;
 
 pub use cow_map::CowMap;
 pub use graph::ReadBack;
@@ -37,12 +40,14 @@ pub struct Node {
     pub graph: Arc<Mutex<Graph>>,
     pub statuses: Arc<LocalStatuses>,
     pub journal: Arc<Journal>,
+    pub replacements: Arc<Replacements>,
     pub bypass: Arc<Bypass>,
 }
 
 impl Node {
     pub fn start(
         name: &str,
+        kubelet_root: PathBuf,
         store: &Store,
         upstream: &Arc<Upstream>,
         auth: &Arc<Auth>,
@@ -50,9 +55,11 @@ impl Node {
     ) -> Arc<Self> {
         let graph = Arc::<Mutex<Graph>>::default();
         let pods = Pods::start(name, cache.clone(), graph.clone());
+        let statuses = LocalStatuses::start(store, upstream.clone(), pods.clone());
         let node = Arc::new(Self {
             name: name.into(),
-            statuses: LocalStatuses::start(store, upstream.clone(), pods.clone()),
+            replacements: Replacements::new(pods.clone(), statuses.clone(), kubelet_root),
+            statuses,
             journal: Journal::start(name, store, upstream.clone(), cache.clone()),
             bypass: Arc::new(Bypass::start(store, pods.clone())),
             pods,

@@ -22,6 +22,8 @@ pub struct Pod {
     pub user: String,
     pub has_ended: bool,
     pub is_terminating: bool,
+    /// A controller would replace it if it ended, and it may run again under its own UID.
+    pub is_replaceable: bool,
     /// When its containers last started, in seconds since 1970.
     pub starts: Vec<u64>,
     /// See [`token_holders`].
@@ -59,6 +61,7 @@ struct Metadata {
     name: String,
     uid: String,
     deletion_timestamp: Option<String>,
+    owner_references: Option<Vec<Value>>,
     labels: Option<Value>,
     annotations: Option<Value>,
 }
@@ -80,6 +83,15 @@ impl Pod {
         let account = spec["serviceAccountName"].as_str().unwrap_or("default");
         let starts = |container| ["running", "terminated"].map(|state| started(container, state));
         let is_pulled = |container: &&Value| container["imagePullPolicy"] == "Always";
+        // A static pod's mirror belongs to the Node.
+        let is_controller = |owner: &Value| owner["controller"] == true && owner["kind"] != "Node";
+        let is_replaceable = metadata
+            .owner_references
+            .iter()
+            .flatten()
+            .any(is_controller)
+            && spec["restartPolicy"] == "Always"
+            && spec["activeDeadlineSeconds"].is_null();
         let mut pod = Self {
             key: object::key(&metadata.namespace, &metadata.name),
             uid: metadata.uid,
@@ -87,6 +99,7 @@ impl Pod {
             user: account_user(&metadata.namespace, account),
             has_ended: has_ended(status),
             is_terminating: metadata.deletion_timestamp.is_some(),
+            is_replaceable,
             starts: container_statuses(status)
                 .flat_map(starts)
                 .flatten()

@@ -72,6 +72,8 @@ fn ran_to_its_end(pod: &Value) -> bool {
 pub struct Statuses {
     pub by_key: CowMap<LocalStatus>,
     pub by_uid: CowMap<LocalStatus>,
+    /// The UIDs of the pods that kubelet is not shown, by their keys.
+    pub hidden: CowMap<String>,
     /// Then the cloud has the word on pods again. Their endpoints stay corrected until it has heard.
     pub online: bool,
     /// No API server can be reached, and so probably no other node.
@@ -137,6 +139,10 @@ impl LocalStatuses {
         if let Some(due) = self.due.lock().get_mut(key) {
             *due = (*due).min(Instant::now() + HEARD_TIME);
         }
+    }
+
+    pub(super) fn hide(&self, key: &str, uid: Option<String>) {
+        (self.current).send_modify(|current| Arc::make_mut(current).hidden.set(key, uid));
     }
 
     /// For when the pods that they were laid over are gone from the store.

@@ -16,7 +16,7 @@ pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
     let has_statuses = !inputs.statuses.by_key.is_empty();
     match Owned::of(resource) {
         Some(object) => inputs.journal.iter().any(|change| change.object == object),
-        None if resource.is("", "pods") => has_statuses,
+        None if resource.is("", "pods") => has_statuses || !inputs.statuses.hidden.is_empty(),
         None => {
             *resource == Resource::slices()
                 && (has_statuses || !inputs.facts.backends.by_service.is_empty())
@@ -32,12 +32,16 @@ pub fn concerns(inputs: &Inputs, resource: &Resource, key: &str, json: &[u8]) ->
     applies_to(inputs, resource)
         && match &*resource.plural {
             "nodes" | "csinodes" => key == facts.node,
-            "pods" => statuses.by_key.get(key).is_some(),
+            "pods" => statuses.by_key.get(key).is_some() || statuses.hidden.get(key).is_some(),
             _ => {
                 local_pod_uids(&facts.node, json).iter().any(has_status)
                     || service_of_slice(key, json).is_some_and(has_backends)
             }
         }
+}
+
+pub fn is_hidden_from_kubelet(inputs: &Inputs, key: &str, pod: &Value) -> bool {
+    (inputs.statuses.hidden.get(key)).is_some_and(|uid| pod["metadata"]["uid"] == *uid)
 }
 
 /// kubelet gets the cloud's copy, so that it keeps sending its whole difference from that.

@@ -123,6 +123,7 @@ impl ClientState {
         let mut keys = Vec::new();
         if resource.is("", "pods") {
             keys = old.statuses.by_key.diff(&now.statuses.by_key);
+            keys.extend(old.statuses.hidden.diff(&now.statuses.hidden));
             if old.statuses.online != now.statuses.online {
                 keys.extend(now.statuses.by_key.diff(&CowMap::default()));
             }

@@ -143,6 +143,9 @@ impl Transform {
         };
         let mut shown = stored.clone();
         match &*self.resource.plural {
+            "pods" if self.kubelet && overlay::is_hidden_from_kubelet(inputs, key, &shown) => {
+                return None;
+            }
             "pods" => overlay::correct_pod(inputs, key, &mut shown, self.kubelet),
             "endpointslices" => overlay::correct_slice(inputs, key, json, &mut shown),
             _ => overlay::correct_owned(inputs, &self.resource, &mut shown),

@@ -267,6 +267,7 @@ impl Writes {
         let status = LocalStatus::of(&pod);
         if status.finished || finished.is_none() {
             self.node.statuses.set(&request.key(), status).await;
+            self.node.replacements.reported(&request.key()).await;
         }
         Some(stored)
     }

@@ -349,3 +349,47 @@ fn offline_a_service_with_a_ready_pod_here_has_no_endpoints_elsewhere_unless_it_
     }
     assert_eq!(names.map(|name| watch.expect("MODIFIED", name)), cloud);
 }
+
+#[test]
+fn only_a_pod_that_a_controller_would_replace_is_shown_to_kubelet_afresh() {
+    let site = Site::stock();
+    let pods = [
+        ("bare", None, json!({})),
+        ("job", Some("Job"), json!({"restartPolicy": "OnFailure"})),
+        (
+            "limited",
+            Some("ReplicaSet"),
+            json!({"activeDeadlineSeconds": 3600}),
+        ),
+        ("running", Some("ReplicaSet"), json!({})),
+        ("web", Some("ReplicaSet"), json!({})),
+    ];
+    for (name, kind, spec) in &pods {
+        add_running_pod(&site, name, spec.clone());
+        let owner = kind.map(|kind| json!({"apiVersion": "holdfast.test/v1", "kind": kind, "name": "a", "uid": "a", "controller": true}));
+        let owned = json!({"metadata": {"ownerReferences": Vec::from_iter(owner)}});
+        site.admin
+            .patch(&site.path(&format!("pods/{name}")), &owned)
+            .ok();
+    }
+    let kubelet = kubelet(&site);
+    let list = kubelet.get(&site.pods()).ok();
+    let mut watch = kubelet.watch(&site.pods(), &after(&list));
+    site.cut();
+    for (name, ..) in &pods {
+        report(
+            &kubelet,
+            &site,
+            name,
+            json!({"phase": "Failed", "message": "Pod was rejected: no devices"}),
+        );
+    }
+    // As when kubelet has restarted meanwhile.
+    report(&kubelet, &site, "running", moved("True"));
+
+    let hidden = watch.expect("DELETED", "web");
+    assert_eq!(items(&kubelet.get(&site.pods()).ok()), &items(&list)[..4]);
+    assert_eq!(items(&site.local.get(&site.pods()).ok()).len(), 5);
+    assert_eq!(watch.expect("ADDED", "web"), hidden);
+    assert_eq!(hidden["status"]["phase"], "Running");
+}

@@ -4,12 +4,11 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
-use hyper::{HeaderMap, Response};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Runtime;
 
+use crate::grpc::{self, field, message};
 use crate::harness::lab::Lab;
 
 pub const NAME: &str = "disk.test";
@@ -32,10 +31,10 @@ impl CsiDriver {
             fs::create_dir_all(socket.parent().unwrap()).unwrap();
             runtime.block_on(async { UnixListener::bind(socket).unwrap() })
         });
-        runtime.spawn(async move {
-loop {
+        let answer = move |method: &str, request: &[u8]| answer(method, request, &lib);
+        runtime.spawn(async move { loop {
 tokio::select! {
-                    Ok((stream, _)) = endpoint.accept() => drop(tokio::spawn(serve(stream, lib.clone()))),
+                    Ok((stream, _)) = endpoint.accept() => drop(tokio::spawn(grpc::serve(stream, answer.clone()))),
                     Ok((stream, _)) = registration.accept() => drop(tokio::spawn(register(stream))),
                 }
 }
@@ -106,30 +105,8 @@ async fn register(mut stream: UnixStream) -> io::Result<()> {
     }
 }
 
-async fn serve(stream: UnixStream, lib: PathBuf) -> Result<(), h2::Error> {
-    let mut connection = h2::server::handshake(stream).await?;
-    while let Some((mut request, mut respond)) = connection.accept().await.transpose()? {
-        let lib = lib.clone();
-        tokio::spawn(async move {
-            let mut asked = Vec::new();
-            while let Some(data) = request.body_mut().data().await {
-                asked.extend(data?);
-            }
-            let reply = answer(request.uri().path(), &asked[5..], &lib);
-            let head = Response::builder().header("content-type", "application/grpc");
-            let mut body = respond.send_response(head.body(()).unwrap(), false)?;
-            body.send_data(Bytes::from(message(&reply)), false)?;
-            body.send_trailers(HeaderMap::from_iter([(
-                "grpc-status".parse().unwrap(),
-                0.into(),
-            )]))
-        });
-    }
-    Ok(())
-}
-
 fn answer(method: &str, request: &[u8], lib: &Path) -> Vec<u8> {
-    match method.rsplit('/').next().unwrap() {
+    match method {
         "NodeGetInfo" => {
             let segment = [field(1, "disk.test/zone"), field(2, "a")].concat();
             [field(1, "the-box"), field(3, field(1, segment))].concat()
@@ -147,14 +124,4 @@ fn answer(method: &str, request: &[u8], lib: &Path) -> Vec<u8> {
         }
         _ => Vec::new(),
     }
-}
-
-fn message(protobuf: &[u8]) -> Vec<u8> {
-    [&[0], &(protobuf.len() as u32).to_be_bytes()[..], protobuf].concat()
-}
-
-/// A length-delimited protobuf field of under 128 bytes.
-fn field(number: u8, value: impl AsRef<[u8]>) -> Vec<u8> {
-    let value = value.as_ref();
-    [&[number << 3 | 2, value.len() as u8], value].concat()
 }

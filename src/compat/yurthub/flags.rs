@@ -46,9 +46,9 @@ pub struct YurthubFlags {
     /// yurthub's cache, to start from [default: /etc/kubernetes/cache/ under the name yurthub, else none]
     #[arg(long, value_name = "DIR", value_parser = optional_path)]
     disk_cache_path: Option<PathBuf>,
-    /// kubelet's --root-dir, where an import finds the pods' tokens
+    /// kubelet's --root-dir, which has its pods' directories
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
-    kubelet_root_dir: PathBuf,
+    pub kubelet_root_dir: PathBuf,
 }
 
 impl YurthubFlags {

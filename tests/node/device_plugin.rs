@@ -1,0 +1,45 @@
+//! A device plugin with one camera, which speaks kubelet's protocol over gRPC.
+
+use tokio::net::UnixListener;
+use tokio::runtime::Runtime;
+
+use crate::grpc::{self, field};
+use crate::harness::lab::Lab;
+use crate::harness::wait::eventually;
+
+const SOCKET: &str = "camera.sock";
+
+/// It runs until the result is dropped. kubelet must be running, since it deletes all sockets at its start.
+pub fn start(lab: &Lab) -> Runtime {
+    let runtime = Runtime::new().unwrap();
+    let directory = lab.dir.join("node/lib/kubelet/device-plugins");
+    let listener = runtime.block_on(async { UnixListener::bind(directory.join(SOCKET)).unwrap() });
+    runtime.spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(grpc::serve(stream, answer));
+        }
+    });
+    let request = [
+        field(1, "v1beta1"),
+        field(2, SOCKET),
+        field(3, "devices.test/camera"),
+    ]
+    .concat();
+    let kubelet = directory.join("kubelet.sock");
+    eventually("the plugin registers", || {
+        let call = grpc::call(&kubelet, "/v1beta1.Registration/Register", &request);
+        runtime.block_on(call).is_some()
+    });
+    runtime
+}
+
+fn answer(method: &str, _request: &[u8]) -> Vec<u8> {
+    match method {
+        "ListAndWatch" => field(1, [field(1, "front"), field(2, "Healthy")].concat()),
+        "Allocate" => field(
+            1,
+            field(1, [field(1, "CAMERA"), field(2, "front")].concat()),
+        ),
+        _ => Vec::new(),
+    }
+}
