@@ -5,8 +5,7 @@ use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::body::BodyError;
-use super::body::Reply;
+use super::body::{BodyError, Reply};
 use super::object::mentions;
 use super::{JSON, Version};
 

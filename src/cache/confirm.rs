@@ -5,12 +5,11 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::ListWatch;
 use super::entry::{self, CacheEntry};
 use super::failure::Failure;
 use super::index::Subset;
 use super::view::{Content, Phase, Progress, SyncRequest, SyncResult};
-use super::{catch_up, errors, reflector};
+use super::{ListWatch, catch_up, errors, reflector};
 use crate::store::Durability;
 use crate::upstream::{ANSWER_TIMEOUT, Credential, UpstreamError};
 

@@ -3,11 +3,10 @@
 use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::ListWatch;
 use super::entry::{self, CacheEntry};
 use super::failure::{Failure, Refusal, is_kept_refusal, is_no_answer, wait_in_status};
 use super::view::{SyncResult, View};
-use super::{Cache, quota};
+use super::{Cache, ListWatch, quota};
 
 /// Does to a view what a failure calls for, and says what that means for its clients.
 pub(super) fn handle(target: ListWatch, failure: Failure, watching: bool) -> SyncResult {

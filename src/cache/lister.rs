@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ListWatch;
 use super::key::ViewKey;
 use super::view::{Content, State, View};
-use super::{Cache, NotStored, Step, Unconfirmed, Want, Watcher, confirm};
+use super::{Cache, ListWatch, NotStored, Step, Unconfirmed, Want, Watcher, confirm};
 use crate::api::Version;
 use crate::api::path::Resource;
 use crate::api::request::Selection;

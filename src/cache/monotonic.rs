@@ -8,13 +8,12 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use tokio::time::{Instant, timeout};
 
-use super::ListWatch;
 use super::change::{Change, NewState};
 use super::entry::{self, CacheEntry};
 use super::key::{RecordKey, Role, ViewKey};
 use super::record::Answer;
 use super::view::{Phase, State, SyncRequest, View};
-use super::{Cache, get, reflector, refresh, sharing, write};
+use super::{Cache, ListWatch, get, reflector, refresh, sharing, write};
 use crate::api::Version;
 use crate::api::object::{self, Object};
 use crate::api::selector::Selector;

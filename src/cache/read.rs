@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ListWatch;
 use super::confirm::{self, Unconfirmed, Want};
 use super::entry::{self, CacheEntry};
 use super::failure::Failure;
@@ -11,7 +10,7 @@ use super::index::{Candidates, Subset};
 use super::key::ViewKey;
 use super::quota::pods;
 use super::view::{Content, Page, View};
-use super::{Cache, Watcher, monotonic, recall, reflector, sharing, wider};
+use super::{Cache, ListWatch, Watcher, monotonic, recall, reflector, sharing, wider};
 use crate::api::Version;
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;

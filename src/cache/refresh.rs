@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use tokio::time::sleep_until;
 
-use super::ListWatch;
 use super::confirm::{self, Want};
 use super::entry::{self, CacheEntry};
 use super::view::{Phase, SEEDED, SyncRequest, View};
-use super::{Cache, get, rights};
+use super::{Cache, ListWatch, get, rights};
 use crate::api::path::Resource;
 use crate::auth::{Caller, Identity};
 use crate::host::next_tick;

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::ListWatch;
 use super::failure::Failure;
 use super::key::Role;
 use super::labels::LabelDigests;
@@ -17,12 +16,11 @@ use super::refresh::{self, is_built_in};
 use super::siblings::Siblings;
 use super::upstream_watch::UpstreamWatch;
 use super::view::{self, Head};
-use super::{entry, monotonic, quota};
+use super::{ListWatch, entry, monotonic, quota};
 use crate::api::Version;
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
-use crate::store::Row;
-use crate::store::{Bucket, Durability, Snapshot, Stage, StoreError, Tier};
+use crate::store::{Bucket, Durability, Row, Snapshot, Stage, StoreError, Tier};
 
 /// The server keeps at least 75 s of events. A list that takes longer collects them as it goes, or
 /// the watch after it would get 410 and the view would be listed for ever.

@@ -6,20 +6,18 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::{sleep, timeout};
 
-use super::ListWatch;
 use super::confirm::{self, Unconfirmed, Want};
 use super::key::{RecordKey, Role, ViewKey, is_secret};
 use super::metadata::EntryMetadata;
 use super::record::{self, Answer, Record};
 use super::view::{self, Head, SEEDED, View};
-use super::{Cache, entry, get};
+use super::{Cache, ListWatch, entry, get};
 use crate::api::list::ListHeader;
 use crate::api::object::split_key;
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::api::{JSON, Version, status};
-use crate::auth::Identity;
-use crate::auth::NODE;
+use crate::auth::{Identity, NODE};
 use crate::store::{Bucket, ClusterIdentity, Durability, Stage, StoreError, Tier};
 use crate::upstream::{Backoff, Credential, Outgoing};
 

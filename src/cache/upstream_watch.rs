@@ -8,8 +8,7 @@ use futures_util::FutureExt;
 use hyper::StatusCode;
 
 use super::ListWatch;
-use super::client::{Request, SEAT_TIME};
-use super::client::{Seat, Seats};
+use super::client::{Request, SEAT_TIME, Seat, Seats};
 use super::failure::Failure;
 use crate::api::body::{BodyError, Content, HUGE_OBJECT_BYTES};
 use crate::api::watch::{Event, EventType, Lines};

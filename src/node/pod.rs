@@ -5,8 +5,7 @@ use serde_json::Value;
 
 use super::{Reference, reference};
 use crate::api::object::{self, items};
-use crate::api::pod::Reachability;
-use crate::api::pod::{container_statuses, containers, has_ended, started};
+use crate::api::pod::{Reachability, container_statuses, containers, has_ended, started};
 use crate::auth::account_user;
 
 const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

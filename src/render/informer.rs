@@ -14,8 +14,7 @@ use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::cache::{Cache, Delta, Lister, lister};
-use crate::node::Node;
-use crate::node::Statuses;
+use crate::node::{Node, Statuses};
 use crate::render::filter::{Facts, Filter, Topology};
 
 /// A boot waits no longer for the listener.

@@ -7,10 +7,8 @@ use super::Inputs;
 use super::slices::local_pod_uids;
 use crate::api::object::service_of_slice;
 use crate::api::path::Resource;
-use crate::api::pod::has_ended;
-use crate::api::pod::{Reachability, of_family};
-use crate::node::Statuses;
-use crate::node::{Owned, journal};
+use crate::api::pod::{Reachability, has_ended, of_family};
+use crate::node::{Owned, Statuses, journal};
 
 pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
     let has_statuses = !inputs.statuses.by_key.is_empty();

@@ -8,12 +8,11 @@ use bytes::Bytes;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::{ClientState, Inputs};
-use crate::api::Version;
 use crate::api::body::{Body, BodyError};
 use crate::api::list::ListHeader;
 use crate::api::request::{Start, Watch};
-use crate::api::status;
 use crate::api::watch::{Event, write_bookmark, write_event};
+use crate::api::{Version, status};
 use crate::cache::{Candidates, Content, Listing, Step, Watcher};
 use crate::store::StoreError;
 

@@ -7,12 +7,11 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::{Item, Pager};
-use crate::api::Version;
-use crate::api::body;
 use crate::api::list::{ListHeader, ListMeta};
 use crate::api::media_type::MediaType;
 use crate::api::object::{Object, split_key};
 use crate::api::request::Selection;
+use crate::api::{Version, body};
 use crate::cache::ListWatch;
 use crate::cache::client::Request;
 use crate::cache::failure::Failure;

@@ -11,8 +11,7 @@ use hyper::header::{CONTENT_ENCODING, WARNING};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::ListWatch;
-use super::client::Seat;
-use super::client::{Begun, Request, SEAT_TIME};
+use super::client::{Begun, Request, SEAT_TIME, Seat};
 use super::failure::Failure;
 use crate::api::body::{Content, HUGE_OBJECT_BYTES};
 use crate::api::list::{ListHeader, ListMeta, Splitter};

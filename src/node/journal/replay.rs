@@ -13,10 +13,9 @@ use tokio::time::sleep;
 
 use super::change::Replay;
 use super::{Change, Entry, Field, Journal, Owned, changes_in};
-use crate::api::JSON;
 use crate::api::path::Target;
 use crate::api::protobuf::{PROTOBUF, wire};
-use crate::api::status;
+use crate::api::{JSON, status};
 use crate::cache::{Cache, pins};
 use crate::node::MERGE_PATCH;
 use crate::telemetry::text::timestamp;
