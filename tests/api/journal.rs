@@ -1,8 +1,11 @@
 //! What kubelet writes only once: taken offline, kept through a power cut, and replayed once.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::harness::http::{Client, JSON, PROTOBUF};
+use crate::harness::link::Shape;
 use crate::harness::objects::items;
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
@@ -123,8 +126,8 @@ fn a_power_cut_at_any_point_of_the_replay_loses_nothing() {
             all.iter().filter(is_replay).count()
         };
         let before = replayed(&site);
-        site.link.shape(Some(crate::harness::link::Shape {
-            round_trip: std::time::Duration::from_millis(200),
+        site.link.shape(Some(Shape {
+            round_trip: Duration::from_millis(200),
             bits_per_second: 10_000_000,
         }));
         site.heal();
@@ -137,6 +140,22 @@ fn a_power_cut_at_any_point_of_the_replay_loses_nothing() {
             registered(&site, &site.admin) == expected
         });
     }
+}
+
+#[test]
+fn what_a_replay_has_left_in_the_cloud_is_no_conflict_for_a_later_change() {
+    let site = site_with(Value::Null);
+    site.cut();
+    let expected = register_driver(&site);
+    assert_eq!(patch_node(&site, json!({"labels": {ZONE: "b"}})), 200);
+    // As if the link had gone between the replay's write and its reply.
+    let replayed = json!({"metadata": {"labels": {ZONE: "b"}}});
+    site.admin.patch(&site.node(), &replayed).ok();
+    assert_eq!(patch_node(&site, json!({"labels": {ZONE: "a"}})), 200);
+    site.heal();
+    eventually("the last state is replayed", || {
+        registered(&site, &site.admin) == expected
+    });
 }
 
 #[test]

@@ -8,6 +8,8 @@ use serde_json::Value;
 use crate::api::object::items;
 use crate::api::path::Resource;
 
+const EARLIER_VALUES: usize = 8;
+
 /// The objects that have this node's name, and that only it writes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Owned {
@@ -32,6 +34,8 @@ pub struct Change {
     pub field: Field,
     /// What the cloud had.
     pub base: Value,
+    /// What kubelet last gave it before. A replay that was cut short may have left one in the cloud.
+    pub earlier: Vec<Value>,
     pub value: Value,
 }
 
@@ -115,6 +119,17 @@ impl Field {
 }
 
 impl Change {
+    /// Puts it in the place of an earlier change of the same field.
+    pub fn supersede(&mut self, last: &Self) {
+        self.base = last.base.clone();
+        let older = last.earlier.iter().filter(|value| **value != last.value);
+        let values = [&last.value]
+            .into_iter()
+            .chain(older)
+            .filter(|value| **value != self.value);
+        self.earlier = values.take(EARLIER_VALUES).cloned().collect();
+    }
+
     pub fn key(&self) -> String {
         self.to_string()
     }
@@ -124,10 +139,12 @@ impl Change {
         let (now, is_new) = (self.field.get(cloud), cloud["metadata"]["uid"] != self.uid);
         // A driver is replaced in two writes, and is absent between them.
         let has_room = now.is_null() && (is_new || matches!(self.field, Field::Driver(_)));
-        if *now == self.value || (self.base == self.value && !has_room) {
+        if *now == self.value {
             Replay::Needless
-        } else if *now == self.base || has_room {
+        } else if *now == self.base || has_room || self.earlier.contains(now) {
             Replay::Due
+        } else if self.base == self.value {
+            Replay::Needless
         } else {
             Replay::Conflict
         }
@@ -164,6 +181,8 @@ mod tests {
             (Some("a"), Some("b"), None, "same", Conflict),
             (Some("a"), None, Some("c"), "same", Conflict),
             (Some("a"), Some("b"), None, "new", Due),
+            (Some("a"), Some("b"), Some("earlier"), "same", Due),
+            (Some("a"), Some("a"), Some("earlier"), "same", Due),
             (Some("a"), Some("a"), None, "new", Due),
             (Some("a"), Some("a"), None, "same", Needless),
             (Some("a"), Some("a"), Some("c"), "same", Needless),
@@ -173,6 +192,7 @@ mod tests {
                 uid: "same".into(),
                 field: Field::Label("key".into()),
                 base: base.into(),
+                earlier: vec!["earlier".into()],
                 value: value.into(),
             };
             let cloud = json!({"metadata": {"uid": uid, "labels": {"key": now}}});

@@ -118,17 +118,17 @@ impl Journal {
         shown: &Value,
         wanted: &Value,
     ) -> (String, Entry) {
-        let changes = self.changes.borrow();
-        let earlier = changes
-            .iter()
-            .find(|it| it.object == object && it.field == field);
-        let change = Change {
+        let mut change = Change {
             object,
             uid: shown["metadata"]["uid"].as_str().unwrap_or_default().into(),
-            base: earlier.map_or(field.get(shown), |it| &it.base).clone(),
+            base: field.get(shown).clone(),
+            earlier: Vec::new(),
             value: field.get(wanted).clone(),
             field,
         };
+        if let Some(Entry::Change(last)) = self.stored.read(|all| all.get(&change.key()).cloned()) {
+            change.supersede(&last);
+        }
         (change.key(), Entry::Change(change))
     }
 

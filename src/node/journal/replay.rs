@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use super::change::Replay;
 use super::{Change, Entry, Field, Journal, Owned, changes_in};
+use crate::api::object::Object;
 use crate::api::path::Target;
 use crate::api::protobuf::{PROTOBUF, wire};
 use crate::api::{JSON, status};
@@ -144,21 +145,27 @@ impl Replayer {
                 }
             }
         }
-        match object {
-            _ if due.is_empty() => {}
+        let written = match object {
+            _ if due.is_empty() => cloud,
             Owned::Node => self.patch_node(&due, &cloud).await?,
             Owned::CSINode => self.update_csi_node(&due, cloud).await?,
-        }
-        // The store must have it before the journal lets it go.
-        let target = Target::new(object.resource(), "", &self.node);
-        pins::prefetch(&self.cache, &target, &[StatusCode::OK]).await;
-        match self.upstream.link().serves(&Credential::Node) {
-            true => Ok(()),
-            false => Err(Failure::Passing),
-        }
+        };
+        self.store(object, &written).await.ok_or(Failure::Passing)
     }
 
-    async fn patch_node(&self, changes: &[&Change], node: &Value) -> Result<(), Failure> {
+    /// The store must have the cloud's copy before the journal lets a change go.
+    async fn store(&self, object: Owned, written: &Value) -> Option<()> {
+        let target = Target::new(object.resource(), "", &self.node);
+        pins::prefetch(&self.cache, &target, &[StatusCode::OK]).await;
+        let stored = pins::recall_object(&self.cache, &target).await.ok()??;
+        let written = written["metadata"]["resourceVersion"]
+            .as_str()?
+            .parse()
+            .ok()?;
+        (Object::parse(&stored).ok()?.metadata.version() >= written).then_some(())
+    }
+
+    async fn patch_node(&self, changes: &[&Change], node: &Value) -> Result<Value, Failure> {
         let mut metadata = json!({"resourceVersion": node["metadata"]["resourceVersion"]});
         for Change { field, value, .. } in changes {
             match field {
@@ -173,7 +180,7 @@ impl Replayer {
             MERGE_PATCH,
             patch.into(),
         );
-        self.send(request).await.map(drop)
+        self.send(request).await
     }
 
     /// The server does not let a driver's entry change, so such an entry is removed first.
@@ -181,7 +188,7 @@ impl Replayer {
         &self,
         changes: &[&Change],
         mut csi_node: Value,
-    ) -> Result<(), Failure> {
+    ) -> Result<Value, Failure> {
         let is_replaced =
             |it: &&&Change| it.value.is_object() && it.field.get(&csi_node).is_object();
         let replaced = Vec::from_iter(changes.iter().filter(is_replaced));
@@ -194,7 +201,7 @@ impl Replayer {
         for change in changes {
             change.field.set(&mut csi_node, &change.value);
         }
-        self.put_csi_node(&csi_node).await.map(drop)
+        self.put_csi_node(&csi_node).await
     }
 
     async fn put_csi_node(&self, csi_node: &Value) -> Result<Value, Failure> {
