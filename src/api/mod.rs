@@ -1,6 +1,7 @@
 //! The Kubernetes wire: requests, list and watch streams, `Status`. No I/O of its own.
 
 pub mod body;
+pub mod event;
 pub mod invented;
 pub mod list;
 pub mod media_type;

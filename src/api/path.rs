@@ -32,6 +32,10 @@ impl Resource {
         Self::new("v1", plural)
     }
 
+    pub fn csi_nodes() -> Self {
+        Self::new("storage.k8s.io/v1", "csinodes")
+    }
+
     pub fn nodes() -> Self {
         Self::core("nodes")
     }

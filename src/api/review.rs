@@ -2,13 +2,12 @@
 
 use serde_json::Value;
 
-use super::protobuf::wire::{self, MAGIC, values};
+use super::protobuf::wire::{self, MAGIC, raw_object, values};
 
 /// The one key in a user's `extra` that changes with each token. An authorizer may decide by the others.
 const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
 
-// Field numbers, from the generated.proto of runtime.Unknown and of the reviews' groups.
-const ENVELOPE_RAW: u64 = 2;
+// Field numbers, from the generated.proto of the reviews' groups.
 const REVIEW_SPEC: u64 = 2;
 const SPEC_TOKEN: u64 = 1;
 const SPEC_EXTRA: u64 = 5;
@@ -49,7 +48,7 @@ impl Review {
     }
 
     fn of_protobuf(envelope: &[u8]) -> Option<Self> {
-        let spec = values(values(envelope, ENVELOPE_RAW)?.pop()?, REVIEW_SPEC)?.concat();
+        let spec = values(raw_object(envelope)?, REVIEW_SPEC)?.concat();
         let (mut question, mut rest) = (MAGIC.to_vec(), &spec[..]);
         while !rest.is_empty() {
             let start = rest;

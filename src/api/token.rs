@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::protobuf::wire::{MAGIC, values};
+use super::protobuf::wire::{MAGIC, raw_object, values};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TokenRequest {
@@ -56,8 +56,7 @@ impl TokenRequest {
     }
 }
 
-// Field numbers, from the generated.proto of runtime.Unknown and of authentication.k8s.io/v1.
-const ENVELOPE_RAW: u64 = 2;
+// Field numbers, from the generated.proto of authentication.k8s.io/v1.
 const REQUEST_SPEC: u64 = 2;
 const SPEC_AUDIENCES: u64 = 1;
 const SPEC_BOUND_OBJECT: u64 = 3;
@@ -69,7 +68,7 @@ fn protobuf_spec(envelope: &[u8]) -> Option<Spec> {
     let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).ok();
     // To protobuf, the last string wins and the repeats of a message merge as if joined. Reading
     // it the same way means that we and the API server agree on which token was asked for.
-    let request = values(envelope, ENVELOPE_RAW)?.pop()?;
+    let request = raw_object(envelope)?;
     let spec = values(request, REQUEST_SPEC)?.concat();
     let bound = values(&spec, SPEC_BOUND_OBJECT)?.concat();
     let bound_text = |number| text(values(&bound, number)?.pop().unwrap_or_default());

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::Context;
 use super::condition::Condition;
+use crate::api::event::NodeEvent;
 use crate::api::object::items;
 use crate::api::path::Resource;
 use crate::cache::recall;
@@ -96,14 +97,13 @@ impl NodeObject {
             true => ("Warning", "AutonomyLost", next.message.as_str()),
             false => ("Normal", "AutonomyRestored", restored),
         };
-        Some(json!({
-            "kind": "Event", "apiVersion": "v1",
-            "metadata": {"name": format!("{name:.200}{}{:016x}", if name.len() > 200 { "0." } else { "." }, fastrand::u64(..))},
-            "involvedObject": {"kind": "Node", "apiVersion": "v1", "name": name, "uid": self.uid},
-            "type": kind, "reason": reason, "message": message,
-            "source": {"component": "holdfast", "host": name},
-            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
-        }))
+        let event = NodeEvent {
+            id: fastrand::u64(..),
+            kind,
+            reason,
+            message,
+        };
+        Some(event.json(name, &self.uid, now))
     }
 }
 

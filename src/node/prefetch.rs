@@ -235,7 +235,7 @@ impl Prefetcher {
     /// kubelet reads its CSINode only as it starts, and cannot start without. So one that went with
     /// a damaged file would be missed only at a boot.
     async fn fetch_csi_node(&mut self) {
-        let csi_nodes = Resource::new("storage.k8s.io/v1", "csinodes");
+        let csi_nodes = Resource::csi_nodes();
         let object = Target::new(csi_nodes, "", &self.node.name);
         let is_online = self.link.borrow().serves(&Credential::Node);
         if is_online && !self.csi_node_absent && !pins::has_record(&self.cache, &object) {

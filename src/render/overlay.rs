@@ -16,8 +16,8 @@ pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
         Some(object) => inputs.journal.iter().any(|change| change.object == object),
         None if resource.is("", "pods") => has_statuses || !inputs.statuses.hidden.is_empty(),
         None => {
-            *resource == Resource::slices()
-                && (has_statuses || !inputs.facts.backends.by_service.is_empty())
+            (has_statuses || !inputs.facts.backends.by_service.is_empty())
+                && *resource == Resource::slices()
         }
     }
 }

@@ -21,9 +21,7 @@ const KUBELET_DOMAINS: [&str; 2] = ["kubelet.kubernetes.io", "node.kubernetes.io
 const RESTRICTED_DOMAINS: [&str; 2] = ["kubernetes.io", "k8s.io"];
 
 pub fn is_allowed(shown: &Value, wanted: &Value) -> bool {
-    let fields = [shown, wanted].map(Field::all_of).concat().into_iter();
-    let mut changed = fields.filter(|field| field.get(shown) != field.get(wanted));
-    changed.all(|field| {
+    Field::differing(shown, wanted).into_iter().all(|field| {
         let value = field.get(wanted);
         match &field {
             Field::Label(key) if !is_kubelet_label(key) => false,

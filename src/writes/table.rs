@@ -7,7 +7,7 @@ use hyper::Method;
 
 use crate::api::object::Object;
 use crate::api::path::Target;
-use crate::api::protobuf::wire::{MAGIC, values};
+use crate::api::protobuf::wire::{MAGIC, raw_object, values};
 use crate::api::request::{Get, RequestInfo, Subject};
 
 const NODE_LEASES: &str = "kube-node-lease";
@@ -122,14 +122,13 @@ pub fn target_of(info: &RequestInfo) -> Option<&Target> {
 
 /// The name of the object in a request's body, which is JSON or protobuf.
 pub fn name_in(body: &[u8]) -> Option<String> {
-    // From the generated.proto of runtime.Unknown, of any object, and of its ObjectMeta.
-    const RAW: u64 = 2;
+    // From the generated.proto of any object, and of its ObjectMeta.
     const METADATA: u64 = 1;
     const NAME: u64 = 1;
     let Some(envelope) = body.strip_prefix(MAGIC) else {
         return Some(Object::parse(body).ok()?.metadata.name.into());
     };
-    let metadata = values(values(envelope, RAW)?.pop()?, METADATA)?.concat();
+    let metadata = values(raw_object(envelope)?, METADATA)?.concat();
     String::from_utf8(values(&metadata, NAME)?.pop()?.into()).ok()
 }
 

@@ -44,6 +44,11 @@ fn moved(ready: &str) -> Value {
     })
 }
 
+fn report_move(site: &Site, ready: bool) {
+    let status = moved(if ready { "True" } else { "False" });
+    report(&kubelet(site), site, "web", status);
+}
+
 /// With a Service `web` of a local pod and a remote one.
 fn site_with_endpoints() -> (Site, Client, Value) {
     let site = prepare(Cluster::shared()).started();
@@ -71,12 +76,7 @@ fn endpoints_follow_a_pod_offline_and_return_to_the_clouds() {
 
     let mut versions = vec![slice["metadata"]["resourceVersion"].clone()];
     for ready in [false, true] {
-        report(
-            &kubelet(&site),
-            &site,
-            "web",
-            moved(if ready { "True" } else { "False" }),
-        );
+        report_move(&site, ready);
         let shown = watch.expect("MODIFIED", "web");
         assert_eq!(addresses(&shown), ["10.0.0.9", "10.0.1.5"]);
         assert_eq!(shown["endpoints"][0]["conditions"]["ready"], ready);
@@ -289,12 +289,7 @@ fn a_pod_that_first_starts_offline_becomes_an_endpoint_until_the_cloud_has_heard
     assert_eq!(watch.expect("ADDED", "web"), placeholder);
 
     for ready in [false, true] {
-        report(
-            &kubelet(&site),
-            &site,
-            "web",
-            moved(if ready { "True" } else { "False" }),
-        );
+        report_move(&site, ready);
         let shown = watch.expect("MODIFIED", "web");
         assert_eq!(addresses(&shown), ["10.0.0.9"]);
         assert_eq!(shown["endpoints"][0]["conditions"]["ready"], ready);

@@ -40,6 +40,12 @@ pub fn length_of(message: &mut &[u8], number: u64) -> Option<usize> {
     varint(message)?.try_into().ok()
 }
 
+/// The object in a `runtime.Unknown`. As in Go, the last of several wins.
+pub fn raw_object(envelope: &[u8]) -> Option<&[u8]> {
+    const RAW: u64 = 2;
+    values(envelope, RAW)?.pop()
+}
+
 /// Every value of the length-delimited field `number`. `None` if the message is malformed.
 pub fn values(mut message: &[u8], number: u64) -> Option<Vec<&[u8]>> {
     let mut found = Vec::new();

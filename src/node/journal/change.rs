@@ -49,15 +49,17 @@ pub enum Replay {
 
 impl Owned {
     pub fn of(resource: &Resource) -> Option<Self> {
-        [Self::Node, Self::CSINode]
-            .into_iter()
-            .find(|it| it.resource() == *resource)
+        match (&*resource.api_version, &*resource.plural) {
+            ("v1", "nodes") => Some(Self::Node),
+            ("storage.k8s.io/v1", "csinodes") => Some(Self::CSINode),
+            _ => None,
+        }
     }
 
     pub fn resource(self) -> Resource {
         match self {
             Self::Node => Resource::nodes(),
-            Self::CSINode => Resource::new("storage.k8s.io/v1", "csinodes"),
+            Self::CSINode => Resource::csi_nodes(),
         }
     }
 }
@@ -78,6 +80,13 @@ impl Field {
         let mut fields = Vec::from_iter(drivers.map(|name| Self::Driver(name.into())));
         fields.extend(keys("annotations").into_iter().map(Self::Annotation));
         fields.extend(keys("labels").into_iter().map(Self::Label));
+        fields
+    }
+
+    /// Those in which two states of an object differ.
+    pub fn differing(one: &Value, other: &Value) -> Vec<Self> {
+        let mut fields = [one, other].map(Self::all_of).concat();
+        fields.retain(|field| field.get(one) != field.get(other));
         fields
     }
 

@@ -79,8 +79,7 @@ impl Journal {
     /// flash. `None` if they differ in more than their [`Field`]s, or there is no room.
     pub async fn record(&self, object: Owned, shown: &Value, wanted: &Value) -> Option<()> {
         (without_fields(shown)? == without_fields(wanted)?).then_some(())?;
-        let fields = [shown, wanted].map(Field::all_of).concat().into_iter();
-        let changed = fields.filter(|field| field.get(shown) != field.get(wanted));
+        let changed = Field::differing(shown, wanted).into_iter();
         let changes = changed.map(|field| self.change(object, field, shown, wanted));
         self.add(changes.collect()).await
     }

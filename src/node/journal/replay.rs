@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use super::change::Replay;
 use super::{Change, Entry, Field, Journal, Owned, changes_in};
+use crate::api::event::NodeEvent;
 use crate::api::object::Object;
 use crate::api::path::Target;
 use crate::api::protobuf::{PROTOBUF, wire};
@@ -228,12 +229,14 @@ impl Replayer {
     async fn warn(&self, message: &str, node: &Value) -> Option<()> {
         tracing::warn!("{message}");
         let now = timestamp(self.upstream.best_time());
-        let event = json!({
-            "metadata": {"name": format!("{:.240}.{:08x}", self.node, crc32fast::hash(message.as_bytes()))},
-            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": node["metadata"]["uid"]},
-            "type": "Warning", "reason": "OfflineWriteDropped", "message": message, "count": 1,
-            "source": {"component": "holdfast", "host": self.node}, "firstTimestamp": now, "lastTimestamp": now,
-        });
+        let event = NodeEvent {
+            id: crc32fast::hash(message.as_bytes()).into(),
+            kind: "Warning",
+            reason: "OfflineWriteDropped",
+            message,
+        };
+        let uid = node["metadata"]["uid"].as_str().unwrap_or_default();
+        let event = event.json(&self.node, uid, &now);
         let request = Outgoing::post(
             "/api/v1/namespaces/default/events",
             event.to_string().into(),
