@@ -9,6 +9,9 @@ pub const DEPRECATED: [&str; 2] = ["node.beta.openyurt.io/autonomy", "apps.openy
 /// A node with this label set to `false` is never autonomous.
 pub const EDGE_WORKER: &str = "openyurt.io/is-edge-worker";
 
+/// The label by which the controller answers a request.
+pub const GRANT: &str = "node.autonomy.openyurt.io/status";
+
 /// The Node condition that the agent keeps, and its reasons. They are yurthub's.
 pub const CONDITION: &str = "Autonomy";
 pub const REASON_ENABLED: &str = "autonomy enabled successfully";
@@ -16,6 +19,9 @@ pub const REASON_DISABLED: &str = "autonomy disabled";
 pub const REASON_CACHE_FAILED: &str = "cache failed";
 /// The controller sets this one, with the status Unknown, once kubelet reports without its agent.
 pub const REASON_AGENT_GONE: &str = "AgentGone";
+
+/// In the message of the Node's Ready condition while kubelet ends its pods for a graceful shutdown.
+pub const SHUTTING_DOWN: &str = "node is shutting down";
 
 /// Node annotations by which an agent behind NAT reports to the controller's metrics.
 pub const AGENT_VERSION: &str = "holdfast/version";
@@ -48,6 +54,12 @@ pub struct BadDuration(String);
 pub fn autonomy_in(metadata: &serde_json::Value) -> Result<Autonomy, BadDuration> {
     let edge_worker = metadata["labels"][EDGE_WORKER].as_str();
     autonomy(|key| metadata["annotations"][key].as_str(), edge_worker)
+}
+
+/// Whether a graceful shutdown leaves a Node its pods. A cordoned one is being drained, which waits for their ends.
+pub fn keeps_pods_at_shutdown(node: &serde_json::Value) -> bool {
+    autonomy_in(&node["metadata"]).unwrap_or_default() != Autonomy::No
+        && node["spec"]["unschedulable"] != true
 }
 
 /// Reads a Node's request, given its annotations and the value of its [`EDGE_WORKER`] label.

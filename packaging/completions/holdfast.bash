@@ -113,7 +113,7 @@ _holdfast() {
 
     case "${cmd}" in
         holdfast)
-            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --namespace --disk-cache-path --kubelet-root-dir --pod-manifest-path --help --version status check cache config kubelet clock help"
+            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --kubelet-root-dir --container-runtime-endpoint --cni-conf-dir --namespace --disk-cache-path --pod-manifest-path --help --version status check cache config kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -255,15 +255,23 @@ _holdfast() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --kubelet-root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --container-runtime-endpoint)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --cni-conf-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --namespace)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
                 --disk-cache-path)
-                    COMPREPLY=($(compgen -f "${cur}"))
-                    return 0
-                    ;;
-                --kubelet-root-dir)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

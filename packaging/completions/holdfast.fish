@@ -1,6 +1,6 @@
 # Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
 function __fish_holdfast_global_optspecs
-    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= bootstrap-mode= bootstrap-file= join-token= discovery-token-ca-cert-hash= discovery-token-unsafe-skip-ca-verification= hub-cert-organizations= namespace= disk-cache-path= kubelet-root-dir= pod-manifest-path= h/help V/version
+    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= bootstrap-mode= bootstrap-file= join-token= discovery-token-ca-cert-hash= discovery-token-unsafe-skip-ca-verification= hub-cert-organizations= kubelet-root-dir= container-runtime-endpoint= cni-conf-dir= namespace= disk-cache-path= pod-manifest-path= h/help V/version
 end
 
 function __fish_holdfast_needs_command
@@ -66,9 +66,11 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l discovery-token-ca-ce
 complete -c holdfast -n "__fish_holdfast_needs_command" -l discovery-token-unsafe-skip-ca-verification -d 'Whether, without that, to trust whichever server knows the token' -r -f -a "true\t''
 false\t''"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l hub-cert-organizations -d 'Further groups to ask for in the agent\'s own certificate, separated by commas' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, which has its config.yaml and its pods\' directories' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l container-runtime-endpoint -d 'The container runtime\'s socket, as kubelet is given it' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l cni-conf-dir -d 'Where the container runtime finds the network plugin\'s configuration' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l namespace -d 'Where the ConfigMap yurt-hub-cfg is' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l disk-cache-path -d 'yurthub\'s cache, to start from [default: /etc/kubernetes/cache/ under the name yurthub, else none]' -r -F
-complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, which has its pods\' directories' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l pod-manifest-path -d 'kubelet\'s directory of static pods, in which an OTA upgrade replaces a manifest' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c holdfast -n "__fish_holdfast_needs_command" -s V -l version -d 'Print version'

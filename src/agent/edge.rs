@@ -1,13 +1,12 @@
 //! Builds the parts of an edge node, and gives each what it uses.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
 use crate::api::path::Resource;
 use crate::auth::Auth;
-use crate::autonomy::Manager;
+use crate::autonomy::{HostPaths, Manager};
 use crate::cache::Cache;
 use crate::compat::yurthub::import::{self, Import};
 use crate::enroll::CertificateManager;
@@ -20,7 +19,7 @@ use crate::writes::Writes;
 
 pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
-    pub kubelet_root: PathBuf,
+    pub paths: HostPaths,
     pub render: render::Settings,
     pub import: Option<import::Settings>,
 }
@@ -43,7 +42,7 @@ pub fn start(
     );
     let model = Node::start(
         node,
-        settings.kubelet_root,
+        settings.paths.kubelet_root.clone(),
         &store,
         &upstream,
         &auth,
@@ -66,16 +65,18 @@ pub fn start(
             store.clone(),
             upstream.clone(),
             cache.clone(),
-            &renderer,
+            renderer.clone(),
             auth.clone(),
             findings,
             certificates.configuration().clone(),
+            settings.paths,
         ),
         proxy: Proxy::new(
             upstream.clone(),
             cache.clone(),
             renderer.clone(),
             auth.clone(),
+            model.clone(),
         ),
         node: model,
         store,

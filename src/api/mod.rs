@@ -10,6 +10,7 @@ pub mod patch;
 pub mod path;
 pub mod pod;
 pub mod protobuf;
+pub mod quantity;
 pub mod request;
 pub mod review;
 pub mod selector;

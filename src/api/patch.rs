@@ -1,11 +1,12 @@
-//! Merge patches, and as much of strategic ones as a pod's status needs.
+//! Merge patches, and as much of strategic ones as a status needs.
 //!
 //! json-patch (8 kB) has no strategic merge, and a plain merge patch is the same code without merge keys.
 
 use serde_json::{Map, Value};
 
-/// The lists of `PodStatus` that are merged, and by which key. All others are replaced.
-const MERGE_KEYS: [(&str, &str); 4] = [
+/// The lists of a pod's or a Node's status that are merged, and by which key. All others are replaced.
+const MERGE_KEYS: [(&str, &str); 5] = [
+    ("addresses", "type"),
     ("conditions", "type"),
     ("podIPs", "ip"),
     ("hostIPs", "ip"),
@@ -47,13 +48,29 @@ pub fn merge(target: &mut Value, patch: &Value, strategic: bool) {
     *target = fields.into();
 }
 
+/// Adds one merge patch to another. Unlike [`merge`] it keeps the nulls.
+pub fn combine(patch: &mut Value, other: Value) {
+    match (patch, other) {
+        (Value::Object(fields), Value::Object(others)) => {
+            for (name, other) in others {
+                combine(fields.entry(name).or_insert(Value::Null), other);
+            }
+        }
+        (patch, other) => *patch = other,
+    }
+}
+
 fn merge_list(target: &mut Value, changes: &[Value], key: &str) {
     let replaces = |change: &Value| change["$patch"] == "replace";
+    if changes.iter().any(replaces) {
+        // Its items may share a key, as the addresses of a dual-stack Node do.
+        return *target = changes.iter().filter(|it| !replaces(it)).cloned().collect();
+    }
     let mut items = match target.take() {
-        Value::Array(items) if !changes.iter().any(replaces) => items,
+        Value::Array(items) => items,
         _ => Vec::new(),
     };
-    for change in changes.iter().filter(|change| !replaces(change)) {
+    for change in changes {
         let at = items.iter().position(|item| item[key] == change[key]);
         match at {
             _ if change["$patch"] == "delete" => items.retain(|item| item[key] != change[key]),

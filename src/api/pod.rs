@@ -46,6 +46,13 @@ pub fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
     items(spec, "/initContainers").chain(items(spec, "/containers"))
 }
 
+/// A container's command, its arguments and the values of its variables.
+pub fn words(container: &Value) -> impl Iterator<Item = &str> {
+    let values = items(container, "/env").map(|variable| &variable["value"]);
+    let words = items(container, "/command").chain(items(container, "/args"));
+    words.chain(values).filter_map(Value::as_str)
+}
+
 pub fn holds(status: &Value, condition: &str) -> bool {
     items(status, "/conditions").any(|each| each["type"] == condition && each["status"] == "True")
 }
@@ -60,6 +67,11 @@ pub fn container_statuses(status: &Value) -> impl Iterator<Item = &Value> {
 
 /// When a container started, in seconds since 1970, if it is in this state.
 pub fn started(container: &Value, state: &str) -> Option<u64> {
-    let time = humantime::parse_rfc3339(container["state"][state]["startedAt"].as_str()?).ok()?;
+    seconds_of(container["state"][state]["startedAt"].as_str()?)
+}
+
+/// Since 1970.
+pub fn seconds_of(time: &str) -> Option<u64> {
+    let time = humantime::parse_rfc3339(time).ok()?;
     Some(time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs())
 }

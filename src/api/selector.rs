@@ -237,7 +237,8 @@ fn trim(text: &str) -> &str {
     text.trim_matches(' ')
 }
 
-fn label_key(key: &str) -> Option<String> {
+/// `None` unless it is a valid key, as of an annotation too.
+pub fn label_key(key: &str) -> Option<String> {
     let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
     let is_domain = prefix.len() <= 253
         && !prefix.contains(|c: char| c == '_' || c.is_ascii_uppercase())

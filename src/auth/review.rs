@@ -32,13 +32,19 @@ impl Attributes {
         attributes
     }
 
-    pub fn of_get(resource: &Resource, namespace: &str, name: &str, subresource: &str) -> Self {
+    pub fn of_object(
+        verb: &str,
+        resource: &Resource,
+        namespace: &str,
+        name: &str,
+        subresource: &str,
+    ) -> Self {
         // A Namespace counts as being in itself.
         let namespace = match resource.is("", "namespaces") {
             true => name,
             false => namespace,
         };
-        let mut attributes = Self::new("get", resource, namespace, name);
+        let mut attributes = Self::new(verb, resource, namespace, name);
         attributes.0["subresource"] = subresource.into();
         attributes
     }

@@ -1,4 +1,4 @@
-//! The API server's last verdict on each review that an identity has made.
+//! The API server's last verdict on each review that an identity has made, and on its right to a write.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -46,7 +46,17 @@ pub struct Verdicts {
     store: Store,
 }
 
-impl Question<'_> {
+impl<'a> Question<'a> {
+    /// Its verdict is given by the write itself.
+    pub fn may_patch_node(identity: &'a Identity) -> Self {
+        Self {
+            identity,
+            path: "nodes/status",
+            content: b"patch",
+            pod_uid: None,
+        }
+    }
+
     fn key(&self) -> String {
         let asker = serde_json::json!([self.identity, self.path, self.pod_uid]).to_string();
         digest(&[asker.as_bytes(), self.content].concat())

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::sync::watch::Receiver;
 use tokio::time::Instant;
 
 use super::{Context, Note};
+use crate::api::object::items;
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::cache::{NotStored, lister, persisted};
@@ -72,7 +74,8 @@ impl Missing {
             (Some(it), _) if it.token().is_some() || it.is(Kind::VolumeAttachment) => {
                 answered(404) || (!self.has_run && [400, 403, 422].into_iter().any(answered))
             }
-            _ => false,
+            // The server does not have that API.
+            (Some(it), _) => it.is(Kind::ClusterTrustBundle) && answered(404),
         }
     }
 
@@ -221,11 +224,19 @@ impl Auditor {
 
     async fn audit_references(&self, pods: &[Arc<Pod>], reread: bool) -> Vec<Missing> {
         let (mut found, mut missing) = (HashMap::new(), Vec::<Missing>::new());
+        let mut audiences = HashMap::new();
         for pod in pods {
             let mut queue = pod.references.clone();
             while let Some((reference, optional)) = queue.pop() {
                 if !found.contains_key(&reference) {
                     found.insert(reference.clone(), self.look_for(&reference, reread).await);
+                }
+                if reference.is(Kind::CSIDriver) {
+                    if !audiences.contains_key(&reference) {
+                        audiences.insert(reference.clone(), self.audiences_of(&reference).await);
+                    }
+                    let tokens = audiences[&reference].iter();
+                    queue.extend(tokens.map(|it| (Reference::token_of(pod, it), false)));
                 }
                 match &found[&reference] {
                     Ok(edges) => queue.extend(edges.iter().map(|edge| (edge.clone(), false))),
@@ -248,6 +259,17 @@ impl Auditor {
             }
         }
         missing
+    }
+
+    /// Of the tokens that kubelet gets for a CSI driver, for each pod that it mounts a volume for.
+    async fn audiences_of(&self, driver: &Reference) -> Vec<Value> {
+        let Some((_, driver)) = driver.target() else {
+            return Vec::new();
+        };
+        let json = persisted::object(&self.context.cache, &driver).await;
+        let driver: Value =
+            serde_json::from_slice(&json.ok().flatten().unwrap_or_default()).unwrap_or_default();
+        Vec::from_iter(items(&driver, "/spec/tokenRequests").map(|it| it["audience"].clone()))
     }
 
     /// What something that is on flash refers to.

@@ -1,5 +1,6 @@
 //! Could this node reboot offline now? Also covers what is not the cache's fault.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use super::node_object::NodeObject;
 use crate::config::Mistake;
 use crate::node::Pod;
 use crate::policy::Autonomy;
+use crate::render::UnknownPool;
 use crate::telemetry::text::timestamp;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +31,32 @@ impl Finding {
             problem: problem.into(),
             fix: fix.into(),
         }
+    }
+
+    pub(super) fn of(mut self, pod: &Pod) -> Self {
+        self.pods.push(pod.key.clone());
+        self
+    }
+
+    /// `None` if there is no pod.
+    pub(super) fn of_any<'a>(self, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<Self> {
+        Some(pods.fold(self, |finding, pod| finding.of(pod))).filter(|it| !it.pods.is_empty())
+    }
+
+    pub(super) fn of_unknown_pool(pool: UnknownPool) -> Self {
+        let (state, effect) = match pool.is_absent {
+            true => ("does not exist", "have only this node's endpoints"),
+            false => ("cannot be read", "have endpoints outside it"),
+        };
+        let problem = format!(
+            "the node's pool {:?} {state}, so Services that keep to their pool {effect}",
+            pool.name
+        );
+        Self::new(
+            "pool",
+            problem,
+            "create the NodePool and let the node list and watch it, or correct the Node's label",
+        )
     }
 
     fn of_missing(item: &Missing) -> Self {
@@ -57,6 +85,15 @@ impl Finding {
 pub struct Findings {
     pub obstacles: Vec<Finding>,
     pub warnings: Vec<Finding>,
+}
+
+impl Findings {
+    pub(super) fn add(&mut self, finding: Finding, is_obstacle: bool) {
+        match is_obstacle {
+            true => self.obstacles.push(finding),
+            false => self.warnings.push(finding),
+        }
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -94,20 +131,20 @@ impl Verdict {
 
     /// What concerns the whole node.
     pub(super) fn of(audit: &Audit, serves_kubelet: bool) -> Self {
-        let mut verdict = Self::default();
+        let mut found = Findings::default();
         for item in &audit.missing {
             let mut finding = Finding::of_missing(item);
             if item.is_the_pods_own() {
                 finding.problem += "; the pod cannot start, online or offline";
             }
-            verdict.add(finding, !item.is_the_pods_own());
+            found.add(finding, !item.is_the_pods_own());
         }
         if !serves_kubelet {
             let problem = "kubelet does not go through the agent";
             let fix = "start kubelet with a kubeconfig whose server is the agent's listener, http://127.0.0.1:10261 by default";
-            verdict.add(Finding::new("kubelet", problem, fix), true);
+            found.add(Finding::new("kubelet", problem, fix), true);
         }
-        verdict
+        Self::default().with(found)
     }
 
     /// `expiry` is of the node's own certificate.
@@ -120,65 +157,6 @@ impl Verdict {
                 Some(Finding::new("duration", bad.to_string(), fix))
             }
         });
-    }
-
-    /// `bypassing` are its containers that do not use the agent, and `wrote` is what it wrote to as
-    /// it started. With `pulls`, kubelet is shown its real `imagePullPolicy`.
-    pub(super) fn check_pod(
-        &mut self,
-        pod: &Pod,
-        bypassing: &[&str],
-        wrote: Option<String>,
-        pulls: bool,
-    ) {
-        let mut add = |kind, problem: String, fix, is_obstacle| {
-            let pods = vec![pod.key.clone()];
-            let finding = Finding::new(kind, problem, fix);
-            self.add(Finding { pods, ..finding }, is_obstacle);
-        };
-        if !bypassing.is_empty() {
-            let problem = format!(
-                "container {} started before kubelet went through the agent, so nothing that it reads from the API is stored",
-                bypassing.join(", ")
-            );
-            let fix = "restart the pod while the link is up";
-            // Most pods never call the API. One that was given an account of its own likely does.
-            add("bypass", problem, fix, !pod.user.ends_with(":default"));
-        }
-        if let Some(what) = wrote {
-            let problem =
-                format!("it wrote to the API ({what}) as it started, which offline fails with 503");
-            let fix = "try an offline reboot; if it does not start, make it go on without that write, or without leader election";
-            add("writes", problem, fix, false);
-        }
-        for container in pod.always_pulled.iter().filter(|_| pulls) {
-            let problem = format!(
-                "container {container} has imagePullPolicy: Always, so it cannot start without its registry"
-            );
-            let fix = "set imagePullPolicy: IfNotPresent; an image tagged latest, or not at all, defaults to Always";
-            add("imagePullPolicy", problem, fix, true);
-        }
-        if !pod.devices.is_empty() {
-            let risk = match pod.is_replaceable {
-                true => {
-                    "starts late if it comes up before the plugin, or not at all if the cloud last heard that the devices were gone"
-                }
-                false => "kubelet rejects such a pod for good if it comes up before the plugin",
-            };
-            let problem = format!(
-                "it uses a device plugin ({}), and {risk}",
-                pod.devices.join(", ")
-            );
-            let fix = "try an offline reboot, or mount the device with hostPath";
-            add("devices", problem, fix, false);
-        }
-    }
-
-    fn add(&mut self, finding: Finding, is_obstacle: bool) {
-        match is_obstacle {
-            true => self.obstacles.push(finding),
-            false => self.warnings.push(finding),
-        }
     }
 }
 

@@ -13,18 +13,20 @@ use super::audit::{Audit, Auditor, Cause};
 use super::clients::Clients;
 use super::condition::{Condition, FAILURE_THRESHOLD};
 use super::heartbeat::Claim;
+use super::inspection::{HostPaths, Inspector};
 use super::node_object::NodeObject;
 use super::outage::OutageTimer;
+use super::pod_findings::{self, Conduct};
 use super::publish::Publisher;
 use super::repair::Repairs;
 use super::status::{AutonomyStatus, Status, StoreStatus};
 use super::writers::Writers;
-use super::{Context, Findings, Verdict, clock, dns};
+use super::{Context, Finding, Findings, Verdict, clock};
 use crate::auth::Auth;
 use crate::cache::{Cache, persisted};
 use crate::config::Configuration;
 use crate::host::next_tick;
-use crate::node::Node;
+use crate::node::{Node, Pod};
 use crate::render::Renderer;
 use crate::render::filter::Filter;
 use crate::store::{ScrubDepth, Store};
@@ -50,9 +52,9 @@ pub struct Manager {
     context: Arc<Context>,
     findings: watch::Receiver<Findings>,
     configuration: Arc<Configuration>,
-    /// No filter changes `imagePullPolicy: Always`.
-    pulls: bool,
+    renderer: Arc<Renderer>,
     auditor: Auditor,
+    inspector: Inspector,
     outage: Arc<OutageTimer>,
     /// The last settled answer to "could this node reboot offline?".
     verdict: watch::Sender<Option<bool>>,
@@ -68,10 +70,11 @@ impl Manager {
         store: Store,
         upstream: Arc<Upstream>,
         cache: Arc<Cache>,
-        renderer: &Renderer,
+        renderer: Arc<Renderer>,
         auth: Arc<Auth>,
         findings: watch::Receiver<Findings>,
         configuration: Arc<Configuration>,
+        paths: HostPaths,
     ) -> Arc<Self> {
         let context = Arc::new(Context {
             notes: super::notes(&store),
@@ -85,7 +88,8 @@ impl Manager {
             outage: OutageTimer::start(context.clone()),
             writers: Writers::new(context.notes.clone()),
             auditor: Auditor::new(context.clone()),
-            pulls: !renderer.is_enabled(Filter::ImagePullPolicy),
+            inspector: Inspector::new(context.clone(), paths),
+            renderer,
             context,
             findings,
             configuration,
@@ -122,6 +126,8 @@ impl Manager {
     pub async fn status(&self) -> Status {
         let context = &*self.context;
         let (store, cache, upstream) = (&context.store, &context.cache, &context.upstream);
+        // Whoever asks may be about to pull the plug.
+        store.flush();
         let _ = timeout(INSPECTION_TIME, store.scrub(ScrubDepth::Thorough)).await;
         let audit = self.audit(true).await;
         let node = NodeObject::read(context).await;
@@ -129,10 +135,8 @@ impl Manager {
         let knows_request =
             node.is_some() || !is_stored || persisted::node(cache).await == Ok(None);
         let offline_for = self.outage.offline_for();
-        let mut verdict = self.check(&audit, node.as_ref());
-        if audit.knows_pods {
-            (verdict.warnings).extend(dns::warning(cache, &audit.pods).await);
-        }
+        let mut verdict = self.check(&audit, node.as_ref(), true).await;
+        let shortfall = (node.as_ref()).and_then(|node| pod_findings::shortfall(&audit.pods, node));
         let noted = self.outage.last_server_time().map(Duration::from_secs);
         let passed = noted.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(at));
         let passed = passed.max(upstream.certificate_validity().map(|valid| valid.start));
@@ -140,7 +144,7 @@ impl Manager {
         verdict.warnings.splice(..0, clock);
         let status = Status::new(&context.node.name, "edge", upstream, offline_for, verdict);
         Status {
-            autonomy: knows_request.then(|| AutonomyStatus::new(node, offline_for)),
+            autonomy: knows_request.then(|| AutonomyStatus::new(node, shortfall, offline_for)),
             store: Some(StoreStatus {
                 bytes: store.disk_bytes().await,
                 quota_bytes: store.quota(),
@@ -166,14 +170,44 @@ impl Manager {
         self.context.node.pods.view().is_watched() || self.clients.kubelet_called_lately()
     }
 
-    fn check(&self, audit: &Audit, node: Option<&NodeObject>) -> Verdict {
-        let mut verdict = Verdict::of(audit, self.serves_kubelet());
-        for pod in &audit.pods {
-            let bypassing = self.context.node.bypass.containers(pod);
-            verdict.check_pod(pod, &bypassing, self.writers.of(pod), self.pulls);
+    async fn check(&self, audit: &Audit, node: Option<&NodeObject>, thorough: bool) -> Verdict {
+        let (context, pods) = (&*self.context, &audit.pods);
+        let (servers, mut found) = (context.upstream.servers(), Findings::default());
+        for pod in pods {
+            let conduct = Conduct {
+                bypassing: context.node.bypass.containers(pod),
+                wrote: self.writers.of(pod),
+                pulls: !self.renderer.is_enabled(Filter::ImagePullPolicy),
+                servers: &servers,
+            };
+            pod_findings::of_pod(pod, conduct, &mut found);
         }
-        verdict.check_duration(node, self.context.upstream.certificate_expiry());
+        found.warnings.extend(self.lost_reads(pods));
+        found
+            .warnings
+            .extend(self.renderer.unknown_pool().map(Finding::of_unknown_pool));
+        let mut verdict = Verdict::of(audit, self.serves_kubelet());
+        if let Some(node) = node.filter(|_| audit.knows_pods) {
+            found.obstacles.extend(pod_findings::refused(pods, node));
+            (found.obstacles).extend(pod_findings::half_rolled_out(&context.node.pods.all()));
+            found.warnings.extend(pod_findings::unprotected(pods, node));
+            verdict = verdict.with(self.inspector.findings(pods, node, thorough).await);
+        }
+        verdict = verdict.with(found);
+        verdict.check_duration(node, context.upstream.certificate_expiry());
         verdict.with(self.findings.borrow().clone())
+    }
+
+    fn lost_reads(&self, pods: &[Arc<Pod>]) -> Option<Finding> {
+        let losers = self.context.cache.inventory.losers();
+        let has_lost = |pod: &&Arc<Pod>| losers.iter().any(|it| it.user() == Some(&pod.user));
+        let problem = "answers that it had read were lost with a damaged file, and have not been fetched again";
+        Finding::new(
+            "store",
+            problem,
+            "bring the link up; the agent then fetches them",
+        )
+        .of_any(pods.iter().filter(has_lost))
     }
 
     async fn run(self: Arc<Self>) {
@@ -188,7 +222,8 @@ impl Manager {
             if node.is_none() || node_from != changed {
                 (node, node_from) = (NodeObject::read(context).await, changed);
             }
-            self.settle_verdict(&audit, node.as_ref(), &failures, started);
+            self.settle_verdict(&audit, node.as_ref(), &failures, started)
+                .await;
             if let Some(node) = node.as_ref().filter(|_| confirmed) {
                 let (current, requested) = (node.condition.as_ref(), node.requests_autonomy());
                 let next = Condition::next(current, requested, failures.count, &audit.missing);
@@ -247,14 +282,14 @@ impl Manager {
     }
 
     /// Like the condition, the verdict waits out what passes by itself.
-    fn settle_verdict(
+    async fn settle_verdict(
         &self,
         audit: &Audit,
         node: Option<&NodeObject>,
         failures: &Failures,
         started: Instant,
     ) {
-        let verdict = self.check(audit, node);
+        let verdict = Box::pin(self.check(audit, node, false)).await;
         let mut passing = usize::from(!self.serves_kubelet() && started.elapsed() < KUBELET_GRACE);
         if !failures.are_enough() {
             passing += audit.missing.len();

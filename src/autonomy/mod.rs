@@ -6,11 +6,13 @@ mod check;
 mod clients;
 mod clock;
 mod condition;
-mod dns;
+
 mod heartbeat;
+mod inspection;
 mod manager;
 mod node_object;
 mod outage;
+mod pod_findings;
 mod publish;
 mod repair;
 mod status;
@@ -21,6 +23,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use check::{Finding, Findings, Verdict};
+pub use inspection::HostPaths;
 pub use manager::Manager;
 pub use outage::last_server_time;
 pub use status::Status;

@@ -10,6 +10,7 @@ use crate::api::object::items;
 use crate::api::path::Resource;
 use crate::cache::recall;
 use crate::config::Mistake;
+use crate::node::Offer;
 use crate::policy::{self, Autonomy, BadDuration};
 use crate::telemetry::text::{MAX_EVENT_BYTES, cut, plain};
 
@@ -21,6 +22,12 @@ pub type Annotations = Vec<(&'static str, Option<String>)>;
 pub struct NodeObject {
     uid: String,
     pub autonomy: Result<Autonomy, BadDuration>,
+    /// A controller has answered the request.
+    pub has_controller: bool,
+    /// kubelet has named its container runtime.
+    pub has_runtime: bool,
+    pub keeps_pods_at_shutdown: bool,
+    pub offer: Offer,
     pub condition: Option<Condition>,
     last_transition: Value,
     reported: Annotations,
@@ -45,6 +52,10 @@ impl NodeObject {
         Some(Self {
             uid: metadata["uid"].as_str()?.into(),
             autonomy: policy::autonomy_in(metadata),
+            has_controller: metadata["labels"][policy::GRANT].is_string(),
+            has_runtime: node["status"]["nodeInfo"]["containerRuntimeVersion"].as_str() > Some(""),
+            keeps_pods_at_shutdown: policy::keeps_pods_at_shutdown(&node),
+            offer: Offer::of(&node),
             condition: condition.and_then(|condition| Condition::deserialize(condition).ok()),
             last_transition: condition.map_or(Value::Null, |it| it["lastTransitionTime"].clone()),
             reported: reported.map(annotation).into(),

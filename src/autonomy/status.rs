@@ -52,6 +52,9 @@ pub struct AutonomyStatus {
     pub requested: bool,
     /// `None` for ever, or if not requested.
     pub duration_seconds: Option<u64>,
+    /// The least that a pod tolerates, if that is less than was requested.
+    #[serde(default)]
+    pub tolerated_seconds: Option<u64>,
     /// The cloud starts counting later, so its pods have at least this long. `None` if it has no
     /// end, or the length of the outage is unknown.
     pub seconds_left: Option<u64>,
@@ -77,15 +80,20 @@ pub struct StoreStatus {
 }
 
 impl AutonomyStatus {
-    pub(super) fn new(node: Option<NodeObject>, offline_for: Option<Duration>) -> Self {
+    pub(super) fn new(
+        node: Option<NodeObject>,
+        shortfall: Option<Duration>,
+        offline_for: Option<Duration>,
+    ) -> Self {
         let duration = match node.as_ref().map(|node| &node.autonomy) {
             Some(Ok(Autonomy::For(duration))) => Some(*duration),
             _ => None,
         };
-        let left = duration.zip(offline_for);
+        let left = shortfall.or(duration).zip(offline_for);
         Self {
             requested: node.as_ref().is_some_and(NodeObject::requests_autonomy),
             duration_seconds: duration.map(|duration| duration.as_secs()),
+            tolerated_seconds: shortfall.map(|time| time.as_secs()),
             seconds_left: left.map(|(all, spent)| all.saturating_sub(spent).as_secs()),
             condition: node.and_then(|node| node.condition),
         }

@@ -12,6 +12,7 @@ use crate::store::Tier;
 
 const STORAGE: &str = "storage.k8s.io/v1";
 const RUNTIME_CLASSES: (&str, &str) = ("node.k8s.io/v1", "runtimeclasses");
+const TRUST_BUNDLES: (&str, &str) = ("certificates.k8s.io/v1beta1", "clustertrustbundles");
 
 /// One list query of one identity.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,7 +34,7 @@ pub enum Role {
     Node,
     /// One ConfigMap or Secret, as kubelet asks for it.
     Mounted,
-    /// All CSIDrivers, or all RuntimeClasses.
+    /// All CSIDrivers, all RuntimeClasses, or all ClusterTrustBundles.
     Catalog,
     /// kubelet starts no container before it has read these, but they are many and change often.
     Services,
@@ -106,7 +107,9 @@ impl ViewKey {
             {
                 Role::Mounted
             }
-            (STORAGE, "csidrivers") | RUNTIME_CLASSES if !selection.has_selectors() => {
+            (STORAGE, "csidrivers") | RUNTIME_CLASSES | TRUST_BUNDLES
+                if !selection.has_selectors() =>
+            {
                 Role::Catalog
             }
             ("v1", "services")
@@ -279,6 +282,7 @@ impl RecordKey {
                     | "persistentvolumes"
             ) | (STORAGE, "csinodes" | "csidrivers" | "volumeattachments")
                 | RUNTIME_CLASSES
+                | ("resource.k8s.io/v1", "resourceclaims")
         );
         if self.is_plain() && for_a_boot {
             Tier::Boot

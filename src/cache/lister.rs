@@ -98,6 +98,11 @@ impl Lister {
         self.view.until(differs).await;
     }
 
+    /// Whether the server has given the list, or has said that there is no such resource.
+    pub fn has_answer(&self) -> bool {
+        (self.view).read(|state| state.contents.version().is_some() && !state.metadata.is_denied())
+    }
+
     /// Whether the server has refused the list. Then its rows say nothing.
     pub fn is_refused(&self) -> bool {
         self.view.read(|state| state.metadata.refusal.is_some())

@@ -31,6 +31,7 @@ mod read;
 pub mod recall;
 mod record;
 mod records;
+mod refill;
 mod reflector;
 mod refresh;
 mod relist;
@@ -105,6 +106,7 @@ pub struct Cache {
     pub startup: Startup,
     pub client: Client,
     pub cluster: ClusterCheck,
+    pub inventory: refill::Inventory,
     sharing: Sharing,
     overlaps: Overlaps,
     rights: Rights,
@@ -131,6 +133,7 @@ impl Cache {
             startup: Startup::default(),
             client: Client::new(upstream.clone()),
             cluster: ClusterCheck::new(node, store.clone(), upstream.clone()),
+            inventory: refill::Inventory::start(&store),
             sharing: Sharing::default(),
             overlaps: Overlaps::default(),
             rights: Rights::default(),
@@ -198,6 +201,7 @@ impl Cache {
     fn forget_all(&self) -> impl Future<Output = ()> + use<> {
         let cleared = self.store.clear();
         self.auth.clear();
+        self.inventory.retain(|_| false);
         self.drop_lost();
         cleared
     }
@@ -239,7 +243,10 @@ impl Cache {
         let mut due = Instant::now();
         loop {
             tokio::select! {
-                _ = losses.changed() => self.drop_lost(),
+                _ = losses.changed() => {
+                    refill::find_losses(&self);
+                    self.drop_lost();
+                }
                 _ = recoveries.changed() => if let Some(earlier) = refilling.replace(self.refill()) {
                     earlier.abort();
                 },

@@ -29,6 +29,7 @@ impl Orphans {
         let mut identities = entry::identities(cache);
         identities.extend(auth.grants.identities());
         identities.extend(auth.verdicts.identities());
+        identities.extend(cache.inventory.identities());
         identities.retain(|identity| {
             identity.user().is_some_and(|user| !accounts.contains(user))
                 && !with_tokens.contains(identity)
@@ -44,6 +45,7 @@ impl Orphans {
                 }
                 auth.grants.forget(&identity);
                 auth.verdicts.forget(&identity);
+                cache.inventory.retain(|other| *other != identity);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Asks the server again for what is withheld, so that the next outage finds it usable even if no
+//! Asks the server again for what is withheld or lost, so that the next outage finds it usable even if no
 //! client has asked since.
 
 use std::cmp::Reverse;
@@ -10,7 +10,7 @@ use tokio::time::sleep_until;
 use super::confirm::{self, Want};
 use super::entry::{self, CacheEntry};
 use super::view::{Phase, SEEDED, SyncRequest, View};
-use super::{Cache, ListWatch, get, rights};
+use super::{Cache, ListWatch, get, refill, rights};
 use crate::api::path::Resource;
 use crate::auth::{Caller, Identity};
 use crate::host::next_tick;
@@ -25,10 +25,13 @@ const LARGE_VIEW_INTERVAL: Duration = Duration::from_secs(600);
 
 pub async fn run(cache: Arc<Cache>) {
     cache.loaded().await;
+    cache.inventory.loaded().await;
+    refill::find_losses(&cache);
     let mut link = cache.upstream.changes();
     loop {
         let mut identities = entry::identities(&cache);
         identities.extend(cache.auth.grants.identities());
+        identities.extend(cache.inventory.losers());
         cache
             .rights
             .retain(|identity| identities.contains(identity));
@@ -37,6 +40,7 @@ pub async fn run(cache: Arc<Cache>) {
             for identity in &identities {
                 Box::pin(refresh_all(&cache, identity)).await;
             }
+            refill::take_inventory(&cache);
         }
         tokio::select! {
             _ = link.changed() => {}
@@ -92,7 +96,9 @@ pub(super) async fn view(cache: &Arc<Cache>, view: &Arc<View>, caller: &Caller) 
 
 async fn refresh_all(cache: &Arc<Cache>, identity: &Identity) {
     let caller = cache.auth.caller_of(identity).await;
-    let Some(caller) = caller.or_else(|| cache.rights.last_caller(identity)) else {
+    let caller = caller.or_else(|| cache.rights.last_caller(identity));
+    refill::fetch(cache, identity, caller.as_ref()).await;
+    let Some(caller) = caller else {
         return;
     };
     rights::review_when_due(cache, &caller).await;

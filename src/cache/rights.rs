@@ -100,9 +100,13 @@ impl Permission {
             Self::Entry(CacheEntry::View(view)) => {
                 Attributes::of_collection("list", &view.key.resource, &view.key.selection)
             }
-            Self::Entry(CacheEntry::Record(key)) => {
-                Attributes::of_get(&key.resource, &key.namespace, &key.name, &key.subresource)
-            }
+            Self::Entry(CacheEntry::Record(key)) => Attributes::of_object(
+                "get",
+                &key.resource,
+                &key.namespace,
+                &key.name,
+                &key.subresource,
+            ),
             Self::Grant(right) => right.attributes(),
         }
     }

@@ -9,6 +9,9 @@ use crate::compat::yurthub::import;
 use crate::config::Mistake;
 use crate::telemetry::text::plain;
 
+/// The JSON names them all.
+const SHOWN_PODS: usize = 8;
+
 /// Returns whether the node could reboot offline. A running agent knows the `mistakes` itself.
 pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, AskError> {
     let verdict = match ask::status(root) {
@@ -30,7 +33,18 @@ pub fn describe(finding: &Finding) -> String {
     match &finding.pods[..] {
         [] => finding.problem.clone(),
         [pod] => format!("pod {pod}: {}", finding.problem),
-        pods => format!("pods {}: {}", pods.join(", "), finding.problem),
+        pods if pods.len() <= SHOWN_PODS => {
+            format!("pods {}: {}", pods.join(", "), finding.problem)
+        }
+        pods => {
+            let (shown, others) = pods.split_at(SHOWN_PODS);
+            format!(
+                "pods {} and {} more: {}",
+                shown.join(", "),
+                others.len(),
+                finding.problem
+            )
+        }
     }
 }
 

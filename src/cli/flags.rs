@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::commands::Command;
 use super::filters::FilterFlags;
+use super::host::HostFlags;
 use super::joining::JoiningFlags;
 use super::pod_listener::PodListenerFlags;
 use crate::agent::{EdgeSettings, Settings};
@@ -178,6 +179,8 @@ pub struct Flags {
     #[command(flatten)]
     joining: JoiningFlags,
     #[command(flatten)]
+    host: HostFlags,
+    #[command(flatten)]
     yurthub: YurthubFlags,
 
     /// kubelet's directory of static pods, in which an OTA upgrade replaces a manifest
@@ -214,11 +217,14 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
-                kubelet_root: self.yurthub.kubelet_root_dir.clone(),
+                paths: self.host.paths(),
                 render: self.filters.settings(namespace, in_cloud),
                 also_shared: self.filters.also_shared(),
                 // yurthub keeps no cache in cloud mode, so one that is there is stale.
-                import: self.yurthub.import().filter(|_| !in_cloud),
+                import: self
+                    .yurthub
+                    .import(self.host.paths().kubelet_root)
+                    .filter(|_| !in_cloud),
             },
             in_cloud,
             proxy_address: SocketAddr::new(self.bind_proxy_address, self.proxy_port),

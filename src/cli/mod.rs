@@ -9,6 +9,7 @@ mod config;
 pub mod configured;
 mod filters;
 mod flags;
+mod host;
 mod joining;
 mod keys;
 mod kubelet;

@@ -48,7 +48,13 @@ fn render(status: &Status) -> String {
     add("Link", &state, link.cause.as_slice());
 
     if let Some(autonomy) = &status.autonomy {
-        let requested = autonomy.duration_seconds.map(duration);
+        let mut requested = autonomy.duration_seconds.map(duration);
+        if let Some(tolerated) = autonomy.tolerated_seconds.map(duration) {
+            let all = requested.as_deref().unwrap_or("for ever");
+            requested = Some(format!(
+                "{all} requested, but pods tolerate only {tolerated}"
+            ));
+        }
         let request = match (requested, autonomy.seconds_left) {
             _ if !autonomy.requested => "not requested".into(),
             (None, _) => "for ever".into(),

@@ -2,7 +2,6 @@
 
 mod exec;
 mod source;
-mod yaml;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -11,8 +10,8 @@ use std::{fmt, fs, io};
 pub use self::exec::Plugin;
 pub use self::source::CredentialError;
 use self::source::{Location, PathOrData, Source, read_pair, read_token};
-use self::yaml::Node;
 use super::decode_text;
+use super::yaml::{self, Node};
 use crate::certs::{self, Credentials, Roots};
 
 pub struct Kubeconfig {

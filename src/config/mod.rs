@@ -4,14 +4,17 @@ mod configuration;
 mod file;
 pub mod flag_values;
 mod kubeconfig;
+mod kubelet;
 mod last_good;
 mod mistake;
 mod names;
 mod units;
+mod yaml;
 
 pub use configuration::{Configuration, Validation};
 pub use file::{Setting, read_settings};
 pub use kubeconfig::{CredentialError, Kubeconfig, Plugin};
+pub use kubelet::KubeletConfig;
 pub use last_good::LastGood;
 pub use mistake::Mistake;
 pub use names::{namespace_name, node_name};

@@ -118,7 +118,7 @@ impl Outage {
         });
         let began = outage.began;
         outage.tainted = outage.tainted.or(added(None).map(|added| added.max(began)));
-        if faulty && outage.tainted.is_some() {
+        if node.is_faulty() && outage.tainted.is_some() {
             let since = added(Some(NOT_READY)).map_or(now, |added| added.max(began));
             outage.tainted_as_faulty.get_or_insert(since);
         }

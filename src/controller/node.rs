@@ -111,6 +111,14 @@ impl Node {
         self.condition("Ready").map(|ready| ready.status)
     }
 
+    /// It reports as not Ready, and not for a graceful shutdown, after which its pods are to return.
+    pub fn is_faulty(&self) -> bool {
+        let ready = self.condition("Ready");
+        ready.is_some_and(|it| {
+            it.status == Truth::False && !it.message.contains(policy::SHUTTING_DOWN)
+        })
+    }
+
     /// The NoExecute taints for not being Ready.
     pub fn outage_taints(&self) -> impl Iterator<Item = &Taint> {
         (self.taints.iter()).filter(|taint| taint.effect == NO_EXECUTE && taint.is_for_outage())

@@ -92,6 +92,16 @@ fn outcome(reply: &[u8]) -> nix::Result<()> {
     }
 }
 
+/// Whether some interface has this address.
+pub fn is_local(address: IpAddr) -> bool {
+    let all = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    all.filter_map(|interface| interface.address)
+        .any(|own| match address {
+            IpAddr::V4(address) => own.as_sockaddr_in().is_some_and(|own| own.ip() == address),
+            IpAddr::V6(address) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == address),
+        })
+}
+
 /// Tells when any of the host's addresses has come or gone, which a removed interface's do.
 pub struct AddressChanges(AsyncFd<OwnedFd>);
 

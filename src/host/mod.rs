@@ -1,4 +1,4 @@
-//! The kernel and the service manager.
+//! The kernel, the service manager and the container runtime.
 
 #[cfg(any(test, all(target_env = "musl", not(fuzzing))))]
 mod allocator;
@@ -11,6 +11,7 @@ pub mod kubelet;
 mod netlink;
 mod peer;
 pub mod priority;
+pub mod runtime;
 pub mod secret;
 mod threads;
 

@@ -68,6 +68,13 @@ impl Graph {
         self.vertices.get(reference)?.refusal.clone()
     }
 
+    pub fn edges(&self, of: &Reference) -> Vec<Reference> {
+        self.vertices
+            .get(of)
+            .map(|it| it.edges.clone())
+            .unwrap_or_default()
+    }
+
     /// The last reading of an object, and what it refers to.
     pub fn read_back(&self, reference: &Reference) -> Option<(ReadBack, Vec<Reference>)> {
         let vertex = self.vertices.get(reference)?;

@@ -1,9 +1,11 @@
 //! One model of this node: its pods, what they depend on, and the state that only the node knows.
 
+mod admission;
 mod bypass;
 mod cow_map;
 mod graph;
 pub mod journal;
+mod kubelet;
 mod pod;
 mod pods;
 mod prefetch;
@@ -13,14 +15,18 @@ mod statuses;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use replacement::Replacements;
+use tokio::time::timeout;
 
+pub use admission::{NodeSelector, Offer};
 pub use cow_map::CowMap;
 pub use graph::ReadBack;
 pub use journal::{Field, Journal, Owned};
-pub use pod::{Pod, token_holders};
+pub use kubelet::Kubelet;
+pub use pod::{Pod, RestartPolicy, token_holders};
 pub use pods::{PodList, Pods};
 pub use reference::{Kind, Reference, Token};
 pub use statuses::{LocalStatus, MERGE_PATCH, Statuses};
@@ -33,6 +39,9 @@ use bypass::Bypass;
 use graph::Graph;
 use statuses::LocalStatuses;
 
+/// A disk that hangs must not hold up kubelet.
+const READ_TIME: Duration = Duration::from_secs(1);
+
 /// The parts of the model. Each owns its state.
 pub struct Node {
     pub name: String,
@@ -40,6 +49,7 @@ pub struct Node {
     pub graph: Arc<Mutex<Graph>>,
     pub statuses: Arc<LocalStatuses>,
     pub journal: Arc<Journal>,
+    pub kubelet: Arc<Kubelet>,
     pub replacements: Arc<Replacements>,
     pub bypass: Arc<Bypass>,
 }
@@ -56,16 +66,32 @@ impl Node {
         let graph = Arc::<Mutex<Graph>>::default();
         let pods = Pods::start(name, cache.clone(), graph.clone());
         let statuses = LocalStatuses::start(store, upstream.clone(), pods.clone());
+        let kubelet = Arc::<Kubelet>::default();
         let node = Arc::new(Self {
             name: name.into(),
-            replacements: Replacements::new(pods.clone(), statuses.clone(), kubelet_root),
+            replacements: Replacements::new(
+                pods.clone(),
+                statuses.clone(),
+                kubelet.clone(),
+                kubelet_root,
+            ),
+            kubelet,
             statuses,
-            journal: Journal::start(name, store, upstream.clone(), cache.clone()),
+            journal: Journal::start(name, store, upstream, auth, cache, &pods),
             bypass: Arc::new(Bypass::start(store, pods.clone())),
             pods,
             graph,
         });
         prefetch::start(node.clone(), upstream, auth.clone(), cache.clone());
         node
+    }
+
+    /// See [`Kubelet::address_is_current`].
+    pub async fn address_is_current(&self) {
+        if !self.kubelet.has_reported()
+            && let Ok(Some(node)) = timeout(READ_TIME, self.journal.shown(Owned::Node)).await
+        {
+            self.kubelet.address_is_current(&node).await;
+        }
     }
 }

@@ -1,11 +1,16 @@
 //! The little of a pod that the agent keeps. Pure.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::admission::Demand;
 use super::{Reference, reference};
 use crate::api::object::{self, items};
-use crate::api::pod::{Reachability, container_statuses, containers, has_ended, started};
+use crate::api::pod::{
+    Reachability, container_statuses, containers, has_ended, seconds_of, started, words,
+};
 use crate::auth::account_user;
 
 const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -19,8 +24,15 @@ pub struct Pod {
     pub labels: Box<str>,
     /// Its service account, as the API server names that user.
     pub user: String,
+    /// In seconds since 1970.
+    pub created: u64,
+    /// It mirrors a pod that kubelet runs from a file.
+    pub is_static: bool,
+    /// The same for the pods that replace each other in a rollout.
+    pub workload: Box<str>,
     pub has_ended: bool,
     pub is_terminating: bool,
+    pub restart_policy: RestartPolicy,
     /// A controller would replace it if it ended, and it may run again under its own UID.
     pub is_replaceable: bool,
     /// When its containers last started, in seconds since 1970.
@@ -29,14 +41,32 @@ pub struct Pod {
     pub token_holders: Vec<(String, u64)>,
     /// Each with whether the pod starts even if the object does not exist.
     pub references: Vec<(Reference, bool)>,
-    /// The containers that do not start without their registry.
+    /// Each once.
+    pub images: Box<[Box<str>]>,
+    pub pull_secrets: Box<[Box<str>]>,
+    /// The pull policies that are `Always`, as in "container a has imagePullPolicy".
     pub always_pulled: Vec<String>,
+    /// It mounts a `podCertificate`.
+    pub has_certificate: bool,
+    pub is_on_host_network: bool,
+    pub uses_cluster_dns: bool,
+    /// The schemes and hosts of the HTTPS URLs that its containers are given, without a port of 443.
+    pub origins: Box<[Box<str>]>,
+    pub demand: Demand,
     /// What it gets from device plugins and DRA drivers.
     pub devices: Vec<String>,
     pub reachability: Reachability,
     pub named_ports: Vec<NamedPort>,
     /// With its subdomain, if it has both.
     pub hostname: Option<(String, String)>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+pub enum RestartPolicy {
+    #[default]
+    Always,
+    OnFailure,
+    Never,
 }
 
 pub struct NamedPort {
@@ -59,6 +89,7 @@ struct Metadata {
     namespace: String,
     name: String,
     uid: String,
+    creation_timestamp: Option<String>,
     deletion_timestamp: Option<String>,
     owner_references: Option<Vec<Value>>,
     labels: Option<Value>,
@@ -81,23 +112,43 @@ impl Pod {
         devices.dedup();
         let account = spec["serviceAccountName"].as_str().unwrap_or("default");
         let starts = |container| ["running", "terminated"].map(|state| started(container, state));
-        let is_pulled = |container: &&Value| container["imagePullPolicy"] == "Always";
+        let image_volumes = || items(spec, "/volumes").filter(|it| it["image"].is_object());
+        let pulled = containers(spec).filter(|it| it["imagePullPolicy"] == "Always");
+        let pulled_volumes = image_volumes().filter(|it| it["image"]["pullPolicy"] == "Always");
+        let images = containers(spec)
+            .map(|it| &it["image"])
+            .chain(image_volumes().map(|it| &it["image"]["reference"]));
+        let mut projected = items(spec, "/volumes").flat_map(|it| items(it, "/projected/sources"));
+        let is_on_host_network = spec["hostNetwork"] == true;
+        let labels = metadata.labels.unwrap_or_default();
         // A static pod's mirror belongs to the Node.
-        let is_controller = |owner: &Value| owner["controller"] == true && owner["kind"] != "Node";
-        let is_replaceable = metadata
+        let is_controller = |owner: &&Value| owner["controller"] == true && owner["kind"] != "Node";
+        let controller = metadata
             .owner_references
             .iter()
             .flatten()
-            .any(is_controller)
+            .find(is_controller);
+        let is_replaceable = controller.is_some()
             && spec["restartPolicy"] == "Always"
             && spec["activeDeadlineSeconds"].is_null();
         let mut pod = Self {
             key: object::key(&metadata.namespace, &metadata.name),
             uid: metadata.uid,
-            labels: metadata.labels.unwrap_or_default().to_string().into(),
+            labels: labels.to_string().into(),
+            created: metadata
+                .creation_timestamp
+                .as_deref()
+                .and_then(seconds_of)
+                .unwrap_or(0),
+            is_static: !metadata.annotations.unwrap_or_default()["kubernetes.io/config.mirror"]
+                .is_null(),
+            workload: controller
+                .map(|it| workload(&metadata.namespace, it, &labels))
+                .unwrap_or_default(),
             user: account_user(&metadata.namespace, account),
             has_ended: has_ended(status),
             is_terminating: metadata.deletion_timestamp.is_some(),
+            restart_policy: RestartPolicy::deserialize(&spec["restartPolicy"]).unwrap_or_default(),
             is_replaceable,
             starts: container_statuses(status)
                 .flat_map(starts)
@@ -105,7 +156,19 @@ impl Pod {
                 .collect(),
             token_holders: token_holders(spec, status),
             references: Vec::new(),
-            always_pulled: containers(spec).filter(is_pulled).map(name).collect(),
+            images: distinct(images.filter_map(Value::as_str)),
+            pull_secrets: distinct(
+                items(spec, "/imagePullSecrets").filter_map(|it| it["name"].as_str()),
+            ),
+            always_pulled: (pulled.map(|it| format!("container {} has imagePullPolicy", name(it))))
+                .chain(pulled_volumes.map(|it| format!("volume {} has pullPolicy", name(it))))
+                .collect(),
+            has_certificate: projected.any(|source| source["podCertificate"].is_object()),
+            is_on_host_network,
+            uses_cluster_dns: spec["dnsPolicy"] == "ClusterFirstWithHostNet"
+                || (spec["dnsPolicy"] == "ClusterFirst" && !is_on_host_network),
+            origins: distinct(containers(spec).flat_map(words).filter_map(origin_in)),
+            demand: Demand::of(spec),
             devices,
             reachability: Reachability::of(status),
             named_ports: containers(spec)
@@ -115,8 +178,8 @@ impl Pod {
             hostname: text(&spec["hostname"]).zip(text(&spec["subdomain"])),
         };
         // kubelet runs a static pod from its file, whatever the mirror says.
-        if metadata.annotations.unwrap_or_default()["kubernetes.io/config.mirror"].is_null() {
-            pod.references = reference::of_pod(&pod, spec);
+        if !pod.is_static {
+            pod.references = reference::of_pod(&pod, spec, status);
         }
         Ok(pod)
     }
@@ -124,6 +187,41 @@ impl Pod {
     pub fn starts_at_boot(&self) -> bool {
         !self.has_ended && !self.is_terminating
     }
+
+    /// By a Service of that namespace. One with an empty selector selects nothing.
+    pub fn is_selected_by(&self, namespace: &str, selector: &Value) -> bool {
+        // Labels are plain enough for their JSON to be searched.
+        let has =
+            |(key, value): (&String, &Value)| self.labels.contains(&format!("\"{key}\":{value}"));
+        object::split_key(&self.key).0 == namespace
+            && selector
+                .as_object()
+                .is_some_and(|all| !all.is_empty() && all.iter().all(has))
+    }
+}
+
+/// A Deployment's ReplicaSets differ only by the hash in their names.
+fn workload(namespace: &str, controller: &Value, labels: &Value) -> Box<str> {
+    let (name, hash) = (name(controller), text(&labels["pod-template-hash"]));
+    let name = name
+        .strip_suffix(&hash.unwrap_or_default())
+        .unwrap_or(&name);
+    format!("{namespace}/{}/{name}", controller["kind"]).into()
+}
+
+fn origin_in(word: &str) -> Option<&str> {
+    const SCHEME: &str = "https://";
+    let url = &word[word.find(SCHEME)?..];
+    let is_of_host = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
+    let rest = url[SCHEME.len()..].trim_start_matches(is_of_host);
+    Some(url[..url.len() - rest.len()].trim_end_matches(":443"))
+}
+
+fn distinct<'a>(texts: impl Iterator<Item = &'a str>) -> Box<[Box<str>]> {
+    BTreeSet::from_iter(texts)
+        .into_iter()
+        .map(Box::from)
+        .collect()
 }
 
 /// The running containers that hold a token for the API server, and when each started.
@@ -181,7 +279,10 @@ mod tests {
         let running = pod("Running").unwrap();
         assert_eq!(
             (running.always_pulled, running.devices),
-            (vec!["init".into()], vec!["vendor.example/camera".into()])
+            (
+                vec!["container init has imagePullPolicy".into()],
+                vec!["vendor.example/camera".into()]
+            )
         );
         assert!(pod("Succeeded").is_none() && pod("Failed").is_none());
     }

@@ -144,7 +144,7 @@ impl Pods {
         self.index.lock().unparsed == 0
     }
 
-    pub(super) fn get(&self, key: &str) -> Option<Arc<Pod>> {
+    pub fn get(&self, key: &str) -> Option<Arc<Pod>> {
         self.index.lock().pods.get(key)?.clone()
     }
 
@@ -154,6 +154,12 @@ impl Pods {
         let mut keys: Vec<&str> = pods.keys().map(String::as_str).collect();
         keys.sort_unstable();
         keys.iter().filter_map(|key| pods[*key].clone()).collect()
+    }
+
+    /// Whether a pod runs as this service account.
+    pub async fn has_account(&self, user: &str) -> bool {
+        self.sync().await;
+        self.any(|pod| pod.user == user)
     }
 
     pub(super) fn any(&self, test: impl Fn(&Pod) -> bool) -> bool {

@@ -204,10 +204,8 @@ impl Prefetcher {
         let graph = self.node.graph.lock();
         self.released.retain(|reference| {
             reference.target().is_some_and(|(kind, object)| {
-                // These are pinned as one list.
-                let is_list = matches!(kind, Kind::CSIDriver | Kind::RuntimeClass);
                 let is_wanted = graph.contains(reference)
-                    || (is_list && graph.references().any(|other| other.is(kind)));
+                    || (kind.is_listed_whole() && graph.references().any(|other| other.is(kind)));
                 !is_wanted && !pins::unpin(&self.cache, &object)
             })
         });

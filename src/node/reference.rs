@@ -26,10 +26,13 @@ pub enum Kind {
     VolumeAttachment,
     CSIDriver,
     RuntimeClass,
+    /// Or all those of a signer.
+    ClusterTrustBundle,
+    ResourceClaim,
 }
 
 /// In the order of [`Kind`], with the API version and the resource.
-const KINDS: [(Kind, &str, &str); 7] = [
+const KINDS: [(Kind, &str, &str); 9] = [
     (Kind::ConfigMap, "v1", "configmaps"),
     (Kind::Secret, "v1", "secrets"),
     (Kind::PersistentVolumeClaim, "v1", "persistentvolumeclaims"),
@@ -37,6 +40,12 @@ const KINDS: [(Kind, &str, &str); 7] = [
     (Kind::VolumeAttachment, STORAGE, "volumeattachments"),
     (Kind::CSIDriver, STORAGE, "csidrivers"),
     (Kind::RuntimeClass, "node.k8s.io/v1", "runtimeclasses"),
+    (
+        Kind::ClusterTrustBundle,
+        "certificates.k8s.io/v1beta1",
+        "clustertrustbundles",
+    ),
+    (Kind::ResourceClaim, "resource.k8s.io/v1", "resourceclaims"),
 ];
 const STORAGE: &str = "storage.k8s.io/v1";
 
@@ -50,7 +59,7 @@ pub enum Reference {
     Token(Arc<Token>),
 }
 
-/// A projected service account token.
+/// A service account token that a pod mounts, or that its CSI driver is given.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token {
     pub namespace: String,
@@ -92,6 +101,17 @@ impl Reference {
         Self::Object(kind, object::key(namespace, name).into())
     }
 
+    pub fn token_of(pod: &Pod, audience: &Value) -> Self {
+        let (namespace, name) = split_key(&pod.key);
+        Self::Token(Arc::new(Token {
+            namespace: namespace.into(),
+            service_account: pod.user.rsplit(':').next().unwrap_or_default().into(),
+            pod_uid: pod.uid.clone(),
+            audiences: Tokens::audiences(text(audience).unwrap_or_default()),
+            pod_name: name.into(),
+        }))
+    }
+
     pub(super) fn to(object: &Target) -> Option<Self> {
         let (kind, ..) = KINDS.iter().find(|it| it.2 == &*object.resource.plural)?;
         Some(Self::object(*kind, &object.namespace, &object.name))
@@ -114,7 +134,7 @@ impl Reference {
             return None;
         };
         let (namespace, name) = match kind {
-            Kind::ConfigMap | Kind::Secret | Kind::PersistentVolumeClaim => split_key(key),
+            _ if kind.is_namespaced() => split_key(key),
             _ => ("", &**key),
         };
         Some((*kind, kind.target(namespace, name)))
@@ -134,6 +154,21 @@ impl fmt::Display for Reference {
 }
 
 impl Kind {
+    fn is_namespaced(self) -> bool {
+        matches!(
+            self,
+            Self::ConfigMap | Self::Secret | Self::PersistentVolumeClaim | Self::ResourceClaim
+        )
+    }
+
+    /// Whether kubelet lists all objects of this kind, which are then pinned as one.
+    pub(super) fn is_listed_whole(self) -> bool {
+        matches!(
+            self,
+            Self::CSIDriver | Self::RuntimeClass | Self::ClusterTrustBundle
+        )
+    }
+
     pub fn target(self, namespace: &str, name: &str) -> Target {
         let (_, api_version, plural) = KINDS[self as usize];
         Target::new(Resource::new(api_version, plural), namespace, name)
@@ -202,10 +237,14 @@ fn of_volume(spec: &Value, node: &str) -> Vec<Reference> {
 }
 
 /// What a pod's spec names, sorted. Each is optional if every mention of it is.
-pub(super) fn of_pod(pod: &Pod, spec: &Value) -> Vec<(Reference, bool)> {
+pub(super) fn of_pod(pod: &Pod, spec: &Value, status: &Value) -> Vec<(Reference, bool)> {
     let found = Vec::new();
     let mut visitor = Visitor { pod, spec, found };
     visitor.spec();
+    // One that is made from a template is named in the status.
+    for claim in items(spec, "/resourceClaims").chain(items(status, "/resourceClaimStatuses")) {
+        visitor.add(Kind::ResourceClaim, &claim["resourceClaimName"], false);
+    }
     visitor.found.sort_unstable();
     visitor.found.dedup_by(|later, first| later.0 == first.0);
     visitor.found.shrink_to_fit();
@@ -252,6 +291,13 @@ impl Visitor<'_> {
         for source in items(volume, "/projected/sources") {
             self.sources(&source["configMap"], &source["secret"]);
             self.token(&source["serviceAccountToken"]);
+            let bundle = &source["clusterTrustBundle"];
+            self.add(
+                Kind::ClusterTrustBundle,
+                &bundle["name"],
+                bundle["optional"] == true,
+            );
+            self.add(Kind::ClusterTrustBundle, &bundle["signerName"], true);
         }
         let claim = match text(&volume["name"]).filter(|_| volume["ephemeral"].is_object()) {
             Some(name) => &format!("{}-{name}", split_key(&self.pod.key).1).into(),
@@ -268,23 +314,17 @@ impl Visitor<'_> {
 
     fn token(&mut self, projection: &Value) {
         if projection.is_object() {
-            let (namespace, name) = split_key(&self.pod.key);
-            let account = text(&self.spec["serviceAccountName"]);
-            let token = Token {
-                namespace: namespace.into(),
-                service_account: account.unwrap_or("default").into(),
-                pod_uid: self.pod.uid.clone(),
-                audiences: Tokens::audiences(text(&projection["audience"]).unwrap_or_default()),
-                pod_name: name.into(),
-            };
-            self.found.push((Reference::Token(token.into()), false));
+            self.found.push((
+                Reference::token_of(self.pod, &projection["audience"]),
+                false,
+            ));
         }
     }
 
     fn add(&mut self, kind: Kind, name: &Value, optional: bool) {
-        let namespace = match kind {
-            Kind::CSIDriver | Kind::RuntimeClass => "",
-            _ => split_key(&self.pod.key).0,
+        let namespace = match kind.is_namespaced() {
+            true => split_key(&self.pod.key).0,
+            false => "",
         };
         let reference = text(name).map(|name| Reference::object(kind, namespace, name));
         self.found.extend(reference.map(|it| (it, optional)));

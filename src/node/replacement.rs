@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::statuses::LocalStatuses;
-use super::{Pod, Pods};
+use super::{Kubelet, Pod, Pods};
 use crate::api::pod::has_ended;
 use crate::host::blocking;
 use crate::upstream::Backoff;
@@ -35,6 +35,7 @@ const REFUSED: &str = "Pod was rejected";
 pub struct Replacements {
     pods: Arc<Pods>,
     statuses: Arc<LocalStatuses>,
+    kubelet: Arc<Kubelet>,
     kubelet_root: PathBuf,
     /// By the pod's UID, with when it was last shown again. That is `None` while a replacement is under way.
     attempts: Mutex<HashMap<String, (Backoff, Option<Instant>)>>,
@@ -44,19 +45,21 @@ impl Replacements {
     pub(super) fn new(
         pods: Arc<Pods>,
         statuses: Arc<LocalStatuses>,
+        kubelet: Arc<Kubelet>,
         kubelet_root: PathBuf,
     ) -> Arc<Self> {
         Arc::new(Self {
             pods,
             statuses,
+            kubelet,
             kubelet_root,
             attempts: Mutex::default(),
         })
     }
 
-    /// Takes in that kubelet has just reported on a pod offline. A stored status must not lead here: a
+    /// Takes in that kubelet has just reported a pod as ended. A stored status must not lead here: a
     /// kubelet that has started since runs that pod, and hiding it would cost it its `emptyDir`.
-    pub async fn reported(self: &Arc<Self>, key: &str) {
+    pub async fn ended(self: &Arc<Self>, key: &str) {
         self.pods.sync().await;
         let Some((pod, _)) = self.to_replace(key).await else {
             return;
@@ -80,8 +83,9 @@ impl Replacements {
             _ => VOLUME_STATS_TIME,
         };
         let has_ended = local.uid == pod.uid && has_ended(&status);
-        (is_offline && has_ended && pod.is_replaceable && pod.starts_at_boot())
-            .then_some((pod, remembered))
+        // After a shutdown the boot starts it, and its logs are still there.
+        let is_due = is_offline && has_ended && !self.kubelet.is_shutting_down();
+        (is_due && pod.is_replaceable && pod.starts_at_boot()).then_some((pod, remembered))
     }
 
     async fn replace(self: Arc<Self>, pod: Arc<Pod>, pause: Duration) {

@@ -1,5 +1,6 @@
 //! Answers the requests of a caller who is known. [`plan`] decides, and the rest carries out its steps.
 
+mod annotate;
 mod forward;
 mod plan;
 mod read;
@@ -9,9 +10,9 @@ mod write;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use hyper::StatusCode;
 use hyper::header::{ACCEPT, HeaderValue};
 use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
 
 pub use forward::{Answer, Streamed, answer, forward, payload, strip_hop_headers};
 
@@ -20,9 +21,10 @@ use crate::api::media_type::MediaType;
 use crate::api::request::{Collection, List, RequestInfo, Watch};
 use crate::auth::{Auth, Caller, Identity};
 use crate::cache::{Cache, Stale, ViewFacts, Watcher, rights};
+use crate::node::Node;
 use crate::render::{Reader, Renderer, Warnings};
 use crate::upstream::{Credential, Outgoing, Upstream};
-use crate::writes;
+use crate::writes::{Row, Rule};
 use plan::{End, Link, Outcome, Situation, Step, plan};
 
 /// Of a pod's path, query and `Accept` header, which are held in memory with what is stored.
@@ -37,6 +39,7 @@ pub struct Proxy {
     cache: Arc<Cache>,
     renderer: Arc<Renderer>,
     auth: Arc<Auth>,
+    node: Arc<Node>,
     warnings: Warnings,
 }
 
@@ -46,12 +49,14 @@ impl Proxy {
         cache: Arc<Cache>,
         renderer: Arc<Renderer>,
         auth: Arc<Auth>,
+        node: Arc<Node>,
     ) -> Self {
         Self {
             upstream,
             cache,
             renderer,
             auth,
+            node,
             warnings: Warnings::default(),
         }
     }
@@ -69,6 +74,7 @@ impl Proxy {
             // In a task, so that a client cannot cut it short.
             let forbidden = rights::was_forbidden(self.cache.clone(), caller.clone(), digest);
             let _ = tokio::spawn(forbidden).await;
+            Box::pin(annotate::recheck(self, caller)).await;
         } else if response.status().is_success() {
             rights::was_allowed(&self.cache, caller, digest);
         }
@@ -100,13 +106,17 @@ impl Proxy {
         };
         match (end, info) {
             (End::Refuse(reply), _) => answer(*reply),
-            (End::Write, RequestInfo::Write(write))
-                if writes::is_review(&request.head.method, info) =>
-            {
-                Box::pin(review::handle(self, caller, write, request)).await
-            }
             (End::Write, RequestInfo::Write(write)) => {
-                Box::pin(self.write(caller, write, request)).await
+                let method = &request.head.method;
+                match Row::of(method, info, &self.node.name).map(|row| row.rule) {
+                    Some(Rule::LastVerdict(kind)) => {
+                        Box::pin(review::handle(self, caller, write, kind, request)).await
+                    }
+                    Some(Rule::StoredNode) if method == Method::PATCH => {
+                        Box::pin(annotate::handle(self, caller, write, request)).await
+                    }
+                    _ => Box::pin(self.write(caller, write, request)).await,
+                }
             }
             (end, _) => Box::pin(self.pass_on(reader, info, request, end, watcher)).await,
         }
@@ -144,6 +154,20 @@ impl Proxy {
             true => Answer::Watch(response.map(|body| body::holding(body, watcher))),
             false => Answer::Response(response),
         }
+    }
+
+    /// Whether a reply with this code stands for an outage.
+    fn means_offline(&self, caller: &Caller, code: StatusCode) -> bool {
+        match code {
+            StatusCode::UNAUTHORIZED => caller.supplied_by_agent,
+            StatusCode::SERVICE_UNAVAILABLE => !self.upstream.link().serves(&caller.credential),
+            _ => false,
+        }
+    }
+
+    /// A server that has just started forbids falsely.
+    fn is_refusal_true(&self) -> bool {
+        !self.upstream.recheck_readiness().is_zero()
     }
 
     fn link(&self, caller: &Caller) -> Link {

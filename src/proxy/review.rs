@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use http_body_util::BodyExt;
 use hyper::StatusCode;
-use hyper::header::CONTENT_LENGTH;
 use serde_json::{Value, json};
 
 use super::{Answer, Proxy, answer, forward};
@@ -17,10 +15,8 @@ use crate::api::status;
 use crate::auth::{self, Caller, Question};
 use crate::cache::Stale;
 use crate::certs;
-use crate::upstream::{Credential, Outgoing, Payload};
+use crate::upstream::{Credential, Outgoing};
 
-/// A larger review is only forwarded.
-const MAX_BODY_BYTES: u64 = 16 << 10;
 /// A verdict on somebody else lets that somebody in. If it was not asked for in this long before the
 /// link went, the right may have been withdrawn unnoticed.
 const DELEGATED_AGE: Duration = Duration::from_secs(24 * 3600);
@@ -29,25 +25,15 @@ pub async fn handle(
     proxy: &Proxy,
     caller: &Caller,
     write: &Write,
+    kind: &str,
     mut request: Outgoing,
 ) -> Answer {
-    let length = request.head.headers.get(CONTENT_LENGTH);
-    let length: Option<u64> = length.and_then(|it| it.to_str().ok()?.parse().ok());
-    let is_small = length.is_some_and(|bytes| bytes <= MAX_BODY_BYTES);
-    let mut review = None;
-    if write.accepts_json
-        && is_small
-        && let Payload::Stream(body) = &mut request.payload
-    {
-        let body = match body.collect().await {
-            Ok(body) => body.to_bytes(),
-            Err(cause) => return answer(status::unreadable_body(&cause)),
-        };
-        review = Review::parse(&write.target.resource.plural, &body);
-        request.payload = Payload::Whole(body);
-    }
-    match review {
-        Some(review) => answer(ask(proxy, caller, &write.target, &review, request).await),
+    let body = match request.small_body().await {
+        Ok(body) => body.filter(|_| write.accepts_json),
+        Err(cause) => return answer(status::unreadable_body(&cause)),
+    };
+    match body.and_then(|body| Review::parse(&write.target.resource.plural, &body)) {
+        Some(review) => answer(ask(proxy, caller, &write.target, kind, &review, request).await),
         None => forward(&proxy.upstream, &caller.credential, request).await,
     }
 }
@@ -56,6 +42,7 @@ async fn ask(
     proxy: &Proxy,
     caller: &Caller,
     target: &Target,
+    kind: &str,
     review: &Review,
     mut request: Outgoing,
 ) -> Reply {
@@ -78,13 +65,8 @@ async fn ask(
         },
         Err(refusal) => refusal,
     };
-    let is_offline = match reply.status() {
-        StatusCode::UNAUTHORIZED => caller.supplied_by_agent,
-        StatusCode::SERVICE_UNAVAILABLE => !proxy.upstream.link().serves(&caller.credential),
-        _ => false,
-    };
-    if is_offline {
-        return recall(proxy, target, review, &question)
+    if proxy.means_offline(caller, reply.status()) {
+        return recall(proxy, target, kind, review, &question)
             .await
             .unwrap_or(reply);
     }
@@ -97,8 +79,7 @@ async fn record(proxy: &Proxy, review: &Review, question: &Question<'_>, reply: 
     if !proxy.cache.cluster.is_this_cluster().await {
         return;
     }
-    // A server that has just started forbids falsely.
-    if reply.status() == StatusCode::FORBIDDEN && !proxy.upstream.recheck_readiness().is_zero() {
+    if reply.status() == StatusCode::FORBIDDEN && proxy.is_refusal_true() {
         return verdicts.withdraw(question).await;
     }
     let reviewed: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
@@ -115,6 +96,7 @@ async fn record(proxy: &Proxy, review: &Review, question: &Question<'_>, reply: 
 async fn recall(
     proxy: &Proxy,
     target: &Target,
+    kind: &str,
     review: &Review,
     question: &Question<'_>,
 ) -> Option<Reply> {
@@ -122,10 +104,7 @@ async fn recall(
     proxy.cache.cluster.is_this_cluster().await.then_some(())?;
     let (verdict, given) = auth.verdicts.last(question).await?;
     let last_contact = auth.floor.last_heard().or(auth.floor.earlier_run().await);
-    if !resource.plural.starts_with("self") && last_contact > Some(given + DELEGATED_AGE.as_secs())
-    {
-        return None;
-    }
+    still_holds(kind, given, last_contact).then_some(())?;
     let mut verdict: Value = serde_json::from_str(&verdict).ok()?;
     if let Some(token) = &review.token
         && auth.has_expired(&certs::bearer(token)?).await
@@ -133,7 +112,7 @@ async fn recall(
         verdict = json!({"user": {}, "error": "this token has expired"});
     }
     let mut reviewed = json!({
-        "kind": kind_of(&resource.plural)?, "apiVersion": resource.api_version, "metadata": {}, "status": verdict,
+        "kind": kind, "apiVersion": resource.api_version, "metadata": {}, "status": verdict,
     });
     if let Some(spec) = &review.spec {
         reviewed["spec"] = spec.clone();
@@ -147,17 +126,24 @@ async fn recall(
     )
 }
 
-fn kind_of(plural: &str) -> Option<&'static str> {
-    const KINDS: [&str; 6] = [
-        "TokenReview",
-        "SelfSubjectReview",
-        "SubjectAccessReview",
-        "LocalSubjectAccessReview",
-        "SelfSubjectAccessReview",
-        "SelfSubjectRulesReview",
-    ];
-    let singular = plural.strip_suffix('s')?;
-    KINDS
-        .into_iter()
-        .find(|kind| kind.eq_ignore_ascii_case(singular))
+fn still_holds(kind: &str, given: u64, last_contact: Option<u64>) -> bool {
+    kind.starts_with("Self") || last_contact <= Some(given + DELEGATED_AGE.as_secs())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_verdict_on_somebody_else_must_be_from_the_last_day_of_contact() {
+        const DAY: u64 = 24 * 3600;
+        for (kind, last_contact, holds) in [
+            ("TokenReview", Some(DAY), true),
+            ("TokenReview", Some(DAY + 1), false),
+            ("SubjectAccessReview", Some(DAY + 1), false),
+            ("SelfSubjectAccessReview", Some(30 * DAY), true),
+        ] {
+            assert_eq!(still_holds(kind, 0, last_contact), holds, "{kind}");
+        }
+    }
 }

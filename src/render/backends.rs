@@ -52,9 +52,11 @@ impl Backends {
         pods: &[Arc<Pod>],
         is_cut_off: bool,
     ) -> Result<Self, StoreError> {
-        let labels = |pod: &Pod| serde_json::from_str(&pod.labels).unwrap_or_default();
-        let running = pods.iter().filter(|pod| pod.starts_at_boot());
-        let pods: Vec<(&Pod, Value)> = running.map(|pod| (&**pod, labels(pod))).collect();
+        let pods = Vec::from_iter(
+            pods.iter()
+                .map(|pod| &**pod)
+                .filter(|pod| pod.starts_at_boot()),
+        );
         let mut backends = Self::default();
         let mut add = |delta: Delta| {
             if let Delta::Object(key, Some(json)) = delta {
@@ -66,24 +68,15 @@ impl Backends {
         Ok(backends)
     }
 
-    fn add(
-        &mut self,
-        key: &str,
-        json: &[u8],
-        pods: &[(&Pod, Value)],
-        is_cut_off: bool,
-    ) -> Option<()> {
+    fn add(&mut self, key: &str, json: &[u8], pods: &[&Pod], is_cut_off: bool) -> Option<()> {
         let (namespace, name) = split_key(key);
-        let mut pods = (pods.iter())
-            .filter(|(pod, _)| split_key(&pod.key).0 == namespace)
-            .peekable();
-        pods.peek()?;
+        pods.iter().find(|pod| split_key(&pod.key).0 == namespace)?;
         let service: Value = serde_json::from_slice(json).ok()?;
         let spec = Some(&service["spec"]).filter(|spec| spec["type"] != "ExternalName")?;
-        let selector = spec["selector"].as_object().filter(|it| !it.is_empty())?;
-        let selected =
-            pods.filter(|(_, labels)| selector.iter().all(|(key, value)| labels[key] == *value));
-        let pods = Vec::from_iter(selected.map(|(pod, _)| Backend::of(pod, name, spec)));
+        let selected = pods
+            .iter()
+            .filter(|pod| pod.is_selected_by(namespace, &spec["selector"]));
+        let pods = Vec::from_iter(selected.map(|pod| Backend::of(pod, name, spec)));
         pods.first()?;
         for pod in &pods {
             let mut services = self.by_pod.get(&pod.uid).cloned().unwrap_or_default();

@@ -204,7 +204,7 @@ impl FilterInformer {
                 items(source, "/status/nodes").chain(in_bucket)
             });
             let names = names.filter_map(Value::as_str).map(String::from);
-            self.facts.pool_nodes = (!sources.is_empty()).then(|| names.collect());
+            self.facts.pool_nodes = lister.has_answer().then(|| names.collect());
         }
     }
 

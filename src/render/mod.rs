@@ -33,8 +33,8 @@ use crate::api::path::Target;
 use crate::api::request::{Collection, List, Watch};
 use crate::api::{JSON, object};
 use crate::cache::{Cache, Content, Listing, Watcher};
-use crate::node::Node;
-use filter::{Facts, Filter};
+use crate::node::{CowMap, Node};
+use filter::{Facts, Filter, Topology};
 use inputs::{CurrentInputs, Inputs, Loaded};
 use relay::Relay;
 use resync::{Checkpoints, ClientState};
@@ -64,6 +64,12 @@ pub struct PodListener {
     pub cluster_signed: bool,
 }
 
+pub struct UnknownPool {
+    pub name: String,
+    /// The server has said so. Otherwise it has said nothing.
+    pub is_absent: bool,
+}
+
 pub struct Renderer {
     inputs: Arc<CurrentInputs>,
     slices: Arc<SliceIndex>,
@@ -91,6 +97,25 @@ impl Renderer {
             slices,
             checkpoints: Checkpoints::default(),
         })
+    }
+
+    /// If a Service keeps to the node's pool, and its members are not known.
+    pub fn unknown_pool(&self) -> Option<UnknownPool> {
+        let facts = self.inputs.get().facts;
+        let is_absent = facts
+            .pool_nodes
+            .as_ref()
+            .is_some_and(|nodes| nodes.is_empty());
+        let name = facts
+            .pool
+            .clone()
+            .filter(|_| is_absent || facts.pool_nodes.is_none())?;
+        let keys = facts.topologies.diff(&CowMap::default());
+        let is_used = keys
+            .iter()
+            .any(|key| facts.topologies.get(key) == Some(&Topology::Pool));
+        (is_used && self.is_enabled(Filter::ServiceTopology))
+            .then_some(UnknownPool { name, is_absent })
     }
 
     pub fn is_enabled(&self, filter: Filter) -> bool {

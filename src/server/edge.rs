@@ -16,7 +16,7 @@ use crate::autonomy::Manager;
 use crate::cache::{Cache, rights};
 use crate::compat::yurthub;
 use crate::node::Node;
-use crate::proxy::{Answer, Proxy, Uncovered, answer, forward, payload};
+use crate::proxy::{Answer, Proxy, Uncovered, answer, collection, forward, payload};
 use crate::render::{Reader, Renderer};
 use crate::store::{Store, Tier};
 use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
@@ -53,6 +53,10 @@ impl Edge {
         if row.is_some_and(Row::renews_lease) || reader.is_kubelet() {
             self.manager.clients.kubelet_called();
             self.node.bypass.kubelet_called();
+        }
+        let lists_pods = collection(&info).is_some_and(|asked| asked.resource.is("", "pods"));
+        if lists_pods && reader.is_kubelet() {
+            Box::pin(self.node.address_is_current()).await;
         }
         let Some(row) = row else {
             let request = Outgoing::new(head, payload(body));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use hyper::header::CONTENT_LENGTH;
 use hyper::header::{
     ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, HeaderValue, IF_MODIFIED_SINCE, IF_NONE_MATCH,
     USER_AGENT,
@@ -17,8 +18,11 @@ use super::ANSWER_TIMEOUT;
 use super::flow::Wide;
 use crate::api::JSON;
 use crate::api::body::Body;
+use crate::api::body::BodyError;
 use crate::api::media_type::{MediaType, accept_header};
 use crate::api::protobuf::PROTOBUF;
+
+const SMALL_BODY_BYTES: u64 = 16 << 10;
 
 const AGENT: &str = concat!("holdfast/", env!("CARGO_PKG_VERSION"));
 /// The server ends every request but a watch after 60 s.
@@ -83,6 +87,19 @@ impl Outgoing {
     /// See [`Wide`].
     pub fn widen(&mut self) {
         self.head.extensions.insert(Wide);
+    }
+
+    /// Reads a body of up to [`SMALL_BODY_BYTES`], which is still sent. A larger one is left alone.
+    pub async fn small_body(&mut self) -> Result<Option<Bytes>, BodyError> {
+        let length = self.head.headers.get(CONTENT_LENGTH);
+        let length: Option<u64> = length.and_then(|it| it.to_str().ok()?.parse().ok());
+        let is_small = length.is_some_and(|bytes| bytes <= SMALL_BODY_BYTES);
+        let (true, Payload::Stream(body)) = (is_small, &mut self.payload) else {
+            return Ok(None);
+        };
+        let body = body.collect().await?.to_bytes();
+        self.payload = Payload::Whole(body.clone());
+        Ok(Some(body))
     }
 
     /// Whether it may change something.

@@ -1,7 +1,8 @@
-//! Which of kubelet's writes the journal may take: only what the server would let a node write. Pure.
+//! Which writes the journal may take: only what the server would take from their writer. Pure.
 
 use serde_json::Value;
 
+use crate::api::selector::label_key;
 use crate::node::Field;
 
 /// The labels under Kubernetes' own domains that NodeRestriction lets a node set.
@@ -20,13 +21,22 @@ const KUBELET_LABELS: [&str; 10] = [
 const KUBELET_DOMAINS: [&str; 2] = ["kubelet.kubernetes.io", "node.kubernetes.io"];
 const RESTRICTED_DOMAINS: [&str; 2] = ["kubernetes.io", "k8s.io"];
 
+/// What may be done to labels differs from cluster to cluster, so a pod changes only annotations.
+pub fn is_allowed_to_a_pod(shown: &Value, wanted: &Value) -> bool {
+    let mut fields = Field::differing(shown, wanted).into_iter();
+    fields.all(|field| matches!(field, Field::Annotation(_))) && is_allowed(shown, wanted)
+}
+
 pub fn is_allowed(shown: &Value, wanted: &Value) -> bool {
     Field::differing(shown, wanted).into_iter().all(|field| {
         let value = field.get(wanted);
         match &field {
             Field::Label(key) if !is_kubelet_label(key) => false,
             _ if value.is_null() => true,
-            Field::Annotation(_) | Field::Label(_) => value.is_string(),
+            Field::Annotation(key) | Field::Label(key) => {
+                value.is_string() && label_key(key).is_some()
+            }
+            Field::Addresses | Field::Allocatable(_) => true,
             Field::Driver(_) => value["nodeID"].as_str().is_some_and(|id| !id.is_empty()),
         }
     })

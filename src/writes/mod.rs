@@ -2,41 +2,40 @@
 //! the server does not take it, its rule may answer instead.
 
 mod journaled;
+mod shutdown;
 mod status_patch;
 mod table;
 mod token;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde_json::Value;
-use tokio::time::timeout;
 
-pub use table::{Row, Rule, is_review};
+pub use journaled::is_allowed_to_a_pod;
+pub use status_patch::StatusPatch;
+pub use table::{Row, Rule};
 
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
 use crate::api::object::{self, Object};
 use crate::api::path::{Resource, Target};
+use crate::api::pod::has_ended;
 use crate::api::protobuf;
 use crate::api::request::{RequestInfo, Write};
 use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::api::token::issued;
-use crate::auth::{Auth, Caller};
+use crate::auth::{Auth, Caller, Identity};
 use crate::cache::{Cache, recall, write};
 use crate::node::{LocalStatus, Node, Owned, Token};
 use crate::render::Reader;
 use crate::upstream::{Credential, Outgoing, Payload, StartupTimeout, Upstream, UpstreamError};
-use status_patch::StatusPatch;
 use table::Owner;
 use token::Replays;
 
-/// How long a write waits for the journal, which has what was written before it.
-const REPLAY_TIME: Duration = Duration::from_secs(5);
 const VOLUMES_IN_USE: &str = "volumesInUse";
 
 pub struct Writes {
@@ -45,6 +44,7 @@ pub struct Writes {
     cache: Arc<Cache>,
     auth: Arc<Auth>,
     replays: Replays,
+    ends: shutdown::Ends,
 }
 
 /// A request that has a row.
@@ -114,6 +114,7 @@ impl Writes {
             cache,
             auth,
             replays: Replays::default(),
+            ends: shutdown::Ends::default(),
         }
     }
 
@@ -165,10 +166,10 @@ impl Writes {
         self.answer(&request, unheard).await.unwrap_or(refusal)
     }
 
-    async fn send(&self, request: &Request<'_>, head: Parts) -> Result<Reply, UpstreamError> {
+    async fn send(&self, request: &Request<'_>, mut head: Parts) -> Result<Reply, UpstreamError> {
         // A write that has no stored answer waits longer for the link.
         let has_answer = match (request.row.rule, &request.token) {
-            (Rule::AlreadyExists, _) => self.shown(Owned::Node).await.is_some(),
+            (Rule::AlreadyExists, _) => self.node.journal.shown(Owned::Node).await.is_some(),
             (_, Some(token)) => self.auth.tokens.has(&token.key()).await,
             (rule, None) => rule != Rule::LastToken,
         };
@@ -176,7 +177,11 @@ impl Writes {
             true => StartupTimeout::Brief,
             false => StartupTimeout::Full,
         };
-        let mut outgoing = Outgoing::new(head, Payload::Whole(request.body.clone()));
+        let kept_back = self.without_shutdown(request).await;
+        let body =
+            kept_back.inspect(|body| _ = head.headers.insert(CONTENT_LENGTH, body.len().into()));
+        let body = body.unwrap_or_else(|| request.body.clone());
+        let mut outgoing = Outgoing::new(head, Payload::Whole(body));
         outgoing.heartbeat = request.row.is_heartbeat();
         let is_cached = request.cached.is_some();
         let is_cheaper = request.row.rule == Rule::StoredNode && outgoing.prefers_protobuf();
@@ -189,7 +194,7 @@ impl Writes {
             return Err(self.upstream.unavailable_reason());
         }
         if request.follows_journal() {
-            let _ = timeout(REPLAY_TIME, self.node.journal.replayed()).await;
+            self.node.journal.await_replay(&Identity::Node).await;
         }
         let mut reply = self.upstream.fetch(&Credential::Node, outgoing).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {
@@ -197,6 +202,19 @@ impl Writes {
         }
         protobuf.inspect(|protobuf| protobuf.make_json(&mut reply));
         Ok(reply)
+    }
+
+    /// What the cloud is to hear instead, if this reports that a graceful shutdown has ended a pod.
+    async fn without_shutdown(&self, request: &Request<'_>) -> Option<Bytes> {
+        let is_status = request.row.rule == Rule::LocalStatus && request.is_kubelets;
+        (is_status && shutdown::may_end_a_pod(&request.body)).then_some(())?;
+        self.node.pods.sync().await;
+        let pod = self.node.pods.get(&request.key())?;
+        let node = self.node.journal.shown(Owned::Node).await?;
+        shutdown::is_to_return(&pod, &node).then_some(())?;
+        let patch = shutdown::without_end(&request.body)?;
+        (self.ends.is_news(&pod) || self.node.kubelet.is_shutting_down())
+            .then(|| patch.to_string().into())
     }
 
     /// Takes in the reply to a write that succeeded.
@@ -210,8 +228,14 @@ impl Writes {
         {
             token.record(&self.auth, issued).await;
         }
-        if request.row.rule == Rule::LocalStatus {
-            self.node.statuses.heard(&request.key());
+        match request.row.rule {
+            Rule::LocalStatus => self.node.statuses.heard(&request.key()),
+            Rule::StoredNode if request.is_kubelets => {
+                let fields = request.patch().map(|it| it.fields()).unwrap_or_default();
+                self.node.journal.overtaken(&fields).await;
+                self.node.kubelet.reported(reply.body());
+            }
+            _ => {}
         }
     }
 
@@ -241,7 +265,7 @@ impl Writes {
             }
             (Rule::StoredNode, Unheard::Offline) => self.patch_node(request).await,
             (Rule::Journaled, Unheard::Offline) if request.is_kubelets => {
-                let shown = self.shown(Owned::CSINode).await?;
+                let shown = self.node.journal.shown(Owned::CSINode).await?;
                 self.journal(Owned::CSINode, &shown, request.object()?)
                     .await
             }
@@ -264,10 +288,12 @@ impl Writes {
         let mut merged = (finished.as_ref()).map_or_else(|| pod["status"].take(), |it| it.status());
         patch.apply_to(&mut merged);
         *pod.get_mut("status")? = merged;
-        let status = LocalStatus::of(&pod);
+        let (status, has_ended) = (LocalStatus::of(&pod), has_ended(&pod["status"]));
         if status.finished || finished.is_none() {
             self.node.statuses.set(&request.key(), status).await;
-            self.node.replacements.reported(&request.key()).await;
+            if has_ended {
+                self.node.replacements.ended(&request.key()).await;
+            }
         }
         Some(stored)
     }
@@ -288,9 +314,14 @@ impl Writes {
     }
 
     async fn register(&self, request: &Request<'_>) -> Option<Reply> {
-        let node = self.shown(Owned::Node).await?;
+        let node = self.node.journal.shown(Owned::Node).await?;
         if request.is_kubelets {
-            let csi_node = self.shown(Owned::CSINode).await.unwrap_or_default();
+            let csi_node = self
+                .node
+                .journal
+                .shown(Owned::CSINode)
+                .await
+                .unwrap_or_default();
             (self.node.journal.register(&request.body, &node, &csi_node)).await?;
         }
         Some(already_exists("nodes", &self.node.name))
@@ -298,18 +329,25 @@ impl Writes {
 
     async fn patch_node(&self, request: &Request<'_>) -> Option<Reply> {
         let patch = request.patch().filter(|_| request.is_kubelets)?;
-        let mut node = self.shown(Owned::Node).await?;
+        let mut node = self.node.journal.shown(Owned::Node).await?;
         if !patch.will_be_repeated(&node) {
             let wanted = patch.applied_if_not_to_status(&node)?;
             return self.journal(Owned::Node, &node, wanted).await;
         }
+        let mut reported = node.clone();
+        patch.apply_to(reported.get_mut("status")?);
+        // If there is no room, kubelet is shown the cloud's and sends its own again.
+        (self
+            .node
+            .journal
+            .add_changes(&Identity::Node, Owned::Node, &node, &reported))
+        .await;
+        self.node.kubelet.reported(reported.to_string().as_bytes());
         // kubelet mounts an attached volume only once a reply lists it here.
-        let mut reported = node["status"].clone();
-        patch.apply_to(&mut reported);
         let status = node.get_mut("status")?.as_object_mut()?;
         status.remove(VOLUMES_IN_USE);
         status.extend(
-            reported
+            reported["status"]
                 .get(VOLUMES_IN_USE)
                 .map(|it| (VOLUMES_IN_USE.into(), it.clone())),
         );
@@ -318,15 +356,11 @@ impl Writes {
 
     async fn journal(&self, object: Owned, shown: &Value, wanted: Value) -> Option<Reply> {
         journaled::is_allowed(shown, &wanted).then_some(())?;
-        self.node.journal.record(object, shown, &wanted).await?;
+        self.node
+            .journal
+            .record(&Identity::Node, object, shown, &wanted)
+            .await?;
         Some(json_reply(StatusCode::OK, wanted.to_string()))
-    }
-
-    /// The cloud's copy, with what the journal has changed.
-    async fn shown(&self, object: Owned) -> Option<Value> {
-        let stored = recall::stored_object(&self.cache, object.resource(), "", &self.node.name);
-        let cloud = serde_json::from_slice(stored.await?.body()).ok()?;
-        Some(self.node.journal.shown(object, cloud).await)
     }
 
     async fn local_pod(&self, request: &Request<'_>, name: &str) -> Option<Reply> {

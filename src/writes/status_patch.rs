@@ -1,11 +1,11 @@
-//! kubelet's patches of a status, and which of them can wait for the link. Pure.
+//! Patches of a status, and which of them can wait for the link. Pure.
 
 use hyper::header::HeaderValue;
 use serde_json::Value;
 
 use crate::api::object::items;
 use crate::api::{STRATEGIC_PATCH, patch};
-use crate::node::MERGE_PATCH;
+use crate::node::{Field, MERGE_PATCH};
 
 pub struct StatusPatch {
     status: Option<Value>,
@@ -34,6 +34,11 @@ impl StatusPatch {
         let patched = self.applied_but_for_status(object);
         let keeps = |field: &str| patched["metadata"][field] == object["metadata"][field];
         patched == *object || (self.is_report() && keeps("uid") && keeps("resourceVersion"))
+    }
+
+    /// The annotations and labels that it sets or removes.
+    pub fn fields(&self) -> Vec<Field> {
+        Field::all_of(&self.rest)
     }
 
     pub fn is_report(&self) -> bool {

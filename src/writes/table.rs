@@ -22,7 +22,8 @@ pub enum Rule {
     /// kubelet gets a Lease to renew.
     InventedLease,
     /// kubelet gets the cloud's copy. It then keeps sending its whole difference from that, so the
-    /// cloud catches up without any replay. What it sends only once is [`Rule::Journaled`].
+    /// cloud catches up without any replay. What it sends only once, or must be shown, is
+    /// [`Rule::Journaled`]. So are the annotations that a pod patches; see `proxy/annotate.rs`.
     StoredNode,
     /// The same for a pod, whose status is also kept on flash and shown to other readers.
     LocalStatus,
@@ -31,7 +32,8 @@ pub enum Rule {
     /// The last real token for that account, pod and audience.
     LastToken,
     /// A review gets the verdict that the server last gave that identity on that question.
-    LastVerdict,
+    /// With its kind.
+    LastVerdict(&'static str),
 }
 
 /// Whose the object must be. What the path does not tell is checked before a local answer.
@@ -69,16 +71,16 @@ static TABLE: [Row; 14] = [
     Row { methods: &["PUT"], resource: ["storage.k8s.io", "csinodes", ""], owner: Owner::Node, rule: Rule::Journaled },
     Row { methods: &["PATCH", "PUT"], resource: ["", "pods", "status"], owner: Owner::Pod, rule: Rule::LocalStatus },
     Row { methods: &["POST"], resource: ["", "serviceaccounts", "token"], owner: Owner::Pod, rule: Rule::LastToken },
-    Row { methods: &["POST"], resource: [AUTHENTICATION, "tokenreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
-    Row { methods: &["POST"], resource: [AUTHENTICATION, "selfsubjectreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
-    Row { methods: &["POST"], resource: [AUTHORIZATION, "subjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
-    Row { methods: &["POST"], resource: [AUTHORIZATION, "localsubjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
-    Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
-    Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectrulesreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict },
+    Row { methods: &["POST"], resource: [AUTHENTICATION, "tokenreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("TokenReview") },
+    Row { methods: &["POST"], resource: [AUTHENTICATION, "selfsubjectreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SelfSubjectReview") },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "subjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SubjectAccessReview") },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "localsubjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("LocalSubjectAccessReview") },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SelfSubjectAccessReview") },
+    Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectrulesreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SelfSubjectRulesReview") },
 ];
 
 impl Row {
-    /// The row for a request that the node makes.
+    /// The row for a request on this node.
     pub fn of(method: &Method, info: &RequestInfo, node: &str) -> Option<&'static Self> {
         let target = target_of(info)?;
         TABLE.iter().find(|row| {
@@ -103,10 +105,6 @@ impl Row {
     pub fn renews_lease(&self) -> bool {
         self.resource == LEASES && self.methods == ["PUT"]
     }
-}
-
-pub fn is_review(method: &Method, info: &RequestInfo) -> bool {
-    Row::of(method, info, "").is_some_and(|row| row.rule == Rule::LastVerdict)
 }
 
 pub fn target_of(info: &RequestInfo) -> Option<&Target> {

@@ -48,9 +48,13 @@ fn check_names_each_obstacle_with_its_pod_and_a_fix_and_warnings_do_not_fail_it(
         "latest",
         json!({"containers": [{"name": "main", "image": "pause:latest"}]}),
     );
-    eventually("both warnings are there", || {
+    eventually("the warnings are there", || {
         findings(&json(&site, "check")["warnings"])
-            == [format!("devices [{name}/camera]"), "certificate []".into()]
+            == [
+                format!("devices [{name}/camera]"),
+                format!("controller [{name}/camera,{name}/latest]"),
+                "certificate []".into(),
+            ]
     });
     site.local.get(&site.pods()).ok();
     assert_eq!(
@@ -106,8 +110,7 @@ fn status_tells_the_link_the_age_and_what_is_missing_when_warm_short_of_a_secret
 
     site.add_pod(
         "web",
-        json!({"volumes": [{"name": "a", "secret": {"secretName": "password"}}]}),
-    );
+        json!({"volumes": [{"name": "a", "secret": {"secretName": "password"}}], "tolerations": [{"operator": "Exists"}]}));
     site.local.get(&site.pods()).ok();
     let missing = format!("pod {0}/web: Secret {0}/password", site.name);
     assert!(text(&site, "status").1.contains(&missing));

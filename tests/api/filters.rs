@@ -91,7 +91,7 @@ fn kubelet_alone_is_shown_the_way_to_the_agent_and_the_store_stays_as_the_server
         "web",
         json!({
             "initContainers": [{"name": "first", "image": "web:latest", "env": env}],
-            "containers": [{"name": "main", "image": "web:latest", "env": env}],
+            "containers": [{"name": "main", "image": "web:latest", "env": env}, {"name": "told", "image": "web:1", "envFrom": [{"configMapRef": {"name": "endpoint"}}]}],
         }),
     );
     let mut site = site.started();
@@ -117,6 +117,10 @@ fn kubelet_alone_is_shown_the_way_to_the_agent_and_the_store_stays_as_the_server
             json!(["127.0.0.1", port])
         );
         assert_eq!(pod["spec"]["initContainers"][0]["env"], container["env"]);
+        assert_eq!(
+            pod["spec"]["containers"][1]["env"],
+            json!([container["env"][1], container["env"][0]])
+        );
         assert_eq!(container["imagePullPolicy"], "IfNotPresent");
         let bundle = first(&kubelet, &root_ca)["data"]["ca.crt"].take();
         assert_eq!(bundle, site.agent.authority() + "CLUSTER\n");
@@ -218,7 +222,12 @@ fn watchers_see_a_change_of_topology_of_the_pool_and_of_the_config() {
 
     // There is no such thing as a NodePool yet.
     annotate(&site, "web", TOPOLOGY, Some("openyurt.io/nodepool"));
-    sees(3);
+    eventually("the operator is told", || {
+        operator::text(&site, "check")
+            .1
+            .contains("pool \"shop\" does not exist")
+    });
+    assert_eq!(addresses(&first(&proxy, &path)), ["10.0.0.1"]);
     let pool = json!({"metadata": {"name": "shop"}, "status": {"nodes": [site.name, "near"]}});
     let pools = add_openyurt_object(&site, "v1beta2", "NodePool", pool);
     sees(2);

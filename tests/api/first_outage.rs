@@ -6,20 +6,8 @@ use crate::harness::cluster::Cluster;
 use crate::harness::objects::{config_map, now};
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
-use crate::operator;
+use crate::operator::named_by;
 use crate::services::{SLICES, addresses, prepare, reader};
-
-/// The pods that findings of one kind name, or `None` if there are no such findings.
-fn named_by(site: &Site, weight: &str, kind: &str) -> Option<Vec<String>> {
-    let verdict = operator::json(site, "check");
-    let findings = verdict[weight].as_array().unwrap().iter();
-    let findings: Vec<_> = findings.filter(|finding| finding["kind"] == kind).collect();
-    let pods = findings
-        .iter()
-        .flat_map(|finding| finding["pods"].as_array().unwrap());
-    let names = pods.map(|pod| pod.as_str().unwrap().split_once('/').unwrap().1.into());
-    (!findings.is_empty()).then(|| names.collect())
-}
 
 fn add_pod(site: &Site, name: &str, account: &str, started: &str) {
     let mount = json!({"name": "t", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
@@ -116,13 +104,16 @@ fn cluster_dns_is_missed_until_one_of_its_pods_is_on_the_node() {
         site.admin.post(&path, &object).ok();
     };
     let labels = json!({"k8s-app": "kube-dns"});
-    assert_eq!(named_by(&site, "warnings", "dns"), None);
+    assert_eq!(named_by(&site, "obstacles", "dns"), None);
     let spec = json!({"selector": labels, "ports": [{"port": 53}]});
     create(
         "services",
         json!({"metadata": {"name": "kube-dns"}, "spec": spec}),
     );
-    eventually("it warns", || named_by(&site, "warnings", "dns").is_some());
+    site.add_pod("web", json!({}));
+    eventually("it is an obstacle", || {
+        named_by(&site, "obstacles", "dns").is_some()
+    });
     create("serviceaccounts", json!({"metadata": {"name": "default"}}));
     let spec =
         json!({"nodeName": site.name, "containers": [{"name": "dns", "image": "coredns:1"}]});
@@ -131,6 +122,6 @@ fn cluster_dns_is_missed_until_one_of_its_pods_is_on_the_node() {
         json!({"metadata": {"name": "dns", "labels": labels}, "spec": spec}),
     );
     eventually("it is content", || {
-        named_by(&site, "warnings", "dns").is_none()
+        named_by(&site, "obstacles", "dns").is_none()
     });
 }

@@ -12,10 +12,11 @@ use crate::pod_tokens::{add_pod_with_tokens, request_token, token_in};
 
 const NODES: &str = "/api/v1/nodes";
 const BACKEND_DATA: &str = "flannel.alpha.coreos.com/backend-data";
+const PUBLIC_IP: &str = "flannel.alpha.coreos.com/public-ip";
 const DEVICE: &str = r#"{"VNI":1,"VtepMAC":"02:00:00:00:00:01"}"#;
 
 /// Gives the site's default account flannel's rights, and no others.
-fn grant_flannels_rights(site: &Site) {
+pub fn grant_flannels_rights(site: &Site) {
     let rbac = "/apis/rbac.authorization.k8s.io/v1";
     let role = format!("flannel-{}", site.name);
     let rule = |resource, verbs: &[&str]| json!({"apiGroups": [""], "resources": [resource], "verbs": verbs});
@@ -38,7 +39,7 @@ fn grant_flannels_rights(site: &Site) {
 }
 
 /// With the token that kubelet would mount now.
-fn flannel(site: &Site, pod: &Value) -> Client {
+pub fn flannel(site: &Site, pod: &Value) -> Client {
     let issued = request_token(site, pod, "");
     let client = site.agent.pod_client().bearer(token_in(&issued));
     client.with("user-agent", "flanneld/v0.0.0 (linux/amd64)")
@@ -64,7 +65,7 @@ fn start(site: &Site, flannel: &Client) -> ([Value; 2], Watch) {
 }
 
 /// flannel gives its device the address in the Node that it gets, and compares that with the Node
-/// that it lists. Unless both have what it last wrote, it must write again, and exits if it cannot.
+/// that it lists. Unless both have what it last wrote, it writes again.
 #[test]
 fn flannel_finds_what_it_wrote_at_its_first_start_and_so_need_not_write_offline() {
     let mut site = Site::stock();
@@ -97,11 +98,100 @@ fn flannel_finds_what_it_wrote_at_its_first_start_and_so_need_not_write_offline(
     }
     // It logs this refusal and runs on.
     offline.patch(&status, &is_up).refused(503);
-    // Its peers would never hear of another device, so that must not seem to succeed.
-    offline.patch(&status, &annotate("{}")).refused(503);
 
     site.heal();
     let peer = format!("{}-peer", site.name);
     site.admin.post(NODES, &named(&peer)).ok();
     while name(&watch.change()["object"]) != peer {}
+}
+
+#[test]
+fn a_pods_annotations_are_journaled_only_while_it_has_the_right_and_are_replayed_in_its_name() {
+    let mut site = Site::stock();
+    grant_flannels_rights(&site);
+    let (pod, status) = (
+        add_pod_with_tokens(&site, "flannel"),
+        format!("{}/status", site.node()),
+    );
+    let client = flannel(&site, &pod);
+    let annotate = |key: &str, value: &str| json!({"metadata": {"annotations": {key: value}}});
+    let in_cloud = |site: &Site| {
+        site.admin.get(&site.node()).ok()["metadata"]["annotations"][PUBLIC_IP].take()
+    };
+    let account = format!("system:serviceaccount:{}:default", site.name);
+    eventually("its rights have arrived", || client.answers(&site.node()));
+    // It has never made such a write.
+    site.cut();
+    client
+        .patch(&status, &annotate(PUBLIC_IP, "first"))
+        .refused(503);
+    site.heal();
+    client.patch(&status, &annotate(PUBLIC_IP, "first")).ok();
+
+    site.reboot_offline();
+    let client = flannel(&site, &pod);
+    client.patch(&status, &annotate(PUBLIC_IP, "second")).ok();
+    for (path, patch) in [
+        (status.clone(), json!({"metadata": {"labels": {"a": "b"}}})),
+        (status.clone(), json!({"spec": {"unschedulable": true}})),
+        (status.clone(), annotate("not a key", "")),
+        (status.clone() + "?dryRun=All", annotate("a", "")),
+        (format!("{}-peer/status", site.node()), annotate("a", "")),
+        (site.node(), annotate("a", "")),
+    ] {
+        client.patch(&path, &patch).refused(503);
+    }
+    let large = "x".repeat(9000);
+    client.patch(&status, &annotate("a", &large)).ok();
+    client.patch(&status, &annotate("b", &large)).refused(503);
+    site.heal();
+    eventually("it is replayed", || in_cloud(&site) == "second");
+    let patches = |site: &Site| {
+        site.cluster
+            .requests_by(&account)
+            .iter()
+            .filter(|it| it["verb"] == "patch")
+            .count()
+    };
+    eventually("the pod's account made both writes", || patches(&site) == 2);
+
+    // The right goes during the outage.
+    site.cut();
+    client.patch(&status, &annotate(PUBLIC_IP, "third")).ok();
+    site.admin
+        .delete(&format!(
+            "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/flannel-{}",
+            site.name
+        ))
+        .ok();
+    let impersonated = site.admin.with("impersonate-user", &account);
+    eventually("the right has gone", || !impersonated.answers(&site.node()));
+    site.heal();
+    eventually("the write is dropped", || {
+        site.local.get(&site.node()).ok()["metadata"]["annotations"][PUBLIC_IP] == "second"
+    });
+    assert!(site.agent.log().contains("was refused") && in_cloud(&site) == "second");
+    site.cut();
+    client
+        .patch(&status, &annotate(PUBLIC_IP, "fourth"))
+        .refused(503);
+}
+
+#[test]
+fn one_refusal_takes_the_right_to_annotate_along_if_that_has_gone_too() {
+    let site = Site::stock();
+    let account = format!("system:serviceaccount:{}:default", site.name);
+    site.grant(&account);
+    let client = flannel(&site, &add_pod_with_tokens(&site, "flannel"));
+    let patch = || {
+        client.patch(
+            &format!("{}/status", site.node()),
+            &json!({"metadata": {"annotations": {"a": "b"}}}),
+        )
+    };
+    patch().ok();
+    site.revoke(&account);
+    client.get(&site.path("secrets")).refused(403);
+    site.cut();
+    patch().refused(503);
 }

@@ -277,3 +277,52 @@ fn offline_kubelet_is_told_its_own_volumes_in_use_and_still_shown_the_clouds() {
     let shown = kubelet(&site).get(&site.node()).ok();
     assert_eq!(shown["status"]["volumesInUse"], Value::Null);
 }
+
+#[test]
+fn kubelet_is_shown_its_own_addresses_and_devices_until_the_cloud_has_them() {
+    let mut site = site_with(Value::Null);
+    let status = format!("{}/status", site.node());
+    let address = |address: &str| json!({"type": "InternalIP", "address": address});
+    let before = json!({"addresses": [address("192.0.2.1")], "allocatable": {"cpu": "2", "a.test/camera": "0"}});
+    site.admin.patch(&status, &json!({"status": before})).ok();
+    site.local.get(&site.pods()).ok();
+    site.local
+        .get(&format!(
+            "/api/v1/nodes?fieldSelector=metadata.name%3D{}",
+            site.name
+        ))
+        .ok();
+    site.reboot_offline();
+
+    // The box has lost that address, so kubelet's pods wait for its report.
+    let addresses = json!([address("192.0.2.2"), address("2001:db8::2")]);
+    let report = json!({"addresses": [addresses[0], addresses[1], {"$patch": "replace"}], "allocatable": {"a.test/camera": "1"}});
+    let pods = |site: &Site| {
+        kubelet(site)
+            .timeout(Duration::from_secs(2))
+            .try_send("GET", &site.pods(), b"")
+    };
+    assert!(pods(&site).is_err());
+    kubelet(&site)
+        .send(
+            "PATCH",
+            &status,
+            "application/strategic-merge-patch+json",
+            json!({"status": report}).to_string().as_bytes(),
+        )
+        .ok();
+    pods(&site).unwrap().ok();
+
+    let is_own = |client: &Client| {
+        let status = client.get(status.trim_end_matches("/status")).ok()["status"].take();
+        status["addresses"] == addresses
+            && status["allocatable"] == json!({"cpu": "2", "a.test/camera": "1"})
+    };
+    site.reboot_offline();
+    assert!(is_own(&kubelet(&site)) && is_own(&site.local));
+    site.heal();
+    eventually("the cloud has them", || {
+        assert!(is_own(&kubelet(&site)));
+        is_own(&site.admin)
+    });
+}

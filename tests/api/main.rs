@@ -21,6 +21,7 @@ mod attach;
 mod autonomy;
 mod bandwidth;
 mod boot;
+mod check;
 mod clock;
 mod clusters;
 mod commands;

@@ -103,3 +103,15 @@ pub fn await_condition(site: &Site, status: &str, reason: &str) -> Value {
     });
     found
 }
+
+/// The pods that findings of one kind name, or `None` if there are no such findings.
+pub fn named_by(site: &Site, weight: &str, kind: &str) -> Option<Vec<String>> {
+    let verdict = json(site, "check");
+    let findings = verdict[weight].as_array().unwrap().iter();
+    let findings: Vec<_> = findings.filter(|finding| finding["kind"] == kind).collect();
+    let pods = findings
+        .iter()
+        .flat_map(|finding| finding["pods"].as_array().unwrap());
+    let names = pods.map(|pod| pod.as_str().unwrap().split_once('/').unwrap().1.into());
+    (!findings.is_empty()).then(|| names.collect())
+}

@@ -314,3 +314,20 @@ fn a_watch_of_a_followed_view_needs_the_right_to_watch_and_losing_that_keeps_the
     site.reboot_offline();
     assert_eq!(names(&app.get(&path).ok()), ["settings"]);
 }
+
+#[test]
+fn offline_a_token_review_no_longer_authenticates_a_token_that_has_expired() {
+    let site = Site::stock();
+    let life = Duration::from_secs(10);
+    let review = json!({"spec": {"token": shortened(&site, &site.token("default"), life)}});
+    let is_authenticated = || {
+        site.local
+            .post("/apis/authentication.k8s.io/v1/tokenreviews", &review)
+            .ok()["status"]["authenticated"]
+            == true
+    };
+    assert!(is_authenticated());
+    site.cut();
+    assert!(is_authenticated());
+    within(life + PATIENCE, "it expires", || !is_authenticated());
+}

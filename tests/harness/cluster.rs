@@ -266,3 +266,9 @@ pub fn is_probe(uri: &str) -> bool {
     let mut parts = uri.split(['?', '&']);
     parts.any(|part| part == "limit=1" || part == empty_watch)
 }
+
+/// Whether the tests run against Kubernetes 1.`minor` or later.
+pub fn has_release(minor: u32) -> bool {
+    let version = output(tool("kube-apiserver").arg("--version"));
+    version.split('.').nth(1).unwrap().parse::<u32>().unwrap() >= minor
+}

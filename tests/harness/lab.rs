@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::sched::{CloneFlags, setns};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::agent::BINARY;
 use super::chart::Release;
@@ -68,13 +68,20 @@ impl Lab {
         settings: &[(&'static str, &'static str)],
     ) -> Self {
         let mut lab = Self::new(parent, settings);
-        let turn = turn();
-        lab.run(&["up"]);
-        lab.start_agent("edge", &[]);
-        lab.run(&["node-up", AGENT_URL]);
-        drop(turn);
-        lab.await_condition("node/edge-1", "Ready", "True");
+        lab.boot_after(|_| ());
         lab
+    }
+
+    /// Starts the cloud, has the node's disk prepared, and waits until the node is Ready behind the agent.
+    pub fn boot_after<T>(&mut self, prepare: impl FnOnce(&Self) -> T) -> T {
+        let turn = turn();
+        self.run(&["up"]);
+        let prepared = prepare(self);
+        self.start_agent("edge", &[]);
+        self.run(&["node-up", AGENT_URL]);
+        drop(turn);
+        self.await_condition("node/edge-1", "Ready", "True");
+        prepared
     }
 
     /// The cloud, and a Ready node on which the agent has not been installed.
@@ -130,6 +137,29 @@ impl Lab {
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         self.run(&["kubectl", "apply", "-f", &format!("{TESTS}/{manifest}")]);
+    }
+
+    #[track_caller]
+    pub fn create(&self, objects: &[Value]) {
+        let file = self.dir.join("objects.json");
+        fs::write(
+            &file,
+            json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+        )
+        .unwrap();
+        self.run(&["kubectl", "create", "-f", file.to_str().unwrap()]);
+    }
+
+    /// What one of the agent's commands prints as JSON.
+    #[track_caller]
+    pub fn holdfast(&self, name: &str) -> Value {
+        let mut holdfast = command(&self.program);
+        holdfast.args([name, "--output=json", "--root-dir"]);
+        let output = holdfast
+            .arg(self.stores.join("holdfast-node"))
+            .output()
+            .unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
     }
 
     /// The chart, not yet installed. Use it [`inside`](Self::inside) the cloud.
@@ -232,11 +262,20 @@ impl Lab {
         flags: &[&str],
     ) -> Daemon {
         let dir = self.dir.display();
-        let own = [
+        let mut own = vec![
             format!("--kubeconfig={dir}/{identity}.kubeconfig"),
             format!("--root-dir={}/holdfast-{identity}", self.stores.display()),
             format!("--serve-port={serve_port}"),
         ];
+        // Outside the node, the defaults would lead to the host's own runtime and files.
+        let help = output(command(&self.program).arg("--help"));
+        let paths = [
+            ("--kubelet-root-dir", "lib/kubelet"),
+            ("--container-runtime-endpoint", "lib/containerd.sock"),
+            ("--cni-conf-dir", "cni"),
+        ];
+        let known = paths.iter().filter(|(flag, _)| help.contains(flag));
+        own.extend(known.map(|(flag, path)| format!("{flag}={dir}/node/{path}")));
         let own = Vec::from_iter(own.iter().chain(&self.flags).map(String::as_str));
         // In the node it is the child of what is killed.
         let binary = self.program.to_str().unwrap();

@@ -26,22 +26,27 @@ impl Cloud {
     /// Runs `test` in the cloud's network. `value` is for the chart, and `flags` for the controller.
     pub fn run(lab: &Lab, value: &str, flags: &[&str], test: impl FnOnce(&Self) + Send) {
         lab.inside("cloud", || {
-            let release = lab.release();
             // The only real node is to be cut off, so the controller runs beside the API server.
-            release.install(&["replicas=0", value]);
-            let mut controller = Controller::new(&release.account_kubeconfig());
-            controller.network = Some(lab.network("cloud"));
-            controller.flags = flags.iter().map(|&flag| flag.to_owned()).collect();
-            controller.start();
-            let cloud = Self {
-                _steady: FakeNode::register(&release.admin, "steady", &json!({})),
-                admin: release.admin,
-                controller,
-            };
+            lab.release().install(&["replicas=0", value]);
+            let cloud = Self::start(lab, flags);
             test(&cloud);
             let log = cloud.controller.log();
             assert!(!log.to_lowercase().contains("forbidden"), "{log}");
         });
+    }
+
+    /// In the cloud's network, once the chart is installed.
+    pub fn start(lab: &Lab, flags: &[&str]) -> Self {
+        let release = lab.release();
+        let mut controller = Controller::new(&release.account_kubeconfig());
+        controller.network = Some(lab.network("cloud"));
+        controller.flags = flags.iter().map(|&flag| flag.to_owned()).collect();
+        controller.start();
+        Self {
+            _steady: FakeNode::register(&release.admin, "steady", &json!({})),
+            admin: release.admin,
+            controller,
+        }
     }
 
     /// The real node.

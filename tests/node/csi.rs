@@ -17,18 +17,7 @@ fn a_driver_that_left_cleanly_registers_offline_and_the_cloud_hears_of_it() {
     let mut lab = Lab::start(&[]);
     let pages = BTreeSet::from([PAGE.to_owned()]);
     let driver = CsiDriver::start(&lab);
-    eventually("the driver registers", || is_registered(&lab));
-    lab.apply("node/manifests/csi-volume.yaml");
-    let attachment = || {
-        lab.kubectl("get volumeattachments -o name")
-            .trim()
-            .to_owned()
-    };
-    eventually("the volume is to be attached", || !attachment().is_empty());
-    lab.kubectl(&format!(
-        r#"patch {} --subresource=status -p {{"status":{{"attached":true}}}}"#,
-        attachment()
-    ));
+    add_pod_with_volume(&lab);
     lab.await_pages(&pages);
 
     // As at a graceful shutdown, the cloud hears that the driver has gone and the volume is unused.
@@ -60,6 +49,22 @@ fn a_driver_that_left_cleanly_registers_offline_and_the_cloud_hears_of_it() {
     lab.run(&["heal"]);
     eventually("the Node is back with its driver", || is_registered(&lab));
     lab.await_condition("node/edge-1", "Ready", "True");
+}
+
+/// The driver must be running.
+pub fn add_pod_with_volume(lab: &Lab) {
+    eventually("the driver registers", || is_registered(lab));
+    lab.apply("node/manifests/csi-volume.yaml");
+    let attachment = || {
+        lab.kubectl("get volumeattachments -o name")
+            .trim()
+            .to_owned()
+    };
+    eventually("the volume is to be attached", || !attachment().is_empty());
+    lab.kubectl(&format!(
+        r#"patch {} --subresource=status -p {{"status":{{"attached":true}}}}"#,
+        attachment()
+    ));
 }
 
 /// By the cloud's CSINode, and the annotation and label of its Node.

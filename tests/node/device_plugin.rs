@@ -1,4 +1,4 @@
-//! A device plugin with one camera, which speaks kubelet's protocol over gRPC.
+//! A device plugin with cameras, which speaks kubelet's protocol over gRPC.
 
 use tokio::net::UnixListener;
 use tokio::runtime::Runtime;
@@ -10,13 +10,15 @@ use crate::harness::wait::eventually;
 const SOCKET: &str = "camera.sock";
 
 /// It runs until the result is dropped. kubelet must be running, since it deletes all sockets at its start.
-pub fn start(lab: &Lab) -> Runtime {
+pub fn start(lab: &Lab, cameras: usize) -> Runtime {
     let runtime = Runtime::new().unwrap();
     let directory = lab.dir.join("node/lib/kubelet/device-plugins");
     let listener = runtime.block_on(async { UnixListener::bind(directory.join(SOCKET)).unwrap() });
     runtime.spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
-            tokio::spawn(grpc::serve(stream, answer));
+            tokio::spawn(grpc::serve(stream, move |method, _| {
+                answer(method, cameras)
+            }));
         }
     });
     let request = [
@@ -33,9 +35,10 @@ pub fn start(lab: &Lab) -> Runtime {
     runtime
 }
 
-fn answer(method: &str, _request: &[u8]) -> Vec<u8> {
+fn answer(method: &str, cameras: usize) -> Vec<u8> {
+    let camera = |id: usize| field(1, [field(1, id.to_string()), field(2, "Healthy")].concat());
     match method {
-        "ListAndWatch" => field(1, [field(1, "front"), field(2, "Healthy")].concat()),
+        "ListAndWatch" => (0..cameras).flat_map(camera).collect(),
         "Allocate" => field(
             1,
             field(1, [field(1, "CAMERA"), field(2, "front")].concat()),

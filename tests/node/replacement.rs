@@ -15,7 +15,7 @@ const PODS: &str = "get pods -o jsonpath={.items[*]['metadata.uid','status.phase
 fn a_pod_that_is_refused_or_evicted_offline_comes_back_and_the_cloud_has_one_of_it() {
     let mut lab = Lab::start(&[]);
     let pages = BTreeSet::from(["front", "empty"].map(String::from));
-    let plugin = device_plugin::start(&lab);
+    let plugin = device_plugin::start(&lab, 1);
     lab.apply("node/manifests/replaced.yaml");
     lab.await_pages(&pages);
     eventually("the cloud has both running", || {
@@ -26,8 +26,7 @@ fn a_pod_that_is_refused_or_evicted_offline_comes_back_and_the_cloud_has_one_of_
     lab.run(&["cut"]);
     lab.power_off();
     drop(plugin);
-    let kubelet_root = format!("--kubelet-root-dir={}/node/lib/kubelet", lab.dir.display());
-    lab.start_agent("edge", &[&kubelet_root]);
+    lab.start_agent("edge", &[]);
     lab.run(&["node-up", AGENT_URL]);
     let has_ended = |app: &str| {
         let pods = lab.ask_agent("/api/v1/pods?fieldSelector=spec.nodeName%3Dedge-1");
@@ -37,7 +36,7 @@ fn a_pod_that_is_refused_or_evicted_offline_comes_back_and_the_cloud_has_one_of_
         })
     };
     eventually("kubelet refuses the pod", || has_ended("camera"));
-    let _plugin = device_plugin::start(&lab);
+    let _plugin = device_plugin::start(&lab, 1);
     let fill = "echo full >/spool/index.html && head -c 2000000 /dev/zero >/spool/large";
     eventually("the other runs", || lab.exec("spool", fill).is_ok());
     // kubelet measures volumes every minute or two.

@@ -40,6 +40,19 @@ pub fn length_of(message: &mut &[u8], number: u64) -> Option<usize> {
     varint(message)?.try_into().ok()
 }
 
+/// Encodes a length-delimited field.
+pub fn delimited(number: u64, value: &[u8]) -> Vec<u8> {
+    let mut field = Vec::new();
+    for mut varint in [number << 3 | DELIMITED, value.len() as u64] {
+        while varint >= 0x80 {
+            field.push(varint as u8 | 0x80);
+            varint >>= 7;
+        }
+        field.push(varint as u8);
+    }
+    [&field, value].concat()
+}
+
 /// The object in a `runtime.Unknown`. As in Go, the last of several wins.
 pub fn raw_object(envelope: &[u8]) -> Option<&[u8]> {
     const RAW: u64 = 2;

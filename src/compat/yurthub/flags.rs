@@ -46,16 +46,13 @@ pub struct YurthubFlags {
     /// yurthub's cache, to start from [default: /etc/kubernetes/cache/ under the name yurthub, else none]
     #[arg(long, value_name = "DIR", value_parser = optional_path)]
     disk_cache_path: Option<PathBuf>,
-    /// kubelet's --root-dir, which has its pods' directories
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
-    pub kubelet_root_dir: PathBuf,
 }
 
 impl YurthubFlags {
-    pub fn import(self) -> Option<import::Settings> {
+    pub fn import(self, kubelet_root: PathBuf) -> Option<import::Settings> {
         Some(import::Settings {
             disk: self.disk_cache_path.filter(|path| *path != *"")?,
-            kubelet_root: self.kubelet_root_dir,
+            kubelet_root,
         })
     }
 }

@@ -4,9 +4,7 @@ use serde_json::{Value, json};
 
 use crate::controller::history::{OUTAGE, TAINTED_SINCE};
 use crate::controller::node::{Node, Truth};
-use crate::policy::{self, Autonomy};
-
-const GRANT: &str = "node.autonomy.openyurt.io/status";
+use crate::policy::{self, Autonomy, GRANT};
 
 /// How far a node's pods are from what they should be.
 #[derive(Clone, Copy, PartialEq)]

@@ -109,8 +109,8 @@ impl<'a> Terms<'a> {
     fn weigh_outage(&mut self) {
         let (node, pod) = (self.node, self.pod);
         let outage = node.history.outage.as_ref();
-        let faulty = node.ready() == Some(Truth::False);
-        let used = pod.toleration_of(if faulty { NOT_READY } else { UNREACHABLE }, "");
+        let (faulty, reports) = (node.is_faulty(), node.ready() == Some(Truth::False));
+        let used = pod.toleration_of(if reports { NOT_READY } else { UNREACHABLE }, "");
         let own = (self.entries.iter().find(|entry| Some(entry.index) == used)).and_then(|e| e.own);
         let deadline = outage.zip(own).and_then(|(outage, own)| {
             let own_end = |since: Timestamp| end(since.max(pod.created), own);

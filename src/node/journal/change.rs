@@ -1,12 +1,14 @@
-//! The fields that kubelet writes only once, and what becomes of a change to one. Pure.
+//! The fields that are journaled, and what becomes of a change to one. Pure.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::api::object::items;
+use crate::api::patch;
 use crate::api::path::Resource;
+use crate::auth::Identity;
 
 const EARLIER_VALUES: usize = 8;
 
@@ -24,17 +26,23 @@ pub enum Field {
     Label(String),
     /// Of a CSINode.
     Driver(String),
+    /// Of a Node's status. kubelet would send these again, but it also acts on what it is shown:
+    /// it gives containers the first address, and admits pods by what is allocatable.
+    Addresses,
+    Allocatable(String),
 }
 
-/// The last state that kubelet gave a field. Null stands for an absent one.
+/// The last state that a field was given. Null stands for an absent one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
+    /// The node, or the service account of one of its pods.
+    pub writer: Identity,
     pub object: Owned,
     pub uid: String,
     pub field: Field,
     /// What the cloud had.
     pub base: Value,
-    /// What kubelet last gave it before. A replay that was cut short may have left one in the cloud.
+    /// What it was last given before. A replay that was cut short may have left one in the cloud.
     pub earlier: Vec<Value>,
     pub value: Value,
 }
@@ -68,19 +76,31 @@ impl Field {
     /// Those that an object has.
     pub fn all_of(object: &Value) -> Vec<Self> {
         let keys = |map: &str| {
-            Vec::from_iter(
-                object["metadata"][map]
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .map(|(key, _)| key.clone()),
-            )
+            let entries = object.pointer(map).and_then(Value::as_object);
+            entries.into_iter().flatten().map(|(key, _)| key.clone())
         };
         let drivers = items(object, "/spec/drivers").filter_map(|it| it["name"].as_str());
         let mut fields = Vec::from_iter(drivers.map(|name| Self::Driver(name.into())));
-        fields.extend(keys("annotations").into_iter().map(Self::Annotation));
-        fields.extend(keys("labels").into_iter().map(Self::Label));
+        fields.extend(keys("/metadata/annotations").map(Self::Annotation));
+        fields.extend(keys("/metadata/labels").map(Self::Label));
+        fields.extend(keys("/status/allocatable").map(Self::Allocatable));
+        fields.extend(object.pointer("/status/addresses").map(|_| Self::Addresses));
         fields
+    }
+
+    pub fn is_of_status(&self) -> bool {
+        matches!(self, Self::Addresses | Self::Allocatable(_))
+    }
+
+    /// The merge patch of a Node that gives it this value.
+    pub fn patch(&self, value: &Value) -> Value {
+        match self {
+            Self::Annotation(key) => json!({"metadata": {"annotations": {key: value}}}),
+            Self::Label(key) => json!({"metadata": {"labels": {key: value}}}),
+            Self::Addresses => json!({"status": {"addresses": value}}),
+            Self::Allocatable(key) => json!({"status": {"allocatable": {key: value}}}),
+            Self::Driver(_) => json!({}),
+        }
     }
 
     /// Those in which two states of an object differ.
@@ -94,6 +114,8 @@ impl Field {
         match self {
             Self::Annotation(key) => &object["metadata"]["annotations"][key],
             Self::Label(key) => &object["metadata"]["labels"][key],
+            Self::Addresses => &object["status"]["addresses"],
+            Self::Allocatable(key) => &object["status"]["allocatable"][key],
             Self::Driver(name) => {
                 let found = items(object, "/spec/drivers").find(|it| it["name"] == *name);
                 found.unwrap_or(&Value::Null)
@@ -103,26 +125,16 @@ impl Field {
 
     /// Leaves what is empty as the server would write it.
     pub fn set(&self, object: &mut Value, value: &Value) -> Option<()> {
-        let (map, key) = match self {
-            Self::Annotation(key) => ("annotations", key),
-            Self::Label(key) => ("labels", key),
-            Self::Driver(name) => {
-                let others = items(object, "/spec/drivers").filter(|it| it["name"] != *name);
-                let drivers =
-                    Vec::from_iter(others.chain([value]).filter(|it| !it.is_null()).cloned());
-                let drivers = Some(drivers).filter(|all| !all.is_empty());
-                (object.get_mut("spec")?.as_object_mut()?).insert("drivers".into(), drivers.into());
-                return Some(());
-            }
-        };
+        if let Self::Driver(name) = self {
+            let others = items(object, "/spec/drivers").filter(|it| it["name"] != *name);
+            let drivers = Vec::from_iter(others.chain([value]).filter(|it| !it.is_null()).cloned());
+            let drivers = Some(drivers).filter(|all| !all.is_empty());
+            (object.get_mut("spec")?.as_object_mut()?).insert("drivers".into(), drivers.into());
+            return Some(());
+        }
+        patch::merge(object, &self.patch(value), false);
         let metadata = object.get_mut("metadata")?.as_object_mut()?;
-        let mut entries = match metadata.remove(map) {
-            Some(Value::Object(entries)) => entries,
-            _ => Default::default(),
-        };
-        entries.insert(key.clone(), value.clone());
-        entries.retain(|_, value| !value.is_null());
-        metadata.extend((!entries.is_empty()).then(|| (map.into(), entries.into())));
+        metadata.retain(|_, map| map.as_object().is_none_or(|map| !map.is_empty()));
         Some(())
     }
 }
@@ -140,7 +152,7 @@ impl Change {
     }
 
     pub fn key(&self) -> String {
-        self.to_string()
+        json!([self.object, self.field]).to_string()
     }
 
     /// Judged by the object alone, so that a replay which was cut short can simply begin again.
@@ -152,7 +164,7 @@ impl Change {
             Replay::Needless
         } else if *now == self.base || has_room || self.earlier.contains(now) {
             Replay::Due
-        } else if self.base == self.value {
+        } else if self.base == self.value || self.field.is_of_status() {
             Replay::Needless
         } else {
             Replay::Conflict
@@ -166,6 +178,8 @@ impl fmt::Display for Change {
             Field::Annotation(key) => ("annotation", key),
             Field::Label(key) => ("label", key),
             Field::Driver(name) => ("driver", name),
+            Field::Allocatable(name) => ("allocatable", name),
+            Field::Addresses => return write!(f, "the Node's addresses"),
         };
         write!(f, "the {:?}'s {what} {name:?}", self.object)
     }
@@ -197,6 +211,7 @@ mod tests {
             (Some("a"), Some("a"), Some("c"), "same", Needless),
         ] {
             let change = Change {
+                writer: Identity::Node,
                 object: Owned::Node,
                 uid: "same".into(),
                 field: Field::Label("key".into()),

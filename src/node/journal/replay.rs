@@ -1,5 +1,6 @@
 //! Brings the journal to the cloud: the registration, then the Node, then the CSINode, which is
-//! kubelet's own order. Each step starts from a fresh get, so it can be cut short anywhere.
+//! kubelet's own order, and then what each service account wrote. Each step starts from a fresh get,
+//! so it can be cut short anywhere.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,14 +13,16 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::change::Replay;
-use super::{Change, Entry, Field, Journal, Owned, changes_in};
+use super::{Change, Entry, Journal, Owned, changes_in};
 use crate::api::event::NodeEvent;
 use crate::api::object::Object;
 use crate::api::path::Target;
 use crate::api::protobuf::{PROTOBUF, wire};
-use crate::api::{JSON, status};
-use crate::cache::{Cache, pins};
-use crate::node::MERGE_PATCH;
+use crate::api::request::Write;
+use crate::api::{JSON, patch, status};
+use crate::auth::{Auth, Caller, Identity, Question};
+use crate::cache::{self, Cache, pins, write};
+use crate::node::{MERGE_PATCH, PodList, Pods};
 use crate::telemetry::text::timestamp;
 use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
 
@@ -34,40 +37,49 @@ enum Failure {
     Refused(String),
 }
 
-struct Replayer {
-    node: String,
-    upstream: Arc<Upstream>,
-    cache: Arc<Cache>,
-}
-
-pub async fn run(journal: Arc<Journal>, node: String, upstream: Arc<Upstream>, cache: Arc<Cache>) {
-    let mut link = upstream.changes();
-    let replayer = Replayer {
-        node,
-        upstream,
-        cache,
-    };
-    let mut backoff = Backoff::new(FIRST_PAUSE);
-    journal.loaded().await;
-    loop {
-        let entries = journal.entries();
-        if entries.is_empty() || !link.borrow_and_update().serves(&Credential::Node) {
-            backoff.reset();
-            tokio::select! {
-                _ = link.changed() => {}
-                () = journal.added.notified() => {}
-            }
-        } else if Box::pin(replayer.replay(&entries)).await.is_some() {
-            journal.remove(&entries).await;
-        } else {
-            sleep(backoff.pause(LONGEST_PAUSE)).await;
-        }
-    }
+pub struct Replayer {
+    pub node: String,
+    pub upstream: Arc<Upstream>,
+    pub auth: Arc<Auth>,
+    pub cache: Arc<Cache>,
+    pub pods: Arc<Pods>,
 }
 
 impl Replayer {
+    pub async fn run(self, journal: Arc<Journal>) {
+        let (mut link, mut backoff) = (self.upstream.changes(), Backoff::new(FIRST_PAUSE));
+        journal.loaded().await;
+        loop {
+            let is_online = link.borrow_and_update().serves(&Credential::Node);
+            let must_repeat = is_online && !Box::pin(self.replay_all(&journal)).await;
+            if !must_repeat {
+                backoff.reset();
+            }
+            tokio::select! {
+                _ = link.changed() => {}
+                () = journal.added.notified() => {}
+                () = async { sleep(backoff.pause(LONGEST_PAUSE)).await }, if must_repeat => {}
+            }
+        }
+    }
+
+    /// Returns whether all is done. An account that must wait for a new token holds up no other.
+    async fn replay_all(&self, journal: &Journal) -> bool {
+        let (mut entries, mut is_done) = (journal.entries(), true);
+        entries.sort_by(|one, other| one.writer().cmp(other.writer()));
+        for own in entries.chunk_by(|one, other| one.writer() == other.writer()) {
+            match self.replay(own[0].writer(), own).await {
+                Some(()) => journal.remove(own).await,
+                // The others may need the Node to be registered.
+                None if *own[0].writer() == Identity::Node => return false,
+                None => is_done = false,
+            }
+        }
+        is_done
+    }
+
     /// `None` if it must be tried again.
-    async fn replay(&self, entries: &[Entry]) -> Option<()> {
+    async fn replay(&self, writer: &Identity, entries: &[Entry]) -> Option<()> {
         let node = match self.registered_node(entries).await {
             Ok(node) => node,
             Err(Failure::Passing) => return None,
@@ -82,16 +94,29 @@ impl Replayer {
                     .await;
             }
         };
+        let who = writer.user().unwrap_or("kubelet");
+        let Some(caller) = self.auth.caller_of(writer).await else {
+            let has_left =
+                self.pods.sync().await.0 == PodList::Read && !self.pods.has_account(who).await;
+            has_left.then_some(())?;
+            let message =
+                format!("what {who} wrote to the Node offline is dropped, since its pod has gone");
+            return self.warn(&message, &node).await;
+        };
         for object in [Owned::Node, Owned::CSINode] {
             let mut changes = changes_in(entries);
             changes.retain(|change| change.object == object);
-            match self.write(object, &changes, &node).await {
+            match self.write(&caller, object, &changes, &node).await {
                 Ok(()) => {}
                 Err(Failure::Passing | Failure::NotFound) => return None,
                 Err(Failure::Refused(reason)) => {
+                    self.auth
+                        .verdicts
+                        .withdraw(&Question::may_patch_node(writer))
+                        .await;
                     self.warn(
                         &format!(
-                            "what kubelet wrote to the {object:?} offline was refused: {reason}"
+                            "what {who} wrote to the {object:?} offline was refused: {reason}"
                         ),
                         &node,
                     )
@@ -125,7 +150,13 @@ impl Replayer {
         }
     }
 
-    async fn write(&self, object: Owned, changes: &[Change], node: &Value) -> Result<(), Failure> {
+    async fn write(
+        &self,
+        caller: &Caller,
+        object: Owned,
+        changes: &[Change],
+        node: &Value,
+    ) -> Result<(), Failure> {
         if changes.is_empty() {
             return Ok(());
         }
@@ -146,11 +177,25 @@ impl Replayer {
                 }
             }
         }
+        let write = Write {
+            target: Target::new(object.resource(), "", &self.node),
+            accepts_json: true,
+        };
+        let pending = match caller.identity {
+            Identity::Node => None,
+            _ => Some(write::begin(&self.cache, caller, &write, &Method::PATCH).await),
+        };
         let written = match object {
             _ if due.is_empty() => cloud,
-            Owned::Node => self.patch_node(&due, &cloud).await?,
+            Owned::Node => self.patch_node(caller, &due, &cloud).await?,
             Owned::CSINode => self.update_csi_node(&due, cloud).await?,
         };
+        // A pod has copies of its own, which must not be older than its write either.
+        if let Some(pending) = pending {
+            let change =
+                cache::Change::of_write(&write.target, &Method::PATCH, &written.to_string().into());
+            write::end(&self.cache, caller, pending, &change).await;
+        }
         self.store(object, &written).await.ok_or(Failure::Passing)
     }
 
@@ -166,22 +211,19 @@ impl Replayer {
         (Object::parse(&stored).ok()?.metadata.version() >= written).then_some(())
     }
 
-    async fn patch_node(&self, changes: &[&Change], node: &Value) -> Result<Value, Failure> {
-        let mut metadata = json!({"resourceVersion": node["metadata"]["resourceVersion"]});
-        for Change { field, value, .. } in changes {
-            match field {
-                Field::Annotation(key) => metadata["annotations"][key] = value.clone(),
-                Field::Label(key) => metadata["labels"][key] = value.clone(),
-                Field::Driver(_) => {}
-            }
+    async fn patch_node(
+        &self,
+        caller: &Caller,
+        changes: &[&Change],
+        node: &Value,
+    ) -> Result<Value, Failure> {
+        let mut all = json!({"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}});
+        for change in changes {
+            patch::combine(&mut all, change.field.patch(&change.value));
         }
-        let patch = json!({"metadata": metadata}).to_string();
-        let request = Outgoing::patch(
-            &(self.path(Owned::Node) + "/status"),
-            MERGE_PATCH,
-            patch.into(),
-        );
-        self.send(request).await
+        let path = self.path(Owned::Node) + "/status";
+        let request = Outgoing::patch(&path, MERGE_PATCH, all.to_string().into());
+        self.send_as(&caller.credential, request).await
     }
 
     /// The server does not let a driver's entry change, so such an entry is removed first.
@@ -254,7 +296,11 @@ impl Replayer {
     }
 
     async fn send(&self, request: Outgoing) -> Result<Value, Failure> {
-        let reply = self.upstream.fetch(&Credential::Node, request).await;
+        self.send_as(&Credential::Node, request).await
+    }
+
+    async fn send_as(&self, credential: &Credential, request: Outgoing) -> Result<Value, Failure> {
+        let reply = self.upstream.fetch(credential, request).await;
         let reply = reply.or(Err(Failure::Passing))?;
         Err(match reply.status() {
             code if code.is_success() => {

@@ -12,4 +12,9 @@ pub fn pull_if_absent(pod: &mut Value) {
             }
         }
     }
+    for volume in items_mut(pod, "/spec/volumes") {
+        if volume["image"]["pullPolicy"] == "Always" {
+            volume["image"]["pullPolicy"] = "IfNotPresent".into();
+        }
+    }
 }

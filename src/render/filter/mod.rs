@@ -59,7 +59,7 @@ pub struct Facts {
     /// No running container is older than that certificate's place in its volume.
     pub all_trust: bool,
     pub pool: Option<String>,
-    /// `None` if they could not be found out.
+    /// `None` if they could not be found out, and empty if there is no such pool.
     pub pool_nodes: Option<HashSet<String>>,
     /// By the Service's key; only those that have one.
     pub topologies: CowMap<Topology>,
@@ -142,7 +142,7 @@ impl Filter {
         let mentions = |text: &str| object::mentions(json, text);
         match self {
             Self::MasterService | Self::ForwardKubeSvcTraffic => key == "default/kubernetes",
-            Self::ServiceEnvUpdater => mentions("\"KUBERNETES_SERVICE_"),
+            Self::ServiceEnvUpdater => mentions("\"KUBERNETES_SERVICE_") || mentions("\"envFrom\""),
             Self::InClusterConfig => split_key(key) == ("kube-system", redirect::KUBE_PROXY),
             Self::RootCa => split_key(key).1 == trust::ROOT_CA || trust::concerns_pod(facts, json),
             Self::DiscardCloudService => key == services::TUNNEL || mentions(services::DISCARD),

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
-use crate::api::object::items_mut;
+use crate::api::object::{items, items_mut};
+use crate::api::patch;
 
 pub const KUBE_PROXY: &str = "kube-proxy";
 
@@ -31,23 +32,39 @@ fn set_https_port(object: &mut Value, ports: &str, to: SocketAddr) {
     }
 }
 
-/// `serviceenvupdater`, for a pod that names the server itself.
+/// `serviceenvupdater`, for a pod that names the server itself, or may in a ConfigMap or a Secret.
 pub fn environment(to: SocketAddr, pod: &mut Value) {
+    let settings = [
+        ("KUBERNETES_SERVICE_HOST", to.ip().to_string()),
+        ("KUBERNETES_SERVICE_PORT", to.port().to_string()),
+    ];
+    let keeps_sources = pod["metadata"]["annotations"][super::trust::ANNOTATION] == "true";
     for kind in [
         "/spec/initContainers",
         "/spec/containers",
         "/spec/ephemeralContainers",
     ] {
-        let variables = items_mut(pod, kind).flat_map(|container| items_mut(container, "/env"));
-        for variable in variables.filter_map(Value::as_object_mut) {
-            let value = match variable.get("name").and_then(Value::as_str) {
-                Some("KUBERNETES_SERVICE_HOST") => to.ip().to_string(),
-                Some("KUBERNETES_SERVICE_PORT") => to.port().to_string(),
-                _ => continue,
-            };
-            variable.insert("value".into(), value.into());
-            variable.remove("valueFrom");
+        for container in items_mut(pod, kind) {
+            let has_sources = !keeps_sources && container["envFrom"].is_array();
+            for (name, value) in &settings {
+                set_variable(
+                    container,
+                    json!({"name": name, "value": value}),
+                    has_sources,
+                );
+            }
         }
+    }
+}
+
+/// With `adds`, also if the container lacks it. It then outranks `envFrom`, and comes before the
+/// variables that may refer to it.
+fn set_variable(container: &mut Value, variable: Value, adds: bool) {
+    let own = items_mut(container, "/env").filter(|it| it["name"] == variable["name"]);
+    let change = json!({"value": variable["value"], "valueFrom": null});
+    if own.map(|it| patch::merge(it, &change, false)).count() == 0 && adds {
+        let others = items(container, "/env").cloned();
+        container["env"] = [variable].into_iter().chain(others).collect();
     }
 }
 

@@ -36,11 +36,13 @@ pub fn confine(facts: &Facts, key: &str, json: &[u8], slice: &mut Value) {
         endpoints.retain(|endpoint| endpoint["nodeName"].as_str().is_some_and(near));
     };
     match (of_slice(facts, key, json), &facts.pool, &facts.pool_nodes) {
-        // A node that is in no pool is a site of its own.
+        // A node that is in no pool, or in one that does not exist, is a site of its own.
         (Some(Topology::Node), ..) | (Some(Topology::Pool), None, _) => {
             keep(&|node| node == facts.node)
         }
-        (Some(Topology::Pool), _, Some(nodes)) => keep(&|node| nodes.contains(node)),
+        (Some(Topology::Pool), _, Some(nodes)) => {
+            keep(&|node| node == facts.node || nodes.contains(node))
+        }
         _ => {}
     }
 }

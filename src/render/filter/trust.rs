@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 
 use super::{Facts, Filter};
 use crate::api::object::{items, items_mut, mentions};
-use crate::api::pod::containers;
+use crate::api::pod::{containers, words};
 use crate::node::token_holders;
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
 /// The key in that ConfigMap that has the same certificates as `ca.crt`, the cluster's first.
 const CLUSTER_FIRST: &str = "cluster-first.crt";
 /// For a pod whose spec does not show that it dials the API server.
-const ANNOTATION: &str = "holdfast/dials-api-server";
+pub const ANNOTATION: &str = "holdfast/dials-api-server";
 const HOST: &str = "KUBERNETES_SERVICE_HOST";
 
 impl Facts {
@@ -93,12 +93,10 @@ pub fn pod(facts: &Facts, pod: &mut Value) {
 fn dials_server(facts: &Facts, pod: &Value) -> bool {
     let listener = facts.redirect().map(|to| to.ip().to_string());
     let names_server = |container: &Value| {
-        let variables = || items(container, "/env");
-        let words = items(container, "/command").chain(items(container, "/args"));
-        let mut words = words.chain(variables().map(|variable| &variable["value"]));
         let is_direct = |word: &str| facts.direct_urls().any(|url| word.contains(url));
-        variables().any(|it| it["name"] == HOST && it["value"].as_str() != listener.as_deref())
-            || words.any(|word| word.as_str().is_some_and(is_direct))
+        items(container, "/env")
+            .any(|it| it["name"] == HOST && it["value"].as_str() != listener.as_deref())
+            || words(container).any(is_direct)
     };
     pod["metadata"]["annotations"][ANNOTATION] == "true"
         || containers(&pod["spec"]).any(names_server)

@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use super::disk::Disk;
 use super::trace::{Step, Tracer};
-use super::workload::{RECORDING, Recording};
+use super::workload::{JOURNALED, RECORDING, Recording};
 use super::{listed, seed, setting, share_out};
 use crate::harness::agent::{Agent, authority_in};
 use crate::harness::pki::Credential;
@@ -21,6 +21,7 @@ struct Shown {
     /// Of the pods and of the Secret.
     versions: [Option<u64>; 2],
     token: Option<usize>,
+    journaled: Option<u64>,
     authority: bool,
 }
 
@@ -40,6 +41,12 @@ impl Shown {
         self.token = self
             .token
             .max(tokens.iter().rposition(|token| text.contains(token)));
+        let taken = text
+            .split_once(&format!(r#""{JOURNALED}":""#))
+            .filter(|_| text.contains("200 OK"));
+        self.journaled = self
+            .journaled
+            .max(taken.and_then(|(_, rest)| rest.split('"').next()?.parse().ok()));
         self.authority |= text.contains("serving pods");
     }
 }
@@ -109,6 +116,7 @@ fn after_any_power_cut_every_list_existed_and_nothing_shown_to_kubelet_is_lost()
     let last = moments.last().unwrap().1;
     assert!(last.versions.iter().all(Option::is_some) && last.authority);
     assert_eq!(last.token, Some(tokens.len() - 1));
+    assert_eq!(last.journaled, Some(11));
     let served = [(); 4].map(|()| AtomicUsize::new(0));
     cut_at(site, steps, &moments, |agent, shown, case| {
         if shown.authority {
@@ -133,6 +141,14 @@ fn after_any_power_cut_every_list_existed_and_nothing_shown_to_kubelet_is_lost()
                 .iter()
                 .any(|token| token == token_in(&reply));
             assert!(known, "{case}: the token is lost");
+        }
+        if shown.journaled.is_some() {
+            let node = agent.client().get(&site.node()).ok();
+            let kept = node["metadata"]["annotations"][JOURNALED].as_str();
+            assert!(
+                kept.and_then(|it| it.parse().ok()) >= shown.journaled,
+                "{case}: {kept:?}"
+            );
         }
         // A file that was cut while it was being made held nothing yet.
         if shown.versions[0].is_some() {

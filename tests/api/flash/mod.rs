@@ -8,6 +8,7 @@ mod disk;
 mod full;
 mod history;
 mod idle;
+mod inventory;
 mod refill;
 mod slow;
 mod trace;

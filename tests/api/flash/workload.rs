@@ -1,4 +1,5 @@
-//! A node's life in a few seconds: changes, deletes, token refreshes, a relist and a compaction.
+//! A node's life in a few seconds: changes, deletes, token refreshes, offline writes and their
+//! replay, a relist and a compaction.
 
 use std::sync::LazyLock;
 
@@ -16,6 +17,8 @@ use crate::harness::wait::eventually;
 use crate::pod_tokens::{request_token, token_in};
 
 const ROUNDS: usize = 60;
+/// The Node's annotation that kubelet counts up offline.
+pub const JOURNALED: &str = "journaled";
 
 pub struct Recording {
     pub site: Site,
@@ -119,8 +122,16 @@ fn record() -> Recording {
     let (mut tokens, mut watches) = (Vec::new(), Vec::new());
     for round in 0..ROUNDS {
         if round == ROUNDS / 2 {
+            site.local.get(&site.node()).ok();
             site.cut();
-            (0..12).for_each(|extra| cloud.change(ROUNDS + extra));
+            for extra in 0..12 {
+                cloud.change(ROUNDS + extra);
+                let patch = json!({"metadata": {"annotations": {JOURNALED: extra.to_string()}}});
+                let kubelet = site.local.with("user-agent", "kubelet");
+                kubelet
+                    .patch(&format!("{}/status", site.node()), &patch)
+                    .ok();
+            }
             // This ends the server's history, so the agent has to list again.
             site.cluster.stop();
             site.cluster.resume();

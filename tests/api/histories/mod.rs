@@ -5,6 +5,7 @@ mod callers;
 mod check;
 mod churn;
 mod faults;
+mod journal;
 mod ledger;
 mod questions;
 mod reflector;

@@ -116,3 +116,18 @@ fn a_time_at_the_end_of_the_calendar_hides_no_node() {
         );
     });
 }
+
+#[test]
+fn a_node_that_shuts_down_keeps_its_pods_for_its_duration_but_out_of_their_services() {
+    in_both_modes(|cloud| {
+        let edge = cloud.edge("20s");
+        let pod = serving(&edge, &tolerating(2));
+        await_seconds(&pod, Some(20));
+        edge.report("Ready", "False", "node is shutting down");
+        let tainted = await_taint(&edge, NOT_READY);
+        edge.fall_silent();
+        eventually("the pod has left its Service", || !pod.in_service());
+        let evicted = evicted_after(&pod, &tainted);
+        assert!((20..32).contains(&evicted), "{evicted}");
+    });
+}

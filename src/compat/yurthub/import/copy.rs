@@ -164,7 +164,7 @@ impl Copier<'_> {
                 node::Kind::PersistentVolumeClaim => CLAIMS,
                 node::Kind::PersistentVolume => VOLUMES,
                 node::Kind::VolumeAttachment => ATTACHMENTS,
-                node::Kind::CSIDriver | node::Kind::RuntimeClass => continue,
+                _ => continue,
             };
             if !seen.insert(reference) {
                 continue;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Finding;
-use crate::api::object::split_key;
 use crate::api::path::Resource;
 use crate::cache::{Cache, recall};
 use crate::node::Pod;
@@ -13,16 +12,13 @@ use crate::node::Pod;
 /// The name that every distribution keeps, whatever serves it.
 const SERVICE: (&str, &str) = ("kube-system", "kube-dns");
 
-pub async fn warning(cache: &Cache, pods: &[Arc<Pod>]) -> Option<Finding> {
+pub async fn obstacle(cache: &Cache, pods: &[Arc<Pod>]) -> Option<Finding> {
     let (namespace, name) = SERVICE;
+    pods.iter().find(|pod| pod.uses_cluster_dns)?;
     let service = recall::stored_object(cache, Resource::services(), namespace, name);
     let service: Value = serde_json::from_slice(service.await?.body()).ok()?;
-    let selector = service["spec"]["selector"].as_object()?;
-    let serves = |pod: &Arc<Pod>| {
-        let labels: Value = serde_json::from_str(&pod.labels).unwrap_or_default();
-        split_key(&pod.key).0 == namespace
-            && selector.iter().all(|(key, value)| labels[key] == *value)
-    };
+    let selector = service["spec"].get("selector")?;
+    let serves = |pod: &Arc<Pod>| pod.is_selected_by(namespace, selector);
     let problem =
         "cluster DNS has no endpoint on this node, so offline no name resolves in its pods";
     let fix = "run CoreDNS on every edge node; the chart does with dns.enabled=true";
