@@ -17,6 +17,7 @@ mod enroll;
 #[path = "../tests/fuzz/checks/mod.rs"]
 pub mod fuzz;
 mod host;
+mod local_api;
 mod node;
 mod policy;
 mod proxy;

@@ -28,11 +28,29 @@ _holdfast() {
             holdfast,config)
                 cmd="holdfast__subcmd__config"
                 ;;
+            holdfast,events)
+                cmd="holdfast__subcmd__events"
+                ;;
             holdfast,help)
                 cmd="holdfast__subcmd__help"
                 ;;
+            holdfast,kubeconfig)
+                cmd="holdfast__subcmd__kubeconfig"
+                ;;
             holdfast,kubelet)
                 cmd="holdfast__subcmd__kubelet"
+                ;;
+            holdfast,logs)
+                cmd="holdfast__subcmd__logs"
+                ;;
+            holdfast,pods)
+                cmd="holdfast__subcmd__pods"
+                ;;
+            holdfast,report)
+                cmd="holdfast__subcmd__report"
+                ;;
+            holdfast,restart)
+                cmd="holdfast__subcmd__restart"
                 ;;
             holdfast,status)
                 cmd="holdfast__subcmd__status"
@@ -61,11 +79,29 @@ _holdfast() {
             holdfast__subcmd__help,config)
                 cmd="holdfast__subcmd__help__subcmd__config"
                 ;;
+            holdfast__subcmd__help,events)
+                cmd="holdfast__subcmd__help__subcmd__events"
+                ;;
             holdfast__subcmd__help,help)
                 cmd="holdfast__subcmd__help__subcmd__help"
                 ;;
+            holdfast__subcmd__help,kubeconfig)
+                cmd="holdfast__subcmd__help__subcmd__kubeconfig"
+                ;;
             holdfast__subcmd__help,kubelet)
                 cmd="holdfast__subcmd__help__subcmd__kubelet"
+                ;;
+            holdfast__subcmd__help,logs)
+                cmd="holdfast__subcmd__help__subcmd__logs"
+                ;;
+            holdfast__subcmd__help,pods)
+                cmd="holdfast__subcmd__help__subcmd__pods"
+                ;;
+            holdfast__subcmd__help,report)
+                cmd="holdfast__subcmd__help__subcmd__report"
+                ;;
+            holdfast__subcmd__help,restart)
+                cmd="holdfast__subcmd__help__subcmd__restart"
                 ;;
             holdfast__subcmd__help,status)
                 cmd="holdfast__subcmd__help__subcmd__status"
@@ -113,7 +149,7 @@ _holdfast() {
 
     case "${cmd}" in
         holdfast)
-            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --kubelet-root-dir --container-runtime-endpoint --cni-conf-dir --namespace --disk-cache-path --pod-manifest-path --help --version status check cache config kubelet clock help"
+            opts="-h -V --config --kubeconfig --context --node-name --root-dir --working-mode --server-addr --lb-mode --bind-proxy-address --proxy-port --bind-address --serve-port --lend-node-identity --cache-size --write-budget --flush-interval --log-level --proxy-secure-port --enable-dummy-if --dummy-if-name --dummy-if-ip --enable-resource-filter --disabled-resource-filters --extra-resource-filters --nodepool-name --enable-node-pool --enable-pool-service-topology --pool-scope-resources --bootstrap-mode --bootstrap-file --join-token --discovery-token-ca-cert-hash --discovery-token-unsafe-skip-ca-verification --hub-cert-organizations --kubelet-root-dir --container-runtime-endpoint --cni-conf-dir --pod-logs-dir --namespace --disk-cache-path --pod-manifest-path --help --version status check pods logs restart events kubeconfig report cache config kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -264,6 +300,10 @@ _holdfast() {
                     return 0
                     ;;
                 --cni-conf-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --pod-logs-dir)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -470,8 +510,50 @@ _holdfast() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        holdfast__subcmd__events)
+            opts="-n -A -o -h --namespace --all-namespaces --output --for --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -n)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --output)
+                    COMPREPLY=($(compgen -W "text wide json name" -- "${cur}"))
+                    return 0
+                    ;;
+                -o)
+                    COMPREPLY=($(compgen -W "text wide json name" -- "${cur}"))
+                    return 0
+                    ;;
+                --for)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         holdfast__subcmd__help)
-            opts="status check cache config kubelet clock help"
+            opts="status check pods logs restart events kubeconfig report cache config kubelet clock help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -554,7 +636,35 @@ _holdfast() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        holdfast__subcmd__help__subcmd__events)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         holdfast__subcmd__help__subcmd__help)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__help__subcmd__kubeconfig)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
@@ -624,6 +734,62 @@ _holdfast() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        holdfast__subcmd__help__subcmd__logs)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__help__subcmd__pods)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__help__subcmd__report)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__help__subcmd__restart)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         holdfast__subcmd__help__subcmd__status)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
@@ -631,6 +797,28 @@ _holdfast() {
                 return 0
             fi
             case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__kubeconfig)
+            opts="-h --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 *)
                     COMPREPLY=()
                     ;;
@@ -691,7 +879,7 @@ _holdfast() {
             return 0
             ;;
         holdfast__subcmd__kubelet__subcmd__detach)
-            opts="-h --kubelet-dir --config --root-dir --help"
+            opts="-h --force --kubelet-dir --config --root-dir --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -812,6 +1000,150 @@ _holdfast() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        holdfast__subcmd__logs)
+            opts="-n -c -f -p -h --namespace --container --follow --previous --tail --since --timestamps --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -n)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --container)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -c)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --tail)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --since)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__pods)
+            opts="-n -A -o -h --namespace --all-namespaces --output --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -n)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --output)
+                    COMPREPLY=($(compgen -W "text wide json name" -- "${cur}"))
+                    return 0
+                    ;;
+                -o)
+                    COMPREPLY=($(compgen -W "text wide json name" -- "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__report)
+            opts="-h --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        holdfast__subcmd__restart)
+            opts="-n -c -h --namespace --container --config --root-dir --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -n)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --container)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -c)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --root-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         holdfast__subcmd__status)
             opts="-o -h --output --config --root-dir --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
@@ -846,7 +1178,15 @@ _holdfast() {
 }
 
 if [[ "${BASH_VERSINFO[0]}" -eq 4 && "${BASH_VERSINFO[1]}" -ge 4 || "${BASH_VERSINFO[0]}" -gt 4 ]]; then
-    complete -F _holdfast -o nosort -o bashdefault -o default holdfast
+    complete -F _holdfast_with_pods -o nosort -o bashdefault -o default holdfast
 else
-    complete -F _holdfast -o bashdefault -o default holdfast
+    complete -F _holdfast_with_pods -o bashdefault -o default holdfast
 fi
+
+_holdfast_with_pods() {
+    if [[ " ${COMP_WORDS[*]:0:COMP_CWORD} " =~ \ (logs|restart)\  && $2 != -* && ($3 != -* || $3 =~ ^(-[fp]|--follow|--previous|--timestamps)$) ]]; then
+        mapfile -t COMPREPLY < <(compgen -W "$("$1" pods -o name 2>/dev/null | cut -d/ -f2)" -- "$2")
+    else
+        _holdfast "$@"
+    fi
+}

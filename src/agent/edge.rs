@@ -10,6 +10,7 @@ use crate::autonomy::{HostPaths, Manager};
 use crate::cache::Cache;
 use crate::compat::yurthub::import::{self, Import};
 use crate::enroll::CertificateManager;
+use crate::local_api::LocalApi;
 use crate::node::Node;
 use crate::proxy::Proxy;
 use crate::render::{self, PodListener, Renderer};
@@ -58,19 +59,28 @@ pub fn start(
         model: model.clone(),
     };
     let findings = import.start(settings.import);
+    let pod_logs = settings.paths.pod_logs.clone();
+    let manager = Manager::start(
+        model.clone(),
+        store.clone(),
+        upstream.clone(),
+        cache.clone(),
+        renderer.clone(),
+        auth.clone(),
+        findings,
+        certificates.configuration().clone(),
+        settings.paths,
+    );
     Arc::new(Edge {
         writes: Writes::new(model.clone(), upstream.clone(), cache.clone(), auth.clone()),
-        manager: Manager::start(
-            model.clone(),
-            store.clone(),
-            upstream.clone(),
-            cache.clone(),
-            renderer.clone(),
-            auth.clone(),
-            findings,
-            certificates.configuration().clone(),
-            settings.paths,
-        ),
+        local: Arc::new(LocalApi {
+            node: model.clone(),
+            renderer: renderer.clone(),
+            manager: manager.clone(),
+            upstream: upstream.clone(),
+            pod_logs,
+        }),
+        manager,
         proxy: Proxy::new(
             upstream.clone(),
             cache.clone(),

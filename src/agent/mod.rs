@@ -18,7 +18,7 @@ use crate::auth::{AllowedPeer, PeerAuthenticator};
 use crate::enroll::{self, Enrolment};
 use crate::host::clock;
 use crate::render::PodListener;
-use crate::server::control::Control;
+use crate::server::control::{Control, Host};
 use crate::server::{self, Admin, Limits, Role, Router};
 use crate::store::{self, Store};
 use crate::telemetry::BoxError;
@@ -92,6 +92,7 @@ async fn serve(mut settings: Settings) -> Result<End, BoxError> {
         Some(_) => String::new(),
         None => certificates.node.clone(),
     };
+    let paths = settings.edge.paths.clone();
     let role = match enrolment.waiting.clone() {
         Some(cause) => Role::Waiting(cause),
         None if stores => {
@@ -140,6 +141,16 @@ async fn serve(mut settings: Settings) -> Result<End, BoxError> {
         certificates: certificates.clone(),
         in_cloud: settings.in_cloud,
         role: role.clone(),
+        host: Host {
+            paths,
+            pod_listener: settings.pods.address,
+            admin_listener: server::local_address(admin_listener.local_addr()?),
+            arguments: std::env::args_os()
+                .map(|it| it.to_string_lossy().into())
+                .collect(),
+            is_online: false,
+            serves_kubelet: false,
+        },
     };
     control.start(settings.store.root_dir).await;
     let limits = Arc::new(Limits::default());

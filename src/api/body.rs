@@ -4,6 +4,7 @@ use std::io::Write;
 
 use bytes::{Buf, Bytes};
 use flate2::write::MultiGzDecoder;
+use futures_util::TryStreamExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::Response;
@@ -24,6 +25,17 @@ const INFLATED_PIECE: usize = 32 << 10;
 
 pub fn full(bytes: Bytes) -> Body {
     Body::new(Full::new(bytes).map_err(|never| match never {}))
+}
+
+/// Sends what `next` gives until that is nothing. An error breaks the connection, so that a client
+/// cannot take a part for the whole.
+pub fn unfold<S, F>(state: S, next: fn(S) -> F) -> Body
+where
+    S: Send + 'static,
+    F: Future<Output = Result<Option<(Bytes, S)>, BodyError>> + Send + 'static,
+{
+    let frames = futures_util::stream::try_unfold(state, next).map_ok(hyper::body::Frame::data);
+    Body::new(http_body_util::StreamBody::new(frames))
 }
 
 /// Keeps `guard` until the body is dropped.

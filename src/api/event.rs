@@ -11,13 +11,22 @@ pub struct NodeEvent<'a> {
     pub message: &'a str,
 }
 
-impl NodeEvent<'_> {
+impl<'a> NodeEvent<'a> {
+    pub fn new(kind: &'a str, reason: &'a str, message: &'a str) -> Self {
+        Self {
+            id: fastrand::u64(..),
+            kind,
+            reason,
+            message,
+        }
+    }
+
     pub fn json(&self, node: &str, uid: &str, now: &str) -> Value {
         // A name that is cut short may end in a character that cannot stand before a dot.
         let separator = if node.len() > 200 { "0." } else { "." };
         json!({
             "kind": "Event", "apiVersion": "v1",
-            "metadata": {"name": format!("{node:.200}{separator}{:016x}", self.id)},
+            "metadata": {"name": format!("{node:.200}{separator}{:016x}", self.id), "namespace": "default"},
             "involvedObject": {"kind": "Node", "apiVersion": "v1", "name": node, "uid": uid},
             "type": self.kind, "reason": self.reason, "message": self.message,
             "source": {"component": "holdfast", "host": node},

@@ -15,6 +15,7 @@ pub mod request;
 pub mod review;
 pub mod selector;
 pub mod status;
+pub mod table;
 pub mod token;
 pub mod watch;
 

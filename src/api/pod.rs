@@ -6,6 +6,8 @@ use serde_json::Value;
 
 use super::object::items;
 
+pub const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
 /// What an EndpointSlice says of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reachability {
@@ -51,6 +53,29 @@ pub fn words(container: &Value) -> impl Iterator<Item = &str> {
     let values = items(container, "/env").map(|variable| &variable["value"]);
     let words = items(container, "/command").chain(items(container, "/args"));
     words.chain(values).filter_map(Value::as_str)
+}
+
+/// The one that kubectl takes if none is named.
+pub fn default_container(pod: &Value) -> Option<&str> {
+    let annotated = &pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"];
+    let named = containers(&pod["spec"]).find(|it| it["name"] == *annotated);
+    named.unwrap_or(&pod["spec"]["containers"][0])["name"].as_str()
+}
+
+/// Null if kubelet has reported none.
+pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
+    let mut all =
+        container_statuses(&pod["status"]).chain(items(pod, "/status/ephemeralContainerStatuses"));
+    all.find(|it| it["name"] == container)
+        .unwrap_or(&Value::Null)
+}
+
+/// By which kubelet and the runtime know it. That of a static pod is not its mirror's.
+pub fn runtime_uid(pod: &Value) -> &str {
+    let of_static = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str();
+    of_static
+        .or(pod["metadata"]["uid"].as_str())
+        .unwrap_or_default()
 }
 
 pub fn holds(status: &Value, condition: &str) -> bool {

@@ -38,7 +38,7 @@ const TYPE: &str = "spec.type";
 const SNAPSHOT_FIELDS: [(&str, &str); 4] = [
     (
         "events",
-        "reason type involvedObject.kind involvedObject.namespace involvedObject.name involvedObject.uid",
+        "reason type involvedObject.apiVersion involvedObject.kind involvedObject.namespace involvedObject.name involvedObject.uid",
     ),
     ("namespaces", "status.phase"),
     (

@@ -88,6 +88,10 @@ pub fn not_found(plural: &str, name: &str) -> Reply {
     about_object(StatusCode::NOT_FOUND, "NotFound", plural, name, "not found")
 }
 
+pub fn no_such_resource(message: &str) -> Reply {
+    own_failure(StatusCode::NOT_FOUND, "NotFound", message)
+}
+
 pub fn already_exists(plural: &str, name: &str) -> Reply {
     let code = StatusCode::CONFLICT;
     about_object(code, "AlreadyExists", plural, name, "already exists")

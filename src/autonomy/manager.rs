@@ -15,7 +15,8 @@ use super::condition::{Condition, FAILURE_THRESHOLD};
 use super::heartbeat::Claim;
 use super::inspection::{HostPaths, Inspector};
 use super::node_object::NodeObject;
-use super::outage::OutageTimer;
+use super::outage_timer::OutageTimer;
+use super::outages::Record;
 use super::pod_findings::{self, Conduct};
 use super::publish::Publisher;
 use super::repair::Repairs;
@@ -90,12 +91,12 @@ impl Manager {
             auditor: Auditor::new(context.clone()),
             inspector: Inspector::new(context.clone(), paths),
             renderer,
+            clients: Clients::new(context.clone()),
             context,
             findings,
             configuration,
             verdict: watch::Sender::new(None),
             claim: Mutex::default(),
-            clients: Clients::default(),
         })
     }
 
@@ -114,6 +115,11 @@ impl Manager {
     pub async fn add_heartbeat(&self, head: &mut Parts, body: Bytes) -> Bytes {
         let claim = self.claim.lock().clone();
         claim.add_to(&self.context, head, body).await
+    }
+
+    /// Over the life of the store.
+    pub fn outage_count(&self) -> u64 {
+        Record::read(&self.context).total()
     }
 
     /// How many things a reboot would need and not find. It may wait for the disk.
@@ -154,6 +160,7 @@ impl Manager {
                 over_share: store.over_share(),
             }),
             not_covered: self.clients.uncovered(),
+            outages: Record::read(context).into_last(context),
             ..status
         }
     }
@@ -166,7 +173,7 @@ impl Manager {
         audit
     }
 
-    fn serves_kubelet(&self) -> bool {
+    pub fn serves_kubelet(&self) -> bool {
         self.context.node.pods.view().is_watched() || self.clients.kubelet_called_lately()
     }
 

@@ -11,7 +11,8 @@ mod heartbeat;
 mod inspection;
 mod manager;
 mod node_object;
-mod outage;
+mod outage_timer;
+mod outages;
 mod pod_findings;
 mod publish;
 mod repair;
@@ -25,7 +26,8 @@ use serde::{Deserialize, Serialize};
 pub use check::{Finding, Findings, Verdict};
 pub use inspection::HostPaths;
 pub use manager::Manager;
-pub use outage::last_server_time;
+pub use outage_timer::last_server_time;
+pub use outages::Outage;
 pub use status::Status;
 
 use crate::auth::Auth;
@@ -61,6 +63,9 @@ enum Note {
     LastOnline(u64),
     /// What the service account that the key names wrote to as its pod started.
     Writes(String),
+    /// Each with when it was last seen, in seconds since 1970.
+    Uncovered(Vec<(clients::Uncovered, u64)>),
+    Outages(Box<outages::Record>),
 }
 
 type Notes = Arc<PersistentMap<Note>>;

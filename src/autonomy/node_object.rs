@@ -108,13 +108,7 @@ impl NodeObject {
             true => ("Warning", "AutonomyLost", next.message.as_str()),
             false => ("Normal", "AutonomyRestored", restored),
         };
-        let event = NodeEvent {
-            id: fastrand::u64(..),
-            kind,
-            reason,
-            message,
-        };
-        Some(event.json(name, &self.uid, now))
+        Some(NodeEvent::new(kind, reason, message).json(name, &self.uid, now))
     }
 }
 

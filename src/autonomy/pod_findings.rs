@@ -7,6 +7,7 @@ use super::node_object::NodeObject;
 use super::{Finding, Findings};
 use crate::node::{Pod, RestartPolicy};
 use crate::policy::Autonomy;
+use crate::telemetry::text::duration;
 
 /// What the agent knows of one pod, besides its spec.
 pub struct Conduct<'a> {
@@ -133,7 +134,7 @@ pub fn shortfall(pods: &[Arc<Pod>], node: &NodeObject) -> Option<Duration> {
 
 /// It keeps no pod from starting, and so is only a warning.
 pub fn unprotected(pods: &[Arc<Pod>], node: &NodeObject) -> Option<Finding> {
-    let seconds = shortfall(pods, node)?.as_secs();
+    let time = duration(shortfall(pods, node)?.as_secs());
     let (cause, fix) = match node.has_controller {
         false => (
             "no controller has taken up the request for autonomy",
@@ -144,7 +145,7 @@ pub fn unprotected(pods: &[Arc<Pod>], node: &NodeObject) -> Option<Finding> {
             "see the Node's events with `kubectl describe node`",
         ),
     };
-    let problem = format!("{cause}, so the cloud would evict it after {seconds}s of silence");
+    let problem = format!("{cause}, so the cloud would evict it after {time} of silence");
     Finding::new("controller", problem, fix)
         .of_any(pods.iter().filter(|pod| falls_short(pod, node)))
 }

@@ -1,6 +1,5 @@
 //! Writes the condition, the annotations and their events to the Node.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use hyper::Method;
@@ -10,8 +9,6 @@ use tokio::time::Instant;
 use super::Context;
 use super::condition::Condition;
 use super::node_object::{NodeObject, places_of};
-use crate::api::body::Reply;
-use crate::api::object::mentions;
 use crate::api::path::{Resource, Target};
 use crate::api::request::Write;
 use crate::api::{STRATEGIC_PATCH, status};
@@ -20,15 +17,13 @@ use crate::cache::write;
 use crate::config::Mistake;
 use crate::policy::{self, CHECK_FAIL, CHECK_PASS};
 use crate::telemetry::text::timestamp;
-use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
+use crate::upstream::{Backoff, Credential, Outgoing};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-const MAX_UNSENT_EVENTS: usize = 4;
 
 #[derive(Default)]
 pub struct Publisher {
-    events: VecDeque<Value>,
     /// While writes fail: when the next may be tried.
     failing: Option<(Instant, Backoff)>,
 }
@@ -65,22 +60,11 @@ impl Publisher {
                 *due = Instant::now() + backoff.pause(LONGEST_PAUSE);
                 return;
             }
-            let event = node.event(&context.node.name, condition, now);
-            self.events.extend(event);
-            if self.events.len() > MAX_UNSENT_EVENTS {
-                self.events.pop_front();
+            if let Some(event) = node.event(&context.node.name, condition, now) {
+                context.node.events.add(event).await;
             }
         }
         self.failing = None;
-        while let Some(event) = self.events.front() {
-            let path = Resource::core("events").path("default", "");
-            let request = Outgoing::post(&path, event.to_string().into());
-            // An event that cannot be sent must not hold up the condition.
-            if let Err(cause) = send(&context.upstream, request).await {
-                return tracing::debug!("cannot send an event: {cause}");
-            }
-            self.events.pop_front();
-        }
     }
 }
 
@@ -89,7 +73,14 @@ async fn patch_node(context: &Context, patch: &Value) -> Result<(), String> {
     let (cache, name) = (&context.cache, &context.node.name);
     let path = Resource::nodes().path("", name) + "/status";
     let request = Outgoing::patch(&path, STRATEGIC_PATCH, patch.to_string().into());
-    let reply = send(&context.upstream, request).await?;
+    let reply = context.upstream.fetch(&Credential::Node, request).await;
+    let reply = reply.map_err(|cause| cause.to_string())?;
+    if !reply.status().is_success() {
+        return Err(format!(
+            "the API server answered {}",
+            status::message(&reply)
+        ));
+    }
     let write = Write {
         target: Target {
             subresource: "status".into(),
@@ -99,15 +90,4 @@ async fn patch_node(context: &Context, patch: &Value) -> Result<(), String> {
     };
     write::written(cache, &Caller::node(), &write, &Method::PATCH, &reply).await;
     Ok(())
-}
-
-async fn send(upstream: &Upstream, request: Outgoing) -> Result<Reply, String> {
-    let reply = upstream.fetch(&Credential::Node, request).await;
-    let reply = reply.map_err(|cause| cause.to_string())?;
-    // An event that exists is one whose first reply was lost.
-    if reply.status().is_success() || mentions(reply.body(), "\"AlreadyExists\"") {
-        return Ok(reply);
-    }
-    let message = status::message(&reply);
-    Err(format!("the API server answered {message}"))
 }

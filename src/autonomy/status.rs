@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::clients::Uncovered;
 use super::condition::Condition;
 use super::node_object::NodeObject;
-use super::{Finding, Verdict};
+use super::{Finding, Outage, Verdict};
 use crate::enroll::CertificateManager;
 use crate::policy::Autonomy;
 use crate::telemetry::text::timestamp;
@@ -34,6 +34,9 @@ pub struct Status {
     pub serving_certificate_expiry: Option<String>,
     pub check: Verdict,
     pub not_covered: Vec<Uncovered>,
+    /// The last ones, from the newest.
+    #[serde(default)]
+    pub outages: Vec<Outage>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -155,6 +158,7 @@ impl Status {
             serving_certificate_expiry: None,
             check,
             not_covered: Vec::new(),
+            outages: Vec::new(),
         }
     }
 }

@@ -17,6 +17,12 @@ use crate::api::path::Resource;
 use crate::store::{Bucket, Store, StoreError};
 
 const HIDDEN: &str = "<hidden>";
+/// kubectl's.
+const SHORT_NAMES: &str = "cj=cronjobs cm=configmaps crd=customresourcedefinitions crds=customresourcedefinitions \
+    csr=certificatesigningrequests deploy=deployments ds=daemonsets ep=endpoints ev=events hpa=horizontalpodautoscalers \
+    ing=ingresses limits=limitranges netpol=networkpolicies no=nodes ns=namespaces pc=priorityclasses \
+    pdb=poddisruptionbudgets po=pods pv=persistentvolumes pvc=persistentvolumeclaims quota=resourcequotas \
+    rc=replicationcontrollers rs=replicasets sa=serviceaccounts sc=storageclasses sts=statefulsets svc=services";
 
 /// Without a resource it asks for the [`Entry`]s, and with one for that resource's objects.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -98,12 +104,18 @@ impl Entry {
         Resource::new(&self.api_version, &self.resource)
     }
 
-    /// Takes `pods`, `pod`, `Pod` and `deployments.apps`.
+    /// Takes `pods`, `pod`, `Pod`, `po` and `deployments.apps`.
     fn is_called(&self, typed: &str) -> bool {
         let typed = typed.to_lowercase();
         let (noun, group) = typed
             .split_once('.')
             .map_or((&*typed, None), |(noun, group)| (noun, Some(group)));
+        let mut short = SHORT_NAMES
+            .split_whitespace()
+            .filter_map(|pair| pair.split_once('='));
+        let noun = short
+            .find(|(short, _)| *short == noun)
+            .map_or(noun, |(_, plural)| plural);
         let plurals = [
             noun.into(),
             format!("{noun}s"),

@@ -39,9 +39,12 @@ pub struct Inventory {
     stored: Arc<PersistentMap<String>>,
     /// With how often each has been tried.
     lost: Mutex<Vec<(Key, u8)>>,
-    /// Since when, and for each identity how often they were looked at and how many it then had.
-    looks: Mutex<(Instant, HashMap<Identity, (u8, usize)>)>,
+    /// Since when they are counted, and each identity's.
+    looks: Mutex<(Instant, HashMap<Identity, Looks>)>,
 }
+
+/// How often an identity's keys were looked at, and how many it then had.
+type Looks = (u8, usize);
 
 impl Key {
     /// `None` unless the entry is in the bulk file.

@@ -4,22 +4,23 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::autonomy::{Finding, Status};
 use crate::host::clock;
-use crate::server::control::{self, Command, Line};
+use crate::server::control::{self, Command, Host, Line};
 
 /// Longer than the agent waits for a hung disk.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AskError {
-    #[error("no agent is running with --root-dir {}", .0.display())]
+    #[error("no agent is running with --root-dir {}; start it with `systemctl start holdfast`, or give the --root-dir that it runs with", .0.display())]
     NotRunning(PathBuf),
-    #[error("permission denied: only root and the agent's own user may look into {}", .0.display())]
+    #[error("permission denied: only root and the agent's own user may look into {}; use sudo", .0.display())]
     Denied(PathBuf),
-    #[error("the agent does not answer: {0}")]
+    #[error("the agent does not answer: {0}; see `journalctl -u holdfast`")]
     Broken(io::Error),
     #[error("{0}")]
     Failed(String),
@@ -62,14 +63,35 @@ pub fn ask(
     Err(AskError::Broken(ErrorKind::UnexpectedEof.into()))
 }
 
-pub fn status(root: &Path) -> Result<Status, AskError> {
-    let mut answer = Value::Null;
-    ask(root, &Command::Status, &mut |item| {
-        answer = item;
+/// Every item of the answer.
+pub fn all(root: &Path, command: &Command) -> Result<Vec<Value>, AskError> {
+    let mut items = Vec::new();
+    ask(root, command, &mut |item| {
+        items.push(item);
         Ok(())
     })?;
-    let mut status: Status =
-        serde_json::from_value(answer).map_err(|cause| AskError::Broken(cause.into()))?;
+    Ok(items)
+}
+
+fn one<T: DeserializeOwned>(root: &Path, command: &Command) -> Result<T, AskError> {
+    let answer = all(root, command)?.pop().unwrap_or_default();
+    serde_json::from_value(answer).map_err(|cause| AskError::Broken(cause.into()))
+}
+
+pub fn host(root: &Path) -> Result<Host, AskError> {
+    one(root, &Command::Host)
+}
+
+/// For the little of a command that is asynchronous.
+pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, AskError> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    Ok(runtime.map_err(AskError::Broken)?.block_on(work))
+}
+
+pub fn status(root: &Path) -> Result<Status, AskError> {
+    let mut status: Status = one(root, &Command::Status)?;
     // Looked up here, since the agent must not wait for a disk.
     if status.store.is_some() && !clock::has_floor() {
         status.check.warnings.push(Finding::new(

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::ask::{AskError, ask};
+use super::ask::{AskError, ask, block_on};
 use super::commands::Output;
 use super::text::{size, table};
 use crate::cache::{Entry, Query, inspect};
@@ -49,7 +49,7 @@ pub fn run(root: &Path, output: Output, query: &Query) -> Result<(), AskError> {
 }
 
 /// Asks the agent, or if it is stopped, reads its files without changing them.
-fn read(
+pub fn read(
     root: &Path,
     query: &Query,
     each: &mut dyn FnMut(Value) -> io::Result<()>,
@@ -78,13 +78,7 @@ fn read(
         }
         Ok(())
     };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(AskError::Broken)?;
-    runtime
-        .block_on(async { tokio::try_join!(producing, printing) })
-        .map(drop)
+    block_on(async { tokio::try_join!(producing, printing) })?.map(drop)
 }
 
 fn render(entries: &[Entry]) -> String {

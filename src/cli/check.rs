@@ -16,8 +16,8 @@ const SHOWN_PODS: usize = 8;
 pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, AskError> {
     let verdict = match ask::status(root) {
         Ok(status) => status.check,
-        Err(stopped @ AskError::NotRunning(_)) => Verdict::without_manager(
-            stopped.to_string(),
+        Err(AskError::NotRunning(_)) => Verdict::without_manager(
+            format!("no agent is running with --root-dir {}", root.display()),
             "start it, or give the --root-dir that it runs with",
         )
         .with(import::findings_in(root))
@@ -48,7 +48,7 @@ pub fn describe(finding: &Finding) -> String {
     }
 }
 
-fn render(verdict: &Verdict) -> String {
+pub fn render(verdict: &Verdict) -> String {
     let could = if verdict.ready { "could" } else { "could NOT" };
     let mut text = format!("This node {could} reboot offline now.\n");
     let obstacles = verdict.obstacles.iter().map(|it| ("obstacle", it));

@@ -1,12 +1,15 @@
 //! The commands, and their flags.
 
-use std::io::{self, Write};
-
 use serde::Serialize;
 
 use super::ask::AskError;
 use super::config::Config;
 use super::kubelet::Kubelet;
+use super::lists::{Events, Pods};
+use super::logs::Logs;
+use super::report::Report;
+use super::restart::Restart;
+use super::text::print;
 use crate::cache::Query;
 use crate::telemetry::text::plain_json;
 
@@ -16,6 +19,18 @@ pub enum Command {
     Status(Output),
     /// Say whether this node could reboot offline now; exit with 1, naming each obstacle, if not
     Check(Output),
+    /// List this node's pods as they are now, and say why any is not running
+    Pods(Pods),
+    /// Print a container's log
+    Logs(Logs),
+    /// Restart a pod's containers, and wait until they run
+    Restart(Restart),
+    /// List this node's events
+    Events(Events),
+    /// Print a kubeconfig with which kubectl and k9s show this node's pods, logs and events
+    Kubeconfig,
+    /// Write an archive for support, with no Secret, token or key in it
+    Report(Report),
     /// List what is stored, or print stored objects. Also works while the agent is stopped
     Cache(CacheArgs),
     /// Test config files before they are rolled out
@@ -55,9 +70,7 @@ impl Output {
         } else {
             as_text(answer)
         };
-        io::stdout()
-            .write_all(text.as_bytes())
-            .map_err(AskError::Output)
+        print(&text)
     }
 }
 

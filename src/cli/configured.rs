@@ -93,7 +93,7 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Flags, clap::Error> {
     let line = CommandLine::parse(arguments)?;
     let typed = line.with(&Values::default())?;
     let purpose = match &typed.command {
-        // Detaching kubelet must work even when the config is broken.
+        // kubelet must start even when the config is broken.
         Some(Command::Kubelet(kubelet)) if kubelet.is_standalone() => return Ok(typed),
         Some(Command::Config(_)) => Purpose::CheckNode,
         Some(_) => Purpose::Command,

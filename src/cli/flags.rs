@@ -14,6 +14,7 @@ use super::joining::JoiningFlags;
 use super::pod_listener::PodListenerFlags;
 use crate::agent::{EdgeSettings, Settings};
 use crate::auth::AllowedPeer;
+use crate::autonomy::HostPaths;
 use crate::compat::yurthub::flags::YurthubFlags;
 use crate::config::flag_values::switches;
 use crate::config::{Configuration, node_name, parse_size};
@@ -194,6 +195,16 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// What the agent would run with, as far as the commands need it: its paths, and where pods reach it.
+    pub fn host(&self) -> (HostPaths, SocketAddr) {
+        let pods = (self.pod_listener).settings(
+            self.bind_address,
+            self.bind_proxy_address,
+            self.root_dir.clone(),
+        );
+        (self.host.paths(), pods.address)
+    }
+
     pub fn into_settings(mut self) -> Result<Settings, String> {
         if self.working_mode == WorkingMode::Local {
             return Err("--working-mode=local: yurthub's local mode, which balances load with iptables, is not supported; keep yurthub on this node".into());

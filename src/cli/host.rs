@@ -16,6 +16,9 @@ pub struct HostFlags {
     /// Where the container runtime finds the network plugin's configuration
     #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
     cni_conf_dir: PathBuf,
+    /// kubelet's podLogsDir
+    #[arg(long, value_name = "DIR", default_value = "/var/log/pods")]
+    pod_logs_dir: PathBuf,
 }
 
 impl HostFlags {
@@ -24,6 +27,7 @@ impl HostFlags {
             kubelet_root: self.kubelet_root_dir.clone(),
             runtime_socket: self.container_runtime_endpoint.clone(),
             network_config: self.cni_conf_dir.clone(),
+            pod_logs: self.pod_logs_dir.clone(),
         }
     }
 }

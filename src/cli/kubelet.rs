@@ -7,7 +7,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{BoxError, ask};
+use super::detach::Dependents;
+use super::flags::Flags;
+use super::{BoxError, ask, kubeconfig};
 use crate::host::kubelet::Service;
 use crate::host::secret::{self, Secret};
 use crate::host::{Peer, files};
@@ -41,8 +43,12 @@ enum Action {
         #[arg(long)]
         wait: bool,
     },
-    /// Point kubelet back at the API server, and restart it
-    Detach,
+    /// Point kubelet back at the API server, and restart it and the containers that dial the agent
+    Detach {
+        /// Even if the node is offline, or such a container would not start again
+        #[arg(long)]
+        force: bool,
+    },
     /// Give kubelet a secret if this host cannot tell it from a pod. Its unit runs this at each start
     Prepare,
 }
@@ -50,22 +56,25 @@ enum Action {
 impl Kubelet {
     /// Whether it needs neither the agent nor its settings.
     pub fn is_standalone(&self) -> bool {
-        matches!(self.action, Action::Detach | Action::Prepare)
+        matches!(self.action, Action::Prepare)
     }
 
     /// Returns what it did.
-    pub fn run(&self, root: &Path) -> Result<String, BoxError> {
+    pub fn run(&self, flags: Flags) -> Result<String, BoxError> {
+        let root = &flags.root_dir;
         let directory = std::path::absolute(&self.kubelet_dir)?;
         let files = Files::of(&directory);
         let wait = match self.action {
             Action::Attach { wait } => wait,
-            Action::Detach => return files.detach(),
+            Action::Detach { force } => return files.detach(&flags, force),
             Action::Prepare => return files.prepare(),
         };
         loop {
             match listener(root) {
                 Ok(listener) => return files.attach(&listener, root),
-                Err(cause) if !wait => Err(format!("the agent is not ready: {cause}"))?,
+                Err(cause) if !wait => Err(format!(
+                    "the agent is not ready: {cause}; see `holdfast check`, or use --wait"
+                ))?,
                 Err(_) if files.is_detached() => return Ok("kubelet stays detached.".into()),
                 Err(_) => std::thread::sleep(WAIT_INTERVAL),
             }
@@ -127,14 +136,7 @@ impl Files {
         if let Some(objection) = service.as_ref().and_then(|unit| self.objection(unit)) {
             Err(format!("cannot attach kubelet: {objection}"))?;
         }
-        let kubeconfig = format!(
-            "apiVersion: v1\n\
-             kind: Config\n\
-             clusters: [{{name: holdfast, cluster: {{server: \"{listener}\"}}}}]\n\
-             contexts: [{{name: holdfast, context: {{cluster: holdfast}}}}]\n\
-             current-context: holdfast\n"
-        );
-        let moved = write(&self.kubeconfig, &kubeconfig)?;
+        let moved = write(&self.kubeconfig, &kubeconfig::of_server(listener))?;
         let environment = self.attached();
         if !holds(&self.environment, &environment) {
             ask::ask(root, &Command::Attaching, &mut |_| Ok(()))?;
@@ -188,15 +190,30 @@ impl Files {
         }
     }
 
-    fn detach(&self) -> Result<String, BoxError> {
+    fn detach(&self, flags: &Flags, force: bool) -> Result<String, BoxError> {
+        let dependents = Dependents::find(flags)?;
+        if let Some(objection) = dependents
+            .objection(holds(&self.environment, &self.attached()))
+            .filter(|_| !force)
+        {
+            Err(format!(
+                "kubelet stays as it is: {objection}, or use --force"
+            ))?;
+        }
         if self.environment.parent().is_some_and(Path::exists) {
             write(&self.environment, DETACHED)?;
         }
         let Some(service) = Service::find() else {
-            return Ok("No systemd runs here. Restart kubelet with its own kubeconfig.".into());
+            return Ok(format!(
+                "No systemd runs here. Restart kubelet with its own kubeconfig.{}",
+                dependents.left_running()
+            ));
         };
         let restarted = self.settle(&service, false, false)?;
-        Ok(format!("kubelet points at the API server{restarted}."))
+        Ok(format!(
+            "kubelet points at the API server{restarted}.{}",
+            dependents.restart(service.kubeconfigs().is_some())?
+        ))
     }
 
     /// Restarts kubelet if its running arguments are out of date, so that a repeat finishes an interrupted
@@ -212,7 +229,7 @@ impl Files {
         }
         service
             .restart()
-            .map_err(|cause| format!("cannot restart kubelet: {cause}"))?;
+            .map_err(|cause| format!("cannot restart kubelet: {cause}; see `systemctl status kubelet`, and run this again"))?;
         Ok(", and was restarted")
     }
 }

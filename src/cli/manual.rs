@@ -35,6 +35,20 @@ A mistake in a config file gives 2 from \\fBholdfast config check\\fR, and at th
 An agent that has worked before starts all the same, with the last good values.
 ";
 
+const BASH_PODS: &str = r#"
+_holdfast_with_pods() {
+    if [[ " ${COMP_WORDS[*]:0:COMP_CWORD} " =~ \ (logs|restart)\  && $2 != -* && ($3 != -* || $3 =~ ^(-[fp]|--follow|--previous|--timestamps)$) ]]; then
+        mapfile -t COMPREPLY < <(compgen -W "$("$1" pods -o name 2>/dev/null | cut -d/ -f2)" -- "$2")
+    else
+        _holdfast "$@"
+    fi
+}
+"#;
+const ZSH_POD: &str = "NAMESPACE/NAME:_default";
+const ZSH_PODS: &str = "{compadd -- ${${(f)\"$(holdfast pods -o name 2>/dev/null)\"}#pod/}}";
+const FISH_PODS: &str = "complete -c holdfast -n '__fish_holdfast_using_subcommand logs restart' -f \
+    -a '(holdfast pods -o name 2>/dev/null | string replace pod/ \"\")'\n";
+
 fn man_page() -> String {
     let mut command = Flags::command().disable_help_subcommand(true);
     command.build();
@@ -97,7 +111,15 @@ fn config_file() -> String {
 fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Flags::command(), "holdfast", &mut script);
-    String::from_utf8(script).unwrap()
+    let script = String::from_utf8(script).unwrap();
+    // clap's static scripts know no values that only the running agent has.
+    match shell {
+        Shell::Bash => {
+            script.replace("complete -F _holdfast ", "complete -F _holdfast_with_pods ") + BASH_PODS
+        }
+        Shell::Zsh => script.replace(ZSH_POD, &ZSH_POD.replace("_default", ZSH_PODS)),
+        _ => script + FISH_PODS,
+    }
 }
 
 #[test]

@@ -7,21 +7,28 @@ mod clock;
 mod commands;
 mod config;
 pub mod configured;
+mod detach;
 mod filters;
 mod flags;
 mod host;
 mod joining;
 mod keys;
+mod kubeconfig;
 mod kubelet;
+mod lists;
+mod logs;
 #[cfg(test)]
 mod manual;
 mod pod_listener;
+mod pod_name;
+mod report;
+mod restart;
 mod rules;
 mod status;
 mod text;
 mod values;
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use crate::config::Mistake;
@@ -31,6 +38,7 @@ use crate::{agent, telemetry};
 use ask::AskError;
 use commands::Command;
 use flags::Flags;
+use text::print;
 
 /// The exit status for a wrong argument or setting.
 const EXIT_USAGE: u8 = 2;
@@ -76,15 +84,24 @@ pub fn main() -> ExitCode {
 fn run(command: Command, flags: Flags) -> Result<ExitCode, BoxError> {
     let root = &flags.root_dir.clone();
     let mistakes = flags.configuration.mistakes();
-    let say =
-        |text: String| writeln!(std::io::stdout(), "{}", plain(&text)).map_err(AskError::Output);
+    let say = |text: String| {
+        print(&String::from_iter(
+            text.split('\n').map(|line| plain(line) + "\n"),
+        ))
+    };
     let exit = |yes: bool, otherwise: u8| ExitCode::from(if yes { 0 } else { otherwise });
     let result = match command {
         Command::Check(output) => return Ok(exit(check::run(root, output, &mistakes)?, 1)),
         Command::Config(config) => return Ok(exit(config.run(flags)?, EXIT_USAGE)),
         Command::Status(output) => status::run(root, output),
         Command::Cache(cache) => cache::run(root, cache.output, &cache.query()),
-        Command::Kubelet(kubelet) => say(kubelet.run(root)?),
+        Command::Pods(pods) => pods.run(root),
+        Command::Events(events) => events.run(root),
+        Command::Logs(logs) => logs.run(root),
+        Command::Restart(restart) => say(restart.run(root)?),
+        Command::Kubeconfig => print(&kubeconfig::text(root)?),
+        Command::Report(report) => say(report.run(&flags)?),
+        Command::Kubelet(kubelet) => say(kubelet.run(flags)?),
         Command::Clock => say(clock::run(root)?),
     };
     match result {

@@ -26,7 +26,7 @@ pub struct PodListenerFlags {
 }
 
 impl PodListenerFlags {
-    pub fn settings(self, admin: IpAddr, proxy: IpAddr, root_dir: PathBuf) -> Settings {
+    pub fn settings(&self, admin: IpAddr, proxy: IpAddr, root_dir: PathBuf) -> Settings {
         let given = self.dummy_if_ip.filter(|address| !address.is_unspecified());
         let address = match (self.enable_dummy_if, given, admin) {
             (false, ..) => proxy,
@@ -36,7 +36,7 @@ impl PodListenerFlags {
         };
         Settings {
             address: SocketAddr::new(address, self.proxy_secure_port),
-            interface: self.enable_dummy_if.then_some(self.dummy_if_name),
+            interface: self.enable_dummy_if.then(|| self.dummy_if_name.clone()),
             root_dir,
         }
     }

@@ -5,18 +5,20 @@ use std::path::Path;
 use super::ask::{self, AskError};
 use super::check::describe;
 use super::commands::Output;
-use super::text::{duration, size, table};
+use super::text::{size, table};
 use crate::autonomy::{Finding, Status};
+use crate::telemetry::text::duration;
 
 /// How many entries of each list are shown, so that the whole fits on one screen.
 const SHOWN: usize = 5;
+const SHOWN_OUTAGES: usize = 3;
 const LENDS_BY_UID: &str = "this kernel cannot tell pods' sockets apart, so root in a hostNetwork pod can act as the node; attach kubelet, or restart it if it is attached";
 
 pub fn run(root: &Path, output: Output) -> Result<(), AskError> {
     output.print(&ask::status(root)?, render)
 }
 
-fn render(status: &Status) -> String {
+pub fn render(status: &Status) -> String {
     let Status { link, check, .. } = status;
     let mut rows = Vec::new();
     let mut add = |label: &str, summary: &str, details: &[String]| {
@@ -95,8 +97,11 @@ fn render(status: &Status) -> String {
         add("Store", &summary, &waiting);
     }
 
-    let (credentials, warnings): (Vec<_>, Vec<_>) = (warnings.into_iter())
-        .partition(|warning| ["credentials", "clock"].contains(&warning.kind.as_str()));
+    let (clock, warnings): (Vec<_>, Vec<_>) =
+        warnings.into_iter().partition(|it| it.kind == "clock");
+    let (credentials, warnings): (Vec<_>, Vec<_>) = warnings
+        .into_iter()
+        .partition(|it| it.kind == "credentials");
     let expiry = match &status.certificate_expiry {
         Some(expiry) => format!("expires {expiry}"),
         None => "none".into(),
@@ -106,6 +111,13 @@ fn render(status: &Status) -> String {
     let serving = status.serving_certificate_expiry.iter();
     details.extend(serving.map(|expiry| format!("the one for pods expires {expiry}")));
     add("Certificate", &expiry, &details);
+    if !clock.is_empty() {
+        add(
+            "Clock",
+            "may be wrong",
+            &Vec::from_iter(clock.into_iter().map(with_fix)),
+        );
+    }
 
     let outcome = match check.ready {
         true => "would work",
@@ -116,12 +128,27 @@ fn render(status: &Status) -> String {
     add("Offline reboot", outcome, &findings);
 
     let uncovered: Vec<_> = (status.not_covered.iter())
-        .map(|it| format!("{} reading {}: {}", it.client, it.resource, it.reason))
+        .map(|it| {
+            let who = it.pod.as_ref().map_or(it.client.clone(), |pod| {
+                format!("pod {pod} ({})", it.client)
+            });
+            format!("{who} reading {}: {}", it.resource, it.reason)
+        })
         .collect();
     let summary = match uncovered.is_empty() {
         true => "no client",
         false => "these get no answer offline",
     };
     add("Not covered", summary, &uncovered);
+
+    let outages = Vec::from_iter(status.outages.iter().take(SHOWN_OUTAGES).map(|outage| {
+        let length = outage.seconds.map_or("until now".into(), |seconds| {
+            format!("for {}", duration(seconds))
+        });
+        format!("{} {length}: {}", outage.began, outage.happenings())
+    }));
+    if !outages.is_empty() {
+        add("Last outages", "see `holdfast events`", &outages);
+    }
     table(&rows)
 }

@@ -1,13 +1,18 @@
 //! Figures and tables, for a terminal.
 
-use std::time::Duration;
+use std::io::{self, Write};
 
+use super::ask::AskError;
 use crate::telemetry::text::plain;
 
-/// The two largest units.
-pub fn duration(seconds: u64) -> String {
-    let exact = humantime::format_duration(Duration::from_secs(seconds)).to_string();
-    exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
+pub fn print(text: &str) -> Result<(), AskError> {
+    let mut out = io::stdout().lock();
+    (out.write_all(text.as_bytes()).and_then(|()| out.flush())).map_err(AskError::Output)
+}
+
+/// For the person, and not for a program that reads the output.
+pub fn remark(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", plain(text));
 }
 
 pub fn size(bytes: u64) -> String {
@@ -42,7 +47,6 @@ mod tests {
 
     #[test]
     fn figures_are_short_and_control_characters_are_shown() {
-        assert_eq!([0, 61, 90_061].map(duration), ["0s", "1m 1s", "1day 1h"]);
         assert_eq!(
             [0, 1536, 512 << 20].map(size),
             ["0 B", "1.5 KiB", "512 MiB"]

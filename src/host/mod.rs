@@ -4,6 +4,7 @@
 mod allocator;
 mod beat;
 pub mod clock;
+pub mod container_log;
 pub mod files;
 pub mod holder;
 pub mod interface;

@@ -3,6 +3,7 @@
 mod admission;
 mod bypass;
 mod cow_map;
+mod events;
 mod graph;
 pub mod journal;
 mod kubelet;
@@ -15,7 +16,7 @@ mod statuses;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use replacement::Replacements;
@@ -23,6 +24,7 @@ use tokio::time::timeout;
 
 pub use admission::{NodeSelector, Offer};
 pub use cow_map::CowMap;
+pub use events::{Events, Tally};
 pub use graph::ReadBack;
 pub use journal::{Field, Journal, Owned};
 pub use kubelet::Kubelet;
@@ -31,9 +33,11 @@ pub use pods::{PodList, Pods};
 pub use reference::{Kind, Reference, Token};
 pub use statuses::{LocalStatus, MERGE_PATCH, Statuses};
 
+use crate::api::event::NodeEvent;
 use crate::auth::Auth;
 use crate::cache::Cache;
 use crate::store::Store;
+use crate::telemetry::text::timestamp;
 use crate::upstream::Upstream;
 use bypass::Bypass;
 use graph::Graph;
@@ -49,9 +53,11 @@ pub struct Node {
     pub graph: Arc<Mutex<Graph>>,
     pub statuses: Arc<LocalStatuses>,
     pub journal: Arc<Journal>,
+    pub events: Arc<Events>,
     pub kubelet: Arc<Kubelet>,
     pub replacements: Arc<Replacements>,
     pub bypass: Arc<Bypass>,
+    cache: Arc<Cache>,
 }
 
 impl Node {
@@ -67,7 +73,9 @@ impl Node {
         let pods = Pods::start(name, cache.clone(), graph.clone());
         let statuses = LocalStatuses::start(store, upstream.clone(), pods.clone());
         let kubelet = Arc::<Kubelet>::default();
+        let events = Events::start(store, upstream.clone());
         let node = Arc::new(Self {
+            cache: cache.clone(),
             name: name.into(),
             replacements: Replacements::new(
                 pods.clone(),
@@ -77,13 +85,28 @@ impl Node {
             ),
             kubelet,
             statuses,
-            journal: Journal::start(name, store, upstream, auth, cache, &pods),
+            journal: Journal::start(name, store, upstream, auth, cache, &pods, &events),
+            events,
             bypass: Arc::new(Bypass::start(store, pods.clone())),
             pods,
             graph,
         });
         prefetch::start(node.clone(), upstream, auth.clone(), cache.clone());
         node
+    }
+
+    /// Whether the store is known to be of the cluster that the node is in.
+    pub async fn is_of_this_cluster(&self) -> bool {
+        self.cache.cluster.is_this_cluster().await
+    }
+
+    /// Gives the Node an Event, now or when the link returns.
+    pub async fn report(&self, event: NodeEvent<'_>, at: SystemTime) {
+        let node = self.journal.shown(Owned::Node).await.unwrap_or_default();
+        let uid = node["metadata"]["uid"].as_str().unwrap_or_default();
+        self.events
+            .add(event.json(&self.name, uid, &timestamp(at)))
+            .await;
     }
 
     /// See [`Kubelet::address_is_current`].

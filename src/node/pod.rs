@@ -9,11 +9,10 @@ use super::admission::Demand;
 use super::{Reference, reference};
 use crate::api::object::{self, items};
 use crate::api::pod::{
-    Reachability, container_statuses, containers, has_ended, seconds_of, started, words,
+    Reachability, TOKEN_MOUNT, container_statuses, containers, has_ended, seconds_of, started,
+    words,
 };
 use crate::auth::account_user;
-
-const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 #[derive(Default)]
 pub struct Pod {

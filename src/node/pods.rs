@@ -156,6 +156,17 @@ impl Pods {
         keys.iter().filter_map(|key| pods[*key].clone()).collect()
     }
 
+    pub fn key_of(&self, uid: &str) -> Option<String> {
+        let pods = &self.index.lock().pods;
+        Some(
+            pods.values()
+                .flatten()
+                .find(|pod| pod.uid == uid)?
+                .key
+                .clone(),
+        )
+    }
+
     /// Whether a pod runs as this service account.
     pub async fn has_account(&self, user: &str) -> bool {
         self.sync().await;

@@ -92,17 +92,24 @@ pub async fn send(
     credential: &Credential,
     request: Outgoing,
 ) -> Result<Response<Body>, Reply> {
-    let reads = request.head.method.is_safe();
+    // A review and an exec come as a POST too.
+    let (head, path) = (&request.head, request.head.uri.path());
+    let reads =
+        head.method.is_safe() || head.headers.contains_key(UPGRADE) || path.ends_with("reviews");
     let sent = match upstream.is_online(credential, StartupTimeout::Full).await {
         true => upstream.send(credential, request).await,
         false => Err(upstream.unavailable_reason()),
     };
     let mut response = sent.map_err(|cause| {
         let consequence = match cause {
-            _ if reads => "this request cannot be answered without it",
-            UpstreamError::Down | UpstreamError::NodeRejected => "nothing was written",
+            _ if reads => {
+                "this request cannot be answered without it, so try again when the link is back"
+            }
+            UpstreamError::Down | UpstreamError::NodeRejected => {
+                "nothing was written, so try again when the link is back"
+            }
             UpstreamError::Timeout | UpstreamError::Broken(_) => {
-                "the write may or may not have been made"
+                "the write may or may not have been made, so read the object before you repeat it"
             }
         };
         status::unavailable(&format!("{cause}; {consequence}"))

@@ -98,7 +98,7 @@ pub async fn body(
     let first = begin.await;
     let first = first.inspect_err(|cause| writer.listing.store_failed(*cause));
     writer.first = Some(first.ok()?);
-    Some(super::body(writer, Writer::next))
+    Some(crate::api::body::unfold(writer, Writer::next))
 }
 
 impl Writer {

@@ -17,7 +17,6 @@ use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use futures_util::TryStreamExt;
 use hyper::Response;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, WARNING};
 use tokio::sync::watch::Receiver;
@@ -27,7 +26,7 @@ pub use list::ContinueToken;
 pub use transform::Reader;
 pub use warning::Warnings;
 
-use crate::api::body::{Body, BodyError, Reply};
+use crate::api::body::{Body, Reply};
 use crate::api::media_type::MediaType;
 use crate::api::path::Target;
 use crate::api::request::{Collection, List, Watch};
@@ -172,17 +171,6 @@ impl Renderer {
         let body = watch::body(watch, watcher, listing, client, deadline);
         respond(&content, body)
     }
-}
-
-/// Sends what `next` gives until that is nothing. An error breaks the connection, so that a client
-/// cannot take a part for the whole.
-fn body<S, F>(state: S, next: fn(S) -> F) -> Body
-where
-    S: Send + 'static,
-    F: Future<Output = Result<Option<(bytes::Bytes, S)>, BodyError>> + Send + 'static,
-{
-    let frames = futures_util::stream::try_unfold(state, next).map_ok(hyper::body::Frame::data);
-    Body::new(http_body_util::StreamBody::new(frames))
 }
 
 fn respond(content: &Content, body: Body) -> Response<Body> {

@@ -45,7 +45,7 @@ impl Relay {
                 false => Shape::List(Some(Splitter::default()), false),
             },
         };
-        head.map(|()| super::body(flow, Flow::next))
+        head.map(|()| crate::api::body::unfold(flow, Flow::next))
     }
 }
 

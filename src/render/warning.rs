@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::Reader;
 use crate::auth::ClockFloor;
 use crate::cache::Stale;
+use crate::telemetry::text::duration;
 
 /// client-go logs every warning, and kubelet asks all the time.
 const KUBELET_INTERVAL: Duration = Duration::from_secs(600);
@@ -35,8 +36,7 @@ impl Warnings {
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let now = clock.as_secs().max(floor.now().await.unwrap_or(0));
         let age = confirmed.map_or("of unknown age".into(), |confirmed| {
-            let age = Duration::from_secs(now.saturating_sub(confirmed));
-            format!("{} old", humantime::format_duration(age))
+            format!("{} old", duration(now.saturating_sub(confirmed)))
         });
         let text =
             format!("299 - \"holdfast: this is a stored answer, {age}; the API server gave none\"");

@@ -93,7 +93,7 @@ pub fn body(
         bookmarks,
         deadline: Box::pin(sleep_until(deadline)),
     };
-    super::body(Box::new(stream), WatchStream::next)
+    crate::api::body::unfold(Box::new(stream), WatchStream::next)
 }
 
 impl Stage {

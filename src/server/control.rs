@@ -20,10 +20,12 @@ use tokio::sync::mpsc;
 
 use super::Role;
 use crate::auth::PeerAuthenticator;
-use crate::autonomy::Status;
+use crate::autonomy::{HostPaths, Status};
 use crate::cache::{Query, inspect};
 use crate::enroll::CertificateManager;
 use crate::host::{blocking, files};
+use crate::local_api::{Kind, LocalApi, Log, LogQuery};
+use crate::upstream::{Credential, StartupTimeout};
 
 const FILE: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
@@ -35,6 +37,12 @@ const REREAD_TIME: Duration = Duration::from_secs(1);
 pub enum Command {
     Status,
     Cache(Query),
+    /// Each item is an object.
+    List(Kind),
+    /// Each item is some lines.
+    Log(LogQuery),
+    /// The one item is a [`Host`].
+    Host,
     /// kubelet, which went round the agent, is about to come through it.
     Attaching,
 }
@@ -45,6 +53,18 @@ pub enum Line {
     Item(Value),
     Failed(String),
     End,
+}
+
+/// How the running agent is set up, which may differ from the config files.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Host {
+    pub paths: HostPaths,
+    pub pod_listener: std::net::SocketAddr,
+    pub admin_listener: std::net::SocketAddr,
+    pub arguments: Vec<String>,
+    pub is_online: bool,
+    pub serves_kubelet: bool,
 }
 
 /// Where the agent of one root directory listens.
@@ -116,6 +136,7 @@ pub struct Control {
     /// Where kubelet reaches the agent.
     pub listener: std::net::SocketAddr,
     pub role: Role,
+    pub host: Host,
 }
 
 impl Control {
@@ -146,7 +167,8 @@ impl Control {
 
     async fn answer(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
-            let refusal = Line::Failed("only root and the agent's own user may ask it".into());
+            let refusal =
+                Line::Failed("only root and the agent's own user may ask it; use sudo".into());
             return send(&mut stream, &refusal).await;
         }
         let mut command = String::new();
@@ -170,7 +192,7 @@ impl Control {
 
     async fn run(&self, command: &str, results: mpsc::Sender<Value>) -> Result<(), String> {
         let command = serde_json::from_str(command).map_err(
-            |_| "the running agent is of another version, and does not know this command",
+            |_| "the running agent is of another version, and does not know this command; restart it with `systemctl restart holdfast`",
         )?;
         let upstream = &self.certificates.upstream;
         let mut status = match (command, &self.role) {
@@ -178,7 +200,9 @@ impl Control {
                 edge.cache.loaded().await;
                 return inspect(&edge.store, &query, &results)
                     .await
-                    .map_err(|cause| format!("cannot read the store: {cause}"));
+                    .map_err(|cause| {
+                        format!("cannot read the store: {cause}; see `holdfast check`")
+                    });
             }
             (Command::Attaching, role) => {
                 if let Some(edge) = role.edge() {
@@ -186,11 +210,36 @@ impl Control {
                 }
                 return Ok(());
             }
-            (Command::Cache(_), Role::Waiting(_)) => {
-                return Err("this node has not joined a cluster yet, so nothing is stored".into());
+            (Command::List(kind), Role::Edge(edge)) => {
+                for (_, json) in edge.local.objects(kind).await? {
+                    let _ = results
+                        .send(serde_json::from_slice(&json).unwrap_or_default())
+                        .await;
+                }
+                return Ok(());
             }
-            (Command::Cache(_), Role::Cloud) => {
-                return Err("the agent runs with --working-mode=cloud, and stores nothing".into());
+            (Command::Log(query), Role::Edge(edge)) => {
+                return send_log(&edge.local, query, results).await;
+            }
+            (Command::Host, role) => {
+                let host = Host {
+                    is_online: upstream
+                        .is_online(&Credential::Node, StartupTimeout::Full)
+                        .await,
+                    serves_kubelet: role.edge().is_none_or(|edge| edge.manager.serves_kubelet()),
+                    ..self.host.clone()
+                };
+                let _ = results.send(serde_json::json!(host)).await;
+                return Ok(());
+            }
+            (Command::Cache(_) | Command::List(_) | Command::Log(_), Role::Waiting(_)) => {
+                return Err("this node has not joined a cluster yet, so nothing is stored; see `holdfast status`".into());
+            }
+            (Command::Cache(_) | Command::List(_) | Command::Log(_), Role::Cloud) => {
+                return Err(
+                    "the agent runs with --working-mode=cloud, and stores nothing; use kubectl"
+                        .into(),
+                );
             }
             (Command::Status, Role::Edge(edge)) => edge.manager.status().await,
             (Command::Status, Role::Cloud) => Status::of_cloud_node(&self.node, upstream),
@@ -211,6 +260,29 @@ impl Control {
         let _ = results.send(status).await;
         Ok(())
     }
+}
+
+async fn send_log(
+    api: &Arc<LocalApi>,
+    query: LogQuery,
+    results: mpsc::Sender<Value>,
+) -> Result<(), String> {
+    let opened = Log::open(api, query).await;
+    let mut log = opened.map_err(|refusal| {
+        let status: Value = serde_json::from_slice(refusal.body()).unwrap_or_default();
+        status["message"]
+            .as_str()
+            .unwrap_or_default()
+            .trim_start_matches("holdfast: ")
+            .to_owned()
+    })?;
+    let unreadable = |cause| format!("cannot read the log: {cause}; check the disk");
+    while let Some(lines) = log.next().await.map_err(unreadable)? {
+        if results.send(lines.into()).await.is_err() {
+            break;
+        }
+    }
+    Ok(())
 }
 
 async fn send(stream: &mut UnixStream, line: &Line) -> io::Result<()> {

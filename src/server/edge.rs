@@ -15,6 +15,7 @@ use crate::auth::{self, Auth, Caller};
 use crate::autonomy::Manager;
 use crate::cache::{Cache, rights};
 use crate::compat::yurthub;
+use crate::local_api::LocalApi;
 use crate::node::Node;
 use crate::proxy::{Answer, Proxy, Uncovered, answer, collection, forward, payload};
 use crate::render::{Reader, Renderer};
@@ -36,6 +37,7 @@ pub struct Edge {
     pub auth: Arc<Auth>,
     pub writes: Writes,
     pub proxy: Proxy,
+    pub local: Arc<LocalApi>,
 }
 
 impl Edge {
@@ -126,7 +128,14 @@ impl Edge {
             let credential = Credential::Caller(authorization);
             let answer = Box::pin(forward(&self.upstream, &credential, request)).await;
             if let Some(reason) = reason {
-                self.note_uncovered(&client, &uri, reason, &answer);
+                Box::pin(self.note_uncovered(
+                    &client,
+                    &credential,
+                    &uri,
+                    reason,
+                    succeeded(&answer),
+                ))
+                .await;
             }
             return answer;
         };
@@ -158,20 +167,63 @@ impl Edge {
 
     /// If a request works, and for some reason will not offline, the operator is told.
     async fn dispatch(&self, reader: &Reader, info: &RequestInfo, request: Outgoing) -> Answer {
-        let uri = request.head.uri.clone();
+        let (method, uri) = (request.head.method.clone(), request.head.uri.clone());
         let answer = self.proxy.handle(reader, info, request).await;
-        if let Some(response) = answer.response()
-            && let Some(Uncovered(reason)) = response.extensions().get()
-        {
-            self.note_uncovered(&reader.name, &uri, reason, &answer);
+        let credential = &reader.caller.credential;
+        let code = answer.response().map(|it| it.status());
+        let uncovered = answer
+            .response()
+            .and_then(|it| it.extensions().get().copied());
+        if let Some(Uncovered(reason)) = uncovered {
+            Box::pin(self.note_uncovered(
+                &reader.name,
+                credential,
+                &uri,
+                reason,
+                succeeded(&answer),
+            ))
+            .await;
+        }
+        if code == Some(StatusCode::SERVICE_UNAVAILABLE) && !self.upstream.link().is_up() {
+            let subject = Path::subject(uri.path());
+            // Clients go on without their events.
+            if let Some(pod_uid) = pod_uid_of(credential).filter(|_| !subject.starts_with("events"))
+            {
+                self.manager
+                    .clients
+                    .got_no_answer(pod_uid, &format!("{method} {subject}"));
+            }
         }
         answer
     }
 
-    fn note_uncovered(&self, client: &str, uri: &Uri, reason: &str, answer: &Answer) {
-        if answer.response().is_some_and(|it| it.status().is_success()) {
-            let subject = Path::subject(uri.path());
-            self.manager.clients.not_covered(client, &subject, reason);
+    async fn note_uncovered(
+        &self,
+        client: &str,
+        credential: &Credential,
+        uri: &Uri,
+        reason: &str,
+        worked: bool,
+    ) {
+        if worked {
+            let (subject, pod_uid) = (Path::subject(uri.path()), pod_uid_of(credential));
+            (self
+                .manager
+                .clients
+                .not_covered(client, pod_uid.as_deref(), &subject, reason))
+            .await;
         }
+    }
+}
+
+fn succeeded(answer: &Answer) -> bool {
+    answer.response().is_some_and(|it| it.status().is_success())
+}
+
+/// The pod that a token is bound to. The server must have accepted the token.
+fn pod_uid_of(credential: &Credential) -> Option<String> {
+    match credential {
+        Credential::Caller(header) => auth::pod_uid_in(auth::token_of(header)?),
+        Credential::Node => None,
     }
 }

@@ -91,11 +91,15 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
         Contents::write(&mut *contents, key, json.as_deref(), durability);
     }
 
-    pub fn retain(&self, mut keep: impl FnMut(&str, &V) -> bool) {
+    pub fn retain(&self, keep: impl FnMut(&str, &V) -> bool) {
+        self.retain_with(keep, Durability::Batch);
+    }
+
+    pub fn retain_with(&self, mut keep: impl FnMut(&str, &V) -> bool, durability: Durability) {
         let mut contents = self.contents.lock();
         let dropped = contents.entries.extract_if(|key, it| !keep(key, it));
         for (key, _) in Vec::from_iter(dropped) {
-            Contents::write(&mut *contents, &key, None, Durability::Batch);
+            Contents::write(&mut *contents, &key, None, durability);
         }
     }
 

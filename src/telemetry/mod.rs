@@ -2,6 +2,7 @@
 
 mod escaping;
 pub mod metrics;
+pub mod redaction;
 mod repeats;
 pub mod text;
 

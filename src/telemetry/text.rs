@@ -53,6 +53,20 @@ pub fn plain_json(json: &str) -> String {
     shown
 }
 
+/// The two largest units, as Go writes them. So it can be typed into an annotation, and any flag.
+pub fn duration(seconds: u64) -> String {
+    let units = [
+        (seconds / 3600, 'h'),
+        (seconds / 60 % 60, 'm'),
+        (seconds % 60, 's'),
+    ];
+    let largest = units.into_iter().filter(|(count, _)| *count > 0).take(2);
+    let text: String = largest
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .collect();
+    if text.is_empty() { "0s".into() } else { text }
+}
+
 /// Formats as RFC 3339, clamped to the years 1970 to 9999.
 pub fn timestamp(time: SystemTime) -> String {
     let year_9999 = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
@@ -64,6 +78,14 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    #[test]
+    fn a_duration_is_short_and_has_no_unit_that_go_lacks() {
+        assert_eq!(
+            [0, 61, 3601, 90_061, 259_200].map(duration),
+            ["0s", "1m1s", "1h1s", "25h1m", "72h"]
+        );
+    }
 
     #[test]
     fn hidden_characters_are_shown_and_json_keeps_its_value() {

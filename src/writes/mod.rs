@@ -1,6 +1,7 @@
 //! The writes in the [`table`]. Each is sent to the API server, and its result is recorded. If
 //! the server does not take it, its rule may answer instead.
 
+mod event;
 mod journaled;
 mod shutdown;
 mod status_patch;
@@ -230,6 +231,7 @@ impl Writes {
         }
         match request.row.rule {
             Rule::LocalStatus => self.node.statuses.heard(&request.key()),
+            Rule::Event => _ = event::heard(&self.node.events, reply),
             Rule::StoredNode if request.is_kubelets => {
                 let fields = request.patch().map(|it| it.fields()).unwrap_or_default();
                 self.node.journal.overtaken(&fields).await;
@@ -272,6 +274,10 @@ impl Writes {
             // Online kubelet is told, and tries again; but the power may go first.
             (Rule::LocalStatus, _) => {
                 (self.keep_status(request).await).filter(|_| unheard == Unheard::Offline)
+            }
+            // kubelet does not send an Event again, whatever the error.
+            (Rule::Event, _) if unheard != Unheard::Refused(StatusCode::FORBIDDEN) => {
+                event::answer(&self.node.events, request).await
             }
             (Rule::LastToken, _) => self.last_token(request, unheard).await,
             _ => None,

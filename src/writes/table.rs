@@ -31,6 +31,8 @@ pub enum Rule {
     Journaled,
     /// The last real token for that account, pod and audience.
     LastToken,
+    /// It is kept, with its repeats folded in, and replayed.
+    Event,
     /// A review gets the verdict that the server last gave that identity on that question.
     /// With its kind.
     LastVerdict(&'static str),
@@ -45,6 +47,8 @@ pub enum Owner {
     NewNode,
     /// The object is a pod of this node, or is bound to one.
     Pod,
+    /// A node may write any.
+    Anyone,
     /// There is no object. Pods may make these requests too, and `proxy` answers them.
     Nobody,
 }
@@ -62,7 +66,7 @@ const AUTHORIZATION: &str = "authorization.k8s.io";
 const LEASES: [&str; 3] = ["coordination.k8s.io", "leases", ""];
 
 #[rustfmt::skip]
-static TABLE: [Row; 14] = [
+static TABLE: [Row; 15] = [
     Row { methods: &["POST"], resource: ["", "nodes", ""], owner: Owner::NewNode, rule: Rule::AlreadyExists },
     Row { methods: &["GET"], resource: LEASES, owner: Owner::Node, rule: Rule::InventedLease },
     Row { methods: &["POST"], resource: LEASES, owner: Owner::NewNode, rule: Rule::Echo },
@@ -71,6 +75,7 @@ static TABLE: [Row; 14] = [
     Row { methods: &["PUT"], resource: ["storage.k8s.io", "csinodes", ""], owner: Owner::Node, rule: Rule::Journaled },
     Row { methods: &["PATCH", "PUT"], resource: ["", "pods", "status"], owner: Owner::Pod, rule: Rule::LocalStatus },
     Row { methods: &["POST"], resource: ["", "serviceaccounts", "token"], owner: Owner::Pod, rule: Rule::LastToken },
+    Row { methods: &["POST", "PATCH"], resource: ["", "events", ""], owner: Owner::Anyone, rule: Rule::Event },
     Row { methods: &["POST"], resource: [AUTHENTICATION, "tokenreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("TokenReview") },
     Row { methods: &["POST"], resource: [AUTHENTICATION, "selfsubjectreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SelfSubjectReview") },
     Row { methods: &["POST"], resource: [AUTHORIZATION, "subjectaccessreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SubjectAccessReview") },
@@ -93,7 +98,7 @@ impl Row {
                 && match row.owner {
                     Owner::Node => target.name == node,
                     Owner::NewNode | Owner::Nobody => target.name.is_empty(),
-                    Owner::Pod => true,
+                    Owner::Pod | Owner::Anyone => true,
                 }
         })
     }
@@ -166,7 +171,9 @@ mod tests {
             ("PATCH /a/pods/b/status", Some(LocalStatus)),
             ("PATCH /a/pods/b", None),
             ("POST /a/serviceaccounts/b/token", Some(LastToken)),
-            ("POST /a/events", None),
+            ("POST /a/events", Some(Event)),
+            ("PATCH /a/events/b", Some(Event)),
+            ("DELETE /a/events/b", None),
         ] {
             let (method, path) = request.split_once(' ').unwrap();
             let base = match path {

@@ -53,6 +53,8 @@ impl Host {
 
     fn holdfast(&self, site: &Site, action: &str) -> std::process::Command {
         let mut holdfast = command(BINARY);
+        let runtime = self.directory.join("absent.sock");
+        holdfast.arg("--container-runtime-endpoint").arg(runtime);
         holdfast.arg("kubelet").args(action.split(' '));
         holdfast.arg("--root-dir").arg(&site.agent.root);
         holdfast.arg("--kubelet-dir").arg(&self.directory);
@@ -106,6 +108,25 @@ fn attach_and_detach_restart_kubelet_only_while_it_runs_the_other_way() {
     host.run_kubelet(&["--kubeconfig=/direct"]);
     assert!(output(&mut host.holdfast(&site, "detach")).contains("already"));
     assert_eq!(host.restarts(), 3);
+}
+
+#[test]
+fn detach_needs_force_offline() {
+    let (mut site, host) = (Site::prepare(Cluster::shared()), Host::new());
+    site.agent.flag(
+        "--container-runtime-endpoint",
+        host.directory.join("absent.sock").to_str().unwrap(),
+    );
+    let site = site.started();
+    output(&mut host.holdfast(&site, "attach"));
+    site.cut();
+    let refusal = host.holdfast(&site, "detach").output().unwrap();
+    assert!(
+        String::from_utf8_lossy(&refusal.stderr).contains("offline") && !refusal.status.success()
+    );
+    assert!(host.read("holdfast.env").starts_with("KUBELET"));
+    output(&mut host.holdfast(&site, "detach --force"));
+    assert!(host.read("holdfast.env").starts_with('#'));
 }
 
 #[test]

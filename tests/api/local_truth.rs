@@ -92,7 +92,10 @@ fn endpoints_follow_a_pod_offline_and_return_to_the_clouds() {
             version(&proxy.get(&path).ok())
         );
     }
-    let well_formed = |it: &Value| it.as_str().unwrap().parse::<i64>().unwrap().to_string() == *it;
+    let well_formed = |it: &Value| {
+        let text = it.as_str().unwrap();
+        text.parse::<i64>().unwrap().to_string() == text
+    };
     assert!(versions.iter().all(well_formed), "{versions:?}");
     let from_invented = format!("watch=1&resourceVersion={}", versions[1].as_str().unwrap());
     proxy.get(&query(&path, &from_invented)).refused(410);

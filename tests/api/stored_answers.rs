@@ -74,7 +74,7 @@ fn every_kind_of_stored_answer_gives_its_age_and_kubelet_is_told_once() {
     ]);
     let said = String::from_utf8(kubectl.output().unwrap().stderr).unwrap();
     assert!(
-        said.starts_with("Warning: holdfast: this is a stored answer, 3days"),
+        said.starts_with("Warning: holdfast: this is a stored answer, 72h"),
         "{said}"
     );
 }

@@ -127,13 +127,14 @@ fn the_first_certificate_is_that_of_whichever_a_pod_dials() {
 
 #[test]
 fn a_container_from_before_the_agent_keeps_the_clusters_first_beside_newer_ones() {
+    let before_the_agent = SystemTime::now() - Duration::from_secs(5);
     let site = site();
     let by_name = json!({"args": ["--master=https://kubernetes.default.svc"]});
     for pod in ["earlier", "new", "last-boot"] {
         add_pod(&site, pod, json!({}));
     }
     add_pod(&site, "by-name", by_name);
-    report_running(&site, "earlier", SystemTime::now() - Duration::from_secs(5));
+    report_running(&site, "earlier", before_the_agent);
     report_running(&site, "last-boot", SystemTime::UNIX_EPOCH);
 
     assert_eq!(trusts(&site, "new"), AGENT);

@@ -269,6 +269,9 @@ pub fn is_probe(uri: &str) -> bool {
 
 /// Whether the tests run against Kubernetes 1.`minor` or later.
 pub fn has_release(minor: u32) -> bool {
-    let version = output(tool("kube-apiserver").arg("--version"));
-    version.split('.').nth(1).unwrap().parse::<u32>().unwrap() >= minor
+    static MINOR: LazyLock<u32> = LazyLock::new(|| {
+        let version = output(tool("kube-apiserver").arg("--version"));
+        version.split('.').nth(1).unwrap().parse().unwrap()
+    });
+    *MINOR >= minor
 }

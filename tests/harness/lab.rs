@@ -153,13 +153,20 @@ impl Lab {
     /// What one of the agent's commands prints as JSON.
     #[track_caller]
     pub fn holdfast(&self, name: &str) -> Value {
-        let mut holdfast = command(&self.program);
-        holdfast.args([name, "--output=json", "--root-dir"]);
-        let output = holdfast
-            .arg(self.stores.join("holdfast-node"))
+        let output = self
+            .holdfast_command()
+            .args([name, "--output=json"])
             .output()
             .unwrap();
         serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+    }
+
+    pub fn holdfast_command(&self) -> Command {
+        let mut holdfast = command(&self.program);
+        holdfast
+            .arg("--root-dir")
+            .arg(self.stores.join("holdfast-node"));
+        holdfast
     }
 
     /// The chart, not yet installed. Use it [`inside`](Self::inside) the cloud.
@@ -273,6 +280,7 @@ impl Lab {
             ("--kubelet-root-dir", "lib/kubelet"),
             ("--container-runtime-endpoint", "lib/containerd.sock"),
             ("--cni-conf-dir", "cni"),
+            ("--pod-logs-dir", "log/pods"),
         ];
         let known = paths.iter().filter(|(flag, _)| help.contains(flag));
         own.extend(known.map(|(flag, path)| format!("{flag}={dir}/node/{path}")));

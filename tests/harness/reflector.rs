@@ -11,6 +11,7 @@ use hyper::body::Incoming;
 use hyper::{Request, Response};
 use tokio::time::sleep;
 
+use super::cluster::has_release;
 use super::http::{JSON, PROTOBUF, query};
 use super::multiplexed::{Failure, Multiplexed};
 use super::wire::{Encoding, unzipped};
@@ -70,11 +71,19 @@ impl Program {
     }
 }
 
+/// kubelet leaves out the headless ones where the server lets it.
+pub fn kubelets_services() -> String {
+    match has_release(31) {
+        true => format!("{SERVICES}?fieldSelector=spec.clusterIP%21%3DNone"),
+        false => SERVICES.into(),
+    }
+}
+
 /// What `kubelet`, `kube-proxy` or `coredns` follows, as in tests/lab/traffic.md. kubelet also
 /// follows each object that a pod mounts.
 pub fn collections(program: &str, node: &str) -> Vec<String> {
     let own = format!("/api/v1/nodes?fieldSelector=metadata.name%3D{node}");
-    let services = format!("{SERVICES}?fieldSelector=spec.clusterIP%21%3DNone");
+    let services = kubelets_services();
     match program {
         "kubelet" => vec![
             own,

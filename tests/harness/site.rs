@@ -118,6 +118,12 @@ impl Site {
     /// serves a copy after each write, so the site's own is neither asked nor disturbed.
     #[track_caller]
     pub fn await_stored(&self, limit: Duration, check: impl Fn(&Client) -> bool) {
+        self.await_stored_by(limit, |twin| check(&twin.client()));
+    }
+
+    /// The same, for a check of that agent's other listeners.
+    #[track_caller]
+    pub fn await_stored_by(&self, limit: Duration, check: impl Fn(&Agent) -> bool) {
         let kubeconfig = self
             .credential
             .kubeconfig(&format!("https://{}", free_address()));
@@ -134,7 +140,7 @@ impl Site {
                 .output();
             copy.unwrap().status.success() && {
                 twin.start();
-                check(&twin.client())
+                check(&twin)
             }
         });
     }

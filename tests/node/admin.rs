@@ -33,6 +33,7 @@ fn only_root_sees_or_upgrades_pods_whoever_is_lent_the_nodes_identity() {
             500,
             403,
         ),
+        ("GET", "/node/api/v1/events", 200, 403),
         ("GET", "/metrics", 200, 200),
         ("GET", "/v1/healthz", 200, 200),
         ("GET", "/v1/readyz", 200, 200),

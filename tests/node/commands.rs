@@ -22,7 +22,7 @@ fn another_user_is_refused_even_where_the_directory_lets_them_in() {
     let assert_refused = |name: &str| {
         let mut holdfast = std::process::Command::new(&binary);
         let output = holdfast
-            .arg(name)
+            .args(name.split(' '))
             .arg("--root-dir")
             .arg(open.path())
             .uid(65534)
@@ -43,9 +43,18 @@ fn another_user_is_refused_even_where_the_directory_lets_them_in() {
             Permissions::from_mode(mode),
         )
         .unwrap();
-        ["status", "check", "cache"]
-            .into_iter()
-            .for_each(assert_refused);
+        let names = [
+            "status",
+            "check",
+            "cache",
+            "pods",
+            "events",
+            "logs a",
+            "restart a",
+            "kubeconfig",
+            "report",
+        ];
+        names.into_iter().for_each(assert_refused);
     }
     assert!(
         command(BINARY)

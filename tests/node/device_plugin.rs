@@ -1,5 +1,7 @@
 //! A device plugin with cameras, which speaks kubelet's protocol over gRPC.
 
+use std::os::unix::net::UnixStream;
+
 use tokio::net::UnixListener;
 use tokio::runtime::Runtime;
 
@@ -9,10 +11,13 @@ use crate::harness::wait::eventually;
 
 const SOCKET: &str = "camera.sock";
 
-/// It runs until the result is dropped. kubelet must be running, since it deletes all sockets at its start.
+/// It runs until the result is dropped.
 pub fn start(lab: &Lab, cameras: usize) -> Runtime {
     let runtime = Runtime::new().unwrap();
     let directory = lab.dir.join("node/lib/kubelet/device-plugins");
+    let kubelet = directory.join("kubelet.sock");
+    // Before it listens, it deletes all sockets.
+    eventually("kubelet listens", || UnixStream::connect(&kubelet).is_ok());
     let listener = runtime.block_on(async { UnixListener::bind(directory.join(SOCKET)).unwrap() });
     runtime.spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
@@ -27,7 +32,7 @@ pub fn start(lab: &Lab, cameras: usize) -> Runtime {
         field(3, "devices.test/camera"),
     ]
     .concat();
-    let kubelet = directory.join("kubelet.sock");
+
     eventually("the plugin registers", || {
         let call = grpc::call(&kubelet, "/v1beta1.Registration/Register", &request);
         runtime.block_on(call).is_some()

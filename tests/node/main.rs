@@ -29,5 +29,6 @@ mod services;
 mod shutdown;
 mod streams;
 mod swap;
+mod technician;
 mod upgrade;
 mod verdict;

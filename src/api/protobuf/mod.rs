@@ -1,4 +1,4 @@
-//! Turns Services, EndpointSlices, Nodes, CSINodes and `Status` from protobuf into the very JSON that
+//! Turns Services, EndpointSlices, Nodes, CSINodes, Events and `Status` from protobuf into the very JSON that
 //! the server would have written. Nothing is dropped or guessed: what no schema explains is a [`TranscodeError`].
 
 mod json;

@@ -62,12 +62,13 @@ const fn field(number: u8, name: &'static str, holds: Type, omitted: Omitted) ->
 }
 
 /// Each with its `apiVersion` and `kind`.
-pub static KINDS: [(&str, &str, Schema); 5] = [
+pub static KINDS: [(&str, &str, Schema); 6] = [
     ("v1", "Service", SERVICE),
     ("discovery.k8s.io/v1", "EndpointSlice", ENDPOINT_SLICE),
     ("v1", "Node", NODE),
     ("v1", "Status", STATUS),
     ("storage.k8s.io/v1", "CSINode", CSI_NODE),
+    ("v1", "Event", EVENT),
 ];
 
 const SERVICE: Schema = &[
@@ -277,6 +278,26 @@ const CSI_NODE_DRIVER: Schema = &[
 ];
 
 const VOLUME_NODE_RESOURCES: Schema = &[pointer(1, "count", Integer)];
+
+/// As kubelet writes one: it has no series, and its `eventTime` is empty.
+const EVENT: Schema = &[
+    always(1, "metadata", Struct(OBJECT_META)),
+    always(2, "involvedObject", Struct(OBJECT_REFERENCE)),
+    omitempty(3, "reason", Text),
+    omitempty(4, "message", Text),
+    always(5, "source", Struct(EVENT_SOURCE)),
+    always(6, "firstTimestamp", Time),
+    always(7, "lastTimestamp", Time),
+    omitempty(8, "count", Integer),
+    omitempty(9, "type", Text),
+    always(10, "eventTime", Time),
+    omitempty(12, "action", Text),
+    pointer(13, "related", Struct(OBJECT_REFERENCE)),
+    always(14, "reportingComponent", Text),
+    always(15, "reportingInstance", Text),
+];
+
+const EVENT_SOURCE: Schema = &[omitempty(1, "component", Text), omitempty(2, "host", Text)];
 
 const OBJECT_REFERENCE: Schema = &[
     omitempty(1, "kind", Text),

@@ -42,15 +42,28 @@ pub fn length_of(message: &mut &[u8], number: u64) -> Option<usize> {
 
 /// Encodes a length-delimited field.
 pub fn delimited(number: u64, value: &[u8]) -> Vec<u8> {
-    let mut field = Vec::new();
-    for mut varint in [number << 3 | DELIMITED, value.len() as u64] {
-        while varint >= 0x80 {
-            field.push(varint as u8 | 0x80);
-            varint >>= 7;
+    [
+        &varints([number << 3 | DELIMITED, value.len() as u64]),
+        value,
+    ]
+    .concat()
+}
+
+/// Encodes a number, or with 0 or 1 a boolean.
+pub fn integer(number: u64, value: u64) -> Vec<u8> {
+    varints([number << 3 | VARINT, value])
+}
+
+fn varints(numbers: [u64; 2]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for mut number in numbers {
+        while number >= 0x80 {
+            bytes.push(number as u8 | 0x80);
+            number >>= 7;
         }
-        field.push(varint as u8);
+        bytes.push(number as u8);
     }
-    [&field, value].concat()
+    bytes
 }
 
 /// The object in a `runtime.Unknown`. As in Go, the last of several wins.

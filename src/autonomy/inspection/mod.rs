@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -28,11 +29,13 @@ const OBSTACLE_INTERVAL: Duration = Duration::from_secs(5);
 const FILE_TIME: Duration = Duration::from_secs(2);
 
 /// Where the node's other programs keep their things.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct HostPaths {
     pub kubelet_root: PathBuf,
     pub runtime_socket: PathBuf,
     pub network_config: PathBuf,
+    pub pod_logs: PathBuf,
 }
 
 pub struct Inspector {

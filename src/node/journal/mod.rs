@@ -17,7 +17,7 @@ use tokio::time::timeout;
 pub use change::{Change, Field, Owned};
 
 use self::replay::Replayer;
-use super::Pods;
+use super::{Events, Pods};
 use crate::auth::{Auth, Identity};
 use crate::cache::{Cache, recall};
 use crate::store::{PersistentMap, Store, Tier};
@@ -68,6 +68,7 @@ impl Journal {
         auth: &Arc<Auth>,
         cache: &Arc<Cache>,
         pods: &Arc<Pods>,
+        events: &Arc<Events>,
     ) -> Arc<Self> {
         let journal = Arc::new(Self {
             node: node.into(),
@@ -84,6 +85,7 @@ impl Journal {
             auth: auth.clone(),
             cache: cache.clone(),
             pods: pods.clone(),
+            events: events.clone(),
         };
         tokio::spawn(replayer.run(journal.clone()));
         journal

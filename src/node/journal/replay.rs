@@ -22,7 +22,7 @@ use crate::api::request::Write;
 use crate::api::{JSON, patch, status};
 use crate::auth::{Auth, Caller, Identity, Question};
 use crate::cache::{self, Cache, pins, write};
-use crate::node::{MERGE_PATCH, PodList, Pods};
+use crate::node::{Events, MERGE_PATCH, PodList, Pods};
 use crate::telemetry::text::timestamp;
 use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
 
@@ -43,6 +43,7 @@ pub struct Replayer {
     pub auth: Arc<Auth>,
     pub cache: Arc<Cache>,
     pub pods: Arc<Pods>,
+    pub events: Arc<Events>,
 }
 
 impl Replayer {
@@ -86,12 +87,9 @@ impl Replayer {
             // A Node that is deleted under a running kubelet stays deleted.
             Err(Failure::NotFound) => return Some(()),
             Err(Failure::Refused(reason)) => {
-                return self
-                    .warn(
-                        &format!("the Node could not be registered again: {reason}"),
-                        &Value::Null,
-                    )
-                    .await;
+                let message = format!("the Node could not be registered again: {reason}");
+                self.warn(&message, &Value::Null).await;
+                return Some(());
             }
         };
         let who = writer.user().unwrap_or("kubelet");
@@ -101,7 +99,8 @@ impl Replayer {
             has_left.then_some(())?;
             let message =
                 format!("what {who} wrote to the Node offline is dropped, since its pod has gone");
-            return self.warn(&message, &node).await;
+            self.warn(&message, &node).await;
+            return Some(());
         };
         for object in [Owned::Node, Owned::CSINode] {
             let mut changes = changes_in(entries);
@@ -114,13 +113,9 @@ impl Replayer {
                         .verdicts
                         .withdraw(&Question::may_patch_node(writer))
                         .await;
-                    self.warn(
-                        &format!(
-                            "what {who} wrote to the {object:?} offline was refused: {reason}"
-                        ),
-                        &node,
-                    )
-                    .await?
+                    let message =
+                        format!("what {who} wrote to the {object:?} offline was refused: {reason}");
+                    self.warn(&message, &node).await;
                 }
             }
         }
@@ -173,7 +168,7 @@ impl Replayer {
                     let message = format!(
                         "{change} was changed both offline and in the cloud, and the cloud's value stands"
                     );
-                    self.warn(&message, node).await.ok_or(Failure::Passing)?;
+                    self.warn(&message, node).await;
                 }
             }
         }
@@ -268,7 +263,7 @@ impl Replayer {
     }
 
     /// Says that a write is lost. The Event's name follows from its text, so that it is made only once.
-    async fn warn(&self, message: &str, node: &Value) -> Option<()> {
+    async fn warn(&self, message: &str, node: &Value) {
         tracing::warn!("{message}");
         let now = timestamp(self.upstream.best_time());
         let event = NodeEvent {
@@ -278,13 +273,8 @@ impl Replayer {
             message,
         };
         let uid = node["metadata"]["uid"].as_str().unwrap_or_default();
-        let event = event.json(&self.node, uid, &now);
-        let request = Outgoing::post(
-            "/api/v1/namespaces/default/events",
-            event.to_string().into(),
-        );
-        let reply = self.upstream.fetch(&Credential::Node, request).await.ok()?;
-        (!status::is_no_answer(reply.status())).then_some(())
+        self.events.add(event.json(&self.node, uid, &now)).await;
+        self.events.commit().await;
     }
 
     fn path(&self, object: Owned) -> String {

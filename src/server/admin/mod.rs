@@ -1,4 +1,5 @@
-//! The admin listener's routes. Their paths and replies are yurthub's, which OpenYurt's tools expect.
+//! The admin listener's routes. But for the local API, their paths and replies are yurthub's, which
+//! OpenYurt's tools expect.
 
 mod guard;
 mod pods;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode, Uri};
 
 use super::client::{Answering, Client, Handler};
 use super::metrics::Metrics;
@@ -19,6 +20,7 @@ use crate::api::body::{self, Body};
 use crate::compat::yurthub::ota::{self, Ota};
 use crate::compat::yurthub::reply::{Refusal, text, typed};
 use crate::enroll::CertificateManager;
+use crate::local_api;
 use crate::proxy::Answer;
 use crate::telemetry::metrics;
 
@@ -45,10 +47,19 @@ enum Route {
     Pods,
     Token,
     Ota(ota::Order),
+    /// With the path that follows its prefix.
+    LocalApi(Uri),
 }
 
 impl Route {
-    fn parse(path: &str) -> Option<Self> {
+    fn parse(uri: &Uri) -> Option<Self> {
+        let (path, whole) = (uri.path(), uri.path_and_query()?.as_str());
+        if let Some(rest) = whole
+            .strip_prefix(local_api::PREFIX)
+            .filter(|rest| rest.starts_with('/'))
+        {
+            return rest.parse().ok().map(Self::LocalApi);
+        }
         Some(match path {
             "/v1/healthz" => Self::Health,
             "/v1/readyz" => Self::Readiness,
@@ -67,7 +78,7 @@ impl Route {
             Self::Pods => Some("GET"),
             Self::Token => Some("POST, PUT"),
             Self::Ota(_) => Some("POST"),
-            Self::Metrics | Self::Profiles => None,
+            Self::Metrics | Self::Profiles | Self::LocalApi(_) => None,
         }
     }
 
@@ -110,7 +121,7 @@ impl Admin {
         request: Request<Incoming>,
         client: &Client,
     ) -> Result<Response<Body>, Refusal> {
-        let route = Route::parse(request.uri().path())
+        let route = Route::parse(request.uri())
             .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "404 page not found\n"))?;
         if let Some(wrong) = wrong_method(&route, request.method()) {
             return Ok(wrong);
@@ -136,6 +147,13 @@ impl Admin {
             )),
             Route::Token => self.take_token(body).await,
             Route::Ota(order) => self.ota.carry_out(&order).await,
+            Route::LocalApi(uri) => {
+                let edge = self.router.role.edge().ok_or_else(|| {
+                    Refusal::failed("this agent stores no pods; see `holdfast status`")
+                })?;
+                head.uri = uri;
+                Ok(Box::pin(edge.local.answer(&head, guard::small_body(body).await?)).await)
+            }
         }
     }
 

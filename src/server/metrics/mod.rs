@@ -37,7 +37,8 @@ impl Metrics {
             .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
         page.gauge("holdfast_config_mistakes", "Mistakes in the config files.")
             .value(certificates.configuration().mistakes().len() as u64);
-        link(&mut page, &router.upstream);
+        let recorded = router.role.edge().map(|edge| edge.manager.outage_count());
+        link(&mut page, &router.upstream, recorded);
         requests(&mut page, &router.requests);
         let client = router.upstream.certificate_expiry();
         let serving = certificates.serving_expiry();
@@ -62,7 +63,8 @@ fn since_1970(time: SystemTime) -> Duration {
     (time.duration_since(SystemTime::UNIX_EPOCH)).unwrap_or_default()
 }
 
-fn link(page: &mut Page, upstream: &Upstream) {
+/// `outages` are those on record, if the agent has a store.
+fn link(page: &mut Page, upstream: &Upstream, outages: Option<u64>) {
     let link = upstream.link();
     let usable = link.serves(&Credential::Node);
     page.gauge("holdfast_link_up", "1 if the node can use the API server.")
@@ -76,7 +78,7 @@ fn link(page: &mut Page, upstream: &Upstream) {
         "holdfast_link_outages_total",
         "Times that the node has lost the use of the API server.",
     )
-    .value(upstream.outages());
+    .value(outages.unwrap_or(upstream.outages()));
 
     page.counter(
         "holdfast_uplink_bytes_total",
@@ -123,6 +125,14 @@ fn cache(page: &mut Page, edge: &Edge, stats: &Stats, reading: Reading) {
     page.sample(&[("state", "snapshot")], stats.snapshots);
     page.gauge("holdfast_records", "Stored answers to gets and discovery.")
         .value(stats.records);
+    let (events, tally) = (&edge.node.events, edge.node.events.tally());
+    page.gauge("holdfast_events_waiting", "Events that wait for the link.")
+        .value(events.waiting() as u64);
+    page.counter(
+        "holdfast_events_dropped_total",
+        "Events that had no room, or that the API server refused at their replay.",
+    )
+    .value(tally.dropped);
     if let Some(missing) = reading.missing_objects {
         page.gauge(
             "holdfast_missing_objects",

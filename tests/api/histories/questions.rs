@@ -2,7 +2,9 @@
 
 use super::churn::collection;
 use super::ledger::{Kind, Object, State};
+use crate::harness::cluster::has_release;
 use crate::harness::http::{Client, query};
+use crate::harness::reflector::kubelets_services;
 use crate::harness::site::Site;
 use crate::services::{SERVICES, SLICES};
 
@@ -51,7 +53,10 @@ pub fn all(site: &Site) -> Vec<Question> {
         ..question
     };
     let [maps, pods, services, slices] = Kind::ALL.map(|kind| collection(&site.name, kind));
-    let not_headless = query(SERVICES, "fieldSelector=spec.clusterIP!%3DNone");
+    let not_headless = match has_release(31) {
+        true => ask(Service, node, &kubelets_services(), |slot, _| slot % 2 == 1),
+        false => ask(Service, node, SERVICES, |_, _| true),
+    };
     let one_slice = query(&slices, "fieldSelector=metadata.name%3Do1");
     vec![
         ask(ConfigMap, node, &maps, |_, _| true),
@@ -68,7 +73,7 @@ pub fn all(site: &Site) -> Vec<Question> {
         ask(Pod, pod, &pods, |_, _| true),
         metadata(ask(Pod, pod, &query(&pods, RED), |_, red| red)),
         ask(Service, node, SERVICES, |_, _| true),
-        ask(Service, node, &not_headless, |slot, _| slot % 2 == 1),
+        not_headless,
         ask(Service, pod, &query(&services, RED), |_, red| red),
         ask(Slice, pod, SLICES, |_, _| true),
         ask(Slice, node, &query(SLICES, NOT_RED), |_, red| !red),

@@ -11,6 +11,7 @@ use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, JSON, PROTOBUF, Reply, query};
 use crate::harness::link::Shape;
 use crate::harness::objects::{after, lease, name, named, secret};
+use crate::harness::reflector::kubelets_services;
 use crate::harness::site::{LEASES, Site};
 use crate::harness::wait::{PATIENCE, eventually};
 use crate::harness::watch::Watch;
@@ -71,7 +72,7 @@ impl Node {
         );
         let lists = [
             format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}", site.name),
-            format!("{SERVICES}?fieldSelector=spec.clusterIP%21%3DNone"),
+            kubelets_services(),
             "/apis/storage.k8s.io/v1/csidrivers".into(),
             "/apis/node.k8s.io/v1/runtimeclasses".into(),
             site.pods(),

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Context, Note, Notes};
+use super::{Context, Note, Notes, outages};
 use crate::host::next_tick;
 use crate::store::{Durability, Store};
 use crate::upstream::Credential;
@@ -44,6 +44,10 @@ impl OutageTimer {
         let (upstream, notes) = (&self.context.upstream, &self.context.notes);
         notes.loaded().await;
         self.context.auth.floor.resume(self.last_server_time());
+        tokio::spawn(outages::keep_record(
+            self.context.clone(),
+            self.last_server_time(),
+        ));
         let (mut link, mut written) = (upstream.changes(), None::<Instant>);
         let note = |key, time: Duration| {
             notes.insert_with(key, Note::LastOnline(time.as_secs()), Durability::Whenever)
