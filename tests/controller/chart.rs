@@ -48,8 +48,10 @@ fn the_chart_installs_upgrades_and_uninstalls() {
                 .args(["lint", "--strict", CHART, "--set", mode]),
         );
     }
-    release.install(&[]);
-    assert_pod_is_restricted(admin);
+    let mut too_old = release.helm();
+    too_old.args(["template", CHART, "--kube-version=1.32.9", "--set=nodeLifecycle=true"]);
+    assert!(String::from_utf8_lossy(&too_old.output().unwrap().stderr).contains("needs Kubernetes 1.33"));
+    release.install(&[]); assert_pod_is_restricted(admin);
     assert_rights_are_narrow(admin);
     assert_nodes_read_only_what_agents_need(admin, &release);
     assert_upgrade_keeps_the_webhook(admin, &release);

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Be the cluster's node lifecycle controller. Switch off kube-controller-manager's.
+# Be the cluster's node lifecycle controller. Switch off kube-controller-manager's. Needs Kubernetes 1.33.
 nodeLifecycle: false
 # Treat a node that reported `cache failed` before it fell silent as an ordinary one.
 requireGrant: false

@@ -1,3 +1,6 @@
+{{- if and .Values.nodeLifecycle (semverCompare "<1.33.0-0" .Capabilities.KubeVersion.Version) }}
+{{- fail "nodeLifecycle needs Kubernetes 1.33: before that, nothing is evicted once kube-controller-manager's nodelifecycle controller is off. Switch that one on again, and set nodeLifecycle=false" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
