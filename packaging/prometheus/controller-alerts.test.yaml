@@ -33,3 +33,53 @@ tests:
             exp_annotations:
               summary: 'a has a mistake in /etc/x.yaml, line 3, key typo.'
               description: Run `holdfast config check` on the node.
+  - input_series:
+      - {series: 'holdfast_node_autonomy_state{node="a",state="unrequested"}', values: 1x80}
+      - {series: 'holdfast_node_autonomy_state{node="b",state="off"}', values: 1x80}
+      - {series: 'holdfast_node_offline_since_timestamp_seconds{node="a"}', values: 0x80}
+      - {series: 'holdfast_node_offline_since_timestamp_seconds{node="b"}', values: 3000x80}
+      - {series: 'holdfast_node_autonomy_duration_seconds{node="a"}', values: 5000x80}
+      - {series: 'holdfast_node_autonomy_duration_seconds{node="b"}', values: 5000x80}
+      - {series: 'holdfast_node_autonomy_end_timestamp_seconds{node="a"}', values: 5000x80}
+      - {series: 'holdfast_node_autonomy_end_timestamp_seconds{node="b"}', values: 8000x80}
+      - {series: 'holdfast_node_check_passing{node="a"}', values: 0x80}
+      - {series: 'holdfast_node_check_passing{node="b"}', values: 1x80}
+      - {series: 'holdfast_node_certificate_expiry_timestamp_seconds{node="a"}', values: 1000000x80}
+      - {series: 'holdfast_node_certificate_expiry_timestamp_seconds{node="b"}', values: 2000000x80}
+    interval: 1m
+    alert_rule_test:
+      - alertname: HoldfastAutonomyNotRequested
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: a has an agent and no request for autonomy, so an outage evicts its pods.
+              description: Add a policy to the chart, or annotate the Node with a duration or with off.
+      - alertname: HoldfastNodeOffline
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {node: a, severity: info}
+            exp_annotations:
+              summary: a has been offline for over an hour.
+              description: Check the site's power and link.
+      - alertname: HoldfastAutonomyEndsSoon
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {node: a, severity: critical}
+            exp_annotations:
+              summary: a has under a quarter of its autonomy left.
+              description: Mend the link, or annotate the Node with a longer duration.
+      - alertname: HoldfastNodeCouldNotReboot
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: a could not reboot without the cloud.
+              description: Run `holdfast check` on the node.
+      - alertname: HoldfastNodeCertificateExpiresSoon
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: The certificate of a has under 14 days left.
+              description: Bring the node online, so that it can renew it.

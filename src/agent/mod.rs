@@ -16,7 +16,7 @@ pub use edge::EdgeSettings;
 
 use crate::auth::{AllowedPeer, PeerAuthenticator};
 use crate::enroll::{self, Enrolment};
-use crate::host::clock;
+use crate::host::{clock, fd_store};
 use crate::render::PodListener;
 use crate::server::control::{Control, Host};
 use crate::server::{self, Admin, Limits, Role, Router};
@@ -63,6 +63,7 @@ pub fn run(settings: Settings) -> Result<(), BoxError> {
     if end? == End::Stop {
         return Ok(());
     }
+    fd_store::retain(&[]);
     // In the same process, so that this needs no service manager and upsets none.
     let mut arguments = std::env::args_os();
     let mut again = std::process::Command::new(std::env::current_exe()?);
@@ -108,6 +109,12 @@ async fn serve(mut settings: Settings) -> Result<End, BoxError> {
     }
     certificates.start_rotation(role.edge().map(|edge| edge.cache.clone()));
 
+    let for_pods = role.edge().map(|_| settings.pods.address);
+    fd_store::retain(&Vec::from_iter(
+        for_pods
+            .into_iter()
+            .chain([settings.proxy_address, settings.admin_address]),
+    ));
     let proxy_listener = server::listen(
         settings.proxy_address,
         "--bind-proxy-address and --proxy-port",

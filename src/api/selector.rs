@@ -3,7 +3,6 @@
 //! Whatever the server might refuse or read otherwise does not parse here, and is left to the server.
 
 use std::cell::LazyCell;
-use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
@@ -12,14 +11,7 @@ use serde_json::Value;
 use super::object::{mentions, split_key};
 use super::path::Resource;
 use super::request::{Selection, has_two_names};
-
-#[derive(Debug)]
-enum Test {
-    Exists(bool),
-    /// With `false`, also met by an object that lacks the label.
-    Among(Vec<String>, bool),
-    Compared(i64, Ordering),
-}
+use crate::policy::LabelSelector;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Field {
@@ -51,7 +43,7 @@ const SNAPSHOT_FIELDS: [(&str, &str); 4] = [
 #[derive(Debug)]
 pub struct Selector {
     namespace: String,
-    labels: Vec<(String, Test)>,
+    labels: LabelSelector,
     /// With whether they must be equal.
     fields: Vec<(Field, String, bool)>,
 }
@@ -93,7 +85,7 @@ impl Selector {
         let terms = selection.fields.split(',').filter(|term| !term.is_empty());
         Some(Self {
             namespace: selection.namespace.clone(),
-            labels: parse_labels(&selection.labels)?,
+            labels: LabelSelector::parse(&selection.labels)?,
             fields: terms
                 .map(|term| parse_field(resource, term))
                 .collect::<Option<_>>()?,
@@ -117,10 +109,7 @@ impl Selector {
 
     /// The one value that it allows a label.
     pub fn required_label(&self, label: &str) -> Option<&str> {
-        self.labels.iter().find_map(|(key, test)| match test {
-            Test::Among(values, true) if key == label && values.len() == 1 => Some(&*values[0]),
-            _ => None,
-        })
+        self.labels.required(label)
     }
 
     /// Whether it matches the object that a row of a Table describes.
@@ -151,18 +140,9 @@ impl Selector {
         };
         // Selectors mostly keep out what is rare, so an object seldom needs parsing.
         let label = |key: &str| mentions(json, key).then(|| facets.label(key)).flatten();
-        let label_holds = |(key, test): &(String, Test)| match (test, label(key)) {
-            (Test::Exists(wanted), actual) => actual.is_some() == *wanted,
-            (Test::Among(values, wanted), actual) => {
-                values.iter().any(|value| Some(&**value) == actual) == *wanted
-            }
-            (Test::Compared(bound, order), actual) => actual
-                .and_then(|actual| actual.parse::<i64>().ok())
-                .is_some_and(|actual| actual.cmp(bound) == *order),
-        };
         (self.namespace.is_empty() || self.namespace == namespace)
             && self.fields.iter().all(field_holds)
-            && self.labels.iter().all(label_holds)
+            && self.labels.matches(label)
     }
 }
 
@@ -185,75 +165,6 @@ fn parse_field(resource: &Resource, term: &str) -> Option<(Field, String, bool)>
         }
     };
     (!value.contains(['=', '\\', '/', '%'])).then(|| (field, value.into(), equal))
-}
-
-fn parse_labels(text: &str) -> Option<Vec<(String, Test)>> {
-    if text.is_empty() {
-        return Some(Vec::new());
-    }
-    let mut in_set = false;
-    let between_terms = |c: char| {
-        in_set = (in_set || c == '(') && c != ')';
-        c == ',' && !in_set
-    };
-    text.split(between_terms).map(parse_label).collect()
-}
-
-fn parse_label(term: &str) -> Option<(String, Test)> {
-    let term = trim(term);
-    if let Some(key) = term.strip_prefix('!') {
-        return Some((label_key(trim(key))?, Test::Exists(false)));
-    }
-    let (key, rest) = term.split_at(term.find([' ', '=', '!', '<', '>']).unwrap_or(term.len()));
-    let rest = trim(rest);
-    let one = |value: &str| match trim(value) {
-        "" => Some(String::new()),
-        value => word(value),
-    };
-    let set = |text: &str| {
-        let values = trim(text).strip_prefix('(')?.strip_suffix(')')?.split(',');
-        values.map(|value| word(trim(value))).collect::<Option<_>>()
-    };
-    let bound = |text: &str| word(trim(text))?.parse().ok();
-    let test = if rest.is_empty() {
-        Test::Exists(true)
-    } else if let Some(value) = rest.strip_prefix("!=") {
-        Test::Among(vec![one(value)?], false)
-    } else if let Some(value) = rest.strip_prefix("==").or(rest.strip_prefix('=')) {
-        Test::Among(vec![one(value)?], true)
-    } else if let Some(values) = rest.strip_prefix("in") {
-        Test::Among(set(values)?, true)
-    } else if let Some(values) = rest.strip_prefix("notin") {
-        Test::Among(set(values)?, false)
-    } else if let Some(number) = rest.strip_prefix('>') {
-        Test::Compared(bound(number)?, Ordering::Greater)
-    } else {
-        Test::Compared(bound(rest.strip_prefix('<')?)?, Ordering::Less)
-    };
-    Some((label_key(key)?, test))
-}
-
-fn trim(text: &str) -> &str {
-    text.trim_matches(' ')
-}
-
-/// `None` unless it is a valid key, as of an annotation too.
-pub fn label_key(key: &str) -> Option<String> {
-    let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
-    let is_domain = prefix.len() <= 253
-        && !prefix.contains(|c: char| c == '_' || c.is_ascii_uppercase())
-        && prefix.split('.').all(|part| word(part).is_some());
-    word(name).filter(|_| is_domain).map(|_| key.into())
-}
-
-/// A label's value, or its key after the prefix.
-fn word(text: &str) -> Option<String> {
-    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
-    let valid = text.len() <= 63
-        && text.starts_with(alphanumeric)
-        && text.ends_with(alphanumeric)
-        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c));
-    valid.then(|| text.into())
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use super::audit::{Audit, Cause, Missing};
 use super::node_object::NodeObject;
 use crate::config::Mistake;
 use crate::node::Pod;
-use crate::policy::Autonomy;
+use crate::policy::{Autonomy, DURATION};
 use crate::render::UnknownPool;
 use crate::telemetry::text::timestamp;
 
@@ -150,6 +150,7 @@ impl Verdict {
     /// `expiry` is of the node's own certificate.
     pub(super) fn check_duration(&mut self, node: Option<&NodeObject>, expiry: Option<SystemTime>) {
         let autonomy = node.map_or(Ok(Autonomy::No), |node| node.autonomy.clone());
+        self.warnings.extend(node.and_then(request_warning));
         self.warnings.extend(match autonomy {
             Ok(autonomy) => certificate_warning(expiry, autonomy, SystemTime::now()),
             Err(bad) => {
@@ -158,6 +159,17 @@ impl Verdict {
             }
         });
     }
+}
+
+fn request_warning(node: &NodeObject) -> Option<Finding> {
+    let problem = match (node.has_request_in_label, node.source) {
+        (true, _) => format!("the Node has a label {DURATION}, which does nothing"),
+        (false, None) => "autonomy is not requested, so the cloud evicts this node's pods as on any node, after about five minutes of silence".into(),
+        (false, Some(_)) => return None,
+    };
+    let fix =
+        format!("add a policy to the chart, or annotate the Node with {DURATION}=72h, or with off");
+    Some(Finding::new("request", problem, &fix))
 }
 
 fn certificate_warning(

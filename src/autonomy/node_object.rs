@@ -22,6 +22,10 @@ pub type Annotations = Vec<(&'static str, Option<String>)>;
 pub struct NodeObject {
     uid: String,
     pub autonomy: Result<Autonomy, BadDuration>,
+    /// See [`policy::source_in`].
+    pub source: Option<&'static str>,
+    /// Somebody has put the annotation's key in a label, where it does nothing.
+    pub has_request_in_label: bool,
     /// A controller has answered the request.
     pub has_controller: bool,
     /// kubelet has named its container runtime.
@@ -52,6 +56,8 @@ impl NodeObject {
         Some(Self {
             uid: metadata["uid"].as_str()?.into(),
             autonomy: policy::autonomy_in(metadata),
+            source: policy::source_in(metadata),
+            has_request_in_label: metadata["labels"][policy::DURATION].is_string(),
             has_controller: metadata["labels"][policy::GRANT].is_string(),
             has_runtime: node["status"]["nodeInfo"]["containerRuntimeVersion"].as_str() > Some(""),
             keeps_pods_at_shutdown: policy::keeps_pods_at_shutdown(&node),

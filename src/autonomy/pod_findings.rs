@@ -77,6 +77,11 @@ pub fn of_pod(pod: &Pod, conduct: Conduct, found: &mut Findings) {
             false,
         );
     }
+    if pod.is_of_job {
+        let problem = "it belongs to a Job. If an outage outlasts that Job's activeDeadlineSeconds, the cloud counts it as failed even if it finished here, and a CronJob's runs pile up and start together";
+        let fix = "make activeDeadlineSeconds longer than an outage, and give a CronJob concurrencyPolicy: Forbid";
+        add("job", problem.into(), fix, false);
+    }
     if !pod.devices.is_empty() {
         let (risk, fix) = match pod.is_replaceable {
             true => (
@@ -152,9 +157,7 @@ pub fn unprotected(pods: &[Arc<Pod>], node: &NodeObject) -> Option<Finding> {
 
 fn falls_short(pod: &Pod, node: &NodeObject) -> bool {
     let tolerated = pod.demand.tolerated_silence().filter(|_| !pod.is_static);
-    tolerated.is_some_and(|seconds| match node.autonomy {
-        Ok(Autonomy::For(duration)) => seconds < duration.as_secs(),
-        Ok(Autonomy::Forever) => true,
-        Ok(Autonomy::No) | Err(_) => false,
-    })
+    let requested = node.autonomy.clone().unwrap_or_default();
+    let requested = requested.min(pod.autonomy.unwrap_or(Autonomy::Forever));
+    tolerated.is_some_and(|seconds| Autonomy::For(Duration::from_secs(seconds)) < requested)
 }

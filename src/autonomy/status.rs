@@ -53,6 +53,9 @@ pub struct Link {
 #[serde(rename_all = "camelCase")]
 pub struct AutonomyStatus {
     pub requested: bool,
+    /// `annotation`, `policy` or `label`, even if that switches it off.
+    #[serde(default)]
+    pub source: Option<String>,
     /// `None` for ever, or if not requested.
     pub duration_seconds: Option<u64>,
     /// The least that a pod tolerates, if that is less than was requested.
@@ -95,6 +98,7 @@ impl AutonomyStatus {
         let left = shortfall.or(duration).zip(offline_for);
         Self {
             requested: node.as_ref().is_some_and(NodeObject::requests_autonomy),
+            source: node.as_ref().and_then(|node| node.source).map(String::from),
             duration_seconds: duration.map(|duration| duration.as_secs()),
             tolerated_seconds: shortfall.map(|time| time.as_secs()),
             seconds_left: left.map(|(all, spent)| all.saturating_sub(spent).as_secs()),

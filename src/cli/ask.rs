@@ -57,6 +57,7 @@ pub fn ask(
         match line.map_err(AskError::Broken)? {
             Line::Item(item) => each(item).map_err(AskError::Output)?,
             Line::Failed(reason) => return Err(AskError::Failed(reason)),
+            Line::Denied => return Err(AskError::Denied(root.into())),
             Line::End => return Ok(()),
         }
     }

@@ -45,6 +45,7 @@ const EXIT_USAGE: u8 = 2;
 
 /// Runs `holdfast` with the process's arguments.
 pub fn main() -> ExitCode {
+    crate::host::fd_store::inherit();
     let mut flags = match configured::parse(std::env::args_os().collect()) {
         Ok(flags) => flags,
         Err(help) if !help.use_stderr() => help.exit(),

@@ -9,6 +9,7 @@ use super::values::Values;
 use crate::agent::Settings;
 use crate::config::{Kubeconfig, Mistake, Setting};
 use crate::enroll::Mode;
+use crate::host::fd_store;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -108,7 +109,7 @@ const RULES: [Rule; 9] = [
 ];
 
 fn cannot_bind(address: SocketAddr) -> bool {
-    TcpListener::bind(address).is_err()
+    !fd_store::has(address) && TcpListener::bind(address).is_err()
 }
 
 /// Restores the last good values wherever they pass a rule that the new ones fail.

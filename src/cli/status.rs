@@ -71,7 +71,15 @@ pub fn render(status: &Status) -> String {
         };
         let condition = (autonomy.condition.as_ref())
             .map(|it| format!("the Node's condition is {} ({})", it.status, it.reason));
-        add("Autonomy", &request, condition.as_slice());
+        let source = autonomy.source.as_deref().map(|source| match source {
+            "policy" => "set by a policy of the controller's".into(),
+            source => format!("set by the Node's {source}"),
+        });
+        add(
+            "Autonomy",
+            &request,
+            &Vec::from_iter(source.into_iter().chain(condition)),
+        );
     } else if status.store.is_some() {
         let cause = "unknown, since the stored Node cannot be read";
         add("Autonomy", cause, &[]);

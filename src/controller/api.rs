@@ -116,6 +116,14 @@ impl Api {
         self.call(Method::PUT, path, JSON, Some(body)).await
     }
 
+    pub async fn delete<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        options: &Value,
+    ) -> Result<T, Error> {
+        self.call(Method::DELETE, path, JSON, Some(options)).await
+    }
+
     pub async fn patch<T: DeserializeOwned>(
         &self,
         path: &str,

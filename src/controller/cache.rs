@@ -12,6 +12,7 @@ use super::api::Api;
 use super::history::History;
 use super::node::Node;
 use super::pod::Pod;
+use super::policies::{self, Policy};
 use super::reflector::{WatchEvent, list_and_watch};
 
 /// Both carry a node's name. The Node itself may be gone, or not there yet.
@@ -21,8 +22,15 @@ pub enum Change {
     Pods(String),
 }
 
-#[derive(Default)]
+/// What counts besides a Node's own annotations.
+pub enum Requests {
+    WithPolicies(Vec<Policy>),
+    /// Not even those.
+    Withdrawn,
+}
+
 pub struct Cache {
+    requests: Requests,
     state: Mutex<State>,
     /// Whether nodes, and pods, have been listed once.
     listed: watch::Sender<(bool, bool)>,
@@ -78,6 +86,14 @@ impl Changes {
 }
 
 impl Cache {
+    pub fn new(requests: Requests) -> Self {
+        Self {
+            requests,
+            state: Mutex::default(),
+            listed: watch::Sender::default(),
+        }
+    }
+
     /// Keeps the cache current.
     pub async fn run(&self, api: &Api) -> Infallible {
         tokio::select! {
@@ -112,6 +128,16 @@ impl Cache {
         pods.map(|entry| entry.object.clone()).collect()
     }
 
+    pub fn pods_where(&self, wanted: impl Fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
+        let state = self.state.lock();
+        let pods = state
+            .pods
+            .values()
+            .flat_map(BTreeMap::values)
+            .map(|entry| &entry.object);
+        pods.filter(|pod| wanted(pod)).cloned().collect()
+    }
+
     /// Begins with a change for everything that is there already.
     pub fn subscribe(&self) -> Arc<Changes> {
         let changes = Arc::new(Changes::default());
@@ -138,6 +164,11 @@ impl Cache {
                 self.listed.send_modify(|listed| listed.0 = true);
             }
             WatchEvent::Applied(mut node) => {
+                match &self.requests {
+                    Requests::WithPolicies(all) => node.policy = policies::duration_for(all, &node),
+                    Requests::Withdrawn => node.is_withdrawn = true,
+                }
+                node.drop_other_labels();
                 let last = state.nodes.get(&node.name);
                 // Between one list and the next, versions were missed.
                 let unbroken = last.is_some_and(|last| last.list == list);
@@ -208,7 +239,7 @@ mod tests {
 
     #[test]
     fn a_relist_drops_what_it_does_not_name_but_only_once_it_is_whole() {
-        let cache = Cache::default();
+        let cache = Cache::new(Requests::WithPolicies(Vec::new()));
         for seen in [
             WatchEvent::Listing,
             pod("1", "a"),

@@ -57,6 +57,12 @@ impl Events {
         self.record(&pod.name, about, severity, reason, message);
     }
 
+    /// `about` is an ObjectReference.
+    pub fn warn_of(&self, about: Value, reason: &str, message: &str) {
+        let name = about["name"].as_str().unwrap_or_default().to_owned();
+        self.record(&name, about, Severity::Warning, reason, message);
+    }
+
     fn record(&self, name: &str, about: Value, severity: Severity, reason: &str, message: &str) {
         let now = Time(Timestamp::now());
         // The object's name may already be as long as a name can be.

@@ -8,6 +8,7 @@ use hyper::Uri;
 use tracing::level_filters::LevelFilter;
 
 use super::lifecycle;
+use super::policies::Policy;
 
 const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
@@ -15,13 +16,13 @@ const EXAMPLE: &str = "\
 In a cluster, install it with the Helm chart. Outside one:
   holdfast-controller --kubeconfig admin.conf --webhook-url https://192.0.2.7:10273
 
-Then say how long a node may be silent (0 is for ever):
+Then say how long nodes may be silent (0 is for ever), with --policy site=shop:72h or one by one:
   kubectl annotate node edge-1 node.openyurt.io/autonomy-duration=2h";
 
 /// Keeps Kubernetes from evicting a silent node's pods, or taking them out of their Services, until
 /// the node's autonomy duration ends.
 ///
-/// It runs once for each cluster, in the cloud, and leaves nodes without the annotation alone.
+/// It runs once for each cluster, in the cloud, and leaves nodes without a policy or the annotation alone.
 #[derive(clap::Parser)]
 #[command(name = "holdfast-controller", version, after_help = EXAMPLE)]
 #[group(skip)]
@@ -36,6 +37,12 @@ pub struct Flags {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
         default_value_t = true, default_missing_value = "true")]
     pub leader_elect: bool,
+    /// How long the nodes that a label selector matches may be silent. Repeat it; the first match applies
+    #[arg(long = "policy", value_name = "SELECTOR:DURATION")]
+    pub policies: Vec<Policy>,
+    /// Keep the DaemonSet that the chart's ConfigMap holdfast-dns in this namespace describes
+    #[arg(long, value_name = "NAME", value_parser = namespace)]
+    pub dns_namespace: Option<String>,
     /// Treat a node as an ordinary one while its agent's last report is `cache failed`
     #[arg(long)]
     pub require_grant: bool,
@@ -72,6 +79,26 @@ pub struct Flags {
     pub node_lifecycle: bool,
     #[command(flatten, next_help_heading = "Node lifecycle")]
     pub lifecycle: lifecycle::Flags,
+
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+/// What the chart's hooks run.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Stop the chart's replicas, and restore the pods' tolerations and the Nodes' labels
+    Uninstall,
+    /// Take the DaemonSet holdfast-dns from a release that owns it, and leave its pods running
+    TakeOverDns {
+        /// Where it is
+        #[arg(value_parser = namespace)]
+        namespace: String,
+        /// The cluster's DNS Service
+        service: String,
+        /// The keys of the labels by which that selects
+        labels: Vec<String>,
+    },
 }
 
 impl Flags {

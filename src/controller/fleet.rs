@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::cache::Cache;
 use super::node::Node;
-use super::standing::{Standing, standing};
+use super::standing::{Standing, silent_since, standing};
 use super::verdict::has_lapsed;
 use crate::policy::{self, Autonomy};
 
@@ -83,8 +83,28 @@ impl Collector for Fleet {
         )?;
         gauge(
             "holdfast_node_autonomy_state",
-            "Where a node that asks for autonomy stands.",
+            "Where a node stands that has an agent or asks for autonomy.",
             &|node| state(node, self.require_grant),
+        )?;
+        gauge(
+            "holdfast_node_offline_since_timestamp_seconds",
+            "Since when such a node, if it is silent, has not been Ready.",
+            &|node| {
+                Some((
+                    state(node, self.require_grant)
+                        .and(silent_since(node))?
+                        .as_second(),
+                    vec![],
+                ))
+            },
+        )?;
+        gauge(
+            "holdfast_node_autonomy_end_timestamp_seconds",
+            "When a held node's pods leave their Services.",
+            &|node| match standing(node, self.require_grant, Timestamp::now()) {
+                Standing::Held { until } => Some((until?.as_second(), vec![])),
+                _ => None,
+            },
         )?;
         let name = "holdfast_node_config_mistake";
         let help = "A mistake in the agent's config files.";
@@ -165,12 +185,21 @@ fn duration(node: &Node) -> Sample {
     }
 }
 
+/// Of a node that has no autonomy: whether somebody has said so.
+fn is_switched_off(node: &Node) -> bool {
+    node.policy.is_some()
+        || node.annotation(policy::DURATION) == Some(policy::OFF)
+        || node.label(policy::EDGE_WORKER) == Some("false")
+}
+
 fn state(node: &Node, require_grant: bool) -> Sample {
     let state = match (
         node.request(),
         standing(node, require_grant, Timestamp::now()),
     ) {
-        (Ok(Autonomy::No), _) => return None,
+        (Ok(Autonomy::No), _) if node.annotation(policy::AGENT_VERSION).is_none() => return None,
+        (Ok(Autonomy::No), _) if is_switched_off(node) => "off",
+        (Ok(Autonomy::No), _) => "unrequested",
         (Err(_), _) => "invalid",
         (_, Standing::Ordinary) => "refused",
         (_, Standing::Healthy) if has_lapsed(node) => "agent_gone",

@@ -82,6 +82,14 @@ impl History {
         }
     }
 
+    /// Whether a Node's annotation already tells of a silence.
+    pub fn has_recorded_silence(node: &Node) -> bool {
+        let record = node
+            .annotation(OUTAGE)
+            .and_then(|text| serde_json::from_str::<Record>(text).ok());
+        record.is_some_and(|record| record.outage.was_silent)
+    }
+
     /// For [`OUTAGE`].
     pub fn record(&self) -> Option<String> {
         let record = Record {

@@ -2,6 +2,7 @@
 
 mod api;
 mod cache;
+mod dns;
 mod events;
 mod flags;
 mod fleet;
@@ -12,9 +13,12 @@ mod lifecycle;
 mod listener;
 mod node;
 mod pod;
+mod policies;
 mod protect;
 mod reflector;
+mod rollout;
 mod standing;
+mod uninstall;
 mod verdict;
 mod webhook;
 
@@ -31,9 +35,9 @@ use tracing::info;
 
 use crate::telemetry;
 use api::Api;
-use cache::Cache;
+use cache::{Cache, Requests};
 use events::Events;
-use flags::Flags;
+use flags::{Command, Flags};
 use fleet::Fleet;
 use leader::Election;
 use webhook::Webhook;
@@ -70,6 +74,10 @@ enum Error {
     Bind(#[from] listener::BindError),
     #[error(transparent)]
     Deposed(#[from] leader::Lost),
+    #[error(transparent)]
+    Uninstall(#[from] uninstall::Error),
+    #[error("cannot take over the DNS DaemonSet: {0}")]
+    TakeOver(api::Error),
 }
 
 /// Runs `holdfast-controller` with the process's arguments.
@@ -101,17 +109,32 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(flags: Flags) -> Result<(), Error> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
     let api = Api::connect(flags.kubeconfig.as_deref()).await?;
     let namespace = flags.namespace();
     let context = Context {
         events: Events::start(api.clone()),
         api,
-        cache: Arc::default(),
+        cache: Arc::new(Cache::new(Requests::WithPolicies(flags.policies.clone()))),
         registry: Arc::default(),
         require_grant: flags.require_grant,
     };
+    match &flags.command {
+        None => serve(context, namespace, flags).await,
+        Some(Command::Uninstall) => {
+            Ok(uninstall::run(context, &namespace, flags.node_lifecycle).await?)
+        }
+        Some(Command::TakeOverDns {
+            namespace,
+            service,
+            labels,
+        }) => (dns::take_over(&context.api, namespace, service, labels).await)
+            .map_err(Error::TakeOver),
+    }
+}
+
+async fn serve(context: Context, namespace: String, flags: Flags) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let health = listener::bind(flags.health_addr, "--health-addr").await?;
     let webhook = if flags.node_lifecycle {
         None
@@ -172,6 +195,8 @@ async fn lead(
         tokio::select! {
             never = protect::run(context) => never,
             never = webhook::registration::keep(&context.api, webhook) => never,
+            never = rollout::run(context) => never,
+            never = dns::keep(&context.api, flags.dns_namespace.as_deref()) => never,
             never = monitoring => never,
         }
     };

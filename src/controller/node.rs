@@ -43,8 +43,12 @@ pub struct Node {
     pub taints: Vec<Taint>,
     pub unschedulable: bool,
     pub conditions: Vec<Condition>,
-    /// The cache fills this in.
+    /// The cache fills in the rest.
     pub history: History,
+    /// The duration that a policy gives it, which its annotation may not have yet.
+    pub policy: Option<String>,
+    /// The controller is being uninstalled, so no request counts.
+    pub is_withdrawn: bool,
 }
 
 /// Whole, so that a list of them can be written back.
@@ -129,9 +133,19 @@ impl Node {
         (self.taints.iter()).filter(|taint| taint.effect == NO_EXECUTE && !taint.is_for_outage())
     }
 
-    /// What its annotations ask for.
+    /// What its annotations or its policy ask for.
     pub fn request(&self) -> Result<Autonomy, BadDuration> {
-        policy::autonomy(|key| self.annotation(key), self.label(policy::EDGE_WORKER))
+        let annotation = |key: &str| match key {
+            _ if self.is_withdrawn => None,
+            policy::POLICY_DURATION => self.policy.as_deref(),
+            _ => self.annotation(key),
+        };
+        policy::autonomy(annotation, self.label(policy::EDGE_WORKER))
+    }
+
+    /// Once policies, which may select by any, have been applied.
+    pub fn drop_other_labels(&mut self) {
+        self.labels = kept(std::mem::take(&mut self.labels));
     }
 }
 
@@ -169,22 +183,23 @@ struct Status {
 
 impl From<Wire> for Node {
     fn from(wire: Wire) -> Self {
-        let kept = |mut map: BTreeMap<String, String>| {
-            map.retain(|key, _| KEPT.iter().any(|prefix| key.starts_with(prefix)));
-            map
-        };
         let metadata = wire.metadata;
         Self {
             name: metadata.name,
             uid: metadata.uid,
             resource_version: metadata.resource_version,
             created: metadata.creation_timestamp.map(|t| t.0).unwrap_or_default(),
-            labels: kept(metadata.labels),
+            labels: metadata.labels,
             annotations: kept(metadata.annotations),
             taints: wire.spec.taints,
             unschedulable: wire.spec.unschedulable,
             conditions: wire.status.conditions,
-            history: History::default(),
+            ..Self::default()
         }
     }
+}
+
+fn kept(mut map: BTreeMap<String, String>) -> BTreeMap<String, String> {
+    map.retain(|key, _| KEPT.iter().any(|prefix| key.starts_with(prefix)));
+    map
 }

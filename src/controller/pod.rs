@@ -8,6 +8,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::node::Truth;
+use super::rollout::Member;
+use crate::policy::{self, Autonomy, IMAGE_READY, NEEDS_UPGRADE};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 /// Annotations under other prefixes are dropped.
@@ -35,6 +37,8 @@ pub struct Pod {
     pub containers_ready: bool,
     /// Every readiness gate is True.
     pub gates_open: bool,
+    /// If a DaemonSet owns it.
+    pub member: Option<Box<Member>>,
 }
 
 pub type Annotation = (Box<str>, Box<str>);
@@ -80,6 +84,11 @@ impl Pod {
         })
     }
 
+    /// What its own annotation asks for, if that can be read.
+    pub fn request(&self) -> Option<Autonomy> {
+        policy::parse(self.annotation(policy::POD_DURATION)?)
+    }
+
     pub fn path(&self) -> String {
         format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
     }
@@ -106,6 +115,7 @@ struct Metadata {
     name: Box<str>,
     uid: Box<str>,
     resource_version: Box<str>,
+    labels: BTreeMap<Box<str>, Box<str>>,
     annotations: BTreeMap<Box<str>, Box<str>>,
     owner_references: Vec<Owner>,
     creation_timestamp: Option<Time>,
@@ -147,6 +157,7 @@ impl Manager {
 #[serde(default)]
 struct Owner {
     kind: String,
+    uid: Box<str>,
 }
 
 #[derive(Default, Deserialize)]
@@ -164,9 +175,10 @@ struct Gate {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: String,
+    container_statuses: Vec<ContainerStatus>,
     conditions: Vec<Condition>,
 }
 
@@ -176,6 +188,37 @@ struct Condition {
     r#type: String,
     status: Truth,
     reason: Box<str>,
+    message: Box<str>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    #[serde(rename = "imageID")]
+    image_id: Box<str>,
+}
+
+fn member(metadata: &Metadata, status: &Status) -> Option<Box<Member>> {
+    let set = (metadata.owner_references.iter()).find(|owner| owner.kind == "DaemonSet")?;
+    let ((revision, is_pull), containers) = (
+        Member::revision_in(&metadata.labels),
+        &status.container_statuses,
+    );
+    let condition = |kind: &'static str| {
+        let found = status.conditions.iter().find(|it| it.r#type == kind)?;
+        Some((kind, found.status, found.message.clone()))
+    };
+    Some(Box::new(Member {
+        set: set.uid.clone(),
+        revision,
+        is_pull,
+        has_images: !containers.is_empty() && containers.iter().all(|it| !it.image_id.is_empty()),
+        has_ended: matches!(&*status.phase, "Failed" | "Succeeded"),
+        conditions: [NEEDS_UPGRADE, IMAGE_READY]
+            .into_iter()
+            .filter_map(condition)
+            .collect(),
+    }))
 }
 
 impl From<Wire> for Pod {
@@ -187,7 +230,7 @@ impl From<Wire> for Pod {
         } = wire;
         let condition = |name: &str| status.conditions.iter().find(|c| c.r#type == name);
         let holds = |name: &str| condition(name).is_some_and(|c| c.status == Truth::True);
-        let ready = condition("Ready");
+        let (ready, member) = (condition("Ready"), member(&metadata, &status));
         let annotations = metadata.annotations;
         let mirror = annotations.get(MIRROR).is_some_and(|hash| !hash.is_empty());
         let kept = |(key, _): &Annotation| {
@@ -204,7 +247,8 @@ impl From<Wire> for Pod {
             annotations: (!annotations.is_empty())
                 .then(|| annotations.into_iter().filter(kept).collect()),
             tolerations: spec.tolerations,
-            pinned: mirror || (metadata.owner_references.iter()).any(|o| o.kind == "DaemonSet"),
+            pinned: mirror || member.is_some(),
+            member,
             terminating: metadata.deletion_timestamp.is_some(),
             running: status.phase == "Running",
             ready: ready.map(|c| c.status),

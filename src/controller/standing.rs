@@ -5,6 +5,7 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 
 use super::node::{Node, Truth};
+use super::pod::Pod;
 use super::verdict::cache_failed;
 use crate::policy::Autonomy;
 
@@ -30,8 +31,17 @@ pub fn granted(node: &Node, require_grant: bool) -> Autonomy {
     node.request().unwrap_or_default()
 }
 
+/// A pod may only ask for less.
+pub fn granted_to(pod: &Pod, node: &Node, require_grant: bool) -> Autonomy {
+    granted(node, require_grant).min(pod.request().unwrap_or(Autonomy::Forever))
+}
+
 pub fn standing(node: &Node, require_grant: bool, now: Timestamp) -> Standing {
-    match (granted(node, require_grant), silent_since(node)) {
+    standing_with(granted(node, require_grant), node, now)
+}
+
+pub fn standing_with(autonomy: Autonomy, node: &Node, now: Timestamp) -> Standing {
+    match (autonomy, silent_since(node)) {
         (Autonomy::No, _) => Standing::Ordinary,
         (_, None) if node.ready() == Some(Truth::False) => Standing::Faulty,
         (_, None) => Standing::Healthy,
@@ -43,11 +53,11 @@ pub fn standing(node: &Node, require_grant: bool, now: Timestamp) -> Standing {
     }
 }
 
-/// Whether a lifecycle controller must leave this node's pods Ready. The answer is the same for the
+/// Whether a lifecycle controller must leave this pod Ready. The answer is the same for the
 /// Node from just before it was marked Unknown as for the one from just after.
-pub fn holds(node: &Node, require_grant: bool, now: Timestamp) -> bool {
+pub fn holds(pod: &Pod, node: &Node, require_grant: bool, now: Timestamp) -> bool {
     matches!(
-        standing(node, require_grant, now),
+        standing_with(granted_to(pod, node, require_grant), node, now),
         Standing::Healthy | Standing::Held { .. }
     )
 }

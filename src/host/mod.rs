@@ -5,6 +5,7 @@ mod allocator;
 mod beat;
 pub mod clock;
 pub mod container_log;
+pub mod fd_store;
 pub mod files;
 pub mod holder;
 pub mod interface;

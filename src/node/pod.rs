@@ -13,6 +13,7 @@ use crate::api::pod::{
     words,
 };
 use crate::auth::account_user;
+use crate::policy::{self, Autonomy};
 
 #[derive(Default)]
 pub struct Pod {
@@ -34,6 +35,7 @@ pub struct Pod {
     pub restart_policy: RestartPolicy,
     /// A controller would replace it if it ended, and it may run again under its own UID.
     pub is_replaceable: bool,
+    pub is_of_job: bool,
     /// When its containers last started, in seconds since 1970.
     pub starts: Vec<u64>,
     /// See [`token_holders`].
@@ -58,6 +60,10 @@ pub struct Pod {
     pub named_ports: Vec<NamedPort>,
     /// With its subdomain, if it has both.
     pub hostname: Option<(String, String)>,
+    /// The name of the Service whose only endpoint it is on this node.
+    pub local_endpoint_for: Option<String>,
+    /// What its own annotation asks for.
+    pub autonomy: Option<Autonomy>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -119,7 +125,10 @@ impl Pod {
             .chain(image_volumes().map(|it| &it["image"]["reference"]));
         let mut projected = items(spec, "/volumes").flat_map(|it| items(it, "/projected/sources"));
         let is_on_host_network = spec["hostNetwork"] == true;
-        let labels = metadata.labels.unwrap_or_default();
+        let (labels, annotations) = (
+            metadata.labels.unwrap_or_default(),
+            metadata.annotations.unwrap_or_default(),
+        );
         // A static pod's mirror belongs to the Node.
         let is_controller = |owner: &&Value| owner["controller"] == true && owner["kind"] != "Node";
         let controller = metadata
@@ -139,16 +148,17 @@ impl Pod {
                 .as_deref()
                 .and_then(seconds_of)
                 .unwrap_or(0),
-            is_static: !metadata.annotations.unwrap_or_default()["kubernetes.io/config.mirror"]
-                .is_null(),
+            is_static: !annotations["kubernetes.io/config.mirror"].is_null(),
             workload: controller
                 .map(|it| workload(&metadata.namespace, it, &labels))
                 .unwrap_or_default(),
             user: account_user(&metadata.namespace, account),
-            has_ended: has_ended(status),
+            // One that only pulls images for a rollout never runs.
+            has_ended: has_ended(status) || labels[policy::PULL_FOR].is_string(),
             is_terminating: metadata.deletion_timestamp.is_some(),
             restart_policy: RestartPolicy::deserialize(&spec["restartPolicy"]).unwrap_or_default(),
             is_replaceable,
+            is_of_job: controller.is_some_and(|it| it["kind"] == "Job"),
             starts: container_statuses(status)
                 .flat_map(starts)
                 .flatten()
@@ -175,6 +185,10 @@ impl Pod {
                 .filter_map(named_port)
                 .collect(),
             hostname: text(&spec["hostname"]).zip(text(&spec["subdomain"])),
+            local_endpoint_for: text(&annotations[policy::LOCAL_ENDPOINT_FOR]),
+            autonomy: annotations[policy::POD_DURATION]
+                .as_str()
+                .and_then(policy::parse),
         };
         // kubelet runs a static pod from its file, whatever the mirror says.
         if !pod.is_static {
@@ -185,6 +199,15 @@ impl Pod {
 
     pub fn starts_at_boot(&self) -> bool {
         !self.has_ended && !self.is_terminating
+    }
+
+    /// The key of the Service that it is [`Self::local_endpoint_for`].
+    pub fn local_service(&self) -> Option<String> {
+        let name = self
+            .local_endpoint_for
+            .as_ref()
+            .filter(|_| self.starts_at_boot())?;
+        Some(object::key(object::split_key(&self.key).0, name))
     }
 
     /// By a Service of that namespace. One with an empty selector selects nothing.

@@ -1,8 +1,10 @@
 //! Does without the cloud what the EndpointSlice controller would do for this node's pods, and keeps
 //! a Service that has a ready one of them from using the pods beyond the cut.
 //!
-//! Services and labels cannot change during an outage, so they are matched once, when it begins.
+//! Services and labels cannot change during an outage, so they are matched once, when it begins. A pod
+//! that is annotated as a Service's local endpoint is in no slice, and stands in for all others online too.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -11,7 +13,7 @@ use crate::api::object::{items, split_key};
 use crate::api::path::Resource;
 use crate::api::pod::{Reachability, of_family};
 use crate::api::request::Selection;
-use crate::cache::{Cache, Delta, lister};
+use crate::cache::{Cache, Delta, lister, recall};
 use crate::node::{CowMap, Pod, Statuses};
 use crate::store::StoreError;
 
@@ -68,6 +70,39 @@ impl Backends {
         Ok(backends)
     }
 
+    /// The Services that pods name as local endpoints. Few nodes have more than one.
+    pub async fn of_local_endpoints(cache: &Cache, pods: &[Arc<Pod>]) -> Self {
+        let (mut backends, mut named) = (Self::default(), BTreeMap::<_, Vec<_>>::new());
+        for (service, pod) in pods
+            .iter()
+            .filter_map(|pod| Some((pod.local_service()?, pod)))
+        {
+            named.entry(service).or_default().push(pod);
+        }
+        for (key, pods) in named {
+            let (namespace, name) = split_key(&key);
+            let stored = recall::stored_object(cache, Resource::services(), namespace, name).await;
+            let service: Value = stored
+                .and_then(|it| serde_json::from_slice(it.body()).ok())
+                .unwrap_or_default();
+            let spec = &service["spec"];
+            // Whoever may make a pod can join such a Service anyway, by its labels.
+            if spec["selector"].is_object()
+                && spec["clusterIP"].as_str().is_some_and(|it| it != "None")
+            {
+                backends.insert(
+                    &key,
+                    spec,
+                    pods.iter()
+                        .map(|pod| Backend::of(pod, name, spec))
+                        .collect(),
+                    true,
+                );
+            }
+        }
+        backends
+    }
+
     fn add(&mut self, key: &str, json: &[u8], pods: &[&Pod], is_cut_off: bool) -> Option<()> {
         let (namespace, name) = split_key(key);
         pods.iter().find(|pod| split_key(&pod.key).0 == namespace)?;
@@ -78,6 +113,11 @@ impl Backends {
             .filter(|pod| pod.is_selected_by(namespace, &spec["selector"]));
         let pods = Vec::from_iter(selected.map(|pod| Backend::of(pod, name, spec)));
         pods.first()?;
+        self.insert(key, spec, pods, is_cut_off);
+        Some(())
+    }
+
+    fn insert(&mut self, key: &str, spec: &Value, pods: Vec<Backend>, is_cut_off: bool) {
         for pod in &pods {
             let mut services = self.by_pod.get(&pod.uid).cloned().unwrap_or_default();
             services.push(key.into());
@@ -90,7 +130,6 @@ impl Backends {
             pods,
         };
         self.by_service.set(key, Some(service.into()));
-        Some(())
     }
 }
 
@@ -143,6 +182,36 @@ impl Backend {
 }
 
 impl Service {
+    /// While one of its local endpoints is ready, the controller's slices have those, and no slice any other.
+    pub fn replace(&self, node: &str, statuses: &Statuses, slice: &mut Value) {
+        let ready = self.pods.iter().filter_map(|pod| {
+            let local = statuses
+                .by_uid
+                .get(&pod.uid)
+                .map(|it| Reachability::of(&it.status()));
+            let now = Some(local.as_ref().unwrap_or(&pod.reachability)).filter(|it| it.is_ready)?;
+            Some((
+                pod,
+                pod.endpoint(
+                    node,
+                    of_family(&now.addresses, &slice["addressType"])?,
+                    true,
+                    false,
+                ),
+            ))
+        });
+        let mut ready = Vec::from_iter(ready);
+        let Some(&(first, _)) = ready.first() else {
+            return;
+        };
+        let is_managed = slice["metadata"]["labels"][MANAGED_BY] == CONTROLLER;
+        if is_managed {
+            slice["ports"] = first.ports.clone().into();
+        }
+        ready.retain(|(pod, _)| is_managed && pod.ports == first.ports);
+        slice["endpoints"] = ready.into_iter().map(|(_, endpoint)| endpoint).collect();
+    }
+
     /// Each slice is corrected without a look at the others, so a pod may come to stand in several.
     /// Readers must expect that of the controller too.
     pub fn correct(&self, node: &str, statuses: &Statuses, always_ready: bool, slice: &mut Value) {

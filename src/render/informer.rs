@@ -145,6 +145,9 @@ pub async fn run(
             informer.read_pool().await;
             informer.read_services(&mut services).await;
             informer.find_backends().await;
+            node.pods.sync().await;
+            informer.facts.local_endpoints =
+                Backends::of_local_endpoints(&cache, &node.pods.all()).await;
             node.bypass.recheck().await;
         })
         .await;
@@ -156,7 +159,7 @@ pub async fn run(
             () = informer.config.has_news() => {}
             () = informer.node_object.has_news() => {}
             () = services.has_news() => {}
-            Ok(()) = pods.changed(), if !informer.facts.all_trust => {}
+            Ok(()) = pods.changed() => {}
             Some(()) = async { informer.pool.as_ref()?.0.has_news().await; Some(()) } => {}
             () = node.bypass.changed() => {}
             _ = statuses.wait_for(|now| Contact::of(now) != informer.contact) => {}

@@ -16,7 +16,8 @@ pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
         Some(object) => inputs.journal.iter().any(|change| change.object == object),
         None if resource.is("", "pods") => has_statuses || !inputs.statuses.hidden.is_empty(),
         None => {
-            (has_statuses || !inputs.facts.backends.by_service.is_empty())
+            let backends = [&inputs.facts.backends, &inputs.facts.local_endpoints];
+            (has_statuses || backends.iter().any(|it| !it.by_service.is_empty()))
                 && *resource == Resource::slices()
         }
     }
@@ -26,7 +27,11 @@ pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
 pub fn concerns(inputs: &Inputs, resource: &Resource, key: &str, json: &[u8]) -> bool {
     let (facts, statuses) = (&inputs.facts, &inputs.statuses);
     let has_status = |uid: &String| statuses.by_uid.get(uid).is_some();
-    let has_backends = |service: String| facts.backends.by_service.get(&service).is_some();
+    let has_backends = |service: String| {
+        [&facts.backends, &facts.local_endpoints]
+            .iter()
+            .any(|it| it.by_service.get(&service).is_some())
+    };
     applies_to(inputs, resource)
         && match &*resource.plural {
             "nodes" | "csinodes" => key == facts.node,
@@ -79,6 +84,9 @@ pub fn correct_slice(inputs: &Inputs, key: &str, json: &[u8], slice: &mut Value)
     }
     if let Some(service) = facts.backends.by_service.get(&service) {
         service.correct(&facts.node, statuses, always_ready, slice);
+    }
+    if let Some(service) = facts.local_endpoints.by_service.get(&service) {
+        service.replace(&facts.node, statuses, slice);
     }
 }
 

@@ -115,6 +115,7 @@ impl ClientState {
             topologies: now.facts.topologies.clone(),
             always_ready: now.facts.always_ready.clone(),
             backends: now.facts.backends.clone(),
+            local_endpoints: now.facts.local_endpoints.clone(),
             ..Facts::clone(&old.facts)
         } == *now.facts;
         if self.in_doubt || !only_services_changed {
@@ -132,11 +133,15 @@ impl ClientState {
         } else if resource.plural == "endpointslices" {
             let mut services = old.facts.topologies.diff(&now.facts.topologies);
             services.extend(old.facts.always_ready.diff(&now.facts.always_ready));
-            let (before, after) = (&old.facts.backends, &now.facts.backends);
-            services.extend(before.by_service.diff(&after.by_service));
             let pods = old.statuses.by_uid.diff(&now.statuses.by_uid);
-            let of_pods = pods.iter().filter_map(|uid| after.by_pod.get(uid));
-            services.extend(of_pods.flatten().cloned());
+            for (before, after) in [
+                (&old.facts.backends, &now.facts.backends),
+                (&old.facts.local_endpoints, &now.facts.local_endpoints),
+            ] {
+                services.extend(before.by_service.diff(&after.by_service));
+                let of_pods = pods.iter().filter_map(|uid| after.by_pod.get(uid));
+                services.extend(of_pods.flatten().cloned());
+            }
             let is_indexed = self.transform.is_of_shared_view() && *resource == Resource::slices();
             match services.len() + pods.len() {
                 0 => {}

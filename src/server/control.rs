@@ -52,6 +52,8 @@ pub enum Command {
 pub enum Line {
     Item(Value),
     Failed(String),
+    /// The caller is neither root nor the agent's own user.
+    Denied,
     End,
 }
 
@@ -167,9 +169,7 @@ impl Control {
 
     async fn answer(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
-            let refusal =
-                Line::Failed("only root and the agent's own user may ask it; use sudo".into());
-            return send(&mut stream, &refusal).await;
+            return send(&mut stream, &Line::Denied).await;
         }
         let mut command = String::new();
         BufReader::new((&mut stream).take(MAX_COMMAND_BYTES))

@@ -15,12 +15,14 @@ mod wire;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, timeout_at};
 
 pub use admin::{Admin, AdminSettings};
 pub use edge::Edge;
@@ -28,12 +30,15 @@ pub use limits::Limits;
 pub use route::Router;
 
 use crate::auth::PeerAuthenticator;
+use crate::host::fd_store;
 use client::Handler;
 use connection::{Gate, NODE_CONNECTIONS};
 
 /// kubelet opens a connection for each of its watches, hundreds at once on a full node.
 const BACKLOG: u32 = 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// At a stop, a new connection has this long to send its request. Clients retry only on an old one.
+const FIRST_REQUEST_TIME: Duration = Duration::from_millis(250);
 
 /// What this run of the agent does.
 #[derive(Clone)]
@@ -70,6 +75,10 @@ pub fn listen(
     has_worked: bool,
 ) -> Result<TcpListener, ListenError> {
     let listen = || {
+        if let Some(inherited) = fd_store::take(address) {
+            inherited.set_nonblocking(true)?;
+            return TcpListener::from_std(inherited);
+        }
         let socket = match address {
             SocketAddr::V4(_) => TcpSocket::new_v4()?,
             SocketAddr::V6(_) => TcpSocket::new_v6()?,
@@ -77,7 +86,9 @@ pub fn listen(
         socket.set_reuseaddr(true)?;
         setsockopt(&socket, sockopt::IpFreebind, &has_worked)?;
         socket.bind(address)?;
-        socket.listen(BACKLOG)
+        let listener = socket.listen(BACKLOG)?;
+        fd_store::add(listener.local_addr()?, listener.as_fd());
+        Ok(listener)
     };
     listen().map_err(|cause| ListenError {
         address,
@@ -96,7 +107,7 @@ pub fn local_address(mut bound: SocketAddr) -> SocketAddr {
     bound
 }
 
-/// Serves until `stopping` is set. Each connection holds a copy of it until it has ended.
+/// Serves until `stopping` is set. That is held until every connection has ended.
 pub async fn serve(
     listener: TcpListener,
     handler: Arc<dyn Handler>,
@@ -121,16 +132,16 @@ async fn accept(
     mut stopping: watch::Receiver<bool>,
     mut admit: impl FnMut(TcpStream, IpAddr, watch::Receiver<bool>),
 ) {
-    let mut failing = false;
+    let (mut failing, mut last) = (false, None);
+    let connections = watch::Sender::new(false);
     loop {
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            _ = stopping.changed() => return,
-        };
+        accepted = listener.accept() => accepted,
+        _ = stopping.changed() => break, };
         match accepted {
             Ok((stream, client)) => {
-                failing = false;
-                admit(stream, client.ip(), stopping.clone());
+                (failing, last) = (false, Some(Instant::now()));
+                admit(stream, client.ip(), connections.subscribe());
             }
             Err(cause) => {
                 if !std::mem::replace(&mut failing, true) {
@@ -140,4 +151,10 @@ async fn accept(
             }
         }
     }
+    drop(listener);
+    if let Some(last) = last {
+        let _ = timeout_at(last + FIRST_REQUEST_TIME, connections.closed()).await;
+    }
+    connections.send_replace(true);
+    connections.closed().await;
 }

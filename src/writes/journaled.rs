@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::api::selector::label_key;
 use crate::node::Field;
+use crate::policy::label_key;
 
 /// The labels under Kubernetes' own domains that NodeRestriction lets a node set.
 const KUBELET_LABELS: [&str; 10] = [

@@ -45,6 +45,7 @@ pub fn may_end_a_pod(patch: &[u8]) -> bool {
 /// Whether the pod is to be here after the boot.
 pub fn is_to_return(pod: &Pod, node: &Value) -> bool {
     policy::keeps_pods_at_shutdown(node)
+        && pod.autonomy != Some(policy::Autonomy::No)
         && pod.restart_policy == RestartPolicy::Always
         && pod.starts_at_boot()
 }

@@ -60,6 +60,49 @@ fn status_promises_no_more_than_the_pods_tolerate_and_a_missing_controller_is_a_
 }
 
 #[test]
+fn a_node_with_no_request_is_warned_and_status_says_where_one_comes_from() {
+    let site = Site::stock();
+    let _kubelet = watch_pods(&site);
+    let await_source = |source: Value, is_warned: bool| {
+        eventually(&format!("it is from {source}"), || {
+            operator::json(&site, "status")["autonomy"]["source"] == source
+                && named_by(&site, "warnings", "request").is_some() == is_warned
+        });
+    };
+    await_source(Value::Null, true);
+    annotate(&site, "holdfast/policy-duration", Some("72h"));
+    await_source("policy".into(), false);
+    assert!(
+        operator::text(&site, "status")
+            .1
+            .contains("72h, all of it left")
+    );
+
+    // A pod that has asked for less is no sign of a missing controller.
+    for (name, duration) in [("short", "5m"), ("off", "off"), ("long", "1h")] {
+        add_pod(&site, name, json!({}));
+        let own = json!({"metadata": {"annotations": {"holdfast/autonomy-duration": duration}}});
+        site.admin
+            .patch(&site.path(&format!("pods/{name}")), &own)
+            .ok();
+    }
+    await_named(&site, "warnings", "controller", &["long"]);
+    let job = json!({"metadata": {"ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": "a", "uid": "a", "controller": true}]}});
+    site.admin.patch(&site.path("pods/off"), &job).ok();
+    await_named(&site, "warnings", "job", &["off"]);
+
+    annotate(&site, DURATION, Some("off"));
+    await_source("annotation".into(), false);
+    site.admin
+        .patch(
+            &site.node(),
+            &json!({"metadata": {"labels": {DURATION: "1h"}}}),
+        )
+        .ok();
+    await_source("annotation".into(), true);
+}
+
+#[test]
 fn a_pod_that_kubelet_would_refuse_at_its_next_start_is_an_obstacle() {
     let site = Site::stock();
     let _kubelet = watch_pods(&site);

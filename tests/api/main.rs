@@ -44,6 +44,7 @@ mod kubeconfig;
 mod kubelet_writes;
 mod lists;
 mod local_api;
+mod local_endpoint;
 mod local_truth;
 mod long_list;
 mod long_runs;

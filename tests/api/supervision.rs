@@ -1,6 +1,8 @@
 //! What the agent tells systemd and the log. `tests/vm` has the same under a real systemd.
 
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
@@ -22,6 +24,41 @@ fn the_status_line_follows_the_link_and_an_outage_does_not_starve_the_watchdog()
     site.link.reset();
     supervisor.await_message("STATUS=offline; ");
     supervisor.await_message("WATCHDOG=1");
+}
+
+#[test]
+fn a_restart_on_the_listener_that_systemd_keeps_refuses_no_call() {
+    let (site, supervisor) = (Site::prepare(Cluster::shared()), Supervisor::new());
+    let kept = TcpListener::bind(site.agent.proxy).unwrap();
+    let start = || supervisor.start_with(configured(&site.agent), Some(&kept));
+    let mut daemon = start();
+    let name = site.agent.serve.to_string().replace(':', "_");
+    supervisor.await_message(&format!("FDSTORE=1\nFDNAME={name}"));
+    supervisor.await_message("STATUS=online");
+    let (is_done, mut calls) = (AtomicBool::new(false), 0);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                site.local.get(&site.node()).ok();
+                calls += 1;
+            }
+        });
+        for _ in 0..10 {
+            assert!(daemon.terminate().success());
+            daemon = start();
+            supervisor.await_message("STATUS=online");
+        }
+        is_done.store(true, Relaxed);
+    });
+    assert!(calls >= 10, "{calls}");
+
+    // One that the settings no longer name is given up.
+    drop(daemon);
+    let other = TcpListener::bind("127.0.0.1:0").unwrap();
+    drop(kept);
+    let _daemon = supervisor.start_with(configured(&site.agent), Some(&other));
+    supervisor.await_message("FDSTOREREMOVE=1");
+    supervisor.await_message("STATUS=online");
 }
 
 #[test]

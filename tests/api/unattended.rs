@@ -1,6 +1,8 @@
 //! The agent as its unit runs it: from a config file, and reporting to a stand-in for systemd.
 
 use std::fs;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Duration;
@@ -39,17 +41,23 @@ impl Supervisor {
         Self(socket)
     }
 
-    pub fn start(&self, mut command: Command) -> Daemon {
+    pub fn start(&self, command: Command) -> Daemon {
+        self.start_with(command, None)
+    }
+
+    /// With a listener from its file descriptor store.
+    pub fn start_with(&self, mut command: Command, kept: Option<&TcpListener>) -> Daemon {
         while self.next().is_some() {}
         let address = self.0.local_addr().unwrap();
         command.env("NOTIFY_SOCKET", address.as_pathname().unwrap());
         // The shell becomes the agent, so its process ID is the agent's.
         let mut shell = Command::new("sh");
-        shell.args([
-            "-c",
-            "WATCHDOG_PID=$$ WATCHDOG_USEC=9000000 exec \"$@\"",
-            "-",
-        ]);
+        let mut script = "WATCHDOG_PID=$$ WATCHDOG_USEC=9000000 exec \"$@\"".to_owned();
+        if let Some(listener) = kept {
+            shell.stdin(OwnedFd::from(listener.try_clone().unwrap()));
+            script = format!("LISTEN_PID=$$ LISTEN_FDS=1 {script} 3<&0 </dev/null");
+        }
+        shell.args(["-c", &script, "-"]);
         shell.arg(command.get_program()).args(command.get_args());
         for (name, value) in command.get_envs() {
             match value {

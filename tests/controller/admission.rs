@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
+use crate::harness::chart::ACCOUNT;
 use crate::harness::fake_node::FakeNode;
 use crate::harness::http::{Client, Reply};
 use crate::harness::wait::eventually;
@@ -58,8 +59,8 @@ fn fail_cache(node: &FakeNode) {
 }
 
 #[test]
-fn a_duration_is_refused_exactly_when_the_programs_cannot_read_it() {
-    let chosen = "30s,30m1h,1.5h,.5h,1.h,+5s,500ms,1µs,1μs,1us,0,-0,+0,0s,-5s,0.1ns,,1d,1w,1M,1h 30m, 30s,\
+fn a_duration_is_refused_exactly_when_it_is_negative_or_the_programs_cannot_read_it() {
+    let chosen = "off,Off,30s,30m1h,1.5h,.5h,1.h,+5s,500ms,1µs,1μs,1us,0,-0,+0,0s,-5s,0.1ns,,1d,1w,1M,1h 30m, 30s,\
         30s\n,5min,30,00,0.0,1H,true,-,.s,h,1..s,1h-5m,1h0,--1s,٣s,2562047h,2562048h,2562047h48m,\
         9223372036854775807ns,9223372036854775808ns,-9223372036854775808ns,-9223372036854775809ns,\
         99999999999999999999ns,0000000000000000000001s,1.0000000000000000000001s";
@@ -75,7 +76,8 @@ fn a_duration_is_refused_exactly_when_the_programs_cannot_read_it() {
 
     let mut verdicts = [0, 0];
     for text in chosen.split(',').map(String::from).chain(mixed) {
-        let readable = policy::autonomy(|key| (key == DURATION).then_some(&text), None).is_ok();
+        let readable = policy::autonomy(|key| (key == DURATION).then_some(&text), None).is_ok()
+            && !text.starts_with('-');
         let reply = plane().admin.post(DRY_RUN, &annotated(DURATION, &text));
         assert_eq!(
             reply.status,
@@ -91,7 +93,11 @@ fn a_duration_is_refused_exactly_when_the_programs_cannot_read_it() {
 #[test]
 fn a_refusal_says_what_to_write_instead() {
     let node = plane().node(&unique("typo"));
-    for (text, advice) in [("1d", "a day as 24h"), ("9999999h", "for ever as 0")] {
+    for (text, advice) in [
+        ("1d", "a day as 24h"),
+        ("9999999h", "for ever as 0"),
+        ("-1h", "is negative"),
+    ] {
         let status = annotate(&plane().admin, &node, DURATION, Some(text)).refused(422);
         assert!(
             status["message"].as_str().unwrap().contains(advice),
@@ -103,9 +109,9 @@ fn a_refusal_says_what_to_write_instead() {
 #[test]
 fn a_bad_duration_that_is_already_there_blocks_nothing_but_another() {
     let (admin, node) = (&plane().admin, plane().node(&unique("legacy")));
-    for bad in ["9999999h", "1d"] {
+    for bad in ["-1h", "9999999h", "1d"] {
         annotate(&kubelet(&node), &node, DURATION, Some(bad)).ok();
-        node.label("rack", Some(bad));
+        node.label("rack", Some(bad.trim_start_matches('-')));
     }
     fail_cache(&node);
     node.patch(&json!({"spec": {"unschedulable": true}}));
@@ -172,8 +178,41 @@ fn a_deprecated_annotation_draws_a_warning_only_when_it_is_written() {
 }
 
 #[test]
+fn a_request_in_a_label_draws_a_warning() {
+    let node = plane().node(&unique("labelled"));
+    let reply = plane().admin.patch(
+        &node.path,
+        &json!({"metadata": {"labels": {DURATION: "1h"}}}),
+    );
+    assert!(warning(&reply.expect(200)).contains("use kubectl annotate"));
+}
+
+#[test]
+fn the_controller_may_neither_make_nor_delete_an_ordinary_pod() {
+    let (controller, node) = (
+        plane().admin.with("impersonate-user", ACCOUNT),
+        plane().node(&unique("guarded")),
+    );
+    let pod = node.pod(&node.name);
+    let other = json!({"metadata": {"name": "other"}, "spec": pod.get()["spec"]});
+    eventually("both are refused", || {
+        let replies = [
+            controller.delete(&format!("{}?dryRun=All", pod.path)),
+            controller.post("/api/v1/namespaces/default/pods?dryRun=All", &other),
+        ];
+        replies
+            .iter()
+            .all(|reply| reply.status == 403 && reply.text().contains("holdfast-controller may"))
+    });
+}
+
+#[test]
 fn the_policies_pass_kubernetes_type_check() {
-    for name in ["holdfast-autonomy", "holdfast-deprecations"] {
+    for name in [
+        "holdfast-autonomy",
+        "holdfast-deprecations",
+        "holdfast-controller",
+    ] {
         let path =
             format!("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/{name}");
         let check = || plane().admin.get(&path).ok()["status"]["typeChecking"].take();

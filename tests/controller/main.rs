@@ -7,15 +7,17 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 // The chart's admission policy must read durations exactly as this does.
-#[allow(dead_code)]
-#[path = "../../src/policy.rs"]
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/policy/mod.rs"]
 mod policy;
 
 mod plane;
 
 mod admission;
 mod chart;
+mod dashboard;
 mod dead_box;
 mod lifecycle;
 mod protection;
+mod rollout;
 mod stock;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -18,6 +18,15 @@ pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/helm/hol
 pub const NAMESPACE: &str = "holdfast-system";
 /// The controller, as the API server knows it.
 pub const ACCOUNT: &str = "system:serviceaccount:holdfast-system:holdfast-controller";
+
+/// The last release's.
+pub fn released_chart() -> PathBuf {
+    let source = output(&mut Command::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/released"
+    )));
+    Path::new(source.trim()).join("packaging/helm/holdfast")
+}
 
 pub struct Release {
     pub admin: Client,
@@ -56,17 +65,14 @@ impl Release {
 
     /// Installs or upgrades it, with values such as `requireGrant=true`.
     pub fn install(&self, values: &[&str]) {
-        output(
-            self.helm()
-                .args([
-                    "upgrade",
-                    "--install",
-                    "--create-namespace",
-                    "holdfast",
-                    CHART,
-                ])
-                .args(values.iter().flat_map(|value| ["--set", value])),
-        );
+        self.install_from(CHART.as_ref(), values);
+    }
+
+    pub fn install_from(&self, chart: &Path, values: &[&str]) {
+        let mut helm = self.helm();
+        helm.args(["upgrade", "--install", "--create-namespace", "holdfast"])
+            .arg(chart);
+        output(helm.args(values.iter().flat_map(|value| ["--set", value])));
     }
 
     /// A kubeconfig with a token of the chart's service account.

@@ -15,7 +15,7 @@ use super::wait::eventually;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-fn renew_time() -> Value {
+pub fn renew_time() -> Value {
     json!(humantime::format_rfc3339_micros(SystemTime::now()).to_string())
 }
 

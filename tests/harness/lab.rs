@@ -34,7 +34,7 @@ pub const ON_CGROUP_V1: [&str; 7] = [
     r#"umount --all --lazy --types cgroup2 && exec "$@""#,
     "sh",
 ];
-const SERVE_PORT: u16 = 10267;
+pub const SERVE_PORT: u16 = 10267;
 
 /// Labs take turns at what is heavy or timed, so that one's start is not on another's stopwatch.
 pub fn turn() -> MutexGuard<'static, ()> {

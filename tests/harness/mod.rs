@@ -13,6 +13,7 @@ pub mod controller;
 pub mod disk;
 pub mod fake_node;
 pub mod fake_pod;
+pub mod fleet;
 pub mod http;
 pub mod lab;
 pub mod link;

@@ -16,6 +16,7 @@ mod commands;
 mod csi;
 mod csi_driver;
 mod device_plugin;
+mod fleet;
 mod grpc;
 mod identity;
 mod installed;

@@ -27,6 +27,7 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     lab.apply("node/manifests/earlier.yaml");
     let audited = install_beside_a_running_pod(&mut lab);
     lab.apply("node/manifests/once.yaml");
+    add_dns(&lab);
     start_shop(&lab);
     lab.await_condition("pod/once", "Ready", "True");
     assert_the_first_certificate_is_enough(&lab);
@@ -105,7 +106,9 @@ fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
         let log = format!("logs -n kube-system ds/kube-proxy --pod-running-timeout={PATIENCE:?}");
         let mut logs = lab.command(&["kubectl"]);
         let log = logs.args(log.split(' ')).output().unwrap().stdout;
-        String::from_utf8_lossy(&log).contains(r#"synced" controller="endpoint slice config"#)
+        String::from_utf8_lossy(&log)
+            .lines()
+            .any(|line| line.contains("synced") && line.contains("endpoint slice config"))
     });
     throughout(Duration::from_secs(2), "it still does", || {
         earlier_reaches(lab).is_ok()
@@ -126,16 +129,25 @@ fn install_beside_a_running_pod(lab: &mut Lab) -> usize {
     audited
 }
 
-/// The node's own DNS, and a client and a server that have both used the API.
+pub const DNS_VALUES: [&str; 4] = [
+    "replicas=0",
+    "dns.enabled=true",
+    "dns.image=localhost/coredns:lab",
+    "dns.upstream=10.77.0.1",
+];
+
+/// The node's own DNS. No controller runs here, so this makes the DaemonSet as that would.
+pub fn add_dns(lab: &Lab) {
+    lab.inside("cloud", || lab.release().install(&DNS_VALUES));
+    let manifest = lab
+        .kubectl(r"-n kube-system get configmap holdfast-dns -o jsonpath={.data.daemonset\.json}");
+    let mut set: Value = serde_json::from_str(&manifest).unwrap();
+    set["metadata"]["namespace"] = "kube-system".into();
+    lab.create(&[set]);
+}
+
+/// A client and a server that have both used the API and the node's own DNS.
 pub fn start_shop(lab: &Lab) {
-    lab.inside("cloud", || {
-        lab.release().install(&[
-            "replicas=0",
-            "dns.enabled=true",
-            "dns.image=localhost/coredns:lab",
-            "dns.upstream=10.77.0.1",
-        ]);
-    });
     lab.apply("node/manifests/shop.yaml");
     eventually("the Service answers", || service_answers(lab));
     assert_eq!(lab.exec("client", ENDPOINT).unwrap(), POD_LISTENER);

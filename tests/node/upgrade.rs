@@ -11,12 +11,13 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::harness::agent::{BINARY, authority_in};
+use crate::harness::chart::released_chart;
 use crate::harness::lab::{AGENT_URL, Lab, turn};
 use crate::harness::process::{Daemon, output};
 use crate::harness::scratch;
 use crate::harness::wait::eventually;
 use crate::services::{
-    assert_clients_keep_to_their_own, await_services, install_cluster_parts, start_shop,
+    DNS_VALUES, assert_clients_keep_to_their_own, await_services, install_cluster_parts, start_shop,
 };
 
 const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
@@ -42,6 +43,15 @@ fn pods_services_and_dns_come_back_after_an_upgrade_and_a_rollback_in_mid_outage
     node.lab.await_condition("node/edge-1", "Ready", "True");
     install_cluster_parts(&node.lab);
     node.lab.apply("node/manifests/cluster-dns.yaml");
+    // As the release's own manual has it.
+    node.lab.inside("cloud", || {
+        node.lab
+            .release()
+            .install_from(&released_chart(), &DNS_VALUES)
+    });
+    node.lab.kubectl(
+        "-n kube-system annotate service kube-dns openyurt.io/topologyKeys=kubernetes.io/hostname",
+    );
     start_shop(&node.lab);
     let authority = authority_in(&node.state());
 

@@ -14,14 +14,11 @@ use crate::api::body::{self, Body};
 use crate::api::object::items;
 use crate::api::path::{Path, Resource};
 use crate::api::{JSON, STRATEGIC_PATCH};
+use crate::policy::{IMAGE_READY, NEEDS_UPGRADE, REVISION_PREFIX};
 use crate::telemetry::text::timestamp;
 use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 
-const NEEDS_UPGRADE: &str = "PodNeedUpgrade";
 const STATIC_POD_HASH: &str = "openyurt.io/static-pod-hash";
-const IMAGE_READY: &str = "PodImageReady";
-/// Comes before the revision's hash in both conditions' messages.
-const REVISION: &str = "controllerrevision: ";
 
 enum Action {
     Upgrade,
@@ -167,7 +164,7 @@ impl Ota {
         })?;
         let mut wanted = json!({
             "type": IMAGE_READY, "status": "False", "reason": null,
-            "message": format!("{REVISION}{}", revision(condition(pod, NEEDS_UPGRADE))),
+            "message": format!("{REVISION_PREFIX}{}", revision(condition(pod, NEEDS_UPGRADE))),
         });
         if condition(pod, IMAGE_READY)["status"] != "False" {
             wanted["lastTransitionTime"] = timestamp(SystemTime::now()).into();
@@ -209,7 +206,7 @@ fn condition<'a>(pod: &'a Value, kind: &str) -> &'a Value {
 
 fn revision(condition: &Value) -> &str {
     let message = word(&condition["message"]);
-    message.strip_prefix(REVISION).unwrap_or(message)
+    message.strip_prefix(REVISION_PREFIX).unwrap_or(message)
 }
 
 fn check_upgradable(pod: &Value, key: &str, node: &str) -> Result<(), String> {

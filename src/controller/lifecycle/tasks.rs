@@ -20,6 +20,7 @@ use crate::controller::Context;
 use crate::controller::api::{Api, Patch};
 use crate::controller::events::Severity::{Normal, Warning};
 use crate::controller::node::{Node, Truth};
+use crate::controller::pod::Pod;
 use crate::controller::standing::holds;
 
 /// Requests in flight, for each loop.
@@ -151,16 +152,19 @@ impl Tasks {
         loop {
             sleep(POD_ROUND).await;
             let nodes = self.context.cache.nodes();
-            let lost = nodes.iter().filter(|node| self.must_mark(node));
+            let lost = nodes
+                .iter()
+                .filter(|node| self.monitor.lock().has_lost_pods(node));
             stream::iter(lost)
                 .for_each_concurrent(WRITERS, |node| self.mark_pods_on(&node.name))
                 .await;
         }
     }
 
-    fn must_mark(&self, node: &Node) -> bool {
+    fn must_mark(&self, pod: &Pod, node: &Node) -> bool {
         self.monitor.lock().has_lost_pods(node)
             && !holds(
+                pod,
                 node,
                 self.context.require_grant,
                 Timestamp::now() - HOLD_SLACK,
@@ -174,8 +178,11 @@ impl Tasks {
                 continue;
             };
             // A round over thousands of pods lasts long enough for a node to return.
-            if !cache.node(name).is_some_and(|node| self.must_mark(&node)) {
-                return;
+            if !cache
+                .node(name)
+                .is_some_and(|node| self.must_mark(&pod, &node))
+            {
+                continue;
             }
             let (context, marking) = (self.context.clone(), self.marking.clone());
             if marking.lock().len() >= MAX_MARKING || !marking.lock().insert(pod.uid.clone()) {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::controller::history::{OUTAGE, TAINTED_SINCE};
 use crate::controller::node::{Node, Truth};
-use crate::policy::{self, Autonomy, GRANT};
+use crate::policy::{self, Autonomy, GRANT, POLICY_DURATION};
 
 /// How far a node's pods are from what they should be.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,6 +23,13 @@ pub fn is_being_withdrawn(node: &Node) -> bool {
     !is_requested(node) && node.label(GRANT).is_some()
 }
 
+pub fn has_marked_node(node: &Node) -> bool {
+    node.label(GRANT).is_some()
+        || [POLICY_DURATION, OUTAGE, TAINTED_SINCE]
+            .iter()
+            .any(|key| node.annotation(key).is_some())
+}
+
 /// A merge patch, unless the marks are right.
 pub fn patch(node: &Node, pods: Pods) -> Option<Value> {
     let requested = is_requested(node);
@@ -37,13 +44,14 @@ pub fn patch(node: &Node, pods: Pods) -> Option<Value> {
     let tainted = (node.history.outage.as_ref().filter(|_| requested))
         .and_then(|outage| Some(outage.tainted?.to_string()));
     let right = node.label(GRANT) == grant
+        && node.annotation(POLICY_DURATION) == node.policy.as_deref()
         && node.annotation(OUTAGE) == outage.as_deref()
         && node.annotation(TAINTED_SINCE) == tainted.as_deref();
     (!right).then(|| {
         json!({"metadata": {
             "resourceVersion": node.resource_version,
             "labels": {GRANT: grant},
-            "annotations": {OUTAGE: outage, TAINTED_SINCE: tainted},
+            "annotations": {POLICY_DURATION: node.policy, OUTAGE: outage, TAINTED_SINCE: tainted},
         }})
     })
 }

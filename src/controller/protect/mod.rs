@@ -17,6 +17,9 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
+pub use marks::has_marked_node;
+pub use tolerations::has_changed_pod;
+
 use super::Context;
 use super::cache::Change;
 use queue::WorkQueue;

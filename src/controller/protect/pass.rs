@@ -14,11 +14,12 @@ use super::readiness::{Turn, released_at, turn};
 use super::tolerations::{Step, Terms};
 use super::writes::{Write, WriteError};
 use crate::controller::events::Severity;
+use crate::controller::history::History;
 use crate::controller::node::Node;
 use crate::controller::pod::Pod;
-use crate::controller::standing::{Standing, after, standing};
+use crate::controller::standing::{Standing, after, granted, granted_to, standing, standing_with};
 use crate::controller::{Context, verdict};
-use crate::policy::REASON_AGENT_GONE;
+use crate::policy::{Autonomy, POD_DURATION, REASON_AGENT_GONE};
 
 /// How long the evictor is given to notice that a pod's seconds were cleared.
 const CANCELLATION: Duration = Duration::from_secs(3);
@@ -85,7 +86,7 @@ pub fn pass(context: &Context, name: &str, memory: &mut Memory) -> Findings {
     if turned || !marks::is_being_withdrawn(&pass.node) {
         pass.marks(tolerating);
     }
-    pass.warn_of_troubles();
+    pass.warn_of_troubles(&pods);
     pass.memory.attempts.forget_unwanted();
     pass.findings
 }
@@ -119,7 +120,24 @@ pub fn conclude(
             debug!("pod {}/{}: {edit:?}", pod.namespace, pod.name);
             memory.cleared.remove(&pod.uid);
         }
-        (Write::Marks(_, patch), Ok(())) => debug!("node {name}: {patch}"),
+        (Write::Marks(before, patch), Ok(())) => {
+            debug!("node {name}: {patch}");
+            // The record on the Node makes it once for each outage, whoever leads.
+            if let Standing::Held { until } =
+                standing(before, context.require_grant, Timestamp::now())
+                && !History::has_recorded_silence(before)
+            {
+                let end = until.map_or("for ever".into(), |end| format!("until {end}"));
+                let message = format!("The node is silent, and its pods are held {end}");
+                announce(
+                    context,
+                    before,
+                    Severity::Normal,
+                    "AutonomyStarted",
+                    &message,
+                );
+            }
+        }
         (Write::Lapse(..), Ok(())) => {
             let message = "kubelet reports without the holdfast agent, so the node's pods would \
                            not come back after a reboot without the cloud";
@@ -138,32 +156,46 @@ pub fn conclude(
 impl Pass<'_> {
     /// Whether every pod is as it should be.
     fn readiness(&mut self, pods: &[Arc<Pod>]) -> bool {
-        let mut standing = standing(&self.node, self.context.require_grant, self.now);
-        if standing == Standing::Ordinary {
-            match released_at(&self.node) {
-                Some(end) if end <= self.now => standing = Standing::Lapsed,
-                Some(end) => self.wake_at(end),
-                None => {}
-            }
-        }
-        match standing {
-            Standing::Held { until: Some(end) } => self.wake_at(end),
-            Standing::Healthy | Standing::Ordinary => self.memory.announced = None,
-            _ => {}
-        }
-        let was_faulty = (self.node.history.outage.as_ref()).is_some_and(|o| o.was_faulty);
-        if was_faulty && matches!(standing, Standing::Held { .. }) {
-            standing = Standing::Faulty;
+        let (node, require_grant) = (self.node.clone(), self.context.require_grant);
+        let of_node = self.standing(granted(&node, require_grant));
+        if matches!(of_node, Standing::Healthy | Standing::Ordinary) {
+            self.memory.announced = None;
         }
         let mut complete = true;
         for pod in pods {
+            let standing = self.standing(granted_to(pod, &node, require_grant));
             if let Some(turn) = turn(pod, standing) {
+                let turn = if turn == Turn::HoldEnded && standing != of_node {
+                    Turn::OwnHoldEnded
+                } else {
+                    turn
+                };
                 let soon = after(self.now, SOON);
                 self.want(Write::Readiness(pod.clone(), turn), Some(soon));
                 complete = false;
             }
         }
         complete
+    }
+
+    /// For readiness. Another pass is made when it ends.
+    fn standing(&mut self, autonomy: Autonomy) -> Standing {
+        let was_faulty = (self.node.history.outage.as_ref()).is_some_and(|o| o.was_faulty);
+        let standing = standing_with(autonomy, &self.node, self.now);
+        let end = match standing {
+            Standing::Ordinary => released_at(&self.node),
+            Standing::Held { until } => until,
+            _ => None,
+        };
+        match end {
+            Some(end) if end <= self.now => return Standing::Lapsed,
+            Some(end) => self.wake_at(end),
+            None => {}
+        }
+        match standing {
+            Standing::Held { .. } if was_faulty => Standing::Faulty,
+            standing => standing,
+        }
     }
 
     /// Whether every pod is as it should be.
@@ -229,10 +261,16 @@ impl Pass<'_> {
         }
     }
 
-    fn warn_of_troubles(&mut self) {
+    fn warn_of_troubles(&mut self, pods: &[Arc<Pod>]) {
         let bad = (self.node.request().err())
             .map(|bad| format!("{bad}. Until then this node is not autonomous"));
         self.warn("InvalidAutonomyDuration", bad);
+        let is_unreadable =
+            |pod: &&Arc<Pod>| pod.annotation(POD_DURATION).is_some() && pod.request().is_none();
+        let bad = pods.iter().find(is_unreadable).map(|pod| {
+            format!("{POD_DURATION} of pod {}/{} is not a duration, and is ignored: write it like 90m, or as off", pod.namespace, pod.name)
+        });
+        self.warn("InvalidPodAutonomyDuration", bad);
         let refused = self.refusals.iter().min().map(|(pod, cause)| {
             format!(
                 "Pod {pod} cannot be updated, so it does not follow the node's autonomy: {cause}"

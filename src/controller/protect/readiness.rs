@@ -19,6 +19,8 @@ pub enum Turn {
     /// Back to Ready: the node's fault has passed, and it may fall silent before kubelet says so.
     NodeRecovered,
     HoldEnded,
+    /// Before the node's, as the pod's annotation asks.
+    OwnHoldEnded,
     NodeFaulty,
     /// What kubelet would do, if it could be told.
     GateClosed,
@@ -32,7 +34,10 @@ impl Turn {
 
     /// Whether its cause is the node's, and not one pod's.
     pub fn is_for_node(self) -> bool {
-        !matches!(self, Self::GateClosed | Self::Terminating)
+        !matches!(
+            self,
+            Self::OwnHoldEnded | Self::GateClosed | Self::Terminating
+        )
     }
 
     /// For the condition, and for the Node's event.
@@ -40,7 +45,7 @@ impl Turn {
         match self {
             Self::Restore => "AutonomyHolding",
             Self::NodeRecovered => "NodeRecovered",
-            Self::HoldEnded => "AutonomyEnded",
+            Self::HoldEnded | Self::OwnHoldEnded => "AutonomyEnded",
             Self::NodeFaulty => "NodeFaulty",
             Self::GateClosed => "ReadinessGateClosed",
             Self::Terminating => "Terminating",
@@ -52,6 +57,7 @@ impl Turn {
             Self::Restore => "The node is silent, and within its autonomy duration",
             Self::NodeRecovered => "The node reports that it is Ready again",
             Self::HoldEnded => "The node is silent, and its autonomy has ended",
+            Self::OwnHoldEnded => "The node is silent, and the pod's own autonomy has ended",
             Self::NodeFaulty => {
                 "The node reports that it is not Ready, which autonomy does not cover"
             }

@@ -330,18 +330,44 @@ fn restarts_of_the_evictor_do_not_put_eviction_off() {
 #[test]
 fn a_hold_needs_a_request_time_left_no_fault_and_any_required_grant() {
     let silent = node("30s", Truth::Unknown);
-    assert!(holds(&silent, true, at(29)) && !holds(&silent, false, at(30)));
-    assert!(holds(&node("2562047h", Truth::Unknown), false, at(1 << 30)));
-    assert!(holds(&node("30s", Truth::True), false, at(99)));
-    assert!(!holds(&node("0", Truth::False), false, at(0)));
-    assert!(!holds(&node("1d", Truth::Unknown), false, at(0)));
+    assert!(
+        holds(&Pod::default(), &silent, true, at(29))
+            && !holds(&Pod::default(), &silent, false, at(30))
+    );
+    assert!(holds(
+        &Pod::default(),
+        &node("2562047h", Truth::Unknown),
+        false,
+        at(1 << 30)
+    ));
+    assert!(holds(
+        &Pod::default(),
+        &node("30s", Truth::True),
+        false,
+        at(99)
+    ));
+    assert!(!holds(
+        &Pod::default(),
+        &node("0", Truth::False),
+        false,
+        at(0)
+    ));
+    assert!(!holds(
+        &Pod::default(),
+        &node("1d", Truth::Unknown),
+        false,
+        at(0)
+    ));
     let mut failed = silent;
     failed.conditions.push(Condition {
         r#type: policy::CONDITION.into(),
         reason: policy::REASON_CACHE_FAILED.into(),
         ..Condition::default()
     });
-    assert!(holds(&failed, false, at(0)) && !holds(&failed, true, at(0)));
+    assert!(
+        holds(&Pod::default(), &failed, false, at(0))
+            && !holds(&Pod::default(), &failed, true, at(0))
+    );
 }
 
 /// Every second exactly, which the same check against a real control plane cannot be.

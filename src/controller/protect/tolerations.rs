@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::controller::node::{NOT_READY, Node, Truth, UNREACHABLE};
 use crate::controller::pod::{Effect, Pod};
-use crate::controller::standing::{after, granted};
+use crate::controller::standing::{after, granted_to};
 use crate::policy::Autonomy;
 
 /// The pod's own seconds, as JSON: for each key, those of its NoExecute entries in order.
@@ -97,7 +97,7 @@ impl<'a> Terms<'a> {
             pod,
             autonomy: match pod.pinned {
                 true => Autonomy::No,
-                false => granted(node, require_grant),
+                false => granted_to(pod, node, require_grant),
             },
             entries: entries(pod),
         };
@@ -111,13 +111,16 @@ impl<'a> Terms<'a> {
         let outage = node.history.outage.as_ref();
         let (faulty, reports) = (node.is_faulty(), node.ready() == Some(Truth::False));
         let used = pod.toleration_of(if reports { NOT_READY } else { UNREACHABLE }, "");
-        let own = (self.entries.iter().find(|entry| Some(entry.index) == used)).and_then(|e| e.own);
-        let deadline = outage.zip(own).and_then(|(outage, own)| {
-            let own_end = |since: Timestamp| end(since.max(pod.created), own);
-            match self.autonomy {
+        let (autonomy, has_chosen) = (self.autonomy, pod.request().is_some());
+        // Seconds of the author's own are kept, unless the pod's annotation outranks them.
+        let own_choice = |own: Seconds| !has_chosen && own.is_none_or(|own| own > DEFAULT_SECONDS);
+        let used = self.entries.iter().find(|entry| Some(entry.index) == used);
+        let deadline = outage.zip(used).and_then(|(outage, &Entry { own, .. })| {
+            let own_end = |since: Timestamp| end(since.max(pod.created), own?);
+            match autonomy {
                 // From the fault, not from a silence before it: each boot begins as not Ready.
                 _ if faulty => own_end(outage.tainted_as_faulty?),
-                Autonomy::For(duration) if own > DEFAULT_SECONDS => {
+                Autonomy::For(duration) if own_choice(own) => {
                     Some(end(outage.tainted?, seconds(duration))?.max(own_end(outage.tainted?)?))
                 }
                 Autonomy::For(duration) => end(outage.tainted?, seconds(duration)),
@@ -126,16 +129,16 @@ impl<'a> Terms<'a> {
         });
         for entry in self.entries.iter_mut().filter(|e| e.is_for_outage()) {
             entry.in_use = outage.is_some() || node.outage_taints().next().is_some();
-            entry.outage_deadline = entry.own.and(deadline);
-            entry.whole = entry.own.and_then(|own| match self.autonomy {
-                _ if faulty => Some(own),
-                Autonomy::No => Some(own),
-                Autonomy::For(duration) if own > DEFAULT_SECONDS => {
-                    Some(own.max(seconds(duration)))
+            entry.whole = match autonomy {
+                _ if faulty => entry.own,
+                Autonomy::No => entry.own,
+                Autonomy::For(duration) if own_choice(entry.own) => {
+                    entry.own.map(|own| own.max(seconds(duration)))
                 }
                 Autonomy::For(duration) => Some(seconds(duration)),
                 Autonomy::Forever => None,
-            });
+            };
+            entry.outage_deadline = entry.whole.and(deadline);
         }
     }
 
@@ -257,6 +260,14 @@ impl<'a> Terms<'a> {
             annotations,
         })
     }
+}
+
+/// Whether it has yet to get its own seconds back.
+pub fn has_changed_pod(pod: &Pod) -> bool {
+    !pod.terminating
+        && [ORIGINALS, EVICT_AT]
+            .iter()
+            .any(|key| pod.annotation(key).is_some())
 }
 
 /// Each as if no taint were near.

@@ -50,8 +50,15 @@ struct Update {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Reviewed {
+    metadata: Metadata,
     spec: Spec,
     status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    uid: Box<str>,
 }
 
 #[derive(Default, Deserialize)]
@@ -97,7 +104,7 @@ impl Reviewer {
         let mut response = json!({"uid": update.uid, "allowed": true});
         let mut verdict = "passed";
         if let Some(patch) = undo(&update)
-            && self.is_held(&update.old_object.spec.node_name)
+            && self.is_held(&update.old_object)
         {
             response["patchType"] = json!("JSONPatch");
             response["patch"] = json!(BASE64_STANDARD.encode(patch.to_string()));
@@ -114,9 +121,15 @@ impl Reviewer {
 
     /// A node that looks Ready is held too. Its marks may outrun our watch, or come after it has
     /// returned: the node controller goes through its pods one by one.
-    fn is_held(&self, name: &str) -> bool {
-        (self.context.cache.node(name))
-            .is_some_and(|node| holds(&node, self.context.require_grant, Timestamp::now()))
+    fn is_held(&self, pod: &Reviewed) -> bool {
+        let (cache, name) = (&self.context.cache, &pod.spec.node_name);
+        let known = cache
+            .pods_on(name)
+            .into_iter()
+            .find(|it| it.uid == pod.metadata.uid);
+        let pod = known.unwrap_or_default();
+        (cache.node(name))
+            .is_some_and(|node| holds(&pod, &node, self.context.require_grant, Timestamp::now()))
     }
 }
 

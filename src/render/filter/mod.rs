@@ -67,6 +67,7 @@ pub struct Facts {
     pub always_ready: CowMap<()>,
     /// Empty but for an outage and its aftermath.
     pub backends: Backends,
+    pub local_endpoints: Backends,
 }
 
 impl Facts {

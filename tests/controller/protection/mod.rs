@@ -6,6 +6,7 @@ mod eviction;
 mod histories;
 mod obstacles;
 mod outage;
+mod policies;
 mod readiness;
 mod replicas;
 mod requests;

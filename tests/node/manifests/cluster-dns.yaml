@@ -1,10 +1,9 @@
-# kubeadm's DNS Service, kept on the node, with a server in the cloud that must get no queries.
+# kubeadm's DNS Service, with a server in the cloud that must get no queries.
 apiVersion: v1
 kind: Service
 metadata:
   name: kube-dns
   namespace: kube-system
-  annotations: {openyurt.io/topologyKeys: kubernetes.io/hostname}
 spec:
   clusterIP: 10.96.0.10
   selector: {k8s-app: kube-dns}

@@ -155,13 +155,16 @@ impl Case {
             _ => {}
         }
         let labels = json!({"case": name});
-        let (version, spec) = match self.kind {
+        let (version, mut spec) = match self.kind {
             "Pod" => ("v1", spec),
             _ => (
                 "apps/v1",
                 json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}}),
             ),
         };
+        if self.kind == "StatefulSet" {
+            spec["serviceName"] = name.as_str().into();
+        }
         objects.push(json!({"apiVersion": version, "kind": self.kind, "metadata": {"name": name, "labels": labels}, "spec": spec}));
         lab.write_on_node(&format!("data/{name}/file"), "");
         lab.kubectl(&format!(

@@ -2,7 +2,7 @@
 //! [`catalogue`], is asked, and reboots without the cloud.
 
 mod catalogue;
-mod registry;
+pub mod registry;
 
 use std::collections::BTreeSet;
 use std::fs;

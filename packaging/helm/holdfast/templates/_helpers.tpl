@@ -9,6 +9,9 @@ app.kubernetes.io/name: holdfast-controller
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with .Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "holdfast.clusterMetadata" -}}
@@ -38,4 +41,20 @@ labels:
   app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
   app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+  {{- with $root.Values.commonLabels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{/* The name of the cluster's DNS Service. `helm template` can look nothing up. */}}
+{{- define "holdfast.dnsService" -}}
+{{- $name := "kube-dns" -}}
+{{- range (lookup "v1" "Service" .Values.dns.namespace "").items -}}
+  {{- $selects := eq (toJson (merge dict (.spec.selector | default dict) $.Values.dns.podLabels)) (toJson $.Values.dns.podLabels) -}}
+  {{- if and .spec.selector $selects (ne (.spec.clusterIP | default "None") "None") -}}
+    {{- $service := .metadata.name -}}
+    {{- range .spec.ports }}{{ if eq (int .port) 53 }}{{ $name = $service }}{{ end }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{ .Values.dns.service | default $name }}
 {{- end }}

@@ -1,4 +1,13 @@
 {{- if .Values.dns.enabled }}
+{{- $name := include "holdfast.dnsService" . }}
+{{- $service := lookup "v1" "Service" .Values.dns.namespace $name }}
+{{- $kubectl := printf "kubectl -n %s" .Values.dns.namespace }}
+{{- if eq (dig "spec" "internalTrafficPolicy" "" $service) "Local" }}
+{{- fail (printf `Service %s keeps queries on the node, and would be left with no server there. Upgrade the agents, and then run: %s patch service %s -p '{"spec": {"internalTrafficPolicy": "Cluster"}}'` $name $kubectl $name) }}
+{{- end }}
+{{- if dig "metadata" "annotations" "openyurt.io/topologyKeys" "" $service }}
+{{- fail (printf "Service %s keeps queries on the node, and would be left with no server there. Upgrade the agents, and then run: %s annotate service %s openyurt.io/topologyKeys-" $name $kubectl $name) }}
+{{- end }}
 {{- $metadata := include "holdfast.named" (list . "holdfast-dns") }}
 {{- $namespace := quote .Values.dns.namespace -}}
 apiVersion: v1
@@ -50,103 +59,40 @@ data:
             fallthrough in-addr.arpa ip6.arpa
         }
         prometheus :9153
-        forward . {{ .Values.dns.upstream }}
+        forward . {{ join " " .Values.dns.upstream }}
         cache 30
         loop
         reload
         loadbalance
     }
+  daemonset.json: {{ include "holdfast.dnsDaemonSet" . | fromYaml | toJson | quote }}
 ---
-apiVersion: apps/v1
-kind: DaemonSet
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
 metadata:
   namespace: {{ $namespace }}
   {{- $metadata | nindent 2 }}
-spec:
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: holdfast-dns
-  # A node has no other server, so the new one starts before the old one stops.
-  updateStrategy:
-    rollingUpdate:
-      maxSurge: 10%
-      maxUnavailable: 0
-  template:
-    metadata:
-      labels:
-        app.kubernetes.io/name: holdfast-dns
-        {{- with .Values.dns.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-    spec:
-      serviceAccountName: holdfast-dns
-      enableServiceLinks: false
-      dnsPolicy: Default
-      priorityClassName: system-node-critical
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.dns.nodeSelector }}
-      nodeSelector:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      # Wherever a pod may run, and however long the node is silent.
-      tolerations:
-        - operator: Exists
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
-        sysctls:
-          - name: net.ipv4.ip_unprivileged_port_start
-            value: "53"
-      containers:
-        - name: coredns
-          image: {{ quote .Values.dns.image }}
-          # No registry answers during an outage.
-          imagePullPolicy: IfNotPresent
-          args: [-conf, /etc/coredns/Corefile]
-          ports:
-            - name: dns
-              containerPort: 53
-              protocol: UDP
-            - name: dns-tcp
-              containerPort: 53
-            - name: metrics
-              containerPort: 9153
-          livenessProbe:
-            httpGet:
-              path: /health
-              port: 8080
-            initialDelaySeconds: 60
-            timeoutSeconds: 5
-            failureThreshold: 5
-          # After a reboot the node has no DNS until this passes.
-          readinessProbe:
-            httpGet:
-              path: /ready
-              port: 8181
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: 10
-          resources:
-            {{- toYaml .Values.dns.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              # The stock image's program carries this as a file capability.
-              add: [NET_BIND_SERVICE]
-              drop: [ALL]
-          volumeMounts:
-            - name: config
-              mountPath: /etc/coredns
-              readOnly: true
-      volumes:
-        - name: config
-          configMap:
-            name: holdfast-dns
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [holdfast-dns]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [create]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [holdfast-dns]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: {{ $namespace }}
+  {{- $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: holdfast-dns
+{{ include "holdfast.subjects" . }}
 {{- end }}

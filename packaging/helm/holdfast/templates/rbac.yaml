@@ -13,7 +13,18 @@ rules:
     verbs: [get, list, watch, patch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    # The admission policy holdfast-controller narrows the last two to what a rollout needs.
+    verbs: [list, watch, patch, create, delete]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [list]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [yurt-manager, cloud-yurt-manager]
+    verbs: [list]
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
     verbs: [patch]
@@ -52,6 +63,15 @@ rules:
     resources: [secrets]
     resourceNames: [holdfast-controller-webhook]
     verbs: [get, patch]
+  # To stop itself at `helm uninstall`.
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [holdfast-controller]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [deployments/scale]
+    resourceNames: [holdfast-controller]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

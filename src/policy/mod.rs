@@ -1,9 +1,18 @@
 //! What a Node's annotations ask for, and the names that the agent and the controller share. Pure.
 
+mod labels;
+
 use std::time::Duration;
 
-/// How long the node may be silent, in Go's grammar. Zero or less is for ever.
+pub use labels::{LabelSelector, label_key};
+
+/// How long the node may be silent, in Go's grammar, or [`OFF`]. Zero or less is for ever.
 pub const DURATION: &str = "node.openyurt.io/autonomy-duration";
+/// The same, as the controller writes it for a policy. The Node's own outranks it.
+pub const POLICY_DURATION: &str = "holdfast/policy-duration";
+/// The same on a pod, which may only ask for less.
+pub const POD_DURATION: &str = "holdfast/autonomy-duration";
+pub const OFF: &str = "off";
 /// Either, set to `true`, means for ever and beats a duration.
 pub const DEPRECATED: [&str; 2] = ["node.beta.openyurt.io/autonomy", "apps.openyurt.io/binding"];
 /// A node with this label set to `false` is never autonomous.
@@ -35,7 +44,18 @@ pub const CHECK_FAIL: &str = "fail";
 /// and `key`; absent if there are none. It never holds a value, which may be a token.
 pub const CONFIG_MISTAKES: &str = "holdfast/config-mistakes";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// On a pod: a Service of its namespace, whose only endpoint it is on its own node.
+pub const LOCAL_ENDPOINT_FOR: &str = "holdfast/local-endpoint-for";
+
+/// The label of a pod that only pulls the images of a DaemonSet's revision.
+pub const PULL_FOR: &str = "holdfast/pull-for";
+/// A pod's conditions in an OTA upgrade, and what comes before the revision in their messages.
+pub const NEEDS_UPGRADE: &str = "PodNeedUpgrade";
+pub const IMAGE_READY: &str = "PodImageReady";
+pub const REVISION_PREFIX: &str = "controllerrevision: ";
+
+/// From the least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Autonomy {
     #[default]
     No,
@@ -74,12 +94,31 @@ pub fn autonomy<'a>(
     if DEPRECATED.iter().any(|key| annotation(key) == Some("true")) {
         return Ok(Autonomy::Forever);
     }
-    let Some(text) = annotation(DURATION).filter(|text| !text.is_empty()) else {
-        return Ok(Autonomy::No);
-    };
-    let nanoseconds =
-        go_duration(text).ok_or_else(|| BadDuration(text.chars().take(40).collect()))?;
-    Ok(match u64::try_from(nanoseconds) {
+    let given = |key| annotation(key).filter(|text| !text.is_empty());
+    match given(DURATION).or(given(POLICY_DURATION)) {
+        Some(text) => parse(text).ok_or_else(|| BadDuration(text.chars().take(40).collect())),
+        None => Ok(Autonomy::No),
+    }
+}
+
+/// Where a Node's request comes from, even if that is for no autonomy.
+pub fn source_in(metadata: &serde_json::Value) -> Option<&'static str> {
+    let annotation = |key: &str| metadata["annotations"][key].as_str().unwrap_or_default();
+    if metadata["labels"][EDGE_WORKER] == "false" {
+        Some("label")
+    } else if !annotation(DURATION).is_empty() || DEPRECATED.map(annotation).contains(&"true") {
+        Some("annotation")
+    } else {
+        (!annotation(POLICY_DURATION).is_empty()).then_some("policy")
+    }
+}
+
+/// The value of any of the annotations for a duration.
+pub fn parse(text: &str) -> Option<Autonomy> {
+    if text == OFF {
+        return Some(Autonomy::No);
+    }
+    Some(match u64::try_from(go_duration(text)?) {
         Ok(0) | Err(_) => Autonomy::Forever,
         Ok(positive) => Autonomy::For(Duration::from_secs((positive / 1_000_000_000).max(1))),
     })
@@ -175,6 +214,21 @@ mod tests {
         ] {
             let refusal = duration(text).unwrap_err().to_string();
             assert!(refusal.contains("24h"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_nodes_own_annotation_beats_its_policy() {
+        let second = Ok(Autonomy::For(Duration::from_secs(1)));
+        for (own, expected) in [
+            ("", second),
+            ("off", Ok(Autonomy::No)),
+            ("0", Ok(Autonomy::Forever)),
+        ] {
+            assert_eq!(
+                read(&[(POLICY_DURATION, "1s"), (DURATION, own)], None),
+                expected
+            );
         }
     }
 
