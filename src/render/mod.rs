@@ -141,7 +141,7 @@ impl Renderer {
         (asked.media_types[0] == MediaType::Full).then_some(())?;
         let transform = Transform::of(reader, asked, None)?;
         let inputs = self.inputs.loaded(transform.needs()).await;
-        (transform.is_active(&inputs)).then(|| Relay::new(transform, inputs))
+        (transform.is_active(&inputs)).then(|| Relay::new(transform, inputs, self.inputs.clone()))
     }
 
     /// `None` if the rows cannot be read.

@@ -45,6 +45,7 @@ fn slices(site: &Site, service: &str) -> String {
 fn it_is_the_only_endpoint_while_it_is_ready_online_and_offline() {
     let mut site = prepare(Cluster::shared()).started();
     let _kubelet = watch_pods(&site);
+    let before_the_view = after(&site.admin.get(&slices_of(&site)).ok());
     add_service(&site, "dns", json!({"k8s-app": "dns"}));
     add_service(&site, "manual", Value::Null);
     let report = |client: &Client, site: &Site, pod: &str, address: &str, ready: &str| {
@@ -90,7 +91,12 @@ fn it_is_the_only_endpoint_while_it_is_ready_online_and_offline() {
     };
     await_endpoints(&site, "dns", &cloud);
     let path = slices(&site, "dns");
-    let mut watch = proxy.watch(&path, &after(&proxy.get(&path).ok()));
+    let mut watch = proxy.watch(&path, "resourceVersion=0");
+    assert!(
+        [watch.change(), watch.change()]
+            .iter()
+            .all(|it| it["type"] == "ADDED")
+    );
 
     for pod in ["manual", "dns"] {
         report(&site.admin, &site, pod, "10.0.0.5", "True");
@@ -99,8 +105,14 @@ fn it_is_the_only_endpoint_while_it_is_ready_online_and_offline() {
     await_endpoints(&site, "manual", &cloud);
     assert!(format!("{}{}", watch.change(), watch.change()).contains("10.0.0.5"));
 
+    // This one comes from the server, and cannot be corrected.
+    let mut forwarded = proxy.watch(&path, &before_the_view);
+    assert!(format!("{}{}", forwarded.change(), forwarded.change()).contains("10.0.0.5"));
+    report(&site.admin, &site, "dns", "10.0.0.4", "True");
+    forwarded.expect_gone();
+
     site.restart_offline();
-    await_endpoints(&site, "dns", &["10.0.0.5:5353"]);
+    await_endpoints(&site, "dns", &["10.0.0.4:5353"]);
     let kubelet = site.local.with("user-agent", "kubelet/v1.34.3");
     report(&kubelet, &site, "dns", "10.0.0.5", "False");
     await_endpoints(&site, "dns", &cloud);
