@@ -28,7 +28,7 @@ pub use inspection::HostPaths;
 pub use manager::Manager;
 pub use outage_timer::last_server_time;
 pub use outages::Outage;
-pub use status::Status;
+pub use status::{AutonomyStatus, Status};
 
 use crate::auth::Auth;
 use crate::cache::Cache;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::ask::{self, AskError};
 use super::commands::Output;
+use super::status::source;
 use crate::autonomy::{Finding, Verdict};
 use crate::compat::yurthub::import;
 use crate::config::Mistake;
@@ -14,8 +15,15 @@ const SHOWN_PODS: usize = 8;
 
 /// Returns whether the node could reboot offline. A running agent knows the `mistakes` itself.
 pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, AskError> {
+    let mut request = String::new();
     let verdict = match ask::status(root) {
-        Ok(status) => status.check,
+        Ok(status) => {
+            let requested = status.autonomy.filter(|it| it.requested);
+            request.extend(
+                requested.and_then(|it| Some(format!("\nIts autonomy is {}.\n", source(&it)?))),
+            );
+            status.check
+        }
         Err(AskError::NotRunning(_)) => Verdict::without_manager(
             format!("no agent is running with --root-dir {}", root.display()),
             "start it, or give the --root-dir that it runs with",
@@ -24,7 +32,7 @@ pub fn run(root: &Path, output: Output, mistakes: &[Mistake]) -> Result<bool, As
         .with_mistakes(mistakes),
         Err(other) => return Err(other),
     };
-    output.print(&verdict, render)?;
+    output.print(&verdict, |verdict| render(verdict) + &request)?;
     Ok(verdict.ready)
 }
 

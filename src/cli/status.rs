@@ -6,7 +6,7 @@ use super::ask::{self, AskError};
 use super::check::describe;
 use super::commands::Output;
 use super::text::{size, table};
-use crate::autonomy::{Finding, Status};
+use crate::autonomy::{AutonomyStatus, Finding, Status};
 use crate::telemetry::text::duration;
 
 /// How many entries of each list are shown, so that the whole fits on one screen.
@@ -16,6 +16,13 @@ const LENDS_BY_UID: &str = "this kernel cannot tell pods' sockets apart, so root
 
 pub fn run(root: &Path, output: Output) -> Result<(), AskError> {
     output.print(&ask::status(root)?, render)
+}
+
+pub fn source(autonomy: &AutonomyStatus) -> Option<String> {
+    Some(match autonomy.source.as_deref()? {
+        "policy" => "set by a policy of the controller's".into(),
+        source => format!("set by the Node's {source}"),
+    })
 }
 
 pub fn render(status: &Status) -> String {
@@ -71,14 +78,10 @@ pub fn render(status: &Status) -> String {
         };
         let condition = (autonomy.condition.as_ref())
             .map(|it| format!("the Node's condition is {} ({})", it.status, it.reason));
-        let source = autonomy.source.as_deref().map(|source| match source {
-            "policy" => "set by a policy of the controller's".into(),
-            source => format!("set by the Node's {source}"),
-        });
         add(
             "Autonomy",
             &request,
-            &Vec::from_iter(source.into_iter().chain(condition)),
+            &Vec::from_iter(source(autonomy).into_iter().chain(condition)),
         );
     } else if status.store.is_some() {
         let cause = "unknown, since the stored Node cannot be read";

@@ -78,6 +78,8 @@ fn a_node_with_no_request_is_warned_and_status_says_where_one_comes_from() {
             .contains("72h, all of it left")
     );
 
+    assert!(operator::text(&site, "check").1.contains("set by a policy"));
+
     // A pod that has asked for less is no sign of a missing controller.
     for (name, duration) in [("short", "5m"), ("off", "off"), ("long", "1h")] {
         add_pod(&site, name, json!({}));

@@ -331,6 +331,15 @@ impl Company<'_> {
             "{said}"
         );
         assert!(lab.kubectl("get pods client -o yaml").contains("259200"));
+        // As the manual says, this lets the release be upgraded again.
+        let status: Value =
+            serde_json::from_str(&self.helm(&["status", "holdfast", "-o=json"]).1).unwrap();
+        assert_eq!(status["info"]["status"], "uninstalling");
+        assert!(
+            self.helm(&["rollback", "holdfast", &status["version"].to_string()])
+                .0
+        );
+        self.upgrade(DNS);
 
         self.offline
             .iter()

@@ -152,13 +152,20 @@ impl Tasks {
         loop {
             sleep(POD_ROUND).await;
             let nodes = self.context.cache.nodes();
-            let lost = nodes
-                .iter()
-                .filter(|node| self.monitor.lock().has_lost_pods(node));
+            let lost = nodes.iter().filter(|node| self.may_have_to_mark(node));
             stream::iter(lost)
                 .for_each_concurrent(WRITERS, |node| self.mark_pods_on(&node.name))
                 .await;
         }
+    }
+
+    /// A held node's pods are gone through only if one has asked for less.
+    fn may_have_to_mark(&self, node: &Node) -> bool {
+        let has_lost_pods = self.monitor.lock().has_lost_pods(node);
+        has_lost_pods
+            && (self.must_mark(&Pod::default(), node)
+                || (self.context.cache.pods_on(&node.name).iter())
+                    .any(|pod| pod.request().is_some()))
     }
 
     fn must_mark(&self, pod: &Pod, node: &Node) -> bool {
@@ -174,9 +181,6 @@ impl Tasks {
     async fn mark_pods_on(&self, name: &str) {
         let cache = &self.context.cache;
         for pod in cache.pods_on(name) {
-            let Some(patch) = edits::not_ready(&pod, Timestamp::now()) else {
-                continue;
-            };
             // A round over thousands of pods lasts long enough for a node to return.
             if !cache
                 .node(name)
@@ -184,6 +188,9 @@ impl Tasks {
             {
                 continue;
             }
+            let Some(patch) = edits::not_ready(&pod, Timestamp::now()) else {
+                continue;
+            };
             let (context, marking) = (self.context.clone(), self.marking.clone());
             if marking.lock().len() >= MAX_MARKING || !marking.lock().insert(pod.uid.clone()) {
                 continue;

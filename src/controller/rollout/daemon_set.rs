@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::member::REVISION_LABEL;
 use crate::policy::PULL_FOR;
 
 pub const STRATEGY: &str = "apps.openyurt.io/update-strategy";
@@ -42,7 +43,6 @@ pub struct Metadata {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    pub template: Value,
     pub min_ready_seconds: u64,
     update_strategy: Value,
 }
@@ -52,6 +52,26 @@ pub struct Spec {
 pub struct Status {
     pub observed_generation: u64,
     pub number_unavailable: u64,
+}
+
+/// A ControllerRevision. Images are taken from here, since the DaemonSet may have changed again.
+#[derive(Deserialize)]
+pub struct Revision {
+    metadata: Value,
+    pub revision: i64,
+    data: Value,
+}
+
+impl Revision {
+    pub fn is_of(&self, set: &DaemonSet) -> bool {
+        self.metadata["ownerReferences"][0]["uid"] == set.metadata.uid
+    }
+
+    pub fn hash(&self) -> &str {
+        self.metadata["labels"][REVISION_LABEL]
+            .as_str()
+            .unwrap_or_default()
+    }
 }
 
 impl DaemonSet {
@@ -93,8 +113,9 @@ impl DaemonSet {
     }
 
     /// It is admitted under the restricted Pod Security Standard, and takes no room from other pods.
-    pub fn pull_pod(&self, node: &str, revision: &str) -> Value {
-        let (Metadata { name, uid, .. }, spec) = (&self.metadata, &self.spec.template["spec"]);
+    pub fn pull_pod(&self, node: &str, revision: &Revision) -> Value {
+        let (Metadata { name, uid, .. }, spec) =
+            (&self.metadata, &revision.data["spec"]["template"]["spec"]);
         let wanted = ["initContainers", "containers"].into_iter();
         let wanted = wanted.filter_map(|list| spec[list].as_array()).flatten();
         let containers = wanted.map(|container| {
@@ -117,7 +138,7 @@ impl DaemonSet {
         let mut pod = json!({
             "metadata": {
                 "name": format!("{}-pull-{suffix}", stem.trim_end_matches(['.', '-'])),
-                "labels": {PULL_FOR: revision},
+                "labels": {PULL_FOR: revision.hash()},
                 "ownerReferences": [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": uid}],
             },
             "spec": {

@@ -26,7 +26,7 @@ use super::pod::Pod;
 use super::reflector::{WatchEvent, list_and_watch};
 use super::standing::after;
 use crate::policy::REVISION_PREFIX;
-use daemon_set::DaemonSet;
+use daemon_set::{DaemonSet, Revision};
 use plan::Step;
 use progress::Progress;
 
@@ -139,7 +139,7 @@ async fn advance(
     let slots = progress.slots(&context.cache, set, pods);
     let steps = plan::plan(
         strategy,
-        &revision,
+        revision.hash(),
         set.max_unavailable(slots.len())?,
         &slots,
         Timestamp::now(),
@@ -171,7 +171,12 @@ async fn advance(
     }
 }
 
-async fn take(api: &Api, set: &DaemonSet, revision: &str, step: &Step) -> Result<(), api::Error> {
+async fn take(
+    api: &Api,
+    set: &DaemonSet,
+    revision: &Revision,
+    step: &Step,
+) -> Result<(), api::Error> {
     match step {
         Step::Pull { node } => {
             let pods = format!("/api/v1/namespaces/{}/pods", set.metadata.namespace);
@@ -188,7 +193,7 @@ async fn take(api: &Api, set: &DaemonSet, revision: &str, step: &Step) -> Result
         Step::Mark(pod, condition, is_true) => {
             let condition = json!({
                 "type": condition, "status": if *is_true { "True" } else { "False" },
-                "message": format!("{REVISION_PREFIX}{revision}"), "lastTransitionTime": Time(Timestamp::now()),
+                "message": format!("{REVISION_PREFIX}{}", revision.hash()), "lastTransitionTime": Time(Timestamp::now()),
             });
             let patch = json!({"metadata": {"resourceVersion": pod.resource_version}, "status": {"conditions": [condition]}});
             unless_stale(

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde_json::Value;
+
 use tokio::time::Instant;
 
-use super::daemon_set::DaemonSet;
+use super::daemon_set::{DaemonSet, Revision};
 use super::member::REVISION_LABEL;
 use super::plan::Slot;
 use crate::controller::api::{self, Api};
@@ -24,7 +24,7 @@ const WARN_AGAIN: Duration = Duration::from_secs(50 * 60);
 #[derive(Default)]
 pub struct Progress {
     /// Of a generation.
-    revision: Option<(u64, String)>,
+    revision: Option<(u64, Arc<Revision>)>,
     /// The UIDs of the pods that have been deleted, which the cache may not know yet.
     pub deleted: HashSet<Box<str>>,
     /// By UID: since when a pod has been Ready, or a pull pod alone. Nodes' own clocks may say anything.
@@ -36,12 +36,6 @@ pub struct Progress {
 #[derive(Deserialize)]
 struct Revisions {
     items: Option<Vec<Revision>>,
-}
-
-#[derive(Deserialize)]
-struct Revision {
-    metadata: Value,
-    revision: i64,
 }
 
 impl Progress {
@@ -65,12 +59,12 @@ impl Progress {
         is_news
     }
 
-    /// The hash of its newest template, once Kubernetes' own controller has recorded that.
+    /// Its newest, once Kubernetes' own controller has recorded that.
     pub async fn revision(
         &mut self,
         api: &Api,
         set: &DaemonSet,
-    ) -> Result<Option<String>, api::Error> {
+    ) -> Result<Option<Arc<Revision>>, api::Error> {
         let generation = set.metadata.generation;
         self.revision.take_if(|(of, _)| *of != generation);
         if self.revision.is_none() && set.status.observed_generation == generation {
@@ -79,15 +73,13 @@ impl Progress {
                 set.metadata.namespace
             );
             let all = api.get::<Revisions>(&path).await?.items.unwrap_or_default();
-            let own = all
-                .iter()
-                .filter(|it| it.metadata["ownerReferences"][0]["uid"] == set.metadata.uid);
-            let hash = own
-                .max_by_key(|it| it.revision)
-                .and_then(|it| it.metadata["labels"][REVISION_LABEL].as_str());
-            self.revision = hash.map(|hash| (generation, hash.into()));
+            let newest = all
+                .into_iter()
+                .filter(|it| it.is_of(set))
+                .max_by_key(|it| it.revision);
+            self.revision = newest.map(|it| (generation, Arc::new(it)));
         }
-        Ok(self.revision.clone().map(|(_, hash)| hash))
+        Ok(self.revision.clone().map(|(_, revision)| revision))
     }
 
     /// Sorts all of a DaemonSet's pods by node.

@@ -143,12 +143,13 @@ async fn open(
         Some(_) => "--dummy-if-ip and --proxy-secure-port",
         None => "--bind-proxy-address and --proxy-secure-port",
     };
+    // First, since systemd would keep the port of an attempt that failed.
+    let faces = Faces::new(&authority, settings.address, &[], signed)?;
     let listener = super::listen(settings.address, flags, false)?;
-    let address = listener.local_addr()?;
     Ok(Open {
-        faces: Faces::new(&authority, address, &[], signed)?,
+        faces,
+        address: listener.local_addr()?,
         listener,
-        address,
         authority,
     })
 }
