@@ -27,8 +27,11 @@ fn findings(list: &Value) -> Vec<String> {
 fn check_names_each_obstacle_with_its_pod_and_a_fix_and_warnings_do_not_fail_it() {
     let mut site = Site::stock();
     let name = site.name.clone();
+    annotate(&site, DURATION, Some("off"));
     eventually("only kubelet is missed", || {
-        findings(&json(&site, "check")["obstacles"]) == ["kubelet []"]
+        let verdict = json(&site, "check");
+        findings(&verdict["obstacles"]) == ["kubelet []"]
+            && findings(&verdict["warnings"]).is_empty()
     });
     let kubelet = watch_pods(&site);
     let (code, said) = text(&site, "check");

@@ -54,7 +54,14 @@ fn every_way_of_withdrawing_restores_odd_pods_exactly() {
     node.label("openyurt.io/is-edge-worker", Some("false"));
     restored();
     node.label("openyurt.io/is-edge-worker", None);
-    node.annotate(DURATION, Some("-5s"));
+    // One that is already there keeps its meaning. Only a kubelet can still write it.
+    let kubelet = node.kubelet();
+    kubelet
+        .patch(
+            &node.path,
+            &json!({"metadata": {"annotations": {DURATION: "-5s"}}}),
+        )
+        .ok();
     ruled(None);
     node.annotate(DURATION, None);
     restored();
