@@ -140,6 +140,11 @@ pub async fn reserve_huge_reply() {
     }
 }
 
+/// Whether the current request has done that already, and so keeps every other huge reply waiting.
+pub fn has_huge_reply() -> bool {
+    CURRENT.try_with(|request| request.huge.lock().is_some()) == Ok(true)
+}
+
 /// Gives back what a reply of this size does not need.
 pub fn settle_reply(bytes: usize) {
     let _ = CURRENT.try_with(|request| {

@@ -4,10 +4,11 @@ use serde_json::json;
 
 use crate::harness::cluster::Cluster;
 use crate::harness::http::{Client, query};
+use crate::harness::link::Shape;
 use crate::harness::metrics::Scrape;
 use crate::harness::objects::{after, names, noise, secret, version};
 use crate::harness::site::Site;
-use crate::harness::wait::PATIENCE;
+use crate::harness::wait::{PATIENCE, eventually};
 use crate::operator;
 use crate::services::{SERVICES, add_service, reader};
 
@@ -134,4 +135,28 @@ fn a_list_of_one_namespaces_services_does_not_download_the_clusters() {
         let cost = site.link.bytes_down() + site.link.bytes_up() - before;
         assert!(cost < 6000, "{cost} bytes");
     }
+}
+
+/// The one whose turn it is fetches again, while the next two wait for it with the identity's seats.
+#[test]
+fn huge_gets_that_a_write_has_overtaken_do_not_wait_for_each_other() {
+    let site = Site::stock();
+    let (path, value) = (site.path("configmaps/huge"), noise(1_000_000));
+    site.set("huge", &value);
+    site.grant(&site.add_account("greedy"));
+    let pod = site.agent.pod_client().bearer(&site.token("greedy"));
+    pod.get("/version").ok();
+    site.link.shape(Some(Shape::delay(300)));
+    let before = site.link.bytes_down();
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| assert!(matches!(pod.get(&path).status, 200 | 404)));
+        }
+        eventually("the replies have begun", || {
+            site.link.bytes_down() > before + 100_000
+        });
+        scope.spawn(|| pod.delete(&path).ok());
+        eventually("it is deleted", || !site.admin.answers(&path));
+        site.set("huge", &value);
+    });
 }

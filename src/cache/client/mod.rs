@@ -142,7 +142,12 @@ impl Client {
         let (window, identity) = (Window::of(&response), &caller.identity);
         let seat = async {
             priority::reserve_reply().await;
-            (self.large.take(identity).await, window.widen())
+            // A request that fetches again must not wait for a seat whose holder waits for it.
+            let seat = match priority::has_huge_reply() {
+                true => None,
+                false => Some(self.large.take(identity).await),
+            };
+            (seat, window.widen())
         };
         let mut kept = None;
         let huge_seat = async {
