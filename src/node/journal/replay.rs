@@ -191,7 +191,32 @@ impl Replayer {
                 cache::Change::of_write(&write.target, &Method::PATCH, &written.to_string().into());
             write::end(&self.cache, caller, pending, &change).await;
         }
+        self.catch_up_readers(&write, &caller.identity).await?;
         self.store(object, &written).await.ok_or(Failure::Passing)
+    }
+
+    /// Other pods have been shown the changes too, and must not fall back to older copies of their own.
+    async fn catch_up_readers(&self, write: &Write, writer: &Identity) -> Result<(), Failure> {
+        let is_reader = |it: &Identity| it != writer && it.user().is_some();
+        for reader in self.auth.identities().await.into_iter().filter(is_reader) {
+            let Some(caller) = self.auth.caller_of(&reader).await else {
+                continue;
+            };
+            let pending = write::begin(&self.cache, &caller, write, &Method::PATCH).await;
+            if !pending.wants_reply {
+                continue;
+            }
+            // In its own name, since it may have lost the right.
+            let get = Outgoing::get(&write.target.resource.path("", &self.node), JSON);
+            let reply =
+                (self.upstream.fetch(&caller.credential, get).await).or(Err(Failure::Passing))?;
+            let change = match reply.status().is_success() {
+                true => cache::Change::of_write(&write.target, &Method::PATCH, reply.body()),
+                false => cache::Change::unknown(&write.target),
+            };
+            write::end(&self.cache, &caller, pending, &change).await;
+        }
+        Ok(())
     }
 
     /// The store must have the cloud's copy before the journal lets a change go.
