@@ -25,7 +25,7 @@ function __fish_holdfast_using_subcommand
 end
 
 complete -c holdfast -n "__fish_holdfast_needs_command" -l config -d 'Any of these flags as `key = value` lines. FILE.d/*.conf is read after it' -r -F
-complete -c holdfast -n "__fish_holdfast_needs_command" -l kubeconfig -d 'The node\'s own kubeconfig, which points at the real API server' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l kubeconfig -d 'The node\'s own kubeconfig, which points at the real API server. Where the default is absent, that of k0s is used' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l context -d 'Which of the kubeconfig\'s contexts to use [default: its current one]' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l node-name -d 'This node\'s name in the cluster [default: the one in its certificate, else the host name]' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l root-dir -d 'Where the replica is kept; it must survive a reboot' -r -F
@@ -66,8 +66,8 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l discovery-token-ca-ce
 complete -c holdfast -n "__fish_holdfast_needs_command" -l discovery-token-unsafe-skip-ca-verification -d 'Whether, without that, to trust whichever server knows the token' -r -f -a "true\t''
 false\t''"
 complete -c holdfast -n "__fish_holdfast_needs_command" -l hub-cert-organizations -d 'Further groups to ask for in the agent\'s own certificate, separated by commas' -r
-complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, which has its config.yaml and its pods\' directories' -r -F
-complete -c holdfast -n "__fish_holdfast_needs_command" -l container-runtime-endpoint -d 'The container runtime\'s socket, as kubelet is given it' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l kubelet-root-dir -d 'kubelet\'s --root-dir, which has its config.yaml and its pods\' directories [default: /var/lib/kubelet, or that of k0s]' -r -F
+complete -c holdfast -n "__fish_holdfast_needs_command" -l container-runtime-endpoint -d 'The container runtime\'s socket, as kubelet is given it [default: unix:///run/containerd/containerd.sock, or that of k0s]' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l cni-conf-dir -d 'Where the container runtime finds the network plugin\'s configuration' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l pod-logs-dir -d 'kubelet\'s podLogsDir' -r -F
 complete -c holdfast -n "__fish_holdfast_needs_command" -l namespace -d 'Where the ConfigMap yurt-hub-cfg is' -r

@@ -17,6 +17,7 @@ use crate::render::{self, PodListener, Renderer};
 use crate::server::Edge;
 use crate::store::Store;
 use crate::writes::Writes;
+use crate::writes::pods::{Leases, PodWrites};
 
 pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
@@ -71,6 +72,16 @@ pub fn start(
         certificates.configuration().clone(),
         settings.paths,
     );
+    let timer = manager.clone();
+    let silence = Box::new(move || timer.longest_silence());
+    let pod_writes = PodWrites {
+        node: model.clone(),
+        cache: cache.clone(),
+        auth: auth.clone(),
+        renderer: renderer.clone(),
+        store: store.clone(),
+        leases: Leases::start(&store, upstream.clone(), model.pods.clone(), silence),
+    };
     Arc::new(Edge {
         writes: Writes::new(model.clone(), upstream.clone(), cache.clone(), auth.clone()),
         local: Arc::new(LocalApi {
@@ -81,13 +92,7 @@ pub fn start(
             pod_logs,
         }),
         manager,
-        proxy: Proxy::new(
-            upstream.clone(),
-            cache.clone(),
-            renderer.clone(),
-            auth.clone(),
-            model.clone(),
-        ),
+        proxy: Proxy::new(upstream.clone(), pod_writes),
         node: model,
         store,
         upstream,

@@ -19,7 +19,7 @@ use crate::enroll::{self, Enrolment};
 use crate::host::{clock, fd_store};
 use crate::render::PodListener;
 use crate::server::control::{Control, Host};
-use crate::server::{self, Admin, Limits, Role, Router};
+use crate::server::{self, Admin, Limits, NodeTls, Role, Router};
 use crate::store::{self, Store};
 use crate::telemetry::BoxError;
 
@@ -84,6 +84,7 @@ async fn serve(mut settings: Settings) -> Result<End, BoxError> {
         Store::node_of(&settings.store.root_dir).or(settings.enroll.node.clone().filter(|_| cached))
     });
     let has_worked = matches!(stored_node, Some(Some(_)));
+    let tls = NodeTls::new(settings.enroll.kubeconfig.clone());
     let enrolment = Enrolment::start(settings.enroll, stored_node.flatten())?;
     let certificates = enrolment.certificates.clone();
     let upstream = certificates.upstream.clone();
@@ -185,6 +186,7 @@ async fn serve(mut settings: Settings) -> Result<End, BoxError> {
         router,
         peers.clone(),
         limits.clone(),
+        Some(tls),
         stopping.subscribe(),
     ));
     tokio::spawn(server::serve(
@@ -192,6 +194,7 @@ async fn serve(mut settings: Settings) -> Result<End, BoxError> {
         Arc::new(admin),
         peers,
         limits,
+        None,
         stopping.subscribe(),
     ));
     supervision::start(proxy_address, upstream, role.clone());

@@ -52,6 +52,11 @@ impl Resource {
         self.api_version.split_once('/').unwrap_or_default().0
     }
 
+    /// Whether the API server has it of itself, or it is in a group that only Kubernetes may use.
+    pub fn is_built_in(&self) -> bool {
+        !self.group().contains('.') || self.group().ends_with(".k8s.io")
+    }
+
     /// Whether it is this resource, in any version.
     pub fn is(&self, group: &str, plural: &str) -> bool {
         self.plural == plural && self.group() == group
@@ -97,7 +102,7 @@ pub fn is_well_escaped(text: &str) -> bool {
 }
 
 /// What a resource path points at. Parts that it does not have are empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub resource: Resource,
     pub namespace: String,

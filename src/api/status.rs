@@ -97,6 +97,11 @@ pub fn already_exists(plural: &str, name: &str) -> Reply {
     about_object(code, "AlreadyExists", plural, name, "already exists")
 }
 
+pub fn conflict(plural: &str, name: &str) -> Reply {
+    let what = "has been modified; please apply your changes to the latest version and try again";
+    about_object(StatusCode::CONFLICT, "Conflict", plural, name, what)
+}
+
 pub fn expired(message: &str) -> Reply {
     failure(StatusCode::GONE, "Expired", message, None)
 }

@@ -10,6 +10,8 @@ pub struct TokenRequest {
     pub audiences: Vec<String>,
     /// `None` when the token is bound to nothing, or to another kind of object.
     pub pod: Option<BoundPod>,
+    /// The kind, name and UID of whatever it is bound to, if anything.
+    pub bound_to: Option<[String; 3]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,10 +50,13 @@ impl TokenRequest {
                 body.spec.unwrap_or_default()
             }
         };
-        let pod = spec.bound_object_ref.filter(|bound| bound.kind == "Pod");
+        let bound = spec.bound_object_ref.filter(|bound| !bound.kind.is_empty());
+        let bound_to = bound.map(|Reference { kind, name, uid }| [kind, name, uid]);
+        let pod = bound_to.clone().filter(|[kind, ..]| kind == "Pod");
         Some(TokenRequest {
             audiences: spec.audiences.unwrap_or_default(),
-            pod: pod.map(|Reference { name, uid, .. }| BoundPod { name, uid }),
+            pod: pod.map(|[_, name, uid]| BoundPod { name, uid }),
+            bound_to,
         })
     }
 }
@@ -110,6 +115,7 @@ mod tests {
                 name: "web".into(),
                 uid: "u1".into(),
             }),
+            bound_to: Some(["Pod", "web", "u1"].map(String::from)),
         });
         assert_eq!(TokenRequest::parse(JSON), expected);
         assert_eq!(TokenRequest::parse(PROTOBUF), expected);
@@ -122,7 +128,8 @@ mod tests {
             br#"{"spec": {"boundObjectRef": {"kind": "Secret", "name": "s", "uid": "u"}}}"#,
             b"k8s\0\x12\x02\x12\x00",
         ] {
-            assert_eq!(TokenRequest::parse(body), Some(TokenRequest::default()));
+            let request = TokenRequest::parse(body).unwrap();
+            assert!(request.pod.is_none() && request.audiences.is_empty());
         }
     }
 

@@ -10,7 +10,7 @@ use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, NodePods, digest, jwt};
-use crate::store::{PersistentMap, Store, Tier};
+use crate::store::{PersistentMap, Share, Store, Tier};
 use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
@@ -194,8 +194,11 @@ impl Authenticator {
 
     /// The same for a token that a pod has brought, at the expense of its user.
     pub async fn commit_for(&self, user: &str) {
-        let share = self.store.share(user);
-        join(self.local.commit_for(&share), self.all.commit_for(&share)).await;
+        self.commit_to(&self.store.share(user)).await;
+    }
+
+    pub async fn commit_to(&self, share: &Arc<Share>) {
+        join(self.local.commit_for(share), self.all.commit_for(share)).await;
     }
 
     /// Returns once a power cut would not bring it back.
@@ -211,19 +214,27 @@ impl Authenticator {
         }
     }
 
-    /// Drops the tokens of pods that have left, and any other that had expired by `now`. Returns
-    /// the users of the former.
-    pub async fn retain(&self, pods: &NodePods, now: Option<u64>) -> HashSet<String> {
+    /// Drops the tokens of pods that have left, and any other that had expired by `now` and whose
+    /// digest is not `held`. Returns the users of the former.
+    pub async fn retain(
+        &self,
+        pods: &NodePods,
+        held: &HashSet<String>,
+        now: Option<u64>,
+    ) -> HashSet<String> {
         self.local.loaded().await;
         self.all.loaded().await;
         self.recognise_local(pods);
         let mut departed = HashSet::new();
         for register in [&self.local, &self.all] {
             let mut dropped = false;
-            register.retain(|_, bearer| {
+            register.retain(|key, bearer| {
                 let stays = match &bearer.pod_uid {
                     Some(uid) if bearer.local => pods.may_hold(uid, bearer.learnt),
-                    _ => bearer.expiry.is_none_or(|expiry| !has_passed(expiry, now)),
+                    _ => {
+                        held.contains(key)
+                            || bearer.expiry.is_none_or(|expiry| !has_passed(expiry, now))
+                    }
                 };
                 if bearer.local && !stays {
                     departed.extend(bearer.identity.user().map(String::from));

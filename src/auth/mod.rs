@@ -9,6 +9,7 @@ mod provisional;
 mod review;
 mod tokens;
 mod verdicts;
+mod write_rights;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -21,15 +22,16 @@ use serde::{Deserialize, Serialize};
 pub use authenticator::token_of;
 pub use authorizer::{Access, Right, Verb};
 pub use floor::ClockFloor;
-pub use jwt::{parts as jwt_parts, pod_uid as pod_uid_in};
+pub use jwt::{expiry as expiry_of, parts as jwt_parts, pod_uid as pod_uid_in};
 pub use peers::{AllowedPeer, PeerAuthenticator};
 pub use provisional::{ProvisionalPod, is_stand_in};
 pub use review::Attributes;
 pub use tokens::Tokens;
 pub use verdicts::{Question, Verdicts};
+pub use write_rights::{Need, WriteRight, WriteRights};
 
 use crate::certs;
-use crate::store::Store;
+use crate::store::{Share, Store};
 use crate::upstream::{Credential, Upstream};
 use authenticator::Authenticator;
 use authorizer::Authorizer;
@@ -78,6 +80,14 @@ impl Caller {
     pub fn node() -> Self {
         NODE.clone()
     }
+
+    /// The pod that its token is bound to.
+    pub fn pod_uid(&self) -> Option<String> {
+        match &self.credential {
+            Credential::Caller(header) => jwt::pod_uid(token_of(header)?),
+            Credential::Node => None,
+        }
+    }
 }
 
 /// The pods of this node, by UID.
@@ -101,6 +111,7 @@ pub struct Auth {
     pub tokens: Tokens,
     pub grants: Authorizer,
     pub verdicts: Verdicts,
+    pub write_rights: WriteRights,
     pub floor: ClockFloor,
     authenticator: Authenticator,
     provisional: ProvisionalIdentities,
@@ -112,6 +123,7 @@ impl Auth {
             tokens: Tokens::start(store),
             grants: Authorizer::start(store, upstream.clone()),
             verdicts: Verdicts::start(store),
+            write_rights: WriteRights::start(store),
             floor: ClockFloor::new(upstream.clone()),
             authenticator: Authenticator::start(store, upstream, node),
             provisional: ProvisionalIdentities::start(store),
@@ -129,8 +141,8 @@ impl Auth {
         Some(self.caller(identity, authorization).await)
     }
 
-    /// Whether a token has expired by the clock's floor. That of one of this node's pods never has,
-    /// since offline it can get no other.
+    /// Whether a token has expired by the clock's floor. One that a pod of this node has, or last asked for,
+    /// never has, since offline it can get no other.
     pub async fn has_expired(&self, authorization: &HeaderValue) -> bool {
         let Some(token) = token_of(authorization) else {
             return false;
@@ -140,6 +152,7 @@ impl Auth {
         };
         if !authenticator::has_passed(expiry, self.floor.now().await)
             || self.authenticator.is_local(token).await
+            || self.tokens.holds(token).await
         {
             return false;
         }
@@ -214,7 +227,27 @@ impl Auth {
         }
     }
 
-    /// The tokens that kubelet has got for the pods of an identity's service account.
+    /// The same for a token that a pod has asked for itself, as a network plugin does for its program
+    /// on the host. A pod can ask without end, so this is at the expense of its share.
+    pub async fn record_requested(
+        &self,
+        key: &str,
+        pod_uid: &str,
+        token: String,
+        is_for_server: bool,
+        share: &Arc<Share>,
+    ) {
+        if !share.is_ample() || !self.tokens.has_room(key, pod_uid).await {
+            return;
+        }
+        if is_for_server && self.introduce(&token).await {
+            self.authenticator.commit_to(share).await;
+        }
+        self.tokens.note(key, pod_uid, token);
+        self.tokens.commit_for(share).await;
+    }
+
+    /// The tokens on record for an identity's service account.
     async fn recorded(&self, identity: &Identity) -> Vec<String> {
         let user = identity.user().unwrap_or_default();
         match (user.strip_prefix(SERVICE_ACCOUNT)).and_then(|account| account.split_once(':')) {
@@ -294,14 +327,18 @@ impl Auth {
     pub async fn retain(&self, pods: &NodePods) -> HashSet<String> {
         self.tokens.retain(pods).await;
         self.verdicts.retain(pods).await;
+        self.write_rights.retain(pods).await;
         let now = self.floor.now().await;
-        self.authenticator.retain(pods, now).await
+        self.authenticator
+            .retain(pods, &self.tokens.digests(), now)
+            .await
     }
 
     pub fn clear(&self) {
         self.tokens.clear();
         self.grants.clear();
         self.verdicts.clear();
+        self.write_rights.clear();
         self.authenticator.clear();
         self.provisional.clear();
     }

@@ -1,12 +1,17 @@
-//! The last token that the API server issued for each pod and audience.
+//! The last token that the API server issued for each pod and audience, to kubelet or to the pod itself.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::{NodePods, digest};
-use crate::store::{PersistentMap, Store, Tier};
+use crate::api::token::TokenRequest;
+use crate::store::{PersistentMap, Share, Store, Tier};
+
+/// A pod that has this many gets no more by asking itself.
+const PER_POD: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -36,6 +41,23 @@ impl Tokens {
         serde_json::json!([pod_uid, namespace, service_account, audiences]).to_string()
     }
 
+    /// Names one that the pod has asked for itself.
+    pub fn requested_key(
+        namespace: &str,
+        service_account: &str,
+        pod_uid: &str,
+        request: &TokenRequest,
+    ) -> String {
+        serde_json::json!([
+            pod_uid,
+            namespace,
+            service_account,
+            request.audiences,
+            request.bound_to
+        ])
+        .to_string()
+    }
+
     /// What kubelet asks for, given the audience in a pod's spec.
     pub fn audiences(audience: &str) -> Vec<String> {
         Vec::from_iter((!audience.is_empty()).then(|| audience.into()))
@@ -62,6 +84,19 @@ impl Tokens {
         self.0.commit().await;
     }
 
+    pub(super) async fn commit_for(&self, share: &Arc<Share>) {
+        self.0.commit_for(share).await;
+    }
+
+    pub(super) async fn has_room(&self, key: &str, pod_uid: &str) -> bool {
+        self.has(key).await || self.select(|_, it| it.pod_uid == pod_uid).await.len() < PER_POD
+    }
+
+    pub(super) fn digests(&self) -> HashSet<String> {
+        self.0
+            .read(|all| all.values().map(|it| digest(it.token.as_bytes())).collect())
+    }
+
     /// The tokens whose key and entry are `wanted`.
     async fn select(&self, wanted: impl Fn(&str, &Issued) -> bool) -> Vec<String> {
         self.0.loaded().await;
@@ -77,10 +112,13 @@ impl Tokens {
             .await
     }
 
-    /// Those that a service account's pods hold for the API server.
+    /// Those of a service account that pods hold for the API server.
     pub(super) async fn of_account(&self, namespace: &str, name: &str) -> Vec<String> {
-        self.select(|key, issued| key == Self::key(namespace, name, &issued.pod_uid, &[]))
-            .await
+        self.select(|key, Issued { pod_uid, .. }| {
+            key == Self::key(namespace, name, pod_uid, &[])
+                || key == Self::requested_key(namespace, name, pod_uid, &TokenRequest::default())
+        })
+        .await
     }
 
     pub(super) async fn has_pod(&self, pod_uid: &str) -> bool {
@@ -119,11 +157,19 @@ impl Tokens {
     }
 
     pub(super) async fn was_replayed(&self, token: &[u8]) -> bool {
+        self.any_is(token, |issued| issued.replayed).await
+    }
+
+    pub(super) async fn holds(&self, token: &[u8]) -> bool {
+        self.any_is(token, |_| true).await
+    }
+
+    async fn any_is(&self, token: &[u8], among: fn(&Issued) -> bool) -> bool {
         self.0.loaded().await;
         // Digests are compared, so that timing tells a caller nothing about another's token.
         let wanted = digest(token);
         let matches = |issued: &Issued| {
-            issued.replayed
+            among(issued)
                 && issued.token.len() == token.len()
                 && digest(issued.token.as_bytes()) == wanted
         };

@@ -1,4 +1,4 @@
-//! The API server's last verdict on each review that an identity has made, and on its right to a write.
+//! The API server's last verdict on each review that an identity has made.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -46,17 +46,7 @@ pub struct Verdicts {
     store: Store,
 }
 
-impl<'a> Question<'a> {
-    /// Its verdict is given by the write itself.
-    pub fn may_patch_node(identity: &'a Identity) -> Self {
-        Self {
-            identity,
-            path: "nodes/status",
-            content: b"patch",
-            pod_uid: None,
-        }
-    }
-
+impl Question<'_> {
     fn key(&self) -> String {
         let asker = serde_json::json!([self.identity, self.path, self.pod_uid]).to_string();
         digest(&[asker.as_bytes(), self.content].concat())

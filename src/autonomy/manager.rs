@@ -117,6 +117,11 @@ impl Manager {
         claim.add_to(&self.context, head, body).await
     }
 
+    /// See [`OutageTimer::longest_silence`].
+    pub fn longest_silence(&self) -> Option<Duration> {
+        self.outage.longest_silence()
+    }
+
     /// Over the life of the store.
     pub fn outage_count(&self) -> u64 {
         Record::read(&self.context).total()

@@ -6,7 +6,6 @@ mod check;
 mod clients;
 mod clock;
 mod condition;
-
 mod heartbeat;
 mod inspection;
 mod manager;
@@ -61,6 +60,8 @@ enum Note {
     Missing(String),
     /// Seconds since 1970.
     LastOnline(u64),
+    /// The ID of the boot in which the node was last online.
+    Boot(String),
     /// What the service account that the key names wrote to as its pod started.
     Writes(String),
     /// Each with when it was last seen, in seconds since 1970.

@@ -50,7 +50,7 @@ pub fn of_pod(pod: &Pod, conduct: Conduct, found: &mut Findings) {
         let problem = format!(
             "it wrote to the API ({what}) as it started, and offline most writes fail with 503"
         );
-        let fix = "try an offline reboot; if it does not start, make it go on without that write, or without leader election";
+        let fix = "try an offline reboot; if it does not start, make it go on without that write";
         add("writes", problem, fix, false);
     }
     for part in pod.always_pulled.iter().filter(|_| conduct.pulls) {

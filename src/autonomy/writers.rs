@@ -1,4 +1,4 @@
-//! Which service accounts write to the API while their pods start. Offline, those writes fail.
+//! Which service accounts write to the API while their pods start. Offline, those that have no rule fail.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

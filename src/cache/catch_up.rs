@@ -10,7 +10,6 @@ use super::failure::Failure;
 use super::index::{Candidates, Subset};
 use super::key::ViewKey;
 use super::pager::{Paged, Pager};
-use super::refresh::is_built_in;
 use super::view::{Content, View};
 use crate::api::media_type::MediaType;
 use crate::api::object::Object;
@@ -30,7 +29,7 @@ pub(super) async fn to_latest(
     let hasher = RandomState::new();
     // Names and versions are all that is compared. An aggregated API may not give those alone.
     let key = &view.key;
-    let is_worth_it = subset.is_some() || is_built_in(&key.resource);
+    let is_worth_it = subset.is_some() || key.resource.is_built_in();
     let narrow = is_worth_it.then(|| {
         let key = ViewKey {
             media_type: MediaType::Metadata,

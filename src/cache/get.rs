@@ -15,7 +15,7 @@ use super::key::{RecordKey, ViewKey};
 use super::monotonic::{self, CATCH_UP_TIMEOUT};
 use super::overlap::{InFlight, Order, order};
 use super::record::{self, version_in};
-use super::refresh::{self, is_built_in};
+use super::refresh;
 use super::view::{Phase, View};
 use crate::api::JSON;
 use crate::api::body::{Body, Reply};
@@ -114,7 +114,8 @@ async fn keep_in_order(
             Box::pin(refetch(cache, caller, key)).await;
             return true;
         }
-        Order::RolledBack if is_built_in(&key.resource) => refresh::invalidate_all(cache, None),
+        // An aggregated API counts versions in its own way, which says nothing about etcd.
+        Order::RolledBack if key.resource.is_built_in() => refresh::invalidate_all(cache, None),
         Order::RolledBack => {}
     }
     keep(cache, key.clone(), reply).await

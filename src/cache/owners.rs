@@ -29,6 +29,7 @@ impl Orphans {
         let mut identities = entry::identities(cache);
         identities.extend(auth.grants.identities());
         identities.extend(auth.verdicts.identities());
+        identities.extend(auth.write_rights.identities());
         identities.extend(cache.inventory.identities());
         identities.retain(|identity| {
             identity.user().is_some_and(|user| !accounts.contains(user))
@@ -45,6 +46,7 @@ impl Orphans {
                 }
                 auth.grants.forget(&identity);
                 auth.verdicts.forget(&identity);
+                auth.write_rights.forget(&identity);
                 cache.inventory.retain(|other| *other != identity);
             }
         }

@@ -10,7 +10,7 @@ use super::{Cache, sharing};
 use crate::api::body::Reply;
 use crate::api::media_type::MediaType;
 use crate::api::object::{self, Object};
-use crate::api::path::Resource;
+use crate::api::path::{Resource, Target};
 use crate::api::request::{Get, Selection};
 use crate::api::selector::Selector;
 use crate::api::{Version, status};
@@ -43,6 +43,26 @@ pub async fn stored_object(
     let mut reply = by_key(cache, &key).await.ok()??;
     reply.extensions_mut().clear();
     (reply.status() == StatusCode::OK).then_some(reply)
+}
+
+/// An identity's own stored answer about an object, which may be a refusal.
+pub async fn object(cache: &Cache, identity: &Identity, target: &Target) -> Option<Reply> {
+    let mut reply = by_key(cache, &RecordKey::of_object(identity, target))
+        .await
+        .ok()??;
+    reply.extensions_mut().clear();
+    Some(reply)
+}
+
+/// Whether the node has got an object whose name begins as the target's does.
+pub fn has_any_like(cache: &Cache, target: &Target) -> bool {
+    let mut found = false;
+    cache.records.visit(&Identity::Node, |key, record| {
+        found |= (&key.resource, &key.namespace) == (&target.resource, &target.namespace)
+            && key.name.starts_with(&target.name)
+            && record.answer.has_body();
+    });
+    found
 }
 
 pub(super) async fn by_key(cache: &Cache, key: &RecordKey) -> Result<Option<Reply>, Unreadable> {

@@ -11,7 +11,7 @@ use super::confirm::{self, Want};
 use super::entry::{self, CacheEntry};
 use super::view::{Phase, SEEDED, SyncRequest, View};
 use super::{Cache, ListWatch, get, refill, rights};
-use crate::api::path::Resource;
+
 use crate::auth::{Caller, Identity};
 use crate::host::next_tick;
 use crate::store::Durability;
@@ -31,6 +31,7 @@ pub async fn run(cache: Arc<Cache>) {
     loop {
         let mut identities = entry::identities(&cache);
         identities.extend(cache.auth.grants.identities());
+        identities.extend(cache.auth.write_rights.identities());
         identities.extend(cache.inventory.losers());
         cache
             .rights
@@ -48,11 +49,6 @@ pub async fn run(cache: Arc<Cache>) {
             () = sleep_until(next_tick(INTERVAL)) => {}
         }
     }
-}
-
-/// An aggregated API counts versions in its own way, which says nothing about etcd.
-pub fn is_built_in(resource: &Resource) -> bool {
-    !resource.group().contains('.') || resource.group().ends_with(".k8s.io")
 }
 
 /// The server has gone back in time, as after a restore. It soon passes the versions of what

@@ -12,7 +12,7 @@ use super::failure::Failure;
 use super::key::Role;
 use super::labels::LabelDigests;
 use super::pager::{Item, Paged, Pager};
-use super::refresh::{self, is_built_in};
+use super::refresh;
 use super::siblings::Siblings;
 use super::upstream_watch::UpstreamWatch;
 use super::view::{self, Head};
@@ -274,7 +274,7 @@ impl<'a> Relist<'a> {
                 old.version,
                 head.version
             );
-            if !invalidated && head.version > 0 && is_built_in(&view.key.resource) {
+            if !invalidated && head.version > 0 && view.key.resource.is_built_in() {
                 refresh::invalidate_all(cache, Some(view));
             }
         }

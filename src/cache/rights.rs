@@ -14,7 +14,7 @@ use super::Cache;
 use super::entry::{self, CacheEntry};
 use super::key::is_secret;
 use crate::api::status;
-use crate::auth::{Attributes, Caller, Identity, Right};
+use crate::auth::{Attributes, Caller, Identity, Right, WriteRight};
 use crate::store::{Bucket, Durability};
 
 /// How often the rights of an identity that holds Secrets are checked without a cause.
@@ -92,6 +92,8 @@ enum Permission {
     Entry(CacheEntry),
     /// To a part of a shared view.
     Grant(Right),
+    /// With whether it is suspended.
+    Write(WriteRight, bool),
 }
 
 impl Permission {
@@ -108,6 +110,7 @@ impl Permission {
                 &key.subresource,
             ),
             Self::Grant(right) => right.attributes(),
+            Self::Write(right, _) => right.attributes(),
         }
     }
 }
@@ -164,15 +167,18 @@ pub async fn was_forbidden(cache: Arc<Cache>, caller: Caller, request: u32) {
     }
 }
 
-/// Asks about what is suspended or withheld, and hourly about all if there are Secrets among it.
+/// Asks about what is suspended or withheld, and hourly about all if there are Secrets or tokens among it.
 pub(super) async fn review_when_due(cache: &Cache, caller: &Caller) {
     if cache.upstream.ready_for().is_zero() {
         return;
     }
     let (served, suspended) = permissions(cache, &caller.identity).await;
     review(cache, caller, &suspended, Unanswered::Leave).await;
-    let is_a_secret =
-        |it: &Permission| matches!(it, Permission::Entry(entry) if is_secret(entry.resource()));
+    let is_a_secret = |it: &Permission| match it {
+        Permission::Entry(entry) => is_secret(entry.resource()),
+        Permission::Write(right, _) => right.target.subresource == "token",
+        Permission::Grant(_) => false,
+    };
     let now = Instant::now();
     if served.iter().any(is_a_secret)
         && cache
@@ -192,6 +198,7 @@ pub(super) async fn review_when_due(cache: &Cache, caller: &Caller) {
 /// all, and the node's right to a shared view is not its readers' concern.
 async fn permissions(cache: &Cache, identity: &Identity) -> (Vec<Permission>, Vec<Permission>) {
     let rights = cache.auth.grants.rights(identity).await;
+    let writes = cache.auth.write_rights.of(identity).await.into_iter();
     let entries = entry::all_of(cache, identity).into_iter().filter(|entry| {
         let is_shared = matches!(entry, CacheEntry::View(view) if view.is_shared());
         !entry.resource().plural.is_empty()
@@ -202,12 +209,14 @@ async fn permissions(cache: &Cache, identity: &Identity) -> (Vec<Permission>, Ve
     });
     let all = entries
         .map(Permission::Entry)
-        .chain(rights.into_iter().map(Permission::Grant));
+        .chain(rights.into_iter().map(Permission::Grant))
+        .chain(writes.map(|(right, suspended)| Permission::Write(right, suspended)));
     all.partition(|permission| match permission {
         Permission::Entry(entry) => !entry::has_metadata(cache, entry, |metadata, _| {
             metadata.unreviewed || metadata.is_denied()
         }),
         Permission::Grant(right) => !right.suspended,
+        Permission::Write(_, suspended) => !suspended,
     })
 }
 
@@ -236,15 +245,17 @@ async fn review(
     for some in permissions.chunks(AT_ONCE) {
         verdicts.extend(join_all(some.iter().map(&verdict)).await);
     }
-    let (mut changed, mut rights) = (Vec::new(), Vec::new());
+    let (mut changed, mut rights, mut writes) = (Vec::new(), Vec::new(), Vec::new());
     for (permission, &allowed) in permissions.iter().zip(&verdicts) {
         match permission {
             _ if allowed.is_none() && unanswered == Unanswered::Leave => {}
             Permission::Entry(entry) => changed.extend(take_verdict(cache, entry, allowed)),
             Permission::Grant(right) => rights.push((right, allowed)),
+            Permission::Write(right, _) => writes.push((right, allowed)),
         }
     }
     cache.auth.grants.take_verdicts(identity, &rights).await;
+    cache.auth.write_rights.take_verdicts(&writes).await;
     join_all(changed.iter().map(Bucket::commit)).await;
     verdicts
 }

@@ -14,9 +14,11 @@ use super::record::Answer;
 use super::view::LINGER;
 use super::{Cache, get, recall};
 use crate::api::body::Reply;
+use crate::api::path::Target;
 use crate::api::request::Write;
 use crate::api::status;
 use crate::auth::Caller;
+use crate::store::Durability;
 
 /// A write on its way to the server.
 pub struct PendingWrite {
@@ -94,6 +96,33 @@ pub async fn end(cache: &Arc<Cache>, caller: &Caller, pending: PendingWrite, cha
         cache
             .records
             .with(&key, |record| record.answer.metadata.used = 0);
+    }
+}
+
+/// Returns once the caller can be served nothing older than somebody else's write.
+pub async fn catch_up(cache: &Arc<Cache>, caller: &Caller, change: &Change) {
+    (cache.overlaps).overtake(|key| change.concerns_record(&caller.identity, key));
+    monotonic::reflect(cache, caller, change).await;
+}
+
+/// An object is gone, so pods' records of it are the first to go when room is short. A network plugin
+/// gets each pod once, and short-lived ones would otherwise push out those that a boot needs.
+pub fn demote_records(cache: &Cache, object: &Target) {
+    for identity in cache
+        .records
+        .identities()
+        .iter()
+        .filter(|it| it.user().is_some())
+    {
+        for key in cache
+            .records
+            .of_object(&RecordKey::of_object(identity, object))
+        {
+            cache.records.with(&key, |record| {
+                record.answer.metadata.used = 0;
+                record.save(&key, Durability::Whenever);
+            });
+        }
     }
 }
 

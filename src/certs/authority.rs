@@ -80,6 +80,16 @@ impl Authority {
         to_pem("CERTIFICATE", &self.certificate)
     }
 
+    /// As PEM: a serving certificate for one address, its CA, and its key. The CA's key is thrown away,
+    /// so whoever trusts that CA trusts nothing else by it.
+    pub fn issue_once(address: IpAddr) -> Result<String, KeyError> {
+        let (authority, _) = Self::generate()?;
+        let Certified { chain, key } = authority.issue(&[address].into())?;
+        Ok(super::bundle(&chain)
+            + &authority.certificate_pem()
+            + &to_pem("PRIVATE KEY", key.secret_der()))
+    }
+
     /// A serving certificate for the API server's names and these addresses, with a new key.
     pub fn issue(&self, addresses: &BTreeSet<IpAddr>) -> Result<Certified, KeyError> {
         let (key, name) = (Key::generate()?, x509::name(&[], SERVER)?);

@@ -29,7 +29,18 @@ pub struct Dependents {
 }
 
 impl Dependents {
-    pub fn find(flags: &Flags) -> Result<Self, BoxError> {
+    /// Fails if a detach takes `--force`, and that is not given.
+    pub fn of_detach(flags: &Flags, is_attached: bool, force: bool) -> Result<Self, BoxError> {
+        let dependents = Self::find(flags)?;
+        match dependents.objection(is_attached).filter(|_| !force) {
+            Some(objection) => {
+                Err(format!("kubelet stays as it is: {objection}, or use --force").into())
+            }
+            None => Ok(dependents),
+        }
+    }
+
+    fn find(flags: &Flags) -> Result<Self, BoxError> {
         let root = &flags.root_dir;
         let ((paths, listener), is_online) = match ask::host(root) {
             Ok(host) => ((host.paths, host.pod_listener), Some(host.is_online)),
@@ -75,7 +86,7 @@ impl Dependents {
     }
 
     /// Why it takes `--force`, and what else to do.
-    pub fn objection(&self, is_attached: bool) -> Option<String> {
+    fn objection(&self, is_attached: bool) -> Option<String> {
         let mut stuck = self
             .pods
             .iter()

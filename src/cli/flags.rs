@@ -18,6 +18,7 @@ use crate::autonomy::HostPaths;
 use crate::compat::yurthub::flags::YurthubFlags;
 use crate::config::flag_values::switches;
 use crate::config::{Configuration, node_name, parse_size};
+use crate::host::k0s;
 use crate::server::AdminSettings;
 use crate::upstream::Balancing;
 use crate::{enroll, store};
@@ -74,13 +75,9 @@ pub struct Flags {
     #[arg(skip)]
     pub configuration: Arc<Configuration>,
 
-    /// The node's own kubeconfig, which points at the real API server
-    #[arg(
-        long,
-        value_name = "FILE",
-        default_value = "/etc/kubernetes/kubelet.conf"
-    )]
-    kubeconfig: PathBuf,
+    /// The node's own kubeconfig, which points at the real API server. Where the default is absent, that of k0s is used
+    #[arg(long, value_name = "FILE", default_value = k0s::KUBEADM_KUBECONFIG)]
+    pub kubeconfig: PathBuf,
     /// Which of the kubeconfig's contexts to use [default: its current one]
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
@@ -157,7 +154,7 @@ pub struct Flags {
         value_delimiter = ',',
         help_heading = "Listeners"
     )]
-    lend_node_identity: Vec<AllowedPeer>,
+    pub lend_node_identity: Vec<AllowedPeer>,
 
     /// Disk space for the replica, such as 200MB or 1GiB. What the node's pods need is kept even beyond it
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = cache_size, help_heading = "Storage")]
@@ -202,7 +199,7 @@ impl Flags {
             self.bind_proxy_address,
             self.root_dir.clone(),
         );
-        (self.host.paths(), pods.address)
+        (self.host.paths(&self.kubeconfig), pods.address)
     }
 
     pub fn into_settings(mut self) -> Result<Settings, String> {
@@ -212,7 +209,10 @@ impl Flags {
         let in_cloud = self.working_mode == WorkingMode::Cloud;
         let (mode, bootstrap) = self.joining.settings()?;
         self.server_addr.retain(|server| !server.trim().is_empty());
-        let namespace = self.yurthub.namespace.clone();
+        let (namespace, paths) = (
+            self.yurthub.namespace.clone(),
+            self.host.paths(&self.kubeconfig),
+        );
         Ok(Settings {
             enroll: enroll::Settings {
                 configuration: self.configuration,
@@ -228,13 +228,13 @@ impl Flags {
                 balancing: self.lb_mode,
             },
             edge: EdgeSettings {
-                paths: self.host.paths(),
+                paths: paths.clone(),
                 render: self.filters.settings(namespace, in_cloud),
                 also_shared: self.filters.also_shared(),
                 // yurthub keeps no cache in cloud mode, so one that is there is stale.
                 import: self
                     .yurthub
-                    .import(self.host.paths().kubelet_root)
+                    .import(paths.kubelet_root)
                     .filter(|_| !in_cloud),
             },
             in_cloud,

@@ -1,4 +1,4 @@
-//! `holdfast kubelet attach` and `detach`.
+//! `holdfast kubelet attach` and `detach`, on a kubeadm node. `k0s.rs` has those of a k0s worker.
 //!
 //! A drop-in of kubelet's unit reads one file in kubelet's own directory. So `/etc` may be read-only,
 //! and `kubeadm reset` detaches kubelet, as it must before the node can join again.
@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::detach::Dependents;
 use super::flags::Flags;
+use super::k0s::Worker;
 use super::{BoxError, ask, kubeconfig};
 use crate::host::kubelet::Service;
 use crate::host::secret::{self, Secret};
@@ -66,16 +67,30 @@ impl Kubelet {
         let files = Files::of(&directory);
         let wait = match self.action {
             Action::Attach { wait } => wait,
-            Action::Detach { force } => return files.detach(&flags, force),
+            Action::Detach { force } => {
+                return match Worker::find(&flags) {
+                    Some(worker) => worker.detach(&flags, force),
+                    None => files.detach(&flags, force),
+                };
+            }
             Action::Prepare => return files.prepare(),
         };
         loop {
-            match listener(root) {
-                Ok(listener) => return files.attach(&listener, root),
+            // Which kind of node this is shows only once it has joined.
+            let (listener, worker) = (listener(root), Worker::find(&flags));
+            match listener {
+                Ok(listener) => {
+                    return match worker {
+                        Some(worker) => worker.attach(&flags, &listener),
+                        None => files.attach(&listener, root),
+                    };
+                }
                 Err(cause) if !wait => Err(format!(
                     "the agent is not ready: {cause}; see `holdfast check`, or use --wait"
                 ))?,
-                Err(_) if files.is_detached() => return Ok("kubelet stays detached.".into()),
+                Err(_) if worker.map_or_else(|| files.is_detached(), |it| it.is_detached()) => {
+                    return Ok("kubelet stays detached.".into());
+                }
                 Err(_) => std::thread::sleep(WAIT_INTERVAL),
             }
         }
@@ -191,15 +206,8 @@ impl Files {
     }
 
     fn detach(&self, flags: &Flags, force: bool) -> Result<String, BoxError> {
-        let dependents = Dependents::find(flags)?;
-        if let Some(objection) = dependents
-            .objection(holds(&self.environment, &self.attached()))
-            .filter(|_| !force)
-        {
-            Err(format!(
-                "kubelet stays as it is: {objection}, or use --force"
-            ))?;
-        }
+        let dependents =
+            Dependents::of_detach(flags, holds(&self.environment, &self.attached()), force)?;
         if self.environment.parent().is_some_and(Path::exists) {
             write(&self.environment, DETACHED)?;
         }
@@ -234,12 +242,12 @@ impl Files {
     }
 }
 
-fn holds(path: &Path, content: &str) -> bool {
+pub(super) fn holds(path: &Path, content: &str) -> bool {
     fs::read_to_string(path).is_ok_and(|present| present == content)
 }
 
 /// Returns whether that changed the file.
-fn write(path: &Path, content: &str) -> Result<bool, String> {
+pub(super) fn write(path: &Path, content: &str) -> Result<bool, String> {
     if holds(path, content) {
         return Ok(false);
     }

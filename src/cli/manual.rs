@@ -12,7 +12,7 @@ use super::flags::Flags;
 use super::keys::settable;
 
 const CONFIG_HEAD: &str = "\
-# holdfast's settings: any flag of holdfast(1), as `key = value`. A kubeadm node needs none.
+# holdfast's settings: any flag of holdfast(1), as `key = value`. A kubeadm or k0s node needs none.
 # Files in holdfast.conf.d/ that end in .conf override this one, and the command line overrides all.
 # An empty value brings back the default. After a change, run `holdfast config check`, and restart
 # the agent.

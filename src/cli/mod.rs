@@ -12,6 +12,7 @@ mod filters;
 mod flags;
 mod host;
 mod joining;
+mod k0s;
 mod keys;
 mod kubeconfig;
 mod kubelet;

@@ -10,6 +10,7 @@ use crate::agent::Settings;
 use crate::config::{Kubeconfig, Mistake, Setting};
 use crate::enroll::Mode;
 use crate::host::fd_store;
+use crate::host::k0s;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -85,7 +86,8 @@ const RULES: [Rule; 9] = [
         fails: |settings| {
             settings.map(|it| it.enroll).is_some_and(|it| {
                 it.mode == Mode::KubeletCertificate
-                    && Kubeconfig::load(&it.kubeconfig, it.context.as_deref()).is_err()
+                    && Kubeconfig::load(&k0s::direct(&it.kubeconfig), it.context.as_deref())
+                        .is_err()
             })
         },
     },

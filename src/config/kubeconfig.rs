@@ -121,6 +121,15 @@ impl Kubeconfig {
         certs::roots(&decode_text(&pem)).ok()
     }
 
+    /// Those of the client's certificate and its key, unless the kubeconfig holds them itself.
+    pub fn client_files(&self) -> Option<[&Path; 2]> {
+        let (certificate, key) = self.client.as_ref()?;
+        match (&certificate.location, &key.location) {
+            (Location::File(certificate), Location::File(key)) => Some([certificate, key]),
+            _ => None,
+        }
+    }
+
     pub fn has_certificate(&self) -> bool {
         self.client.is_some()
     }

@@ -11,7 +11,7 @@ use super::pki::{CertKind, Issued, Pki};
 use super::{Mode, Settings};
 use crate::certs::{self, Certified, Credentials, Roots};
 use crate::config::{CredentialError, Kubeconfig, Plugin, node_name};
-use crate::host::files;
+use crate::host::{files, k0s};
 
 /// yurthub reads these, whatever kubelet's kubeconfig says.
 const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
@@ -143,7 +143,7 @@ pub fn certified_node(settings: &Settings, stored: Option<&str>) -> Option<Strin
 }
 
 fn kubelets(settings: &Settings, cluster: &mut ClusterConfig) -> Result<Kubeconfig, ReadError> {
-    let path = &settings.kubeconfig;
+    let path = &k0s::direct(&settings.kubeconfig);
     let loaded = Kubeconfig::load(path, settings.context.as_deref());
     if let Ok(kubeconfig) = &loaded {
         cluster.follow(kubeconfig);

@@ -47,6 +47,15 @@ pub fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
+/// What the board's hardware clock says, if it has one, in seconds since 1970.
+pub fn hardware_time() -> Option<u64> {
+    std::fs::read_to_string("/sys/class/rtc/rtc0/since_epoch")
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
+
 pub fn has_floor() -> bool {
     FLOORS.iter().any(|path| Path::new(path).exists())
 }

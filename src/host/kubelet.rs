@@ -47,6 +47,27 @@ impl Service {
     }
 }
 
+/// The service by which k0s runs kubelet.
+pub struct K0sWorker {
+    pub is_installed: bool,
+}
+
+impl K0sWorker {
+    const UNIT: &str = "k0sworker.service";
+
+    /// `None` where no systemd runs.
+    pub fn find() -> Option<Self> {
+        let state = systemctl(&["show", "--property=LoadState", Self::UNIT]).ok()?;
+        Some(Self {
+            is_installed: state.contains("LoadState=loaded"),
+        })
+    }
+
+    pub fn restart(&self) -> io::Result<()> {
+        systemctl(&["try-restart", Self::UNIT]).map(drop)
+    }
+}
+
 fn systemctl(arguments: &[&str]) -> io::Result<String> {
     let output = Command::new("systemctl").args(arguments).output()?;
     match output.status.success() {

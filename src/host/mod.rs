@@ -9,6 +9,7 @@ pub mod fd_store;
 pub mod files;
 pub mod holder;
 pub mod interface;
+pub mod k0s;
 pub mod kubelet;
 mod netlink;
 mod peer;

@@ -34,7 +34,7 @@ pub async fn document(api: &LocalApi, path: &str) -> Reply {
             let node = api
                 .node
                 .journal
-                .shown(Owned::Node)
+                .shown(&Owned::Node)
                 .await
                 .unwrap_or_default();
             let kubelet = node["status"]["nodeInfo"]["kubeletVersion"].as_str();

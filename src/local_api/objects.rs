@@ -69,7 +69,7 @@ impl LocalApi {
                     .collect()
             }
             Kind::Node => {
-                let shown = node.journal.shown(Owned::Node).await;
+                let shown = node.journal.shown(&Owned::Node).await;
                 vec![(
                     node.name.clone(),
                     shown.ok_or_else(|| unknown("its Node"))?.to_string().into(),

@@ -26,7 +26,7 @@ pub use admission::{NodeSelector, Offer};
 pub use cow_map::CowMap;
 pub use events::{Events, Tally};
 pub use graph::ReadBack;
-pub use journal::{Field, Journal, Owned};
+pub use journal::{Field, Journal, Owned, Writer};
 pub use kubelet::Kubelet;
 pub use pod::{Pod, RestartPolicy, token_holders};
 pub use pods::{PodList, Pods};
@@ -73,7 +73,7 @@ impl Node {
         let pods = Pods::start(name, cache.clone(), graph.clone());
         let statuses = LocalStatuses::start(store, upstream.clone(), pods.clone());
         let kubelet = Arc::<Kubelet>::default();
-        let events = Events::start(store, upstream.clone());
+        let events = Events::start(store, upstream.clone(), auth.clone());
         let node = Arc::new(Self {
             cache: cache.clone(),
             name: name.into(),
@@ -102,7 +102,7 @@ impl Node {
 
     /// Gives the Node an Event, now or when the link returns.
     pub async fn report(&self, event: NodeEvent<'_>, at: SystemTime) {
-        let node = self.journal.shown(Owned::Node).await.unwrap_or_default();
+        let node = self.journal.shown(&Owned::Node).await.unwrap_or_default();
         let uid = node["metadata"]["uid"].as_str().unwrap_or_default();
         self.events
             .add(event.json(&self.name, uid, &timestamp(at)))
@@ -112,7 +112,7 @@ impl Node {
     /// See [`Kubelet::address_is_current`].
     pub async fn address_is_current(&self) {
         if !self.kubelet.has_reported()
-            && let Ok(Some(node)) = timeout(READ_TIME, self.journal.shown(Owned::Node)).await
+            && let Ok(Some(node)) = timeout(READ_TIME, self.journal.shown(&Owned::Node)).await
         {
             self.kubelet.address_is_current(&node).await;
         }

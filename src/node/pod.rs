@@ -64,6 +64,10 @@ pub struct Pod {
     pub local_endpoint_for: Option<String>,
     /// What its own annotation asks for.
     pub autonomy: Option<Autonomy>,
+    /// See [`policy::OFFLINE_LEASES`].
+    pub has_offline_leases: bool,
+    /// It asks Multus for further networks.
+    pub has_more_networks: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -189,6 +193,8 @@ impl Pod {
             autonomy: annotations[policy::POD_DURATION]
                 .as_str()
                 .and_then(policy::parse),
+            has_offline_leases: annotations[policy::OFFLINE_LEASES] == "true",
+            has_more_networks: annotations["k8s.v1.cni.cncf.io/networks"].is_string(),
         };
         // kubelet runs a static pod from its file, whatever the mirror says.
         if !pod.is_static {

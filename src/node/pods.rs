@@ -156,15 +156,13 @@ impl Pods {
         keys.iter().filter_map(|key| pods[*key].clone()).collect()
     }
 
-    pub fn key_of(&self, uid: &str) -> Option<String> {
+    pub fn by_uid(&self, uid: &str) -> Option<Arc<Pod>> {
         let pods = &self.index.lock().pods;
-        Some(
-            pods.values()
-                .flatten()
-                .find(|pod| pod.uid == uid)?
-                .key
-                .clone(),
-        )
+        pods.values().flatten().find(|pod| pod.uid == uid).cloned()
+    }
+
+    pub fn key_of(&self, uid: &str) -> Option<String> {
+        Some(self.by_uid(uid)?.key.clone())
     }
 
     /// Whether a pod runs as this service account.

@@ -10,11 +10,11 @@ use hyper::StatusCode;
 use tokio::sync::watch::Receiver;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Kind, Node, Pod, PodList, Reference};
+use super::{Kind, Node, Owned, Pod, PodList, Reference};
 use crate::api::path::{Resource, Target};
 use crate::api::request::Selection;
 use crate::auth::{Auth, NodePods, account_user};
-use crate::cache::{Cache, Orphans, Unreadable, lister, pins};
+use crate::cache::{Cache, Orphans, Unreadable, lister, pins, write};
 use crate::host::next_tick;
 use crate::upstream::{Backoff, Credential, Link, Upstream};
 
@@ -213,6 +213,15 @@ impl Prefetcher {
 
     /// Drops the tokens of pods that have left, and what only their accounts could read.
     async fn forget_identities(&mut self, departed: &[Arc<Pod>]) {
+        for pod in departed
+            .iter()
+            .filter(|pod| self.node.pods.get(&pod.key).is_none())
+        {
+            write::demote_records(
+                &self.cache,
+                &Owned::Pod(pod.key.clone()).target(&self.node.name),
+            );
+        }
         let present = self.node.pods.all();
         let uids = |pods: &[Arc<Pod>]| pods.iter().map(|pod| pod.uid.clone()).collect();
         let accounts = |pods: &[Arc<Pod>]| -> HashSet<String> {

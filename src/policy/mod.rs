@@ -47,6 +47,9 @@ pub const CONFIG_MISTAKES: &str = "holdfast/config-mistakes";
 /// On a pod: a Service of its namespace, whose only endpoint it is on its own node.
 pub const LOCAL_ENDPOINT_FOR: &str = "holdfast/local-endpoint-for";
 
+/// On a pod, set to `true`: it is the only candidate for its Leases, and so may keep them offline.
+pub const OFFLINE_LEASES: &str = "holdfast/offline-leases";
+
 /// The label of a pod that only pulls the images of a DaemonSet's revision.
 pub const PULL_FOR: &str = "holdfast/pull-for";
 /// A pod's conditions in an OTA upgrade, and what comes before the revision in their messages.

@@ -1,8 +1,8 @@
 //! Answers the requests of a caller who is known. [`plan`] decides, and the rest carries out its steps.
 
-mod annotate;
 mod forward;
 mod plan;
+mod pod_write;
 mod read;
 mod review;
 mod write;
@@ -10,9 +10,9 @@ mod write;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use hyper::StatusCode;
 use hyper::header::{ACCEPT, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
 
 pub use forward::{Answer, Streamed, answer, forward, payload, strip_hop_headers};
 
@@ -24,7 +24,8 @@ use crate::cache::{Cache, Stale, ViewFacts, Watcher, rights};
 use crate::node::Node;
 use crate::render::{Reader, Renderer, Warnings};
 use crate::upstream::{Credential, Outgoing, Upstream};
-use crate::writes::{Row, Rule};
+use crate::writes::Row;
+use crate::writes::pods::PodWrites;
 use plan::{End, Link, Outcome, Situation, Step, plan};
 
 /// Of a pod's path, query and `Accept` header, which are held in memory with what is stored.
@@ -34,29 +35,29 @@ const MAX_KEY_BYTES: usize = 8 << 10;
 #[derive(Clone, Copy)]
 pub struct Uncovered(pub &'static str);
 
+/// Marks the response to a write that a rule would answer offline.
+#[derive(Clone, Copy)]
+pub struct Covered;
+
 pub struct Proxy {
     upstream: Arc<Upstream>,
     cache: Arc<Cache>,
     renderer: Arc<Renderer>,
     auth: Arc<Auth>,
     node: Arc<Node>,
+    writes: PodWrites,
     warnings: Warnings,
 }
 
 impl Proxy {
-    pub fn new(
-        upstream: Arc<Upstream>,
-        cache: Arc<Cache>,
-        renderer: Arc<Renderer>,
-        auth: Arc<Auth>,
-        node: Arc<Node>,
-    ) -> Self {
+    pub fn new(upstream: Arc<Upstream>, writes: PodWrites) -> Self {
         Self {
             upstream,
-            cache,
-            renderer,
-            auth,
-            node,
+            cache: writes.cache.clone(),
+            renderer: writes.renderer.clone(),
+            auth: writes.auth.clone(),
+            node: writes.node.clone(),
+            writes,
             warnings: Warnings::default(),
         }
     }
@@ -74,7 +75,6 @@ impl Proxy {
             // In a task, so that a client cannot cut it short.
             let forbidden = rights::was_forbidden(self.cache.clone(), caller.clone(), digest);
             let _ = tokio::spawn(forbidden).await;
-            Box::pin(annotate::recheck(self, caller)).await;
         } else if response.status().is_success() {
             rights::was_allowed(&self.cache, caller, digest);
         }
@@ -91,6 +91,15 @@ impl Proxy {
             link: self.link(caller),
             view: ViewFacts::ABSENT,
         };
+        let method = request.head.method.clone();
+        let review = Row::of(&method, info, &self.node.name).and_then(|row| row.rule.review());
+        if caller.identity != Identity::Node
+            && !now.too_long
+            && review.is_none()
+            && let Some(row) = Box::pin(self.writes.classify(&method, info)).await
+        {
+            return Box::pin(pod_write::handle(self, reader, info, row, request)).await;
+        }
         let (end, watcher) = match (plan(&now, Outcome::Arrived), info, collection(info)) {
             (Step::End(end), ..) => (end, None),
             (step, RequestInfo::Get(get), _) => {
@@ -106,18 +115,10 @@ impl Proxy {
         };
         match (end, info) {
             (End::Refuse(reply), _) => answer(*reply),
-            (End::Write, RequestInfo::Write(write)) => {
-                let method = &request.head.method;
-                match Row::of(method, info, &self.node.name).map(|row| row.rule) {
-                    Some(Rule::LastVerdict(kind)) => {
-                        Box::pin(review::handle(self, caller, write, kind, request)).await
-                    }
-                    Some(Rule::StoredNode) if method == Method::PATCH => {
-                        Box::pin(annotate::handle(self, caller, write, request)).await
-                    }
-                    _ => Box::pin(self.write(caller, write, request)).await,
-                }
-            }
+            (End::Write, RequestInfo::Write(write)) => match review {
+                Some(kind) => Box::pin(review::handle(self, caller, write, kind, request)).await,
+                None => Box::pin(self.write(caller, write, request)).await,
+            },
             (end, _) => Box::pin(self.pass_on(reader, info, request, end, watcher)).await,
         }
     }

@@ -35,6 +35,12 @@ impl Proxy {
         if !response.status().is_success() {
             return Answer::Response(response);
         }
+        if method == Method::DELETE && caller.identity.user().is_some() {
+            self.auth
+                .write_rights
+                .deleted(&caller.identity, &write.target)
+                .await;
+        }
         // A delete's `dryRun` comes in its body. In JSON and protobuf its only value is this.
         let maybe_dry_run = options.is_some_and(|options| mentions(&options.lock(), "All"));
         let unknown = Change::unknown(&write.target);

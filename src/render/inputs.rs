@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::watch::{Receiver, Sender};
 
 use super::filter::Facts;
-use crate::node::journal::Change;
+use crate::node::journal::Changes;
 use crate::node::{Node, Statuses};
 
 /// How much has been read since the start. What a boot needs first does not wait for the bulk file.
@@ -21,13 +21,13 @@ pub enum Loaded {
 pub struct Inputs {
     pub facts: Arc<Facts>,
     pub statuses: Arc<Statuses>,
-    pub journal: Arc<Vec<Change>>,
+    pub journal: Arc<Changes>,
 }
 
 pub struct CurrentInputs {
     facts: Sender<(Loaded, Arc<Facts>)>,
     statuses: Receiver<Arc<Statuses>>,
-    journal: Receiver<Arc<Vec<Change>>>,
+    journal: Receiver<Arc<Changes>>,
     first: OnceLock<Inputs>,
 }
 

@@ -12,15 +12,26 @@ use crate::node::{Owned, Statuses, journal};
 
 pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
     let has_statuses = !inputs.statuses.by_key.is_empty();
-    match Owned::of(resource) {
-        Some(object) => inputs.journal.iter().any(|change| change.object == object),
-        None if resource.is("", "pods") => has_statuses || !inputs.statuses.hidden.is_empty(),
-        None => {
+    match resource {
+        _ if is_journaled(inputs, resource) => true,
+        _ if resource.is("", "pods") => has_statuses || !inputs.statuses.hidden.is_empty(),
+        _ => {
             let backends = [&inputs.facts.backends, &inputs.facts.local_endpoints];
             (has_statuses || backends.iter().any(|it| !it.by_service.is_empty()))
                 && *resource == Resource::slices()
         }
     }
+}
+
+fn is_journaled(inputs: &Inputs, resource: &Resource) -> bool {
+    // The Node and the CSINode come first, and then the pods.
+    (inputs.journal.keys().take(3)).any(|object| object.is_of(resource))
+}
+
+/// The object with this key, if the journal has changes of it.
+fn journaled(inputs: &Inputs, resource: &Resource, key: &str) -> Option<Owned> {
+    is_journaled(inputs, resource).then_some(())?;
+    Owned::of(resource, key, &inputs.facts.node).filter(|it| inputs.journal.contains_key(it))
 }
 
 /// Whether it could change this object.
@@ -34,7 +45,8 @@ pub fn concerns(inputs: &Inputs, resource: &Resource, key: &str, json: &[u8]) ->
     };
     applies_to(inputs, resource)
         && match &*resource.plural {
-            "nodes" | "csinodes" => key == facts.node,
+            _ if journaled(inputs, resource, key).is_some() => true,
+            "nodes" | "csinodes" => false,
             "pods" => statuses.by_key.get(key).is_some() || statuses.hidden.get(key).is_some(),
             _ => {
                 local_pod_uids(&facts.node, json).iter().any(has_status)
@@ -65,9 +77,9 @@ pub fn correct_pod(inputs: &Inputs, key: &str, pod: &mut Value, for_kubelet: boo
     }
 }
 
-pub fn correct_owned(inputs: &Inputs, resource: &Resource, object: &mut Value) {
-    if let Some(owned) = Owned::of(resource).filter(|_| object.get("spec").is_some()) {
-        journal::apply(&inputs.journal, owned, object);
+pub fn correct_owned(inputs: &Inputs, resource: &Resource, key: &str, object: &mut Value) {
+    if let Some(owned) = journaled(inputs, resource, key).filter(|_| object.get("spec").is_some()) {
+        journal::apply(&inputs.journal, &owned, object);
     }
 }
 

@@ -16,7 +16,7 @@ use crate::api::path::Resource;
 use crate::api::request::Collection;
 use crate::api::watch::write_event;
 use crate::cache::Listing;
-use crate::node::{CowMap, Owned};
+use crate::node::CowMap;
 use crate::store::{Row, Snapshot, StoreError};
 
 const CHECKPOINTS: usize = 64;
@@ -128,8 +128,6 @@ impl ClientState {
             if old.statuses.online != now.statuses.online {
                 keys.extend(now.statuses.by_key.diff(&CowMap::default()));
             }
-        } else if Owned::of(resource).is_some() {
-            keys.push(now.facts.node.clone());
         } else if resource.plural == "endpointslices" {
             let mut services = old.facts.topologies.diff(&now.facts.topologies);
             services.extend(old.facts.always_ready.diff(&now.facts.always_ready));
@@ -151,6 +149,10 @@ impl ClientState {
                 _ => return Ok(None),
             }
         }
+        let objects = old.journal.keys().chain(now.journal.keys());
+        let changed =
+            objects.filter(|it| it.is_of(resource) && old.journal.get(it) != now.journal.get(it));
+        keys.extend(changed.map(|object| object.key(&now.facts.node).to_owned()));
         keys.sort_unstable();
         keys.dedup();
         Ok(Some(keys.into_iter().map(Arc::from).collect()))

@@ -148,8 +148,9 @@ impl Transform {
             }
             "pods" => overlay::correct_pod(inputs, key, &mut shown, self.kubelet),
             "endpointslices" => overlay::correct_slice(inputs, key, json, &mut shown),
-            _ => overlay::correct_owned(inputs, &self.resource, &mut shown),
+            _ => {}
         }
+        overlay::correct_owned(inputs, &self.resource, key, &mut shown);
         let facts = &inputs.facts;
         for filter in self.filters(inputs) {
             if filter.concerns(facts, key, json) && !filter.apply(facts, key, json, &mut shown) {

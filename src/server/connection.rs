@@ -20,6 +20,7 @@ use tokio::time::timeout;
 use super::client::{Client, Ends, Handler};
 use super::http::{IDLE_TIMEOUT, NODE_BUFFER, POD_BUFFER, Responding, Service, http1};
 use super::limits::Limits;
+use super::tls::{HANDSHAKE, NodeTls};
 use super::wire::{encode_head, hung_up, write_response};
 use crate::api::status;
 use crate::auth::PeerAuthenticator;
@@ -36,6 +37,7 @@ pub struct Gate {
     pub peers: Arc<PeerAuthenticator>,
     pub limits: Arc<Limits>,
     pub node_connections: Semaphore,
+    pub tls: Option<NodeTls>,
 }
 
 pub async fn serve(
@@ -66,7 +68,7 @@ pub async fn serve(
         ends: Some(ends),
         account: account.clone(),
     });
-    let serving = Box::pin(serve_requests(stream, client, stopping));
+    let serving = Box::pin(serve_requests(stream, client, gate.tls.as_ref(), stopping));
     match account {
         Some(account) => Box::pin(account.unless_closed(serving))
             .await
@@ -78,6 +80,7 @@ pub async fn serve(
 async fn serve_requests(
     mut stream: TcpStream,
     client: Arc<Client>,
+    tls: Option<&NodeTls>,
     mut stopping: watch::Receiver<bool>,
 ) -> io::Result<()> {
     loop {
@@ -86,6 +89,9 @@ async fn serve_requests(
             spoken = timeout(IDLE_TIMEOUT, stream.peek(&mut byte)) => spoken??,
             _ = stopping.changed() => return Ok(()),
         };
+        if let Some(tls) = tls.filter(|_| byte == [HANDSHAKE] && client.account.is_none()) {
+            return Box::pin(tls.serve(stream, client, stopping)).await;
+        }
         // Boxed, so that hyper's state is freed when it gives the socket back.
         let conversing = converse(&mut stream, client.clone(), &mut stopping);
         let Some((unread, rest)) = Box::pin(conversing).await else {

@@ -17,7 +17,7 @@ use crate::cache::{Cache, rights};
 use crate::compat::yurthub;
 use crate::local_api::LocalApi;
 use crate::node::Node;
-use crate::proxy::{Answer, Proxy, Uncovered, answer, collection, forward, payload};
+use crate::proxy::{Answer, Covered, Proxy, Uncovered, answer, collection, forward, payload};
 use crate::render::{Reader, Renderer};
 use crate::store::{Store, Tier};
 use crate::upstream::{Credential, Outgoing, StartupTimeout, Upstream};
@@ -143,12 +143,18 @@ impl Edge {
         if let RequestInfo::Write(write) = &info {
             // What is only passed through may come from a pod or an extension, whose 401 means nothing.
             from_server = write.target.subresource != "proxy";
-            self.manager.writers.wrote(&caller.identity, &write.target);
         }
         let name = Reader::name_in(&request.head);
         let caller = rights::interned(&self.cache, caller);
         let reader = Reader { caller, name };
         let answer = self.dispatch(&reader, &info, request).await;
+        let is_covered =
+            (answer.response()).is_some_and(|it| it.extensions().get::<Covered>().is_some());
+        if let (RequestInfo::Write(write), false) = (&info, is_covered) {
+            self.manager
+                .writers
+                .wrote(&reader.caller.identity, &write.target);
+        }
         let refused = (answer.response()).is_some_and(|it| it.status() == StatusCode::UNAUTHORIZED);
         if refused && from_server && !reader.caller.supplied_by_agent {
             self.auth.revoke(&authorization).await;

@@ -3,14 +3,19 @@
 //! hyper's server is compiled anew for each type of socket and of service, so there is one of each.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
+use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Incoming;
 use hyper::server::conn::http1::{Builder, Connection};
+use hyper::server::conn::http2;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
 
 use crate::api::body::Body;
 
@@ -20,6 +25,11 @@ pub const NODE_BUFFER: usize = 64 << 10;
 pub const POD_BUFFER: usize = 32 << 10;
 /// Longer than Go's clients keep an idle connection, so that they close it first.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub const HTTP2: &[u8] = b"h2";
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How much of its requests' bodies a client may send ahead in HTTP/2.
+const WINDOW: u32 = 64 << 10;
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -49,4 +59,43 @@ pub fn http1<'a>(
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
         .serve_connection(TokioIo::new(socket), service)
+}
+
+/// Serves HTTP/2. Once `stopped` is ready, the requests under way may finish.
+pub async fn serve_http2(
+    socket: Box<dyn Socket>,
+    service: Service,
+    stopped: BoxFuture<'static, ()>,
+) -> hyper::Result<()> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .timer(TokioTimer::new())
+        // A pod whose network is torn down closes nothing.
+        .keep_alive_interval(IDLE_TIMEOUT)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(WINDOW)
+        .max_header_list_size(POD_BUFFER as u32)
+        .max_send_buf_size(POD_BUFFER);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+    tokio::select! {
+        outcome = &mut connection => outcome,
+        () = stopped => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    }
+}
+
+pub fn stopped(stopping: &watch::Receiver<bool>) -> BoxFuture<'static, ()> {
+    let mut stopping = stopping.clone();
+    Box::pin(async move { drop(stopping.wait_for(|&stopping| stopping).await) })
+}
+
+/// Ends a watch at a stop.
+pub fn until_stopped(watch: Response<Body>, stopping: &watch::Receiver<bool>) -> Response<Body> {
+    watch.map(|events| {
+        Body::new(StreamBody::new(
+            BodyStream::new(events).take_until(stopped(stopping)),
+        ))
+    })
 }

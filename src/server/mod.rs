@@ -10,6 +10,7 @@ mod limits;
 mod metrics;
 pub mod pods;
 mod route;
+mod tls;
 mod tunnel;
 mod wire;
 
@@ -28,6 +29,7 @@ pub use admin::{Admin, AdminSettings};
 pub use edge::Edge;
 pub use limits::Limits;
 pub use route::Router;
+pub use tls::NodeTls;
 
 use crate::auth::PeerAuthenticator;
 use crate::host::fd_store;
@@ -113,12 +115,14 @@ pub async fn serve(
     handler: Arc<dyn Handler>,
     peers: Arc<PeerAuthenticator>,
     limits: Arc<Limits>,
+    tls: Option<NodeTls>,
     stopping: watch::Receiver<bool>,
 ) {
     let gate = Arc::new(Gate {
         handler,
         peers,
         limits,
+        tls,
         node_connections: Semaphore::new(NODE_CONNECTIONS),
     });
     accept(listener, stopping, |stream, _, stopping| {

@@ -72,6 +72,10 @@ impl Outgoing {
         Self::write(Method::POST, path, JSON, json)
     }
 
+    pub fn put(path: &str, json: Bytes) -> Self {
+        Self::write(Method::PUT, path, JSON, json)
+    }
+
     /// `kind` is the patch's media type.
     pub fn patch(path: &str, kind: &'static str, json: Bytes) -> Self {
         Self::write(Method::PATCH, path, kind, json)
@@ -91,9 +95,13 @@ impl Outgoing {
 
     /// Reads a body of up to [`SMALL_BODY_BYTES`], which is still sent. A larger one is left alone.
     pub async fn small_body(&mut self) -> Result<Option<Bytes>, BodyError> {
+        self.body_up_to(SMALL_BODY_BYTES).await
+    }
+
+    pub async fn body_up_to(&mut self, most: u64) -> Result<Option<Bytes>, BodyError> {
         let length = self.head.headers.get(CONTENT_LENGTH);
         let length: Option<u64> = length.and_then(|it| it.to_str().ok()?.parse().ok());
-        let is_small = length.is_some_and(|bytes| bytes <= SMALL_BODY_BYTES);
+        let is_small = length.is_some_and(|bytes| bytes <= most);
         let (true, Payload::Stream(body)) = (is_small, &mut self.payload) else {
             return Ok(None);
         };

@@ -1,8 +1,11 @@
-//! The writes in the [`table`]. Each is sent to the API server, and its result is recorded. If
+//! The writes in the [`table`]: here the node's, and in [`pods`] those of callers with a token. Each is sent to the API server, and its result is recorded. If
 //! the server does not take it, its rule may answer instead.
 
+mod edit;
 mod event;
 mod journaled;
+mod lease;
+pub mod pods;
 mod shutdown;
 mod status_patch;
 mod table;
@@ -16,8 +19,6 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde_json::Value;
 
-pub use journaled::is_allowed_to_a_pod;
-pub use status_patch::StatusPatch;
 pub use table::{Row, Rule};
 
 use crate::api::body::Reply;
@@ -31,9 +32,10 @@ use crate::api::status::{already_exists, is_no_answer, json_reply, unavailable};
 use crate::api::token::issued;
 use crate::auth::{Auth, Caller, Identity};
 use crate::cache::{Cache, recall, write};
-use crate::node::{LocalStatus, Node, Owned, Token};
+use crate::node::{LocalStatus, Node, Owned, Token, Writer};
 use crate::render::Reader;
 use crate::upstream::{Credential, Outgoing, Payload, StartupTimeout, Upstream, UpstreamError};
+use status_patch::StatusPatch;
 use table::Owner;
 use token::Replays;
 
@@ -92,9 +94,7 @@ impl Request<'_> {
 
     /// The whole object that it sends, as JSON or protobuf.
     fn object(&self) -> Option<Value> {
-        let mut whole = json_reply(StatusCode::OK, self.body.clone());
-        protobuf::make_json(&mut whole).ok()?;
-        serde_json::from_slice(whole.body()).ok()
+        protobuf::written_object(&self.body)
     }
 
     fn key(&self) -> String {
@@ -170,7 +170,7 @@ impl Writes {
     async fn send(&self, request: &Request<'_>, mut head: Parts) -> Result<Reply, UpstreamError> {
         // A write that has no stored answer waits longer for the link.
         let has_answer = match (request.row.rule, &request.token) {
-            (Rule::AlreadyExists, _) => self.node.journal.shown(Owned::Node).await.is_some(),
+            (Rule::AlreadyExists, _) => self.node.journal.shown(&Owned::Node).await.is_some(),
             (_, Some(token)) => self.auth.tokens.has(&token.key()).await,
             (rule, None) => rule != Rule::LastToken,
         };
@@ -195,7 +195,10 @@ impl Writes {
             return Err(self.upstream.unavailable_reason());
         }
         if request.follows_journal() {
-            self.node.journal.await_replay(&Identity::Node).await;
+            self.node
+                .journal
+                .await_replay(&Identity::Node, &Owned::Node)
+                .await;
         }
         let mut reply = self.upstream.fetch(&Credential::Node, outgoing).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {
@@ -211,7 +214,7 @@ impl Writes {
         (is_status && shutdown::may_end_a_pod(&request.body)).then_some(())?;
         self.node.pods.sync().await;
         let pod = self.node.pods.get(&request.key())?;
-        let node = self.node.journal.shown(Owned::Node).await?;
+        let node = self.node.journal.shown(&Owned::Node).await?;
         shutdown::is_to_return(&pod, &node).then_some(())?;
         let patch = shutdown::without_end(&request.body)?;
         (self.ends.is_news(&pod) || self.node.kubelet.is_shutting_down())
@@ -234,7 +237,7 @@ impl Writes {
             Rule::Event => _ = event::heard(&self.node.events, reply),
             Rule::StoredNode if request.is_kubelets => {
                 let fields = request.patch().map(|it| it.fields()).unwrap_or_default();
-                self.node.journal.overtaken(&fields).await;
+                self.node.journal.overtaken(&Owned::Node, &fields).await;
                 self.node.kubelet.reported(reply.body());
             }
             _ => {}
@@ -267,7 +270,7 @@ impl Writes {
             }
             (Rule::StoredNode, Unheard::Offline) => self.patch_node(request).await,
             (Rule::Journaled, Unheard::Offline) if request.is_kubelets => {
-                let shown = self.node.journal.shown(Owned::CSINode).await?;
+                let shown = self.node.journal.shown(&Owned::CSINode).await?;
                 self.journal(Owned::CSINode, &shown, request.object()?)
                     .await
             }
@@ -320,12 +323,12 @@ impl Writes {
     }
 
     async fn register(&self, request: &Request<'_>) -> Option<Reply> {
-        let node = self.node.journal.shown(Owned::Node).await?;
+        let node = self.node.journal.shown(&Owned::Node).await?;
         if request.is_kubelets {
             let csi_node = self
                 .node
                 .journal
-                .shown(Owned::CSINode)
+                .shown(&Owned::CSINode)
                 .await
                 .unwrap_or_default();
             (self.node.journal.register(&request.body, &node, &csi_node)).await?;
@@ -335,7 +338,7 @@ impl Writes {
 
     async fn patch_node(&self, request: &Request<'_>) -> Option<Reply> {
         let patch = request.patch().filter(|_| request.is_kubelets)?;
-        let mut node = self.node.journal.shown(Owned::Node).await?;
+        let mut node = self.node.journal.shown(&Owned::Node).await?;
         if !patch.will_be_repeated(&node) {
             let wanted = patch.applied_if_not_to_status(&node)?;
             return self.journal(Owned::Node, &node, wanted).await;
@@ -346,7 +349,7 @@ impl Writes {
         (self
             .node
             .journal
-            .add_changes(&Identity::Node, Owned::Node, &node, &reported))
+            .add_changes(&Writer::kubelet(), &Owned::Node, &node, &reported))
         .await;
         self.node.kubelet.reported(reported.to_string().as_bytes());
         // kubelet mounts an attached volume only once a reply lists it here.
@@ -364,7 +367,7 @@ impl Writes {
         journaled::is_allowed(shown, &wanted).then_some(())?;
         self.node
             .journal
-            .record(&Identity::Node, object, shown, &wanted)
+            .record(&Writer::kubelet(), &object, shown, &wanted)
             .await?;
         Some(json_reply(StatusCode::OK, wanted.to_string()))
     }

@@ -1,7 +1,7 @@
 //! The writes that may succeed offline. All others get 503. Pure.
 //!
-//! To add one, add a row to [`TABLE`] and a case to its test. A new [`Rule`] also takes an arm in
-//! `Writes::answer`.
+//! To add one, add a row to [`NODE_TABLE`] or [`POD_TABLE`], and a case to its test. A new [`Rule`] also
+//! takes an arm in `Writes::answer` or `PodWrites::answer`.
 
 use hyper::Method;
 
@@ -15,15 +15,19 @@ const NODE_LEASES: &str = "kube-node-lease";
 /// How a write is answered when the API server does not answer it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
-    /// A create of what is stored gets 409. It is journaled, in case the cloud has deleted that.
+    /// A create of what is known to exist gets 409. That of the Node is journaled, in case the cloud has deleted it.
     AlreadyExists,
+    /// A write that changes nothing gets the stored object.
+    Unchanged,
+    /// A pod that is the only candidate keeps its Lease. It is never replayed.
+    LocalLease,
     /// The body, which must name this node, is sent back. It is never stored or replayed.
     Echo,
     /// kubelet gets a Lease to renew.
     InventedLease,
     /// kubelet gets the cloud's copy. It then keeps sending its whole difference from that, so the
     /// cloud catches up without any replay. What it sends only once, or must be shown, is
-    /// [`Rule::Journaled`]. So are the annotations that a pod patches; see `proxy/annotate.rs`.
+    /// [`Rule::Journaled`].
     StoredNode,
     /// The same for a pod, whose status is also kept on flash and shown to other readers.
     LocalStatus,
@@ -38,6 +42,16 @@ pub enum Rule {
     LastVerdict(&'static str),
 }
 
+impl Rule {
+    /// The kind of review that it is for.
+    pub fn review(self) -> Option<&'static str> {
+        match self {
+            Self::LastVerdict(kind) => Some(kind),
+            _ => None,
+        }
+    }
+}
+
 /// Whose the object must be. What the path does not tell is checked before a local answer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
@@ -47,7 +61,7 @@ pub enum Owner {
     NewNode,
     /// The object is a pod of this node, or is bound to one.
     Pod,
-    /// A node may write any.
+    /// It may be any.
     Anyone,
     /// There is no object. Pods may make these requests too, and `proxy` answers them.
     Nobody,
@@ -55,7 +69,7 @@ pub enum Owner {
 
 pub struct Row {
     methods: &'static [&'static str],
-    /// The group, the resource and the subresource.
+    /// The group, the resource and the subresource. The first two may be [`ANY`].
     resource: [&'static str; 3],
     pub owner: Owner,
     pub rule: Rule,
@@ -63,10 +77,12 @@ pub struct Row {
 
 const AUTHENTICATION: &str = "authentication.k8s.io";
 const AUTHORIZATION: &str = "authorization.k8s.io";
+const ANY: &str = "*";
 const LEASES: [&str; 3] = ["coordination.k8s.io", "leases", ""];
 
+/// For requests in the node's name, and for anyone's reviews.
 #[rustfmt::skip]
-static TABLE: [Row; 15] = [
+static NODE_TABLE: [Row; 15] = [
     Row { methods: &["POST"], resource: ["", "nodes", ""], owner: Owner::NewNode, rule: Rule::AlreadyExists },
     Row { methods: &["GET"], resource: LEASES, owner: Owner::Node, rule: Rule::InventedLease },
     Row { methods: &["POST"], resource: LEASES, owner: Owner::NewNode, rule: Rule::Echo },
@@ -84,23 +100,63 @@ static TABLE: [Row; 15] = [
     Row { methods: &["POST"], resource: [AUTHORIZATION, "selfsubjectrulesreviews", ""], owner: Owner::Nobody, rule: Rule::LastVerdict("SelfSubjectRulesReview") },
 ];
 
+/// For callers with a token, where the server has taken that write from them before. The first that fits applies.
+#[rustfmt::skip]
+static POD_TABLE: [Row; 10] = [
+    Row { methods: &["POST"], resource: ["", "serviceaccounts", "token"], owner: Owner::Anyone, rule: Rule::LastToken },
+    Row { methods: &["PATCH", "PUT"], resource: ["", "nodes", ""], owner: Owner::Node, rule: Rule::Journaled },
+    Row { methods: &["PATCH", "PUT"], resource: ["", "nodes", "status"], owner: Owner::Node, rule: Rule::Journaled },
+    Row { methods: &["PATCH", "PUT"], resource: ["", "pods", ""], owner: Owner::Pod, rule: Rule::Journaled },
+    Row { methods: &["PATCH", "PUT"], resource: ["", "pods", "status"], owner: Owner::Pod, rule: Rule::Journaled },
+    Row { methods: &["POST"], resource: ["", "events", ""], owner: Owner::Anyone, rule: Rule::Event },
+    Row { methods: &["GET", "PUT"], resource: LEASES, owner: Owner::Anyone, rule: Rule::LocalLease },
+    Row { methods: &["POST"], resource: [ANY, ANY, ""], owner: Owner::Anyone, rule: Rule::AlreadyExists },
+    Row { methods: &["PATCH", "PUT"], resource: [ANY, ANY, ""], owner: Owner::Anyone, rule: Rule::Unchanged },
+    Row { methods: &["PATCH", "PUT"], resource: [ANY, ANY, "status"], owner: Owner::Anyone, rule: Rule::Unchanged },
+];
+
 impl Row {
-    /// The row for a request on this node.
+    /// The row for a request in this node's name, or for a review.
     pub fn of(method: &Method, info: &RequestInfo, node: &str) -> Option<&'static Self> {
         let target = target_of(info)?;
-        TABLE.iter().find(|row| {
-            let [group, plural, subresource] = row.resource;
-            row.methods.contains(&method.as_str())
-                && target.resource.is(group, plural)
-                && target.subresource == subresource
-                // Any other Lease is someone's leader election, which must not be faked.
-                && (row.resource != LEASES || target.namespace == NODE_LEASES)
-                && match row.owner {
-                    Owner::Node => target.name == node,
-                    Owner::NewNode | Owner::Nobody => target.name.is_empty(),
-                    Owner::Pod | Owner::Anyone => true,
-                }
+        NODE_TABLE.iter().find(|row| {
+            // Any other Lease is someone's leader election, which must not be faked.
+            (row.resource != LEASES || target.namespace == NODE_LEASES)
+                && row.fits(method, target, node, &|| true)
         })
+    }
+
+    /// The row for any other request with a token. `is_local` says whether the pod that it names is this node's.
+    pub fn of_pod(
+        method: &Method,
+        target: &Target,
+        node: &str,
+        is_local: &dyn Fn() -> bool,
+    ) -> Option<&'static Self> {
+        // A node's heartbeat is no pod's to keep.
+        let is_heartbeat = target.resource.plural == LEASES[1] && target.namespace == NODE_LEASES;
+        POD_TABLE
+            .iter()
+            .find(|row| !is_heartbeat && row.fits(method, target, node, is_local))
+    }
+
+    fn fits(
+        &self,
+        method: &Method,
+        target: &Target,
+        node: &str,
+        is_local: &dyn Fn() -> bool,
+    ) -> bool {
+        let [group, plural, subresource] = self.resource;
+        self.methods.contains(&method.as_str())
+            && (plural == ANY || target.resource.is(group, plural))
+            && target.subresource == subresource
+            && match self.owner {
+                Owner::Node => target.name == node,
+                Owner::NewNode | Owner::Nobody => target.name.is_empty(),
+                Owner::Pod => is_local(),
+                Owner::Anyone => self.rule != Rule::AlreadyExists || target.name.is_empty(),
+            }
     }
 
     pub fn is_heartbeat(&self) -> bool {
@@ -187,6 +243,58 @@ mod tests {
             let (head, ()) = built.unwrap().into_parts();
             let row = Row::of(&head.method, &RequestInfo::parse(&head), "edge-1");
             assert_eq!(row.map(|row| row.rule), rule, "{request}");
+        }
+    }
+
+    #[test]
+    fn only_these_requests_of_a_pod_have_an_offline_rule() {
+        const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces";
+        for (method, base, path, rule) in [
+            ("POST", "/apis/a.test/v1", "/tiers", Some(AlreadyExists)),
+            ("POST", "/apis/a.test/v1", "/tiers/a", None),
+            ("PUT", "/apis/a.test/v1", "/tiers/a", Some(Unchanged)),
+            (
+                "PATCH",
+                "/apis/a.test/v1",
+                "/tiers/a/status",
+                Some(Unchanged),
+            ),
+            ("PUT", "/apis/a.test/v1", "/tiers/a/scale", None),
+            ("DELETE", "/apis/a.test/v1", "/tiers/a", None),
+            ("PUT", "/api/v1", "/nodes/edge-1/status", Some(Journaled)),
+            ("PATCH", "/api/v1", "/nodes/edge-2/status", Some(Unchanged)),
+            (
+                "PATCH",
+                "/api/v1/namespaces",
+                "/a/pods/here/status",
+                Some(Journaled),
+            ),
+            (
+                "PATCH",
+                "/api/v1/namespaces",
+                "/a/pods/elsewhere/status",
+                Some(Unchanged),
+            ),
+            ("POST", "/api/v1/namespaces", "/a/pods/here/eviction", None),
+            (
+                "POST",
+                "/api/v1/namespaces",
+                "/a/serviceaccounts/b/token",
+                Some(LastToken),
+            ),
+            ("POST", "/api/v1/namespaces", "/a/events", Some(Event)),
+            ("GET", LEASES, "/a/leases/b", Some(LocalLease)),
+            ("PUT", LEASES, "/a/leases/b", Some(LocalLease)),
+            ("PUT", LEASES, "/kube-node-lease/leases/edge-1", None),
+        ] {
+            let built = hyper::Request::builder()
+                .method(method)
+                .uri([base, path].concat());
+            let (head, ()) = built.body(()).unwrap().into_parts();
+            let info = RequestInfo::parse(&head);
+            let target = target_of(&info).unwrap();
+            let row = Row::of_pod(&head.method, target, "edge-1", &|| target.name == "here");
+            assert_eq!(row.map(|row| row.rule), rule, "{method} {path}");
         }
     }
 

@@ -11,7 +11,7 @@ use crate::api::body::Reply;
 use crate::api::path::Target;
 use crate::api::status;
 use crate::api::token::TokenRequest;
-use crate::auth::{Auth, PLACEHOLDER};
+use crate::auth::{self, Auth, PLACEHOLDER};
 use crate::node::Token;
 use crate::telemetry::text::timestamp;
 
@@ -23,7 +23,7 @@ const CLAIMED_REMAINDER: Duration = Duration::from_secs(150);
 
 /// The token that a request asks for; `None` unless it is bound to a pod.
 pub fn requested(account: &Target, body: &[u8]) -> Option<Token> {
-    let TokenRequest { audiences, pod } = TokenRequest::parse(body)?;
+    let TokenRequest { audiences, pod, .. } = TokenRequest::parse(body)?;
     pod.map(|pod| Token {
         namespace: account.namespace.clone(),
         service_account: account.name.clone(),
@@ -31,6 +31,26 @@ pub fn requested(account: &Target, body: &[u8]) -> Option<Token> {
         audiences,
         pod_name: pod.name,
     })
+}
+
+/// Gives a pod the token that it last got by asking itself. Once that has expired, the pod is made to ask
+/// again every few minutes, and so has a new one soon after the link returns.
+pub fn repeat(account: &Target, request: &TokenRequest, token: &str) -> Reply {
+    let real = auth::expiry_of(token.as_bytes())
+        .and_then(|at| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(at)));
+    let expiry = claimed_expiry().max(real.unwrap_or(SystemTime::UNIX_EPOCH));
+    let spec =
+        json!({"audiences": request.audiences, "expirationSeconds": CLAIMED_LIFETIME_SECONDS});
+    let reply = json!({
+        "kind": "TokenRequest", "apiVersion": "authentication.k8s.io/v1",
+        "metadata": {"name": account.name, "namespace": account.namespace},
+        "spec": spec, "status": {"token": token, "expirationTimestamp": timestamp(expiry)},
+    });
+    status::json_reply(StatusCode::CREATED, reply.to_string())
+}
+
+fn claimed_expiry() -> SystemTime {
+    SystemTime::now().max(SystemTime::UNIX_EPOCH) + CLAIMED_REMAINDER
 }
 
 #[derive(Default)]
@@ -45,12 +65,11 @@ impl Replays {
             None if token.audiences.is_empty() => auth.stand_in_token(&token.pod_uid).await,
             recorded => recorded,
         };
-        let expiry = SystemTime::now().max(SystemTime::UNIX_EPOCH) + CLAIMED_REMAINDER;
         let mut reply = token.request(CLAIMED_LIFETIME_SECONDS);
         reply["metadata"] = json!({"name": token.service_account, "namespace": token.namespace});
         reply["status"] = json!({
             "token": last.unwrap_or_else(|| self.placeholder(token)),
-            "expirationTimestamp": timestamp(expiry),
+            "expirationTimestamp": timestamp(claimed_expiry()),
         });
         status::json_reply(StatusCode::CREATED, reply.to_string())
     }

@@ -96,8 +96,7 @@ fn flannel_finds_what_it_wrote_at_its_first_start_and_so_need_not_write_offline(
         assert_eq!(node["metadata"]["annotations"][BACKEND_DATA], DEVICE);
         assert_eq!(node["spec"]["podCIDR"], "10.244.7.0/24");
     }
-    // It logs this refusal and runs on.
-    offline.patch(&status, &is_up).refused(503);
+    offline.patch(&status, &is_up).ok();
 
     site.heal();
     let peer = format!("{}-peer", site.name);

@@ -7,6 +7,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod accounts;
 mod connect_proxy;
 mod fake_kubelet;
 mod front;
@@ -40,8 +41,10 @@ mod histories;
 mod history;
 mod joining;
 mod journal;
+mod k0s;
 mod kubeconfig;
 mod kubelet_writes;
+mod leases;
 mod lists;
 mod local_api;
 mod local_endpoint;
@@ -53,11 +56,13 @@ mod metrics;
 mod migrate;
 mod narrower;
 mod needs;
+mod network_plugins;
 mod offline_writes;
 mod own_writes;
 mod plugins;
 mod pod_identities;
 mod pod_listener;
+mod pod_writes;
 mod protobuf;
 mod recovery;
 mod released;

@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::value::RawValue;
 
 use super::TranscodeError;
 use super::message::{Message, parts};
-use super::schema::{KINDS, Omitted, Schema, Type};
+use super::schema::{KINDS, Kind, Omitted, Schema, Type};
 use super::text::{write_compact, write_string};
 use super::wire::{self, MAGIC, Value};
 use crate::api::MAX_OBJECT_BYTES;
@@ -17,12 +18,20 @@ const END_OF_TIME: i64 = 253_402_300_800;
 
 /// Writes an object that stands alone, in its envelope.
 pub fn write_object(out: &mut Vec<u8>, object: &[u8]) -> Result<(), TranscodeError> {
+    write_object_among(&KINDS, out, object)
+}
+
+pub fn write_object_among(
+    kinds: &[Kind],
+    out: &mut Vec<u8>,
+    object: &[u8],
+) -> Result<(), TranscodeError> {
     let odd = TranscodeError::Unexpected("envelope");
     let envelope = object.strip_prefix(MAGIC).ok_or(odd)?;
     let [type_meta, raw, b"", b""] = parts("envelope", envelope)? else {
         return Err(odd);
     };
-    let (kind, schema) = open_object(out, type_meta, "")?;
+    let (kind, schema) = open_among(kinds, out, type_meta, "")?;
     write_members(out, kind, schema, raw)
 }
 
@@ -33,9 +42,18 @@ pub fn open_object(
     type_meta: &[u8],
     suffix: &str,
 ) -> Result<(&'static str, Schema), TranscodeError> {
+    open_among(&KINDS, out, type_meta, suffix)
+}
+
+fn open_among(
+    kinds: &[Kind],
+    out: &mut Vec<u8>,
+    type_meta: &[u8],
+    suffix: &str,
+) -> Result<(&'static str, Schema), TranscodeError> {
     let [api_version, kind] = parts("kind", type_meta)?;
     let wanted = (api_version, kind.strip_suffix(suffix.as_bytes()));
-    let &(api_version, kind, schema) = KINDS
+    let &(api_version, kind, schema) = kinds
         .iter()
         .find(|(api_version, kind, _)| (api_version.as_bytes(), Some(kind.as_bytes())) == wanted)
         .ok_or(TranscodeError::Unexpected("kind"))?;
@@ -66,7 +84,9 @@ fn write_members(
     let mut message = Message::read(name, message)?;
     for field in schema {
         let (name, run) = (field.name, message.repeated(field.number));
-        if run.is_empty() && field.omitted != Omitted::Never {
+        if (run.is_empty() && field.omitted != Omitted::Never)
+            || matches!(field.holds, Type::Unread)
+        {
             continue;
         }
         let single = match field.holds {
@@ -154,15 +174,27 @@ fn write_value(
         (Type::Integer, Value::Varint(integer)) => write_integer(out, integer.cast_signed()),
         (Type::Boolean, Value::Varint(0)) => out.extend_from_slice(b"false"),
         (Type::Boolean, Value::Varint(1)) => out.extend_from_slice(b"true"),
-        (Type::Time | Type::Json, Value::Delimited([])) => out.extend_from_slice(b"null"),
-        (Type::Time, Value::Delimited(bytes)) => {
+        (Type::Time | Type::MicroTime | Type::Json, Value::Delimited([])) => {
+            out.extend_from_slice(b"null")
+        }
+        (Type::Time | Type::MicroTime, Value::Delimited(bytes)) => {
             let mut time = Message::read(name, bytes)?;
-            let (seconds @ 0..END_OF_TIME, 0) = (time.integer(1)?, time.integer(2)?) else {
+            let (seconds @ 0..END_OF_TIME, nanos @ 0..1_000_000_000) =
+                (time.integer(1)?, time.integer(2)?)
+            else {
                 return Err(odd);
             };
             time.finish()?;
-            let time = UNIX_EPOCH + Duration::from_secs(seconds.cast_unsigned());
-            let _ = write!(out, "\"{}\"", humantime::format_rfc3339_seconds(time));
+            let time = UNIX_EPOCH + Duration::new(seconds.cast_unsigned(), nanos as u32);
+            let text = match holds {
+                Type::MicroTime => humantime::format_rfc3339_micros(time),
+                _ if nanos == 0 => humantime::format_rfc3339_seconds(time),
+                _ => return Err(odd),
+            };
+            let _ = write!(out, "\"{text}\"");
+        }
+        (Type::Bytes, Value::Delimited(bytes)) => {
+            write_string(out, BASE64_STANDARD.encode(bytes).as_bytes())
         }
         (Type::IntOrString, Value::Delimited(bytes)) => {
             let mut either = Message::read(name, bytes)?;

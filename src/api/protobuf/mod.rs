@@ -7,6 +7,7 @@ mod schema;
 mod stream;
 mod text;
 pub mod wire;
+mod written;
 
 use futures_util::stream::try_unfold;
 use http_body_util::StreamBody;
@@ -75,6 +76,21 @@ pub fn make_json(reply: &mut Reply) -> Result<(), TranscodeError> {
         reply.headers_mut().insert(CONTENT_TYPE, json);
     }
     Ok(())
+}
+
+/// The object in a request's body, which is JSON or protobuf. A Pod in protobuf comes without its spec.
+pub fn written_object(body: &[u8]) -> Option<serde_json::Value> {
+    let transcoded = [&schema::KINDS[..], &written::KINDS]
+        .into_iter()
+        .find_map(|kinds| {
+            let mut json = Vec::new();
+            json::write_object_among(kinds, &mut json, body)
+                .ok()
+                .map(|()| json)
+        });
+    serde_json::from_slice(transcoded.as_deref().unwrap_or(body))
+        .ok()
+        .filter(serde_json::Value::is_object)
 }
 
 #[cfg(test)]

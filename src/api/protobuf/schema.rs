@@ -23,6 +23,10 @@ pub enum Type {
     Quantity,
     /// `FieldsV1`, which is JSON in either encoding.
     Json,
+    MicroTime,
+    Bytes,
+    /// It is left out.
+    Unread,
     Struct(Schema),
     List(&'static Type),
     /// From strings.
@@ -40,15 +44,15 @@ pub enum Omitted {
     IfNil,
 }
 
-const fn always(number: u8, name: &'static str, holds: Type) -> Field {
+pub const fn always(number: u8, name: &'static str, holds: Type) -> Field {
     field(number, name, holds, Omitted::Never)
 }
 
-const fn omitempty(number: u8, name: &'static str, holds: Type) -> Field {
+pub const fn omitempty(number: u8, name: &'static str, holds: Type) -> Field {
     field(number, name, holds, Omitted::IfEmpty)
 }
 
-const fn pointer(number: u8, name: &'static str, holds: Type) -> Field {
+pub const fn pointer(number: u8, name: &'static str, holds: Type) -> Field {
     field(number, name, holds, Omitted::IfNil)
 }
 
@@ -61,8 +65,10 @@ const fn field(number: u8, name: &'static str, holds: Type, omitted: Omitted) ->
     }
 }
 
-/// Each with its `apiVersion` and `kind`.
-pub static KINDS: [(&str, &str, Schema); 6] = [
+/// An `apiVersion` and a `kind`, with their schema.
+pub type Kind = (&'static str, &'static str, Schema);
+
+pub static KINDS: [Kind; 6] = [
     ("v1", "Service", SERVICE),
     ("discovery.k8s.io/v1", "EndpointSlice", ENDPOINT_SLICE),
     ("v1", "Node", NODE),
@@ -309,7 +315,7 @@ const OBJECT_REFERENCE: Schema = &[
     omitempty(7, "fieldPath", Text),
 ];
 
-const OBJECT_META: Schema = &[
+pub const OBJECT_META: Schema = &[
     omitempty(1, "name", Text),
     omitempty(2, "generateName", Text),
     omitempty(3, "namespace", Text),

@@ -3,10 +3,12 @@
 
 mod dns;
 mod images;
+mod leases;
 mod network;
 mod pull_records;
 mod volumes;
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +20,9 @@ use tokio::time::{Instant, timeout};
 
 use super::node_object::NodeObject;
 use super::{Context, Finding, Findings};
+use crate::api::path::{Resource, Target};
+use crate::auth::WriteRight;
+use crate::cache::recall;
 use crate::config::KubeletConfig;
 use crate::host::blocking;
 use crate::node::{Pod, RestartPolicy};
@@ -28,14 +33,19 @@ const INTERVAL: Duration = Duration::from_secs(600);
 const OBSTACLE_INTERVAL: Duration = Duration::from_secs(5);
 const FILE_TIME: Duration = Duration::from_secs(2);
 
+/// The writes that each pod depends on, by its UID.
+type PodRights = HashMap<String, Vec<WriteRight>>;
+
 /// Where the node's other programs keep their things.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HostPaths {
     pub kubelet_root: PathBuf,
+    pub kubelet_config: PathBuf,
     pub runtime_socket: PathBuf,
     pub network_config: PathBuf,
     pub pod_logs: PathBuf,
+    pub is_k0s: bool,
 }
 
 pub struct Inspector {
@@ -65,7 +75,13 @@ impl Inspector {
         let mut digest = DefaultHasher::new();
         (&node.offer, node.has_runtime, node.keeps_pods_at_shutdown).hash(&mut digest);
         for pod in pods {
-            (&pod.uid, &pod.images, &pod.labels).hash(&mut digest);
+            (
+                &pod.uid,
+                &pod.images,
+                &pod.labels,
+                pod.reachability.addresses.is_empty(),
+            )
+                .hash(&mut digest);
         }
         let (subject, mut last) = (digest.finish(), self.last.lock().await);
         let stands =
@@ -97,19 +113,37 @@ impl Inspector {
         found
             .obstacles
             .extend(volumes::obstacles(context, pods, &node.offer).await);
+        let rights = context.auth.write_rights.by_pod().await;
+        leases::inspect(pods, &rights, &mut found).await;
+        found
+            .obstacles
+            .extend(paths.is_k0s.then(|| without_profile(context)).flatten());
         // Until kubelet has named its runtime, there is no node to look at.
         if !node.has_runtime || pods.is_empty() {
             return found;
         }
-        let config = read(paths.kubelet_root.join("config.yaml")).await;
+        let config = read(paths.kubelet_config.clone()).await;
         let config = KubeletConfig::parse(&config.unwrap_or_default());
         images::inspect(context, paths, &config, pods, &mut found).await;
-        network::inspect(&paths.network_config, pods, &mut found).await;
+        network::inspect(&paths.network_config, pods, &rights, &mut found).await;
         if config.shuts_down_gracefully {
             found.warnings.extend(ended_by_shutdown(pods, node));
         }
         found
     }
+}
+
+/// A k0s worker starts no kubelet before it has read its profile.
+fn without_profile(context: &Context) -> Option<Finding> {
+    let profiles = Target::new(
+        Resource::core("configmaps"),
+        "kube-system",
+        "worker-config-",
+    );
+    let problem =
+        "k0s has not read its worker profile through the agent, and starts no kubelet without it";
+    let fix = "while the link is up, run `holdfast kubelet attach`, or if it is attached, restart k0sworker.service";
+    (!recall::has_any_like(&context.cache, &profiles)).then(|| Finding::new("k0s", problem, fix))
 }
 
 fn ended_by_shutdown(pods: &[Arc<Pod>], node: &NodeObject) -> Option<Finding> {

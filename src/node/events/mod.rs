@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::api::object;
+use crate::auth::{Auth, Identity};
 use crate::host::clock;
 use crate::store::{Durability, PersistentMap, Store, Tier};
 use crate::upstream::Upstream;
@@ -18,6 +19,9 @@ use crate::upstream::Upstream;
 const ALL_BYTES: usize = 512 << 10;
 /// Of those that the cloud has. This is all that an online node spends on Events.
 const SENT_BYTES: usize = 128 << 10;
+/// Of those that one service account wrote, and of all accounts'. They push none of kubelet's out.
+const ACCOUNT_BYTES: usize = 32 << 10;
+const ALL_ACCOUNTS_BYTES: usize = 128 << 10;
 const MAX_EVENT_BYTES: usize = 8 << 10;
 /// As long as the API server keeps one.
 const SENT_SECONDS: u64 = 3600;
@@ -41,6 +45,8 @@ struct Kept {
     is_warning: bool,
     /// When it last changed here, in seconds since 1970.
     changed: u64,
+    #[serde(default)]
+    writer: Identity,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,13 +63,13 @@ pub struct Events {
 }
 
 impl Events {
-    pub(super) fn start(store: &Store, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub(super) fn start(store: &Store, upstream: Arc<Upstream>, auth: Arc<Auth>) -> Arc<Self> {
         let events = Arc::new(Self {
             stored: PersistentMap::start(store, Tier::Bulk, "events"),
             changed: Default::default(),
             first_tally: OnceLock::new(),
         });
-        tokio::spawn(replay::run(events.clone(), upstream));
+        tokio::spawn(replay::run(events.clone(), upstream, auth));
         events
     }
 
@@ -79,14 +85,36 @@ impl Events {
 
     /// Takes in one that the cloud has.
     pub fn heard(&self, event: Value) {
-        self.keep(event, true);
+        self.keep(event, true, &Identity::Node);
     }
 
     /// Takes in one for the cloud, or a later state of one. `None` if it has no name, or is too large.
     pub async fn add(&self, event: Value) -> Option<()> {
+        self.add_as(&Identity::Node, event).await
+    }
+
+    /// Takes in a new one from a pod. `None` also if its name is taken, or its account has no room.
+    pub async fn add_for(&self, account: &Identity, key: &str, event: Value) -> Option<()> {
+        self.loaded().await;
+        let size = event.to_string().len();
+        let fits = self.stored.read(|all| {
+            let bytes = |counts: &dyn Fn(&Identity) -> bool| -> usize {
+                let waiting = events_in(all).filter(|(_, it)| !it.is_sent && counts(&it.writer));
+                size + waiting.map(|(_, it)| it.json.len()).sum::<usize>()
+            };
+            !all.contains_key(key)
+                && bytes(&|writer| writer == account) <= ACCOUNT_BYTES
+                && bytes(&|writer| writer.user().is_some()) <= ALL_ACCOUNTS_BYTES
+                && bytes(&|_| true) <= ALL_BYTES
+        });
+        fits.then_some(())?;
+        self.add_as(account, event).await
+    }
+
+    async fn add_as(&self, writer: &Identity, event: Value) -> Option<()> {
         self.loaded().await;
         let is_warning = event["type"] == "Warning";
-        self.keep(event, false)?;
+        self.keep(event, false, writer)?;
         self.count(|tally| {
             tally.events += 1;
             tally.warnings += u64::from(is_warning);
@@ -140,7 +168,7 @@ impl Events {
         selected
     }
 
-    fn keep(&self, mut event: Value, is_sent: bool) -> Option<()> {
+    fn keep(&self, mut event: Value, is_sent: bool, writer: &Identity) -> Option<()> {
         let metadata = event.get_mut("metadata")?.as_object_mut()?;
         metadata.retain(|field, _| {
             matches!(
@@ -162,6 +190,7 @@ impl Events {
                 is_sent,
                 is_warning: event["type"] == "Warning",
                 changed,
+                writer: writer.clone(),
             },
         );
         if is_sent {

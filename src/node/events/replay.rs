@@ -12,6 +12,7 @@ use super::{Events, Kept};
 use crate::api::object::split_key;
 use crate::api::path::Resource;
 use crate::api::status;
+use crate::auth::{Auth, Caller};
 use crate::node::MERGE_PATCH;
 use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
 
@@ -22,15 +23,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// Few enough to leave a slow link to kubelet.
 const AT_ONCE: usize = 4;
 
-pub async fn run(events: Arc<Events>, upstream: Arc<Upstream>) {
+pub async fn run(events: Arc<Events>, upstream: Arc<Upstream>, auth: Arc<Auth>) {
     let (mut link, mut changes) = (upstream.changes(), events.subscribe());
     let mut backoff = Backoff::new(FIRST_PAUSE);
     events.loaded().await;
     loop {
         changes.mark_unchanged();
         let is_online = link.borrow_and_update().serves(&Credential::Node);
-        let must_repeat =
-            is_online && events.waiting() > 0 && !Box::pin(send_all(&events, &upstream)).await;
+        let must_repeat = is_online
+            && events.waiting() > 0
+            && !Box::pin(send_all(&events, &upstream, &auth)).await;
         if must_repeat {
             tokio::select! {
                 _ = link.changed() => {}
@@ -54,9 +56,16 @@ pub async fn run(events: Arc<Events>, upstream: Arc<Upstream>) {
 }
 
 /// Returns whether none must be tried again.
-async fn send_all(events: &Events, upstream: &Upstream) -> bool {
-    for some in events.select(|kept| !kept.is_sent).chunks(AT_ONCE) {
-        let sent = join_all(some.iter().map(|(key, kept)| send(upstream, key, kept))).await;
+async fn send_all(events: &Events, upstream: &Upstream, auth: &Auth) -> bool {
+    let mut waiting = events.select(|kept| !kept.is_sent);
+    // An account may have to wait for a new token, which must not hold up kubelet's.
+    waiting.sort_by_key(|(_, kept)| kept.writer.user().is_some());
+    for some in waiting.chunks(AT_ONCE) {
+        let sent = join_all(
+            some.iter()
+                .map(|(key, kept)| send(upstream, auth, key, kept)),
+        )
+        .await;
         for ((key, kept), is_taken) in some.iter().zip(&sent) {
             let Some(is_taken) = is_taken else { continue };
             if !is_taken {
@@ -73,10 +82,13 @@ async fn send_all(events: &Events, upstream: &Upstream) -> bool {
 }
 
 /// Whether the server took it. `None` if it gave no answer. Sending one twice does no harm.
-async fn send(upstream: &Upstream, key: &str, kept: &Kept) -> Option<bool> {
+async fn send(upstream: &Upstream, auth: &Auth, key: &str, kept: &Kept) -> Option<bool> {
+    let Some(Caller { credential, .. }) = auth.caller_of(&kept.writer).await else {
+        return Some(false);
+    };
     let ((namespace, name), events) = (split_key(key), Resource::core("events"));
     let create = Outgoing::post(&events.path(namespace, ""), kept.json.to_string().into());
-    let mut reply = upstream.fetch(&Credential::Node, create).await.ok()?;
+    let mut reply = upstream.fetch(&credential, create).await.ok()?;
     if reply.status() == StatusCode::CONFLICT {
         let event: serde_json::Value = serde_json::from_str(&kept.json).unwrap_or_default();
         let repeat = json!({"count": event["count"], "lastTimestamp": event["lastTimestamp"], "message": event["message"]});
@@ -85,7 +97,7 @@ async fn send(upstream: &Upstream, key: &str, kept: &Kept) -> Option<bool> {
             MERGE_PATCH,
             repeat.to_string().into(),
         );
-        reply = upstream.fetch(&Credential::Node, patch).await.ok()?;
+        reply = upstream.fetch(&credential, patch).await.ok()?;
     }
     match reply.status() {
         code if code.is_success() => Some(true),

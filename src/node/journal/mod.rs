@@ -4,47 +4,59 @@
 mod change;
 mod replay;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::timeout;
 
-pub use change::{Change, Field, Owned};
+pub use change::{Change, Field, Owned, Writer};
 
 use self::replay::Replayer;
 use super::{Events, Pods};
+use crate::api::path::Target;
 use crate::auth::{Auth, Identity};
 use crate::cache::{Cache, recall};
 use crate::store::{PersistentMap, Store, Tier};
 use crate::upstream::Upstream;
 
-/// What the journal may take. Only the last state of each field is kept.
-const MAX_BYTES: usize = 256 << 10;
-/// Pods may fill half of that, and each service account this much.
-const ACCOUNT_BYTES: usize = 16 << 10;
+/// What kubelet's changes may take. Only the last state of each field is kept.
+const NODE_BYTES: usize = 256 << 10;
+/// What those of all service accounts may take, those of one, and those of one to one object. A
+/// network plugin takes some 2 KiB for each pod.
+const ALL_ACCOUNTS_BYTES: usize = 1 << 20;
+const ACCOUNT_BYTES: usize = 512 << 10;
+const OBJECT_BYTES: usize = 16 << 10;
 /// How long a write waits for the replay of those before it.
 const REPLAY_TIME: Duration = Duration::from_secs(5);
 const REGISTRATION: &str = "registration";
 /// What kubelet notes of its CSI drivers on the Node, besides their topology labels.
 const CSI_NODE_IDS: &str = "csi.volume.kubernetes.io/nodeid";
 
+/// By the objects that have any.
+pub type Changes = BTreeMap<Owned, Vec<Change>>;
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Entry {
-    Change(Change),
+    Change(Box<Change>),
     /// kubelet's create of its Node, in base64, in case the cloud has deleted that meanwhile.
     Registration(String),
 }
 
 impl Entry {
+    fn of(change: Change) -> Self {
+        Self::Change(change.into())
+    }
+
     fn writer(&self) -> &Identity {
         match self {
-            Self::Change(change) => &change.writer,
+            Self::Change(change) => &change.writer.identity,
             Self::Registration(_) => &Identity::Node,
         }
     }
@@ -56,7 +68,7 @@ pub struct Journal {
     cache: Arc<Cache>,
     loaded: OnceCell<()>,
     stored: Arc<PersistentMap<Entry>>,
-    changes: watch::Sender<Arc<Vec<Change>>>,
+    changes: watch::Sender<Arc<Changes>>,
     added: Notify,
 }
 
@@ -99,30 +111,48 @@ impl Journal {
         self.loaded.get_or_init(load).await;
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Arc<Vec<Change>>> {
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Changes>> {
         self.changes.subscribe()
     }
 
-    /// Waits a while for the replay of what this writer wrote.
-    pub async fn await_replay(&self, writer: &Identity) {
+    /// Waits a while for the replay of what this identity wrote to an object.
+    pub async fn await_replay(&self, writer: &Identity, object: &Owned) {
         let mut changes = self.subscribe();
-        let replayed = changes.wait_for(|all| all.iter().all(|it| it.writer != *writer));
+        let is_theirs = |change: &Change| change.writer.identity == *writer;
+        // kubelet's go together, after its registration.
+        let replayed = changes.wait_for(|all| {
+            let mut concerned = all
+                .iter()
+                .filter(|(it, _)| *it == object || *writer == Identity::Node);
+            !concerned.any(|(_, changes)| changes.iter().any(is_theirs))
+        });
         let _ = timeout(REPLAY_TIME, replayed).await;
     }
 
-    /// The server has taken a later write of these fields of the Node.
-    pub async fn overtaken(&self, fields: &[Field]) {
-        let is_older = |it: &&Change| it.object == Owned::Node && fields.contains(&it.field);
-        let changes = self.changes.borrow().clone();
-        let older = Vec::from_iter(changes.iter().filter(is_older).cloned().map(Entry::Change));
+    /// The server has taken a later write of these fields.
+    pub async fn overtaken(&self, object: &Owned, fields: &[Field]) {
+        let changes = self
+            .changes
+            .borrow()
+            .get(object)
+            .cloned()
+            .unwrap_or_default();
+        let older = changes.into_iter().filter(|it| fields.contains(&it.field));
+        let older = Vec::from_iter(older.map(Entry::of));
         if !older.is_empty() {
             self.remove(&older).await;
         }
     }
 
     /// The cloud's copy as it is stored, with what the journal has changed.
-    pub async fn shown(&self, object: Owned) -> Option<Value> {
-        let stored = recall::stored_object(&self.cache, object.resource(), "", &self.node);
+    pub async fn shown(&self, object: &Owned) -> Option<Value> {
+        let Target {
+            resource,
+            namespace,
+            name,
+            ..
+        } = object.target(&self.node);
+        let stored = recall::stored_object(&self.cache, resource, &namespace, &name);
         let mut cloud = serde_json::from_slice(stored.await?.body()).ok()?;
         self.loaded().await;
         apply(&self.changes.borrow(), object, &mut cloud);
@@ -133,8 +163,8 @@ impl Journal {
     /// flash. `None` if they differ in more than their [`Field`]s, or there is no room.
     pub async fn record(
         &self,
-        writer: &Identity,
-        object: Owned,
+        writer: &Writer,
+        object: &Owned,
         shown: &Value,
         wanted: &Value,
     ) -> Option<()> {
@@ -145,8 +175,8 @@ impl Journal {
     /// The same, for the fields alone.
     pub async fn add_changes(
         &self,
-        writer: &Identity,
-        object: Owned,
+        writer: &Writer,
+        object: &Owned,
         shown: &Value,
         wanted: &Value,
     ) -> Option<()> {
@@ -155,7 +185,7 @@ impl Journal {
             Vec::from_iter(changed.map(|it| self.change(writer, object, it, shown, wanted)));
         match changes.is_empty() {
             true => Some(()),
-            false => self.add(writer, changes).await,
+            false => self.add(&writer.identity, object, changes).await,
         }
     }
 
@@ -168,7 +198,7 @@ impl Journal {
         let mut entries = vec![(REGISTRATION.into(), registration)];
         let mut keep = |object, field: Field, shown: &Value| {
             if !field.get(shown).is_null() {
-                entries.push(self.change(&Identity::Node, object, field, shown, shown));
+                entries.push(self.change(&Writer::kubelet(), &object, field, shown, shown));
             }
         };
         keep(Owned::Node, Field::Annotation(CSI_NODE_IDS.into()), node);
@@ -182,20 +212,20 @@ impl Journal {
             }
             keep(Owned::CSINode, field, csi_node);
         }
-        self.add(&Identity::Node, entries).await
+        self.add(&Identity::Node, &Owned::Node, entries).await
     }
 
     fn change(
         &self,
-        writer: &Identity,
-        object: Owned,
+        writer: &Writer,
+        object: &Owned,
         field: Field,
         shown: &Value,
         wanted: &Value,
     ) -> (String, Entry) {
         let mut change = Change {
             writer: writer.clone(),
-            object,
+            object: object.clone(),
             uid: shown["metadata"]["uid"].as_str().unwrap_or_default().into(),
             base: field.get(shown).clone(),
             earlier: Vec::new(),
@@ -205,23 +235,27 @@ impl Journal {
         if let Some(Entry::Change(last)) = self.stored.read(|all| all.get(&change.key()).cloned()) {
             change.supersede(&last);
         }
-        (change.key(), Entry::Change(change))
+        (change.key(), Entry::of(change))
     }
 
-    async fn add(&self, writer: &Identity, entries: Vec<(String, Entry)>) -> Option<()> {
-        let mut all = self.stored.read(Clone::clone);
-        all.extend(entries.iter().cloned());
-        let bytes = |counts: &dyn Fn(&Identity) -> bool| -> usize {
-            let counted = all.values().filter(|entry| counts(entry.writer()));
-            counted.map(|entry| json!(entry).to_string().len()).sum()
-        };
+    async fn add(
+        &self,
+        writer: &Identity,
+        object: &Owned,
+        entries: Vec<(String, Entry)>,
+    ) -> Option<()> {
         let share = writer.user().map(|user| self.store.share(user));
-        let has_room = share.as_ref().is_none_or(|share| {
-            share.is_ample()
-                && bytes(&|other| other == writer) <= ACCOUNT_BYTES
-                && bytes(&|other| other.user().is_some()) <= MAX_BYTES / 2
+        let has_room = self.stored.read(|all| {
+            let kept = all
+                .iter()
+                .filter(|(key, _)| entries.iter().all(|(new, _)| new != *key));
+            fits(
+                kept.map(|it| it.1).chain(entries.iter().map(|it| &it.1)),
+                writer,
+                object,
+            )
         });
-        (has_room && bytes(&|_| true) <= MAX_BYTES).then_some(())?;
+        (has_room && share.as_ref().is_none_or(|it| it.is_ample())).then_some(())?;
         for (key, entry) in entries {
             if self.stored.read(|all| all.get(&key) != Some(&entry)) {
                 self.stored.insert(&key, entry);
@@ -250,17 +284,44 @@ impl Journal {
     }
 
     fn publish(&self) {
-        let changes = changes_in(&self.entries());
+        let mut changes = Changes::new();
+        for change in changes_in(&self.entries()) {
+            changes
+                .entry(change.object.clone())
+                .or_default()
+                .push(change);
+        }
         if **self.changes.borrow() != changes {
             self.changes.send_replace(changes.into());
         }
     }
 }
 
+/// Whether these entries are within the bounds that concern one writer of one object.
+fn fits<'a>(entries: impl Iterator<Item = &'a Entry>, writer: &Identity, object: &Owned) -> bool {
+    let (mut accounts, mut own, mut of_object) = (0, 0, 0);
+    for entry in entries {
+        let bytes = serde_json::to_vec(entry).map_or(0, |json| json.len());
+        if entry.writer().user().is_some() {
+            accounts += bytes;
+        }
+        if entry.writer() == writer {
+            own += bytes;
+            if matches!(entry, Entry::Change(change) if change.object == *object) {
+                of_object += bytes;
+            }
+        }
+    }
+    match writer {
+        Identity::Node => own <= NODE_BYTES,
+        _ => accounts <= ALL_ACCOUNTS_BYTES && own <= ACCOUNT_BYTES && of_object <= OBJECT_BYTES,
+    }
+}
+
 /// Lays changes over the cloud's copy of an object.
-pub fn apply(changes: &[Change], object: Owned, cloud: &mut Value) {
-    for change in changes.iter().filter(|change| change.object == object) {
-        if *change.field.get(cloud) != change.value {
+pub fn apply(changes: &Changes, object: &Owned, cloud: &mut Value) {
+    for change in changes.get(object).into_iter().flatten() {
+        if change.concerns(cloud) && *change.field.get(cloud) != change.value {
             change.field.set(cloud, &change.value);
         }
     }
@@ -268,7 +329,7 @@ pub fn apply(changes: &[Change], object: Owned, cloud: &mut Value) {
 
 fn changes_in(entries: &[Entry]) -> Vec<Change> {
     let change = |entry: &Entry| match entry {
-        Entry::Change(change) => Some(change.clone()),
+        Entry::Change(change) => Some(Change::clone(change)),
         Entry::Registration(_) => None,
     };
     entries.iter().filter_map(change).collect()

@@ -7,20 +7,21 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use futures_util::future::join_all;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::change::Replay;
-use super::{Change, Entry, Journal, Owned, changes_in};
+use super::{Change, Entry, Journal, Owned, Writer, changes_in};
 use crate::api::event::NodeEvent;
 use crate::api::object::Object;
-use crate::api::path::Target;
+use crate::api::path::{Resource, Target};
 use crate::api::protobuf::{PROTOBUF, wire};
-use crate::api::request::Write;
+
 use crate::api::{JSON, patch, status};
-use crate::auth::{Auth, Caller, Identity, Question};
+use crate::auth::{Auth, Caller, Identity, NODE, WriteRight};
 use crate::cache::{self, Cache, pins, write};
 use crate::node::{Events, MERGE_PATCH, PodList, Pods};
 use crate::telemetry::text::timestamp;
@@ -28,6 +29,9 @@ use crate::upstream::{Backoff, Credential, Outgoing, Upstream};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// After a reboot a network plugin has written to every pod.
+const AT_ONCE: usize = 8;
 
 enum Failure {
     /// The link, the server or a concurrent write is in the way.
@@ -66,21 +70,39 @@ impl Replayer {
 
     /// Returns whether all is done. An account that must wait for a new token holds up no other.
     async fn replay_all(&self, journal: &Journal) -> bool {
-        let (mut entries, mut is_done) = (journal.entries(), true);
-        entries.sort_by(|one, other| one.writer().cmp(other.writer()));
-        for own in entries.chunk_by(|one, other| one.writer() == other.writer()) {
-            match self.replay(own[0].writer(), own).await {
-                Some(()) => journal.remove(own).await,
-                // The others may need the Node to be registered.
-                None if *own[0].writer() == Identity::Node => return false,
-                None => is_done = false,
+        let (own, others): (Vec<_>, Vec<_>) =
+            (journal.entries().into_iter()).partition(|it| *it.writer() == Identity::Node);
+        if !own.is_empty() {
+            // The others may need the Node to be registered.
+            if self.replay_kubelets(&own).await.is_none() {
+                return false;
+            }
+            journal.remove(&own).await;
+        }
+        let (mut others, mut is_done) = (changes_in(&others), true);
+        others
+            .sort_by(|one, other| (&one.writer, &one.object).cmp(&(&other.writer, &other.object)));
+        let writes =
+            others.chunk_by(|one, other| one.writer == other.writer && one.object == other.object);
+        for some in Vec::from_iter(writes).chunks(AT_ONCE) {
+            let results = join_all(some.iter().map(|it| self.replay_accounts(journal, it))).await;
+            is_done &= !results.contains(&None);
+            let done = some
+                .iter()
+                .zip(results)
+                .filter(|(_, result)| result.is_some());
+            let done = Vec::from_iter(
+                done.flat_map(|(changes, _)| changes.iter().cloned().map(Entry::of)),
+            );
+            if !done.is_empty() {
+                journal.remove(&done).await;
             }
         }
         is_done
     }
 
     /// `None` if it must be tried again.
-    async fn replay(&self, writer: &Identity, entries: &[Entry]) -> Option<()> {
+    async fn replay_kubelets(&self, entries: &[Entry]) -> Option<()> {
         let node = match self.registered_node(entries).await {
             Ok(node) => node,
             Err(Failure::Passing) => return None,
@@ -92,33 +114,81 @@ impl Replayer {
                 return Some(());
             }
         };
-        let who = writer.user().unwrap_or("kubelet");
-        let Some(caller) = self.auth.caller_of(writer).await else {
+        for object in [Owned::Node, Owned::CSINode] {
+            let mut changes = changes_in(entries);
+            changes.retain(|change| change.object == object);
+            if changes.is_empty() {
+                continue;
+            }
+            let written = async {
+                let cloud = match object {
+                    Owned::CSINode => self.csi_node(&node).await?,
+                    _ => node.clone(),
+                };
+                self.write(&NODE, &changes, cloud, &node).await
+            };
+            self.conclude(written.await, &changes[0], &node).await?;
+        }
+        Some(())
+    }
+
+    /// The same for what one writer with a token has changed of one object.
+    async fn replay_accounts(&self, journal: &Journal, changes: &[Change]) -> Option<()> {
+        let Change { writer, object, .. } = changes.first()?;
+        let cloud = match self.get(object).await {
+            Ok(cloud) if changes[0].concerns(&cloud) => cloud,
+            Err(Failure::Passing) => return None,
+            // A node is refused a pod that has gone.
+            _ => return Some(()),
+        };
+        let node = journal.shown(&Owned::Node).await.unwrap_or_default();
+        let Some(caller) = self.auth.caller_of(&writer.identity).await else {
+            let who = writer.identity.user()?;
             let has_left =
                 self.pods.sync().await.0 == PodList::Read && !self.pods.has_account(who).await;
             has_left.then_some(())?;
             let message =
-                format!("what {who} wrote to the Node offline is dropped, since its pod has gone");
+                format!("what {who} wrote to {object} offline is dropped, since its pod has gone");
             self.warn(&message, &node).await;
             return Some(());
         };
-        for object in [Owned::Node, Owned::CSINode] {
-            let mut changes = changes_in(entries);
-            changes.retain(|change| change.object == object);
-            match self.write(&caller, object, &changes, &node).await {
-                Ok(()) => {}
-                Err(Failure::Passing | Failure::NotFound) => return None,
-                Err(Failure::Refused(reason)) => {
-                    self.auth
-                        .verdicts
-                        .withdraw(&Question::may_patch_node(writer))
-                        .await;
-                    let message =
-                        format!("what {who} wrote to the {object:?} offline was refused: {reason}");
-                    self.warn(&message, &node).await;
-                }
-            }
-        }
+        let written = self.write(&caller, changes, cloud, &node).await;
+        self.conclude(written, &changes[0], &node).await
+    }
+
+    /// `None` if the write must be tried again.
+    async fn conclude(
+        &self,
+        written: Result<(), Failure>,
+        change: &Change,
+        node: &Value,
+    ) -> Option<()> {
+        let reason = match written {
+            Ok(()) => return Some(()),
+            Err(Failure::Passing | Failure::NotFound) => return None,
+            Err(Failure::Refused(reason)) => reason,
+        };
+        let Change { writer, object, .. } = change;
+        let method = if writer.is_update {
+            Method::PUT
+        } else {
+            Method::PATCH
+        };
+        let target = Target {
+            subresource: writer.subresource.clone(),
+            ..object.target(&self.node)
+        };
+        let right = WriteRight::new(&writer.identity, &method, &target);
+        self.auth
+            .write_rights
+            .take_verdicts(&[(&right, Some(false))])
+            .await;
+        let who = writer.identity.user().unwrap_or("kubelet");
+        self.warn(
+            &format!("what {who} wrote to {object} offline was refused: {reason}"),
+            node,
+        )
+        .await;
         Some(())
     }
 
@@ -127,15 +197,14 @@ impl Replayer {
             Entry::Registration(request) => STANDARD.decode(request).ok(),
             Entry::Change(_) => None,
         });
-        match (self.get(Owned::Node).await, request) {
+        match (self.get(&Owned::Node).await, request) {
             (Err(Failure::NotFound), Some(request)) => {
                 let kind = if request.starts_with(wire::MAGIC) {
                     PROTOBUF
                 } else {
                     JSON
                 };
-                let mut create =
-                    Outgoing::post(&Owned::Node.resource().path("", ""), request.into());
+                let mut create = Outgoing::post(&Resource::nodes().path("", ""), request.into());
                 (create.head.headers).insert(CONTENT_TYPE, HeaderValue::from_static(kind));
                 let node = self.send(create).await?;
                 tracing::info!("registered the Node again, which was deleted during the outage");
@@ -145,19 +214,16 @@ impl Replayer {
         }
     }
 
+    /// `changes` are one writer's, to one object.
     async fn write(
         &self,
         caller: &Caller,
-        object: Owned,
         changes: &[Change],
+        cloud: Value,
         node: &Value,
     ) -> Result<(), Failure> {
-        if changes.is_empty() {
+        let Some(Change { writer, object, .. }) = changes.first() else {
             return Ok(());
-        }
-        let cloud = match object {
-            Owned::Node => node.clone(),
-            Owned::CSINode => self.csi_node(node).await?,
         };
         let mut due = Vec::new();
         for change in changes {
@@ -172,78 +238,47 @@ impl Replayer {
                 }
             }
         }
-        let write = Write {
-            target: Target::new(object.resource(), "", &self.node),
-            accepts_json: true,
-        };
-        let pending = match caller.identity {
-            Identity::Node => None,
-            _ => Some(write::begin(&self.cache, caller, &write, &Method::PATCH).await),
-        };
         let written = match object {
             _ if due.is_empty() => cloud,
-            Owned::Node => self.patch_node(caller, &due, &cloud).await?,
             Owned::CSINode => self.update_csi_node(&due, cloud).await?,
+            _ => {
+                self.send_as(
+                    &caller.credential,
+                    request(&self.path(object), writer, &due, cloud),
+                )
+                .await?
+            }
         };
-        // A pod has copies of its own, which must not be older than its write either.
-        if let Some(pending) = pending {
-            let change =
-                cache::Change::of_write(&write.target, &Method::PATCH, &written.to_string().into());
-            write::end(&self.cache, caller, pending, &change).await;
-        }
-        self.catch_up_readers(&write, &caller.identity).await?;
-        self.store(object, &written).await.ok_or(Failure::Passing)
+        let target = object.target(&self.node);
+        self.catch_up_readers(&target, &written).await;
+        self.store(&target, &written).await.ok_or(Failure::Passing)
     }
 
-    /// Other pods have been shown the changes too, and must not fall back to older copies of their own.
-    async fn catch_up_readers(&self, write: &Write, writer: &Identity) -> Result<(), Failure> {
-        let is_reader = |it: &Identity| it != writer && it.user().is_some();
-        for reader in self.auth.identities().await.into_iter().filter(is_reader) {
-            let Some(caller) = self.auth.caller_of(&reader).await else {
-                continue;
-            };
-            let pending = write::begin(&self.cache, &caller, write, &Method::PATCH).await;
-            if !pending.wants_reply {
-                continue;
+    /// Pods have been shown the changes, and must not fall back to older copies of their own.
+    async fn catch_up_readers(&self, target: &Target, written: &Value) {
+        let change = cache::Change::of_write(target, &Method::PATCH, &written.to_string().into());
+        for reader in self
+            .auth
+            .identities()
+            .await
+            .iter()
+            .filter(|it| it.user().is_some())
+        {
+            if let Some(caller) = self.auth.caller_of(reader).await {
+                write::catch_up(&self.cache, &caller, &change).await;
             }
-            // In its own name, since it may have lost the right.
-            let get = Outgoing::get(&write.target.resource.path("", &self.node), JSON);
-            let reply =
-                (self.upstream.fetch(&caller.credential, get).await).or(Err(Failure::Passing))?;
-            let change = match reply.status().is_success() {
-                true => cache::Change::of_write(&write.target, &Method::PATCH, reply.body()),
-                false => cache::Change::unknown(&write.target),
-            };
-            write::end(&self.cache, &caller, pending, &change).await;
         }
-        Ok(())
     }
 
     /// The store must have the cloud's copy before the journal lets a change go.
-    async fn store(&self, object: Owned, written: &Value) -> Option<()> {
-        let target = Target::new(object.resource(), "", &self.node);
-        pins::prefetch(&self.cache, &target, &[StatusCode::OK]).await;
-        let stored = pins::recall_object(&self.cache, &target).await.ok()??;
+    async fn store(&self, target: &Target, written: &Value) -> Option<()> {
+        pins::prefetch(&self.cache, target, &[StatusCode::OK]).await;
+        let stored = pins::recall_object(&self.cache, target).await.ok()??;
         let written = written["metadata"]["resourceVersion"]
             .as_str()?
             .parse()
             .ok()?;
         (Object::parse(&stored).ok()?.metadata.version() >= written).then_some(())
-    }
-
-    async fn patch_node(
-        &self,
-        caller: &Caller,
-        changes: &[&Change],
-        node: &Value,
-    ) -> Result<Value, Failure> {
-        let mut all = json!({"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}});
-        for change in changes {
-            patch::combine(&mut all, change.field.patch(&change.value));
-        }
-        let path = self.path(Owned::Node) + "/status";
-        let request = Outgoing::patch(&path, MERGE_PATCH, all.to_string().into());
-        self.send_as(&caller.credential, request).await
     }
 
     /// The server does not let a driver's entry change, so such an entry is removed first.
@@ -268,20 +303,19 @@ impl Replayer {
     }
 
     async fn put_csi_node(&self, csi_node: &Value) -> Result<Value, Failure> {
-        let mut request = Outgoing::post(&self.path(Owned::CSINode), csi_node.to_string().into());
-        request.head.method = Method::PUT;
-        self.send(request).await
+        self.send(Outgoing::put(
+            &self.path(&Owned::CSINode),
+            csi_node.to_string().into(),
+        ))
+        .await
     }
 
     /// It is made if it went with the Node.
     async fn csi_node(&self, node: &Value) -> Result<Value, Failure> {
         let owner = json!({"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": node["metadata"]["uid"]});
         let new = json!({"metadata": {"name": self.node, "ownerReferences": [owner]}, "spec": {}});
-        let create = Outgoing::post(
-            &Owned::CSINode.resource().path("", ""),
-            new.to_string().into(),
-        );
-        match self.get(Owned::CSINode).await {
+        let create = Outgoing::post(&Resource::csi_nodes().path("", ""), new.to_string().into());
+        match self.get(&Owned::CSINode).await {
             Err(Failure::NotFound) => self.send(create).await,
             found => found,
         }
@@ -302,11 +336,12 @@ impl Replayer {
         self.events.commit().await;
     }
 
-    fn path(&self, object: Owned) -> String {
-        object.resource().path("", &self.node)
+    fn path(&self, object: &Owned) -> String {
+        let target = object.target(&self.node);
+        target.resource.path(&target.namespace, &target.name)
     }
 
-    async fn get(&self, object: Owned) -> Result<Value, Failure> {
+    async fn get(&self, object: &Owned) -> Result<Value, Failure> {
         self.send(Outgoing::get(&self.path(object), JSON)).await
     }
 
@@ -331,4 +366,21 @@ impl Replayer {
             _ => Failure::Refused(status::message(&reply)),
         })
     }
+}
+
+/// The write that makes these changes, if the object is still as the cloud has it now.
+fn request(path: &str, writer: &Writer, changes: &[&Change], mut object: Value) -> Outgoing {
+    for change in changes {
+        change.field.set(&mut object, &change.value);
+    }
+    let path = format!("{path}/{}", writer.subresource);
+    let path = path.trim_end_matches('/');
+    if writer.is_update {
+        return Outgoing::put(path, object.to_string().into());
+    }
+    let mut all = json!({"metadata": {"resourceVersion": object["metadata"]["resourceVersion"]}});
+    for change in changes {
+        patch::combine(&mut all, change.field.patch_from(&object));
+    }
+    Outgoing::patch(path, MERGE_PATCH, all.to_string().into())
 }

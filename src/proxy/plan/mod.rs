@@ -22,7 +22,7 @@ use crate::upstream::StartupTimeout;
 /// Clients poll large collections with a tiny limit, just to see that they are there.
 const PEEK_LIMIT: u64 = 10;
 
-const NEVER_STORED: &str = "Leases are never stored";
+pub const NEVER_STORED: &str = "Leases are never stored";
 const TOO_LONG: &str = "its path, query and Accept header are over 8 KiB";
 const TOO_MANY: &str = "its identity has too many lists and watches in use";
 const NO_ROOM: &str = "the store has no room for it";

@@ -12,13 +12,14 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Failure, connection};
+use super::Failure;
 use crate::api::object::cluster_ips;
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::cache::{Cache, lister, recall};
 use crate::certs::{Authority, Certified};
 use crate::host::files;
+use crate::server::http::HTTP2;
 use crate::server::local_address;
 use crate::store::POD_AUTHORITY;
 
@@ -94,7 +95,7 @@ impl Faces {
 
 fn acceptor(certificate: Certified) -> Result<TlsAcceptor, Failure> {
     let mut config = certificate.into_server_config()?;
-    config.alpn_protocols = vec![connection::HTTP2.into(), b"http/1.1".into()];
+    config.alpn_protocols = vec![HTTP2.into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }
 

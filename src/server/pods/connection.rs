@@ -3,15 +3,12 @@
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::StreamExt;
-use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Incoming;
-use hyper::server::conn::http2;
+
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -20,14 +17,12 @@ use tokio_rustls::TlsAcceptor;
 use crate::api::body::Body;
 use crate::proxy::Answer;
 use crate::server::client::{Client, Handler};
-use crate::server::http::{IDLE_TIMEOUT, POD_BUFFER, Responding, Service, http1};
+use crate::server::http::{
+    self, HANDSHAKE_TIMEOUT, HTTP2, POD_BUFFER, Responding, Service, http1, serve_http2,
+};
 use crate::server::limits::{Account, Metered};
 use crate::server::tunnel;
 
-pub const HTTP2: &[u8] = b"h2";
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How much of its requests' bodies a client may send ahead.
-const WINDOW: u32 = 64 << 10;
 /// How much may wait in TLS for the socket.
 const TLS_BUFFER: usize = 20 << 10;
 /// What a connection takes more with HTTP/1.1, for hyper's two buffers.
@@ -60,7 +55,7 @@ pub async fn serve(
     let handshake = acceptor.accept(Metered::new(stream, account.clone()));
     let mut stream = tokio::select! {
         stream = timeout(HANDSHAKE_TIMEOUT, account.in_turns(Box::pin(handshake))) => stream??,
-        () = session.stopped() => return Ok(()),
+        () = http::stopped(&session.stopping) => return Ok(()),
     };
     let (socket, tls) = stream.get_mut();
     let multiplexed = tls.alpn_protocol() == Some(HTTP2);
@@ -70,26 +65,12 @@ pub async fn serve(
     socket.multiplexed = multiplexed;
     tls.set_buffer_limit(Some(TLS_BUFFER));
     let stream = Box::new(stream);
-    let stopped = session.stopped();
+    let stopped = http::stopped(&session.stopping);
     let service = Service(Box::new(move |request| session.clone().respond(request)));
     let outcome = if multiplexed {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            // A pod whose network is torn down closes nothing.
-            .keep_alive_interval(IDLE_TIMEOUT)
-            .initial_stream_window_size(WINDOW)
-            .initial_connection_window_size(WINDOW)
-            .max_header_list_size(POD_BUFFER as u32)
-            .max_send_buf_size(POD_BUFFER);
-        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-        tokio::select! {
-            outcome = account.in_turns(&mut connection) => outcome,
-            () = stopped => {
-                connection.as_mut().graceful_shutdown();
-                account.in_turns(connection).await
-            }
-        }
+        account
+            .in_turns(Box::pin(serve_http2(stream, service, stopped)))
+            .await
     } else {
         let mut connection = pin!(http1(stream, POD_BUFFER, service).with_upgrades());
         tokio::select! {
@@ -104,11 +85,6 @@ pub async fn serve(
 }
 
 impl Session {
-    fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
-        let mut stopping = self.stopping.clone();
-        async move { drop(stopping.wait_for(|&stopping| stopping).await) }
-    }
-
     fn respond(self: Arc<Self>, mut request: Request<Incoming>) -> Responding {
         let upgrade = hyper::upgrade::on(&mut request);
         let answer = self.account.handle(request, self.client.clone());
@@ -117,10 +93,9 @@ impl Session {
 
     fn deliver(self: Arc<Self>, answer: Answer, upgrade: OnUpgrade) -> Response<Body> {
         match answer {
-            Answer::Watch(response) if response.status().is_success() => response.map(|events| {
-                let events = BodyStream::new(events).take_until(self.stopped());
-                Body::new(StreamBody::new(events))
-            }),
+            Answer::Watch(response) if response.status().is_success() => {
+                http::until_stopped(response, &self.stopping)
+            }
             Answer::Response(response) | Answer::Watch(response) => response,
             Answer::Upgrade(mut head, upstream) => {
                 let share = std::mem::take(head.extensions_mut());
