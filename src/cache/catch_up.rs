@@ -76,6 +76,10 @@ pub(super) async fn to_latest(
         };
         rows.for_each(add).await?;
         if held == listed && first == version {
+            if subset.is_none() {
+                let from = content.head.version;
+                view.update_quietly(|state| state.contents.note_unchanged(from, version));
+            }
             return Ok(Some(content.at(version)));
         }
         let moved = view

@@ -71,9 +71,11 @@ impl Watcher {
         self.view.content()
     }
 
-    /// Whether the view is the server's present state, whatever its version.
-    pub fn is_live(&self) -> bool {
-        self.view.read(|state| state.status.phase() == Phase::Live)
+    /// Whether the client may have had something newer than the view holds.
+    pub fn is_ahead(&self) -> bool {
+        self.view.read(|state| {
+            state.status.phase() != Phase::Live && state.contents.current_at() < Some(self.cursor)
+        })
     }
 
     /// For a client that has been sent objects as they were at this version.

@@ -186,7 +186,7 @@ impl WatchStream {
             return Ok(());
         };
         // Bookmarks are not worth a write, so after a crash a client is often ahead by those alone.
-        let stale = head.version < self.watcher.cursor() && !self.watcher.is_live();
+        let stale = self.watcher.is_ahead();
         if self.resync_at.take().is_none() && stale {
             self.resync_at = Some(Instant::now() + CATCH_UP_TIME);
             return Ok(());

@@ -373,6 +373,9 @@ fn only_a_pod_that_a_controller_would_replace_is_shown_to_kubelet_afresh() {
             .ok();
     }
     let kubelet = kubelet(&site);
+    kubelet.get(&site.pods()).ok();
+    // The next list then has a version that the quiet view of the pods never reaches.
+    site.set("unrelated", "");
     let list = kubelet.get(&site.pods()).ok();
     let mut watch = kubelet.watch(&site.pods(), &after(&list));
     site.cut();

@@ -84,6 +84,8 @@ pub struct Contents {
     pub(super) held: Option<Snapshot>,
     pub(super) listed_at: Option<Instant>,
     paged: Vec<(Content, Instant)>,
+    /// A list has shown that the rows of the first version are also the server's at the second.
+    unchanged: (Version, Version),
 }
 
 impl Contents {
@@ -116,6 +118,16 @@ impl Contents {
     /// Its version, if the server gave it that.
     pub fn listed_version(&self) -> Option<Version> {
         self.version().filter(|&version| version > SEEDED)
+    }
+
+    /// The latest version at which its rows are known to be the server's.
+    pub fn current_at(&self) -> Option<Version> {
+        let (from, until) = self.unchanged;
+        self.version().map(|it| if it == from { until } else { it })
+    }
+
+    pub fn note_unchanged(&mut self, from: Version, until: Version) {
+        self.unchanged = self.unchanged.max((from, until));
     }
 
     /// The version of its last change.

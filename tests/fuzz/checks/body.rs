@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::api::object::{self, Object};
 use crate::api::patch::merge;
+use crate::api::protobuf::written_object;
 use crate::api::selector::Labels;
 use crate::api::token::TokenRequest;
 
@@ -97,6 +98,17 @@ fn envelope(spec: &[u8]) -> Vec<u8> {
     [b"k8s\0", &field(2, &field(2, spec))[..]].concat()
 }
 
+pub fn written(input: &[u8]) {
+    for kind in ["Pod", "ConfigMap", "Secret"] {
+        let type_meta = [field(1, b"v1"), field(2, kind.as_bytes())].concat();
+        let body = [b"k8s\0", &field(1, &type_meta)[..], &field(2, input)].concat();
+        if let Some(object) = written_object(&body) {
+            assert_eq!(object["kind"], kind);
+        }
+    }
+    let _ = written_object(input);
+}
+
 pub fn token(input: &[u8]) {
     // As a spec too, which spares the fuzzer getting two lengths right.
     for body in [input, &envelope(input)] {
@@ -106,12 +118,11 @@ pub fn token(input: &[u8]) {
         let audiences = request.audiences.iter();
         let mut spec: Vec<u8> = audiences.flat_map(|a| field(1, a.as_bytes())).collect();
         let mut json = json!({"spec": {"audiences": request.audiences}});
-        if let Some(pod) = &request.pod {
-            let parts = [(1, "Pod"), (3, &pod.name), (4, &pod.uid)];
+        if let Some([kind, name, uid]) = &request.bound_to {
+            let parts = [(1, kind), (3, name), (4, uid)];
             let parts = parts.map(|(number, text)| field(number, text.as_bytes()));
             spec.extend(field(3, &parts.concat()));
-            json["spec"]["boundObjectRef"] =
-                json!({"kind": "Pod", "name": pod.name, "uid": pod.uid});
+            json["spec"]["boundObjectRef"] = json!({"kind": kind, "name": name, "uid": uid});
         }
         for again in [envelope(&spec), json.to_string().into()] {
             assert_eq!(TokenRequest::parse(&again).as_ref(), Some(&request));

@@ -21,7 +21,10 @@ const TARGETS: [(&str, Checks); 7] = [
     ("request", &[request::call, request::selectors]),
     ("stream", &[stream::list, stream::watch]),
     ("protobuf", &[protobuf::response]),
-    ("body", &[body::object, body::patch, body::token]),
+    (
+        "body",
+        &[body::object, body::patch, body::token, body::written],
+    ),
     (
         "config",
         &[Check::settings, Check::kubeconfig, values::values],
