@@ -23,6 +23,7 @@ mod policy;
 mod proxy;
 mod render;
 mod server;
+mod site;
 mod store;
 mod telemetry;
 mod upstream;

@@ -1,6 +1,6 @@
 # Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
 function __fish_holdfast_global_optspecs
-    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= bootstrap-mode= bootstrap-file= join-token= discovery-token-ca-cert-hash= discovery-token-unsafe-skip-ca-verification= hub-cert-organizations= kubelet-root-dir= container-runtime-endpoint= cni-conf-dir= pod-logs-dir= namespace= disk-cache-path= pod-manifest-path= h/help V/version
+    string join \n config= kubeconfig= context= node-name= root-dir= working-mode= server-addr= lb-mode= bind-proxy-address= proxy-port= bind-address= serve-port= bind-site-address= site-port= lend-node-identity= cache-size= write-budget= flush-interval= log-level= proxy-secure-port= enable-dummy-if= dummy-if-name= dummy-if-ip= enable-resource-filter= disabled-resource-filters= extra-resource-filters= nodepool-name= enable-node-pool= enable-pool-service-topology= pool-scope-resources= bootstrap-mode= bootstrap-file= join-token= discovery-token-ca-cert-hash= discovery-token-unsafe-skip-ca-verification= hub-cert-organizations= kubelet-root-dir= container-runtime-endpoint= cni-conf-dir= pod-logs-dir= namespace= disk-cache-path= pod-manifest-path= h/help V/version
 end
 
 function __fish_holdfast_needs_command
@@ -38,6 +38,8 @@ complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-proxy-address -d
 complete -c holdfast -n "__fish_holdfast_needs_command" -l proxy-port -d 'Port of the listener for kubelet' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-address -d 'Address of the listener for health, metrics and the other admin routes' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l serve-port -d 'Port of that listener' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l bind-site-address -d 'Address of the listener for the other nodes of the site, if the Node is in one [default: all]' -r
+complete -c holdfast -n "__fish_holdfast_needs_command" -l site-port -d 'Port of the listener for the site' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l lend-node-identity -d 'Who else acts as the node by sending no credentials, besides root and holdfast\'s own user outside pods: uids, `pods` (those users inside pods too) or `anyone` (on this host)' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l cache-size -d 'Disk space for the replica, such as 200MB or 1GiB. What the node\'s pods need is kept even beyond it' -r
 complete -c holdfast -n "__fish_holdfast_needs_command" -l write-budget -d 'Bytes that may be written to flash in a day. Past it, all but what a boot needs is stored later' -r

@@ -15,6 +15,7 @@ use crate::node::Node;
 use crate::proxy::Proxy;
 use crate::render::{self, PodListener, Renderer};
 use crate::server::Edge;
+use crate::site::{self, Site};
 use crate::store::Store;
 use crate::writes::Writes;
 use crate::writes::pods::{Leases, PodWrites};
@@ -23,6 +24,7 @@ pub struct EdgeSettings {
     pub also_shared: Vec<Resource>,
     pub paths: HostPaths,
     pub render: render::Settings,
+    pub site: site::Settings,
     pub import: Option<import::Settings>,
 }
 
@@ -61,8 +63,16 @@ pub fn start(
     };
     let findings = import.start(settings.import);
     let pod_logs = settings.paths.pod_logs.clone();
+    let site = Site::new(
+        settings.site,
+        model.clone(),
+        cache.clone(),
+        store.clone(),
+        upstream.clone(),
+    );
     let manager = Manager::start(
         model.clone(),
+        site,
         store.clone(),
         upstream.clone(),
         cache.clone(),

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::object::items;
@@ -9,10 +10,11 @@ use super::object::items;
 pub const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// What an EndpointSlice says of a pod.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reachability {
     /// None once it has ended.
     pub addresses: Vec<String>,
+    #[serde(rename = "ready")]
     pub is_ready: bool,
 }
 

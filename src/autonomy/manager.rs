@@ -22,7 +22,7 @@ use super::publish::Publisher;
 use super::repair::Repairs;
 use super::status::{AutonomyStatus, Status, StoreStatus};
 use super::writers::Writers;
-use super::{Context, Finding, Findings, Verdict, clock};
+use super::{Context, Finding, Findings, Verdict, clock, site_findings};
 use crate::auth::Auth;
 use crate::cache::{Cache, persisted};
 use crate::config::Configuration;
@@ -30,6 +30,7 @@ use crate::host::next_tick;
 use crate::node::{Node, Pod};
 use crate::render::Renderer;
 use crate::render::filter::Filter;
+use crate::site::Site;
 use crate::store::{ScrubDepth, Store};
 use crate::telemetry::text::timestamp;
 use crate::upstream::Upstream;
@@ -54,6 +55,7 @@ pub struct Manager {
     findings: watch::Receiver<Findings>,
     configuration: Arc<Configuration>,
     renderer: Arc<Renderer>,
+    site: Arc<Site>,
     auditor: Auditor,
     inspector: Inspector,
     outage: Arc<OutageTimer>,
@@ -68,6 +70,7 @@ impl Manager {
     #[expect(clippy::too_many_arguments, reason = "it looks at every other part")]
     pub fn start(
         node: Arc<Node>,
+        site: Arc<Site>,
         store: Store,
         upstream: Arc<Upstream>,
         cache: Arc<Cache>,
@@ -91,6 +94,7 @@ impl Manager {
             auditor: Auditor::new(context.clone()),
             inspector: Inspector::new(context.clone(), paths),
             renderer,
+            site,
             clients: Clients::new(context.clone()),
             context,
             findings,
@@ -100,9 +104,10 @@ impl Manager {
         })
     }
 
-    /// From now on audits, repairs and writes to the Node.
+    /// From now on audits, repairs, writes to the Node and takes part in its site.
     pub fn take_charge(self: &Arc<Self>) {
         *self.claim.lock() = Claim::AsStored;
+        self.site.start();
         tokio::spawn(scrub(self.context.clone()));
         tokio::spawn(self.clone().run());
     }
@@ -153,6 +158,11 @@ impl Manager {
         let passed = passed.max(upstream.certificate_validity().map(|valid| valid.start));
         let clock = clock::warning(SystemTime::now(), upstream.server_now(), passed);
         verdict.warnings.splice(..0, clock);
+        let site = self.site.status();
+        (verdict.warnings).extend(
+            site.iter()
+                .flat_map(|site| site_findings::of(site, context.is_online())),
+        );
         let status = Status::new(&context.node.name, "edge", upstream, offline_for, verdict);
         Status {
             autonomy: knows_request.then(|| AutonomyStatus::new(node, shortfall, offline_for)),
@@ -164,6 +174,7 @@ impl Manager {
                 over_budget: store.is_over_budget(),
                 over_share: store.over_share(),
             }),
+            site,
             not_covered: self.clients.uncovered(),
             outages: Record::read(context).into_last(context),
             ..status

@@ -15,6 +15,7 @@ mod outages;
 mod pod_findings;
 mod publish;
 mod repair;
+mod site_findings;
 mod status;
 mod writers;
 

@@ -10,6 +10,7 @@ use super::node_object::NodeObject;
 use super::{Finding, Outage, Verdict};
 use crate::enroll::CertificateManager;
 use crate::policy::Autonomy;
+use crate::site::SiteStatus;
 use crate::telemetry::text::timestamp;
 use crate::upstream::{Credential, Upstream};
 
@@ -32,6 +33,9 @@ pub struct Status {
     pub certificate_expiry: Option<String>,
     /// Of the cluster-signed certificate that pods are shown in yurthub's place.
     pub serving_certificate_expiry: Option<String>,
+    /// `None` if the node is in no site.
+    #[serde(default)]
+    pub site: Option<SiteStatus>,
     pub check: Verdict,
     pub not_covered: Vec<Uncovered>,
     /// The last ones, from the newest.
@@ -160,6 +164,7 @@ impl Status {
             store: None,
             certificate_expiry: upstream.certificate_expiry().map(timestamp),
             serving_certificate_expiry: None,
+            site: None,
             check,
             not_covered: Vec::new(),
             outages: Vec::new(),

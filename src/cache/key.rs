@@ -8,6 +8,7 @@ use crate::api::media_type::MediaType;
 use crate::api::path::{Resource, Target};
 use crate::api::request::{Collection, Get, Selection, Subject};
 use crate::auth::Identity;
+use crate::policy::site;
 use crate::store::Tier;
 
 const STORAGE: &str = "storage.k8s.io/v1";
@@ -34,6 +35,8 @@ pub enum Role {
     Node,
     /// One ConfigMap or Secret, as kubelet asks for it.
     Mounted,
+    /// The roster of the node's site.
+    Roster,
     /// All CSIDrivers, all RuntimeClasses, or all ClusterTrustBundles.
     Catalog,
     /// kubelet starts no container before it has read these, but they are many and change often.
@@ -44,7 +47,7 @@ pub enum Role {
 impl Role {
     pub fn tier(self) -> Tier {
         match self {
-            Self::Pods | Self::Node | Self::Mounted | Self::Catalog => Tier::Boot,
+            Self::Pods | Self::Node | Self::Mounted | Self::Roster | Self::Catalog => Tier::Boot,
             Self::Services | Self::Other => Tier::Bulk,
         }
     }
@@ -102,6 +105,14 @@ impl ViewKey {
         match (&*resource.api_version, &*resource.plural) {
             ("v1", "pods") if *selection == Self::pods(node).selection => Role::Pods,
             ("v1", "nodes") if selection.name() == Some(node) => Role::Node,
+            ("v1", "configmaps")
+                if selection.namespace == site::ROSTER_NAMESPACE
+                    && selection
+                        .name()
+                        .is_some_and(|it| it.starts_with(site::ROSTER_PREFIX)) =>
+            {
+                Role::Roster
+            }
             ("v1", "configmaps" | "secrets")
                 if selection.name().is_some() && !selection.namespace.is_empty() =>
             {

@@ -1,5 +1,6 @@
 //! The node's views, for the agent's own use.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -118,6 +119,12 @@ impl Lister {
         self.view.persisted().map(drop)
     }
 
+    /// Removes the list from the store.
+    pub fn discard(self) {
+        self.view.close_watchers();
+        self.view.discard();
+    }
+
     pub(super) fn version(&self) -> Option<Version> {
         self.seen?.1
     }
@@ -145,7 +152,11 @@ pub async fn observe(cache: &Cache, resource: Resource, selection: Selection) ->
 }
 
 /// Keeps a view followed for as long as this runs, asking ever more rarely while it is refused.
-pub async fn keep_followed(cache: Arc<Cache>, resource: Resource, selection: Selection) {
+pub async fn keep_followed(
+    cache: Arc<Cache>,
+    resource: Resource,
+    selection: Selection,
+) -> Infallible {
     let (mut backoff, mut link) = (Backoff::new(FIRST_PAUSE), cache.upstream.changes());
     let key = ViewKey::of_node(resource, selection);
     loop {

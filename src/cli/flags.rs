@@ -21,7 +21,7 @@ use crate::config::{Configuration, node_name, parse_size};
 use crate::host::k0s;
 use crate::server::AdminSettings;
 use crate::upstream::Balancing;
-use crate::{enroll, store};
+use crate::{enroll, site, store};
 
 /// Below this the two empty files would use it up.
 const MIN_CACHE_SIZE: u64 = 1 << 20;
@@ -146,6 +146,12 @@ pub struct Flags {
         help_heading = "Listeners"
     )]
     serve_port: u16,
+    /// Address of the listener for the other nodes of the site, if the Node is in one [default: all]
+    #[arg(long, value_name = "IP", help_heading = "Listeners")]
+    bind_site_address: Option<IpAddr>,
+    /// Port of the listener for the site
+    #[arg(long, value_name = "PORT", default_value_t = 10269, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Listeners")]
+    site_port: u16,
     /// Who else acts as the node by sending no credentials, besides root and holdfast's own user
     /// outside pods: uids, `pods` (those users inside pods too) or `anyone` (on this host)
     #[arg(
@@ -230,6 +236,10 @@ impl Flags {
             edge: EdgeSettings {
                 paths: paths.clone(),
                 render: self.filters.settings(namespace, in_cloud),
+                site: site::Settings {
+                    address: self.bind_site_address,
+                    port: self.site_port,
+                },
                 also_shared: self.filters.also_shared(),
                 // yurthub keeps no cache in cloud mode, so one that is there is stale.
                 import: self

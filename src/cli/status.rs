@@ -7,6 +7,7 @@ use super::check::describe;
 use super::commands::Output;
 use super::text::{size, table};
 use crate::autonomy::{AutonomyStatus, Finding, Status};
+use crate::site::PeerStatus;
 use crate::telemetry::text::duration;
 
 /// How many entries of each list are shown, so that the whole fits on one screen.
@@ -23,6 +24,21 @@ pub fn source(autonomy: &AutonomyStatus) -> Option<String> {
         "policy" => "set by a policy of the controller's".into(),
         source => format!("set by the Node's {source}"),
     })
+}
+
+fn peer(peer: &PeerStatus) -> String {
+    let state = match (peer.heard, peer.has_cloud, &peer.cause) {
+        (None, ..) => "is being dialled".into(),
+        (_, Some(true), _) => "is heard, and has the cloud".into(),
+        (_, Some(false), _) => "is heard, and is offline".into(),
+        (_, None, Some(cause)) => format!("is silent: {cause}"),
+        (_, None, None) => "is silent".into(),
+    };
+    let place = peer
+        .address
+        .map(|it| format!(" at {it}"))
+        .unwrap_or_default();
+    format!("{}{place} {state}", peer.node)
 }
 
 pub fn render(status: &Status) -> String {
@@ -86,6 +102,20 @@ pub fn render(status: &Status) -> String {
     } else if status.store.is_some() {
         let cause = "unknown, since the stored Node cannot be read";
         add("Autonomy", cause, &[]);
+    }
+    if let Some(site) = &status.site {
+        let mut peers = Vec::from_iter(&site.peers);
+        peers.sort_by_key(|peer| peer.heard == Some(true));
+        let heard = peers.iter().filter(|peer| peer.heard == Some(true)).count();
+        let summary = match site.in_roster {
+            true => format!("{}, {heard} of {} peers heard", site.name, peers.len()),
+            false => format!("{}, but not in its roster", site.name),
+        };
+        add(
+            "Site",
+            &summary,
+            &Vec::from_iter(peers.into_iter().map(peer)),
+        );
     }
     if let Some(store) = &status.store {
         let age = match store.age_seconds {

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::ArgAction;
 use hyper::Uri;
@@ -9,6 +10,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::lifecycle;
 use super::policies::Policy;
+use crate::policy::{self, Autonomy};
 
 const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
@@ -46,6 +48,9 @@ pub struct Flags {
     /// Treat a node as an ordinary one while its agent's last report is `cache failed`
     #[arg(long)]
     pub require_grant: bool,
+    /// End a silent node's autonomy once a majority of its site has not heard it for this long, and no peer does [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = patience)]
+    pub evict_dead_after: Option<Duration>,
     /// Where to serve /healthz, /readyz and /metrics
     #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:10272")]
     pub health_addr: SocketAddr,
@@ -114,6 +119,13 @@ fn namespace(text: &str) -> Result<String, &'static str> {
         Ok(text.into())
     } else {
         Err("a namespace is up to 63 lower-case letters, digits and hyphens")
+    }
+}
+
+fn patience(text: &str) -> Result<Duration, &'static str> {
+    match policy::parse(text) {
+        Some(Autonomy::For(duration)) => Ok(duration),
+        _ => Err("write a duration above zero, like 10m or 1h30m"),
     }
 }
 

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::cache::Cache;
 use super::node::Node;
+use super::site::Silence;
 use super::standing::{Standing, silent_since, standing};
 use super::verdict::has_lapsed;
 use crate::policy::{self, Autonomy};
@@ -106,6 +107,11 @@ impl Collector for Fleet {
                 _ => None,
             },
         )?;
+        gauge(
+            "holdfast_node_silence",
+            "What its site's witnesses say of a silent node.",
+            &silence,
+        )?;
         let name = "holdfast_node_config_mistake";
         let help = "A mistake in the agent's config files.";
         let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
@@ -183,6 +189,17 @@ fn duration(node: &Node) -> Sample {
         Autonomy::Forever => Some((0, vec![])),
         Autonomy::For(duration) => Some((duration.as_secs().try_into().ok()?, vec![])),
     }
+}
+
+fn silence(node: &Node) -> Sample {
+    let site = label_value(node.site()?, MAX_KEY);
+    Some((
+        1,
+        vec![
+            ("site", site),
+            ("state", Silence::shown_on(node)?.name().into()),
+        ],
+    ))
 }
 
 /// Of a node that has no autonomy: whether somebody has said so.

@@ -17,6 +17,7 @@ mod policies;
 mod protect;
 mod reflector;
 mod rollout;
+mod site;
 mod standing;
 mod uninstall;
 mod verdict;
@@ -196,6 +197,7 @@ async fn lead(
             never = protect::run(context) => never,
             never = webhook::registration::keep(&context.api, webhook) => never,
             never = rollout::run(context) => never,
+            never = site::run(context, flags.evict_dead_after) => never,
             never = dns::keep(&context.api, flags.dns_namespace.as_deref()) => never,
             never = monitoring => never,
         }

@@ -4,6 +4,7 @@
 //! not, and one of those must not hide the Node.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -17,7 +18,7 @@ pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 pub const NO_EXECUTE: &str = "NoExecute";
 
 /// Labels and annotations under other prefixes are dropped: some add-ons write hundreds.
-const KEPT: [&str; 11] = [
+const KEPT: [&str; 12] = [
     "kubernetes.io/",
     "beta.kubernetes.io/",
     "node.kubernetes.io/",
@@ -29,6 +30,7 @@ const KEPT: [&str; 11] = [
     "node.beta.openyurt.io/",
     "node.autonomy.openyurt.io/",
     "holdfast/",
+    "holdfast.node-restriction.kubernetes.io/",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -43,6 +45,8 @@ pub struct Node {
     pub taints: Vec<Taint>,
     pub unschedulable: bool,
     pub conditions: Vec<Condition>,
+    /// Its InternalIPs.
+    pub addresses: Vec<IpAddr>,
     /// The cache fills in the rest.
     pub history: History,
     /// The duration that a policy gives it, which its annotation may not have yet.
@@ -143,6 +147,10 @@ impl Node {
         policy::autonomy(annotation, self.label(policy::EDGE_WORKER))
     }
 
+    pub fn site(&self) -> Option<&str> {
+        (self.label(policy::site::LABEL)).filter(|site| !site.is_empty() && !self.is_withdrawn)
+    }
+
     /// Once policies, which may select by any, have been applied.
     pub fn drop_other_labels(&mut self) {
         self.labels = kept(std::mem::take(&mut self.labels));
@@ -179,11 +187,24 @@ struct Spec {
 #[serde(default)]
 struct Status {
     conditions: Vec<Condition>,
+    addresses: Vec<Address>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Address {
+    r#type: String,
+    address: String,
 }
 
 impl From<Wire> for Node {
     fn from(wire: Wire) -> Self {
         let metadata = wire.metadata;
+        let internal = wire
+            .status
+            .addresses
+            .iter()
+            .filter(|it| it.r#type == "InternalIP");
         Self {
             name: metadata.name,
             uid: metadata.uid,
@@ -193,6 +214,10 @@ impl From<Wire> for Node {
             annotations: kept(metadata.annotations),
             taints: wire.spec.taints,
             unschedulable: wire.spec.unschedulable,
+            addresses: internal
+                .filter_map(|it| it.address.parse().ok())
+                .take(2)
+                .collect(),
             conditions: wire.status.conditions,
             ..Self::default()
         }

@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 
 use super::node::Truth;
 use super::rollout::Member;
+use crate::policy::site::{NamedPort, Selectable};
 use crate::policy::{self, Autonomy, IMAGE_READY, NEEDS_UPGRADE};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -39,6 +40,8 @@ pub struct Pod {
     pub gates_open: bool,
     /// If a DaemonSet owns it.
     pub member: Option<Box<Member>>,
+    /// Unless it is a pod that runs to an end. Those come and go too often to be in a roster.
+    pub selectable: Option<Box<Selectable>>,
 }
 
 pub type Annotation = (Box<str>, Box<str>);
@@ -166,6 +169,17 @@ struct Spec {
     node_name: Box<str>,
     tolerations: Box<[Toleration]>,
     readiness_gates: Vec<Gate>,
+    restart_policy: Box<str>,
+    hostname: Box<str>,
+    subdomain: Box<str>,
+    init_containers: Vec<Container>,
+    containers: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    ports: Vec<NamedPort>,
 }
 
 #[derive(Default, Deserialize)]
@@ -221,6 +235,19 @@ fn member(metadata: &Metadata, status: &Status) -> Option<Box<Member>> {
     }))
 }
 
+fn selectable(metadata: &Metadata, spec: &Spec, status: &Status) -> Option<Box<Selectable>> {
+    let stays =
+        *spec.restart_policy == *"Always" && !matches!(&*status.phase, "Failed" | "Succeeded");
+    let labels = metadata
+        .labels
+        .iter()
+        .map(|(key, value)| (&**key, &**value));
+    let ports = (spec.init_containers.iter().chain(&spec.containers))
+        .flat_map(|it| it.ports.iter().cloned());
+    (stays && !metadata.labels.is_empty())
+        .then(|| Selectable::new(labels, ports, &spec.hostname, &spec.subdomain).into())
+}
+
 impl From<Wire> for Pod {
     fn from(wire: Wire) -> Self {
         let Wire {
@@ -231,6 +258,7 @@ impl From<Wire> for Pod {
         let condition = |name: &str| status.conditions.iter().find(|c| c.r#type == name);
         let holds = |name: &str| condition(name).is_some_and(|c| c.status == Truth::True);
         let (ready, member) = (condition("Ready"), member(&metadata, &status));
+        let selectable = selectable(&metadata, &spec, &status);
         let annotations = metadata.annotations;
         let mirror = annotations.get(MIRROR).is_some_and(|hash| !hash.is_empty());
         let kept = |(key, _): &Annotation| {
@@ -249,6 +277,7 @@ impl From<Wire> for Pod {
             tolerations: spec.tolerations,
             pinned: mirror || member.is_some(),
             member,
+            selectable,
             terminating: metadata.deletion_timestamp.is_some(),
             running: status.phase == "Running",
             ready: ready.map(|c| c.status),

@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::node::{Node, Truth};
 use super::pod::Pod;
 use super::verdict::cache_failed;
-use crate::policy::Autonomy;
+use crate::policy::{Autonomy, OFFLINE_LEASES};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
@@ -23,17 +23,37 @@ pub enum Standing {
     Faulty,
 }
 
+/// When its site's witnesses ended a dead node's autonomy, in RFC 3339.
+pub const EARLY_END: &str = "holdfast/early-end";
+
 /// The request, unless `--require-grant` refuses it.
-pub fn granted(node: &Node, require_grant: bool) -> Autonomy {
+fn requested(node: &Node, require_grant: bool) -> Autonomy {
     if require_grant && cache_failed(node) {
         return Autonomy::No;
     }
     node.request().unwrap_or_default()
 }
 
-/// A pod may only ask for less.
+/// An [`EARLY_END`] from another silence than this one does not count.
+pub fn early_end(node: &Node) -> Option<Timestamp> {
+    let end = node.annotation(EARLY_END)?.parse().ok()?;
+    (silent_since(node)? < end).then_some(end)
+}
+
+pub fn granted(node: &Node, require_grant: bool) -> Autonomy {
+    let lasted =
+        (early_end(node).zip(silent_since(node))).map(|(end, since)| end.duration_since(since));
+    let lasted = lasted.map(|it| Duration::from_secs(it.as_secs().unsigned_abs().max(1)));
+    requested(node, require_grant).min(lasted.map_or(Autonomy::Forever, Autonomy::For))
+}
+
+/// A pod may only ask for less. One that keeps its Leases offline counts on the whole duration.
 pub fn granted_to(pod: &Pod, node: &Node, require_grant: bool) -> Autonomy {
-    granted(node, require_grant).min(pod.request().unwrap_or(Autonomy::Forever))
+    let of_node = match pod.annotation(OFFLINE_LEASES) {
+        Some("true") => requested(node, require_grant),
+        _ => granted(node, require_grant),
+    };
+    of_node.min(pod.request().unwrap_or(Autonomy::Forever))
 }
 
 pub fn standing(node: &Node, require_grant: bool, now: Timestamp) -> Standing {

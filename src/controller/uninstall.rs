@@ -14,7 +14,7 @@ use super::api::{self, Patch};
 use super::cache::{Cache, Requests};
 use super::leader::{Election, Lost};
 use super::standing::{Standing, standing};
-use super::{Context, NAME, protect, rollout};
+use super::{Context, NAME, protect, rollout, site};
 
 /// On the controller's Deployment. After a refusal Helm allows no upgrade, so this cannot be a value.
 const FORCE: &str = "holdfast/force-uninstall";
@@ -93,7 +93,10 @@ async fn restore(context: &Context, namespace: &str) -> Result<(), Error> {
         let elected = election.win().await;
         let protecting = async {
             context.cache.filled().await;
-            protect::run(context).await
+            tokio::select! {
+                never = protect::run(context) => never,
+                never = site::run(context, None) => never,
+            }
         };
         tokio::select! {
             lost = election.keep(elected) => Err(lost.into()),
@@ -122,13 +125,16 @@ async fn until_restored(context: &Context) -> Result<(), Error> {
     while !left(&context.cache).is_empty() {
         sleep(POLL_INTERVAL).await;
     }
+    site::remove_rosters(&context.api).await?;
     info!("every pod has its own tolerations again, and no Node has a mark of the controller's");
     Ok(())
 }
 
 fn left(cache: &Cache) -> Vec<String> {
     let (pods, nodes) = (cache.pods_where(protect::has_changed_pod), cache.nodes());
-    let nodes = nodes.iter().filter(|node| protect::has_marked_node(node));
+    let nodes = nodes
+        .iter()
+        .filter(|node| protect::has_marked_node(node) || site::has_marked_node(node));
     let pods = pods
         .iter()
         .map(|pod| format!("pod {}/{}", pod.namespace, pod.name));

@@ -7,6 +7,7 @@ mod events;
 mod graph;
 pub mod journal;
 mod kubelet;
+mod peers;
 mod pod;
 mod pods;
 mod prefetch;
@@ -18,8 +19,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hyper::Method;
 use parking_lot::Mutex;
 use replacement::Replacements;
+use serde_json::Value;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use admission::{NodeSelector, Offer};
@@ -28,17 +32,21 @@ pub use events::{Events, Tally};
 pub use graph::ReadBack;
 pub use journal::{Field, Journal, Owned, Writer};
 pub use kubelet::Kubelet;
+pub use peers::{Peer, PeerPods, Peers, Presence};
 pub use pod::{Pod, RestartPolicy, token_holders};
 pub use pods::{PodList, Pods};
 pub use reference::{Kind, Reference, Token};
 pub use statuses::{LocalStatus, MERGE_PATCH, Statuses};
 
 use crate::api::event::NodeEvent;
-use crate::auth::Auth;
-use crate::cache::Cache;
+use crate::api::path::{Resource, Target};
+use crate::api::request::Write;
+use crate::api::{STRATEGIC_PATCH, status};
+use crate::auth::{Auth, Caller};
+use crate::cache::{Cache, write};
 use crate::store::Store;
 use crate::telemetry::text::timestamp;
-use crate::upstream::Upstream;
+use crate::upstream::{Credential, Outgoing, Upstream};
 use bypass::Bypass;
 use graph::Graph;
 use statuses::LocalStatuses;
@@ -57,7 +65,9 @@ pub struct Node {
     pub kubelet: Arc<Kubelet>,
     pub replacements: Arc<Replacements>,
     pub bypass: Arc<Bypass>,
+    pub peers: watch::Sender<Peers>,
     cache: Arc<Cache>,
+    upstream: Arc<Upstream>,
 }
 
 impl Node {
@@ -76,6 +86,7 @@ impl Node {
         let events = Events::start(store, upstream.clone(), auth.clone());
         let node = Arc::new(Self {
             cache: cache.clone(),
+            upstream: upstream.clone(),
             name: name.into(),
             replacements: Replacements::new(
                 pods.clone(),
@@ -88,6 +99,7 @@ impl Node {
             journal: Journal::start(name, store, upstream, auth, cache, &pods, &events),
             events,
             bypass: Arc::new(Bypass::start(store, pods.clone())),
+            peers: Default::default(),
             pods,
             graph,
         });
@@ -107,6 +119,29 @@ impl Node {
         self.events
             .add(event.json(&self.name, uid, &timestamp(at)))
             .await;
+    }
+
+    /// Returns once the cache has the result, so that the next look does not write it again.
+    pub async fn patch_status(&self, patch: &Value) -> Result<(), String> {
+        let path = Resource::nodes().path("", &self.name) + "/status";
+        let request = Outgoing::patch(&path, STRATEGIC_PATCH, patch.to_string().into());
+        let reply = self.upstream.fetch(&Credential::Node, request).await;
+        let reply = reply.map_err(|cause| cause.to_string())?;
+        if !reply.status().is_success() {
+            return Err(format!(
+                "the API server answered {}",
+                status::message(&reply)
+            ));
+        }
+        let write = Write {
+            target: Target {
+                subresource: "status".into(),
+                ..Target::new(Resource::nodes(), "", &self.name)
+            },
+            accepts_json: true,
+        };
+        write::written(&self.cache, &Caller::node(), &write, &Method::PATCH, &reply).await;
+        Ok(())
     }
 
     /// See [`Kubelet::address_is_current`].

@@ -13,6 +13,7 @@ use crate::api::pod::{
     words,
 };
 use crate::auth::account_user;
+use crate::policy::site::{BoundPod, NamedPort, Selectable};
 use crate::policy::{self, Autonomy};
 
 #[derive(Default)]
@@ -20,8 +21,7 @@ pub struct Pod {
     /// `namespace/name`.
     pub key: String,
     pub uid: String,
-    /// As JSON, which takes far less memory than a map.
-    pub labels: Box<str>,
+    pub selectable: Selectable,
     /// Its service account, as the API server names that user.
     pub user: String,
     /// In seconds since 1970.
@@ -57,9 +57,7 @@ pub struct Pod {
     /// What it gets from device plugins and DRA drivers.
     pub devices: Vec<String>,
     pub reachability: Reachability,
-    pub named_ports: Vec<NamedPort>,
-    /// With its subdomain, if it has both.
-    pub hostname: Option<(String, String)>,
+
     /// The name of the Service whose only endpoint it is on this node.
     pub local_endpoint_for: Option<String>,
     /// What its own annotation asks for.
@@ -76,12 +74,6 @@ pub enum RestartPolicy {
     Always,
     OnFailure,
     Never,
-}
-
-pub struct NamedPort {
-    pub name: String,
-    pub protocol: String,
-    pub number: u64,
 }
 
 #[derive(Deserialize)]
@@ -146,7 +138,7 @@ impl Pod {
         let mut pod = Self {
             key: object::key(&metadata.namespace, &metadata.name),
             uid: metadata.uid,
-            labels: labels.to_string().into(),
+            selectable: selectable(&labels, spec),
             created: metadata
                 .creation_timestamp
                 .as_deref()
@@ -184,11 +176,7 @@ impl Pod {
             demand: Demand::of(spec),
             devices,
             reachability: Reachability::of(status),
-            named_ports: containers(spec)
-                .flat_map(|it| items(it, "/ports"))
-                .filter_map(named_port)
-                .collect(),
-            hostname: text(&spec["hostname"]).zip(text(&spec["subdomain"])),
+
             local_endpoint_for: text(&annotations[policy::LOCAL_ENDPOINT_FOR]),
             autonomy: annotations[policy::POD_DURATION]
                 .as_str()
@@ -216,15 +204,12 @@ impl Pod {
         Some(object::key(object::split_key(&self.key).0, name))
     }
 
-    /// By a Service of that namespace. One with an empty selector selects nothing.
-    pub fn is_selected_by(&self, namespace: &str, selector: &Value) -> bool {
-        // Labels are plain enough for their JSON to be searched.
-        let has =
-            |(key, value): (&String, &Value)| self.labels.contains(&format!("\"{key}\":{value}"));
-        object::split_key(&self.key).0 == namespace
-            && selector
-                .as_object()
-                .is_some_and(|all| !all.is_empty() && all.iter().all(has))
+    pub fn as_bound(&self) -> BoundPod {
+        BoundPod {
+            name: self.key.as_str().into(),
+            uid: self.uid.as_str().into(),
+            backend: self.selectable.clone(),
+        }
     }
 }
 
@@ -266,12 +251,15 @@ pub fn token_holders(spec: &Value, status: &Value) -> Vec<(String, u64)> {
         .collect()
 }
 
-fn named_port(port: &Value) -> Option<NamedPort> {
-    Some(NamedPort {
-        name: text(&port["name"])?,
-        protocol: text(&port["protocol"])?,
-        number: port["containerPort"].as_u64()?,
-    })
+fn selectable(labels: &Value, spec: &Value) -> Selectable {
+    let labels = labels.as_object().into_iter().flatten();
+    let ports = containers(spec).flat_map(|it| items(it, "/ports"));
+    Selectable::new(
+        labels.filter_map(|(key, value)| Some((&**key, value.as_str()?))),
+        ports.filter_map(|port| NamedPort::deserialize(port).ok()),
+        spec["hostname"].as_str().unwrap_or_default(),
+        spec["subdomain"].as_str().unwrap_or_default(),
+    )
 }
 
 fn text(value: &Value) -> Option<String> {

@@ -1,6 +1,7 @@
 //! What a Node's annotations ask for, and the names that the agent and the controller share. Pure.
 
 mod labels;
+pub mod site;
 
 use std::time::Duration;
 

@@ -1,5 +1,6 @@
 //! Keeps the filters' facts current, from the node's own views.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +9,13 @@ use tokio::sync::watch::Receiver;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::backends::Backends;
+use super::backends::{Backends, Candidates};
 use super::{CurrentInputs, Loaded, PodListener, Settings};
 use crate::api::object::{items, mentions};
 use crate::api::path::Resource;
 use crate::api::request::Selection;
 use crate::cache::{Cache, Delta, Lister, lister};
-use crate::node::{Node, Statuses};
+use crate::node::{Node, Peers, Statuses};
 use crate::render::filter::{Facts, Filter, Topology};
 
 /// A boot waits no longer for the listener.
@@ -76,9 +77,10 @@ struct FilterInformer {
     config: Lister,
     node_object: Lister,
     /// With the task that keeps it followed.
-    pool: Option<(Lister, JoinSet<()>)>,
+    pool: Option<(Lister, JoinSet<Infallible>)>,
     /// For which the backends were last found.
     contact: Contact,
+    candidates: Candidates,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -123,6 +125,7 @@ pub async fn run(
         node_object: lister::observe(&cache, Resource::nodes(), own).await,
         pool: None,
         contact: Contact::Current,
+        candidates: Candidates::default(),
     };
     let _ = timeout(LISTENER_TIME, listener.wait_for(|listener| listener.tried)).await;
     node.statuses.loaded().await;
@@ -136,6 +139,7 @@ pub async fn run(
     let services = lister::observe(&cache, Resource::services(), Selection::default());
     let (mut services, mut pods) = (services.await, node.pods.subscribe());
     let (mut loaded, mut statuses) = (Loaded::BootFile, node.statuses.subscribe());
+    let mut peers = node.peers.subscribe();
     loop {
         Box::pin(async {
             informer.take_listener(&mut listener);
@@ -162,6 +166,7 @@ pub async fn run(
             Ok(()) = pods.changed() => {}
             Some(()) = async { informer.pool.as_ref()?.0.has_news().await; Some(()) } => {}
             () = node.bypass.changed() => {}
+            Ok(()) = peers.changed() => {}
             _ = statuses.wait_for(|now| Contact::of(now) != informer.contact) => {}
         }
     }
@@ -225,39 +230,54 @@ impl FilterInformer {
 
     async fn find_backends(&mut self) {
         let contact = Contact::of(&self.node.statuses.subscribe().borrow());
-        if contact == self.contact {
-            return;
-        }
-        self.facts.backends = Backends::default();
-        if contact != Contact::Current {
+        let mut peers = self.node.peers.borrow().clone();
+        peers.retain(|_, peer| contact == Contact::CutOff || peer.cloud_is_behind);
+        let bound = |peers: &Peers| {
+            Vec::from_iter(
+                peers
+                    .iter()
+                    .map(|(name, it)| (name.clone(), it.bound.clone())),
+            )
+        };
+        if contact != self.contact || bound(&peers) != bound(&self.facts.peers) {
             self.node.pods.sync().await;
-            let pods = self.node.pods.all();
-            match Backends::find(&self.cache, &pods, contact == Contact::CutOff).await {
-                Ok(backends) => self.facts.backends = backends,
-                Err(_) => return,
-            }
+            let local = (contact != Contact::Current).then(|| self.node.pods.all());
+            let candidates = Candidates::new(
+                &local.unwrap_or_default(),
+                &peers,
+                contact == Contact::CutOff,
+            );
+            let Ok(backends) = Backends::find(&self.cache, &candidates).await else {
+                return;
+            };
+            (self.facts.backends, self.candidates, self.contact) = (backends, candidates, contact);
         }
-        self.contact = contact;
+        self.facts.peers = peers;
     }
 
     /// While the Services are absent or cannot be read, what they last said stands.
     async fn read_services(&mut self, services: &mut Lister) {
         let mut topologies = self.facts.topologies.clone();
         let mut always_ready = self.facts.always_ready.clone();
-        let mut apply = |delta: Delta| match delta {
-            Delta::Absent => {}
-            Delta::Replace => (topologies, always_ready) = Default::default(),
-            Delta::Object(key, json) => {
-                let marks = [Topology::ANNOTATION, ALWAYS_READY];
-                let marked = json.filter(|json| marks.iter().any(|mark| mentions(json, mark)));
-                let parsed = marked.and_then(|json| serde_json::from_slice(json).ok());
-                let service: Value = parsed.unwrap_or_default();
-                topologies.set(key, Topology::of_service(&service));
-                always_ready.set(key, (service["spec"][ALWAYS_READY] == true).then_some(()));
+        let mut backends = self.facts.backends.clone();
+        let mut apply = |delta: Delta| {
+            backends.apply(&delta, &self.candidates);
+            match delta {
+                Delta::Absent => {}
+                Delta::Replace => (topologies, always_ready) = Default::default(),
+                Delta::Object(key, json) => {
+                    let marks = [Topology::ANNOTATION, ALWAYS_READY];
+                    let marked = json.filter(|json| marks.iter().any(|mark| mentions(json, mark)));
+                    let parsed = marked.and_then(|json| serde_json::from_slice(json).ok());
+                    let service: Value = parsed.unwrap_or_default();
+                    topologies.set(key, Topology::of_service(&service));
+                    always_ready.set(key, (service["spec"][ALWAYS_READY] == true).then_some(()));
+                }
             }
         };
         if services.deltas(&mut apply).await.is_ok() {
             (self.facts.topologies, self.facts.always_ready) = (topologies, always_ready);
+            self.facts.backends = backends;
         }
     }
 }

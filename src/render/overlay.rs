@@ -1,14 +1,15 @@
 //! Lays the local pod statuses over the cloud's pods and EndpointSlices, and the journal over this
 //! node's own objects. Pure.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Inputs;
+use super::backends::move_endpoint;
 use super::slices::local_pod_uids;
 use crate::api::object::service_of_slice;
 use crate::api::path::Resource;
-use crate::api::pod::{Reachability, has_ended, of_family};
-use crate::node::{Owned, Statuses, journal};
+use crate::api::pod::{Reachability, has_ended};
+use crate::node::{Owned, journal};
 
 pub fn applies_to(inputs: &Inputs, resource: &Resource) -> bool {
     let has_statuses = !inputs.statuses.by_key.is_empty();
@@ -83,7 +84,7 @@ pub fn correct_owned(inputs: &Inputs, resource: &Resource, key: &str, object: &m
     }
 }
 
-/// Does for this node's pods what the EndpointSlice controller would.
+/// Does for the pods of this node and its peers what the EndpointSlice controller would.
 pub fn correct_slice(inputs: &Inputs, key: &str, json: &[u8], slice: &mut Value) {
     let (facts, statuses) = (&inputs.facts, &inputs.statuses);
     let service = service_of_slice(key, json).unwrap_or_default();
@@ -91,37 +92,22 @@ pub fn correct_slice(inputs: &Inputs, key: &str, json: &[u8], slice: &mut Value)
     let address_type = slice["addressType"].clone();
     if let Some(Value::Array(endpoints)) = slice.get_mut("endpoints") {
         endpoints.retain_mut(|endpoint| {
-            correct_endpoint(statuses, &address_type, always_ready, endpoint)
+            let uid = endpoint["targetRef"]["uid"].as_str();
+            uid.and_then(|uid| statuses.by_uid.get(uid))
+                .is_none_or(|local| {
+                    move_endpoint(
+                        &Reachability::of(&local.status()),
+                        &address_type,
+                        always_ready,
+                        endpoint,
+                    )
+                })
         });
     }
     if let Some(service) = facts.backends.by_service.get(&service) {
-        service.correct(&facts.node, statuses, always_ready, slice);
+        service.correct(facts, statuses, always_ready, slice);
     }
     if let Some(service) = facts.local_endpoints.by_service.get(&service) {
         service.replace(&facts.node, statuses, slice);
     }
-}
-
-/// Returns whether it stays.
-fn correct_endpoint(
-    statuses: &Statuses,
-    address_type: &Value,
-    always_ready: bool,
-    endpoint: &mut Value,
-) -> bool {
-    let uid = endpoint["targetRef"]["uid"].as_str();
-    let Some(local) = uid.and_then(|uid| statuses.by_uid.get(uid)) else {
-        return true;
-    };
-    let now = Reachability::of(&local.status());
-    // Its old address may be another pod's by now.
-    let Some(address) = of_family(&now.addresses, address_type) else {
-        return false;
-    };
-    let terminating = endpoint["conditions"]["terminating"] == true;
-    let ready = always_ready || (now.is_ready && !terminating);
-    let change =
-        json!({"addresses": [address], "conditions": {"ready": ready, "serving": now.is_ready}});
-    crate::api::patch::merge(endpoint, &change, false);
-    true
 }

@@ -116,6 +116,7 @@ impl ClientState {
             always_ready: now.facts.always_ready.clone(),
             backends: now.facts.backends.clone(),
             local_endpoints: now.facts.local_endpoints.clone(),
+            peers: now.facts.peers.clone(),
             ..Facts::clone(&old.facts)
         } == *now.facts;
         if self.in_doubt || !only_services_changed {
@@ -140,6 +141,13 @@ impl ClientState {
                 let of_pods = pods.iter().filter_map(|uid| after.by_pod.get(uid));
                 services.extend(of_pods.flatten().cloned());
             }
+            services.extend(
+                now.facts
+                    .backends
+                    .on_changed_peers(&old.facts.peers, &now.facts.peers),
+            );
+            services.sort_unstable();
+            services.dedup();
             let is_indexed = self.transform.is_of_shared_view() && *resource == Resource::slices();
             match services.len() + pods.len() {
                 0 => {}

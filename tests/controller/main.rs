@@ -20,4 +20,5 @@ mod dead_box;
 mod lifecycle;
 mod protection;
 mod rollout;
+mod sites;
 mod stock;

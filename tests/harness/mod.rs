@@ -28,6 +28,7 @@ pub mod scratch;
 pub mod settings;
 pub mod signer;
 pub mod site;
+pub mod site_node;
 pub mod teardown;
 pub mod wait;
 pub mod watch;

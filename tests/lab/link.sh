@@ -33,6 +33,23 @@ rule add priority 2 iif edge-tap table $to_edge
 END
 }
 
+# The site's nodes reach each other directly, and the cloud across the link.
+join_lan() {
+  ip link add wan netns "$name-$side" type veth peer "$side" netns "$name-link"
+  inside "$side" ip -batch - <<<"link set wan $quiet"
+  inside link ip -batch - <<END
+link set $side $quiet
+link set $side up
+route add $node_ip dev $side table $to_edge
+route add $node_cidr dev $side table $to_edge
+rule add priority 0 iif edge to $node_ip table $to_edge
+rule add priority 0 iif edge to $node_cidr table $to_edge
+rule add priority 1 iif $side to $cloud_ip table $to_edge_tap
+rule add priority 2 iif $side to $cloud_ip table $to_cloud
+rule add priority 3 iif $side table $to_edge
+END
+}
+
 has_taps() { inside link ip link show edge-tap &>/dev/null; }
 
 # segments_at_once N: with 1, each packet is queued, lost and counted on its own.

@@ -28,6 +28,7 @@ mod outage;
 mod replacement;
 mod services;
 mod shutdown;
+mod site;
 mod streams;
 mod swap;
 mod technician;

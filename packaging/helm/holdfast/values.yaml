@@ -17,6 +17,9 @@ policies: []
 nodeLifecycle: false
 # Treat a node that reported `cache failed` before it fell silent as an ordinary one.
 requireGrant: false
+sites:
+  # Such as 10m: a silent node that a majority of its site has not heard for this long loses its autonomy.
+  evictDeadAfter: ""
 logLevel: info
 # Further flags, such as --node-monitor-grace-period=40s.
 extraArgs: []

@@ -78,7 +78,7 @@ impl Inspector {
             (
                 &pod.uid,
                 &pod.images,
-                &pod.labels,
+                &pod.selectable,
                 pod.reachability.addresses.is_empty(),
             )
                 .hash(&mut digest);
@@ -107,9 +107,10 @@ impl Inspector {
 
     async fn inspect(&self, pods: &[Arc<Pod>], node: &NodeObject) -> Findings {
         let (context, paths, mut found) = (&*self.context, &self.paths, Findings::default());
-        found
-            .obstacles
-            .extend(dns::obstacle(&context.cache, pods).await);
+        let peers = context.node.peers.borrow().clone();
+        if let Some((finding, is_obstacle)) = dns::finding(&context.cache, pods, &peers).await {
+            found.add(finding, is_obstacle);
+        }
         found
             .obstacles
             .extend(volumes::obstacles(context, pods, &node.offer).await);

@@ -20,6 +20,7 @@ use super::backends::Backends;
 use crate::api::object::{self, split_key};
 use crate::api::path::Resource;
 use crate::node::CowMap;
+use crate::node::Peers;
 
 type Names = &'static [&'static str];
 
@@ -68,6 +69,8 @@ pub struct Facts {
     /// Empty but for an outage and its aftermath.
     pub backends: Backends,
     pub local_endpoints: Backends,
+    /// Those whose word counts: all while this node is cut off, and else those that the cloud is wrong about.
+    pub peers: Peers,
 }
 
 impl Facts {

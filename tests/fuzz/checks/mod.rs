@@ -17,9 +17,10 @@ pub struct Check;
 type Checks = &'static [fn(&[u8])];
 
 /// Each has a file in `targets` and a directory in `seeds`.
-const TARGETS: [(&str, Checks); 7] = [
+const TARGETS: [(&str, Checks); 8] = [
     ("request", &[request::call, request::selectors]),
     ("stream", &[stream::list, stream::watch]),
+    ("site", &[Check::messages]),
     ("protobuf", &[protobuf::response]),
     (
         "body",

@@ -92,6 +92,10 @@ args:
   {{- if .Values.nodeLifecycle }}
   - --node-lifecycle
   {{- end }}
+  {{- /* `helm upgrade --reuse-values` from an older chart has no `sites`. */}}
+  {{- with (.Values.sites).evictDeadAfter }}
+  - --evict-dead-after={{ . }}
+  {{- end }}
   {{- if .Values.requireGrant }}
   - --require-grant
   {{- end }}
