@@ -45,20 +45,18 @@ async fn listen(site: &Membership, settings: Settings) -> TcpListener {
             false => Ipv4Addr::UNSPECIFIED.into(),
         };
         let address = SocketAddr::new(settings.address.unwrap_or(all), settings.port);
-        let bound = TcpListener::bind(address).await;
-        let fault = bound
-            .as_ref()
-            .err()
-            .map(|cause| format!("cannot listen for peers on {address}: {cause}"));
-        let was_faulty =
-            std::mem::replace(&mut *site.listener_fault.lock(), fault.clone()).is_some();
-        match (bound, fault) {
-            (Ok(listener), _) => {
+        match TcpListener::bind(address).await {
+            Ok(listener) => {
+                *site.listener_fault.lock() = None;
                 tracing::info!("listening for the peers of site {} on {address}", site.name);
                 return listener;
             }
-            (_, Some(fault)) if !was_faulty => tracing::warn!("{fault}; see --site-port"),
-            _ => {}
+            Err(cause) => {
+                let fault = format!("cannot listen for peers on {address}: {cause}");
+                if site.listener_fault.lock().replace(fault.clone()).is_none() {
+                    tracing::warn!("{fault}; see --site-port");
+                }
+            }
         }
         sleep(RETRY_INTERVAL).await;
     }

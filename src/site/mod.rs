@@ -28,9 +28,9 @@ use crate::api::request::Selection;
 use crate::cache::{Cache, Delta, Lister, lister};
 use crate::certs::Key;
 use crate::node::Node;
-use crate::policy::site::{KEY, LABEL};
+use crate::policy::site::LABEL;
 use crate::store::{PersistentMap, Store, Tier};
-use crate::upstream::Upstream;
+use crate::upstream::{Credential, Upstream};
 use membership::Membership;
 use tls::Identity;
 
@@ -45,7 +45,7 @@ pub struct Settings {
 }
 
 /// For `holdfast status`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SiteStatus {
     pub name: String,
@@ -110,9 +110,13 @@ impl Site {
     pub fn status(&self) -> Option<SiteStatus> {
         let name = self.own.borrow().site.clone()?;
         let membership = self.membership.lock().upgrade();
-        membership
+        let status = membership
             .filter(|it| it.name == name)
-            .map(|it| it.status())
+            .map(|it| it.status());
+        Some(status.unwrap_or(SiteStatus {
+            name,
+            ..SiteStatus::default()
+        }))
     }
 
     async fn follow_node(&self) -> Infallible {
@@ -120,28 +124,24 @@ impl Site {
         let mut lister = lister::observe(&self.cache, Resource::nodes(), own).await;
         loop {
             let parse = |json: &[u8]| {
-                let matters = mentions(json, LABEL) || mentions(json, KEY);
-                matters.then(|| serde_json::from_slice(json).ok()).flatten()
+                let mut ours = publish::ANNOTATIONS.iter().chain(&[LABEL]);
+                ours.find(|key| mentions(json, key))?;
+                Some(OwnNode::of(&serde_json::from_slice(json).ok()?))
             };
-            let own = OwnNode::of(
-                &Box::pin(self.next_object(&mut lister, parse))
-                    .await
-                    .unwrap_or_default(),
-            );
+            let own = Box::pin(self.next_object(&mut lister, parse))
+                .await
+                .unwrap_or_default();
             (self.own).send_if_modified(|last| std::mem::replace(last, own) != *last);
         }
     }
 
     /// Waits for news of a list of one object, and parses that. `None` if the server says that it does not
     /// exist. A list that is lost or cannot be read is no news, so what was last known stands.
-    async fn next_object<T>(
+    async fn next_object<T: Send>(
         &self,
         lister: &mut Lister,
         parse: impl Fn(&[u8]) -> Option<T> + Sync,
-    ) -> Option<T>
-    where
-        T: Send,
-    {
+    ) -> Option<T> {
         loop {
             lister.has_news().await;
             let mut news = None;
@@ -178,7 +178,8 @@ impl Site {
         }
     }
 
-    /// The key is on flash before anybody learns of it.
+    /// The key is on flash before anybody learns of it. None is made offline, where no peer could learn of
+    /// it, and it would replace one that only cannot be read just now.
     async fn identity(&self) -> Identity {
         let start = async || PersistentMap::start(&self.store, Tier::Boot, "site");
         let keys = self.keys.get_or_init(start).await;
@@ -188,12 +189,10 @@ impl Site {
                 keys.commit().await;
                 return identity;
             }
-            match Key::generate() {
-                Ok(key) => keys.insert("key", key.pem()),
-                Err(cause) => {
-                    tracing::warn!("cannot make a key for the site: {cause}");
-                    sleep(RETRY_INTERVAL).await;
-                }
+            let is_online = self.upstream.link().serves(&Credential::Node);
+            match is_online.then(Key::generate) {
+                Some(Ok(key)) => keys.insert("key", key.pem()),
+                Some(Err(_)) | None => sleep(RETRY_INTERVAL).await,
             }
         }
     }

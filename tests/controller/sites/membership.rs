@@ -1,7 +1,7 @@
 //! Who is a peer, and how peers find each other.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use serde_json::{Value, json};
 
@@ -201,4 +201,23 @@ fn only_an_administrator_sets_the_label_and_only_the_node_its_key() {
     node.kubelet()
         .post("/api/v1/namespaces/kube-node-lease/configmaps", &roster)
         .expect(403);
+}
+
+#[test]
+fn a_node_whose_port_is_taken_says_so_and_still_dials() {
+    let [one] = site("taken");
+    let mut other = SiteNode::prepare(&CLOUD.plane.cluster, "taken-1");
+    let holder = TcpListener::bind(other.address).unwrap();
+    other.node.label(SITE, Some("taken"));
+    other.agent.start();
+    await_all_heard(&[&one, &other]);
+    assert!(
+        warnings(&other)
+            .concat()
+            .contains("cannot listen for peers")
+    );
+    drop(holder);
+    eventually("it listens", || {
+        listens(&other) && warnings(&other).is_empty()
+    });
 }
