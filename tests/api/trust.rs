@@ -136,6 +136,8 @@ fn a_container_from_before_the_agent_keeps_the_clusters_first_beside_newer_ones(
     add_pod(&site, "by-name", by_name);
     report_running(&site, "earlier", before_the_agent);
     report_running(&site, "last-boot", SystemTime::UNIX_EPOCH);
+    // At kubelet's first call the agent asks its own pod list whether any such container is left.
+    site.local.get(&site.pods()).ok();
 
     assert_eq!(trusts(&site, "new"), AGENT);
     assert_eq!(trusts(&site, "last-boot"), AGENT);
