@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,8 @@ use crate::host::clock;
 use crate::store::{PersistentMap, Store, Tier};
 
 const KEY: &str = "since";
+/// For this long after the agent's start, its pod list may be an old one that lacks such a container.
+const CATCH_UP_TIME: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Moment {
@@ -41,6 +44,8 @@ pub struct Bypass {
     redirecting: AtomicBool,
     /// Once all containers trust the agent, so does every later one.
     all_trust: AtomicBool,
+    cluster_signed: AtomicBool,
+    started: Instant,
     changed: Notify,
 }
 
@@ -55,6 +60,8 @@ impl Bypass {
             booted: clock::now().unwrap_or_default().saturating_sub(uptime),
             redirecting: AtomicBool::new(false),
             all_trust: AtomicBool::new(false),
+            cluster_signed: AtomicBool::new(false),
+            started: Instant::now(),
             changed: Notify::new(),
         }
     }
@@ -89,6 +96,7 @@ impl Bypass {
     /// Every container trusts a listener whose certificate is `cluster_signed`.
     pub fn set_listener(self: &Arc<Self>, redirecting: bool, cluster_signed: bool) {
         self.redirecting.store(redirecting, Relaxed);
+        self.cluster_signed.store(cluster_signed, Relaxed);
         self.all_trust.fetch_or(cluster_signed, Relaxed);
         // Whatever starts meanwhile will not trust the agent.
         if !redirecting && self.redirect() != Redirect::NotYet {
@@ -103,7 +111,8 @@ impl Bypass {
 
     /// Finds out whether the last such container has gone.
     pub async fn recheck(&self) {
-        if self.all_trust() {
+        let is_final = self.cluster_signed.load(Relaxed) || self.started.elapsed() > CATCH_UP_TIME;
+        if self.all_trust() && is_final {
             return;
         }
         let (list, _) = self.pods.sync().await;
@@ -111,11 +120,11 @@ impl Bypass {
             Redirect::NotYet => false,
             Redirect::At(redirected) => {
                 let bypasses = |pod: &Pod| pod.token_holders.iter().any(|it| it.1 < redirected);
-                list == PodList::Read && !self.pods.any(bypasses)
+                (list == PodList::Read || self.all_trust()) && !self.pods.any(bypasses)
             }
             Redirect::BeforeThisBoot => true,
         };
-        self.all_trust.fetch_or(none_left, Relaxed);
+        self.all_trust.store(none_left, Relaxed);
     }
 
     /// Those of one pod. None are named while no pod is sent to the agent at all.

@@ -156,3 +156,22 @@ fn a_container_from_before_the_agent_keeps_the_clusters_first_beside_newer_ones(
         trusts(&site, "by-name") == AGENT
     });
 }
+
+#[test]
+fn a_container_from_before_the_agent_counts_though_the_pod_list_shows_it_late() {
+    let before_the_agent = SystemTime::now() - Duration::from_secs(5);
+    let site = site();
+    add_pod(&site, "earlier", json!({}));
+    add_pod(
+        &site,
+        "by-name",
+        json!({"args": ["--master=https://kubernetes.default.svc"]}),
+    );
+    eventually("no such container is known", || {
+        trusts(&site, "by-name") == AGENT
+    });
+    report_running(&site, "earlier", before_the_agent);
+    eventually("both keep the cluster's first", || {
+        ["earlier", "by-name"].map(|pod| trusts(&site, pod)) == [SERVER; 2]
+    });
+}
