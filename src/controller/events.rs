@@ -5,7 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
 use super::NAME;
 use super::api::Api;
@@ -47,6 +47,15 @@ impl Events {
     pub fn node(&self, node: &Node, severity: Severity, reason: &str, message: &str) {
         let about = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid});
         self.record(&node.name, about, severity, reason, message);
+    }
+
+    /// The same, with a line in the log.
+    pub fn announce(&self, node: &Node, severity: Severity, reason: &str, message: &str) {
+        // The Node may have been deleted before its pods.
+        if !node.name.is_empty() {
+            info!("node {}: {message}", node.name);
+            self.node(node, severity, reason, message);
+        }
     }
 
     pub fn pod(&self, pod: &Pod, severity: Severity, reason: &str, message: &str) {

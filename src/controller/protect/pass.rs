@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use super::attempts::{Attempt, Attempts};
 use super::marks::{self, Pods};
@@ -113,7 +113,9 @@ pub fn conclude(
                     false => (Severity::Normal, "Ready again"),
                 };
                 let message = format!("{}: marking its pods {state}", turn.message());
-                announce(context, &node, severity, turn.reason(), &message);
+                context
+                    .events
+                    .announce(&node, severity, turn.reason(), &message);
             }
         }
         (Write::Tolerations(pod, edit), Ok(())) => {
@@ -129,25 +131,17 @@ pub fn conclude(
             {
                 let end = until.map_or("for ever".into(), |end| format!("until {end}"));
                 let message = format!("The node is silent, and its pods are held {end}");
-                announce(
-                    context,
-                    before,
-                    Severity::Normal,
-                    "AutonomyStarted",
-                    &message,
-                );
+                context
+                    .events
+                    .announce(before, Severity::Normal, "AutonomyStarted", &message);
             }
         }
         (Write::Lapse(..), Ok(())) => {
             let message = "kubelet reports without the holdfast agent, so the node's pods would \
                            not come back after a reboot without the cloud";
-            announce(
-                context,
-                &node,
-                Severity::Warning,
-                REASON_AGENT_GONE,
-                message,
-            );
+            context
+                .events
+                .announce(&node, Severity::Warning, REASON_AGENT_GONE, message);
         }
     }
     memory.attempts.end(write, outcome);
@@ -287,13 +281,9 @@ impl Pass<'_> {
         let subject = message.split(": ").next().unwrap_or_default().to_owned();
         let said = last.filter(|(said, at)| *said == subject && at.elapsed() < WARN_AGAIN);
         let at = said.map(|(_, at)| at).unwrap_or_else(|| {
-            announce(
-                self.context,
-                &self.node,
-                Severity::Warning,
-                reason,
-                &message,
-            );
+            self.context
+                .events
+                .announce(&self.node, Severity::Warning, reason, &message);
             Instant::now()
         });
         self.memory.warned.insert(reason, (subject, at));
@@ -306,13 +296,5 @@ impl Pass<'_> {
 
     fn wake_by(&mut self, time: Instant) {
         self.findings.due = Some(self.findings.due.map_or(time, |due| due.min(time)));
-    }
-}
-
-fn announce(context: &Context, node: &Node, severity: Severity, reason: &str, message: &str) {
-    // The Node may have been deleted before its pods.
-    if !node.name.is_empty() {
-        info!("node {}: {message}", node.name);
-        context.events.node(node, severity, reason, message);
     }
 }

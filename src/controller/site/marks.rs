@@ -3,7 +3,6 @@
 use k8s_openapi::jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tracing::info;
 
 use super::witnesses::{Finding, Silence};
 use crate::controller::Context;
@@ -63,10 +62,8 @@ pub async fn write(
         .patch::<IgnoredAny>(&node.path(), Patch::Merge, &patch))
     .await?;
 
-    let announce = |severity, reason, message: &str| {
-        info!("node {}: {message}", node.name);
-        context.events.node(node, severity, reason, message);
-    };
+    let announce =
+        |severity, reason, message: &str| context.events.announce(node, severity, reason, message);
     let count = format!("{} of the {size} nodes of its site", finding.unheard_by);
     match finding.silence.filter(|_| is_new.0) {
         Some(Silence::CutOff) => announce(

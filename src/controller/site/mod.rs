@@ -14,7 +14,6 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
@@ -69,25 +68,15 @@ fn config_maps() -> String {
 
 /// `patience` is how long a majority must not have heard a silent node before its autonomy ends.
 pub async fn run(context: &Context, patience: Option<Duration>) -> Infallible {
-    let (rosters, listed, path) = (&Mutex::<Rosters>::default(), Notify::new(), config_maps());
-    let see = |seen| {
-        if rosters.lock().see(seen) {
-            listed.notify_one();
-        }
-    };
-    let work = async {
-        listed.notified().await;
-        Sites {
-            context,
-            patience,
-            rosters,
-        }
-        .keep()
-        .await
+    let (rosters, path) = (&Mutex::<Rosters>::default(), config_maps());
+    let sites = Sites {
+        context,
+        patience,
+        rosters,
     };
     tokio::select! {
-        never = list_and_watch(&context.api, &path, "", see) => never,
-        never = work => never,
+        never = list_and_watch(&context.api, &path, "", |seen| rosters.lock().see(seen)) => never,
+        never = sites.keep() => never,
     }
 }
 
@@ -102,8 +91,7 @@ pub async fn remove_rosters(api: &Api) -> Result<(), Error> {
 }
 
 impl Rosters {
-    /// Returns whether they are all known.
-    fn see(&mut self, seen: WatchEvent<Stored>) -> bool {
+    fn see(&mut self, seen: WatchEvent<Stored>) {
         match seen {
             WatchEvent::Listing => {
                 self.changed
@@ -120,7 +108,6 @@ impl Rosters {
                 .changed
                 .extend(self.all.remove(&stored.name).map(|it| it.name)),
         }
-        self.is_listed
     }
 }
 
