@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
+use holdfast_lz4::{compress, decompress};
 use parking_lot::RwLock;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SecureRandom, SystemRandom};
@@ -53,7 +53,7 @@ impl Codec {
     }
 
     pub fn encode(&self, row_key: &[u8], value: &[u8], secret: bool) -> Vec<u8> {
-        let mut packed = compress_prepend_size_with_dict(value, DICTIONARY);
+        let mut packed = compress(value, DICTIONARY);
         if !secret {
             return tagged(CHECKED, &checksum(row_key, &packed), packed);
         }
@@ -73,12 +73,12 @@ impl Codec {
             Some((&CHECKED, rest)) => rest
                 .split_first_chunk()
                 .filter(|(sum, packed)| **sum == checksum(row_key, packed))
-                .and_then(|(_, packed)| unpack(packed, DICTIONARY)),
+                .and_then(|(_, packed)| decompress(packed, DICTIONARY)),
             Some((&SEALED, rest)) => rest.split_first_chunk().and_then(|(nonce, sealed)| {
                 let (nonce, aad) = (Nonce::assume_unique_for_key(*nonce), Aad::from(row_key));
                 let mut sealed = sealed.to_vec();
                 let packed = self.0.read().0.open_in_place(nonce, aad, &mut sealed);
-                unpack(packed.ok()?, DICTIONARY)
+                decompress(packed.ok()?, DICTIONARY)
             }),
             _ => None,
         };
@@ -102,7 +102,7 @@ impl SampleRow {
     }
 
     pub fn encode(&self, row_key: &[u8], value: &[u8]) -> Vec<u8> {
-        let packed = compress_prepend_size_with_dict(value, &self.0);
+        let packed = compress(value, &self.0);
         let inverted = checksum(row_key, &packed).map(|byte| !byte);
         tagged(SAMPLED, &inverted, packed)
     }
@@ -111,7 +111,7 @@ impl SampleRow {
         (encoded.strip_prefix(&[SAMPLED]))
             .and_then(<[u8]>::split_first_chunk)
             .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(row_key, packed))
-            .and_then(|(_, packed)| unpack(packed, &self.0))
+            .and_then(|(_, packed)| decompress(packed, &self.0))
             .ok_or(StoreError::Damaged)
     }
 }
@@ -121,15 +121,6 @@ fn tagged(tag: u8, proof: &[u8], mut packed: Vec<u8>) -> Vec<u8> {
     packed.reserve_exact(1 + proof.len());
     packed.splice(..0, [&[tag], proof].concat());
     packed
-}
-
-fn unpack(packed: &[u8], dictionary: &[u8]) -> Option<Vec<u8>> {
-    // The stated size is allocated at once, and no byte of LZ4 stands for more than 255.
-    let size = u32::from_le_bytes(*packed.first_chunk()?);
-    if u64::from(size) > 255 * packed.len() as u64 {
-        return None;
-    }
-    decompress_size_prepended_with_dict(packed, dictionary).ok()
 }
 
 fn checksum(row_key: &[u8], packed: &[u8]) -> [u8; 4] {

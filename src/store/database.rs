@@ -87,7 +87,9 @@ pub struct BucketState {
     /// How many changes there were, and how many of them are on flash.
     pub edits: u64,
     pub saved: u64,
-    /// The sequence number on flash, once the bucket is there.
+    /// Its sequence number in the write-ahead log, while that has changes which the file lacks.
+    pub logged: Option<u64>,
+    /// The sequence number in the file, once the bucket is there.
     pub flash_seq: Option<u64>,
     /// Whether a published state is on flash, and not only staged rows.
     pub published_on_flash: bool,
@@ -169,6 +171,13 @@ impl BucketState {
         }
     }
 
+    /// Staged rows count until they are published.
+    pub fn unlogged_rows(&self) -> impl Iterator<Item = (&RowId, &Encoded)> {
+        self.pending
+            .iter()
+            .filter(|((_, seq), _)| Some(*seq) > self.logged)
+    }
+
     pub fn is_exempt(&self) -> bool {
         self.saved < self.exempt
     }
@@ -188,6 +197,8 @@ pub struct DatabaseState {
     pub buckets: BTreeMap<u64, Box<BucketState>>,
     /// Buckets that are gone from memory and may still be on flash.
     pub removed: Vec<u64>,
+    /// Those whose removal is in the write-ahead log, and not in the file.
+    pub logged_removals: Vec<u64>,
     /// Buckets that are made together get neighbouring ids, and so share pages. Each run starts at
     /// random, since a bucket can be made before a slow file has shown which ids it holds.
     last_id: u64,
@@ -200,6 +211,8 @@ pub struct DatabaseState {
     pub urgent: bool,
     /// When the next batch, which writes all buckets, is due.
     pub batch_due: Option<Instant>,
+    /// When the file is to have all that the write-ahead log has.
+    pub checkpoint_due: Option<Instant>,
     /// The buckets of an earlier run have been read.
     pub opened: bool,
     /// The store was cleared, so those buckets are deleted instead of loaded.
@@ -233,6 +246,7 @@ impl DatabaseState {
 
     pub fn insert(&mut self, id: u64, bucket: BucketState) {
         self.payload += bucket.payload();
+        self.pending_bytes += bucket.pending_bytes;
         self.buckets.insert(id, Box::new(bucket));
     }
 
@@ -283,6 +297,7 @@ impl DatabaseState {
     pub fn leftovers(&self, headers: &Headers) -> Vec<u64> {
         (headers.iter().map(|entry| entry.0))
             .filter(|id| !self.buckets.contains_key(id) && !self.removed.contains(id))
+            .filter(|id| !self.logged_removals.contains(id))
             .collect()
     }
 
@@ -449,7 +464,10 @@ impl Database {
     }
 
     pub fn flush_now(&self) {
-        self.signal(|state| state.batch_due_by(Instant::now()));
+        self.signal(|state| {
+            state.batch_due_by(Instant::now());
+            state.checkpoint_due = state.batch_due;
+        });
     }
 
     pub fn clear(&self) {
@@ -459,6 +477,7 @@ impl Database {
             }
             state.cleared = true;
             state.urgent = true;
+            state.checkpoint_due = Some(Instant::now());
         });
     }
 

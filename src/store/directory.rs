@@ -14,8 +14,10 @@ use super::codec::CipherKey;
 use super::owner::{self, Disposal};
 use crate::host::files;
 
-/// The format that this release writes, and the newest that it reads.
-const FORMAT: u32 = 1;
+/// The newest format that this release reads. It adds the write-ahead log to the first.
+const FORMAT: u32 = 2;
+/// A store has this until its log is made, and this format's readers can open it afterwards too.
+const FIRST_FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
 const KEY: &str = "key";
 
@@ -178,8 +180,8 @@ impl Directory {
             .fill(&mut key)
             .map_err(|_| OpenError::Random)?;
         let manifest = Manifest {
-            format: FORMAT,
-            oldest_reader: FORMAT,
+            format: FIRST_FORMAT,
+            oldest_reader: FIRST_FORMAT,
             node: node.into(),
             ..Manifest::default()
         };
@@ -326,6 +328,19 @@ impl Directory {
     /// Whether an earlier run should have left database files.
     pub fn was_used(&self) -> bool {
         matches!(*self.ownership.lock(), Ownership::Ours { used: true })
+    }
+
+    pub fn has_wal(&self) -> bool {
+        self.manifest.lock().0.format > FIRST_FORMAT
+    }
+
+    /// Records that the write-ahead log exists, so that its loss shows.
+    pub fn note_wal(&self) -> io::Result<()> {
+        if !self.has_wal() {
+            let mut manifest = self.manifest.lock();
+            (manifest.0.format, manifest.1) = (FORMAT, true);
+        }
+        self.prepare()
     }
 
     pub fn root(&self) -> &Path {

@@ -10,14 +10,18 @@ use redb::{
 };
 
 use super::Share;
+use super::batch::Batch;
 use super::checksums::Checksummed;
 use super::codec::{Codec, SampleRow};
 use super::database::{BucketHeader, Encoded, RowId, row_cost};
 use super::versions::{RowVersion, VisibleRevisions};
+use super::wal::Base;
 
 type Raw = &'static [u8];
 /// A bucket's id to its encoded [`BucketHeader`].
 const HEADERS: TableDefinition<Raw, Raw> = TableDefinition::new("headers");
+/// The key in that table of the number of the last checkpoint.
+const CHECKPOINT: Raw = b"";
 /// A [`row_key`] to the encoded value, which is empty for a deletion.
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
 
@@ -37,13 +41,17 @@ pub fn row_key(id: u64, key: &str, seq: u64) -> Vec<u8> {
     [&id.to_be_bytes(), key.as_bytes(), &[0], &seq.to_be_bytes()].concat()
 }
 
-fn parse_row_key(row_key: &[u8]) -> Result<(&str, u64), Error> {
+pub fn parse_row_key(row_key: &[u8]) -> Result<(&str, u64), Error> {
     let parse = || {
         let (key, seq) = row_key.get(8..)?.split_last_chunk()?;
         let key = str::from_utf8(key.strip_suffix(&[0])?).ok()?;
         Some((key, u64::from_be_bytes(*seq)))
     };
     parse().ok_or_else(|| Error::Corrupted("a row has a malformed key".into()))
+}
+
+pub fn decode_header(codec: &Codec, id: &[u8], stored: &[u8]) -> Option<BucketHeader> {
+    serde_json::from_slice(&codec.decode(id, stored).ok()?).ok()
 }
 
 /// The range of table keys for a bucket's rows, starting at `from`.
@@ -195,20 +203,38 @@ impl DbFile {
     }
 
     pub fn headers(&self, codec: &Codec) -> Result<Headers, Error> {
+        let mut headers = Vec::new();
+        self.each_header(&mut |key, stored| {
+            if let Ok(id) = key.try_into() {
+                headers.push((u64::from_be_bytes(id), decode_header(codec, key, stored)));
+            }
+        })?;
+        Ok(headers)
+    }
+
+    pub fn base(&self) -> Result<Base, Error> {
+        let (mut checkpoint, mut digest) = (0, crc32fast::Hasher::new());
+        self.each_header(&mut |key, stored| {
+            if let (CHECKPOINT, Ok(number)) = (key, stored.try_into()) {
+                checkpoint = u64::from_be_bytes(number);
+            }
+            digest.update(key);
+            digest.update(stored);
+        })?;
+        let digest = digest.finalize();
+        Ok(Base { checkpoint, digest })
+    }
+
+    fn each_header(&self, visit: &mut dyn FnMut(&[u8], &[u8])) -> Result<(), Error> {
         let table = match self.db.begin_read()?.open_table(HEADERS) {
-            Err(TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
+            Err(TableError::TableDoesNotExist(_)) => return Ok(()),
             table => table?,
         };
-        let mut headers = Vec::new();
         for entry in table.iter()? {
-            let (id, stored) = entry?;
-            let header = codec.decode(id.value(), stored.value()).ok();
-            let header = header.and_then(|json| serde_json::from_slice(&json).ok());
-            if let Ok(id) = id.value().try_into() {
-                headers.push((u64::from_be_bytes(id), header));
-            }
+            let (key, stored) = entry?;
+            visit(key.value(), stored.value());
         }
-        Ok(headers)
+        Ok(())
     }
 
     pub fn scan(&self, scan: &Scan) -> Result<RowPage, Error> {
@@ -229,23 +255,27 @@ impl DbFile {
     pub fn commit(
         &self,
         codec: &Codec,
-        changes: &mut [BucketChange],
-        removed: &[u64],
+        batch: &mut Batch,
+        checkpoint: Option<u64>,
     ) -> Result<(), Error> {
         let transaction = self.db.begin_write()?;
         {
             let mut headers = transaction.open_table(HEADERS)?;
             let mut rows = transaction.open_table(ROWS)?;
-            for &id in removed {
+            for &id in &batch.removed {
                 let (start, end) = span(id, &Bound::Unbounded);
                 rows.retain_in(&start[..]..&end[..], |_, _| false)?;
                 headers.remove(&id.to_be_bytes()[..])?;
             }
-            for change in changes {
+            for change in &mut batch.changes {
                 change.apply(&mut rows, codec)?;
-                let id = change.id.to_be_bytes();
-                let header = serde_json::to_vec(&change.header).map_err(io::Error::from)?;
-                headers.insert(&id[..], &codec.encode(&id, &header, false)[..])?;
+                headers.insert(
+                    &change.id.to_be_bytes()[..],
+                    &change.encoded_header(codec)?[..],
+                )?;
+            }
+            if let Some(number) = checkpoint {
+                headers.insert(CHECKPOINT, &number.to_be_bytes()[..])?;
             }
         }
         Ok(transaction.commit()?)
@@ -258,6 +288,11 @@ impl DbFile {
 }
 
 impl BucketChange {
+    pub fn encoded_header(&self, codec: &Codec) -> io::Result<Vec<u8>> {
+        let header = serde_json::to_vec(&self.header)?;
+        Ok(codec.encode(&self.id.to_be_bytes(), &header, false))
+    }
+
     fn apply(&mut self, table: &mut Table<Raw, Raw>, codec: &Codec) -> Result<(), Error> {
         let mut to_sweep = None;
         if self.sweep {

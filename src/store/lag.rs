@@ -87,6 +87,11 @@ impl LagTracker {
         lag.tiers.iter().flatten().next().cloned().or(earlier)
     }
 
+    pub fn lost_earlier_changes(&self) {
+        self.lag.lock().earlier_run = true;
+        self.mark();
+    }
+
     pub fn forget_earlier_run(&self) {
         if std::mem::take(&mut self.lag.lock().earlier_run) {
             self.mark();

@@ -5,6 +5,7 @@
 //! nothing else. Each bucket reaches flash whole: after a power cut it is a state that it really had.
 
 mod backend;
+mod batch;
 mod bucket;
 mod budget;
 mod checksums;
@@ -21,6 +22,7 @@ mod share;
 mod snapshot;
 mod status;
 mod versions;
+mod wal;
 mod writer;
 
 #[cfg(test)]
@@ -271,7 +273,7 @@ impl Store {
         self.common.lag.forget_earlier_run();
     }
 
-    /// Starts writing what is waiting for its batch.
+    /// Starts writing to the database files what is waiting for its batch, or is only in the write-ahead log.
     pub fn flush(&self) {
         self.databases.iter().for_each(|it| it.flush_now());
     }

@@ -11,7 +11,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use super::database::STALL;
 use super::directory::{Directory, owner_only};
 use super::lag::SLOW;
-use super::{Store, Tier};
+use super::{Store, Tier, wal};
 use crate::host::blocking;
 use crate::telemetry::metrics::Histogram;
 
@@ -43,7 +43,12 @@ impl Store {
     /// The disk space that the files take.
     pub async fn disk_bytes(&self) -> Option<u64> {
         let total = |directory: &Directory| {
-            let files = Tier::ALL.map(|tier| fs::metadata(directory.path(tier.file_name())));
+            let names = [
+                Tier::Boot.file_name(),
+                Tier::Bulk.file_name(),
+                wal::FILE_NAME,
+            ];
+            let files = names.map(|name| fs::metadata(directory.path(name)));
             files.iter().flatten().map(|file| file.blocks() * 512).sum()
         };
         self.on_disk(total).await

@@ -1,5 +1,6 @@
 //! The thread that opens a database's file, writes to it, and keeps trying when the disk is bad.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -10,16 +11,16 @@ use parking_lot::MutexGuard;
 use redb::Error;
 
 use super::backend::{BudgetedFile, OverlayFile, SYNC_COST};
-use super::database::{BucketHeader, BucketState, Database, DatabaseState, Durability, row_cost};
+use super::batch::{Batch, Scope};
+use super::database::{BucketState, Database, Durability};
 use super::directory::owner_only;
-use super::file::{BucketChange, DbFile, Headers, is_damage};
-use super::scrub::{self, FileId, file_id};
+use super::file::{DbFile, Headers, is_damage};
+use super::scrub::{self, FileId, ScrubDepth, file_id};
+use super::wal::{CHECKPOINT_INTERVAL, Recovered, Wal};
 use super::{FILE_OVERHEAD, Tier};
 
 /// Commits are at least this far apart, so that a burst of changes shares a few.
 const GROUPING: Duration = Duration::from_millis(20);
-/// A change dirties at least a page for its header and one for its rows.
-const CHANGE_BYTES: u64 = 8 << 10;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(10);
 
@@ -32,6 +33,7 @@ pub fn spawn(database: Arc<Database>) -> io::Result<()> {
         short_of_budget: false,
         compacted_len: 0,
         writing: None,
+        wal: None,
     };
     thread.spawn(move || writer.run()).map(drop)
 }
@@ -41,7 +43,7 @@ pub fn open_read_only(database: &Database) -> io::Result<()> {
     let name = database.tier.file_name();
     let backend = match File::open(database.common.directory.path(name)) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => {
-            reconcile(database, Default::default());
+            reconcile(database, Headers::new(), Recovered::default());
             return Ok(());
         }
         file => OverlayFile::new(file?)?,
@@ -49,7 +51,11 @@ pub fn open_read_only(database: &Database) -> io::Result<()> {
     let unreadable = |cause: Error| io::Error::other(format!("{name}: {cause}"));
     let file = DbFile::open(backend, false).map_err(unreadable)?;
     let headers = file.headers(&database.common.codec).map_err(unreadable)?;
-    reconcile(database, headers);
+    let recovered = match database.tier {
+        Tier::Boot => Wal::open(database, &file).map_err(unreadable)?.1,
+        Tier::Bulk => Recovered::default(),
+    };
+    reconcile(database, headers, recovered);
     *database.file.write() = Some(file);
     Ok(())
 }
@@ -62,29 +68,8 @@ struct Writer {
     compacted_len: u64,
     /// The file, while it is open for writing.
     writing: Option<FileId>,
-}
-
-/// What one commit writes.
-struct Batch {
-    changes: Vec<BucketChange>,
-    removed: Vec<u64>,
-}
-
-impl Batch {
-    /// Divides what the commit wrote among its changes, by their size.
-    fn charge(&self, written: u64) {
-        let size = |change: &BucketChange| {
-            let rows = change.rows.iter();
-            let costs = rows.map(|((key, _), value)| row_cost(key, value.as_deref()));
-            CHANGE_BYTES + costs.sum::<u64>()
-        };
-        let total: u64 = self.changes.iter().map(size).sum();
-        for change in &self.changes {
-            if let Some(share) = &change.share {
-                share.spend(written.saturating_mul(size(change)) / total, Instant::now());
-            }
-        }
-    }
+    /// The boot file's, once it has been read.
+    wal: Option<Wal>,
 }
 
 impl Writer {
@@ -93,12 +78,12 @@ impl Writer {
             self.failed(&cause);
         }
         loop {
-            let (everything, stopping) = self.wait();
-            match self.write(everything, stopping) {
+            let scope = self.wait();
+            match self.write(scope) {
                 Ok(()) => self.succeeded(),
                 Err(cause) => self.failed(&cause),
             }
-            if stopping {
+            if scope == Scope::Last {
                 break;
             }
         }
@@ -107,8 +92,8 @@ impl Writer {
         self.database.progress.send_replace(());
     }
 
-    /// Sleeps until a write is due. Returns whether it is a whole batch, and whether it is the last.
-    fn wait(&mut self) -> (bool, bool) {
+    /// Sleeps until a write is due.
+    fn wait(&mut self) -> Scope {
         let database = &*self.database;
         let mut state = database.state.lock();
         // A write that is due goes between two scrubs.
@@ -117,7 +102,15 @@ impl Writer {
             if let Some(depth) = state.inspect.take_if(|_| !inspected) {
                 (state.inspecting, inspected) = (true, true);
                 if let Some(open) = self.writing {
-                    MutexGuard::unlocked(&mut state, || scrub::inspect(database, open, depth));
+                    let is_in_place = MutexGuard::unlocked(&mut state, || {
+                        scrub::inspect(database, open, depth);
+                        (self.wal.as_ref())
+                            .is_none_or(|wal| wal.is_in_place(&database.common.directory))
+                    });
+                    // Memory has all that the log has, so a checkpoint mends any damage to it.
+                    if depth == ScrubDepth::Thorough || !is_in_place {
+                        state.checkpoint_due = state.checkpoint_due.map(|_| Instant::now());
+                    }
                 }
                 state.inspecting = false;
                 database.progress.send_replace(());
@@ -128,7 +121,11 @@ impl Writer {
             let mut due = if state.urgent || state.reopen {
                 Some(now)
             } else {
-                state.batch_due
+                state
+                    .batch_due
+                    .into_iter()
+                    .chain(state.checkpoint_due)
+                    .min()
             };
             if due.is_some_and(|due| due <= now)
                 && !state.reopen
@@ -146,56 +143,76 @@ impl Writer {
                 Some(due) if due <= now => {
                     state.urgent = false;
                     let batch = state.batch_due.take_if(|due| *due <= now).is_some();
-                    return (batch || database.tier == Tier::Boot, false);
+                    let checkpoint = state.checkpoint_due.take_if(|due| *due <= now).is_some();
+                    return match &self.wal {
+                        Some(wal) if wal.is_open() && !checkpoint => Scope::Log,
+                        _ if batch || database.tier == Tier::Boot => Scope::Due,
+                        _ => Scope::Urgent,
+                    };
                 }
                 _ if state.inspect.is_some() => {}
                 Some(due) => drop(database.wake_writer.wait_until(&mut state, due)),
                 None => database.wake_writer.wait(&mut state),
             }
         }
-        (true, true)
+        Scope::Last
     }
 
-    fn write(&mut self, everything: bool, stopping: bool) -> Result<(), Error> {
+    fn write(&mut self, mut scope: Scope) -> Result<(), Error> {
         let database = self.database.clone();
         let reopen = std::mem::take(&mut database.state.lock().reopen);
         if reopen || self.writing.is_none() {
             self.open(reopen)?;
+            // The file may not be the one that the log continues.
+            if scope == Scope::Log {
+                scope = Scope::Due;
+            }
         }
         database.common.directory.prepare()?;
         let spent = database.common.budget.spent(Instant::now());
-        let Some(mut batch) = collect(&mut database.state.lock(), everything, stopping, spent)
-        else {
+        let Some(mut batch) = Batch::collect(&mut database.state.lock(), scope, spent) else {
             // Whoever waits for a bucket that has just been deferred must hear of it.
             database.progress.send_replace(());
             return Ok(());
         };
         let (began, written) = (Instant::now(), database.written_bytes.load(Relaxed));
-        let result = {
-            let _turn = (database.tier == Tier::Boot).then(|| database.common.boot_turn.lock());
-            let file = database.file.read();
-            let file = file.as_ref().ok_or(Error::DatabaseClosed);
-            file.and_then(|file| {
-                file.commit(&database.common.codec, &mut batch.changes, &batch.removed)
-            })
+        let turn = (database.tier == Tier::Boot).then(|| database.common.boot_turn.lock());
+        let result = match &mut self.wal {
+            Some(wal) if scope == Scope::Log => Ok(wal.append(&database, &batch)),
+            _ => self.commit(&mut batch).map(|()| true),
         };
-        database.commit_times.observe(began.elapsed());
-        if let Err(cause) = result {
-            let mut state = database.state.lock();
-            for change in &batch.changes {
-                let _ = state.edit(change.id, |bucket| {
-                    bucket.durability = Some(Durability::Now)
-                });
-            }
-            drop(state);
+        drop(turn);
+        if !matches!(result, Ok(true)) {
+            batch.put_back(&mut database.state.lock());
             // redb refuses even reads after an I/O error.
-            let _ = self.open(true);
-            return Err(cause);
+            result.inspect_err(|_| _ = self.open(true))?;
+            return self.write(Scope::Due);
         }
+        database.commit_times.observe(began.elapsed());
         batch.charge(database.written_bytes.load(Relaxed) - written + SYNC_COST);
-        record(&mut database.state.lock(), batch);
+        let mut state = database.state.lock();
+        batch.record(&mut state);
+        state.checkpoint_due = match scope {
+            Scope::Log => state.checkpoint_due.or(Some(began + CHECKPOINT_INTERVAL)),
+            // One that was asked for meanwhile stands.
+            _ => state.checkpoint_due.filter(|due| *due <= Instant::now()),
+        };
+        drop(state);
         database.progress.send_replace(());
+        if scope == Scope::Log {
+            return Ok(());
+        }
+        if let Some(wal) = self.wal.as_mut().filter(|_| scope != Scope::Last) {
+            wal.restart(&database);
+        }
         self.compact_if_oversized()
+    }
+
+    fn commit(&mut self, batch: &mut Batch) -> Result<(), Error> {
+        let checkpoint = self.wal.as_mut().map(Wal::next_checkpoint);
+        let file = self.database.file.read();
+        let file = file.as_ref().ok_or(Error::DatabaseClosed)?;
+        file.commit(&self.database.common.codec, batch, checkpoint)
     }
 
     fn succeeded(&mut self) {
@@ -210,6 +227,7 @@ impl Writer {
     }
 
     fn failed(&mut self, cause: &Error) {
+        self.wal.iter_mut().for_each(Wal::close);
         self.not_before = Instant::now() + self.retry;
         self.retry = (self.retry * 2).min(LAST_RETRY);
         self.database.fell_behind(&cause.to_string());
@@ -250,6 +268,7 @@ impl Writer {
         let database = &*self.database;
         let directory = &database.common.directory;
         self.writing = None;
+        self.wal.iter_mut().for_each(Wal::close);
         directory.ensure_owned()?;
         database.common.codec.rekey(&directory.key());
         let path = directory.path(database.tier.file_name());
@@ -293,7 +312,14 @@ impl Writer {
         if was_empty == Some(true) && directory.was_used() && !database.state.lock().opened {
             tracing::error!("{} is lost and will be refilled", path.display());
         }
-        reconcile(database, file.headers(&database.common.codec)?);
+        let headers = file.headers(&database.common.codec)?;
+        let mut recovered = Recovered::default();
+        if database.tier == Tier::Boot && self.wal.is_none() {
+            let wal;
+            (wal, recovered) = Wal::open(database, &file)?;
+            self.wal = Some(wal);
+        }
+        reconcile(database, headers, recovered);
         self.writing = id.filter(|_| file.writable);
         *slot = Some(file);
         drop(slot);
@@ -303,10 +329,11 @@ impl Writer {
 }
 
 /// Loads the buckets of an earlier run. When the file is reopened, finds those that were lost instead.
-fn reconcile(database: &Database, headers: Headers) {
+fn reconcile(database: &Database, headers: Headers, recovered: Recovered) {
     let (common, mut state) = (&database.common, database.state.lock());
     let key_id = common.codec.key_id();
     let newest = (headers.iter().filter_map(|entry| entry.1.as_ref()))
+        .chain(recovered.headers())
         .map(|header| (header.commit, header.spent))
         .max();
     let (commits, spent) = newest.unwrap_or_default();
@@ -336,14 +363,22 @@ fn reconcile(database: &Database, headers: Headers) {
         return;
     }
     common.budget.resume(spent, Instant::now());
+    if !recovered.is_empty() {
+        state.schedule(Durability::Batch);
+    }
+    let found = headers
+        .into_iter()
+        .map(|(id, it)| (id, it.map(BucketState::found)));
+    let mut found = BTreeMap::from_iter(found);
+    recovered.apply(&mut found);
     let mut unreadable = 0;
-    for (id, header) in headers {
-        match header.filter(|header| header.key_id.is_none_or(|id| id == key_id)) {
-            Some(header) if header.meta.is_some() && !state.cleared => {
-                state.insert(id, BucketState::found(header))
+    for (id, bucket) in found {
+        match bucket.filter(|it| it.header.key_id.is_none_or(|id| id == key_id)) {
+            Some(bucket) if bucket.header.meta.is_some() && !state.cleared => {
+                state.insert(id, bucket)
             }
-            header => {
-                unreadable += usize::from(header.is_none());
+            bucket => {
+                unreadable += usize::from(bucket.is_none());
                 state.removed.push(id);
                 state.schedule(Durability::Batch);
             }
@@ -354,78 +389,5 @@ fn reconcile(database: &Database, headers: Headers) {
             file = database.tier.file_name(),
             "{unreadable} stored entries are damaged or their key is lost; they will be refilled"
         );
-    }
-}
-
-/// Gathers a commit, unless nothing calls for one.
-fn collect(
-    state: &mut DatabaseState,
-    everything: bool,
-    stopping: bool,
-    spent: u64,
-) -> Option<Batch> {
-    // What goes into a commit, and what is reason enough for one.
-    let (included, reason) = match (everything, stopping) {
-        (true, true) => (Durability::Whenever, Durability::Whenever),
-        (true, false) => (Durability::Whenever, Durability::Batch),
-        (false, _) => (Durability::Now, Durability::Now),
-    };
-    state.update_deferred();
-    let may_go = |bucket: &BucketState| stopping || !bucket.deferred;
-    let calls_for_it = |bucket: &BucketState| may_go(bucket) && bucket.durability >= Some(reason);
-    if state.removed.is_empty() && !state.buckets.values().any(|bucket| calls_for_it(bucket)) {
-        return None;
-    }
-    state.commits += 1;
-    let mut changes = Vec::new();
-    for (&id, bucket) in &mut state.buckets {
-        let sweep = bucket.needs_sweep();
-        if !may_go(bucket) || (bucket.durability < Some(included) && !(sweep && everything)) {
-            continue;
-        }
-        (bucket.durability, bucket.maybe_on_flash) = (None, true);
-        let pending = bucket.pending.iter();
-        changes.push(BucketChange {
-            id,
-            header: BucketHeader {
-                commit: state.commits,
-                spent,
-                ..bucket.header.clone()
-            },
-            visible: bucket.visible_revisions(),
-            sample: bucket.sample.clone(),
-            rows: Vec::from_iter(pending.map(|(row, value)| (row.clone(), value.clone()))),
-            sweep,
-            superseded: bucket.superseded.clone(),
-            edits: bucket.edits,
-            share: bucket.share.clone(),
-        });
-    }
-    let removed = state.removed.clone();
-    Some(Batch { changes, removed })
-}
-
-/// Forgets what a commit has put on flash. The buckets may have changed again meanwhile.
-fn record(state: &mut DatabaseState, batch: Batch) {
-    state.revision += 1;
-    state.removed.drain(..batch.removed.len());
-    for change in batch.changes {
-        let _ = state.edit(change.id, |bucket| {
-            for (row, written) in &change.rows {
-                if bucket.pending.get(row) == Some(written) {
-                    bucket.drop_pending(row);
-                }
-            }
-            let (before, after) = (&change.visible.void, &change.header.void);
-            let swept = |seq: &u64| before.contains(seq) && !after.contains(seq);
-            bucket.header.void.retain(|seq| !swept(seq));
-            bucket.header.garbage = change.header.garbage;
-            bucket.superseded = change.superseded;
-            bucket.header.bytes = change.header.bytes;
-            bucket.header.commit = change.header.commit;
-            bucket.saved = change.edits;
-            bucket.published_on_flash = change.header.meta.is_some();
-            bucket.flash_seq = Some(change.header.seq);
-        });
     }
 }

@@ -182,10 +182,12 @@ fn a_disk_that_hangs_delays_one_change_by_five_seconds_and_nothing_after_it() {
 fn a_commit_that_hangs_leaves_a_marker_until_it_is_done() {
     let disk = Disk::new();
     let site = site();
-    // Only this file is on the disk that hangs, so the marker can still be written.
+    // Only these files are on the disk that hangs, so the marker can still be written.
     let store = site.agent.root.join("store");
     fs::create_dir_all(&store).unwrap();
-    symlink(disk.path.join("boot.redb"), store.join("boot.redb")).unwrap();
+    for file in ["boot.redb", "boot.wal"] {
+        symlink(disk.path.join(file), store.join(file)).unwrap();
+    }
     let site = site.started();
     let pods = follow(&site, &site.pods());
     assert!(!is_marked_behind(&site));

@@ -61,7 +61,7 @@ agents:
   #   - {apiGroup: example.com, resources: [widgets]}
   poolScopeResources: []
 
-# A CoreDNS on each node, behind the cluster's DNS Service. See docs/operate.md.
+# A CoreDNS on each node, behind the cluster's DNS Service. See docs/prepare.md.
 dns:
   enabled: false
   image: registry.k8s.io/coredns/coredns:v1.12.1

@@ -10,7 +10,8 @@ use super::workload::{RECORDING, Recording};
 use super::{listed, seed, setting, share_out};
 
 /// Each file, with the lists that its damage must leave alone.
-const FILES: [(&str, &[usize]); 6] = [
+const FILES: [(&str, &[usize]); 7] = [
+    ("store/boot.wal", &[2]),
     ("store/boot.redb", &[2]),
     ("store/boot.redb", &[2]),
     ("store/bulk.redb", &[0, 1]),

@@ -26,7 +26,7 @@ const NEEDED: usize = 3;
 /// Of each but the Secret. Together they outgrow what redb keeps in memory.
 const OBJECTS: usize = 10;
 /// Each file, with the lists that its damage must leave alone.
-const FILES: [(&str, &[usize]); 8] = [
+const FILES: [(&str, &[usize]); 9] = [
     ("boot.redb", &[2, 3]),
     ("bulk.redb", &[0, 1]),
     ("boot.redb", &[2, 3]),
@@ -35,6 +35,7 @@ const FILES: [(&str, &[usize]); 8] = [
     ("boot.redb", &[2, 3]),
     ("bulk.redb", &[0, 1]),
     ("manifest.json", &[0, 1, 2, 3]),
+    ("boot.wal", &[0, 1, 2, 3]),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]

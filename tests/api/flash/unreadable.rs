@@ -63,7 +63,11 @@ fn contents(site: &Site, wanted: impl Fn(&str) -> bool) -> BTreeMap<PathBuf, Vec
 fn a_read_error_that_passes_costs_nothing() {
     let mut site = warm_site();
     site.link.reset();
-    let is_small = |file: &str| !file.ends_with(".redb") && !file.ends_with("/behind");
+    let is_small = |file: &str| {
+        ![".redb", ".wal", "/behind"]
+            .iter()
+            .any(|end| file.ends_with(end))
+    };
     let before = contents(&site, is_small);
     for (file, fault) in [
         ("store/key", "read:error=EIO:when=1"),
@@ -72,6 +76,7 @@ fn a_read_error_that_passes_costs_nothing() {
         ("store/boot.redb", "openat:error=EMFILE:when=1..2"),
         ("store/boot.redb", "pread64:error=EIO:when=1"),
         ("store/boot.redb", "pread64:error=EIO:when=6"),
+        ("store/boot.wal", "read:error=EIO:when=1..2"),
         ("pod-ca.pem", "read:error=EIO:when=1"),
     ] {
         println!("{file}, {fault}");
@@ -174,7 +179,7 @@ fn a_store_whose_key_stays_unreadable_or_that_is_too_new_is_left_untouched() {
     assert!(site.agent.terminate().success());
 
     site.link.heal();
-    let manifest = json!({"format": 3, "oldestReader": 2, "node": {"name": site.name}});
+    let manifest = json!({"format": 4, "oldestReader": 3, "node": {"name": site.name}});
     let path = site.agent.root.join("store/manifest.json");
     fs::write(path, manifest.to_string()).unwrap();
     let reason = "has format 3 and this release reads up to 1; upgrade holdfast";

@@ -7,6 +7,8 @@ use tempfile::TempDir;
 
 use super::*;
 
+mod write_ahead;
+
 type Model = BTreeMap<String, Vec<u8>>;
 
 fn settings(dir: &Path) -> Settings {
@@ -56,16 +58,23 @@ async fn read(snapshot: &Snapshot) -> Model {
 
 /// What a process killed at this moment would find, in a store of its own.
 async fn after_a_kill(store: &Store, tier: Tier) -> Vec<(u32, Model)> {
+    contents(copy_of(store, tier).path(), tier).await
+}
+
+fn copy_of(store: &Store, tier: Tier) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
     fs::create_dir(copy.path().join("store")).unwrap();
     {
-        let _no_commit = store.database(tier).file.write();
-        for name in [tier.file_name(), "key", "manifest.json"] {
+        let _no_commit = (
+            store.common.boot_turn.lock(),
+            store.database(tier).file.write(),
+        );
+        for name in [tier.file_name(), wal::FILE_NAME, "key", "manifest.json"] {
             let file = Path::new("store").join(name);
             let _ = fs::copy(store.root_dir().join(&file), copy.path().join(&file));
         }
     }
-    contents(copy.path(), tier).await
+    copy
 }
 
 async fn contents(dir: &Path, tier: Tier) -> Vec<(u32, Model)> {
@@ -83,6 +92,17 @@ async fn close(store: Store) {
     store.close().await;
     while store.databases.iter().any(|it| Arc::strong_count(it) > 1) {
         tokio::task::yield_now().await;
+    }
+}
+
+async fn checkpoint(store: &Store) {
+    store.flush();
+    for database in &store.databases {
+        let is_in_the_file =
+            |it: &database::BucketState| it.saved == it.edits && it.logged.is_none();
+        database
+            .wait_until(|state| state.buckets.values().all(|it| is_in_the_file(it)))
+            .await;
     }
 }
 
@@ -190,7 +210,7 @@ async fn snapshots_and_flash_only_ever_show_states_that_existed() {
         bucket
             .write(&0, keys.map(|key| (key.as_str(), None)), Durability::Now)
             .unwrap();
-        bucket.commit().await;
+        checkpoint(&store).await;
         assert_eq!(bucket.size(), 0, "seed {seed}");
     }
 }
@@ -253,13 +273,13 @@ async fn a_successors_store_opens_unless_it_says_otherwise_and_then_is_left_unto
     let dir = filled_directory().await;
     let manifest = |oldest: u32| {
         let json =
-            format!(r#"{{"format":2,"oldestReader":{oldest},"node":"edge-1","novelty":true}}"#);
+            format!(r#"{{"format":3,"oldestReader":{oldest},"node":"edge-1","novelty":true}}"#);
         fs::write(dir.path().join("store/manifest.json"), json).unwrap();
     };
     manifest(1);
     assert_eq!(contents(dir.path(), Tier::Boot).await, filled());
 
-    manifest(2);
+    manifest(3);
     let files = || -> Model {
         let entries = fs::read_dir(dir.path().join("store"))
             .unwrap()
