@@ -1,74 +1,19 @@
-//! The controller's resident memory while it reads a large cluster and rewrites every pod's
-//! tolerations. `cargo bench --bench controller`; `NODES` and `PODS` in the environment resize it.
-
-#![allow(clippy::unwrap_used)]
-
-#[path = "../tests/harness/mod.rs"]
-mod harness;
+//! The controller's resident memory while it reads a large cluster and rewrites every pod's tolerations.
 
 use std::collections::BTreeSet;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use serde_json::{Value, json};
-
-use harness::chart::Release;
-use harness::cluster::Cluster;
-use harness::controller::Controller;
-use harness::fake_pod::UNREACHABLE;
-use harness::http::Client;
-use harness::objects::DURATION;
-use harness::objects::{after, name, named, noise, now, toleration_seconds};
-use harness::wait::within;
+use crate::fleet::{self, DURATION_SECONDS, NODES, POD_BYTES, PODS, for_each};
+use crate::harness::chart::Release;
+use crate::harness::cluster::Cluster;
+use crate::harness::controller::Controller;
+use crate::harness::fake_pod::UNREACHABLE;
+use crate::harness::http::Client;
+use crate::harness::objects::{after, name, named, toleration_seconds};
+use crate::harness::settings::setting;
+use crate::harness::wait::within;
 
 const LIMIT_KIB: u64 = 100 << 10;
-const POD_BYTES: usize = 6 << 10;
-const WRITERS: usize = 4;
-const PODS: &str = "/api/v1/namespaces/default/pods";
-
-fn size(variable: &str, default: usize) -> usize {
-    env::var(variable).map_or(default, |text| text.parse().expect(variable))
-}
-
-fn node(index: usize) -> Value {
-    let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": now(), "lastTransitionTime": now()});
-    json!({
-        "metadata": {"name": format!("edge-{index}"), "annotations": {DURATION: "1h"}},
-        "status": {"conditions": [ready]},
-    })
-}
-
-/// With what the server adds it is [`POD_BYTES`] of JSON.
-fn pod(index: usize, nodes: usize) -> Value {
-    let settings: Vec<_> = (0..8)
-        .map(|index| json!({"name": format!("SETTING_{index}"), "value": noise(300)}))
-        .collect();
-    json!({
-        "metadata": {
-            "name": format!("inference-5d8f7c9b64-{index:05}"),
-            "labels": {"app": "inference", "pod-template-hash": "5d8f7c9b64"},
-            "annotations": {"example.com/settings": noise(1000)},
-        },
-        "spec": {
-            "nodeName": format!("edge-{}", index % nodes),
-            "containers": [{"name": "main", "image": "inference:1.0", "env": settings}],
-        },
-    })
-}
-
-fn create(admin: &Client, path: &str, count: usize, object: impl Fn(usize) -> Value + Sync) {
-    thread::scope(|scope| {
-        for first in 0..WRITERS {
-            let object = &object;
-            scope.spawn(move || {
-                for index in (first..count).step_by(WRITERS) {
-                    admin.post(path, &object(index)).expect(201);
-                }
-            });
-        }
-    });
-}
 
 fn await_rewrites(admin: &Client, mut position: String, pods: usize) {
     let mut rewritten = BTreeSet::new();
@@ -80,15 +25,16 @@ fn await_rewrites(admin: &Client, mut position: String, pods: usize) {
         {
             let pod = &event["object"];
             assert_eq!(event["type"], "MODIFIED", "{pod}");
-            assert_eq!(toleration_seconds(pod, UNREACHABLE), Some(3600));
+            assert_eq!(toleration_seconds(pod, UNREACHABLE), Some(DURATION_SECONDS));
             rewritten.insert(name(pod).to_owned());
             position = after(pod);
         }
     }
 }
 
-fn main() -> ExitCode {
-    let (nodes, pods) = (size("NODES", 1000), size("PODS", 30_000));
+/// Returns whether it stayed within its limit.
+pub fn run(program: &str) -> bool {
+    let (nodes, pods) = (setting("NODES", 1000), setting("PODS", 30_000));
     let cluster = Cluster::start(&[]);
     let (admin, release) = (&cluster.admin, Release::on(&cluster));
     release.install(&[]);
@@ -99,8 +45,12 @@ fn main() -> ExitCode {
         )
         .ok();
     let start = Instant::now();
-    create(admin, "/api/v1/nodes", nodes, node);
-    create(admin, PODS, pods, |index| pod(index, nodes));
+    for_each(nodes, |index| {
+        _ = admin.post(NODES, &fleet::node(index, true)).expect(201)
+    });
+    for_each(pods, |index| {
+        _ = admin.post(PODS, &fleet::pod(index, nodes)).expect(201)
+    });
     let first = admin.get(&format!("{PODS}?limit=1")).ok();
     let bytes = first["items"][0].to_string().len();
     assert!(bytes >= POD_BYTES, "a pod has only {bytes} bytes");
@@ -110,6 +60,7 @@ fn main() -> ExitCode {
     );
 
     let mut controller = Controller::new(&release.account_kubeconfig());
+    controller.program = program.into();
     let (health, daemon, start) = (controller.client(), controller.spawn(), Instant::now());
     let report = |what: &str, kib: u64| {
         println!(
@@ -131,5 +82,5 @@ fn main() -> ExitCode {
     let peak = daemon.memory("VmHWM");
     report("peak", peak);
     println!("{:<24}{:>8} MiB", "limit", LIMIT_KIB >> 10);
-    ExitCode::from(u8::from(peak > LIMIT_KIB))
+    peak <= LIMIT_KIB
 }

@@ -99,8 +99,10 @@ impl Cloud {
     }
 
     /// Each mounts a ConfigMap and a Secret of its own name. `adapt` may change its spec.
-    pub fn add_pods(&self, adapt: impl Fn(&mut Value)) {
-        self.write_all(pod_names().flat_map(|name| pod_writes(&name, &adapt)));
+    pub fn add_pods(&self, adapt: impl Fn(&mut Value)) -> Vec<Value> {
+        let mut made = self.write_all(pod_names().flat_map(|name| pod_writes(&name, &adapt)));
+        made.retain(|object| object["kind"] == "Pod");
+        made
     }
 
     /// Of a new service account.
@@ -138,11 +140,11 @@ impl Cloud {
         finish(&self.runtime, send(self.admin.clone(), write))
     }
 
-    pub fn write_all(&self, writes: impl Iterator<Item = Write>) {
+    pub fn write_all(&self, writes: impl Iterator<Item = Write>) -> Vec<Value> {
         let sends: Vec<_> = writes
             .map(|write| send(self.admin.clone(), write))
             .collect();
-        finish(&self.runtime, stream::iter(sends).buffered(16).count());
+        finish(&self.runtime, stream::iter(sends).buffered(16).collect())
     }
 
     /// Makes the writes at an even pace, and gives the versions that they made, and when.

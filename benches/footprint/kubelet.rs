@@ -9,9 +9,9 @@ use serde_json::json;
 
 use crate::cloud::{Cloud, PODS, REFERENCE_SERVICES};
 use crate::harness::lab::{AGENT_URL, turn};
-use crate::harness::process::output;
+use crate::harness::process::{cpu_seconds, output};
 use crate::harness::wait::{PATIENCE, eventually, within};
-use crate::rig::{DAY, Rig, Subject, cpu_of, finish};
+use crate::rig::{DAY, Rig, Subject, finish};
 use crate::table::{Figures, Measure::*};
 
 /// The least that the server grants. kubelet renews a token after four fifths of its life.
@@ -46,22 +46,19 @@ pub fn run(subject: &Subject, quiet: &Barrier) -> Figures {
             .unwrap())
         .push(json!({"name": "token", "mountPath": "/token"}));
     });
-    within(PATIENCE * 5, "the pods run", || {
-        let running = "get pods --field-selector=status.phase=Running -oname";
-        rig.lab.kubectl(running).lines().count() == PODS + 1
-    });
+    await_running(&rig, PODS + 1);
     drop(mine);
     rig.settled_usage_since(rig.usage());
 
     quiet.wait();
     let (kubelet, proxy) = (process(&rig, "kubelet"), process(&rig, "kube-proxy"));
-    let (began, kubelet_before) = (Instant::now(), cpu_of(kubelet));
+    let (began, kubelet_before) = (Instant::now(), cpu_seconds(kubelet));
     let flash = flash_a_day(&rig);
-    let kubelet_cpu = (cpu_of(kubelet) - kubelet_before) / began.elapsed().as_secs_f64() * DAY;
+    let kubelet_cpu = (cpu_seconds(kubelet) - kubelet_before) / began.elapsed().as_secs_f64() * DAY;
     quiet.wait();
 
     let _mine = turn();
-    let before = cpu_of(proxy);
+    let before = cpu_seconds(proxy);
     let updates = cloud.slice_updates().take(SLICE_UPDATES);
     finish(&cloud.runtime, cloud.pace(20.0, updates));
     Figures::from([
@@ -69,9 +66,19 @@ pub fn run(subject: &Subject, quiet: &Barrier) -> Figures {
         (TokenFlash, flash),
         (KubeletCpu, kubelet_cpu),
         (KubeletMemory, resident(kubelet)),
-        (ProxyCpu, (cpu_of(proxy) - before) / SLICE_UPDATES as f64),
+        (
+            ProxyCpu,
+            (cpu_seconds(proxy) - before) / SLICE_UPDATES as f64,
+        ),
         (ProxyMemory, resident(proxy)),
     ])
+}
+
+pub fn await_running(rig: &Rig, pods: usize) {
+    within(PATIENCE * 5, "the pods run", || {
+        let running = "get pods --field-selector=status.phase=Running -oname";
+        rig.lab.kubectl(running).lines().count() == pods
+    });
 }
 
 fn power_on_offline(rig: &mut Rig) -> f64 {

@@ -12,6 +12,7 @@ mod harness;
 mod busy;
 mod chart;
 mod cloud;
+mod jobs;
 mod kubelet;
 mod link;
 mod readers;
@@ -36,6 +37,7 @@ enum Part {
     Reference,
     Large,
     Kubelet,
+    Jobs,
     Busy,
     Link,
     Scale,
@@ -52,7 +54,7 @@ struct Flags {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "reference,large,kubelet,busy,scale"
+        default_value = "reference,large,kubelet,jobs,busy,scale"
     )]
     parts: Vec<Part>,
     /// Of the reference node, and of the link's short rows. All else runs once
@@ -86,7 +88,7 @@ fn main() -> ExitCode {
     for &part in flags
         .parts
         .iter()
-        .filter(|part| !matches!(part, Part::Busy | Part::Link | Part::Scale))
+        .filter(|part| !matches!(part, Part::Jobs | Part::Busy | Part::Link | Part::Scale))
     {
         for _ in 0..if part == Part::Reference {
             flags.runs
@@ -107,10 +109,11 @@ fn main() -> ExitCode {
             results.add(*part, subject, running.join().unwrap());
         }
     });
-    // It is never quiet, and so runs alone.
-    if flags.parts.contains(&Part::Busy) {
-        let figures = run(Part::Busy, &subjects[0], &quiet);
-        results.add(Part::Busy, &subjects[0], figures);
+    // These are never quiet, and so run alone.
+    for part in [Part::Jobs, Part::Busy] {
+        if flags.parts.contains(&part) {
+            results.add(part, &subjects[0], run(part, &subjects[0], &quiet));
+        }
     }
 
     let mut all_met = results.print();
@@ -131,6 +134,7 @@ fn run(part: Part, subject: &Subject, quiet: &Barrier) -> Figures {
         Part::Reference => scripted::run(subject, cloud::REFERENCE_SERVICES, quiet),
         Part::Large => scripted::run(subject, cloud::LARGE_SERVICES, quiet),
         Part::Kubelet => kubelet::run(subject, quiet),
+        Part::Jobs => jobs::run(subject),
         Part::Busy => busy::run(subject),
         Part::Link | Part::Scale => unreachable!("it has a table of its own"),
     };

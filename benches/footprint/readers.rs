@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
@@ -16,7 +17,7 @@ use crate::harness::reflector::{Program, Reflector, collections};
 use crate::harness::site::LEASES;
 use crate::harness::wait::{PATIENCE, within};
 use crate::harness::wire::field;
-use crate::rig::PROXY;
+use crate::rig::{PROXY, finish};
 
 /// The server allows 100 streams, and kubelet needs some for its other requests.
 const WATCHES_A_CONNECTION: usize = 90;
@@ -96,6 +97,19 @@ impl Readers {
         self.all.iter().all(|reader| reader.watching.load(Relaxed))
     }
 
+    /// As kubelet does when it mounts the pods' volumes.
+    pub fn request_tokens(&self, pods: &[Value], runtime: &Runtime) {
+        let kubelet = self.all[0].program.clone();
+        let requests = Vec::from_iter(pods.iter().map(token_request));
+        finish(runtime, async move {
+            let path = format!("{CORE}/serviceaccounts/default/token");
+            let asked = requests
+                .into_iter()
+                .map(|body| ask(&kubelet, "POST", &path, body));
+            futures_util::future::try_join_all(asked).await.unwrap();
+        });
+    }
+
     /// Those of a collection, kubelet's first and then kube-proxy's.
     pub fn of(&self, collection: &str) -> impl Iterator<Item = &Arc<Reflector>> {
         (self.all.iter()).filter(move |reader| reader.path.starts_with(collection))
@@ -134,6 +148,23 @@ pub async fn ask(
         status if status.is_success() => Ok(response.collect().await?.to_bytes()),
         status => Err(format!("{method} {path}: {status}").into()),
     }
+}
+
+/// In protobuf, for a token of 3607 s.
+fn token_request(pod: &Value) -> Bytes {
+    let message = |fields: &[(u8, &[u8])]| {
+        let each = fields.iter().map(|(number, it)| {
+            let length = u8::try_from(it.len()).ok().filter(|length| *length < 0x80);
+            [&[number << 3 | 2, length.unwrap()], *it].concat()
+        });
+        Vec::from_iter(each.flatten())
+    };
+    let [name, uid] = ["name", "uid"].map(|it| pod["metadata"][it].as_str().unwrap().as_bytes());
+    let bound = message(&[(1, b"Pod"), (2, b"v1"), (3, name), (4, uid)]);
+    let spec = [message(&[(3, &bound)]), vec![4 << 3, 0x97, 0x1c]].concat();
+    let kind = message(&[(1, b"authentication.k8s.io/v1"), (2, b"TokenRequest")]);
+    let envelope = message(&[(1, &kind), (2, &message(&[(2, &spec)]))]);
+    [&b"k8s\0"[..], &envelope].concat().into()
 }
 
 /// Sends back the last reply with a new time, and gets the Lease only after a failure.

@@ -3,16 +3,15 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use nix::time::clock_getcpuclockid;
-use nix::unistd::Pid;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::harness::disk::Disk;
 use crate::harness::lab::Lab;
-use crate::harness::process::{Daemon, command};
+use crate::harness::process::{Daemon, command, cpu_seconds, output};
 use crate::harness::scratch;
 use crate::harness::settings::setting;
 use crate::harness::wait::{PATIENCE, eventually, within};
@@ -155,13 +154,19 @@ impl<'a> Rig<'a> {
         }
     }
 
-    /// Returns at once.
-    pub fn launch(&mut self) {
-        let mut agent = command("nsenter");
-        agent
+    fn program(&self) -> Command {
+        let mut program = command("nsenter");
+        program
             .args(["--net", "--mount", "--target"])
             .arg(self.namespaces.pid().to_string())
-            .arg(self.subject.path().canonicalize().unwrap())
+            .arg(self.subject.path().canonicalize().unwrap());
+        program
+    }
+
+    /// Returns at once.
+    pub fn launch(&mut self) {
+        let mut agent = self.program();
+        agent
             .args(["--node-name=edge-1", "--enable-dummy-if=false"])
             .args(self.subject.flags().split_whitespace());
         self.agent = Some(Daemon::start(agent, scratch::directory().join("log")));
@@ -207,7 +212,7 @@ impl<'a> Rig<'a> {
 
     /// In seconds, so far.
     pub fn cpu(&self) -> f64 {
-        self.earlier_cpu + self.agent.as_ref().map_or(0.0, |it| cpu_of(it.pid()))
+        self.earlier_cpu + self.agent.as_ref().map_or(0.0, |it| cpu_seconds(it.pid()))
     }
 
     /// All so far.
@@ -237,7 +242,17 @@ impl<'a> Rig<'a> {
         let late = setting("HOLDFAST_LATE_SECONDS", 60);
         sleep(Duration::from_secs(late as u64));
         self.await_calm();
-        self.usage_since(before)
+        let used = self.usage_since(before);
+        if let Subject::Yurthub(_) = self.subject {
+            return used;
+        }
+        // holdfast puts a checkpoint off for longer, unless it is asked for its status.
+        output(self.program().arg("status"));
+        self.await_calm();
+        Usage {
+            flash: self.usage_since(before).flash,
+            ..used
+        }
     }
 
     /// Until it is not storing a list, which takes yurthub minutes on the large node.
@@ -272,12 +287,6 @@ impl<'a> Rig<'a> {
             listing.iter().fold(all, |rest, each| rest.less(*each, 1.0)),
         )
     }
-}
-
-/// Of all its threads, in seconds.
-pub fn cpu_of(pid: u32) -> f64 {
-    let clock = clock_getcpuclockid(Pid::from_raw(pid as i32)).unwrap();
-    Duration::from(clock.now().unwrap()).as_secs_f64()
 }
 
 /// What it spawns runs in that side's network namespace.

@@ -26,11 +26,12 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
     let mut rig = Rig::new(subject);
     let cloud = Cloud::new(&rig.lab, services);
     cloud.register();
-    cloud.add_pods(|_| {});
+    let pods = cloud.add_pods(|_| {});
     let accounts = Accounts::new(&cloud);
     let before = rig.usage();
     rig.start();
     let readers = Readers::start(&accounts, &rig.edge);
+    readers.request_tokens(&pods, &rig.edge);
     for reader in readers.of(SERVICES).chain(readers.of(SLICES)) {
         assert_eq!(reader.listed.load(Relaxed), services + 1, "{}", reader.path);
     }

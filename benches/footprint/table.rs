@@ -36,6 +36,7 @@ pub enum Measure {
     KubeletMemory,
     ProxyCpu,
     ProxyMemory,
+    JobFlash,
     BusyFlash,
     BusyCpu,
     SlicesForwarded,
@@ -93,6 +94,7 @@ impl Measure {
             KubeletMemory => ("kubelet's memory", MIB),
             ProxyCpu => ("kube-proxy's CPU, a slice update", MS),
             ProxyMemory => ("kube-proxy's memory", MIB),
+            JobFlash => ("Flash, a short-lived pod", KB),
             BusyFlash => ("Flash, the first day", MB),
             BusyCpu => ("CPU, a day", S),
             SlicesForwarded => ("EndpointSlices at times left to the server", YES),
@@ -113,23 +115,28 @@ impl Measure {
         let times_less = match (part, self) {
             (Part::Busy, PeakMemory) => return Some(Target::AtMost(16.0 * MIB.1)),
             (Part::Busy, BusyFlash) => return Some(Target::AtMost(1e9)),
+            (Part::Busy, SlicesForwarded | NodesForwarded) => return Some(Target::AtMost(0.0)),
+            (Part::Jobs, JobFlash) => return Some(Target::AtMost(100.0 * KB.1)),
             (Part::Large, IdleMemory | PeakMemory | BlackHole) => 25.0,
             (Part::Large, SliceCpu) => 8.0,
             (Part::Large, SyncFlash) => 20.0,
-            (Part::Large | Part::Kubelet | Part::Busy | Part::Link | Part::Scale, _) => {
+            (
+                Part::Large | Part::Kubelet | Part::Jobs | Part::Busy | Part::Link | Part::Scale,
+                _,
+            ) => {
                 return None;
             }
             (_, BlackHole) => 100.0,
             (_, IdleFlash | RestartFlash) => 50.0,
             (_, SyncFlash | SliceFlash) => 20.0,
-            (_, IdleMemory) => 12.0,
-            (_, PeakMemory) => 10.0,
+            (_, IdleMemory) => 15.0,
+            (_, PeakMemory) => 13.0,
             (_, IdleCpu | SliceCpu) => 8.0,
             (_, SyncCpu) => 4.0,
-            (_, IdleUplink | RestartUplink | SliceDelay | CatchUp) => 2.0,
-            (_, PodFlash | GetDelay) => 1.0,
+            (_, IdleUplink | RestartUplink | SliceDelay | CatchUp | PodCpu | PodFlash) => 2.0,
+            (_, PodDelay | GetDelay | SyncUplink) => 1.0,
             (_, SliceUplink) => 1.0 / 1.05,
-            (_, SyncUplink) => 1.0 / 1.1,
+
             _ => return None,
         };
         Some(Target::Share(1.0 / times_less))

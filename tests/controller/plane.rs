@@ -31,6 +31,9 @@ pub struct Options {
     pub lifecycle_flags: Vec<String>,
     /// Controllers besides taint eviction and EndpointSlices, such as `replicaset-controller`.
     pub controllers: Vec<&'static str>,
+    /// Further flags for kube-controller-manager alone, and for kube-apiserver.
+    pub manager_flags: Vec<&'static str>,
+    pub server_flags: Vec<&'static str>,
 }
 
 impl Default for Options {
@@ -40,6 +43,8 @@ impl Default for Options {
             node_lifecycle: false,
             lifecycle_flags: Vec::new(),
             controllers: Vec::new(),
+            manager_flags: Vec::new(),
+            server_flags: Vec::new(),
         }
     }
 }
@@ -85,7 +90,7 @@ pub struct Plane {
 
 impl Plane {
     pub fn start(options: Options) -> Self {
-        let cluster = Cluster::start(&[]);
+        let cluster = Cluster::start(&options.server_flags);
         let release = Release::on(&cluster);
         release.install(&[&format!("nodeLifecycle={}", options.node_lifecycle)]);
         let plane = Self {
@@ -128,7 +133,8 @@ impl Plane {
             ])
             .args(["--secure-port=0", "--leader-elect=false", "--v=1"])
             .arg(format!("--controllers={}", controllers.join(",")))
-            .args(self.options.lifecycle_flags());
+            .args(self.options.lifecycle_flags())
+            .args(&self.options.manager_flags);
         let mut daemon = Daemon::start(command, directory.join("kube-controller-manager.log"));
         within(
             Duration::from_secs(180),

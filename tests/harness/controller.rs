@@ -18,6 +18,8 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_holdfast-controller");
 
 /// Changes to the public fields take effect at the next start.
 pub struct Controller {
+    /// The debug build, unless `HOLDFAST_TEST_CONTROLLER` names another.
+    pub program: String,
     pub kubeconfig: PathBuf,
     pub flags: Vec<String>,
     pub health: SocketAddr,
@@ -35,6 +37,7 @@ impl Controller {
         let (file, webhook) = (scratch::directory().join("kubeconfig"), free_address());
         fs::write(&file, kubeconfig.to_string()).unwrap();
         Self {
+            program: env::var("HOLDFAST_TEST_CONTROLLER").unwrap_or_else(|_| BINARY.into()),
             kubeconfig: file,
             flags: Vec::new(),
             health: free_address(),
@@ -45,16 +48,15 @@ impl Controller {
         }
     }
 
-    /// Starts it, after SIGKILL if it is running, and does not wait. `HOLDFAST_TEST_CONTROLLER`
-    /// names another build to run.
+    /// Starts it, after SIGKILL if it is running, and does not wait.
     pub fn spawn(&mut self) -> &mut Daemon {
         self.kill();
-        let binary = env::var("HOLDFAST_TEST_CONTROLLER").unwrap_or_else(|_| BINARY.into());
-        let mut command = command(self.network.as_ref().map_or(&*binary, |_| "nsenter"));
+
+        let mut command = command(self.network.as_ref().map_or(&*self.program, |_| "nsenter"));
         if let Some(network) = &self.network {
             command
                 .arg(format!("--net={}", network.display()))
-                .arg(&binary);
+                .arg(&self.program);
         }
         command
             .arg(format!("--kubeconfig={}", self.kubeconfig.display()))

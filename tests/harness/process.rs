@@ -45,6 +45,12 @@ pub fn memory(pid: u32, field: &str) -> u64 {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
+/// Of all its threads, so far.
+pub fn cpu_seconds(pid: u32) -> f64 {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32)).unwrap();
+    std::time::Duration::from(clock.now().unwrap()).as_secs_f64()
+}
+
 /// A running server. Dropping it sends SIGKILL.
 pub struct Daemon {
     child: Child,

@@ -78,6 +78,7 @@ impl Cloud {
             },
             stock_lifecycle: mode == Mode::Webhook,
             node_lifecycle: mode == Mode::NodeLifecycle,
+            ..Options::default()
         });
         Self {
             _steady: plane.node("steady"),
