@@ -2,6 +2,7 @@
 //!
 //! This uses x509-cert, since rcgen cannot put several organizations in a CSR, and always marks name
 //! constraints as critical.
+//! rcgen and x509-parser would add 66 and 117 kB to the agent, and x509-cert adds 87 kB.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

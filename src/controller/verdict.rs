@@ -11,7 +11,7 @@ use super::node::{Node, Truth};
 use crate::policy::{self, CONDITION, REASON_AGENT_GONE, REASON_CACHE_FAILED};
 
 const REPORTS_TO_LAPSE: u8 = 2;
-const FIRST_TO_RENEW: [u64; 3] = [0, 1, 1];
+const FIRST_TO_RENEW: [u64; 3] = [0, 2, 0];
 const GONE: &str = "kubelet reports without the holdfast agent";
 const GONE_AFTER_FAILURE: &str =
     "kubelet reports without the holdfast agent, whose cache had failed";

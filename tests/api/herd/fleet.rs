@@ -9,14 +9,12 @@ use tokio::task::JoinSet;
 
 use crate::harness::cluster::Cluster;
 use crate::harness::http::trusting;
-use crate::harness::metrics::Scrape;
+
 use crate::harness::multiplexed::{Multiplexed, RUNTIME};
 use crate::harness::objects::{noise, secret};
 use crate::harness::reflector::{self, Program, Reflector, SLICES};
 use crate::harness::settings::setting;
 use crate::harness::site::Site;
-
-const UPLINK_BYTES: &str = "holdfast_uplink_body_bytes_total";
 
 /// On each node, each with a Secret and a ConfigMap of its own.
 pub fn pods() -> usize {
@@ -111,16 +109,9 @@ impl Fleet {
         })
     }
 
-    /// The readers of those agents that have passed no watch on to the server.
-    pub fn served_locally(&self) -> Vec<&Arc<Reflector>> {
-        let forwarded = |site: &Site| {
-            let scrape = Scrape::of(&site.agent);
-            let count = |labels| scrape.series(UPLINK_BYTES, labels).len();
-            count("verb=watch") > count("verb=watch client=holdfast")
-        };
-        let readers = (self.reflectors).chunks(self.reflectors.len() / self.sites.len());
-        let local = (self.sites.iter().zip(readers)).filter(|(site, _)| !forwarded(site));
-        local.flat_map(|(_, readers)| readers).collect()
+    pub fn not_watching(&self) -> Vec<(&str, &str)> {
+        let idle = (self.reflectors.iter()).filter(|reflector| !reflector.watching.load(Relaxed));
+        idle.map(|it| (it.program.name, &*it.path)).collect()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::harness::cluster::Cluster;
 use crate::harness::objects::{named, version};
 use crate::harness::settings::{seed, setting};
-use crate::harness::wait::{PATIENCE, eventually, throughout, within};
+use crate::harness::wait::{PATIENCE, throughout, within};
 use crate::services::{add_service, add_slice, slices_of};
 use fleet::Fleet;
 use load::Load;
@@ -85,10 +85,6 @@ impl Herd {
 
     fn suffer(&self, kind: Break, outage: Duration) -> [Load; 2] {
         let sites = || self.fleets.iter().flat_map(|fleet| &fleet.sites);
-        // A watch that began before its view is the server's, and ends with the link.
-        let held = &self.fleets[1];
-        let local = held.served_locally();
-        assert!(local.len() * 2 > held.reflectors.len(), "{}", local.len());
         for fleet in &self.fleets {
             fleet.silent_link.store(kind == Break::BlackHole, Relaxed);
         }
@@ -107,9 +103,9 @@ impl Herd {
         }
         let rest = outage.saturating_sub(cut.elapsed());
         throughout(rest, "the agents' readers notice nothing", || {
-            local.iter().all(|reader| reader.watching.load(Relaxed))
+            assert_eq!(self.fleets[1].not_watching(), [], "{kind:?}");
+            true
         });
-        eventually("all of them are served offline", || held.has_reached(0));
 
         let mut loads = self.loads();
         sites().for_each(|site| site.link.heal());

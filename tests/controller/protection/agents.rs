@@ -85,7 +85,7 @@ impl Edge {
 #[test]
 fn a_verdict_lapses_after_two_reports_without_the_agent_and_tolerations_stay() {
     in_both_modes(|cloud| {
-        let edge = Edge::with_agent(cloud, "0.1.1");
+        let edge = Edge::with_agent(cloud, "0.2.0");
         for renewed in [false, true, false, true, false] {
             edge.report(renewed);
         }
@@ -125,7 +125,7 @@ fn a_verdict_lapses_after_two_reports_without_the_agent_and_tolerations_stay() {
 #[test]
 fn no_verdict_lapses_on_a_silent_node_after_a_rollback_or_twice_under_yurthub() {
     in_both_modes(|cloud| {
-        let [silent, rolled_back, yurthub] = ["0.1.1"; 3].map(|v| Edge::with_agent(cloud, v));
+        let [silent, rolled_back, yurthub] = ["0.2.0"; 3].map(|v| Edge::with_agent(cloud, v));
         silent.report(false);
         silent.node.fall_silent();
         rolled_back.write(&json!({"metadata": {"annotations": {AGENT_VERSION: "0.1.0"}}}));
@@ -143,7 +143,7 @@ fn no_verdict_lapses_on_a_silent_node_after_a_rollback_or_twice_under_yurthub() 
         }
 
         // What the old agent left unrenewed is not held against the new one.
-        rolled_back.write(&json!({"metadata": {"annotations": {AGENT_VERSION: "0.1.1"}}}));
+        rolled_back.write(&json!({"metadata": {"annotations": {AGENT_VERSION: "0.2.0"}}}));
         assert_eq!(rolled_back.settled_reason(), REASON_ENABLED);
     });
 }
@@ -152,7 +152,7 @@ fn no_verdict_lapses_on_a_silent_node_after_a_rollback_or_twice_under_yurthub() 
 fn a_lapse_outlives_a_restart_of_the_controller_and_takes_no_refusal_back() {
     let cloud = Cloud::start();
     let mut controller = (cloud.plane).controller(&["--leader-elect=false", "--require-grant"]);
-    let edge = Edge::with_agent(&cloud, "0.1.1");
+    let edge = Edge::with_agent(&cloud, "0.2.0");
     let pod = edge.node.pod("web");
     await_seconds(&pod, Some(3600));
     edge.judge("Unknown", REASON_CACHE_FAILED);
