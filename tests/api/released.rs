@@ -189,9 +189,18 @@ fn assert_answers(agent: &Agent, expected: &Answers, case: &str) {
 
 /// Leaves the files as a kill does. Returns the archive.
 fn make() -> PathBuf {
-    let (mut site, answers) = fill(Site::prepare_as(Cluster::start(&[]), NODE));
+    let (mut site, mut answers) = fill(Site::prepare_as(Cluster::start(&[]), NODE));
     // The stop writes what was put off.
     site.restart_offline();
+    site.heal();
+    // The last of these are only in the write-ahead log.
+    let pods = answers.iter_mut().find(|it| it.0.path == site.pods());
+    let (question, answer) = pods.unwrap();
+    for step in 0..4 {
+        let change = json!({"metadata": {"annotations": {"step": step.to_string()}}});
+        site.admin.patch(&site.path("pods/mounts"), &change).ok();
+        *answer = question.ask(&site.agent);
+    }
     site.agent.kill();
 
     let directory = site.agent.root.parent().unwrap();

@@ -42,15 +42,24 @@ fn allowed_to(admin: &Client, mut subject: Value, request: &str) -> bool {
 /// Helm takes `key:` with nothing after it as leave to drop the default.
 #[test]
 fn a_value_that_the_chart_needs_cannot_be_left_empty() {
- let needed = "image image.repository image.pullPolicy logLevel replicas agents serviceMonitor serviceMonitor.interval \
+    let needed = "image image.repository image.pullPolicy logLevel replicas agents serviceMonitor serviceMonitor.interval \
         prometheusRule dns dns.image dns.namespace dns.podLabels dns.clusterDomain dns.upstream";
- for key in needed.split(' ') {
-  let mut helm = tool("helm");
-  helm.args(["template", CHART, "--kube-version=1.34.0", "--set", &format!("{key}=null")]);
-  let said = String::from_utf8(helm.output().unwrap().stderr).unwrap();
-  let name = key.rsplit('.').next().unwrap();
-  assert!(said.contains(&format!("missing property '{name}'")), "{key}: {said}");
- }
+    for key in needed.split(' ') {
+        let mut helm = tool("helm");
+        helm.args([
+            "template",
+            CHART,
+            "--kube-version=1.34.0",
+            "--set",
+            &format!("{key}=null"),
+        ]);
+        let said = String::from_utf8(helm.output().unwrap().stderr).unwrap();
+        let name = key.rsplit('.').next().unwrap();
+        assert!(
+            said.contains(&format!("missing property '{name}'")),
+            "{key}: {said}"
+        );
+    }
 }
 
 #[test]
