@@ -84,11 +84,12 @@ impl Batch {
                     ..bucket.header.clone()
                 },
                 visible: bucket.visible_revisions(),
-                sample: bucket.sample.clone(),
+
                 rows: Vec::from_iter(rows.into_iter().map(|(row, it)| (row.clone(), it.clone()))),
                 sweep: bucket.needs_sweep(),
                 superseded: bucket.superseded.clone(),
                 edits: bucket.edits,
+                expanded_by: 0,
                 share: bucket.share.clone(),
             });
         }
@@ -133,6 +134,7 @@ impl Batch {
     /// Notes that it is on flash. The buckets may have changed again meanwhile.
     pub fn record(self, state: &mut DatabaseState) {
         state.revision += 1;
+        state.shrunk_to = 0;
         state.removed.drain(..self.new_removals);
         match self.scope {
             Scope::Log => state.logged_removals.extend(self.removed),
@@ -153,8 +155,10 @@ impl Batch {
 
 fn size_of_rows(change: &BucketChange) -> u64 {
     let rows = change.rows.iter();
-    rows.map(|((key, _), it)| row_cost(key, it.as_deref()))
-        .sum()
+    let held: u64 = rows
+        .map(|((key, _), it)| row_cost(key, it.as_deref()))
+        .sum();
+    held + change.expanded_by
 }
 
 fn forget_written(bucket: &mut BucketState, change: BucketChange) {

@@ -7,20 +7,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::codec::SampleRow;
 use super::database::{BucketHeader, BucketState, Database, Durability, Encoded, STALL};
 use super::file::row_key;
 use super::lag::SLOW;
-use super::{Share, StoreError, Tier};
+use super::{Share, StoreError, Tier, backlog};
 
 /// How much of a stage is held in memory before it is written out.
 const STAGE_BYTES: u64 = 512 << 10;
 
 /// About what a commit of one small change writes.
 const COMMIT_BYTES: u64 = 48 << 10;
-
-/// With fewer rows waiting, a sample would cost more than it saves.
-const SAMPLED_ROWS: usize = 50;
 
 /// A handle. The bucket stays in the store until it is [removed](Bucket::remove).
 #[derive(Clone)]
@@ -126,11 +122,9 @@ impl Bucket {
         durability: Durability,
     ) -> Result<(), StoreError> {
         let seq = self.with_state(|bucket| bucket.next_seq())?;
-        let encode = |key: &str, value: Option<&[u8]>| match value.and_then(|it| self.sample(it)) {
-            Some(sample) => value.map(|it| sample.encode(&row_key(self.id, key, seq), it).into()),
-            None => self.encode(key, seq, value),
-        };
-        let rows = rows.iter().map(|&(key, it)| (key.into(), encode(key, it)));
+        let rows = rows
+            .iter()
+            .map(|&(key, it)| (key.into(), self.encode(key, seq, it)));
         let rows: Vec<(Arc<str>, Encoded)> = rows.collect();
         self.edit(durability, |bucket| {
             if !rows.is_empty() {
@@ -223,16 +217,6 @@ impl Bucket {
         Some(codec.encode(&row_key, value?, self.secret).into())
     }
 
-    /// What to compress against, if this value is going to wait in memory with many others.
-    fn sample(&self, value: &[u8]) -> Option<SampleRow> {
-        let mut state = self.database.state.lock();
-        let waits = state.has_backlog() && !self.secret;
-        let bucket = (state.buckets.get_mut(&self.id))
-            .filter(|bucket| waits && bucket.pending.len() > SAMPLED_ROWS)?;
-        let sample = bucket.sample.get_or_insert_with(|| SampleRow::of(value));
-        Some(sample.clone())
-    }
-
     fn check_room(&self, bytes: usize) -> Result<(), StoreError> {
         if !self.database.state.lock().is_full(self.id, bytes) {
             return Ok(());
@@ -263,7 +247,7 @@ impl Bucket {
             true => durability.min(Durability::Batch),
             false => durability,
         };
-        if state.schedule(durability) {
+        if state.schedule(durability) || backlog::has_grown(self.database.tier, &state) {
             self.database.wake_writer.notify_one();
         }
         Ok(result)

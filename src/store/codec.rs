@@ -3,8 +3,6 @@
 //! redb verifies its pages only when a file is opened, so each value has its own checksum or authentication
 //! tag. That also covers the row's key, so an intact value under the wrong key counts as damage.
 
-use std::sync::Arc;
-
 use holdfast_lz4::{compress, decompress};
 use parking_lot::RwLock;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -20,9 +18,8 @@ const DICTIONARY: &[u8] = include_bytes!("dictionary.txt");
 const CHECKED: u8 = 1;
 /// Followed by a nonce and the compressed value under ChaCha20-Poly1305.
 const SEALED: u8 = 2;
-/// Only in memory: like [`CHECKED`], but compressed against a [`SampleRow`], and with the CRC inverted.
-const SAMPLED: u8 = 3;
-const MAX_SAMPLE_BYTES: usize = 16 << 10;
+/// Only in memory. Followed by a CRC-32 of the plain value, and the value compressed against an earlier one.
+const DIFF: u8 = 3;
 
 pub type CipherKey = [u8; 32];
 
@@ -86,34 +83,23 @@ impl Codec {
     }
 }
 
-/// One row of a bucket. The others are much like it, so while they wait for the disk, they take little
-/// more than half the memory when they are compressed against it.
-#[derive(Clone)]
-pub struct SampleRow(Arc<[u8]>);
+/// Encodes a value as its difference from `base`.
+pub fn diff(row_key: &[u8], value: &[u8], base: &[u8]) -> Vec<u8> {
+    tagged(DIFF, &checksum(row_key, value), compress(value, base))
+}
 
-impl SampleRow {
-    pub fn of(value: &[u8]) -> Self {
-        let start = &value[..value.len().min(MAX_SAMPLE_BYTES)];
-        Self([DICTIONARY, start].concat().into())
-    }
+pub fn is_diff(encoded: &[u8]) -> bool {
+    encoded.first() == Some(&DIFF)
+}
 
-    pub fn is_needed_for(encoded: &[u8]) -> bool {
-        encoded.first() == Some(&SAMPLED)
-    }
-
-    pub fn encode(&self, row_key: &[u8], value: &[u8]) -> Vec<u8> {
-        let packed = compress(value, &self.0);
-        let inverted = checksum(row_key, &packed).map(|byte| !byte);
-        tagged(SAMPLED, &inverted, packed)
-    }
-
-    pub fn decode(&self, row_key: &[u8], encoded: &[u8]) -> Result<Vec<u8>, StoreError> {
-        (encoded.strip_prefix(&[SAMPLED]))
-            .and_then(<[u8]>::split_first_chunk)
-            .filter(|(sum, packed)| sum.map(|byte| !byte) == checksum(row_key, packed))
-            .and_then(|(_, packed)| decompress(packed, &self.0))
-            .ok_or(StoreError::Damaged)
-    }
+/// Undoes [`diff`]. The checksum is of the result, so another base counts as damage.
+pub fn patch(row_key: &[u8], diff: &[u8], base: &[u8]) -> Result<Vec<u8>, StoreError> {
+    (diff.strip_prefix(&[DIFF]))
+        .and_then(<[u8]>::split_first_chunk)
+        .and_then(|(sum, packed)| {
+            decompress(packed, base).filter(|value| *sum == checksum(row_key, value))
+        })
+        .ok_or(StoreError::Damaged)
 }
 
 /// Prepends the tag in place, since a value may be a megabyte.
@@ -167,6 +153,15 @@ mod tests {
             Codec::new(&[8; 32]).decode(b"here", &stored),
             Err(StoreError::Damaged)
         );
+    }
+
+    #[test]
+    fn a_diff_needs_its_own_base() {
+        let diff = diff(b"here", VALUE, VALUE);
+        assert!(diff.len() < VALUE.len() / 2);
+        assert_eq!(patch(b"here", &diff, VALUE).unwrap(), VALUE);
+        let other = VALUE.to_ascii_uppercase();
+        assert_eq!(patch(b"here", &diff, &other), Err(StoreError::Damaged));
     }
 
     #[test]

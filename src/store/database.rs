@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, watch};
 
-use super::codec::SampleRow;
 use super::file::{DbFile, Headers};
 use super::scrub::{ScrubDepth, ScrubError};
 use super::versions::VisibleRevisions;
@@ -20,7 +19,7 @@ use crate::telemetry::metrics::Histogram;
 /// A commit that takes longer has failed, as far as those waiting for it are concerned.
 pub const STALL: Duration = Duration::from_secs(5);
 /// With this much waiting, the batch is written early.
-const BATCH_BYTES: u64 = 1 << 20;
+pub const BATCH_BYTES: u64 = 1 << 20;
 /// With this much waiting, for a bad disk or for the budget, writes are refused.
 const MAX_PENDING_BYTES: u64 = 8 << 20;
 /// Once the first amount is pending, each owner is held to the second. That leaves room for the small
@@ -79,8 +78,8 @@ pub struct BucketState {
     pub staging: Option<u64>,
     pub pending: BTreeMap<RowId, Encoded>,
     pub pending_bytes: u64,
-    /// Taken when a backlog first builds up.
-    pub sample: Option<SampleRow>,
+    /// The rows up to this sequence number are as small as [`super::backlog`] can make them.
+    pub shrunk_seq: u64,
     /// The keys that a sweep must look at, if they are known.
     pub superseded: Option<Vec<Arc<str>>>,
     pub durability: Option<Durability>,
@@ -207,6 +206,8 @@ pub struct DatabaseState {
     pending_bytes: u64,
     /// How many of those are of deferred buckets.
     deferred_bytes: u64,
+    /// What was pending when the backlog was last shrunk, unless there has been a commit since.
+    pub shrunk_to: u64,
     /// Some bucket is to be written now.
     pub urgent: bool,
     /// When the next batch, which writes all buckets, is due.
@@ -334,9 +335,8 @@ impl DatabaseState {
                 .is_some_and(|own| waiting(own) + bytes > CROWDED_OWNER_BYTES)
     }
 
-    /// Whether more waits than would if the disk and the budget kept up.
-    pub fn has_backlog(&self) -> bool {
-        self.pending_bytes > BATCH_BYTES
+    pub fn pending_bytes(&self) -> u64 {
+        self.pending_bytes
     }
 
     pub fn is_congested(&self) -> bool {

@@ -9,13 +9,13 @@ use redb::{
     TableDefinition, TableError,
 };
 
-use super::Share;
 use super::batch::Batch;
 use super::checksums::Checksummed;
-use super::codec::{Codec, SampleRow};
+use super::codec::{Codec, is_diff, patch};
 use super::database::{BucketHeader, Encoded, RowId, row_cost};
 use super::versions::{RowVersion, VisibleRevisions};
 use super::wal::Base;
+use super::{Share, StoreError};
 
 type Raw = &'static [u8];
 /// A bucket's id to its encoded [`BucketHeader`].
@@ -77,6 +77,34 @@ pub struct StoredRow {
     pub key: Arc<str>,
     pub seq: u64,
     pub value: Encoded,
+    /// If the value is a diff, the version on flash that it is based on.
+    base: Option<Box<Self>>,
+}
+
+impl StoredRow {
+    /// `None` for a deletion.
+    pub fn decode(&self, id: u64, codec: &Codec) -> Result<Option<Vec<u8>>, StoreError> {
+        let row_key = row_key(id, &self.key, self.seq);
+        let decode = |value| match &self.base {
+            Some(base) => patch(
+                &row_key,
+                value,
+                &base.decode(id, codec)?.unwrap_or_default(),
+            ),
+            None => codec.decode(&row_key, value),
+        };
+        self.value.as_deref().map(decode).transpose()
+    }
+
+    /// Takes the place of this row from flash with one from memory.
+    fn overlay(&mut self, pending: Self) {
+        let is_diff = pending.value.as_deref().is_some_and(is_diff);
+        // The row may have reached flash since memory was read, and then its base may be gone.
+        if self.seq < pending.seq || !is_diff {
+            let stored = std::mem::replace(self, pending);
+            self.base = is_diff.then(|| stored.into());
+        }
+    }
 }
 
 /// The visible version of some rows, deletions included.
@@ -106,26 +134,30 @@ impl RowPage {
             return false;
         }
         if seq <= scan.seq && !scan.void.contains(&seq) {
-            let (key, value) = (key.into(), value());
+            let (key, value) = (Arc::from(key), value());
             self.bytes += value.as_ref().map_or(0, |value| value.len());
-            self.put(StoredRow { key, seq, value });
+            self.rows.pop_if(|earlier| earlier.key == key);
+            self.rows.push(StoredRow {
+                key,
+                seq,
+                value,
+                base: None,
+            });
         }
         true
     }
 
     /// Lays a page of newer versions over this one, as far as both reach.
     pub fn overlay(&mut self, newer: Self) {
-        newer.rows.into_iter().for_each(|row| self.put(row));
+        for row in newer.rows {
+            match self.rows.binary_search_by(|it| it.key.cmp(&row.key)) {
+                Ok(at) => self.rows[at].overlay(row),
+                Err(at) => self.rows.insert(at, row),
+            }
+        }
         self.until = self.until.take().into_iter().chain(newer.until).min();
         if let Some(until) = &self.until {
             self.rows.retain(|row| row.key <= *until);
-        }
-    }
-
-    fn put(&mut self, row: StoredRow) {
-        match self.rows.binary_search_by(|it| it.key.cmp(&row.key)) {
-            Ok(at) => self.rows[at] = row,
-            Err(at) => self.rows.insert(at, row),
         }
     }
 }
@@ -142,7 +174,8 @@ pub struct BucketChange {
     pub header: BucketHeader,
     pub visible: VisibleRevisions,
     pub rows: PendingRows,
-    pub sample: Option<SampleRow>,
+    /// How much larger the rows that waited as diffs are on flash. Brought up to date by the commit.
+    pub expanded_by: u64,
     /// Whether to delete the versions that nobody sees any more.
     pub sweep: bool,
     /// The keys that have such versions, or will. Brought up to date by the commit. If they are not
@@ -303,10 +336,10 @@ impl BucketChange {
                 .void
                 .retain(|seq| self.visible.staging == Some(*seq));
         }
-        if self.sample.is_some() || !self.append(table)? {
+        if !self.append(table)? {
             let rows = std::mem::take(&mut self.rows);
             for versions in rows.chunk_by(|a, b| a.0.0 == b.0.0) {
-                let versions = self.without_sample(versions.to_vec(), codec)?;
+                let versions = self.expand(table, versions.to_vec(), codec)?;
                 self.merge(table, &versions[0].0.0, &versions)?;
             }
             self.rows = rows;
@@ -318,15 +351,33 @@ impl BucketChange {
         }
     }
 
-    /// Encodes for flash the values that waited in memory compressed against the sample.
-    fn without_sample(&self, mut rows: PendingRows, codec: &Codec) -> io::Result<PendingRows> {
+    /// Encodes for flash the values that waited as diffs. One whose base is damaged stays a diff, so that a
+    /// reader finds it damaged too.
+    fn expand(
+        &mut self,
+        table: &Table<Raw, Raw>,
+        mut rows: PendingRows,
+        codec: &Codec,
+    ) -> Result<PendingRows, Error> {
         for ((key, seq), value) in &mut rows {
-            if let (Some(sample), Some(value)) = (&self.sample, value)
-                && SampleRow::is_needed_for(value)
-            {
-                let row_key = row_key(self.id, key, *seq);
-                let plain = sample.decode(&row_key, value).map_err(io::Error::other)?;
-                *value = codec.encode(&row_key, &plain, false).into();
+            let Some(diff) = value.as_mut().filter(|value| is_diff(value)) else {
+                continue;
+            };
+            let (first, own) = (row_key(self.id, key, 0), row_key(self.id, key, *seq));
+            let Some(entry) = table.range(&first[..]..=&own[..])?.next_back() else {
+                continue;
+            };
+            let (base_key, base) = entry?;
+            let plain = codec.decode(base_key.value(), base.value());
+            // A commit that failed may have reached the disk all the same.
+            let plain = match base_key.value() == own {
+                true => plain,
+                false => plain.and_then(|base| patch(&own, diff, &base)),
+            };
+            if let Ok(plain) = plain {
+                let whole = codec.encode(&own, &plain, false);
+                self.expanded_by += whole.len().saturating_sub(diff.len()) as u64;
+                *diff = whole.into();
             }
         }
         Ok(rows)

@@ -5,6 +5,7 @@
 //! nothing else. Each bucket reaches flash whole: after a power cut it is a state that it really had.
 
 mod backend;
+mod backlog;
 mod batch;
 mod bucket;
 mod budget;

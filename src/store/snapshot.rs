@@ -5,9 +5,8 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::codec::SampleRow;
 use super::database::{Encoded, RowId};
-use super::file::{PAGE_BYTES, RowPage, Scan, StoredRow, row_key};
+use super::file::{PAGE_BYTES, RowPage, Scan, StoredRow};
 use super::{Bucket, StoreError};
 
 /// A page ends after this many rows, or after [`PAGE_BYTES`].
@@ -116,15 +115,7 @@ impl Snapshot {
     /// `None` for a deletion.
     fn decode(&self, row: &StoredRow) -> Result<Option<Vec<u8>>, StoreError> {
         let bucket = &self.0.bucket;
-        let row_key = row_key(bucket.id, &row.key, row.seq);
-        let decode = |value| {
-            if !SampleRow::is_needed_for(value) {
-                return bucket.database.common.codec.decode(&row_key, value);
-            }
-            let sample = bucket.with_state(|bucket| bucket.sample.clone())?;
-            sample.ok_or(StoreError::Damaged)?.decode(&row_key, value)
-        };
-        row.value.as_deref().map(decode).transpose()
+        row.decode(bucket.id, &bucket.database.common.codec)
     }
 
     /// Memory is read before flash: a row leaves memory only after it has reached flash, so it

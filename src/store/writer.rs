@@ -17,7 +17,7 @@ use super::directory::owner_only;
 use super::file::{DbFile, Headers, is_damage};
 use super::scrub::{self, FileId, ScrubDepth, file_id};
 use super::wal::{CHECKPOINT_INTERVAL, Recovered, Wal};
-use super::{FILE_OVERHEAD, Tier};
+use super::{FILE_OVERHEAD, Tier, backlog};
 
 /// Commits are at least this far apart, so that a burst of changes shares a few.
 const GROUPING: Duration = Duration::from_millis(20);
@@ -151,6 +151,9 @@ impl Writer {
                     };
                 }
                 _ if state.inspect.is_some() => {}
+                _ if backlog::has_grown(database.tier, &state) => {
+                    MutexGuard::unlocked(&mut state, || backlog::shrink(database));
+                }
                 Some(due) => drop(database.wake_writer.wait_until(&mut state, due)),
                 None => database.wake_writer.wait(&mut state),
             }

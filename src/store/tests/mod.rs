@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 
+mod backlog;
 mod write_ahead;
 
 type Model = BTreeMap<String, Vec<u8>>;
@@ -318,32 +319,6 @@ async fn a_spent_budget_holds_back_the_bulk_file_only_and_memory_stays_bounded()
             .err()
     });
     assert_eq!(refusal, Some(StoreError::NoRoom));
-}
-
-#[tokio::test]
-async fn a_backlog_of_like_rows_takes_little_memory_and_reaches_flash_whole() {
-    let dir = tempfile::tempdir().unwrap();
-    let store = open_with_budget(dir.path(), 1000);
-    store.found::<u32>(Tier::Bulk, "test").await;
-    store.common.budget.spend(1000, std::time::Instant::now());
-    let (bucket, mut model) = (store.create(Tier::Bulk, "test", false), Model::new());
-    let shared = noise(4000);
-    let mut earlier = None;
-    // 12 MB, which would be refused if each row stood alone.
-    for index in 0..4000 {
-        let key = (index % 3000).to_string();
-        let value = [&shared[..], &[index as u8]].concat();
-        put(&bucket, 1, &key, &value, Durability::Batch);
-        model.insert(key, value);
-        if index == 2000 {
-            earlier = Some((bucket.snapshot().unwrap(), model.clone()));
-        }
-    }
-    let (snapshot, then) = earlier.unwrap();
-    assert!(read(&snapshot).await == then && rows_of(&bucket).await == model);
-    drop((snapshot, bucket));
-    close(store).await;
-    assert!(contents(dir.path(), Tier::Bulk).await == [(1, model)]);
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use redb::{Error, StorageBackend};
 
 use super::backend::BudgetedFile;
 use super::batch::Batch;
-use super::codec::SampleRow;
+
 use super::database::Database;
 use super::directory::{Directory, owner_only};
 use super::file::{DbFile, row_key};
@@ -144,8 +144,7 @@ impl Position {
 
     fn append(&mut self, database: &Database, batch: &Batch) -> Result<bool, Error> {
         let room = MAX_FRAME_BYTES.min(LOG_BYTES - self.end);
-        let mut values = batch.rows().filter_map(|(_, _, value)| value);
-        if batch.size() > room || values.any(SampleRow::is_needed_for) {
+        if batch.size() > room {
             return Ok(false);
         }
         let frame = self.encode(database, batch)?;
