@@ -10,8 +10,8 @@ use crate::harness::lab::AGENT_URL;
 use crate::harness::objects::named;
 use crate::harness::wait::eventually;
 use crate::kubelet::await_running;
-use crate::rig::{Rig, Subject};
-use crate::table::{Figures, Measure::JobFlash};
+use crate::rig::{ADMIN, Rig, Subject};
+use crate::table::{Figures, Measure::*};
 
 const JOBS: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(60);
@@ -25,7 +25,7 @@ pub fn run(subject: &Subject) -> Figures {
     await_running(&rig, PODS);
     rig.settled_usage_since(rig.usage());
 
-    let (before, began) = (rig.usage(), Instant::now());
+    let (before, written, began) = (rig.usage(), store_writes(&rig), Instant::now());
     for count in 1..=JOBS {
         let name = format!("job-{count}");
         let mut job = named(&name);
@@ -42,5 +42,15 @@ pub fn run(subject: &Subject) -> Figures {
         rig.lab.kubectl(&format!("delete pods -l job-name={name}"));
     }
     let flash = rig.settled_usage_since(before).flash;
-    Figures::from([(JobFlash, flash / f64::from(JOBS))])
+    let totals = [(JobWrites, store_writes(&rig) - written), (JobFlash, flash)];
+    Figures::from(totals.map(|(measure, bytes)| (measure, bytes / f64::from(JOBS))))
+}
+
+/// By the agent's own count, which leaves out the file system's journal.
+fn store_writes(rig: &Rig) -> f64 {
+    let metrics = rig.lab.fetch(ADMIN, "/metrics").unwrap();
+    (metrics.lines())
+        .filter_map(|line| line.strip_prefix("holdfast_store_written_bytes_total"))
+        .map(|sample| sample.split_once(' ').unwrap().1.parse::<f64>().unwrap())
+        .sum()
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
@@ -17,6 +17,8 @@ use super::{Common, Tier};
 const BULK_STRIDE: u64 = 512 << 10;
 /// About what a journalling file system adds to a sync.
 pub const SYNC_COST: u64 = 16 << 10;
+/// How often ext4 commits its journal by itself.
+const JOURNAL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A file whose writes are charged to the budget.
 pub struct BudgetedFile {
@@ -25,6 +27,9 @@ pub struct BudgetedFile {
     common: Arc<Common>,
     unsynced: AtomicU64,
     written: Arc<AtomicU64>,
+    /// The least time between two charges of [`SYNC_COST`], and when the next is due.
+    journal_interval: Duration,
+    journal_due: Mutex<Instant>,
 }
 
 impl BudgetedFile {
@@ -35,7 +40,27 @@ impl BudgetedFile {
             common: database.common.clone(),
             written: database.written_bytes.clone(),
             unsynced: AtomicU64::new(0),
+            journal_interval: Duration::ZERO,
+            journal_due: Mutex::new(Instant::now()),
         }
+    }
+
+    /// For a file whose blocks are only overwritten from now on. Its syncs force no commit of the journal,
+    /// which has only the file's time of change to record.
+    pub fn allocated(self) -> Self {
+        Self {
+            journal_interval: JOURNAL_INTERVAL,
+            ..self
+        }
+    }
+
+    fn journal_cost(&self, now: Instant) -> u64 {
+        let mut due = self.journal_due.lock();
+        if now < *due {
+            return 0;
+        }
+        *due = now + self.journal_interval;
+        SYNC_COST
     }
 }
 
@@ -62,10 +87,10 @@ impl StorageBackend for BudgetedFile {
         if self.tier == Tier::Bulk {
             drop(self.common.boot_turn.try_lock_for(super::database::STALL));
         }
-        let written = self.unsynced.swap(0, Relaxed);
+        let (written, now) = (self.unsynced.swap(0, Relaxed), Instant::now());
         self.common
             .budget
-            .spend(written + SYNC_COST, Instant::now());
+            .spend(written + self.journal_cost(now), now);
         Ok(self.file.sync_data()?)
     }
 

@@ -1,3 +1,5 @@
+use std::time::Instant;
+
 use super::*;
 
 const BLOCK: u64 = 4096;
@@ -130,4 +132,22 @@ async fn a_store_of_the_first_format_stays_so_at_first() {
     let (store, bucket) = with_logged_changes(dir.path(), 3).await;
     assert!(manifest().contains(r#""format": 1"#) && !log_in(dir.path()).exists());
     drop((store, bucket));
+}
+
+#[tokio::test]
+async fn the_budget_pays_for_the_file_systems_journal_once_in_a_burst_of_changes() {
+    let dir = tempfile::tempdir().unwrap();
+    // So small that it regains less than a block in half a minute.
+    let store = open_with_budget(dir.path(), 10_000_000);
+    let bucket = store.create(Tier::Boot, "test", true);
+    let spent = || store.common.budget.spent(Instant::now());
+    for state in 0..2 {
+        set(&bucket, state).await;
+    }
+    let (began, before) = (Instant::now(), spent());
+    for state in 2..22 {
+        set(&bucket, state).await;
+    }
+    let journals = (1 + began.elapsed().as_secs() / 5) * backend::SYNC_COST;
+    assert!((19 * BLOCK..=20 * BLOCK + journals).contains(&(spent() - before)));
 }

@@ -187,5 +187,5 @@ fn allocate(database: &Database) -> Result<BudgetedFile, Error> {
         directory.sync()?;
     }
     directory.note_wal()?;
-    Ok(file)
+    Ok(file.allocated())
 }
