@@ -1,6 +1,7 @@
 //! Whatever is repeated, the agent comes back to where it began, or stays under a bound.
 //!
-//! `HOLDFAST_MINUTES=10` goes on long enough to fill the store, and shows that growth then ends.
+//! With `HOLDFAST_MINUTES=20` it first goes on until the store is full and identities leave as fast as they come.
+//! It then shows that nothing grows in so many further minutes.
 
 mod round;
 
@@ -14,16 +15,18 @@ use crate::harness::site::Site;
 use crate::harness::wait::{PATIENCE, eventually, within};
 use crate::operator;
 use crate::services::SERVICES;
-use round::{PASSING, Round};
+use round::{PASSING, Round, STRANGER_TOKEN};
 
 const QUICK_ROUNDS: usize = 4;
-/// How long the first half goes on once the replica is full, however slow the machine.
+/// What an identity has stored stays this long after its token has expired, with a minute to spare.
+const ORPHAN_TIME: Duration = Duration::from_secs(660);
+/// How long the first part goes on once the replica is full, however slow the machine.
 const FULL_ROUNDS: usize = 50;
 /// Answers are kept until they must make room, so these are bounds and not starting points.
 const MAX_ENTRIES: u64 = 4096;
 const QUOTA_MIB: u64 = 32;
 const MAX_MEMORY_KIB: u64 = 32 << 10;
-/// What the second half of a long run may add to the first's memory.
+/// What the second part of a long run may add to the first's memory.
 const MEMORY_SLACK_KIB: u64 = 768;
 /// A thread that has read the store waits 12 s for more work, which audits give it.
 const IDLE_READERS: u64 = 3;
@@ -115,14 +118,14 @@ fn whatever_is_repeated_the_agent_returns_to_where_it_began() {
         authority: &authority,
         random: &mut random,
     };
-    let half = Duration::from_secs(30 * setting("HOLDFAST_MINUTES", 0) as u64);
+    let length = Duration::from_secs(60 * setting("HOLDFAST_MINUTES", 0) as u64);
     let (mut rounds, mut least) = (0, QUICK_ROUNDS);
-    let mut go_on = || {
+    let mut go_on = |span: Duration| {
         let began = Instant::now();
-        while rounds < least || began.elapsed() < half {
+        while rounds < least || began.elapsed() < span {
             round.run(rounds % 4 == 1);
             rounds += 1;
-            if !half.is_zero() && Vitals::of(&site).entries < MAX_ENTRIES * 9 / 10 {
+            if !span.is_zero() && Vitals::of(&site).entries < MAX_ENTRIES * 9 / 10 {
                 least = rounds + FULL_ROUNDS;
             }
             if rounds % 50 == 0 {
@@ -133,9 +136,10 @@ fn whatever_is_repeated_the_agent_returns_to_where_it_began() {
         println!("{:.0?} after {rounds} rounds: {vitals:?}", ended.elapsed());
         vitals
     };
-    let warm = go_on();
-    if !half.is_zero() {
-        let end = go_on();
+    if length.is_zero() {
+        go_on(length);
+    } else {
+        let (warm, end) = (go_on(STRANGER_TOKEN + ORPHAN_TIME), go_on(length));
         assert!(end.memory_kib <= warm.memory_kib + MEMORY_SLACK_KIB);
         assert!(end.store_kib <= warm.store_kib * 5 / 4);
     }

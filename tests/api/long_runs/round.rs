@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::Request;
@@ -21,6 +22,8 @@ use crate::services::{SERVICES, add_service};
 
 /// Begins the name of everything that must leave the node.
 pub const PASSING: &str = "passing";
+/// How long the token of each round's new identity lasts. The server allows no less.
+pub const STRANGER_TOKEN: Duration = Duration::from_secs(600);
 
 pub struct Round<'a> {
     pub site: &'a Site,
@@ -44,7 +47,11 @@ impl Round<'_> {
         let token = token_in(&request_token(site, &pod, "")).to_owned();
         // An identity of its own, which may read nothing.
         site.add_account(&name);
-        let stranger = site.local.bearer(&site.token(&name));
+        let request = json!({"spec": {"expirationSeconds": STRANGER_TOKEN.as_secs()}});
+        let issued = site.create(&format!("serviceaccounts/{name}/token"), &request);
+        let stranger = site
+            .local
+            .bearer(issued["status"]["token"].as_str().unwrap());
         stranger.get(&site.path("configmaps")).refused(403);
 
         self.requests(&token, true);
