@@ -5,6 +5,7 @@
 //! a commit writes it, and a later read that differs is an error. That takes 1 KiB for each MiB.
 
 use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
@@ -17,14 +18,17 @@ const UNKNOWN: u32 = 0;
 pub struct Checksummed<M> {
     backend: M,
     sums: Mutex<Vec<u32>>,
+    /// As redb has found or made it. It panics if the length changes in any other way.
+    len: AtomicU64,
 }
 
-impl<M> Checksummed<M> {
-    pub fn new(backend: M) -> Self {
-        Self {
+impl<M: StorageBackend> Checksummed<M> {
+    pub fn new(backend: M) -> Result<Self, BackendError> {
+        Ok(Self {
+            len: backend.len()?.into(),
             backend,
             sums: Mutex::default(),
-        }
+        })
     }
 
     /// Gives `visit` what is noted for each block that `data` touches, and its sum if it is whole.
@@ -52,7 +56,7 @@ impl<M> Checksummed<M> {
 
 impl<M: StorageBackend> StorageBackend for Checksummed<M> {
     fn len(&self) -> Result<u64, BackendError> {
-        self.backend.len()
+        Ok(self.len.load(Relaxed))
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
@@ -72,7 +76,9 @@ impl<M: StorageBackend> StorageBackend for Checksummed<M> {
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
         self.sums.lock().truncate((len / BLOCK as u64) as usize);
-        self.backend.set_len(len)
+        self.backend.set_len(len)?;
+        self.len.store(len, Relaxed);
+        Ok(())
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
@@ -82,6 +88,7 @@ impl<M: StorageBackend> StorageBackend for Checksummed<M> {
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         // After a failure redb keeps the page in memory, or gives the file up.
         self.backend.write(offset, data)?;
+        self.len.fetch_max(offset + data.len() as u64, Relaxed);
         self.each_block(offset, data, |noted, sum| *noted = sum.unwrap_or(UNKNOWN));
         Ok(())
     }

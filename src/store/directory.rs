@@ -209,7 +209,7 @@ impl Directory {
         if let Some(reason) = stored.as_ref().and_then(|it| too_new(it, &self.dir)) {
             return Ok(Ownership::OffLimits(reason));
         }
-        let mut key = files::read(&self.path(KEY))?.and_then(|key| CipherKey::try_from(key).ok());
+        let mut key = read_key(&self.dir)?;
         let own = self.manifest.lock().0.clone();
         let owner = match &stored {
             Some(stored) => Some(stored.node.clone()),
@@ -309,7 +309,7 @@ impl Directory {
         if let Some(reason) = stored.as_ref().and_then(|stored| too_new(stored, &dir)) {
             return Err(io::Error::other(reason));
         }
-        let key = files::read(&dir.join(KEY))?.and_then(|key| key.try_into().ok());
+        let key = read_key(&dir)?;
         Ok(Self {
             root: root.into(),
             key: Mutex::new(key.unwrap_or_default()),
@@ -415,6 +415,12 @@ pub fn owner(root: &Path) -> Option<String> {
         _ => owner::recorded_node(root).ok()??,
     };
     Some(node).filter(|node| !node.is_empty())
+}
+
+/// A damaged card gives blocks of all zeros or all ones, which must not become the key.
+fn read_key(dir: &Path) -> io::Result<Option<CipherKey>> {
+    let key = files::read(&dir.join(KEY))?.and_then(|key| CipherKey::try_from(key).ok());
+    Ok(key.filter(|key| key.iter().any(|byte| *byte != key[0])))
 }
 
 fn has_rows(dir: &Path) -> bool {

@@ -231,7 +231,7 @@ impl DbFile {
         let db = Database::builder()
             .set_cache_size(CACHE_BYTES)
             .set_check_integrity_on_open(true)
-            .create_with_backend(Checksummed::new(backend))?;
+            .create_with_backend(Checksummed::new(backend)?)?;
         Ok(Self { db, writable })
     }
 
@@ -513,6 +513,41 @@ mod tests {
         fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
             self.0.write(offset, data)
         }
+    }
+
+    /// Is a block longer each time that it is asked, like a file that another program is writing.
+    #[derive(Debug)]
+    struct Growing(OverlayFile);
+
+    impl StorageBackend for Growing {
+        fn len(&self) -> Result<u64, BackendError> {
+            self.0.set_len(self.0.len()? + 4096)?;
+            self.0.len()
+        }
+
+        fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+            self.0.read(offset, out)
+        }
+
+        fn set_len(&self, len: u64) -> Result<(), BackendError> {
+            self.0.set_len(len)
+        }
+
+        fn sync_data(&self) -> Result<(), BackendError> {
+            self.0.sync_data()
+        }
+
+        fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+            self.0.write(offset, data)
+        }
+    }
+
+    #[test]
+    fn a_file_that_grows_while_it_is_opened_causes_no_panic() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        drop(Database::create(file.path()).unwrap());
+        let growing = Growing(OverlayFile::new(file.reopen().unwrap()).unwrap());
+        assert!(DbFile::open(growing, false).is_ok());
     }
 
     /// After a power cut redb falls back on the commit before one that it cannot verify.

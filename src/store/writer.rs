@@ -104,8 +104,7 @@ impl Writer {
                 if let Some(open) = self.writing {
                     let is_in_place = MutexGuard::unlocked(&mut state, || {
                         scrub::inspect(database, open, depth);
-                        (self.wal.as_ref())
-                            .is_none_or(|wal| wal.is_in_place(&database.common.directory))
+                        self.wal.as_mut().is_none_or(|wal| wal.scrub(database))
                     });
                     // Memory has all that the log has, so a checkpoint mends any damage to it.
                     if depth == ScrubDepth::Thorough || !is_in_place {
@@ -212,7 +211,7 @@ impl Writer {
     }
 
     fn commit(&mut self, batch: &mut Batch) -> Result<(), Error> {
-        let checkpoint = self.wal.as_mut().map(Wal::next_checkpoint);
+        let checkpoint = (self.wal.as_mut()).map(|wal| wal.next_checkpoint(&self.database));
         let file = self.database.file.read();
         let file = file.as_ref().ok_or(Error::DatabaseClosed)?;
         file.commit(&self.database.common.codec, batch, checkpoint)

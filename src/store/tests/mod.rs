@@ -244,6 +244,17 @@ async fn a_lost_key_costs_only_the_secrets() {
 }
 
 #[tokio::test]
+async fn a_key_that_damage_has_blanked_is_replaced() {
+    for blank in [[0; 32], [0xff; 32]] {
+        let dir = filled_directory().await;
+        let key = dir.path().join("store/key");
+        fs::write(&key, blank).unwrap();
+        assert_eq!(contents(dir.path(), Tier::Boot).await, filled()[..1]);
+        assert_ne!(fs::read(&key).unwrap(), blank);
+    }
+}
+
+#[tokio::test]
 async fn files_are_owner_only_and_one_agent_holds_them() {
     let dir = filled_directory().await;
     for entry in fs::read_dir(dir.path().join("store")).unwrap() {

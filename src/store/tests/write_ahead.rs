@@ -125,6 +125,17 @@ async fn a_log_that_is_removed_under_a_running_agent_costs_nothing() {
 }
 
 #[tokio::test]
+async fn an_empty_log_that_is_removed_is_made_again_before_a_boot_could_miss_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let (store, _bucket) = with_logged_changes(dir.path(), 0).await;
+    // It returns once the writer has begun the log.
+    store.scrub(ScrubDepth::Quick).await;
+    fs::remove_file(log_in(dir.path())).unwrap();
+    store.scrub(ScrubDepth::Quick).await;
+    assert!(!is_behind(copy_of(&store, Tier::Boot).path()).await);
+}
+
+#[tokio::test]
 async fn a_store_of_the_first_format_stays_so_at_first() {
     let dir = filled_directory().await;
     let manifest = || fs::read_to_string(dir.path().join("store/manifest.json")).unwrap();

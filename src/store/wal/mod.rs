@@ -78,7 +78,9 @@ impl Wal {
     }
 
     /// Ends the appending, and returns the number for the checkpoint that must come first.
-    pub fn next_checkpoint(&mut self) -> u64 {
+    pub fn next_checkpoint(&mut self, database: &Database) -> u64 {
+        // The checkpoint would mend it without a word.
+        self.scrub(database);
         self.close();
         self.checkpoint += 1;
         self.checkpoint
@@ -112,16 +114,22 @@ impl Wal {
         })
     }
 
-    /// Whether a boot would find its last frame, as far as one look at the page cache tells.
-    pub fn is_in_place(&self, directory: &Directory) -> bool {
-        let Some((at, start)) = self.position.as_ref().and_then(|it| it.last.as_ref()) else {
+    /// Returns whether a boot would find its last frame, as far as one look at the page cache tells. If not, it
+    /// needs a checkpoint, which mends it from memory.
+    pub fn scrub(&mut self, database: &Database) -> bool {
+        let Some(position) = &self.position else {
             return true;
         };
-        let mut found = vec![0; start.len()];
-        let file = File::open(directory.path(FILE_NAME));
-        file.and_then(|it| it.read_exact_at(&mut found, *at))
-            .is_ok()
-            && found == *start
+        match position.is_in_place(&database.common.directory) {
+            Ok(true) => return true,
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return false,
+            _ => tracing::error!("{FILE_NAME} is damaged, and will be written again"),
+        }
+        match position.last {
+            Some(_) => self.close(),
+            None => self.restart(database),
+        }
+        false
     }
 
     fn failed(&mut self, cause: &Error) {
@@ -140,6 +148,19 @@ impl Position {
             end: 0,
             last: None,
         })
+    }
+
+    fn is_in_place(&self, directory: &Directory) -> io::Result<bool> {
+        let file = File::open(directory.path(FILE_NAME))?;
+        if file.metadata()?.len() < LOG_BYTES {
+            return Ok(false);
+        }
+        let Some((at, start)) = &self.last else {
+            return Ok(true);
+        };
+        let mut found = vec![0; start.len()];
+        file.read_exact_at(&mut found, *at)?;
+        Ok(found == *start)
     }
 
     fn append(&mut self, database: &Database, batch: &Batch) -> Result<bool, Error> {
