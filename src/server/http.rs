@@ -6,9 +6,8 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
-use http_body_util::{BodyStream, StreamBody};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1::{Builder, Connection};
 use hyper::server::conn::http2;
@@ -17,7 +16,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 
-use crate::api::body::Body;
+use crate::api::body::{self, Body};
 
 /// Bounds a request's head, and what hyper holds for a client that reads slowly.
 pub const NODE_BUFFER: usize = 64 << 10;
@@ -91,11 +90,59 @@ pub fn stopped(stopping: &watch::Receiver<bool>) -> BoxFuture<'static, ()> {
     Box::pin(async move { drop(stopping.wait_for(|&stopping| stopping).await) })
 }
 
-/// Ends a watch at a stop.
+/// Whether a watch may end cleanly after this piece. A forwarded one comes in pieces of any size, and if it is
+/// not JSON there is no telling.
+pub fn ends_an_event(piece: &[u8]) -> bool {
+    piece.ends_with(b"\n")
+}
+
+/// Ends a watch at a stop. In the middle of an event it breaks off instead.
 pub fn until_stopped(watch: Response<Body>, stopping: &watch::Receiver<bool>) -> Response<Body> {
     watch.map(|events| {
-        Body::new(StreamBody::new(
-            BodyStream::new(events).take_until(stopped(stopping)),
-        ))
+        let state = (events, stopped(stopping), true);
+        body::unfold(state, |(mut events, mut stopped, is_whole)| async move {
+            let frame = tokio::select! {
+                biased;
+                () = &mut stopped => match is_whole {
+                    true => None,
+                    false => return Err("the agent stops in the middle of an event".into()),
+                },
+                frame = events.frame() => frame.transpose()?,
+            };
+            Ok(frame.map(|frame| {
+                let piece = frame.into_data().unwrap_or_default();
+                let is_whole = ends_an_event(&piece) || (is_whole && piece.is_empty());
+                (piece, (events, stopped, is_whole))
+            }))
+        })
     })
+}
+
+#[cfg(test)]
+pub mod tests {
+    use futures_util::{StreamExt, stream};
+    use http_body_util::StreamBody;
+    use hyper::body::Frame;
+
+    use super::*;
+
+    /// What has been sent of a watch, and whether it may end cleanly there.
+    pub const ENDINGS: [(&str, bool); 2] = [("{}\n", true), ("{}\n{", false)];
+
+    /// A watch that sends this, and then waits.
+    pub fn idle_after(sent: &'static str) -> Response<Body> {
+        let pieces = stream::iter([Ok(Frame::data(sent.into()))]).chain(stream::pending());
+        Response::new(Body::new(StreamBody::new(pieces)))
+    }
+
+    #[tokio::test]
+    async fn a_stop_ends_a_watch_cleanly_only_between_events() {
+        for (sent, is_clean) in ENDINGS {
+            let (stop, stopping) = watch::channel(false);
+            let mut events = until_stopped(idle_after(sent), &stopping).into_body();
+            events.frame().await.unwrap().unwrap();
+            stop.send_replace(true);
+            assert_eq!(events.collect().await.is_ok(), is_clean, "{sent}");
+        }
+    }
 }

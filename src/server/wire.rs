@@ -14,6 +14,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
+use super::http::ends_an_event;
 use crate::api::body::Body;
 
 pub fn encode_head(head: Response<()>) -> Vec<u8> {
@@ -48,7 +49,7 @@ pub async fn hung_up(stream: &TcpStream) -> io::Error {
     }
 }
 
-/// With `stopping`, it ends cleanly at any point when that is set, as only a watch may.
+/// A watch is given `stopping`, and ends when that is set. In the middle of an event it breaks off instead.
 pub fn write_response<'a>(
     stream: &'a mut TcpStream,
     response: Response<Body>,
@@ -76,10 +77,14 @@ pub fn write_response<'a>(
                 None => pending().await,
             }
         });
+        let mut is_whole = true;
         loop {
             let frame = tokio::select! {
                 biased;
-                () = &mut stopped => None,
+                () = &mut stopped => match is_whole {
+                    true => None,
+                    false => return Err(io::ErrorKind::ConnectionAborted.into()),
+                },
                 cause = hung_up(stream) => return Err(cause),
                 frame = body.frame() => frame,
             };
@@ -92,6 +97,7 @@ pub fn write_response<'a>(
             if length.is_some() {
                 stream.write_all(&data).await?;
             } else if !data.is_empty() {
+                is_whole = ends_an_event(&data);
                 let mut chunk = chunk_size(data.len()).chain(data).chain(&b"\r\n"[..]);
                 stream.write_all_buf(&mut chunk).await?;
             }
@@ -101,7 +107,33 @@ pub fn write_response<'a>(
 
 #[cfg(test)]
 mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
+
+    use super::super::http::tests::{ENDINGS, idle_after};
     use super::*;
+
+    #[tokio::test]
+    async fn a_stop_writes_the_last_chunk_only_between_events() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        for (sent, is_clean) in ENDINGS {
+            let mut client = TcpStream::connect(listener.local_addr().unwrap())
+                .await
+                .unwrap();
+            let mut socket = listener.accept().await.unwrap().0;
+            let (stop, mut stopping) = watch::channel(false);
+            tokio::spawn(async move {
+                write_response(&mut socket, idle_after(sent), Some(&mut stopping)).await
+            });
+            let mut received = Vec::new();
+            while !received.ends_with(format!("{sent}\r\n").as_bytes()) {
+                received.push(client.read_u8().await.unwrap());
+            }
+            stop.send_replace(true);
+            client.read_to_end(&mut received).await.unwrap();
+            assert_eq!(received.ends_with(b"0\r\n\r\n"), is_clean, "{sent}");
+        }
+    }
 
     #[test]
     fn a_chunks_size_is_in_hexadecimal() {
