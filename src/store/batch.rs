@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
+use super::change::BucketChange;
 use super::database::{BucketHeader, BucketState, DatabaseState, Durability, RowId, row_cost};
-use super::file::BucketChange;
 
 /// A change dirties at least a page for its header and one for its rows.
 const CHANGE_BYTES: u64 = 8 << 10;

@@ -9,6 +9,7 @@ mod backlog;
 mod batch;
 mod bucket;
 mod budget;
+mod change;
 mod checksums;
 mod codec;
 mod database;
