@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::Response;
-use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue};
 
 use super::{LARGE_OBJECT_BYTES, MAX_OBJECT_BYTES};
 
@@ -120,7 +120,11 @@ pub async fn buffer_in_turn<T, H>(
     if let Some(turn) = turn.take_if(|_| packed) {
         _held = Some(turn.await);
     }
-    let (head, mut content) = Content::of(response);
+    let (mut head, mut content) = Content::of(response);
+    // A reply may be kept, and each of these is a slice that would keep a connection's whole buffer.
+    for value in head.headers_mut().values_mut() {
+        *value = HeaderValue::from_bytes(value.as_bytes())?;
+    }
     let mut whole = Vec::new();
     while let Some(piece) = content.next().await? {
         if let Some(turn) = turn.take_if(|_| whole.len() + piece.len() >= LARGE_OBJECT_BYTES) {
@@ -140,6 +144,18 @@ pub async fn buffer_in_turn<T, H>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_reply_keeps_no_part_of_the_buffer_that_it_came_in() {
+        let received = Bytes::from(vec![b'a'; 16 << 10]);
+        let value = HeaderValue::from_maybe_shared(received.slice(..8)).unwrap();
+        let response = Response::builder().header("audit-id", value);
+        let reply = buffer(response.body(full(received.slice(8..16))).unwrap())
+            .await
+            .unwrap();
+        assert_eq!(reply.headers()["audit-id"], "aaaaaaaa");
+        assert!(received.is_unique());
+    }
 
     fn gzipped(content: &[u8], cut: usize) -> Response<Body> {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());

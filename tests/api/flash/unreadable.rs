@@ -182,6 +182,6 @@ fn a_store_whose_key_stays_unreadable_or_that_is_too_new_is_left_untouched() {
     let manifest = json!({"format": 4, "oldestReader": 3, "node": {"name": site.name}});
     let path = site.agent.root.join("store/manifest.json");
     fs::write(path, manifest.to_string()).unwrap();
-    let reason = "has format 3 and this release reads up to 1; upgrade holdfast";
+    let reason = "has format 4 and this release reads up to 2; upgrade holdfast";
     assert_left_alone(&mut site, |site| site.agent.start(), reason);
 }
