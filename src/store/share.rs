@@ -14,8 +14,9 @@ use super::budget::Budget;
 const OF_WHAT_IS_LEFT: f64 = 1.0 / 3.0;
 /// The least share, as a part of a full budget. It lets an owner write when ownerless buckets take the rest.
 const AT_LEAST: f64 = 1.0 / 32.0;
-/// With less than this spent, an owner that has no buckets is forgotten.
-const NEGLIGIBLE_BYTES: f64 = 4096.0;
+/// An owner that has no buckets is forgotten once it has spent less than this part of a full budget.
+/// So about a thousand such owners are remembered at most.
+const NEGLIGIBLE: f64 = 1.0 / 1024.0;
 
 pub struct Share {
     budget: Arc<Budget>,
@@ -58,9 +59,8 @@ impl Shares {
         if let Some(share) = shares.get(owner) {
             return share.clone();
         }
-        shares.retain(|_, share| {
-            Arc::strong_count(share) > 1 || share.spend(0, now) > NEGLIGIBLE_BYTES
-        });
+        let negligible = budget.capacity() * NEGLIGIBLE;
+        shares.retain(|_, share| Arc::strong_count(share) > 1 || share.spend(0, now) > negligible);
         let share = Arc::new(Share {
             budget: budget.clone(),
             spent: Mutex::new((0.0, now)),
@@ -84,6 +84,18 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+
+    #[test]
+    fn an_owner_that_has_left_is_remembered_only_if_it_spent_much() {
+        let (budget, shares) = (Arc::new(Budget::new(1_000_000_000)), Shares::default());
+        let spend = |owner: &str, bytes| shares.of(owner, &budget).spend(bytes, Instant::now());
+        spend("greedy", 100_000_000);
+        for pod in 0..5000 {
+            spend(&format!("pod-{pod}"), 50_000);
+        }
+        assert_eq!(shares.0.lock().len(), 2);
+        assert_eq!(shares.spent(), ["greedy"]);
+    }
 
     #[test]
     fn greedy_owners_get_like_parts_and_leave_the_budget_out_of_debt() {
