@@ -95,6 +95,11 @@ impl Bucket {
         size.unwrap_or(0)
     }
 
+    /// How many rows and deletions the file does not have yet.
+    pub(super) fn pending_rows(&self) -> usize {
+        self.read(|bucket| bucket.pending.len()).unwrap_or(0)
+    }
+
     fn read<T>(&self, look: impl FnOnce(&BucketState) -> T) -> Option<T> {
         Some(look(self.database.state.lock().buckets.get(&self.id)?))
     }

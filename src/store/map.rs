@@ -13,16 +13,24 @@ use super::bucket::to_meta;
 use super::{Bucket, Durability, Loading, Row, Share, Store, StoreError, Tier};
 
 const READ_PAUSE: Duration = Duration::from_secs(1);
+/// While no commit is possible, each entry that comes and goes leaves a deletion waiting in memory. With this
+/// many more rows waiting than twice its entries, a map moves to a new bucket, which needs none of them.
+const MAX_SPARE_ROWS: usize = 256;
 
 /// A map's entries as rows of JSON. The code that stores them sees only this, so it is compiled once
 /// and not for each type of value.
 trait Entries: Send {
+    fn count(&self) -> usize;
     fn rows(&self) -> Vec<Row>;
     /// An entry that is there already wins.
     fn add_stored(&mut self, row: Row);
 }
 
 impl<V: Serialize + DeserializeOwned + Send> Entries for HashMap<String, V> {
+    fn count(&self) -> usize {
+        self.len()
+    }
+
     fn rows(&self) -> Vec<Row> {
         let row = |(key, value): (&String, &V)| {
             let (key, value) = (key.as_str().into(), serde_json::to_vec(value).ok()?);
@@ -117,9 +125,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     /// Returns once the entries are on flash; see [`Bucket::commit`]. Writes them again if they were lost.
     pub async fn commit(&self) {
-        if let Some(bucket) = intact_bucket(&*self.contents) {
-            bucket.commit().await;
-        }
+        commit(&*self.contents, |_| {}).await;
     }
 
     /// See [`Bucket::commit_for`].
@@ -131,8 +137,7 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     /// [`PersistentMap::commit`], whatever the budget; see [`Bucket::exempt`].
     pub async fn commit_exempt(&self) {
-        intact_bucket(&*self.contents).inspect(Bucket::exempt);
-        self.commit().await;
+        commit(&*self.contents, Bucket::exempt).await;
     }
 }
 
@@ -142,17 +147,27 @@ impl Contents {
             bucket.write_regardless(to_meta(&NoMeta {}), &[(key, value)], durability)
         };
         if self.bucket.as_ref().map(write) != Some(Ok(())) {
-            self.rewrite();
+            self.rewrite(Durability::Batch);
+        } else if value.is_some() && self.has_too_many_deletions() {
+            self.rewrite(Durability::Now);
         }
     }
 
+    fn has_too_many_deletions(&self) -> bool {
+        let waiting = self.bucket.as_ref().map_or(0, Bucket::pending_rows);
+        waiting > 2 * self.entries.count() + MAX_SPARE_ROWS
+    }
+
     /// Moves every entry to a new bucket. If that is lost too, the next commit tries again.
-    fn rewrite(&mut self) {
+    ///
+    /// A secret bucket leaves flash with the next commit. So one that takes its place must be written
+    /// [`Durability::Now`], and before the other is removed.
+    fn rewrite(&mut self, durability: Durability) {
         let rows = self.entries.rows();
         let new = (!rows.is_empty()).then(|| self.store.create(self.tier, self.kind, true));
         if let Some(bucket) = &new {
             let rows = Vec::from_iter(rows.iter().map(|row| (&*row.key, Some(&*row.value))));
-            let _ = bucket.write_regardless(to_meta(&NoMeta {}), &rows, Durability::Batch);
+            let _ = bucket.write_regardless(to_meta(&NoMeta {}), &rows, durability);
         }
         if let Some(old) = std::mem::replace(&mut self.bucket, new) {
             old.remove();
@@ -163,9 +178,23 @@ impl Contents {
 fn intact_bucket(contents: &Mutex<Contents>) -> Option<Bucket> {
     let mut contents = contents.lock();
     if contents.bucket.as_ref().is_none_or(Bucket::is_gone) {
-        contents.rewrite();
+        contents.rewrite(Durability::Batch);
     }
     contents.bucket.clone()
+}
+
+/// The entries may move to a new bucket while this waits. It then waits for that one.
+async fn commit(contents: &Mutex<Contents>, prepare: fn(&Bucket)) {
+    for _ in 0..2 {
+        let Some(bucket) = intact_bucket(contents) else {
+            return;
+        };
+        prepare(&bucket);
+        bucket.commit().await;
+        if !bucket.is_gone() {
+            return;
+        }
+    }
 }
 
 /// Rewrites the entries from memory whenever a damaged file has lost them.
@@ -173,9 +202,7 @@ async fn restore(contents: Weak<Mutex<Contents>>, mut losses: watch::Receiver<()
     while losses.changed().await.is_ok()
         && let Some(contents) = contents.upgrade()
     {
-        if let Some(bucket) = intact_bucket(&contents) {
-            bucket.commit().await;
-        }
+        commit(&contents, |_| {}).await;
     }
 }
 
@@ -198,8 +225,8 @@ async fn load(contents: Arc<Mutex<Contents>>, store: Store, tier: Tier, kind: &'
         if read.is_ok() && contents.bucket.is_none() {
             contents.bucket = Some(bucket);
         } else {
+            contents.rewrite(Durability::Now);
             bucket.remove();
-            contents.rewrite();
         }
     }
 }

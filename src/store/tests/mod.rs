@@ -421,6 +421,37 @@ async fn a_map_survives_a_restart_and_the_loss_of_its_bucket() {
     assert_eq!(map.read(Clone::clone), HashMap::from([("two".into(), 2)]));
 }
 
+#[tokio::test]
+async fn entries_that_come_and_go_while_the_budget_is_spent_leave_nothing_waiting() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open_with_budget(dir.path(), 1 << 20);
+    let map = PersistentMap::start(&store, Tier::Bulk, "numbers");
+    map.loaded().await;
+    map.insert("stays", 0);
+    map.insert("leaves", 0);
+    map.commit().await;
+    store
+        .common
+        .budget
+        .spend(1 << 30, std::time::Instant::now());
+    for number in 1..=5000 {
+        map.retain(|key, _| key == "stays");
+        map.insert(&format!("pod-{number}"), number);
+        let waiting = store.database(Tier::Bulk).state.lock().pending_bytes();
+        assert!(waiting < 32 << 10, "{waiting} bytes at {number}");
+    }
+
+    // A commit for another bucket's sake takes the old bucket from flash, and must bring the new one.
+    let other = store.create(Tier::Bulk, "test", false);
+    put(&other, 1, "key", b"value", Durability::Now);
+    other.exempt();
+    other.commit().await;
+    let copy = copy_of(&store, Tier::Bulk);
+    let found = PersistentMap::<u32>::start(&open(copy.path()), Tier::Bulk, "numbers");
+    found.loaded().await;
+    assert_eq!(found.read(Clone::clone), map.read(Clone::clone));
+}
+
 /// Returns a boot bucket whose last change was refused. The caller keeps commits from running.
 fn overfill(store: &Store) -> Bucket {
     let noise = noise(9 << 20);
