@@ -80,6 +80,13 @@ pub struct Statuses {
     pub is_cut_off: bool,
 }
 
+/// What the cloud holds of the pod that a status is of.
+enum InTheCloud {
+    MayRun,
+    Ended,
+    Deleted,
+}
+
 pub struct LocalStatuses {
     upstream: Arc<Upstream>,
     pods: Arc<Pods>,
@@ -201,12 +208,16 @@ impl LocalStatuses {
             true => now,
             false => now + UNHEARD_TIME,
         };
-        if now < *self.due.lock().entry(key.into()).or_insert(first_due) {
-            return;
-        }
-        if status.finished && self.may_be_unheard(key, &status).await {
-            self.due.lock().insert(key.into(), now + RETRY_INTERVAL);
-            return self.send_end(key, &status).await;
+        let is_due = now >= *self.due.lock().entry(key.into()).or_insert(first_due);
+        match self.in_the_cloud(key, &status).await {
+            // It does not wait to be due, which it never would be on a link that fails every few seconds.
+            InTheCloud::Deleted => {}
+            _ if !is_due => return,
+            InTheCloud::MayRun if status.finished => {
+                self.due.lock().insert(key.into(), now + RETRY_INTERVAL);
+                return self.send_end(key, &status).await;
+            }
+            InTheCloud::MayRun | InTheCloud::Ended => {}
         }
         self.due.lock().remove(key);
         self.stored.retain(|other, _| other != key);
@@ -214,14 +225,17 @@ impl LocalStatuses {
         self.stored.commit().await;
     }
 
-    /// Only the stored pods can say that the cloud has heard of an end. Not being able to read
-    /// them says nothing.
-    async fn may_be_unheard(&self, key: &str, status: &LocalStatus) -> bool {
-        self.pods.sync().await.0 != PodList::Read
-            || match self.pods.get(key) {
-                Some(pod) => pod.uid == status.uid && !pod.has_ended,
-                None => !self.pods.all_parsed(),
-            }
+    /// Only the stored pods can say that a pod has ended or gone. Not being able to read them says nothing.
+    async fn in_the_cloud(&self, key: &str, status: &LocalStatus) -> InTheCloud {
+        if self.pods.sync().await.0 != PodList::Read {
+            return InTheCloud::MayRun;
+        }
+        match self.pods.get(key) {
+            Some(pod) if pod.uid != status.uid => InTheCloud::Deleted,
+            Some(pod) if pod.has_ended => InTheCloud::Ended,
+            None if self.pods.all_parsed() => InTheCloud::Deleted,
+            _ => InTheCloud::MayRun,
+        }
     }
 
     /// kubelet is shown this pod as finished, so it sees no difference to send.

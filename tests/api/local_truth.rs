@@ -106,6 +106,23 @@ fn endpoints_follow_a_pod_offline_and_return_to_the_clouds() {
 }
 
 #[test]
+fn a_deleted_pods_status_is_let_go_though_the_link_never_stays_up() {
+    let (site, proxy, _) = site_with_endpoints();
+    let first_address = || addresses(&items(&proxy.get(&slices_of(&site)).ok())[0])[0].to_owned();
+    assert_eq!(first_address(), "10.0.0.5");
+    site.cut();
+    report_move(&site, false);
+    eventually("the pod has moved", || first_address() == "10.0.0.9");
+    site.remove_pod("web");
+    eventually("the slice is the cloud's again", || {
+        site.heal();
+        site.local.get(&site.pods()).ok();
+        site.cut();
+        first_address() == "10.0.0.5"
+    });
+}
+
+#[test]
 fn a_client_that_was_not_watching_just_then_is_brought_up_to_date() {
     let (mut site, proxy, _) = site_with_endpoints();
     let path = slices_of(&site);
