@@ -40,6 +40,8 @@ struct Vitals {
     memory_kib: u64,
     entries: u64,
     store_kib: u64,
+    /// While it is, up to 8 MiB of changes wait in memory.
+    budget_spent: bool,
 }
 
 fn count(site: &Site, directory: &str) -> u64 {
@@ -59,6 +61,7 @@ impl Vitals {
             memory_kib: site.agent.memory("RssAnon"),
             entries: scrape.sum("holdfast_views", "") + scrape.sum("holdfast_records", ""),
             store_kib: scrape.sum("holdfast_store_size_bytes", "") >> 10,
+            budget_spent: scrape.sum("holdfast_store_write_budget_spent", "") > 0,
         }
     }
 
@@ -140,7 +143,11 @@ fn whatever_is_repeated_the_agent_returns_to_where_it_began() {
         go_on(length);
     } else {
         let (warm, end) = (go_on(STRANGER_TOKEN + ORPHAN_TIME), go_on(length));
-        assert!(end.memory_kib <= warm.memory_kib + MEMORY_SLACK_KIB);
+        assert!(
+            end.memory_kib <= warm.memory_kib + MEMORY_SLACK_KIB,
+            "memory grew; the write budget is spent: {}",
+            end.budget_spent
+        );
         assert!(end.store_kib <= warm.store_kib * 5 / 4);
     }
 }
