@@ -125,19 +125,17 @@ impl<V: Serialize + DeserializeOwned + Send + 'static> PersistentMap<V> {
 
     /// Returns once the entries are on flash; see [`Bucket::commit`]. Writes them again if they were lost.
     pub async fn commit(&self) {
-        commit(&*self.contents, |_| {}).await;
+        commit(&*self.contents, Commit::WithinBudget).await;
     }
 
     /// See [`Bucket::commit_for`].
     pub async fn commit_for(&self, share: &Arc<Share>) {
-        if let Some(bucket) = intact_bucket(&*self.contents) {
-            bucket.commit_for(share).await;
-        }
+        commit(&*self.contents, Commit::For(share)).await;
     }
 
     /// [`PersistentMap::commit`], whatever the budget; see [`Bucket::exempt`].
     pub async fn commit_exempt(&self) {
-        commit(&*self.contents, Bucket::exempt).await;
+        commit(&*self.contents, Commit::Exempt).await;
     }
 }
 
@@ -146,10 +144,9 @@ impl Contents {
         let write = |bucket: &Bucket| {
             bucket.write_regardless(to_meta(&NoMeta {}), &[(key, value)], durability)
         };
-        if self.bucket.as_ref().map(write) != Some(Ok(())) {
-            self.rewrite(Durability::Batch);
-        } else if value.is_some() && self.has_too_many_deletions() {
-            self.rewrite(Durability::Now);
+        let is_written = self.bucket.as_ref().map(write) == Some(Ok(()));
+        if !is_written || (value.is_some() && self.has_too_many_deletions()) {
+            self.rewrite(None);
         }
     }
 
@@ -158,39 +155,54 @@ impl Contents {
         waiting > 2 * self.entries.count() + MAX_SPARE_ROWS
     }
 
-    /// Moves every entry to a new bucket. If that is lost too, the next commit tries again.
-    ///
-    /// A secret bucket leaves flash with the next commit. So one that takes its place must be written
-    /// [`Durability::Now`], and before the other is removed.
-    fn rewrite(&mut self, durability: Durability) {
+    /// Moves every entry to a new bucket, which replaces the map's own and one that was `merged` into
+    /// it. If that is lost too, the next commit tries again.
+    fn rewrite(&mut self, merged: Option<Bucket>) {
+        let old = [self.bucket.take(), merged];
+        // A secret bucket that is removed leaves flash with the next commit, so that must bring the new one.
+        let durability = match old.iter().flatten().all(Bucket::is_gone) {
+            true => Durability::Batch,
+            false => Durability::Now,
+        };
         let rows = self.entries.rows();
-        let new = (!rows.is_empty()).then(|| self.store.create(self.tier, self.kind, true));
-        if let Some(bucket) = &new {
+        self.bucket = (!rows.is_empty()).then(|| self.store.create(self.tier, self.kind, true));
+        if let Some(bucket) = &self.bucket {
             let rows = Vec::from_iter(rows.iter().map(|row| (&*row.key, Some(&*row.value))));
             let _ = bucket.write_regardless(to_meta(&NoMeta {}), &rows, durability);
         }
-        if let Some(old) = std::mem::replace(&mut self.bucket, new) {
-            old.remove();
-        }
+        old.iter().flatten().for_each(Bucket::remove);
     }
 }
 
 fn intact_bucket(contents: &Mutex<Contents>) -> Option<Bucket> {
     let mut contents = contents.lock();
     if contents.bucket.as_ref().is_none_or(Bucket::is_gone) {
-        contents.rewrite(Durability::Batch);
+        contents.rewrite(None);
     }
     contents.bucket.clone()
 }
 
+#[derive(Clone, Copy)]
+enum Commit<'a> {
+    WithinBudget,
+    For(&'a Arc<Share>),
+    Exempt,
+}
+
 /// The entries may move to a new bucket while this waits. It then waits for that one.
-async fn commit(contents: &Mutex<Contents>, prepare: fn(&Bucket)) {
+async fn commit(contents: &Mutex<Contents>, how: Commit<'_>) {
     for _ in 0..2 {
         let Some(bucket) = intact_bucket(contents) else {
             return;
         };
-        prepare(&bucket);
-        bucket.commit().await;
+        match how {
+            Commit::WithinBudget => bucket.commit().await,
+            Commit::For(share) => bucket.commit_for(share).await,
+            Commit::Exempt => {
+                bucket.exempt();
+                bucket.commit().await;
+            }
+        }
         if !bucket.is_gone() {
             return;
         }
@@ -202,7 +214,7 @@ async fn restore(contents: Weak<Mutex<Contents>>, mut losses: watch::Receiver<()
     while losses.changed().await.is_ok()
         && let Some(contents) = contents.upgrade()
     {
-        commit(&contents, |_| {}).await;
+        commit(&contents, Commit::WithinBudget).await;
     }
 }
 
@@ -225,8 +237,7 @@ async fn load(contents: Arc<Mutex<Contents>>, store: Store, tier: Tier, kind: &'
         if read.is_ok() && contents.bucket.is_none() {
             contents.bucket = Some(bucket);
         } else {
-            contents.rewrite(Durability::Now);
-            bucket.remove();
+            contents.rewrite(Some(bucket));
         }
     }
 }
