@@ -188,8 +188,10 @@ impl LocalStatuses {
         loop {
             let busy = self.note_link() && !changes.borrow_and_update().by_key.is_empty();
             if busy {
-                for (key, status) in self.stored.read(Clone::clone) {
-                    Box::pin(self.settle(&key, status)).await;
+                let statuses = self.stored.read(Clone::clone);
+                let pods = Box::pin(self.pods.sync()).await.0;
+                for (key, status) in statuses {
+                    Box::pin(self.settle(&key, status, pods)).await;
                 }
             } else {
                 *self.due.lock() = HashMap::new();
@@ -202,14 +204,14 @@ impl LocalStatuses {
         }
     }
 
-    async fn settle(&self, key: &str, status: LocalStatus) {
+    async fn settle(&self, key: &str, status: LocalStatus, pods: PodList) {
         let now = Instant::now();
         let first_due = match status.finished {
             true => now,
             false => now + UNHEARD_TIME,
         };
         let is_due = now >= *self.due.lock().entry(key.into()).or_insert(first_due);
-        match self.in_the_cloud(key, &status).await {
+        match self.in_the_cloud(key, &status, pods) {
             // It does not wait to be due, which it never would be on a link that fails every few seconds.
             InTheCloud::Deleted => {}
             _ if !is_due => return,
@@ -226,8 +228,8 @@ impl LocalStatuses {
     }
 
     /// Only the stored pods can say that a pod has ended or gone. Not being able to read them says nothing.
-    async fn in_the_cloud(&self, key: &str, status: &LocalStatus) -> InTheCloud {
-        if self.pods.sync().await.0 != PodList::Read {
+    fn in_the_cloud(&self, key: &str, status: &LocalStatus, pods: PodList) -> InTheCloud {
+        if pods != PodList::Read {
             return InTheCloud::MayRun;
         }
         match self.pods.get(key) {
