@@ -15,6 +15,7 @@ mod cloud;
 mod jobs;
 mod kubelet;
 mod link;
+mod outage;
 mod readers;
 mod rig;
 mod scale;
@@ -41,6 +42,7 @@ enum Part {
     Busy,
     Link,
     Scale,
+    Outage,
 }
 
 #[derive(Parser)]
@@ -54,7 +56,7 @@ struct Flags {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "reference,large,kubelet,jobs,busy,scale"
+        default_value = "reference,large,kubelet,jobs,busy,scale,outage"
     )]
     parts: Vec<Part>,
     /// Of the reference node, and of the link's short rows. All else runs once
@@ -88,7 +90,7 @@ fn main() -> ExitCode {
     for &part in flags
         .parts
         .iter()
-        .filter(|part| !matches!(part, Part::Jobs | Part::Busy | Part::Link | Part::Scale))
+        .filter(|part| matches!(part, Part::Reference | Part::Large | Part::Kubelet))
     {
         for _ in 0..if part == Part::Reference {
             flags.runs
@@ -123,6 +125,9 @@ fn main() -> ExitCode {
     if flags.parts.contains(&Part::Scale) {
         all_met &= scale::run(&subjects[0]);
     }
+    if flags.parts.contains(&Part::Outage) {
+        outage::run(&subjects[0]);
+    }
     if flags.parts.contains(&Part::Link) {
         all_met &= link::run(&flags.link, &subjects, flags.runs.into());
     }
@@ -136,7 +141,7 @@ fn run(part: Part, subject: &Subject, quiet: &Barrier) -> Figures {
         Part::Kubelet => kubelet::run(subject, quiet),
         Part::Jobs => jobs::run(subject),
         Part::Busy => busy::run(subject),
-        Part::Link | Part::Scale => unreachable!("it has a table of its own"),
+        Part::Link | Part::Scale | Part::Outage => unreachable!("it has a table of its own"),
     };
     eprintln!("{part:?}, {}: {figures:?}", subject.name());
     figures

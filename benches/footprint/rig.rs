@@ -154,7 +154,8 @@ impl<'a> Rig<'a> {
         }
     }
 
-    fn program(&self) -> Command {
+    /// The agent's program, on the node and with no argument yet.
+    pub fn program(&self) -> Command {
         let mut program = command("nsenter");
         program
             .args(["--net", "--mount", "--target"])
