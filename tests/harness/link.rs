@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
@@ -161,7 +161,12 @@ async fn relay(mut near: TcpStream, wire: Arc<Wire>) -> io::Result<()> {
     near.set_nodelay(true)?;
     near.set_zero_linger()?;
     let mut states = wire.state.subscribe();
-    let born = *states.wait_for(|state| !state.holds_new).await.unwrap();
+    // An attempt that was given up in a black hole never reaches the server.
+    let born = tokio::select! {
+        biased;
+        state = states.wait_for(|state| !state.holds_new) => *state.unwrap(),
+        closed = closed(&near) => return closed,
+    };
     if let Some(shape) = born.shape {
         sleep(shape.round_trip).await; // TCP's own handshake
     }
@@ -185,6 +190,14 @@ async fn relay(mut near: TcpStream, wire: Arc<Wire>) -> io::Result<()> {
         _ = forgotten => pending().await,
         result = both => result.map(drop),
     }
+}
+
+/// Returns once the other end has closed it, and leaves what that has sent unread.
+async fn closed(stream: &TcpStream) -> io::Result<()> {
+    while !stream.ready(Interest::READABLE).await?.is_read_closed() {
+        sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 async fn carry(
