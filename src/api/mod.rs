@@ -16,6 +16,7 @@ pub mod review;
 pub mod selector;
 pub mod status;
 pub mod table;
+pub mod time;
 pub mod token;
 pub mod watch;
 

@@ -99,6 +99,6 @@ pub fn started(container: &Value, state: &str) -> Option<u64> {
 
 /// Since 1970.
 pub fn seconds_of(time: &str) -> Option<u64> {
-    let time = humantime::parse_rfc3339(time).ok()?;
+    let time = super::time::parse(time)?;
     Some(time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs())
 }

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{Context, Note};
 use crate::api::event::NodeEvent;
+use crate::api::time;
 use crate::host::clock;
 use crate::node::Tally;
 use crate::store::Durability;
@@ -179,12 +180,8 @@ pub async fn keep_record(context: Arc<Context>, last_heard: Option<u64>) {
 }
 
 async fn end(context: &Context, outage: &mut Outage) {
-    let (now, began) = (
-        context.upstream.best_time(),
-        humantime::parse_rfc3339(&outage.began),
-    );
-    let seconds = began
-        .ok()
+    let now = context.upstream.best_time();
+    let seconds = time::parse(&outage.began)
         .and_then(|began| now.duration_since(began).ok())
         .unwrap_or_default()
         .as_secs();

@@ -14,6 +14,7 @@ use tokio::net::unix::pipe;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::manager::{CertificateManager, Warning};
+use crate::api::time;
 use crate::certs::{self, Certified, Credentials};
 use crate::config::Plugin;
 use crate::host::blocking;
@@ -125,24 +126,9 @@ fn parse(printed: &[u8], now: SystemTime) -> Result<(Credentials, Option<Duratio
         return Err("printed no ExecCredential with a token or a certificate".into());
     }
     let end = field("expirationTimestamp")
-        .map(|text| parse_time(text).ok_or("printed an expirationTimestamp that is not RFC 3339"));
+        .map(|text| time::parse(text).ok_or("printed an expirationTimestamp that is not RFC 3339"));
     let life = |end: SystemTime| end.duration_since(now).unwrap_or_default();
     Ok((credentials, end.transpose()?.map(life)))
-}
-
-/// humantime takes no offset, which a plugin that prints local time has.
-fn parse_time(text: &str) -> Option<SystemTime> {
-    let offset = text.split_at_checked(text.len().checked_sub("+hh:mm".len())?);
-    let Some((local, offset)) = offset.filter(|(_, offset)| offset.starts_with(['+', '-'])) else {
-        return humantime::parse_rfc3339(text).ok();
-    };
-    let (hours, minutes) = offset[1..].split_once(':')?;
-    let minutes = hours.parse::<u64>().ok()? * 60 + minutes.parse::<u64>().ok()?;
-    let local = humantime::parse_rfc3339(&format!("{local}Z")).ok()?;
-    match offset.starts_with('+') {
-        true => local.checked_sub(Duration::from_secs(minutes * 60)),
-        false => local.checked_add(Duration::from_secs(minutes * 60)),
-    }
 }
 
 /// Dropping this kills the plugin's process group, unless the plugin has already exited.

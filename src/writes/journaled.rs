@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::api::path::Target;
+use crate::api::time;
 use crate::node::Field;
 use crate::policy::label_key;
 
@@ -61,10 +62,7 @@ fn is_condition(condition: &Value) -> bool {
         "type" | "status" | "reason" | "message" => value.is_string(),
         "observedGeneration" => value.as_i64() >= Some(0),
         "lastHeartbeatTime" | "lastProbeTime" | "lastTransitionTime" => {
-            value.is_null()
-                || value
-                    .as_str()
-                    .is_some_and(|it| humantime::parse_rfc3339(it).is_ok())
+            value.is_null() || value.as_str().and_then(time::parse).is_some()
         }
         _ => false,
     };

@@ -1,6 +1,6 @@
 //! What an exec plugin prints.
 
-use super::{Duration, SystemTime, parse, parse_time};
+use super::{Duration, SystemTime, parse, time};
 use crate::fuzz::Check;
 
 impl Check {
@@ -11,7 +11,7 @@ impl Check {
                 assert!(token.is_sensitive() && token.to_str().is_ok());
             }
         }
-        let _ = parse_time(&String::from_utf8_lossy(input));
+        let _ = time::parse(&String::from_utf8_lossy(input));
 
         // One moment, told in any zone.
         if let Some(&[a, b, c, d, hours, minutes]) = input.first_chunk() {
@@ -22,7 +22,7 @@ impl Check {
             for (sign, local) in [('+', meant + offset), ('-', meant - offset)] {
                 let local = humantime::format_rfc3339_seconds(local).to_string();
                 let text = local.replace('Z', &format!("{sign}{hours:02}:{minutes:02}"));
-                assert_eq!(parse_time(&text), Some(meant));
+                assert_eq!(time::parse(&text), Some(meant));
             }
         }
     }
