@@ -47,7 +47,7 @@ fn start_node(agent: Option<&Path>) -> Lab {
     // Its forwarder never gets an answer, and must not ask across the link.
     let dns =
         "replicas=0,dns.enabled=true,dns.image=localhost/coredns:lab,dns.upstream=127.0.0.1:5353";
-    lab.inside("cloud", || lab.release().install(&[dns]));
+    lab.add_dns(&[dns]);
     if let Some(agent) = agent {
         lab.program = agent.into();
         lab.start_agent("service", &[]);

@@ -169,6 +169,17 @@ impl Lab {
         holdfast
     }
 
+    /// Installs the chart with the node's own DNS. No controller runs here, so this makes the DaemonSet as that would.
+    pub fn add_dns(&self, values: &[&str]) {
+        self.inside("cloud", || self.release().install(values));
+        let manifest = self.kubectl(
+            r"-n kube-system get configmap holdfast-dns -o jsonpath={.data.daemonset\.json}",
+        );
+        let mut set: Value = serde_json::from_str(&manifest).unwrap();
+        set["metadata"]["namespace"] = "kube-system".into();
+        self.create(&[set]);
+    }
+
     /// The chart, not yet installed. Use it [`inside`](Self::inside) the cloud.
     pub fn release(&self) -> Release {
         let pki = self.dir.join("pki");

@@ -27,7 +27,7 @@ fn services_dns_and_clients_outlast_installing_and_an_offline_reboot() {
     lab.apply("node/manifests/earlier.yaml");
     let audited = install_beside_a_running_pod(&mut lab);
     lab.apply("node/manifests/once.yaml");
-    add_dns(&lab);
+    lab.add_dns(&DNS_VALUES);
     start_shop(&lab);
     lab.await_condition("pod/once", "Ready", "True");
     assert_the_first_certificate_is_enough(&lab);
@@ -135,16 +135,6 @@ pub const DNS_VALUES: [&str; 4] = [
     "dns.image=localhost/coredns:lab",
     "dns.upstream=10.77.0.1",
 ];
-
-/// The node's own DNS. No controller runs here, so this makes the DaemonSet as that would.
-pub fn add_dns(lab: &Lab) {
-    lab.inside("cloud", || lab.release().install(&DNS_VALUES));
-    let manifest = lab
-        .kubectl(r"-n kube-system get configmap holdfast-dns -o jsonpath={.data.daemonset\.json}");
-    let mut set: Value = serde_json::from_str(&manifest).unwrap();
-    set["metadata"]["namespace"] = "kube-system".into();
-    lab.create(&[set]);
-}
 
 /// A client and a server that have both used the API and the node's own DNS.
 pub fn start_shop(lab: &Lab) {

@@ -23,7 +23,7 @@ fn real_pods_return_offline_after_shutdowns_and_a_power_cut_at_a_new_address() {
     let plugins = (CsiDriver::start(&lab), device_plugin::start(&lab, 1));
     services::install_cluster_parts(&lab);
     lab.apply("node/manifests/cluster-dns.yaml");
-    services::add_dns(&lab);
+    lab.add_dns(&services::DNS_VALUES);
     services::start_shop(&lab);
     csi::add_pod_with_volume(&lab);
     lab.apply("node/manifests/replaced.yaml");
