@@ -1,5 +1,6 @@
 //! The ways in which one pod can ask for too much. Each checks how it is refused.
 
+use std::collections::BTreeSet;
 use std::io::{ErrorKind, Read};
 
 use futures_util::future::join_all;
@@ -188,12 +189,16 @@ fn status(site: &Site) -> Value {
 async fn assert_refused(replies: Vec<Response<Incoming>>, why: &str) -> Vec<Response<Incoming>> {
     let (open, refused): (Vec<_>, Vec<_>) =
         replies.into_iter().partition(|reply| reply.status() == 200);
-    let mut explained = 0;
+    let mut reasons = BTreeSet::new();
     for refusal in refused {
         assert_eq!(refusal.status(), 429);
         assert_eq!(refusal.headers()["retry-after"], "1");
-        explained += usize::from(text(refusal).await.contains(why));
+        reasons.insert(text(refusal).await);
     }
-    assert!(explained > 0, "nothing was refused for {why:?}");
+    assert!(
+        reasons.iter().any(|reason| reason.contains(why)),
+        "nothing was refused for {why:?}: {} are open, and the others got {reasons:?}",
+        open.len()
+    );
     open
 }
