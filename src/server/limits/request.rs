@@ -83,8 +83,12 @@ async fn answer(permit: Permit, request: Request<Incoming>, client: Arc<Client>)
     if !account.is_within_share(Quota::Open, permit.amount) {
         return Answer::Response(account.refuse(Quota::Open));
     }
-    let queues = account.queues();
+    let (queues, was_identified) = (account.queues(), account.is_identified());
     let slot = queues.slot().await;
+    // Or one has shown it meanwhile: a new connection's requests may all wait here, counted against its address.
+    if !was_identified && !account.is_within_share(Quota::Open, permit.amount) {
+        return Answer::Response(account.refuse(Quota::Open));
+    }
     let unanswered = (!slot.is_extra).then(|| account.hold(Quota::Open, UNANSWERED_BYTES));
     if let Some(None) = unanswered {
         return Answer::Response(account.refuse(Quota::Open));

@@ -21,7 +21,7 @@ use crate::harness::settings::{seed, setting};
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
 use crowd::Crowd;
-use floods::{Greedy, LARGE};
+use floods::{Flood, Greedy, LARGE};
 use full_node::{FullNode, PODS};
 use pod::{Pod, text};
 
@@ -80,7 +80,8 @@ fn no_pod_starves_kubelet_or_another_pod_or_pushes_out_what_they_stored() {
         for _ in 0..setting("HOLDFAST_ROUNDS", 1) {
             let mut floods = Greedy::FLOODS;
             rng.shuffle(&mut floods);
-            for flood in floods {
+            // By then the pod counts as greedy, so its new connections wait behind its others.
+            for flood in floods.into_iter().chain([Flood::Watches]) {
                 println!("seed {}: {flood:?}", seed());
                 let began = Instant::now();
                 runtime.block_on(greedy.flood(flood, work));
