@@ -250,11 +250,20 @@ impl Cluster {
 
     /// The audit events of the requests that the server has received from a user.
     pub fn requests_by(&self, user: &str) -> Vec<Value> {
+        self.audited(user, "RequestReceived")
+    }
+
+    /// The same for those that it has answered, with their `responseStatus`.
+    pub fn responses_to(&self, user: &str) -> Vec<Value> {
+        self.audited(user, "ResponseComplete")
+    }
+
+    fn audited(&self, user: &str, stage: &str) -> Vec<Value> {
         let log = fs::read_to_string(self.directory.join("audit.log")).unwrap();
         let user = format!(r#""username":"{user}""#);
+        let stage = format!(r#""stage":"{stage}""#);
         log.split_inclusive('\n')
-            .filter(|line| line.ends_with('\n') && line.contains(&user))
-            .filter(|line| line.contains(r#""stage":"RequestReceived""#))
+            .filter(|line| line.ends_with('\n') && line.contains(&user) && line.contains(&stage))
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
     }
