@@ -26,9 +26,12 @@ const MAX_PENDING_BYTES: u64 = 8 << 20;
 /// changes of a full node's pods, and for the buckets that have no owner.
 const CROWDED_BYTES: u64 = 6 << 20;
 const CROWDED_OWNER_BYTES: u64 = 8 << 10;
-/// The most that may wait in memory for owners who have spent their share, and the largest such row.
+/// The most that may wait in memory for owners who have spent their share. None of it is a huge row.
 const MAX_DEFERRED_BYTES: u64 = 2 << 20;
-const MAX_DEFERRED_ROW: usize = 256 << 10;
+const HUGE_ROW: usize = 256 << 10;
+/// With more than this waiting in huge rows of all owners, no owner may add one. They are written one at a
+/// time, and would pile up when nobody waits for a commit: on a stalled disk, or with the budget spent.
+const MAX_HUGE_BYTES: usize = 1 << 20;
 /// What a row costs besides its key and value, in memory and on flash alike.
 const ROW_OVERHEAD: usize = 64;
 
@@ -320,8 +323,19 @@ impl DatabaseState {
     pub fn is_full(&self, id: u64, bytes: usize) -> bool {
         self.pending_bytes > MAX_PENDING_BYTES
             || (self.is_deferred(id)
-                && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > MAX_DEFERRED_ROW))
+                && (self.deferred_bytes > MAX_DEFERRED_BYTES || bytes > HUGE_ROW))
             || self.exceeds_owner_limit(id, bytes as u64)
+            || (bytes > HUGE_ROW && self.is_owned(id) && self.owners_huge_bytes() > MAX_HUGE_BYTES)
+    }
+
+    fn is_owned(&self, id: u64) -> bool {
+        self.buckets.get(&id).is_some_and(|it| it.share.is_some())
+    }
+
+    fn owners_huge_bytes(&self) -> usize {
+        let owned = self.buckets.values().filter(|it| it.share.is_some());
+        let rows = owned.flat_map(|bucket| bucket.pending.values().flatten());
+        rows.map(|it| it.len()).filter(|&it| it > HUGE_ROW).sum()
     }
 
     fn exceeds_owner_limit(&self, id: u64, bytes: u64) -> bool {

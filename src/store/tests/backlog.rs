@@ -109,3 +109,22 @@ async fn an_owner_pays_for_its_whole_rows() {
     close(store).await;
     assert!(share.spend(0, Instant::now()) > 4e6);
 }
+
+#[tokio::test]
+async fn owners_huge_rows_do_not_pile_up_while_nothing_is_written() {
+    let dir = tempfile::tempdir().unwrap();
+    let (store, ownerless, _) = in_debt(dir.path()).await;
+    let huge = noise(1_000_000);
+    let write = |bucket: &Bucket, value| bucket.write(&1, [("key", Some(value))], Durability::Now);
+    let owned = ["a", "b", "c"].map(|owner| {
+        let bucket = store.create(Tier::Bulk, "test", false);
+        bucket.charge_to(store.common.shares.of(owner, &store.common.budget));
+        bucket
+    });
+    let outcomes = owned.each_ref().map(|bucket| write(bucket, &*huge));
+    assert_eq!(outcomes, [Ok(()), Ok(()), Err(StoreError::NoRoom)]);
+    assert_eq!(write(&owned[2], &huge[..200_000]), Ok(()));
+    assert_eq!(write(&ownerless, &huge), Ok(()));
+    owned[0].remove();
+    assert_eq!(write(&owned[2], &huge), Ok(()));
+}
