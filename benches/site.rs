@@ -104,10 +104,6 @@ fn main() -> ExitCode {
     sleep(SETTLING);
 
     let nodes = [&alone, &site[0]];
-    // The checkpoint of what they have logged by now would otherwise come at some time in the next ten minutes.
-    for node in nodes {
-        node.status();
-    }
     let uplink = |node: &SiteNode| node.link.bytes_up() + node.link.bytes_down();
     let before = nodes.map(|node| (uplink(node), node.agent.last_write()));
     sleep(IDLE);

@@ -360,11 +360,13 @@ impl Failures {
 async fn scrub(context: Arc<Context>) {
     let store = &context.store;
     let mut link = context.upstream.changes();
-    let mut due = Instant::now() + THOROUGH_INTERVAL;
+    let (mut due, mut outages_seen) = (Instant::now() + THOROUGH_INTERVAL, None);
     loop {
-        let changed = timeout_at(next_tick(AUDIT_INTERVAL), link.changed()).await;
-        let began = Instant::now();
-        let thorough = due <= began || (changed.is_ok() && context.is_online());
+        let _ = timeout_at(next_tick(AUDIT_INTERVAL), link.changed()).await;
+        let (began, outages) = (Instant::now(), context.upstream.outages());
+        // The link also changes when a connection is replaced, and a short outage may be over unseen.
+        let has_returned = context.is_online() && outages_seen.replace(outages) != Some(outages);
+        let thorough = due <= began || has_returned;
         if thorough {
             due = began + THOROUGH_INTERVAL;
             store.scrub(ScrubDepth::Thorough).await;
