@@ -79,14 +79,10 @@ impl Account {
 async fn answer(permit: Permit, request: Request<Incoming>, client: Arc<Client>) -> Answer {
     let account = permit.account.clone();
     account.turn().await;
-    // An earlier request may have shown whose connection this is.
-    if !account.is_within_share(Quota::Open, permit.amount) {
-        return Answer::Response(account.refuse(Quota::Open));
-    }
-    let (queues, was_identified) = (account.queues(), account.is_identified());
+    let queues = account.queues();
     let slot = queues.slot().await;
-    // Or one has shown it meanwhile: a new connection's requests may all wait here, counted against its address.
-    if !was_identified && !account.is_within_share(Quota::Open, permit.amount) {
+    // An earlier request may have shown by now whose connection this is.
+    if !account.is_within_share(Quota::Open, permit.amount) {
         return Answer::Response(account.refuse(Quota::Open));
     }
     let unanswered = (!slot.is_extra).then(|| account.hold(Quota::Open, UNANSWERED_BYTES));
