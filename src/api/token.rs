@@ -1,4 +1,4 @@
-//! The body of a TokenRequest.
+//! A TokenRequest, and its reply.
 
 use serde::Deserialize;
 
@@ -63,6 +63,8 @@ impl TokenRequest {
 
 // Field numbers, from the generated.proto of authentication.k8s.io/v1.
 const REQUEST_SPEC: u64 = 2;
+const REQUEST_STATUS: u64 = 3;
+const STATUS_TOKEN: u64 = 1;
 const SPEC_AUDIENCES: u64 = 1;
 const SPEC_BOUND_OBJECT: u64 = 3;
 const REFERENCE_KIND: u64 = 1;
@@ -88,10 +90,14 @@ fn protobuf_spec(envelope: &[u8]) -> Option<Spec> {
     })
 }
 
-/// The token in the server's JSON reply to a request.
+/// The token in the server's reply to a request, which is JSON or protobuf.
 pub fn issued(reply: &super::body::Reply) -> Option<String> {
-    let reply: serde_json::Value = serde_json::from_slice(reply.body()).ok()?;
-    reply["status"]["token"].as_str().map(String::from)
+    let Some(envelope) = reply.body().strip_prefix(MAGIC) else {
+        let reply: serde_json::Value = serde_json::from_slice(reply.body()).ok()?;
+        return reply["status"]["token"].as_str().map(String::from);
+    };
+    let status = values(raw_object(envelope)?, REQUEST_STATUS)?.pop()?;
+    String::from_utf8(values(status, STATUS_TOKEN)?.pop()?.into()).ok()
 }
 
 #[cfg(test)]

@@ -187,7 +187,9 @@ impl Writes {
         let is_cached = request.cached.is_some();
         let is_cheaper = request.row.rule == Rule::StoredNode && outgoing.prefers_protobuf();
         let protobuf = (self.cache.client.node_protobuf()).filter(|_| is_cached && is_cheaper);
-        if (is_cached || request.token.is_some()) && protobuf.is_none() {
+        // A token is read from either encoding, and protobuf is the shorter.
+        let needs_json = is_cached || (request.token.is_some() && !outgoing.prefers_protobuf());
+        if needs_json && protobuf.is_none() {
             outgoing.ask_for_json(&[MediaType::Full]);
         }
         let online = self.upstream.is_online(&Credential::Node, startup_timeout);

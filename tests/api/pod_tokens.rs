@@ -1,10 +1,13 @@
 //! Asking for pods' tokens as kubelet does.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use serde_json::{Value, json};
 
 use crate::harness::http::{Client, JSON, PROTOBUF};
 use crate::harness::site::Site;
 use crate::harness::wait::eventually;
+use crate::harness::wire;
 
 /// A length-delimited protobuf field.
 fn field(number: u8, content: impl AsRef<[u8]>) -> Vec<u8> {
@@ -44,15 +47,23 @@ pub fn request_token_from(agent: &Client, site: &Site, pod: &Value, audience: &s
     .concat();
     let body = [b"k8s\0".to_vec(), field(1, kind), field(2, field(2, spec))].concat();
     let kubelet = agent.with("accept", &format!("{PROTOBUF},{JSON}"));
-    kubelet
-        .send(
-            "POST",
-            &site.path("serviceaccounts/default/token"),
-            PROTOBUF,
-            &body,
-        )
-        .expect(201)
-        .ok()
+    let path = site.path("serviceaccounts/default/token");
+    let reply = kubelet.send("POST", &path, PROTOBUF, &body).expect(201);
+    match reply.body.strip_prefix(b"k8s\0") {
+        Some(envelope) => json!({"status": status_in(envelope).unwrap()}),
+        None => reply.ok(),
+    }
+}
+
+/// Of the server's reply, which is protobuf.
+fn status_in(envelope: &[u8]) -> Option<Value> {
+    let status = wire::field(wire::field(envelope, 2)?, 3)?;
+    let seconds = wire::varint(&mut wire::field(status, 2)?.get(1..)?)?;
+    let expiry = UNIX_EPOCH + Duration::from_secs(seconds as u64);
+    Some(json!({
+        "token": str::from_utf8(wire::field(status, 1)?).ok()?,
+        "expirationTimestamp": humantime::format_rfc3339(expiry).to_string(),
+    }))
 }
 
 pub fn token_in(reply: &Value) -> &str {

@@ -131,7 +131,7 @@ fn fields(mut message: &[u8], wanted: usize) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn varint(bytes: &mut &[u8]) -> Option<usize> {
+pub fn varint(bytes: &mut &[u8]) -> Option<usize> {
     let last = bytes.iter().position(|byte| byte & 0x80 == 0)?;
     let digits = bytes.split_off(..=last)?.iter();
     Some(digits.rfold(0, |value, byte| value << 7 | usize::from(byte & 0x7f)))
