@@ -145,14 +145,7 @@ fn a_pods_annotations_are_journaled_only_while_it_has_the_right_and_are_replayed
     client.patch(&status, &annotate("b", &large)).refused(503);
     site.heal();
     eventually("it is replayed", || in_cloud(&site) == "second");
-    // A replay that meets the agent's own write of the Node's condition gets 409, and is made again.
-    let patches = |site: &Site| {
-        site.cluster
-            .responses_to(&account)
-            .iter()
-            .filter(|it| it["verb"] == "patch" && it["responseStatus"]["code"] != 409)
-            .count()
-    };
+    let patches = |site: &Site| site.cluster.patches_by(&account);
     eventually("the pod's account made both writes", || patches(&site) == 2);
 
     // The right goes during the outage.

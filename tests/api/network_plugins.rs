@@ -183,15 +183,8 @@ fn calico_starts_its_pods_after_a_month_offline_and_the_cloud_then_hears_of_them
             && condition(&node, "NetworkUnavailable")["message"] == "192.0.2.9/24"
     });
     assert!(in_cloud("web-1").is_null());
-    let patches = || {
-        site.cluster
-            .requests_by(&user(&site, "cni"))
-            .iter()
-            .filter(|it| it["verb"] == "patch")
-            .count()
-    };
     eventually("each was replayed once, in the plugin's name", || {
-        patches() == 2 * pods.len() - 1
+        site.cluster.patches_by(&user(&site, "cni")) == 2 * pods.len() - 1
     });
     assert!(
         !site.agent.log().contains("dropped"),

@@ -258,6 +258,12 @@ impl Cluster {
         self.audited(user, "ResponseComplete")
     }
 
+    /// How many of a user's patches it has answered. One that met a conflict is made again, and counts once.
+    pub fn patches_by(&self, user: &str) -> usize {
+        let counts = |it: &&Value| it["verb"] == "patch" && it["responseStatus"]["code"] != 409;
+        self.responses_to(user).iter().filter(counts).count()
+    }
+
     fn audited(&self, user: &str, stage: &str) -> Vec<Value> {
         let log = fs::read_to_string(self.directory.join("audit.log")).unwrap();
         let user = format!(r#""username":"{user}""#);
