@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::cloud::{CORE, Cloud, LARGE_SERVICES, Write};
+use crate::cloud::{CORE, Cloud, LARGE_SERVICES, PODS, Write};
 use crate::harness::objects::{config_map, noise, now, version};
 use crate::harness::reflector::SLICES;
 use crate::harness::wait::{PATIENCE, within};
@@ -25,13 +25,13 @@ pub fn run(subject: &Subject) -> Figures {
     let mut rig = Rig::new(subject);
     let cloud = Cloud::new(&rig.lab, LARGE_SERVICES);
     cloud.register();
-    cloud.add_pods(|_| {});
+    cloud.add_pods(PODS, |_| {});
     cloud.write_all((0..NODES).map(|index| ("POST", "/api/v1/nodes".into(), node(index))));
     let accounts = Accounts::new(&cloud);
     let flannel = through_agent("flanneld", Some(cloud.token("flannel")));
     let start = |rig: &mut Rig| {
         rig.start();
-        let mut readers = Readers::start(&accounts, &rig.edge);
+        let mut readers = Readers::start(&accounts, PODS, &rig.edge);
         readers.add(&flannel, ALL_NODES, &rig.edge);
         readers.await_watching();
         readers

@@ -99,8 +99,9 @@ impl Cloud {
     }
 
     /// Each mounts a ConfigMap and a Secret of its own name. `adapt` may change its spec.
-    pub fn add_pods(&self, adapt: impl Fn(&mut Value)) -> Vec<Value> {
-        let mut made = self.write_all(pod_names().flat_map(|name| pod_writes(&name, &adapt)));
+    pub fn add_pods(&self, count: usize, adapt: impl Fn(&mut Value)) -> Vec<Value> {
+        let writes = pod_names(count).flat_map(|name| pod_writes(&name, &adapt));
+        let mut made = self.write_all(writes);
         made.retain(|object| object["kind"] == "Pod");
         made
     }
@@ -167,8 +168,8 @@ impl Cloud {
     }
 }
 
-pub fn pod_names() -> impl Iterator<Item = String> {
-    (0..PODS).map(|index| format!("pod-{index}"))
+pub fn pod_names(count: usize) -> impl Iterator<Item = String> {
+    (0..count).map(|index| format!("pod-{index}"))
 }
 
 /// A ConfigMap, a Secret, and the pod that mounts them.

@@ -21,7 +21,7 @@ pub fn run(subject: &Subject) -> Figures {
     let cloud = Cloud::new(&rig.lab, REFERENCE_SERVICES);
     rig.start();
     rig.lab.run(&["node-up", AGENT_URL]);
-    cloud.add_pods(|_| {});
+    cloud.add_pods(PODS, |_| {});
     await_running(&rig, PODS);
     rig.settled_usage_since(rig.usage());
 

@@ -35,7 +35,7 @@ pub fn run(subject: &Subject, quiet: &Barrier) -> Figures {
     let mine = turn();
     let power_on = power_on_offline(&mut rig);
     rig.lab.run(&["heal"]);
-    cloud.add_pods(|spec| {
+    cloud.add_pods(PODS, |spec| {
         let token = json!({"path": "token", "expirationSeconds": TOKEN_SECONDS});
         spec["automountServiceAccountToken"] = false.into();
         spec["volumes"].as_array_mut().unwrap().push(

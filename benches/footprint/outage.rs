@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use hyper::Request;
 use serde_json::{Value, json};
 
-use crate::cloud::{CORE, Cloud, NODE, pod_writes};
+use crate::cloud::{CORE, Cloud};
 use crate::harness::lab::turn;
 use crate::harness::objects::items;
 use crate::harness::process::output;
-use crate::harness::reflector::{Program, collections};
+use crate::harness::reflector::Program;
 use crate::harness::scratch;
 use crate::harness::wait::{PATIENCE, eventually};
-use crate::readers::{Accounts, Readers, through_agent};
-use crate::rig::{Rig, Subject, finish};
+use crate::readers::{Accounts, Readers, through_agent, write_as};
+use crate::rig::{Rig, Subject};
 use crate::table::{digits, median};
 
 /// Services, each with a slice, and pods.
@@ -23,6 +22,7 @@ const SIZES: [(usize, usize); 2] = [(30, 6), (7000, 110)];
 const ROUNDS: usize = 5;
 const ROUND_TRIP_MS: &str = "300";
 const KBIT_PER_SECOND: &str = "10000";
+const MERGE_PATCH: &str = "application/merge-patch+json";
 const ADDRESS: &str = "example.com/address";
 
 type Rows = Vec<(String, f64)>;
@@ -43,9 +43,7 @@ fn measure(subject: &Subject, services: usize, pods: usize) -> Rows {
     let mut rig = Rig::new(subject);
     let cloud = Cloud::new(&rig.lab, services);
     cloud.register();
-    let writes = (0..pods).flat_map(|index| pod_writes(&format!("pod-{index}"), |_| {}));
-    let mut made = cloud.write_all(writes);
-    made.retain(|object| object["kind"] == "Pod");
+    let made = cloud.add_pods(pods, |_| {});
     let group = "system:serviceaccounts:default";
     cloud.allow(group, &["patch"], &["pods/status"]);
     let accounts = Accounts::new(&cloud);
@@ -54,14 +52,7 @@ fn measure(subject: &Subject, services: usize, pods: usize) -> Rows {
     let issued = cloud.write(("POST", tokens, json!({"spec": {}})));
     let plugin = through_agent("plugin", issued["status"]["token"].as_str().map(Into::into));
     rig.start();
-    let mut readers = Readers::default();
-    for name in ["kubelet", "kube-proxy", "coredns"] {
-        let program = through_agent(name, accounts.token(name));
-        for path in collections(name, NODE) {
-            readers.add(&program, &path, &rig.edge);
-        }
-    }
-    readers.await_watching();
+    let readers = Readers::start(&accounts, pods, &rig.edge);
     readers.request_tokens(&made, &rig.edge);
     for index in 0..pods {
         annotate(&rig, &plugin, index, "online");
@@ -81,17 +72,9 @@ fn measure(subject: &Subject, services: usize, pods: usize) -> Rows {
 /// As a network plugin does for each pod that starts. Returns the seconds that it took.
 fn annotate(rig: &Rig, plugin: &Arc<Program>, pod: usize, value: &str) -> f64 {
     let change = json!({"metadata": {"annotations": {ADDRESS: value}}});
-    let request = Request::patch(format!("{CORE}/pods/pod-{pod}/status"))
-        .header("content-type", "application/merge-patch+json")
-        .header("user-agent", plugin.name)
-        .header(
-            "authorization",
-            format!("Bearer {}", plugin.token.as_ref().unwrap()),
-        );
-    let request = request.body(change.to_string().into()).unwrap();
-    let (plugin, began) = (plugin.clone(), Instant::now());
-    let response = finish(&rig.edge, async move { plugin.client.send(request).await }).unwrap();
-    assert_eq!(response.status(), 200, "the write to pod {pod}");
+    let write = ("PATCH", format!("{CORE}/pods/pod-{pod}/status"), change);
+    let began = Instant::now();
+    assert!(write_as(plugin, write, MERGE_PATCH, &rig.edge), "pod {pod}");
     began.elapsed().as_secs_f64()
 }
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
-use crate::cloud::{CORE, Cloud, NODE, pod_names};
+use crate::cloud::{CORE, Cloud, NODE, Write, pod_names};
 use crate::harness::multiplexed::{Failure, Multiplexed};
 use crate::harness::reflector::{Program, Reflector, collections};
 use crate::harness::site::LEASES;
@@ -44,11 +44,11 @@ pub struct Readers {
 }
 
 impl Readers {
-    /// Returns once all have listed, and watch.
-    pub fn start(accounts: &Accounts, runtime: &Runtime) -> Self {
+    /// On a node with so many pods. Returns once all have listed, and watch.
+    pub fn start(accounts: &Accounts, pods: usize, runtime: &Runtime) -> Self {
         let mut readers = Self::default();
         for (name, token) in &accounts.0 {
-            let program = readers.add_program(|| through_agent(name, token.clone()), runtime);
+            let program = readers.add_program(|| through_agent(name, token.clone()), pods, runtime);
             if *name == "kubelet" {
                 readers.tasks.spawn_on(renew(program), runtime.handle());
             }
@@ -62,13 +62,14 @@ impl Readers {
     pub fn add_program(
         &mut self,
         connect: impl Fn() -> Arc<Program>,
+        pods: usize,
         runtime: &Runtime,
     ) -> Arc<Program> {
         let first = connect();
         let mut paths = collections(first.name, NODE);
         if first.name == "kubelet" {
             paths.push(only("configmaps", "kube-root-ca.crt"));
-            for pod in pod_names() {
+            for pod in pod_names(pods) {
                 paths.extend([only("configmaps", &pod), only("secrets", &pod)]);
             }
         }
@@ -148,6 +149,18 @@ pub async fn ask(
         status if status.is_success() => Ok(response.collect().await?.to_bytes()),
         status => Err(format!("{method} {path}: {status}").into()),
     }
+}
+
+/// Makes a write with a body in JSON, and returns whether it succeeded.
+pub fn write_as(
+    program: &Arc<Program>,
+    (method, path, body): Write,
+    content_type: &'static str,
+    runtime: &Runtime,
+) -> bool {
+    let (program, body) = (program.clone(), body.to_string().into());
+    let sending = async move { program.send_as(method, &path, content_type, body).await };
+    finish(runtime, sending).unwrap().status().is_success()
 }
 
 /// In protobuf, for a token of 3607 s.

@@ -9,14 +9,13 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http_body_util::BodyExt;
-use hyper::Request;
 use serde_json::{Value, json};
 
 use crate::cloud::{CORE, Cloud, NODE, SLICES, Write, endpoint, pod_writes};
 use crate::harness::http::{JSON, query};
 use crate::harness::reflector::{self, Program, collections};
 use crate::harness::wait::eventually;
-use crate::readers::{Accounts, ask, through_agent};
+use crate::readers::{Accounts, ask, through_agent, write_as};
 use crate::rig::{Rig, Subject, finish};
 use crate::table::{digits, median};
 
@@ -124,21 +123,10 @@ impl Node<'_> {
         let request = json!({"spec": {"boundObjectRef": bound}});
         let path = format!("{CORE}/serviceaccounts/default/token");
         eventually("kubelet gets a token", || {
-            self.write_as_kubelet("POST", &path, JSON, &request)
+            let write = ("POST", path.clone(), request.clone());
+            write_as(&self.kubelet, write, JSON, &self.rig.edge)
         });
         metadata["uid"].clone()
-    }
-
-    /// Returns whether it succeeded.
-    fn write_as_kubelet(&self, method: &str, path: &str, kind: &str, body: &Value) -> bool {
-        let request = Request::builder().method(method).uri(path);
-        let request = request
-            .header("content-type", kind)
-            .header("user-agent", "kubelet");
-        let request = request.body(body.to_string().into()).unwrap();
-        let kubelet = self.kubelet.clone();
-        let sending = async move { kubelet.client.send(request).await };
-        (finish(&self.rig.edge, sending).unwrap().status()).is_success()
     }
 
     fn measure(&self) -> Vec<(&'static str, f64)> {
@@ -239,7 +227,8 @@ impl Node<'_> {
             let status =
                 json!({"status": {"podIP": format!("10.244.{}.{}", self.pods, index + 1)}});
             let path = format!("{CORE}/pods/pod-{index}/status");
-            self.write_as_kubelet("PATCH", &path, STRATEGIC_PATCH, &status)
+            let write = ("PATCH", path, status);
+            write_as(&self.kubelet, write, STRATEGIC_PATCH, &self.rig.edge)
         };
         self.rig.lab.run(&["cut", "reject"]);
         eventually("the agent answers for the server", || report(0));

@@ -26,11 +26,11 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
     let mut rig = Rig::new(subject);
     let cloud = Cloud::new(&rig.lab, services);
     cloud.register();
-    let pods = cloud.add_pods(|_| {});
+    let pods = cloud.add_pods(PODS, |_| {});
     let accounts = Accounts::new(&cloud);
     let before = rig.usage();
     rig.start();
-    let readers = Readers::start(&accounts, &rig.edge);
+    let readers = Readers::start(&accounts, PODS, &rig.edge);
     readers.request_tokens(&pods, &rig.edge);
     for reader in readers.of(SERVICES).chain(readers.of(SLICES)) {
         assert_eq!(reader.listed.load(Relaxed), services + 1, "{}", reader.path);
@@ -85,7 +85,7 @@ pub fn run(subject: &Subject, services: usize, quiet: &Barrier) -> Figures {
     drop(readers);
     rig.stop(true);
     rig.start();
-    let readers = Readers::start(&accounts, &rig.edge);
+    let readers = Readers::start(&accounts, PODS, &rig.edge);
     drop(mine);
     let restart = rig.settled_usage_since(before).above(usual);
 

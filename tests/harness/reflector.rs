@@ -55,6 +55,16 @@ impl Program {
         path: &str,
         body: Bytes,
     ) -> Result<Response<Incoming>, Failure> {
+        self.send_as(method, path, PROTOBUF, body).await
+    }
+
+    pub async fn send_as(
+        &self,
+        method: &str,
+        path: &str,
+        content_type: &str,
+        body: Bytes,
+    ) -> Result<Response<Incoming>, Failure> {
         let mut request = Request::builder()
             .method(method)
             .uri(path)
@@ -62,7 +72,7 @@ impl Program {
             .header("accept-encoding", "gzip")
             .header("user-agent", format!("{}/{VERSION}", self.name));
         if !body.is_empty() {
-            request = request.header("content-type", PROTOBUF);
+            request = request.header("content-type", content_type);
         }
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));

@@ -13,7 +13,7 @@ use super::rows::Group;
 use super::shape::Shape;
 use super::stock::Stock;
 use super::updates;
-use crate::cloud::{CORE, Cloud, REFERENCE_SERVICES, SERVER};
+use crate::cloud::{CORE, Cloud, PODS, REFERENCE_SERVICES, SERVER};
 use crate::harness::http::trusting;
 use crate::harness::lab::turn;
 use crate::harness::multiplexed::{Failure, Multiplexed};
@@ -73,7 +73,7 @@ impl<'a> Testbed<'a> {
         }
         if matches!(group, Group::Updates | Group::Heartbeats | Group::Sync) {
             cloud.grow_to(REFERENCE_SERVICES);
-            cloud.add_pods(|_| {});
+            cloud.add_pods(PODS, |_| {});
         }
         if group == Group::Updates {
             updates::add_large_service(&cloud);
@@ -197,7 +197,7 @@ impl<'a> Testbed<'a> {
         let mut readers = Readers::default();
         for name in programs {
             let connect = || self.program(name, self.accounts.token(name));
-            readers.add_program(connect, &self.rig.edge);
+            readers.add_program(connect, PODS, &self.rig.edge);
         }
         readers
     }
