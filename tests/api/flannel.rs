@@ -145,8 +145,9 @@ fn a_pods_annotations_are_journaled_only_while_it_has_the_right_and_are_replayed
     client.patch(&status, &annotate("b", &large)).refused(503);
     site.heal();
     eventually("it is replayed", || in_cloud(&site) == "second");
-    let patches = |site: &Site| site.cluster.patches_by(&account);
-    eventually("the pod's account made both writes", || patches(&site) == 2);
+    eventually("the pod's account made both writes", || {
+        site.cluster.patches_by(&account) == 2
+    });
 
     // The right goes during the outage.
     site.cut();
